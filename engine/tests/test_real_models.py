@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.models import find_family
+from paceline.models.finder import find_family
 from paceline.weights.checkpoint import RandomCheckpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source

@@ -7,6 +7,7 @@ from paceline_kernels.activation import Activation, gated_activation_torch, gate
 from paceline_kernels.gemv import GemvTile, gemv_triton
 from paceline_kernels.matmul import matmul_triton
 from paceline_kernels.norm import Norm, rms_norm_torch, rms_norm_triton
+from paceline_kernels.quantized import Weight, dequantize
 from paceline_kernels.tiles import LinearTile, linear_tile
 
 
@@ -19,7 +20,7 @@ def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None, residual: T
 
 def linear_torch(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     norm: Norm | None = None,
     activation: Activation | None = None,
@@ -29,7 +30,7 @@ def linear_torch(
     """`residual` is updated in place and returned. With `invariant`, no row's result depends on another."""
     if invariant and len(x) > 1:
         raise NotImplementedError("torch's products are not batch-invariant")
-    y = _library_product(rms_norm_torch(x, norm) if norm else x, weight, bias, residual)
+    y = _library_product(rms_norm_torch(x, norm) if norm else x, dequantize(weight, x.dtype), bias, residual)
     return gated_activation_torch(y, activation) if activation else y
 
 

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline.config import ConfigError
 from paceline.layers.attention import Attention
 from paceline.layers.batch import Batch
 from paceline.models import gemma, gpt2, gpt_oss, granite, llama, mixtral, phi, qwen
@@ -40,11 +39,3 @@ FAMILIES: dict[str, Family] = {
     "Qwen3ForCausalLM": qwen.Qwen3,
     "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
 }
-
-
-def find_family(config: ModelConfig) -> Family:
-    for architecture in config.architectures or ():
-        if architecture in FAMILIES:
-            return FAMILIES[architecture]
-    named = ", ".join(config.architectures or [config.model_type])
-    raise ConfigError(f"the architecture {named} is not supported; paceline runs {', '.join(FAMILIES)}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models import find_family
+from paceline.models.finder import find_family
 from paceline.plan import CacheLayout, PendingResult, Plan
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import read_model_config
