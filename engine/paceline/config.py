@@ -13,10 +13,16 @@ class EngineConfig:
     model: str
     revision: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "bitsandbytes", "dummy"] = "auto"
+    trust_remote_code: bool = False
+    model_impl: Literal["auto", "paceline", "transformers"] = "auto"
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    pooler_config: dict[str, Any] = field(default_factory=dict)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: str | None = None
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -31,12 +37,10 @@ class EngineConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("load_format", "device", "dtype"):
+        for name in ("load_format", "model_impl", "runner", "convert", "device", "dtype", "kv_cache_dtype"):
             choices = get_args(EngineConfig.__annotations__[name])
             if getattr(self, name) not in choices:
                 raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        if self.quantization not in (None, "int8"):
-            raise ConfigError(f"quantization {self.quantization!r} is not supported; the only one is int8")
         counts = (
             "max_model_len",
             "max_num_seqs",

@@ -57,24 +57,20 @@ IGNORED = frozenset(
     mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode
     prefix_caching_hash_algo renderer_num_workers root_path safetensors_load_strategy
     scheduler_reserve_full_isl scheduling_policy skip_mm_profiling stream_interval swap_space
-    trust_remote_code use_tqdm_on_load uvicorn_log_level watermark
+    use_tqdm_on_load uvicorn_log_level watermark
     """.split()  # noqa: SIM905
 )
 
 # These would change results, except at the values given.
 ONLY_AT = {
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "enable_expert_parallel": (False,),
     "enable_lora": (False,),
-    "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
-    "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": (1,),
     "response_role": ("assistant",),
-    "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
     "tensor_parallel_size": (1,),
@@ -118,6 +114,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
     if name == "dtype":
         value = str(value).removeprefix("torch.")
         value = {"half": "float16", "float": "float32"}.get(value, value)
+    elif name == "model_impl" and value == "vllm":
+        value = "paceline"
     elif isinstance(value, PathLike):
         value = fspath(value)
     if get_origin(base) is list and not isinstance(value, list):

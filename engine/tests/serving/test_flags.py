@@ -21,6 +21,7 @@ def test_vllm_spellings():
         "--enforce-eager m --dtype half --max_model_len=8K --max-num-batched-tokens 2k --seed -1 -tp 1"
         " --no-enable-prefix-caching --served-model-name a b --gpu-memory-utilization .5 --api-key 123"
         """ --hf-overrides '{"a": 1}' --hf-overrides.b 2 --allowed-origins '["x"]' --max-logprobs 5"""
+        " --model-impl vllm --trust-remote-code --pooler-config.pooling_type MEAN"
     )
     assert engine == EngineConfig(
         model="m",
@@ -32,6 +33,9 @@ def test_vllm_spellings():
         enable_prefix_caching=False,
         gpu_memory_utilization=0.5,
         hf_overrides={"a": 1, "b": 2},
+        model_impl="paceline",
+        trust_remote_code=True,
+        pooler_config={"pooling_type": "MEAN"},
     )
     assert frontend.max_logprobs == 5
     assert server == ServerConfig(served_model_name=["a", "b"], api_key=["123"], allowed_origins=["x"])
@@ -89,7 +93,7 @@ def test_the_manual_lists_every_flag_and_field():
     flags = [
         *IGNORED,
         *ONLY_AT,
-        *(entry.name for kind in (FrontendConfig, ServerConfig) for entry in fields(kind)),
+        *(entry.name for kind in (EngineConfig, FrontendConfig, ServerConfig) for entry in fields(kind)),
     ]
     names = ["--" + name.replace("_", "-") for name in flags]
     names += [
