@@ -46,6 +46,27 @@ class Edits(Struct, frozen=True, omit_defaults=True):
     processors: tuple[Any, ...] = ()  # each maps (prompt ids, output ids, logits) to logits
 
 
+class Media(Struct, frozen=True):
+    """One input to the model's encoder: an image, a tile of one, or a window of audio."""
+
+    key: bytes  # a collision-resistant hash of `shape`, `values` and `grid`
+    # Its vectors stand in for `length` prompt tokens from `start`. Audio's take no place, and start at 0.
+    start: int
+    length: int
+    shape: tuple[int, ...]
+    values: bytes  # the processor's output, in float32
+    grid: tuple[int, ...] = ()  # frames, rows and columns of patches, where they vary
+
+
+class Pooling(Struct, frozen=True, omit_defaults=True):
+    """Asks for one vector for the whole prompt."""
+
+    activation: bool | None = (
+        None  # normalise an embedding, or make scores probabilities; None is the model's
+    )
+    dimensions: int | None = None  # keep so many of an embedding's, before it is normalised
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """One sequence, already validated: at least one prompt token, and it fits in the context."""
 
@@ -57,6 +78,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     priority: int = 0  # lower runs first
     cache_salt: str = ""
     edits: Edits | None = None
+    media: tuple[Media, ...] = ()  # in the prompt's order
+    pooling: Pooling | None = None  # for a model that pools. `max_tokens` is 1, and that token means nothing
+    token_types: list[int] = []  # one for each prompt token, or none if all are 0
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -84,6 +108,7 @@ class StepOutput(Struct, array_like=True):
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `tokens`
     started: dict[int, Started] = {}  # by request id
     finished: dict[int, FinishReason] = {}  # by request id; a stop token is the last of its `tokens`
+    vectors: dict[int, bytes] = {}  # by request id, in float32; sent as a pooling request finishes
 
 
 class EngineInfo(Struct, frozen=True):
@@ -94,6 +119,12 @@ class EngineInfo(Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
+    task: Literal["generate", "embed", "classify"] = "generate"
+    vector_size: int = 0  # of an embedding, or the number of labels
+    labels: tuple[str, ...] = ()
+    token_types: int = 0  # how many the model tells apart
+    media: Literal["image", "audio"] | None = None
+    max_media_length: int = 0  # the longest that one `Media` may be
 
 
 class EngineStats(Struct, frozen=True):
