@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from paceline_kernels.attention import paged_attention_torch
 from paceline_kernels.cpu import calls, library
 from paceline_kernels.cpu.packing import FORMATS, pack, quantize, sixteen_bit_type
+from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.linear import linear_torch
 from paceline_kernels.norm import Norm
 from paceline_kernels.rope import PagedTokens, rope_and_cache_torch
@@ -105,7 +106,7 @@ def attend_singly(queries, cache, tokens, *options):
     outputs = []
     for query, row, position in zip(queries, tokens.rows, tokens.positions, strict=True):
         token = PagedTokens(row[None], position[None], tokens.block_table)
-        outputs.append(calls.paged_attention_cpu(query[None], cache, token, *options))
+        outputs.append(paged_attention_cpu(query[None], cache, token, *options))
     return torch.cat(outputs)
 
 
@@ -129,12 +130,12 @@ def test_rope_and_attention(vectors, heads, kv_heads, size, block_size, window, 
     for spans in ([(0, 1), (0, 100), (0, 15), (0, 33)], [(1, 2), (100, 101), (15, 50), (33, 36)]):
         tokens = PagedTokens(*paged(spans), table)
         qkv = torch.randn(len(tokens.rows), (heads + 2 * kv_heads) * size)
-        queries = calls.rope_and_cache_cpu(qkv, cache, tokens, cos_sin, *norms)
+        queries = rope_and_cache_cpu(qkv, cache, tokens, cos_sin, *norms)
         assert_close(queries, rope_and_cache_torch(qkv, twin_cache, tokens, cos_sin, *norms))
         assert_close(cache, twin_cache, equal_nan=True)
 
         for options in ((size**-0.5, window), (size**-0.5, window, (), 1.5, torch.randn(heads) * 3)):
-            together = calls.paged_attention_cpu(queries, cache, tokens, *options)
+            together = paged_attention_cpu(queries, cache, tokens, *options)
             assert_close(together, paged_attention_torch(queries, cache, tokens, *options))
             alone = calls.with_team(partial(attend_singly, queries, cache, tokens, *options))
             assert torch.equal(alone, together)

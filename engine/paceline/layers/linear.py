@@ -1,15 +1,21 @@
 """The one linear layer. A model says what surrounds the product; the layer's method fuses what it can."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
+from paceline.weights.matrices import Reordered, alike, alternate, joined, kept
 from paceline.weights.source import Source
 from paceline_kernels import ops
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import Activation, gated_activation_torch
 from paceline_kernels.norm import Norm
+from paceline_kernels.quantized import Weight
+
+Join = Callable[[list[Tensor]], Tensor]  # lays the rows of several matrices out in one
 
 
 class Linear(Protocol):
@@ -25,7 +31,7 @@ class Linear(Protocol):
 
 @dataclass(frozen=True)
 class DenseLinear:
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None
     invariant: bool
 
@@ -39,11 +45,62 @@ class DenseLinear:
         return ops.linear(x, self.weight, self.bias, norm, activation, residual, self.invariant)
 
 
-def linear_from(source: Source, weight: Tensor, bias: Tensor | None = None) -> Linear:
+@dataclass(frozen=True)
+class ReorderedLinear:
+    order: Tensor
+    layer: Linear
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = ops.rms_norm(x, norm) if norm else x
+        return self.layer(x.index_select(1, self.order), None, activation, residual)
+
+
+@dataclass(frozen=True)
+class SplitLinear:
+    """Layers that are quantised too differently to be one matrix."""
+
+    parts: list[Linear]
+    alternating: bool
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        results = [part(x, norm) for part in self.parts]
+        y = torch.stack(results, 2).flatten(1) if self.alternating else torch.cat(results, 1)
+        y = gated_activation_torch(y, activation) if activation else y
+        return y if residual is None else residual.add_(y)
+
+
+def linear_from(
+    source: Source, weight: Weight, bias: Tensor | None = None, *, expert: bool = False
+) -> Linear:
     """Choose the method that holds these weights."""
+    if source.rounding and source.rounding.only_experts and not expert:
+        source = source.unrounded
+    layer: Linear
     if packs_weights(source):
-        return PackedLinear(pack_weight(source, weight), bias)
-    return DenseLinear(weight, bias, source.config.batch_invariant)
+        layer = PackedLinear(pack_weight(source, weight), bias)
+    else:
+        layer = DenseLinear(held(source, weight), bias, source.config.batch_invariant)
+    return ReorderedLinear(weight.order, layer) if isinstance(weight, Reordered) else layer
+
+
+def held(source: Source, weight: Weight) -> Weight:
+    """Quantising each weight as it arrives keeps no more than one in 16 bits."""
+    if source.rounding and isinstance(weight, Tensor):
+        source.checkpoint.wait()
+        weight = source.rounding(weight)
+    return kept(weight)
 
 
 def load_linear(source: Source, inputs: int, outputs: dict[str, int], bias: bool = False) -> Linear:
@@ -62,9 +119,27 @@ def load_gated_linear(
 
 
 def _load(source: Source, inputs: int, outputs: int, places: dict[str, slice], has_bias: bool) -> Linear:
+    if source.checkpoint.format:
+        sizes = {name: len(range(outputs)[rows]) for name, rows in places.items()}
+        parts = [source.matrix(name, size, inputs) for name, size in sizes.items()]
+        biases = [source.tensor(f"{name}.bias", size) for name, size in sizes.items() if has_bias]
+        source.checkpoint.wait()
+        return linear_from_parts(
+            source, parts, biases, alternating=any(rows.step for rows in places.values())
+        )
     weight, bias = source.empty(outputs, inputs), source.empty(outputs) if has_bias else None
     for name, rows in places.items():
         source.fill(weight[rows], f"{name}.weight")
         if bias is not None:
             source.fill(bias[rows], f"{name}.bias")
     return linear_from(source, weight, bias)
+
+
+def linear_from_parts(source: Source, parts: list[Weight], biases: list[Tensor], alternating: bool) -> Linear:
+    if len(parts) == 1:
+        return linear_from(source, parts[0], *biases)
+    if not alike(parts):
+        layers = [linear_from(source, part, *biases[index : index + 1]) for index, part in enumerate(parts)]
+        return SplitLinear(layers, alternating)
+    join: Join = alternate if alternating else torch.cat
+    return linear_from(source, joined(parts, join), join(biases) if biases else None)

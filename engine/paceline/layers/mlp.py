@@ -1,19 +1,28 @@
 """What follows attention: one gated MLP, or a mixture of them."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.linear import Linear, linear_from
+from paceline.layers.linear import Linear, held, linear_from, linear_from_parts, load_linear
 from paceline.layers.packed import packs_weights
+from paceline.weights.matrices import Reordered, alike, alternate, joined
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.experts import ExpertWeights, mix
 from paceline_kernels.norm import Norm
-from paceline_kernels.routing import Routing
+from paceline_kernels.quantized import Weight
+from paceline_kernels.routing import Routing, route_torch
+
+log = logging.getLogger("paceline")
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -42,47 +51,92 @@ class Mlp:
         return self.down(self.up(x, norm=norm, activation=self.activation), residual=residual)
 
 
+Router = Callable[[Tensor], Tensor]
+# Stacked for the fused kernels, or each one's up and down layers where they cannot be.
+Experts = ExpertWeights | list[tuple[Linear, Linear]]
+
+
 @dataclass(frozen=True)
 class Mixture:
-    router: Linear
+    router: Router
     routing: Routing
     activation: Activation
-    experts: ExpertWeights | list[Mlp]  # stacked for the fused kernels, or apart where weights are packed
+    experts: ExpertWeights | list[Mlp]
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x, experts = ops.rms_norm(x, norm) if norm else x, self.experts
-        if isinstance(experts, list):
+        if not isinstance(experts, list):
+            return ops.experts(x, self.router(x), experts, self.routing, self.activation, residual)
+        if not x.is_cuda:
             return mix(x, self.router(x), self.routing, lambda index, own: experts[index](own), residual)
-        return ops.experts(x, self.router(x), experts, self.routing, self.activation, residual)
+        # A graph cannot wait to learn the routing, so every expert takes every token.
+        (shares, chosen), total = route_torch(self.router(x), self.routing), torch.zeros_like(x).float()
+        for index, expert in enumerate(experts):
+            share = (shares * (chosen == index)).sum(1, keepdim=True)
+            total += torch.where(share != 0, expert(x) * share, 0)
+        return total.to(x.dtype) if residual is None else residual.add_(total)
 
 
-def empty_experts(source: Source, count: int, hidden: int, inner: int, bias: bool = False) -> ExpertWeights:
-    biases = [source.empty(count, size) for size in (2 * inner, hidden) if bias]
-    return ExpertWeights(source.empty(count, 2 * inner, hidden), source.empty(count, hidden, inner), *biases)
+def load_router(
+    source: Source, name: str, hidden: int, count: int, bias: bool = False, float32: bool = False
+) -> Router:
+    """--quantization leaves it alone, since a small error here changes which experts run."""
+    source = replace(source.unrounded, dtype=torch.float32) if float32 else source.unrounded
+    layer = load_linear(source, hidden, {name: count}, bias)
+    return (lambda x: layer(x.float())) if float32 else layer
 
 
 def load_experts(
     source: Source, count: int, hidden: int, inner: int, gate: str, up: str, down: str
-) -> ExpertWeights:
+) -> Experts:
     """From a checkpoint that numbers them, and stores three matrices for each."""
-    weights = empty_experts(source, count, hidden, inner)
+    if source.checkpoint.format:
+        shapes = {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
+
+        def read(name: str) -> list[Weight]:
+            return [(source / index).matrix(name, *shapes[name]) for index in range(count)]
+
+        with ThreadPoolExecutor(3) as threads:
+            gates, ups, downs = threads.map(read, shapes)
+        source.checkpoint.wait()
+        return _stack(source, gates, ups, downs)
+    up_weights, down_weights = source.empty(count, 2 * inner, hidden), source.empty(count, hidden, inner)
     for index in range(count):
-        targets = {gate: weights.up[index, 0::2], up: weights.up[index, 1::2], down: weights.down[index]}
+        targets = {gate: up_weights[index, 0::2], up: up_weights[index, 1::2], down: down_weights[index]}
         for name, target in targets.items():
             (source / index).fill(target, f"{name}.weight")
-    return weights
+    return ExpertWeights(up_weights, down_weights)
+
+
+def _stack(source: Source, gates: list[Weight], ups: list[Weight], downs: list[Weight]) -> Experts:
+    if alike(gates + ups) and alike(downs) and not any(isinstance(p[0], Reordered) for p in (ups, downs)):
+        pairs = joined([joined(gates, torch.stack), joined(ups, torch.stack)], alternate)
+        return ExpertWeights(pairs, joined(downs, torch.stack))
+    if source.device.type == "cuda":
+        _warn_of_unstacked_experts()
+    return [
+        (linear_from_parts(source, [gate, up], [], alternating=True), linear_from(source, down))
+        for gate, up, down in zip(gates, ups, downs, strict=True)
+    ]
+
+
+@cache
+def _warn_of_unstacked_experts() -> None:
+    log.warning("the experts use act-order or differ in format, so each runs on every token, which is slow")
 
 
 def mixture_from(
-    source: Source, router: Linear, weights: ExpertWeights, routing: Routing, activation: Activation
+    source: Source, router: Router, experts: Experts, routing: Routing, activation: Activation
 ) -> Mixture:
     """Choose the method that holds these experts."""
-    if not packs_weights(source):
-        return Mixture(router, routing, activation, weights)
-    experts = []
-    for index, (up, down) in enumerate(zip(weights.up, weights.down, strict=True)):
-        _, _, up_bias, down_bias = weights.of(index)
-        experts.append(
-            Mlp(linear_from(source, up, up_bias), linear_from(source, down, down_bias), activation)
-        )
-    return Mixture(router, routing, activation, experts)
+    if isinstance(experts, ExpertWeights):
+        if not packs_weights(source):
+            stacked = experts._replace(up=held(source, experts.up), down=held(source, experts.down))
+            return Mixture(router, routing, activation, stacked)
+        up, down, up_bias, down_bias = experts
+
+        def layer(weight: Weight, bias: Tensor | None, index: int) -> Linear:
+            return linear_from(source, weight[index], None if bias is None else bias[index], expert=True)
+
+        experts = [(layer(up, up_bias, index), layer(down, down_bias, index)) for index in range(up.shape[0])]
+    return Mixture(router, routing, activation, [Mlp(*layers, activation) for layers in experts])

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
+from paceline.weights.formats import ROUNDINGS
+from paceline.weights.matrices import widen
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import PackedWeight, pack, sixteen_bit_type
 from paceline_kernels.norm import Norm
+from paceline_kernels.quantized import Weight
 
 
 @dataclass(frozen=True)
@@ -30,26 +33,22 @@ class PackedLinear:
 
 
 def packs_weights(source: Source) -> bool:
-    """Whether the C kernels run this model. If not, refuse the settings that only they provide."""
+    """Whether the C kernels run this model. If not, refuse the setting that only they provide on a CPU."""
     if ops.runs_c(source.device, source.dtype):
         return True
-    config, on_triton = source.config, ops.runs_triton(source.device)
-    if config.quantization == "int8":
-        setting = "quantization int8"
-    elif config.batch_invariant and not on_triton:
-        setting = "batch_invariant"
-    else:
+    if not source.config.batch_invariant or ops.runs_triton(source.device):
         return False
-    if on_triton:
-        raise ConfigError(f"{setting} runs only on a CPU, not on a GPU")
     if source.dtype != torch.float32:
-        raise ConfigError(f"{setting} on a CPU needs dtype auto or float32, not {config.dtype}")
-    raise ConfigError(f"{setting} needs the CPU kernels, which need a C compiler: GCC or Clang")
+        raise ConfigError(f"batch_invariant on a CPU needs dtype auto or float32, not {source.config.dtype}")
+    raise ConfigError("batch_invariant needs the CPU kernels, which need a C compiler: GCC or Clang")
 
 
-def pack_weight(source: Source, weight: Tensor) -> PackedWeight:
+def pack_weight(source: Source, weight: Weight) -> PackedWeight:
     """Packing each weight as it arrives keeps no more than one in float32."""
     source.checkpoint.wait()
-    if source.config.quantization == "int8":
-        return pack(weight, torch.int8)
+    if source.rounding and isinstance(weight, Tensor):
+        if source.rounding == ROUNDINGS["int8"]:
+            return pack(weight, torch.int8)
+        weight = source.rounding(weight)
+    weight = widen(weight, torch.float32)
     return pack(weight, sixteen_bit_type(weight) if source.config.dtype == "auto" else torch.float32)

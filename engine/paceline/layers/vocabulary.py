@@ -4,20 +4,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.layers.linear import linear_from, load_linear
-from paceline.layers.packed import PackedLinear
+from paceline.layers.packed import PackedLinear, packs_weights
+from paceline.weights.matrices import widen
 from paceline.weights.source import Source
 from paceline_kernels.cpu.calls import embed_cpu
 
 
 class Vocabulary:
     def __init__(self, source: Source, size: int, hidden: int, embedding: str, head: str, tied: bool) -> None:
-        table = source.tensor(f"{embedding}.weight", size, hidden)
+        packed = packs_weights(source)
+        if not (packed and source.config.quantization == "int8"):
+            source = source.unrounded
+        table = source.matrix(embedding, size, hidden)
+        if not packed:
+            table = widen(table, source.dtype)
         as_layer = linear_from(source, table)
         # Rows are read back from a packed table, so that no second copy stays.
-        self._table = as_layer.weight if isinstance(as_layer, PackedLinear) else table
+        self._table = as_layer.weight if isinstance(as_layer, PackedLinear) else widen(table, source.dtype)
         del table  # before the head takes as much again
         if tied:
-            source.checkpoint.skip(f"{source.prefix}{head}.weight")
+            source.skip(f"{head}.weight")
         self.head = as_layer if tied else load_linear(source, hidden, {head: size})
 
     def embed(self, ids: Tensor) -> Tensor:

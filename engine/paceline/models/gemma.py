@@ -50,7 +50,7 @@ class Gemma3(Llama):
     block = Gemma3Block
 
     def load_norm(self, source: Source) -> Norm:
-        return load_norm(source, "model.norm", self.config.hidden_size, self.config.rms_norm_eps)
+        return load_norm(source, "norm", self.config.hidden_size, self.config.rms_norm_eps)
 
     def embed(self, batch: Batch) -> Tensor:
         x = super().embed(batch)

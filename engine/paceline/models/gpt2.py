@@ -24,9 +24,10 @@ def layer_norm(config: ModelConfig, source: Source) -> Callable[[Tensor], Tensor
     )
 
 
-def transposed_linear(source: Source, inputs: int, outputs: int) -> Linear:
-    weight = source.fill(source.empty(outputs, inputs).T, "weight").T
-    return linear_from(source, weight, source.tensor("bias", outputs))
+def transposed_linear(source: Source, name: str, inputs: int, outputs: int) -> Linear:
+    stored = source.quantized(name, outputs, inputs)
+    weight = stored or source.fill(source.empty(outputs, inputs).T, f"{name}.weight").T
+    return linear_from(source, weight, source.tensor(f"{name}.bias", outputs))
 
 
 class Gpt2Block:
@@ -38,11 +39,11 @@ class Gpt2Block:
             layer_norm(config, source / "ln_1"),
             layer_norm(config, source / "ln_2"),
         )
-        self.qkv = transposed_linear(source / "attn.c_attn", hidden, 3 * hidden)
+        self.qkv = transposed_linear(source, "attn.c_attn", hidden, 3 * hidden)
         self.attention = Attention(config.n_head, CacheSpec(config.n_head, size), cos_sin, scale)
-        self.output = transposed_linear(source / "attn.c_proj", hidden, hidden)
-        self.up = transposed_linear(source / "mlp.c_fc", hidden, inner)
-        self.down = transposed_linear(source / "mlp.c_proj", inner, hidden)
+        self.output = transposed_linear(source, "attn.c_proj", hidden, hidden)
+        self.up = transposed_linear(source, "mlp.c_fc", hidden, inner)
+        self.down = transposed_linear(source, "mlp.c_proj", inner, hidden)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         x = self.output(self.attention(self.qkv(self.attention_norm(x)), batch), residual=x)

@@ -1,9 +1,9 @@
 """gpt-oss is Llama with attention sinks, and a mixture of experts that have biases and clamps."""
 
 from paceline.config import ConfigError
-from paceline.layers.linear import load_linear
-from paceline.layers.mlp import FeedForward, empty_experts, mixture_from
+from paceline.layers.mlp import FeedForward, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
+from paceline_kernels.experts import ExpertWeights
 from paceline_kernels.routing import Routing
 
 
@@ -16,13 +16,16 @@ class GptOssBlock(LlamaBlock):
         for name, value in {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}.items():
             if getattr(config, name, value) != value:
                 raise ConfigError(f"a {name} other than {value} is not supported")
-        weights = empty_experts(source, count, self.hidden, config.intermediate_size, bias=True)
-        # The checkpoint's gate and up columns already alternate, and its matrices are transposed.
-        names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
-        for name, target in zip(names, weights, strict=True):
-            if target is not None:
-                source.fill(target.transpose(1, -1), f"experts.{name}")
-        router = load_linear(source, self.hidden, {"router": count}, bias=True)
+        # The checkpoint's gate and up rows already alternate. Unless quantised, its matrices are transposed.
+        experts, inner = source / "experts", config.intermediate_size
+        shapes = {"gate_up_proj": (count, 2 * inner, self.hidden), "down_proj": (count, self.hidden, inner)}
+        up, down = (
+            experts.quantized(name, *shape) or experts.fill(experts.empty(*shape).mT, name).mT
+            for name, shape in shapes.items()
+        )
+        biases = (experts.tensor(f"{name}_bias", *shape[:2]) for name, shape in shapes.items())
+        weights = ExpertWeights(up, down, *biases)
+        router = load_router(source, "router", self.hidden, count, bias=True)
         return mixture_from(source, router, weights, Routing(config.num_experts_per_tok), "clamped_silu")
 
 

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from paceline.layers.batch import Batch
-from paceline.layers.linear import load_linear
-from paceline.layers.mlp import FeedForward, activation_named, empty_experts, mixture_from
+from paceline.layers.mlp import FeedForward, activation_named, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
+from paceline_kernels.experts import ExpertWeights
 from paceline_kernels.routing import Routing
 
 
@@ -21,10 +21,13 @@ class GraniteBlock(LlamaBlock):
 class GraniteMoeBlock(GraniteBlock):
     def load_mlp(self) -> FeedForward:
         config, source, count = self.config, self.source / "block_sparse_moe", self.config.num_local_experts
-        weights = empty_experts(source, count, self.hidden, config.intermediate_size)
-        source.fill_gated(weights.up, "input_linear.weight")
-        source.fill(weights.down, "output_linear.weight")
-        router = load_linear(source, self.hidden, {"router.layer": count})
+        weights = ExpertWeights(
+            source.fill_gated(
+                source.empty(count, 2 * config.intermediate_size, self.hidden), "input_linear.weight"
+            ),
+            source.tensor("output_linear.weight", count, self.hidden, config.intermediate_size),
+        )
+        router = load_router(source, "router.layer", self.hidden, count)
         routing = Routing(config.num_experts_per_tok)
         return mixture_from(source, router, weights, routing, activation_named(config.hidden_act))
 

@@ -20,19 +20,9 @@ class LlamaBlock:
         self, config: ModelConfig, source: Source, index: int, cos_sin: Tensor, window: int | None
     ) -> None:
         self.config, self.source, self.index = config, source, index
-        self.hidden, size = config.hidden_size, cos_sin.shape[1]
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        query_norm, key_norm = (
-            self.norm(f"self_attn.{of}_norm", size) if self.head_norms else None for of in "qk"
-        )
-        spec = CacheSpec(kv_heads, size, window)
-
+        self.hidden = config.hidden_size
         self.attention_norm = self.norm("input_layernorm")
-        self.qkv = self.load_qkv(heads * size, kv_heads * size)
-        self.attention = Attention(heads, spec, cos_sin, size**-0.5, query_norm, key_norm)
-        self.output = load_linear(
-            source / "self_attn", heads * size, {"o_proj": self.hidden}, self.has_bias("output")
-        )
+        self.load_attention(cos_sin, window)
         self.mlp_norm = self.norm("post_attention_layernorm")
         self.mlp = self.load_mlp()
         self.adjust()
@@ -56,6 +46,17 @@ class LlamaBlock:
     def norm(self, name: str, size: int | None = None) -> Norm:
         return Norm(self.source.tensor(f"{name}.weight", size or self.hidden), self.config.rms_norm_eps)
 
+    def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
+        source, size = self.source / "self_attn", cos_sin.shape[1]
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        norms = (self.norm(f"self_attn.{of}_norm", size) if self.head_norms else None for of in "qk")
+        query_norm, key_norm = norms
+        spec = CacheSpec(kv_heads, size, window)
+        self.qkv = self.load_qkv(heads * size, kv_heads * size)
+        self.attention = Attention(heads, spec, cos_sin, size**-0.5, query_norm, key_norm)
+        self.output = load_linear(source, heads * size, {"o_proj": self.hidden}, self.has_bias("output"))
+        self.attention.load_scales(source)
+
     def load_qkv(self, queries: int, keys: int) -> Linear:
         outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         return load_linear(self.source / "self_attn", self.hidden, outputs, self.has_bias("qkv"))
@@ -72,7 +73,7 @@ class LlamaBlock:
 class Llama:
     block = LlamaBlock
 
-    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
+    def __init__(self, config: ModelConfig, source: Source, context: int, trunk: str = "model") -> None:
         self.config, hidden = config, config.hidden_size
         head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         window = getattr(config, "sliding_window", None)
@@ -82,17 +83,17 @@ class Llama:
         tables = {kind: cos_sin_table(config, kind, head_size, context, source.device) for kind in set(kinds)}
 
         self.vocabulary = Vocabulary(
-            source, config.vocab_size, hidden, "model.embed_tokens", "lm_head", config.tie_word_embeddings
+            source, config.vocab_size, hidden, f"{trunk}.embed_tokens", "lm_head", config.tie_word_embeddings
         )
         self.blocks = [
-            self.block(config, source / "model.layers" / index, index, tables[kind], windows[kind])
+            self.block(config, source / trunk / "layers" / index, index, tables[kind], windows[kind])
             for index, kind in enumerate(kinds)
         ]
-        self.norm = self.load_norm(source)
+        self.norm = self.load_norm(source / trunk)
         self.attentions = [block.attention for block in self.blocks]
 
     def load_norm(self, source: Source) -> Norm:
-        return Norm(source.tensor("model.norm.weight", self.config.hidden_size), self.config.rms_norm_eps)
+        return Norm(source.tensor("norm.weight", self.config.hidden_size), self.config.rms_norm_eps)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.vocabulary.embed(batch.ids)

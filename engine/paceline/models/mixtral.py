@@ -1,7 +1,6 @@
 """Mixtral is Llama with a mixture of experts in each block."""
 
-from paceline.layers.linear import load_linear
-from paceline.layers.mlp import FeedForward, activation_named, load_experts, mixture_from
+from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.routing import Routing
 
@@ -11,7 +10,7 @@ class MixtralBlock(LlamaBlock):
         config, source, count = self.config, self.source / "block_sparse_moe", self.config.num_local_experts
         return mixture_from(
             source,
-            load_linear(source, self.hidden, {"gate": count}),
+            load_router(source, "gate", self.hidden, count),
             load_experts(source / "experts", count, self.hidden, config.intermediate_size, "w1", "w3", "w2"),
             Routing(config.num_experts_per_tok),
             activation_named(config.hidden_act),

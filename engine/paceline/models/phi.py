@@ -5,6 +5,8 @@ import torch
 from paceline.layers.linear import Linear, linear_from, load_linear
 from paceline.layers.mlp import FeedForward, Mlp, activation_named
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.weights.matrices import alternate, combine
+from paceline_kernels.quantized import Weight
 
 
 class Phi3Block(LlamaBlock):
@@ -12,23 +14,28 @@ class Phi3Block(LlamaBlock):
         return False
 
     def load_qkv(self, queries: int, keys: int) -> Linear:
-        weight = self.source.tensor("self_attn.qkv_proj.weight", queries + 2 * keys, self.hidden)
+        weight = self.source.matrix("self_attn.qkv_proj", queries + 2 * keys, self.hidden)
         size = queries // self.config.num_attention_heads
         rotated = int(size * self.config.rope_parameters.get("partial_rotary_factor", 1))
         if rotated < size:
             # Our RoPE pairs the two halves of a head. Moving queries and keys alike changes no score.
             (low, high), (early, late) = torch.arange(rotated).chunk(2), torch.arange(rotated, size).chunk(2)
-            self.source.checkpoint.wait()
-            heads = weight[: queries + keys].unflatten(0, (-1, size))
+            rows = torch.arange(queries + 2 * keys)
+            heads = rows[: queries + keys].view(-1, size)
             heads.copy_(heads[:, torch.cat([low, early, high, late])])
+            self.source.checkpoint.wait()
+            weight = weight[rows]
         return linear_from(self.source, weight)
 
     def load_mlp(self) -> FeedForward:
         source, inner = self.source / "mlp", self.config.intermediate_size
+        up: Weight
+        if stored := source.quantized("gate_up_proj", 2 * inner, self.hidden):
+            up = combine([stored[:inner], stored[inner:]], alternate)
+        else:
+            up = source.fill_gated(source.empty(2 * inner, self.hidden), "gate_up_proj.weight")
         return Mlp(
-            linear_from(
-                source, source.fill_gated(source.empty(2 * inner, self.hidden), "gate_up_proj.weight")
-            ),
+            linear_from(source, up),
             load_linear(source, inner, {"down_proj": self.hidden}),
             activation_named(self.config.hidden_act),
         )

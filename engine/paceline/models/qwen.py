@@ -1,7 +1,6 @@
 """Qwen2 is Llama with a bias on its queries, keys and values. Qwen3 normalises each query and key head."""
 
-from paceline.layers.linear import load_linear
-from paceline.layers.mlp import FeedForward, activation_named, load_experts, mixture_from
+from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.routing import Routing
 
@@ -23,7 +22,7 @@ class Qwen3MoeBlock(Qwen3Block):
         sizes = config.num_experts, self.hidden, config.moe_intermediate_size
         return mixture_from(
             source,
-            load_linear(source, self.hidden, {"gate": config.num_experts}),
+            load_router(source, "gate", self.hidden, config.num_experts),
             load_experts(source / "experts", *sizes, "gate_proj", "up_proj", "down_proj"),
             Routing(config.num_experts_per_tok, config.norm_topk_prob),
             activation_named(config.hidden_act),

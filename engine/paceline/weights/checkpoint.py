@@ -1,96 +1,120 @@
 """Sources of a model's tensors. They fill tensors that the layers have allocated, in the background."""
 
-import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.weights.formats import ROUNDINGS, find_format
+from paceline.weights.formats.base import Format
+from paceline.weights.matrices import Rounding
+from paceline.weights.model_config import read_fields
+from paceline.weights.safetensors import safetensors_of
 
-INDEX = "model.safetensors.index.json"
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 16 << 20
 # Old checkpoints store these tables and masks, which the config already determines.
-DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "embeddings.position_ids")
+CACHE_SCALES = (
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+)
 
 
-class Checkpoint(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def fill(self, target: Tensor, name: str, shape: Sequence[int]) -> None:
-        """Start copying the named tensor, which has this shape, into a `target` of as many elements."""
-
-    def skip(self, name: str) -> None:
-        """The checkpoint may hold this tensor, though the model does not use it."""
-
-    def wait(self) -> None:
-        """Return when every copy has finished."""
-
-    def close(self) -> None:
-        """Wait, and check that the model used every tensor."""
-
-
-def open_checkpoint(config: EngineConfig) -> Checkpoint:
-    return RandomCheckpoint(config.seed) if config.load_format == "dummy" else SafetensorsCheckpoint(config)
-
-
-class SafetensorsCheckpoint:
-    def __init__(self, config: EngineConfig) -> None:
-        self._model = config.model
-        self._files: dict[str, Any] = {}
-        for path in _shards(config):
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read {path}: {error}") from error
-            self._files |= dict.fromkeys(file.keys(), file)
-        self._unused = {name for name in self._files if not name.endswith(DERIVED)}
+class Checkpoint:
+    def __init__(
+        self,
+        model: str,
+        tensors: Mapping[str, Callable[[], Tensor]],
+        format: Format | None = None,
+        rounding: Rounding | None = None,
+    ) -> None:
+        """Each of `tensors` maps one into memory, without reading it."""
+        self.format, self.rounding = format, rounding
+        self._model, self._tensors = model, tensors
+        self._unused = {name for name in tensors if not name.endswith(DERIVED + CACHE_SCALES)}
         self._threads = ThreadPoolExecutor(8)
         self._copies: list[Future[None]] = []
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
     def fill(self, target: Tensor, name: str, shape: Sequence[int]) -> None:
-        if name not in self._files:
-            raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
-        source = self._files[name].get_tensor(name)  # mapped, not yet read
-        if list(source.shape) != list(shape):
-            found = f"{name} in {self._model} has shape {list(source.shape)}"
-            raise ConfigError(f"{found}, but the config implies {list(shape)}")
-        source = source.view(target.shape)
-        self.skip(name)
-        rows = max(PIECE_BYTES // source[0].nbytes, 1)
-        for pieces in zip(target.split(rows), source.split(rows), strict=True):
-            self._copies.append(self._threads.submit(_copy, *pieces))
+        """Start copying the named tensor, which has this shape, into a `target` of as many elements."""
+        source = self._mapped(name, shape)
+        if target.is_floating_point() and (source.itemsize == 1 or not source.is_floating_point()):
+            raise ConfigError(
+                f"{name} in {self._model} holds {source.dtype}, but has no scales that paceline reads"
+            )
+        self._copies += self._start(target, source.view(target.shape))
+
+    def read(self, name: str, shape: Sequence[int] | None, device: torch.device) -> Tensor:
+        source = self._mapped(name, shape)
+        if device.type == "cpu" or source.nbytes < 1 << 20:
+            return source.to(device)
+        target = torch.empty_like(source, device=device)
+        for copy in self._start(target, source):
+            copy.result()
+        return target
 
     def skip(self, name: str) -> None:
+        """The checkpoint may hold this tensor, though the model does not use it."""
         self._unused.discard(name)
 
+    def skip_under(self, prefix: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+
     def wait(self) -> None:
+        """Return when every fill has finished."""
         while self._copies:
             self._copies.pop().result()
 
     def close(self) -> None:
+        """Wait, and check that the model used every tensor."""
         self.wait()
         self._threads.shutdown()
-        self._files.clear()
+        self._tensors = {}
         if self._unused:
             raise ConfigError(
                 f"the checkpoint of {self._model} has {len(self._unused)} tensors that its config does not "
                 f"account for, such as {min(self._unused)}"
             )
 
+    def misshapen(self, name: str, found: Sequence[int], implied: Sequence[int]) -> ConfigError:
+        return ConfigError(
+            f"{name} in {self._model} has shape {list(found)}, but the config implies {list(implied)}"
+        )
 
-class RandomCheckpoint:
+    def _mapped(self, name: str, shape: Sequence[int] | None) -> Tensor:
+        if name not in self._tensors:
+            raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
+        tensor = self._tensors[name]()
+        if shape is not None and list(tensor.shape or [1]) != list(shape or [1]):
+            raise self.misshapen(name, tensor.shape, shape)
+        self.skip(name)
+        return tensor
+
+    def _start(self, target: Tensor, source: Tensor) -> list[Future[None]]:
+        target, source = torch.atleast_1d(target, source)
+        rows = max(PIECE_BYTES // source[0].nbytes, 1)
+        return [
+            self._threads.submit(_copy, *pieces)
+            for pieces in zip(target.split(rows), source.split(rows), strict=True)
+        ]
+
+
+class RandomCheckpoint(Checkpoint):
     """Weights of a trained model's size, for timing without a download."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, rounding: Rounding | None = None) -> None:
+        super().__init__("dummy", {}, rounding=rounding)
         self._seed = seed
 
     def __contains__(self, name: str) -> bool:
@@ -100,40 +124,16 @@ class RandomCheckpoint:
         generator = torch.Generator(target.device).manual_seed(self._seed + zlib.crc32(name.encode()))
         target.normal_(1.0 if len(shape) == 1 and name.endswith("weight") else 0.0, 0.02, generator=generator)
 
-    def skip(self, name: str) -> None:
-        pass
 
-    def wait(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+def open_checkpoint(config: EngineConfig) -> Checkpoint:
+    format = find_format(config, read_fields(config).get("quantization_config"))
+    rounding = ROUNDINGS[config.quantization] if config.quantization and not format else None
+    if config.load_format == "dummy":
+        return RandomCheckpoint(config.seed, format.imitation if format else rounding)
+    return Checkpoint(config.model, safetensors_of(config), format, rounding)
 
 
 @torch.inference_mode()
 def _copy(target: Tensor, source: Tensor) -> None:
     # Pinning is the slow part, and unlike the driver's own staging it runs on all our threads at once.
     target.copy_(source.pin_memory() if target.is_cuda else source)
-
-
-def _shards(config: EngineConfig) -> list[Path]:
-    folder = Path(config.model)
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download
-
-        try:
-            patterns = ["model*.safetensors", INDEX]
-            folder = Path(snapshot_download(config.model, revision=config.revision, allow_patterns=patterns))
-        except OSError as error:
-            raise ConfigError(f"cannot download the weights of {config.model}: {error}") from error
-    if (folder / INDEX).exists():
-        try:
-            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        except (ValueError, KeyError) as error:
-            raise ConfigError(f"{folder / INDEX} is not a safetensors index: {error!r}") from error
-        return [folder / name for name in sorted(names)]
-    if not (folder / "model.safetensors").exists():
-        raise ConfigError(
-            f"{config.model} has no model.safetensors; --load-format dummy runs without weights"
-        )
-    return [folder / "model.safetensors"]

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
 from paceline.weights.checkpoint import Checkpoint
+from paceline.weights.matrices import Rounding, widen
+from paceline_kernels.quantized import Quantized, Weight
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,25 @@ class Source:
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
+    rounds: bool = True
 
     def __truediv__(self, name: str | int) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def separated_by(self, separator: str) -> "Source":
+        return replace(self, prefix=self.prefix[:-1] + separator)
+
+    @property
+    def unrounded(self) -> "Source":
+        """For layers that --quantization leaves as they are stored."""
+        return replace(self, rounds=False)
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.checkpoint.rounding if self.rounds else None
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype)
@@ -35,3 +53,29 @@ class Source:
         """From a stored matrix, or a stack of them, whose gate rows all come before its up rows."""
         self.fill(target.unflatten(-2, (-1, 2)).transpose(-3, -2), name, *target.shape)
         return target
+
+    def skip(self, *names: str) -> None:
+        for name in names:
+            self.checkpoint.skip(self.prefix + name)
+
+    def stored(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
+        """A tensor in its stored type, which has arrived. With no `shape`, any will do."""
+        tensor = self.checkpoint.read(self.prefix + name, shape or None, self.device)
+        if dtypes and tensor.dtype not in dtypes:
+            raise ConfigError(f"{self.prefix}{name} holds {tensor.dtype}, but its format implies {dtypes[0]}")
+        return tensor
+
+    def quantized(self, layer: str, *shape: int) -> Quantized | None:
+        """A layer's matrix, if the checkpoint stores it quantised."""
+        format = self.checkpoint.format
+        return format.read(self / layer, *shape) if format else None
+
+    def matrix(self, layer: str, *shape: int) -> Weight:
+        """A layer's matrix, for `linear_from`. A plain one arrives as `fill` says."""
+        return self.quantized(layer, *shape) or self.tensor(f"{layer}.weight", *shape)
+
+    def values(self, layer: str, *shape: int) -> Tensor:
+        """A layer's matrix in the model's type, however it is stored. The values have arrived."""
+        weight = self.matrix(layer, *shape)
+        self.checkpoint.wait()
+        return widen(weight, self.dtype)

@@ -4,7 +4,7 @@ A kernel takes one struct of 8-byte fields, which Python packs faster than ctype
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from struct import Struct
 from typing import Any, TypeVar
@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation
-from paceline_kernels.attention_jobs import AttentionJobs
 from paceline_kernels.cpu.library import library
 from paceline_kernels.cpu.packing import PackedWeight
 from paceline_kernels.norm import Norm
-from paceline_kernels.rope import PagedTokens
 
 Result = TypeVar("Result")
 
@@ -87,53 +85,6 @@ def embed_cpu(ids: Tensor, table: PackedWeight) -> Tensor:
     ids, count = ids.int().contiguous(), ids.numel()
     out = torch.empty(count, table.inputs, dtype=torch.float32)
     _kernel("embed", 8)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
-    return out
-
-
-def _paged(cache: Tensor, tokens: PagedTokens, heads: int, count: int) -> tuple[int, ...]:
-    """attention.c's Paged."""
-    rows, positions, table = tokens
-    _, _, kv_heads, block_size, head_size = cache.shape
-    indices = _address(rows, torch.int32), _address(positions, torch.int32), _address(table, torch.int32)
-    return _address(cache), *indices, table.shape[1], kv_heads, block_size, head_size, heads, count
-
-
-def rope_and_cache_cpu(
-    qkv: Tensor,
-    cache: Tensor,
-    tokens: PagedTokens,
-    cos_sin: Tensor,
-    query_norm: Norm | None = None,
-    key_norm: Norm | None = None,
-) -> Tensor:
-    qkv, (count, width), (_, _, kv_heads, _, head_size) = qkv.contiguous(), qkv.shape, cache.shape
-    heads = width // head_size - 2 * kv_heads
-    queries = qkv.new_empty((count, heads, head_size))
-    (query_gain, query_eps), (key_gain, key_eps) = query_norm or (None, 0.0), key_norm or (None, 0.0)
-    _kernel("rope_and_cache", 15, 2)(
-        *_paged(cache, tokens, heads, count),
-        *(_address(qkv), _address(cos_sin), _address(query_gain), _address(key_gain), queries.data_ptr()),
-        *(query_eps, key_eps),
-    )
-    return queries
-
-
-def paged_attention_cpu(
-    queries: Tensor,
-    cache: Tensor,
-    tokens: PagedTokens,
-    scale: float,
-    window: int | None = None,
-    jobs: Sequence[AttentionJobs] = (),
-    soft_cap: float | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    queries, (count, heads, head_size) = queries.contiguous(), queries.shape
-    out = queries.new_empty((count, heads * head_size))
-    _kernel("paged_attention", 14, 2)(
-        *_paged(cache, tokens, heads, count),
-        *(_address(queries), _address(sinks), out.data_ptr(), window or _NO_WINDOW, scale, soft_cap or 0),
-    )
     return out
 
 

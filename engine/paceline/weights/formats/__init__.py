@@ -1,0 +1,50 @@
+"""Quantised checkpoints, one file a format. The entry point group `paceline.quantization` adds more."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from paceline.config import ConfigError, EngineConfig
+from paceline.weights.formats.awq import Awq
+from paceline.weights.formats.base import Format
+from paceline.weights.formats.bitsandbytes import Nf4
+from paceline.weights.formats.compressed_tensors import CompressedTensors
+from paceline.weights.formats.fp8 import FbgemmFp8, Fp8
+from paceline.weights.formats.gptq import Gptq
+from paceline.weights.formats.mxfp4 import Mxfp4
+from paceline.weights.matrices import Rounding
+
+FORMATS: dict[str, type[Format]] = {
+    "awq": Awq,
+    "bitsandbytes": Nf4,
+    "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": FbgemmFp8,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+ROUNDINGS = {
+    "fp8": Rounding("fp8", rounds_inputs=True),
+    "int8": Rounding("int8", rounds_inputs=True),
+    "int4": Rounding("int4", 128),
+}
+
+
+def find_format(config: EngineConfig, settings: dict[str, Any] | None) -> Format | None:
+    """The format that a `quantization_config` describes, provided that --quantization agrees with it."""
+    asked = config.quantization
+    if not settings:
+        if asked and asked not in ROUNDINGS:
+            raise ConfigError(
+                f"quantization is {asked}, but {config.model} is not quantised, "
+                f"and only {', '.join(ROUNDINGS)} can be made while loading"
+            )
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    plugins = entry_points(group="paceline.quantization")
+    if not isinstance(method, str) or method not in {*FORMATS, *plugins.names}:
+        known = ", ".join(sorted({*FORMATS, *plugins.names}))
+        raise ConfigError(f"{config.model} is quantised with {method}; paceline reads {known}")
+    kind: type[Format] = plugins[method].load() if method in plugins.names else FORMATS[method]
+    if asked and asked not in (method, *kind.aliases):
+        raise ConfigError(f"quantization is {asked}, but {config.model} is already quantised with {method}")
+    return kind(settings)
