@@ -10,10 +10,11 @@ from torch.testing import assert_close
 
 from paceline_kernels.attention import paged_attention_torch
 from paceline_kernels.cpu import calls, library
-from paceline_kernels.cpu.packing import FORMATS, pack, quantize, sixteen_bit_type
+from paceline_kernels.cpu.packing import FORMATS, pack, sixteen_bit_type, to_int8
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.linear import linear_torch
 from paceline_kernels.norm import Norm
+from paceline_kernels.quantized import Quantized, dequantize
 from paceline_kernels.rope import PagedTokens, rope_and_cache_torch
 from paceline_kernels.rows import row_state
 from paceline_kernels.sampling import sample_torch
@@ -36,10 +37,7 @@ def vectors(request):
 
 
 def as_stored(weight, dtype):
-    if dtype != torch.int8:
-        return weight.to(dtype).float()
-    values, scales = quantize(weight)
-    return (values * scales.float()).flatten(1)[:, : weight.shape[1]]
+    return dequantize(to_int8(weight) if dtype == torch.int8 else weight.to(dtype))
 
 
 def in_parts(x, size, weight, options):
@@ -65,6 +63,43 @@ def test_linear(vectors, dtype, shape):
     expected = linear_torch(x, stored, bias, residual=residual.clone())
     assert calls.linear_cpu(x, packed, bias, residual=residual) is residual
     close(residual, expected)
+
+
+@pytest.mark.parametrize(
+    ("levels", "inputs", "group", "scale_type", "offsets"),
+    [
+        ("int4", 576, 128, torch.float16, False),
+        ("int4", 44, 16, torch.float32, True),
+        ("int8", 1200, 1200, torch.bfloat16, False),
+        ("int8", 96, 32, torch.float16, True),
+        ("fp8", 45, 45, torch.float32, False),
+        ("fp8", 384, 128, torch.bfloat16, False),
+        ("fp4", 96, 32, torch.bfloat16, False),
+        ("nf4", 192, 64, torch.float32, False),
+    ],
+    ids=str,
+)
+def test_quantised_weights_are_exact_and_small(vectors, levels, inputs, group, scale_type, offsets):
+    outputs, groups, bits = 96 - offsets, -(-inputs // group), 8 if "8" in levels else 4
+    codes = torch.randint(256, (outputs, inputs * bits // 8), dtype=torch.uint8)
+    if levels == "fp8":
+        codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)  # all but NaN
+    scales = (torch.randn(outputs, groups) / (100 if bits == 8 else 4)).to(scale_type)
+    shifts = torch.randn(outputs, groups) if offsets else None
+    weight = Quantized(levels, codes.view(torch.int8) if levels == "int8" else codes, scales, group, shifts)
+    packed, x, bias = pack(weight), torch.randn(15, inputs) * inputs**-0.5, torch.randn(outputs)
+
+    assert torch.equal(calls.embed_cpu(torch.arange(outputs), packed), dequantize(weight))
+    together = calls.linear_cpu(x, packed, bias)
+    assert_close(together, linear_torch(x, dequantize(weight), bias), rtol=0, atol=3e-4)
+    for size in (1, 2, 3, 4, 6):
+        assert torch.equal(in_parts(x, size, packed, {"bias": bias}), together)
+    assert inputs < 64 or 8 * packed.panels.numel() < (bits + 2) * outputs * inputs
+
+
+def test_the_largest_integer_sums_do_not_overflow(vectors):
+    weight = Quantized("int8", torch.full((1, 4096), -128, dtype=torch.int8), torch.ones(1, 1), 4096)
+    assert calls.linear_cpu(torch.ones(1, 4096), pack(weight)).item() == pytest.approx(-128 * 4096)
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.weights.formats import ROUNDINGS
-from paceline.weights.matrices import widen
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import PackedWeight, pack, sixteen_bit_type
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Weight
+from paceline_kernels.quantized import Quantized, Weight
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,10 @@ def packs_weights(source: Source) -> bool:
 def pack_weight(source: Source, weight: Weight) -> PackedWeight:
     """Packing each weight as it arrives keeps no more than one in float32."""
     source.checkpoint.wait()
-    if source.rounding and isinstance(weight, Tensor):
-        if source.rounding == ROUNDINGS["int8"]:
-            return pack(weight, torch.int8)
-        weight = source.rounding(weight)
-    weight = widen(weight, torch.float32)
+    if isinstance(weight, Quantized):
+        return pack(weight)
+    if source.rounding == ROUNDINGS["int8"]:  # finer groups cost these kernels nothing
+        return pack(weight, torch.int8)
+    if source.rounding:
+        return pack(source.rounding(weight))
     return pack(weight, sixteen_bit_type(weight) if source.config.dtype == "auto" else torch.float32)

@@ -73,7 +73,7 @@ def linear_cpu(
         raise ValueError(f"the input or residual does not fit a weight of {weight.outputs} x {weight.inputs}")
     out = x.new_empty((rows, width)) if residual is None else residual
     gain, eps = norm or (None, 0.0)
-    _kernel("linear", 12, 1)(
+    _kernel("linear", 16, 1)(
         *weight.fields,
         *(_address(x), _address(bias), _address(gain), _address(out)),
         *(rows, _ACTIVATIONS[activation], residual is not None, eps),
@@ -84,7 +84,7 @@ def linear_cpu(
 def embed_cpu(ids: Tensor, table: PackedWeight) -> Tensor:
     ids, count = ids.int().contiguous(), ids.numel()
     out = torch.empty(count, table.inputs, dtype=torch.float32)
-    _kernel("embed", 8)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
+    _kernel("embed", 12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
     return out
 
 

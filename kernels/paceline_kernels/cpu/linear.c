@@ -4,8 +4,8 @@
 #include "team.h"
 #include "vector.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
-enum { PANEL = 2 * LANES, GROUP = 32, TILE_ROWS = 6, LINE = sizeof(Floats) };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8, TABLE };  // TABLE: 4-bit indices into `levels`
+enum { PANEL = 2 * LANES, TILE_ROWS = 6, LINE = sizeof(Floats) };
 enum { BLOCK_BYTES = 192 << 10 };  // of inputs, which stay in L2 while the weights pass
 enum { STREAM_BYTES = 2048 };      // how far ahead a lone tile fetches
 
@@ -13,7 +13,8 @@ const long panel_width = PANEL;
 
 typedef struct {
     const char *panels;
-    long format, outputs, inputs, panel_bytes;
+    const float *levels;
+    long format, outputs, inputs, panel_bytes, group, scale_format, has_offsets;
 } Weight;
 
 typedef struct {
@@ -26,9 +27,13 @@ typedef struct {
 
 typedef struct {
     Linear call;
-    float *staged;  // each row as the tiles read it; for INT8, as int16 with their scale in the last float
-    long stride, groups, panels, blocks;
+    float *staged;  // each row's inputs, as int16 for integer weights; each group's sum; and last, their scale
+    long stride, sums_at, groups, panels, blocks;
 } Product;
+
+INLINE int is_integer(long format) { return format == INT8 || format == INT4; }
+INLINE int is_nibble(long format) { return format == INT4 || format == TABLE; }
+INLINE int lines_of(long format) { return format == FLOAT32 ? 2 : 1; }
 
 // One input's weights for the panel's outputs.
 INLINE void load_weights(Floats w[2], const char *from, int format) {
@@ -57,16 +62,27 @@ static float round_to_int16(int16_t *restrict out, const float *restrict x, long
 
 static void stage_row(const void *job, long row) {
     const Product *p = job;
-    long inputs = p->call.weight.inputs;
+    const Weight *weight = &p->call.weight;
+    long inputs = weight->inputs, padded = p->groups * weight->group;
     const float *x = p->call.x + row * inputs;
-    float normed[inputs], *staged = p->staged + row * p->stride;
+    float normed[inputs], *staged = p->staged + row * p->stride, *sums = staged + p->sums_at;
     if (p->call.gain) rms_norm(normed, x, p->call.gain, inputs, p->call.eps), x = normed;
-    if (p->call.weight.format == INT8) {
-        memset(staged + (p->groups - 1) * GROUP / 2, 0, 2 * GROUP);
-        staged[p->stride - 1] = round_to_int16((int16_t *)staged, x, inputs);
-    } else {
-        memcpy(staged, x, 4 * inputs);
+    if (!is_integer(weight->format)) {
+        memcpy(staged, x, 4 * inputs), memset(staged + inputs, 0, 4 * (padded - inputs));
+        return;
     }
+    int16_t *rounded = (int16_t *)staged;
+    staged[p->stride - 1] = round_to_int16(rounded, x, inputs);
+    memset(rounded + inputs, 0, 2 * (padded - inputs));
+    if (weight->format == INT8 && !weight->has_offsets) return;
+    for (long group = 0; group < p->groups; group++) {
+        int32_t sum = 0;
+        for (long i = 0; i < weight->group; i++) sum += rounded[group * weight->group + i];
+        sums[group] = sum;
+    }
+    // One shift and mask of a word of nibbles leaves inputs i and i + 4 as a pair.
+    for (int16_t *r = rounded; weight->format == INT4 && r < rounded + padded; r += 8)
+        memcpy(r, (int16_t[]){r[0], r[4], r[1], r[5], r[2], r[6], r[3], r[7]}, 16);
 }
 
 // What to fetch from memory meanwhile: `pace` bytes further for each line of weights used.
@@ -75,9 +91,11 @@ typedef struct {
     long pace;
 } Lookahead;
 
+INLINE void fetch(Lookahead *ahead) { __builtin_prefetch(ahead->next), ahead->next += ahead->pace; }
+
 INLINE void float_tile(Floats totals[][2], const Product *p, const float *x, const char *w, Lookahead ahead,
                        const int rows, const int format) {
-    const int lines = format == FLOAT32 ? 2 : 1;
+    const int lines = lines_of(format);
     Floats sums[TILE_ROWS][2] = {0}, weights[2];
     const float *end = x + p->call.weight.inputs;
     _Pragma("GCC unroll 2") for (; x < end; x++, w += lines * LINE) {
@@ -90,27 +108,55 @@ INLINE void float_tile(Floats totals[][2], const Product *p, const float *x, con
     UNROLLED for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
 }
 
-INLINE void int8_tile(Floats totals[][2], const Product *p, const float *x, const char *w, Lookahead ahead,
-                      const int rows) {
-    const float *row_scales = x + p->stride - 1;
+// The unscaled levels of one of eight inputs, or of a pair if they are integers. INT4's are 8 too high.
+INLINE void load_levels(Floats levels[2], const char *w, const float *table, int step, const int format) {
+    if (format == FP8) load_fp8(levels, w + step * PANEL);
+    UNROLLED for (int v = 0; v < 2; v++) {
+        if (format == INT8) levels[v] = (Floats)load_pairs(w + step * LINE + v * LINE / 2);
+        if (format == INT4) levels[v] = (Floats)((Bits)load(w + v * LINE) >> 4 * step & 0x000F000F);
+        if (format == TABLE) levels[v] = look_up(table, (Bits)load(w + v * LINE) >> 4 * step);
+    }
+}
+
+// Sum each group's products with the levels, and then scale that.
+INLINE void grouped_tile(Floats totals[][2], const Product *p, const float *x, const char *w, Lookahead ahead,
+                         const int rows, const int format) {
+    const Weight *weight = &p->call.weight;
+    const int integer = is_integer(format), steps = integer ? 4 : 8, lines = is_nibble(format) ? 2 : 4;
+    const float *row_scales = x + p->stride - 1, *input_sums = x + p->sums_at;
     memset(totals, 0, rows * sizeof *totals);
-    for (long group = 0; group < p->groups; group++, w += LINE, ahead.next += ahead.pace) {
-        Ints sums[TILE_ROWS][2] = {0};
-        _Pragma("GCC unroll 2") for (int pair = 0; pair < GROUP / 2; pair++, x++, w += LINE) {
-            __builtin_prefetch(ahead.next), ahead.next += ahead.pace;
-            Ints weights[2] = {load_pairs(w), load_pairs(w + LINE / 2)};
-            UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < 2; v++)
-                    sums[r][v] += dot_pairs(((const int32_t *)x)[r * p->stride] + (Ints){0}, weights[v]);
+    for (long group = 0; group < p->groups; group++) {
+        Floats sums[TILE_ROWS][2] = {0}, levels[2], scales[2];
+        Ints exact[TILE_ROWS][2] = {0};
+        for (long left = weight->group; left; left -= 8, x += steps, w += lines * LINE) {
+            UNROLLED for (int line = 0; line < lines; line++) fetch(&ahead);
+            UNROLLED for (int step = 0; step < steps; step++) {
+                load_levels(levels, w, weight->levels, step, format);
+                UNROLLED for (int r = 0; r < rows; r++)
+                    UNROLLED for (int v = 0; v < 2; v++) {
+                        const float *input = x + r * p->stride + step;
+                        if (integer) exact[r][v] += dot_pairs(*(const int32_t *)input + (Ints){0}, (Ints)levels[v]);
+                        else sums[r][v] = multiply_add(splat(*input), levels[v], sums[r][v]);
+                        if (integer && rows > 2) IN_ORDER(exact[r][v]);
+                    }
+            }
         }
-        Floats scales[2];
-        load_weights(scales, w, BFLOAT16);
+        load_weights(scales, w, weight->scale_format);
+        for (int line = lines_of(weight->scale_format); line--; w += LINE) fetch(&ahead);
         UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < 2; v++)
-                totals[r][v] = multiply_add(to_floats(sums[r][v]), scales[v], totals[r][v]);
+            UNROLLED for (int v = 0; v < 2; v++) {
+                if (format == INT4) exact[r][v] -= 8 * (int32_t)input_sums[r * p->stride + group];
+                totals[r][v] = multiply_add(integer ? to_floats(exact[r][v]) : sums[r][v], scales[v], totals[r][v]);
+            }
+        if (!integer || !weight->has_offsets) continue;
+        UNROLLED for (int v = 0; v < 2; v++, w += LINE) {
+            fetch(&ahead);
+            UNROLLED for (int r = 0; r < rows; r++)
+                totals[r][v] = multiply_add(splat(input_sums[r * p->stride + group]), load(w), totals[r][v]);
+        }
     }
     for (int r = 0; r < rows; r++)
-        for (int v = 0; v < 2; v++) totals[r][v] *= row_scales[r * p->stride];
+        for (int v = 0; v < 2; v++) totals[r][v] *= integer ? row_scales[r * p->stride] : format == FP8 ? 256 : 1;
 }
 
 // A constant row count and format let the compiler keep a tile's sums in registers.
@@ -120,7 +166,10 @@ INLINE void int8_tile(Floats totals[][2], const Product *p, const float *x, cons
             case FLOAT32: float_tile(y, p, x, w, a, n, FLOAT32); break;                                 \
             case BFLOAT16: float_tile(y, p, x, w, a, n, BFLOAT16); break;                               \
             case FLOAT16: float_tile(y, p, x, w, a, n, FLOAT16); break;                                 \
-            case INT8: int8_tile(y, p, x, w, a, n);                                                     \
+            case INT8: grouped_tile(y, p, x, w, a, n, INT8); break;                                     \
+            case INT4: grouped_tile(y, p, x, w, a, n, INT4); break;                                     \
+            case FP8: grouped_tile(y, p, x, w, a, n, FP8); break;                                       \
+            case TABLE: grouped_tile(y, p, x, w, a, n, TABLE);                                          \
         }                                                                                               \
     }
 TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
@@ -176,8 +225,9 @@ static void multiply(const void *job, long index) {
 int linear(const Linear *call) {
     const Weight *weight = &call->weight;
     Product p = {.call = *call};
-    p.groups = ceil_div(weight->inputs, GROUP), p.panels = ceil_div(weight->outputs, PANEL);
-    p.stride = p.groups * (weight->format == INT8 ? GROUP / 2 : GROUP) + 16;  // staggered across cache sets
+    p.groups = ceil_div(weight->inputs, weight->group), p.panels = ceil_div(weight->outputs, PANEL);
+    p.sums_at = p.groups * weight->group / (is_integer(weight->format) ? 2 : 1);
+    p.stride = ceil_div(p.sums_at + (weight->format < INT8 ? 0 : p.groups), 32) * 32 + 16;  // staggers cache sets
     p.blocks = ceil_div(call->rows, most(BLOCK_BYTES / (4 * p.stride * TILE_ROWS), 8) * TILE_ROWS);
     if (!(p.staged = aligned_alloc(64, 4 * p.stride * most(call->rows, 1)))) return 1;
     run_tasks(stage_row, &p, call->rows, call->rows > 4);
@@ -193,22 +243,36 @@ typedef struct {
     long count;
 } Lookup;
 
+static float level_at(const Weight *weight, const char *group, long k, long column) {
+    if (weight->format == INT8) return (int8_t)group[k / 2 * LINE + 2 * column + k % 2];
+    if (is_nibble(weight->format))
+        return weight->levels[((const uint32_t *)group)[k / 8 * PANEL + column] >> k % 8 * 4 & 15];
+    Floats line[2];
+    load_fp8(line, group + k * PANEL);
+    return 256 * line[column / LANES][column % LANES];
+}
+
+static float weight_at(const char *line, long format, long column) {
+    Floats values[2] = {0};
+    load_weights(values, line, format);
+    return values[column / LANES][column % LANES];
+}
+
 static void unpack_row(const void *job, long index) {
     const Lookup *call = job;
     const Weight *weight = &call->weight;
-    long id = call->ids[index], column = id % PANEL;
+    long id = call->ids[index], column = id % PANEL, format = weight->format, size = weight->group;
+    long group_bytes = weight->panel_bytes / ceil_div(weight->inputs, size);
     const char *panel = weight->panels + id / PANEL * weight->panel_bytes;
+    float *out = call->out + index * weight->inputs;
     for (long k = 0; k < weight->inputs; k++) {
-        Floats line[2] = {0};
-        float factor = 1;
-        if (weight->format == INT8) {
-            const char *group = panel + k / GROUP * (GROUP / 2 + 1) * LINE;
-            factor = (int8_t)group[k % GROUP / 2 * LINE + 2 * column + k % 2];
-            load_weights(line, group + GROUP / 2 * LINE, BFLOAT16);
-        } else {
-            load_weights(line, panel + k * (weight->format == FLOAT32 ? 2 : 1) * LINE, weight->format);
+        if (format < INT8) {
+            out[k] = weight_at(panel + k * lines_of(format) * LINE, format, column);
+            continue;
         }
-        call->out[index * weight->inputs + k] = factor * line[column / LANES][column % LANES];
+        const char *group = panel + k / size * group_bytes, *scales = group + size * PANEL / (1 + is_nibble(format));
+        out[k] = level_at(weight, group, k % size, column) * weight_at(scales, weight->scale_format, column);
+        if (weight->has_offsets) out[k] += weight_at(group + group_bytes - 2 * LINE, FLOAT32, column);
     }
 }
 

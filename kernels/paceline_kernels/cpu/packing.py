@@ -2,10 +2,12 @@
 
 A panel holds the weights of two vectors' worth of outputs, input after input, so a product reads memory
 once and in order. In bfloat16 its halves are interleaved: a shift then unpacks one, and a mask the other.
-In int8 each group of inputs is stored pair after pair, and followed by its scales in bfloat16.
+Quantised, each group of inputs is followed by its scales and any offsets. An output keeps two int8 inputs
+together, or eight nibbles.
 """
 
 import ctypes
+import math
 import mmap
 import threading
 from contextlib import suppress
@@ -17,16 +19,18 @@ from torch import Tensor
 
 from paceline_kernels.cpu.library import library
 from paceline_kernels.launch import ceil_div
+from paceline_kernels.quantized import NIBBLES, Quantized, Weight
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as linear.c numbers them
-GROUP = 32  # inputs that share an int8 scale
+LEVELS = {"int8": 3, "int4": 4, "fp8": 5, "fp4": 6, "nf4": 6}
+TABLES = {name: torch.tensor(levels, dtype=torch.float32, device="cpu") for name, levels in NIBBLES.items()}
+GROUP = 32  # inputs that share a scale when we round to int8
 PIECE_VALUES = 1 << 18  # packed at a time, so that the temporaries stay in cache
 SLAB_BYTES = 64 << 20
 
 
 class PackedWeight(NamedTuple):
     panels: Tensor  # bytes, one row a panel
-    dtype: torch.dtype
     outputs: int
     inputs: int
     fields: tuple[int, ...]  # linear.c's Weight
@@ -39,42 +43,64 @@ def sixteen_bit_type(weight: Tensor) -> torch.dtype:
     return torch.float16 if torch.stack(weight.aminmax()).half().isfinite().all() else torch.bfloat16
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return int8 [outputs, groups, GROUP] and their bfloat16 scales, [outputs, groups, 1]."""
+def to_int8(weight: Tensor) -> Quantized:
+    """With a bfloat16 scale for each GROUP inputs."""
     groups = F.pad(weight, (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     # bfloat16 rounds by at most 1 part in 256, so no quotient reaches 127.5.
     scales = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
-    return (groups / scales.float()).round_().to(torch.int8), scales
+    codes = (groups / scales.float()).round_().to(torch.int8).flatten(1)[:, : weight.shape[1]]
+    return Quantized("int8", codes, scales[..., 0], GROUP)
 
 
 @torch.inference_mode()
-def pack(weight: Tensor, dtype: torch.dtype) -> PackedWeight:
-    """`weight` is float32, [outputs, inputs]."""
+def pack(weight: Weight, dtype: torch.dtype = torch.float32) -> PackedWeight:
+    """Pack a float32 matrix as `dtype`, or a quantised one as it is."""
     (outputs, inputs), width = weight.shape, ctypes.c_long.in_dll(library(), "panel_width").value
-    column_bytes = ceil_div(inputs, GROUP) * (GROUP + 2) if dtype == torch.int8 else inputs * dtype.itemsize
-    panels = _slabs.take(ceil_div(outputs, width) * width * column_bytes).view(-1, width * column_bytes)
-    step = ceil_div(PIECE_VALUES, width * inputs)
-    for target, piece in zip(panels.split(step), weight.split(step * width), strict=True):
-        lines = _lines(F.pad(piece, (0, 0, 0, -len(piece) % width)), dtype, width)
-        target.view(lines.dtype).view(lines.shape).copy_(lines)
-    fields = panels.data_ptr(), FORMATS.index(dtype), outputs, inputs, panels.shape[1]
-    return PackedWeight(panels, dtype, outputs, inputs, fields)
+    step, panels = ceil_div(PIECE_VALUES, width * inputs), None
+    for first in range(0, ceil_div(outputs, width), step):
+        piece = weight[first * width : (first + step) * width]
+        if isinstance(piece, Tensor):
+            piece = to_int8(piece) if dtype == torch.int8 else piece.to(dtype)
+        lines = (_lines(piece, width) if isinstance(piece, Tensor) else _groups(piece, width)).flatten(1)
+        if panels is None:
+            panels = _slabs.take(ceil_div(outputs, width) * lines.shape[1]).view(-1, lines.shape[1])
+        panels[first : first + step] = lines
+    assert panels is not None
+    if isinstance(piece, Tensor):
+        table, format, grouping = 0, FORMATS.index(dtype), (GROUP, 0, False)
+    else:
+        table = TABLES[piece.levels].data_ptr() if piece.levels in TABLES else 0
+        format = LEVELS[piece.levels]
+        grouping = _group_size(piece), FORMATS.index(piece.scales.dtype), piece.offsets is not None
+    fields = panels.data_ptr(), table, format, outputs, inputs, panels.shape[1], *grouping
+    return PackedWeight(panels, outputs, inputs, fields)
 
 
-def _lines(weight: Tensor, dtype: torch.dtype, width: int) -> Tensor:
-    def by_input(matrix: Tensor) -> Tensor:
-        return matrix.unflatten(0, (-1, width)).movedim(1, -1)
+def _lines(matrix: Tensor, width: int) -> Tensor:
+    """The bytes of [panels, the matrix's columns, a panel's outputs]."""
+    lines = F.pad(matrix, (0, 0, 0, -len(matrix) % width)).unflatten(0, (-1, width)).mT
+    if matrix.dtype == torch.bfloat16:
+        lines = lines.unflatten(-1, (2, -1)).mT
+    return lines.flatten().view(torch.uint8).view(*lines.shape[:2], -1)
 
-    def interleaved(lines: Tensor) -> Tensor:
-        return lines.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
 
-    if dtype == torch.int8:
-        values, scales = quantize(weight)
-        return torch.cat(
-            [by_input(values.view(torch.int16)), interleaved(by_input(scales.view(torch.int16)))], 2
-        )
-    lines = by_input(weight.to(dtype))
-    return interleaved(lines) if dtype == torch.bfloat16 else lines
+def _group_size(weight: Quantized) -> int:
+    """A divisor of its own, small enough that little is padded and that integer sums cannot overflow."""
+    inputs = weight.shape[1]
+    return math.gcd(128, weight.group if weight.group < inputs else 0, ceil_div(inputs, GROUP) * GROUP)
+
+
+def _groups(weight: Quantized, width: int) -> Tensor:
+    if weight.offsets is not None and weight.levels not in ("int8", "int4"):
+        raise ValueError(f"the CPU kernels take no offsets with {weight.levels}")
+    size, inputs, codes = _group_size(weight), weight.shape[1], weight.codes.view(torch.uint8)
+    owners = torch.arange(0, inputs, size) // weight.group
+    word = {"fp8": torch.uint8, "int8": torch.int16}.get(weight.levels, torch.int32)
+    words = F.pad(codes, (0, -inputs % size * codes.shape[1] // inputs)).flatten().view(word)
+    parts = [_lines(words.view(len(codes), -1), width), _lines(weight.scales[:, owners], width)]
+    if weight.offsets is not None:
+        parts.append(_lines(weight.offsets[:, owners].float(), width))
+    return torch.cat([part.view(len(part), len(owners), -1) for part in parts], 2)
 
 
 class _Slabs(threading.local):

@@ -28,6 +28,11 @@ typedef __m128i Narrow;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#ifdef X86  // Regrouping integer sums, as compilers like to, needs more registers than there are.
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#else
+#define IN_ORDER(sum) (void)0
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -88,6 +93,24 @@ INLINE Ints load_pairs(const void *from) {
     int8_t bytes __attribute__((vector_size(2 * LANES)));
     memcpy(&bytes, from, sizeof bytes);
     return (Ints) __builtin_convertvector(bytes, Shorts);
+#endif
+}
+
+// 2 * LANES finite FP8 (E4M3) values, divided by 256: in float16 the same bits mean that much less.
+INLINE void load_fp8(Floats values[2], const void *from) {
+    Bits halves = (Bits)load_pairs(from) << 7 & 0xBF80BF80;
+    values[0] = load_halves(&halves), values[1] = load_halves((const char *)&halves + sizeof halves / 2);
+}
+
+// The entries of a table of 16 that the lowest four bits of each lane name.
+INLINE Floats look_up(const float *table, Bits indices) {
+#if LANES == 16
+    return _mm512_permutexvar_ps((Wide)indices, load(table));
+#elif LANES == 8
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (Wide)indices),
+                            _mm256_permutevar8x32_ps(load(table + 8), (Wide)indices), (Floats)(indices << 28));
+#else
+    return (Floats){table[indices[0] & 15], table[indices[1] & 15], table[indices[2] & 15], table[indices[3] & 15]};
 #endif
 }
 
