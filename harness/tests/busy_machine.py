@@ -2,6 +2,8 @@
 
 import functools
 import math
+import signal
+import time
 
 import pytest
 
@@ -25,6 +27,18 @@ def best_of_three(test):
         return test(*fixtures, **named)
 
     return pytest.mark.clock(tries)
+
+
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from busy_machine import PATIENCE
 from wire_server import WireServer
@@ -55,6 +56,20 @@ def wire(patience):
     """Starts servers that answer as a test's script says."""
     with contextlib.ExitStack() as stack:
         yield lambda *script, **options: stack.enter_context(WireServer(*script, **options))
+
+
+@pytest.fixture
+def unruly(tmp_path, patience):
+    (folder := tmp_path / "pids").mkdir()
+
+    def engine(mode="serves", **more):
+        script = str(Path(__file__).with_name("unruly_server.py"))
+        command = [sys.executable, script, str(folder), mode, "--port", "{port}", "--ttft-ms", "5"]
+        return {"kind": "openai", "command": command} | more
+
+    engine.starts = lambda: len(list(folder.iterdir())) // 2
+    engine.alive = lambda: [path.name for path in folder.iterdir() if psutil.pid_exists(int(path.name))]
+    return engine
 
 
 @pytest.fixture

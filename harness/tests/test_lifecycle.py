@@ -1,52 +1,30 @@
 """Launched servers: reuse, failure, and that none outlives the run."""
 
+import itertools
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import busy_machine
 import psutil
 import pytest
+from busy_machine import eventually, heed_ctrl_c
 
+from paceline_bench.checkpoints.locate import write_if_random
+from paceline_bench.checkpoints.shapes import SHAPES
 from paceline_bench.engines import monitor, process
+from paceline_bench.engines.command import build_command
 from paceline_bench.results.records import read_records
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
+from paceline_bench.suite.cells import expand
 from paceline_bench.suite.reader import read_suite
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def unruly(tmp_path, patience):
-    (folder := tmp_path / "pids").mkdir()
-
-    def engine(mode="serves", **more):
-        script = str(Path(__file__).with_name("unruly_server.py"))
-        command = [sys.executable, script, str(folder), mode, "--port", "{port}", "--ttft-ms", "5"]
-        return {"kind": "openai", "command": command} | more
-
-    engine.starts = lambda: len(list(folder.iterdir())) // 2
-    engine.alive = lambda: [path.name for path in folder.iterdir() if psutil.pid_exists(int(path.name))]
-    return engine
-
-
-def heed_ctrl_c():
-    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_every_process_is_gone_before_the_next_server_whatever_went_wrong(unruly, run_rows, tmp_path):
@@ -76,7 +54,7 @@ def test_an_ended_run_leaves_no_server_and_resumes(unruly, write_suite, tmp_path
     suite = write_suite({"a": unruly()}, {"name": "short"}, {"name": "long", "workload": {"output_len": 14}})
     out = tmp_path / "out"
     command = [sys.executable, busy_machine.__file__, "run", suite, "--out", out]
-    with subprocess.Popen(command, env=os.environ | {"HOLD": "1"}, preexec_fn=heed_ctrl_c) as bench:
+    with subprocess.Popen(command, env=os.environ | {"HOLD": "/"}, preexec_fn=heed_ctrl_c) as bench:
         eventually(lambda: list(out.glob("records/*.npz")))
         started = psutil.Process(bench.pid).children(recursive=True)
         bench.send_signal(ending)
@@ -124,6 +102,46 @@ def test_keys_reach_the_server_and_no_file(unruly, wire, run_rows, tmp_path, mon
     assert "sk-first" not in stored and "sk-second" not in stored
 
 
+def test_the_parts_of_a_server_know_each_others_ports_and_end_together(unruly, run_rows, tmp_path):
+    told = {"env": {"PEERS": "{port} {first_port} {spare_port}"}}
+    engines = {
+        "pair": unruly(parts={"first": unruly(**told)}, **told),
+        "broken": unruly(parts={"first": unruly("fails")}),
+    }
+    tests = [{"name": "x"}, {"name": "fatal", "workload": {"output_len": 13}, "engines": ["pair"]}]
+    pair, broken, fatal = run_rows(engines, *tests)
+    assert (pair.valid, fatal.valid, unruly.alive()) == (True, False, [])
+    front, first, spare = pair.server.env["PEERS"].split()
+    assert len({front, first, spare}) == 3 and first in pair.server.parts["pair.first"]
+    assert f"peers: {first} {first} {spare}" in next(tmp_path.glob("out/logs/pair.first-*")).read_text()
+    assert "part broken.first exited" in broken.problems[0] and "CUDA out of memory" in broken.problems[0]
+
+
+def test_random_adapters_load_in_peft_and_each_changes_the_output(write_suite, tmp_path, monkeypatch):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from paceline_bench.checkpoints.write_random import write_checkpoint
+
+    peft = pytest.importorskip("peft")
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path))
+    (cell,) = expand(
+        read_suite(write_suite({"e": {"kind": "vllm", "random_adapters": {"count": 2, "rank": 8}}}))
+    )
+    words = build_command(cell.launch, 1, tmp_path).words
+    assert " ".join(words[-8:-2]) == "--enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules"
+    write_checkpoint(SHAPES["tiny"], tmp_path)
+    write_if_random("random:tiny", 2, 8)
+    outputs = []
+    for path in (None, *(word.partition("=")[2] for word in words[-2:])):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+        if path:
+            model = peft.PeftModel.from_pretrained(model, path)
+            assert sum("lora_B" in name and bool(p.any()) for name, p in model.named_parameters()) == 2 * 7
+        outputs.append(model(torch.arange(9)[None]).logits)
+    assert all((one - other).abs().max() > 0.01 for one, other in itertools.combinations(outputs, 2))
+
+
 def test_a_port_in_use_is_not_measured_in_the_engines_place(unruly, run_rows):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         (row,) = run_rows({"a": unruly(port=squatter.getsockname()[1])})
@@ -139,7 +157,7 @@ def test_gpu_memory_and_energy_from_a_simulated_card(unruly, run_rows, monkeypat
             readings_since_exit.append(1)
         return 100 if not unruly.starts() or len(readings_since_exit) >= 3 else 9000
 
-    card = SimpleNamespace(used_mib=used_mib, utilization=lambda: 0.8, joules=[1360, 1000].pop)
+    card = SimpleNamespace(uuid="0", used_mib=used_mib, utilization=lambda: 0.8, joules=[1360, 1000].pop)
     monkeypatch.setattr(process, "visible_gpus", lambda env: [card])
     monkeypatch.setattr(monitor, "SAMPLE_S", 0.1)
     (row,) = run_rows({"a": unruly()}, {"workload": {"output_len": 120}})

@@ -20,7 +20,10 @@ from paceline_bench.checkpoints.shapes import word_tokenizer
 from paceline_bench.client import driver
 from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.client.worker import outcome_of
+from paceline_bench.report.markdown import report_markdown
+from paceline_bench.report.run import load
 from paceline_bench.results.records import read_records
+from paceline_bench.runner.load import parse_flags, suite_for
 
 
 def test_counts_come_from_usage_or_else_are_marked_estimates(wire, run_rows, tmp_path):
@@ -250,6 +253,50 @@ def test_priorities_schemas_and_images_reach_the_server(wire, run_rows, tmp_path
     assert row.metrics["valid_json_share"] == np.mean([body["priority"] == 5 for body in bodies])
     assert (row.valid, set(row.metrics["by_priority"])) == (True, {"0", "5"})
     assert not any(sample.greedy for sample in read_records(tmp_path / "out")[0].info.samples)
+
+
+@pytest.mark.parametrize("assignment", ["round-robin", "random"])
+def test_every_engine_gets_the_same_adapters_or_is_not_timed(wire, run_rows, tmp_path, assignment):
+    names = ["wire", "sql", "poems"]
+    one, other = (wire(pages={"/v1/models": {"data": [{"id": name} for name in names]}}) for _ in range(2))
+    workload = {"num_prompts": 12, "adapters": [None, *names[1:]], "adapter_assignment": assignment}
+    test = {"concurrency": 1, "warmup": 1, "workload": workload}
+    rows = run_rows({"one": one, "other": other, "without": wire()}, test)
+    sent, again = ([asked.body["model"] for asked in server.timed] for server in (one, other))
+    assert sent == again and sent[:3] == names and set(sent[3:]) == set(names)
+    assert (sent[3:] == names * 4) == (assignment == "round-robin")
+    assert [row.valid for row in rows] == [True, True, False]
+    assert "does not list the adapter sql" in rows[2].problems[0]
+    kept = read_records(tmp_path / "out")[0].info.samples
+    assert [sample.greedy for sample in kept] == [name == "wire" for name in sent[3::3]]
+    flags = parse_flags(["--model", "m", "--lora-modules", "sql", "poems", "--lora-assignment", assignment])
+    given = suite_for(flags).tests[0].workload
+    assert (given.adapters, given.adapter_assignment) == (names[1:], assignment)
+
+
+def test_rates_come_from_what_the_server_counted_while_timed(wire, run_rows, tmp_path):
+    from prometheus_client import CollectorRegistry, Counter, generate_latest
+
+    registry, steps = CollectorRegistry(), {"prefix_cache_queries": 16, "prefix_cache_hits": 4}
+    steps |= {
+        f"spec_decode_num_{name}": n
+        for name, n in (("drafts", 2), ("draft_tokens", 8), ("accepted_tokens", 5))
+    }
+    counters = {Counter(f"vllm:{name}", "", ["engine"], registry=registry): n for name, n in steps.items()}
+
+    async def counting(asked):
+        for counter, step in counters.items():
+            counter.labels(len(server.timed) % 2).inc(step if len(server.timed) > 1 else 1000)
+        server.pages["/metrics"] = generate_latest(registry)
+        asked.generate()
+
+    server = wire(counting)
+    test = {"warmup": 1, "workload": {"num_prompts": 3}}
+    counted, silent = run_rows({"counts": server, "silent": wire()}, test, repeats=2)
+    keys = ("drafts", "prefix_cache_hit_rate", "acceptance_rate", "mean_accepted_length")
+    assert [counted.metrics[key] for key in keys] == [12, 0.25, 0.625, 3.5]
+    assert not set(keys) & set(silent.metrics)
+    assert "| 0.250 | 0.625 | 3.50 |" in report_markdown(load(tmp_path / "out"))
 
 
 def test_embeddings_rerank_and_transcription(wire, run_rows):

@@ -146,7 +146,8 @@ def test_a_word_of_a_command_is_not_mistaken_for_a_file_beside_the_suite(write_s
     assert suite.engines["a"].command == ["python", str(tmp_path / "server.py"), "serve", "{port}"]
 
 
-def test_the_published_schema_is_current_and_accepts_the_stock_suites():
+def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatch):
+    monkeypatch.setenv("GSM8K_TEST", "test.jsonl")
     import jsonschema
 
     schema = json.loads(invoke("schema").stdout)
@@ -277,7 +278,7 @@ def test_a_pass_that_resumed_with_other_code_says_so(wire, write_suite, tmp_path
     run_suite(suite, out)
     record_path(out, "a/y", 0).unlink()
     monkeypatch.setenv("BENCH_COMMIT", "second")
-    said = "Resumed with other code than run.json names: commit second."
+    said = "Measured with other code than run.json names: commit second."
     assert [row.notes for row in run_suite(suite, out, resume=True).rows] == [[], [said]]
 
 

@@ -1,7 +1,7 @@
 """The server of known timing, with a child that ignores SIGTERM and has left its process group.
 
 Usage: unruly_server.py FOLDER MODE --port PORT. Each process notes its id in FOLDER.
-With HOLD in the environment, a request for `HELD_LENGTH` tokens is never answered.
+While the path in $HOLD exists, a request for `HELD_LENGTH` tokens is never answered.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ FATAL_LENGTH, HELD_LENGTH = 13, 14
 folder, mode = Path(sys.argv.pop(1)), sys.argv.pop(1)
 earlier = [path.name for path in folder.iterdir() if psutil.pid_exists(int(path.name))]
 print("still running:", earlier, "key:", os.environ.get("SERVER_API_KEY"), flush=True)
+print("peers:", os.environ.get("PEERS"), flush=True)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if not (child := os.fork()):
     os.setsid()
@@ -38,7 +39,7 @@ class Fragile(truth_server.Job):
         if self.limit == FATAL_LENGTH:
             print("illegal memory access", flush=True)
             os._exit(3)
-        if self.limit == HELD_LENGTH and "HOLD" in os.environ:
+        if self.limit == HELD_LENGTH and "HOLD" in os.environ and Path(os.environ["HOLD"]).exists():
             return iter(())
         return super().play(start)
 

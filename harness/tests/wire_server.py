@@ -55,7 +55,7 @@ class Asked:
         self.write(b"".join(map(sse, events)))
 
     def answer(self, body, status=200):
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.writer.write(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(data), data))
 
     def generate(self, count=None, reason="length"):

@@ -34,8 +34,15 @@ def weights_path(model: str) -> str:
     return str(cache_folder() / f"random-{shape}") if (shape := random_shape(model)) else model
 
 
-def write_if_random(model: str) -> None:
-    folder = Path(weights_path(model))
+def adapters_path(model: str, count: int, rank: int) -> Path:
+    if not random_shape(model):
+        raise BadInput(f"random_adapters need a model such as random:llama-8b, not {model}")
+    return Path(f"{weights_path(model)}-{count}-adapters-rank-{rank}")
+
+
+def write_if_random(model: str, *adapters: int) -> None:
+    """The checkpoint; or, given their count and rank, its adapters."""
+    folder = adapters_path(model, *adapters) if adapters else Path(weights_path(model))
     if not (shape := random_shape(model)) or folder.exists():
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -46,6 +53,7 @@ def write_if_random(model: str) -> None:
         partial = folder.parent / f"{folder.name}.partial"
         partial.mkdir(exist_ok=True)
         command = [sys.executable, "-m", "paceline_bench.checkpoints.write_random", shape, str(partial)]
+        command += map(str, adapters)
         if (written := subprocess.run(command, capture_output=True, text=True)).returncode:
             shutil.rmtree(partial)
             raise BadInput(f"{model} could not be written to {folder}: {written.stderr.strip()[-300:]}")

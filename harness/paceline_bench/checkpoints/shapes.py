@@ -47,6 +47,10 @@ SHAPES = {
 }
 
 
+def random_adapter_names(count: int) -> list[str]:
+    return [f"adapter-{number}" for number in range(count)]
+
+
 def word_tokenizer(size: int) -> Tokenizer:
     """Byte-level BPE whose further tokens are " a" to " zzzz", so that nearly every id is visible text."""
     tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]

@@ -1,4 +1,4 @@
-"""Writes a random-weight checkpoint. It is a process of its own, so the GPU is free again when it ends."""
+"""Writes a random checkpoint or its adapters, in a process of its own that frees the GPU as it ends."""
 
 import json
 import os
@@ -10,10 +10,18 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from paceline_bench.checkpoints.shapes import CHAT_TEMPLATE, SHAPES, SPECIAL_TOKENS, word_tokenizer
+from paceline_bench.checkpoints.shapes import (
+    CHAT_TEMPLATE,
+    SHAPES,
+    SPECIAL_TOKENS,
+    random_adapter_names,
+    word_tokenizer,
+)
 
 Sizes = dict[str, tuple[int, ...]]
 EMBEDDING = "model.embed_tokens.weight"
+ADAPTER_SEED = 1000
+"""Beyond the seeds of a checkpoint's shards."""
 
 
 def layer_sizes(config: dict[str, Any], layer: int) -> Sizes:
@@ -45,7 +53,7 @@ def shard_sizes(config: dict[str, Any]) -> list[Sizes]:
     return [{EMBEDDING: table}, {"model.norm.weight": table[1:]} | head, *layers]
 
 
-def write_shard(path: Path, sizes: Sizes, seed: int, embedding_std: float) -> None:
+def write_shard(path: Path, sizes: Sizes, seed: int, embedding_std: float = 0.02) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     generator = torch.Generator(device).manual_seed(seed)
     tensors = {}
@@ -87,5 +95,26 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
         (folder / name).write_text(json.dumps(contents, indent=1))
 
 
+def write_adapters(config: dict[str, Any], folder: Path, count: int, rank: int) -> None:
+    """In PEFT's layout, on every projection but the experts'. B is not zero, so each changes the output."""
+    sizes: Sizes = {}
+    for shard in shard_sizes(config):
+        for name, size in shard.items():
+            if name.endswith("_proj.weight") and ".experts." not in name:
+                module = f"base_model.model.{name.removesuffix('.weight')}"
+                sizes |= {
+                    f"{module}.lora_A.weight": (rank, size[1]),
+                    f"{module}.lora_B.weight": (size[0], rank),
+                }
+    targets = sorted({name.split(".")[-3] for name in sizes})
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    for number, name in enumerate(random_adapter_names(count)):
+        (folder / name).mkdir(exist_ok=True)
+        write_shard(folder / name / "adapter_model.safetensors", sizes, ADAPTER_SEED + number)
+        (folder / name / "adapter_config.json").write_text(json.dumps(settings | {"target_modules": targets}))
+
+
 if __name__ == "__main__":
-    write_checkpoint(SHAPES[sys.argv[1]], Path(sys.argv[2]))
+    shape, destination, *adapters = sys.argv[1:]
+    write = write_adapters if adapters else write_checkpoint
+    write(SHAPES[shape], Path(destination), *map(int, adapters))

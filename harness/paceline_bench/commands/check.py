@@ -30,11 +30,11 @@ def check(
         launch = group[0].launch
         if launch.engine.url:
             lines.append(f"{launch.name}: {launch.engine.url}")
-        else:
-            command = build_command(launch, launch.engine.port or "PORT", Path("/SCRATCH"))
+        for each in [] if launch.engine.url else [launch, *launch.parts.values()]:
+            command = build_command(each, each.engine.port or "PORT", Path("/SCRATCH"))
             variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
-            lines.append(f"{launch.name}: {' '.join(variables)} {shlex.join(command.words)}")
-            warnings += [f"{launch.name} has no flag for {name}." for name in command.ignored]
+            lines.append(f"{each.name}: {' '.join(variables)} {shlex.join(command.words)}")
+            warnings += [f"{each.name} has no flag for {name}." for name in command.ignored]
         lines += [f"  {cell.info.id} ({cell.info.type})" for cell in group]
     lines += [f"warning: {warning}" for warning in dict.fromkeys(warnings)]
     lines.append(

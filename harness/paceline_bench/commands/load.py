@@ -10,6 +10,7 @@ def load(words: Annotated[list[str], typer.Argument(metavar="URL [FLAGS]", show_
 
     \b
     Server:   --backend --model --tokenizer --served-model-name --api-key --kind
+              --lora-modules --lora-assignment
     Data:     --dataset-name --dataset-path --num-prompts --input-len --output-len
               --ignore-eos --seed, and each data set's own, such as --random-input-len
     Load:     --request-rate --burstiness --max-concurrency --ramp-up-strategy

@@ -28,6 +28,9 @@ def run(
     settings: Settings = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finishes an interrupted run.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fails when a row is skipped.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Spreads the cells over this Ray cluster.")
+    ] = None,
 ) -> None:
     """Launch each engine of a suite, run its tests, and write the report."""
     from paceline_bench.report import write_reports
@@ -39,7 +42,7 @@ def run(
     chosen = read_suite(suite, Choices(select, engine or [], model, settings or []))
     folder = out or default_folder(chosen.name, resume)
     try:
-        summary = run_suite(chosen, folder, resume)
+        summary = run_suite(chosen, folder, resume, ray)
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. Finished cells are in {folder}; --resume runs the rest.", err=True)
         raise typer.Exit(130) from None

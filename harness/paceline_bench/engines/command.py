@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.checkpoints.locate import weights_path
+from paceline_bench.checkpoints.locate import adapters_path, weights_path
+from paceline_bench.checkpoints.shapes import random_adapter_names
 from paceline_bench.engines.gpus import visible_gpus
 from paceline_bench.engines.kind import Kind, find_kind
 from paceline_bench.suite.cells import Launch
-from paceline_bench.suite.schema import CommonArgs
+from paceline_bench.suite.fields import as_list
+from paceline_bench.suite.schema import CommonArgs, Engine
 
 HOST = "127.0.0.1"
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -56,21 +58,33 @@ def _translated(kind: Kind, name: str, value: Any) -> list[str] | None:
     return [word.replace("{}", str(value)) for word in template.split()]
 
 
-def build_command(launch: Launch, port: int | str, scratch: Path) -> Command:
+def is_told_its_port(engine: Engine) -> bool:
+    told = repr((engine.command, engine.args, engine.env, find_kind(engine.kind).env))
+    return not engine.command or bool(engine.port) or "{port}" in told
+
+
+def build_command(launch: Launch, port: int | str, scratch: Path, **other_ports: int) -> Command:
     engine, kind = launch.engine, find_kind(launch.engine.kind)
     model = weights_path(launch.weights)
     key = engine.api_key.get_secret_value() if engine.api_key else ""
     blanks = {"model": model, "host": HOST, "port": str(port), "scratch": str(scratch), "api_key": key}
+    blanks |= {name: str(number) for name, number in other_ports.items()}
 
     def fill(text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda match: blanks.get(match[1], match[0]), text)
 
     has_gpu = visible_gpus({name: str(value) for name, value in engine.env.items()})
     args = ({} if has_gpu or engine.command else kind.args_without_gpu) | engine.args
+    paths = [Path(model), scratch]
+    if wanted := engine.random_adapters:
+        paths.append(folder := adapters_path(launch.weights, wanted.count, wanted.rank))
+        modules = [f"{name}={folder / name}" for name in random_adapter_names(wanted.count)]
+        args = {"enable_lora": True, "max_loras": wanted.count, "max_lora_rank": wanted.rank} | args
+        args["lora_modules"] = modules + as_list(args.get("lora_modules") or [])
     command = Command([], {name: fill(value) for name, value in kind.env.items()} | QUIET, args)
     for name, value in args.items():
         if name not in CommonArgs.model_fields or value is None:
-            command.words += flags(name, value, kind.keeps_underscores)
+            command.words += map(fill, flags(name, value, kind.keeps_underscores))
         elif (words := _translated(kind, name, value)) is None:
             command.ignored.append(name)
         elif words and (variable := re.fullmatch(r"([A-Z_]+)=(.*)", words[0])):
@@ -84,7 +98,7 @@ def build_command(launch: Launch, port: int | str, scratch: Path) -> Command:
     if engine.image:
         container = scratch.name
         command.cleanup = ["docker", "rm", "--force", container]
-        start = [*_docker_run(container, engine.image, kind, command.env, [Path(model), scratch]), *start]
+        start = [*_docker_run(container, engine.image, kind, command.env, paths), *start]
     elif not engine.command:
         start = [*_executable(launch), *start]
     command.words[:0] = start
@@ -128,6 +142,8 @@ def why_not_here(launch: Launch) -> str | None:
         return f"{launch.name} needs the environment variable {', '.join(launch.unset)}."
     if engine.url:
         return None
+    for reason in filter(None, map(why_not_here, launch.parts.values())):
+        return reason
     command = build_command(launch, 0, Path("scratch"))
     if not shutil.which(command.words[0], path=command.env.get("PATH")):
         return f"{launch.name} is not installed: there is no program {command.words[0]}."

@@ -59,6 +59,8 @@ class Kind:
     lacks: tuple[str, ...] = ("priorities",)
     """Keys of a workload that it would ignore or refuse; a test with one is skipped."""
     models_path: str | None = "/v1/models"
+    counts: bool = False
+    """Its /metrics may hold vLLM's counters."""
     token_ids: bool = False
     returns_token_ids: bool = False
     force_length: Callable[[int], dict[str, Any]] | None = None

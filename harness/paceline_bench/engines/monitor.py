@@ -1,4 +1,4 @@
-"""What a launched server uses while a pass is timed."""
+"""What a server uses and counts while a pass is timed."""
 
 import contextlib
 import math
@@ -8,6 +8,7 @@ from statistics import fmean
 
 import psutil
 
+from paceline_bench.engines.counters import read_counters
 from paceline_bench.engines.launch import Running
 
 SAMPLE_S = 0.5
@@ -15,19 +16,22 @@ SAMPLE_S = 0.5
 
 class Monitor:
     def __init__(self, running: Running) -> None:
-        process, facts = running.process, running.server.facts
+        self.running, self.gpus = running, running.gpus
         self.tree: list[psutil.Process] = []
         # A container's processes are not in the tree.
-        if process and not process.command.cleanup:
-            with contextlib.suppress(psutil.Error):
-                self.tree = psutil.Process(process.warden.pid).children(recursive=True)
-        self.gpus = process.gpus[: facts.gpus] if process and facts.device != "cpu" else []
+        if not any(process.command.cleanup for process in running.processes):
+            for process in running.processes:
+                with contextlib.suppress(psutil.Error):
+                    self.tree += psutil.Process(process.warden.pid).children(recursive=True)
+        self.counts: list[dict[str, float]] = []
         self.samples: list[tuple[float, float, float]] = []
         self.seconds = self.joules = self.other_cpu_s = 0.0
         self.stopped = threading.Event()
 
     def timing(self, on: bool) -> None:
         """Counters are summed over every stretch between a start and a stop."""
+        if on:
+            self._count()
         sign = -1 if on else 1
         memory, server_cpu_s = self._tree_use()
         machine = psutil.cpu_times()
@@ -40,6 +44,10 @@ class Monitor:
         else:
             self.stopped.set()
             self._sample(memory)
+            self._count()
+
+    def _count(self) -> None:
+        self.counts.append(read_counters(self.running.server) if self.running.kind.counts else {})
 
     def _watch(self, stopped: threading.Event) -> None:
         while not stopped.wait(SAMPLE_S):
@@ -64,6 +72,10 @@ class Monitor:
             figures |= {"peak_gpu_memory_mib": max(gpu_memory), "gpu_utilization": fmean(busy)}
             # The energy counter moves about ten times a second.
             figures |= {"energy_j": self.joules} if self.seconds >= 1 else {}
+        for name in self.counts[0]:
+            readings = [counts.get(name, math.nan) for counts in self.counts]
+            if readings == sorted(readings):  # A counter that fell was restarted.
+                figures[name] = sum(readings[1::2]) - sum(readings[::2])
         return {name: value for name, value in figures.items() if not math.isnan(value)}
 
     def busy_machine_note(self, client_cores: float) -> list[str]:

@@ -20,15 +20,16 @@ GPU_RETURN_S = 60
 GPU_SLACK_MIB = 512
 
 
-def free_port(wanted: int | None = None) -> int:
-    """Refuses a port in use: whatever listens there would be measured in the engine's place."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, wanted or 0))
-        except OSError as error:
-            raise ServerError(f"port {wanted} cannot be used: {error.strerror}") from None
-        return probe.getsockname()[1]
+def free_ports(wanted: dict[str, int | None]) -> dict[str, int]:
+    """All differ. Refuses a port in use: whatever listens there would be measured in the engine's place."""
+    ports = {}
+    with contextlib.ExitStack() as held:
+        for name, port in wanted.items():
+            try:
+                ports[name] = held.enter_context(socket.create_server((HOST, port or 0))).getsockname()[1]
+            except OSError as error:
+                raise ServerError(f"port {port} cannot be used: {os.strerror(error.errno or 0)}") from None
+    return ports
 
 
 class ServerProcess:

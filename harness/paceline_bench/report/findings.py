@@ -19,6 +19,10 @@ TIMED_COLUMNS = (
     *("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_itl_ms", "median_e2el_ms"),
     *("joules_per_token", "cost_per_million_tokens"),
 )
+SERVER_COLUMNS = (
+    *("peak_memory_mib", "peak_gpu_memory_mib"),
+    *("prefix_cache_hit_rate", "acceptance_rate", "mean_accepted_length"),
+)
 CUT = "{cut_answers} at {max_answer_tokens} tokens"
 
 
@@ -151,6 +155,18 @@ def timings_table(run: Run) -> Table:
     return Table.of("Timings", (entry(row) for row in rows if row.status != "skipped"), caption)
 
 
+def resources_table(run: Run) -> Table:
+    entries = (
+        {"Test": row.case, "Engine": row.engine}
+        | {describe(name).axis: number(value_of(row.metrics, name)) for name in SERVER_COLUMNS}
+        for rows in by_case(run.summary.rows).values()
+        for row in rows
+        if row.valid and any(name in row.metrics for name in SERVER_COLUMNS)
+    )
+    caption = "Rates are from the server's own counters. An accepted length includes the step's own token."
+    return Table.of("Memory, cache and drafts", entries, caption)
+
+
 def accuracy_table(run: Run) -> Table:
     entries = (
         {
@@ -242,6 +258,7 @@ def servers_table(run: Run) -> Table:
             "Engine": row.engine,
             "Version": f"{server.kind} {server.version or ''}",
             "Model": row.model,
+            "Node": server.node or "",
             "Precision": " ".join(filter(None, (server.dtype, server.quantization))),
             "Ready (s)": number(server.ready_s),
             "KV tokens": number(server.kv_cache_tokens),

@@ -19,7 +19,8 @@ def report_markdown(run: Run) -> str:
         (findings.accuracy_table(run), 4_000),
         (findings.flips_table(run), 3_000),
         (findings.fidelity_table(run), 3_000),
-        (findings.timings_table(run), 14_000),
+        (findings.timings_table(run), 12_000),
+        (findings.resources_table(run), 2_000),
         (findings.notes_table(run), 3_000),
         (Table("Provenance", ["", ""], [list(pair) for pair in findings.provenance(run)]), 2_000),
     ]

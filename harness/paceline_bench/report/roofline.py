@@ -26,7 +26,8 @@ class StoredCeilings(BaseModel):
 
 def record_ceilings(folder: Path) -> None:
     """Measures each device that a timed row ran on. Call it when no server is running."""
-    if not (timed := [record.info for record in read_records(folder) if record.requests is not None]):
+    timed = [record.info for record in read_records(folder) if record.requests is not None]
+    if not timed or any(info.server.node for info in timed):  # This machine's are not a cluster's.
         return
     stored, run = StoredCeilings(), read_summary(folder).run
     for device in {_device(info.server, run) for info in timed if info.cell.model in run.model_configs}:

@@ -10,15 +10,20 @@ from paceline_bench.results.records import Record, Requests
 
 Metrics = dict[str, Any]
 LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
-SUMMED = (
-    "duration",
-    "completed",
-    "failed",
-    "total_input_tokens",
-    "total_output_tokens",
+COUNTED = (
     "energy_j",
-    "audio_s",
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "drafts",
+    "draft_tokens",
+    "accepted_tokens",
 )
+"""By the server or its GPUs. A row has one only if every pass has."""
+SUMMED = ("duration", "completed", "failed", "total_input_tokens", "total_output_tokens", "audio_s", *COUNTED)
+SHARES = {
+    "prefix_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries"),
+    "acceptance_rate": ("accepted_tokens", "draft_tokens"),
+}
 
 
 def meets_slo(requests: Requests, slo: dict[str, float]) -> np.ndarray:
@@ -130,7 +135,7 @@ def _merged(key: str, values: list[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else fmean(values)
 
 
-def _per_token(metrics: Metrics, price_per_hour: float | None) -> Metrics:
+def _derived(metrics: Metrics, price_per_hour: float | None) -> Metrics:
     completed, inputs, outputs = (
         metrics[key] for key in ("completed", "total_input_tokens", "total_output_tokens")
     )
@@ -143,6 +148,11 @@ def _per_token(metrics: Metrics, price_per_hour: float | None) -> Metrics:
         derived["cost_per_million_tokens"] = price_per_hour * metrics["duration"] / 3600 / tokens * 1e6
     if "audio_s" in metrics:
         derived["rtfx"] = metrics["audio_s"] / metrics["duration"]
+    for name, (part, whole) in SHARES.items():
+        if part in metrics and metrics.get(whole):
+            derived[name] = metrics[part] / metrics[whole]
+    if "accepted_tokens" in metrics and metrics.get("drafts"):
+        derived["mean_accepted_length"] = 1 + metrics["accepted_tokens"] / metrics["drafts"]
     return derived
 
 
@@ -162,8 +172,9 @@ def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics
     }
     if not passes:
         return {key: value for key, value in metrics.items() if value is not None}
-    if any("energy_j" not in one for one in each):
-        metrics.pop("energy_j", None)
+    for key in COUNTED:
+        if any(key not in one for one in each):
+            metrics.pop(key, None)
     series = list(map(_series, passes))
     for name in series[0]:
         metrics |= _statistics(name, np.concatenate([one[name] for one in series]), percentiles)
@@ -180,7 +191,7 @@ def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics
         metrics["percentiles"] = dict(zip(map(str, LATENCY_PERCENTILES), points, strict=True))
     elif cell.type != "latency":
         metrics |= _by_priority(passes)
-    return metrics | _per_token(metrics, cell.price_per_hour)
+    return metrics | _derived(metrics, cell.price_per_hour)
 
 
 def _by_priority(passes: list[Requests]) -> Metrics:

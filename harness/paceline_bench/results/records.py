@@ -40,6 +40,10 @@ class ServerFacts(BaseModel):
     gpus: int = 1
     command: list[str] | None = None
     env: dict[str, str] = {}
+    parts: dict[str, list[str]] = {}
+    """The commands of its other processes."""
+    node: str | None = None
+    """The address of the cluster's node that it ran on."""
     url: str | None = None
     log: str | None = None
     """Relative to the run's folder."""

@@ -42,6 +42,10 @@ class Hardware(BaseModel):
     driver: str | None = None
     platform: str = ""
 
+    def is_like(self, other: "Hardware") -> bool:
+        """Like machines report slightly different memory."""
+        return self == other.model_copy(update={"memory_gib": self.memory_gib})
+
 
 class Provenance(BaseModel):
     name: str

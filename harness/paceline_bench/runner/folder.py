@@ -9,14 +9,23 @@ from pathlib import Path
 
 from paceline_bench.checkpoints.locate import model_config
 from paceline_bench.errors import BadInput
-from paceline_bench.results.provenance import commit, hardware, provenance, versions
+from paceline_bench.results.provenance import commit, provenance, versions
 from paceline_bench.results.records import write_whole
-from paceline_bench.results.rows import Manifest, Provenance, read_stored
+from paceline_bench.results.rows import Hardware, Manifest, Provenance, read_stored
 from paceline_bench.suite.cells import Cell
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
 
-RUN_FILES = ("run.json", "summary.json", "report.md", "report.html", "records", "samples", "logs")
+RUN_FILES = (
+    "run.json",
+    "summary.json",
+    "ceilings.json",
+    "report.md",
+    "report.html",
+    "records",
+    "samples",
+    "logs",
+)
 
 
 def default_folder(name: str, resume: bool = False) -> Path:
@@ -32,7 +41,9 @@ def suite_secrets(suite: Suite) -> list[str]:
     return find_secrets(suite.model_dump(), sys.argv)
 
 
-def open_run(folder: Path, suite: Suite, cells: list[Cell], resume: bool, models: set[str]) -> Manifest:
+def open_run(
+    folder: Path, suite: Suite, cells: list[Cell], resume: bool, models: set[str], machine: Hardware
+) -> Manifest:
     """`models` are those that will run; the others' configs are not fetched."""
     hidden, path = suite_secrets(suite), folder / "run.json"
     stored = without_secrets(suite.model_dump(mode="json", exclude_none=True), hidden)
@@ -44,12 +55,13 @@ def open_run(folder: Path, suite: Suite, cells: list[Cell], resume: bool, models
             raise BadInput(
                 f"--resume: {folder} is a run of another suite, which differs in {', '.join(changed)}"
             )
-        if manifest.run.hardware != hardware():
+        if not manifest.run.hardware.is_like(machine):
             raise BadInput(f"--resume: {folder} was begun on other hardware, so its rows would not compare")
         return manifest
     if path.exists():
         _set_aside(folder)
     run = provenance(suite.name)
+    run.hardware = machine
     run.command, run.suite = without_secrets(run.command, hidden), stored
     run.prompt_seed = secrets.randbits(32) if suite.prompt_seed is None else suite.prompt_seed
     run.model_configs = {model: config for model in sorted(models) if (config := model_config(model))}
@@ -58,11 +70,11 @@ def open_run(folder: Path, suite: Suite, cells: list[Cell], resume: bool, models
     return manifest
 
 
-def resumed_notes(begun: Provenance) -> list[str]:
+def other_code_notes(begun: Provenance) -> list[str]:
     """`run.json` names the code that a run began with, so passes made with other code must say so."""
     before, now = {"commit": begun.commit} | begun.versions, {"commit": commit()} | versions()
     changed = [f"{name} {value}" for name, value in now.items() if value != before.get(name)]
-    return [f"Resumed with other code than run.json names: {', '.join(changed)}."] if changed else []
+    return [f"Measured with other code than run.json names: {', '.join(changed)}."] if changed else []
 
 
 def _set_aside(folder: Path) -> None:

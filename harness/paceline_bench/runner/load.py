@@ -33,7 +33,7 @@ def parse_flags(words: list[str]) -> Options:
             given["base_url" if re.match("https?://", word) else name].append(word)
     options: Options = {}
     for name, values in given.items():
-        if name in ("goodput", "metadata"):
+        if name in ("goodput", "metadata") or (name == "lora_modules" and values):
             options[name] = values
         elif len(values) == 1:
             options[name] = as_value(values[0]) if name in (*SAMPLING, "logprobs") else values[0]

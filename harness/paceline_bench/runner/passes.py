@@ -113,6 +113,8 @@ class Sender:
         calls, kept = [], sampled(len(requests))
         for index, request in enumerate(requests):
             fields = (kind.force_length(request.output_len) if forces and kind.force_length else {}) | common
+            if request.adapter:
+                fields["model"] = request.adapter
             if index in kept and kind.returns_token_ids and route.generates:
                 fields["return_token_ids"] = True
             content_type, body = route.encode(route.body(request, fields))

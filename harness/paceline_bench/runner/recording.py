@@ -53,7 +53,7 @@ def _samples(sent: Sent, greedy: bool) -> list[Sample]:
             prompt_token_ids=request.token_ids.tolist(),
             output_text=reply.text,
             output_token_ids=reply.token_ids or None,
-            greedy=greedy and request.json_schema is None,
+            greedy=greedy and request.json_schema is None and request.adapter is None,
         )
         for request, reply in pairs
         if not reply.failure and (reply.text or reply.token_ids) and request.token_ids is not None

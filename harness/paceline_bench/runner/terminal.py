@@ -29,6 +29,10 @@ def progress_bar(console: Console) -> Progress:
     return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden)
 
 
+def say(progress: Progress, text: str) -> None:
+    progress.console.print(Text(plain(text)), soft_wrap=True)
+
+
 def named_figures(row: Row, names: list[str]) -> list[str]:
     return [f"{name} {number(value)}" for name in names if (value := value_of(row.metrics, name)) is not None]
 

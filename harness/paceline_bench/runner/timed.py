@@ -26,10 +26,12 @@ BUSY = 0.5
 def warm_up(sender: Sender) -> list[str]:
     """Untimed requests with prompts of their own. Returns notes."""
     test, failures = sender.test, []
-    workload = test.workload.model_copy(update={"fresh": True})
+    workload = test.workload.model_copy(update={"fresh": True, "adapter_assignment": "round-robin"})
     batch_size = getattr(test, "batch_size", None)
     for number in range(test.warmup if batch_size else min(1, test.warmup)):
-        count = batch_size or (1 if workload.dataset in TRACES else test.warmup)
+        count = batch_size or (
+            1 if workload.dataset in TRACES else max(test.warmup, len(workload.adapter_names))
+        )
         drawn = sender.requests(count, "warm-up", number, workload=workload)
         longest = MAX_TOKENS if batch_size else WARMUP_TOKENS
         requests = [replace(r, at_s=0, output_len=min(r.output_len, longest)) for r in drawn if not r.follows]

@@ -34,6 +34,19 @@ class Launch:
         return self.engine.model or self.model
 
     @property
+    def parts(self) -> dict[str, "Launch"]:
+        return {
+            name: Launch(f"{self.name}.{name}", Engine(**dict(part)), self.model)
+            for name, part in (self.engine.parts or {}).items()
+        }
+
+    @property
+    def port_names(self) -> set[str]:
+        """The blanks that each stand for one port in all of its processes."""
+        written = re.findall(r"\{(\w+_port)\}", self.engine.model_dump_json())
+        return {*written, *(f"{name}_port" for name in self.parts)}
+
+    @property
     def unset(self) -> list[str]:
         """Environment variables that the engine refers to and that have no value."""
         key = self.engine.api_key.get_secret_value() if self.engine.api_key else ""
@@ -74,9 +87,15 @@ def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, di
     for name in (name for name in suite.engines if test.engines is None or name in test.engines):
         engine = suite.engines[name]
         own = test.engines[name] if isinstance(test.engines, dict) else EngineSettings()
+        # Where there are parts, a process with a command of its own may be a proxy, and no model server.
+        common = suite.args.model_dump(exclude_none=True)
+        parts = engine.parts and {
+            key: part.model_copy(update={"args": ({} if part.command else common) | part.args})
+            for key, part in engine.parts.items()
+        }
         for swept in _combinations(engine.sweep):
-            args = suite.args.model_dump(exclude_none=True) | engine.args | own.args | swept
-            settings = {} if engine.url else {"args": args, "env": engine.env | own.env}
+            args = ({} if parts and engine.command else common) | engine.args | own.args | swept
+            settings = {} if engine.url else {"args": args, "env": engine.env | own.env, "parts": parts}
             merged = engine.model_copy(update=settings | {"model": own.model or engine.model, "sweep": {}})
             yield Launch(f"{name}[{_label(swept)}]" if swept else name, merged, model), swept
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 Several = Annotated[list[T], Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS)]
+AdapterCount = Annotated[int, Field(ge=1, le=1000)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[Positive | Literal["inf"], BeforeValidator(_spell_infinity)]

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from paceline_bench.checkpoints.locate import random_shape
+from paceline_bench.engines.command import is_told_its_port
 from paceline_bench.engines.kind import find_kind, kind_names
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.suite import vllm_files
@@ -151,7 +152,10 @@ def new_engine(name: str, suite: Suite) -> Engine:
 
 
 def check_engines(suite: Suite) -> None:
+    engines = dict(suite.engines)
     for name, engine in suite.engines.items():
+        engines |= {f"{name}.parts.{key}": Engine(**dict(part)) for key, part in (engine.parts or {}).items()}
+    for name, engine in engines.items():
         try:
             kind = find_kind(engine.kind)
         except BadInput as error:
@@ -160,11 +164,7 @@ def check_engines(suite: Suite) -> None:
             raise BadInput(f"engines.{name}: kind {engine.kind} needs a command or a url")
         if engine.image and kind.prepare:
             raise BadInput(f"engines.{name}: start the {engine.kind} container yourself, and give its url")
-        if (
-            engine.command
-            and not engine.port
-            and "{port}" not in repr((engine.command, engine.env, kind.env))
-        ):
+        if name in suite.engines and not is_told_its_port(engine):
             raise BadInput(f"engines.{name}: the command needs {{port}}, or the engine a port")
     if unset := VARIABLE.search(
         suite.model_dump_json(exclude={"engines": True, "tests": {"__all__": {"engines"}}})

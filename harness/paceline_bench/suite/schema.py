@@ -8,7 +8,17 @@ from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_val
 
 from paceline_bench.accuracy.schema import AccuracyTest, FidelityTest
 from paceline_bench.compare.metrics import check_headline
-from paceline_bench.suite.fields import Count, Environment, Name, Positive, Rate, Several, Strict, as_list
+from paceline_bench.suite.fields import (
+    AdapterCount,
+    Count,
+    Environment,
+    Name,
+    Positive,
+    Rate,
+    Several,
+    Strict,
+    as_list,
+)
 from paceline_bench.suite.workload import TRACES, Workload
 
 Endpoint = Literal["completions", "chat", "embeddings", "rerank", "transcriptions"]
@@ -41,6 +51,13 @@ class CommonArgs(Strict):
     enable_prefix_caching: bool | None = None
 
 
+class RandomAdapters(Strict):
+    """LoRA adapters for a `random:` model, named adapter-0, adapter-1 and so on."""
+
+    count: AdapterCount
+    rank: Literal[8, 16, 32, 64, 128, 256] = 16
+
+
 class EngineSettings(Strict):
     model: Name | None = None
     """What this engine loads, when that is not the suite's model: a GGUF file, a quantised copy."""
@@ -49,7 +66,7 @@ class EngineSettings(Strict):
     env: Environment = {}
 
 
-class Engine(EngineSettings):
+class Process(EngineSettings):
     kind: Name
     python: str | None = None
     """The interpreter that has the server installed; by default this one."""
@@ -59,25 +76,39 @@ class Engine(EngineSettings):
     """The whole command line, with `{model}`, `{host}` and `{port}` filled in."""
     image: str | None = None
     """A container image, run with Docker."""
-    url: Annotated[str, AfterValidator(check_url)] | None = None
-    """A server that is already running."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     api_key: SecretStr | None = None
     served_name: str | None = None
     """The name to send in requests, when the server lists several."""
-    sweep: Annotated[dict[str, Several[Any]], AfterValidator(check_args)] = {}
-    """Arguments with several values; every combination runs."""
     ready_timeout_s: Positive | None = None
     """By default 1200 for a server that is launched, and 30 for a URL."""
-    price_per_hour: Positive | None = None
+    random_adapters: RandomAdapters | None = None
+    """Written once, and passed with vLLM's flags."""
 
     @model_validator(mode="after")
     def _one_way_to_start(self) -> Self:
-        given = [key for key in ("python", "program", "command", "image", "url") if getattr(self, key)]
+        given = [key for key in ("python", "program", "command", "image", "url") if getattr(self, key, None)]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} exclude each other")
-        if self.url and (self.args or self.sweep or self.env):
-            raise ValueError("args, sweep and env cannot change a server that is already running")
+        return self
+
+
+class Engine(Process):
+    url: Annotated[str, AfterValidator(check_url)] | None = None
+    """A server that is already running."""
+    parts: Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], Process], Field(max_length=64)] | None = (
+        None
+    )
+    """Further processes, started and ended with this one. Part NAME listens on `{NAME_port}`."""
+    sweep: Annotated[dict[str, Several[Any]], AfterValidator(check_args)] = {}
+    """Arguments with several values; every combination runs."""
+    price_per_hour: Positive | None = None
+
+    @model_validator(mode="after")
+    def _running_is_unchanged(self) -> Self:
+        for key in ("args", "sweep", "env", "parts", "random_adapters"):
+            if self.url and getattr(self, key):
+                raise ValueError(f"{key} cannot change a server that is already running")
         return self
 
 

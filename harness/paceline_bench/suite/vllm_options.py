@@ -61,17 +61,9 @@ WITHOUT_EFFECT = (
     *("ready_check_timeout_sec", "served_model_name", "request_id_prefix", "disable_shuffle"),
 )
 KNOWN = (
-    *(
-        "backend",
-        "endpoint",
-        "dataset_name",
-        "dataset_path",
-        "num_prompts",
-        "ignore_eos",
-        "goodput",
-        "extra_body",
-    ),
+    *("backend", "endpoint", "dataset_name", "dataset_path", "num_prompts", "ignore_eos", "goodput"),
     *("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps", "logprobs", "timed_trace_sec_multiplier"),
+    *("extra_body", "lora_modules", "lora_assignment"),
     *(*GENERAL, *SAMPLING, *TEST_OPTIONS, *WITHOUT_EFFECT),
     *(option for options in DATASET_OPTIONS.values() for option in options),
 )
@@ -130,6 +122,9 @@ def client_test(options: Options) -> Options:
     workload = take_workload(options)
     if workload["dataset"] in ("sharegpt", "sonnet", "file", "huggingface"):
         workload["ignore_eos"] = options.get("ignore_eos", False) not in (False, "false")
+    if names := options.get("lora_modules"):
+        workload["adapters"] = names.split() if isinstance(names, str) else names
+        workload["adapter_assignment"] = options.get("lora_assignment", "random")
     test = {"type": "serving", "endpoint": endpoint, "workload": workload, "sampling": take_sampling(options)}
     test |= {key: options[option] for option, key in TEST_OPTIONS.items() if option in options}
     if workload["dataset"] == "burstgpt":

@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from paceline_bench.suite.fields import MAX_TOKENS, Count, Positive, Several, Strict, Tokens
+from paceline_bench.checkpoints.shapes import random_adapter_names
+from paceline_bench.suite.fields import (
+    MAX_TOKENS,
+    AdapterCount,
+    Count,
+    Name,
+    Positive,
+    Several,
+    Strict,
+    Tokens,
+)
 
 
 class Spread(Strict):
@@ -83,6 +93,10 @@ class Workload(Strict):
     """Forces each output's length. By default, unless the prompts are the user's or a schema is given."""
     priorities: Several[int] | None = None
     """Each request draws its `priority` evenly from these."""
+    adapters: AdapterCount | Several[Name | None] | None = None
+    """LoRA adapters to spread the requests over: names (null is the base model), or how many random ones."""
+    adapter_assignment: Literal["random", "round-robin"] | None = None
+    """By default round-robin."""
     json_schema: dict[str, Any] | None = None
     structured_ratio: Annotated[float, Field(gt=0, le=1)] = 1
     """The share of requests that carry `json_schema`."""
@@ -104,6 +118,12 @@ class Workload(Strict):
             else:
                 self.__dict__[key] = defaults.get(key)
         return self
+
+    @property
+    def adapter_names(self) -> list[str | None]:
+        return (
+            [*random_adapter_names(self.adapters)] if isinstance(self.adapters, int) else self.adapters or []
+        )
 
     @property
     def forces_length(self) -> bool:

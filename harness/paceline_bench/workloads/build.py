@@ -46,7 +46,17 @@ def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Reque
             request.input_len = 0
     if endpoint in ("embeddings", "rerank"):
         groups = (requests[start : start + texts_each] for start in range(0, len(requests), texts_each))
-        return [_pooled(group, has_query=endpoint == "rerank") for group in groups]
+        requests = [_pooled(group, has_query=endpoint == "rerank") for group in groups]
+    if names := workload.adapter_names:
+        place = -1
+        for request in requests:
+            if not request.follows:  # A conversation stays with its adapter.
+                place = (
+                    source.shape.integers(len(names))
+                    if workload.adapter_assignment == "random"
+                    else place + 1
+                )
+            request.adapter = names[place % len(names)]
     return requests
 
 

@@ -18,6 +18,8 @@ class Request:
     """Its time in a trace, or its pause after the previous turn."""
     follows: bool = False
     """The next turn of the previous request's conversation."""
+    adapter: str | None = None
+    """Sent as the model's name."""
     priority: int | None = None
     json_schema: dict[str, Any] | None = None
     images: list[str] = field(default_factory=list)

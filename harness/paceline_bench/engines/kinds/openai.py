@@ -4,6 +4,7 @@ from paceline_bench.engines.kind import Kind, ignore_eos, reported
 KIND = Kind(
     routes=OPENAI_ROUTES,
     lacks=(),
+    counts=True,
     token_ids=True,
     force_length=ignore_eos,
     probed=True,

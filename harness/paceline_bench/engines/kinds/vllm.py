@@ -38,6 +38,7 @@ KIND = Kind(
     key_variable="VLLM_API_KEY",
     routes=OPENAI_ROUTES,
     lacks=(),
+    counts=True,
     token_ids=True,
     returns_token_ids=True,
     force_length=ignore_eos_and_show_it,

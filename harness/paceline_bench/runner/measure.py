@@ -1,0 +1,128 @@
+"""Starts each server in turn on this machine, and gives a record as each of its passes ends."""
+
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.progress import Progress
+
+from paceline_bench.checkpoints.locate import write_if_random
+from paceline_bench.client.pool import ClientPool
+from paceline_bench.engines.launch import Running, check_adapters, start
+from paceline_bench.errors import NO_SUCH_ROUTE, BadInput, ServerError
+from paceline_bench.report.table import plain
+from paceline_bench.results.records import PassInfo, Record, ServerFacts
+from paceline_bench.runner.passes import Sender
+from paceline_bench.runner.preflight import reasons_to_skip
+from paceline_bench.runner.terminal import say
+from paceline_bench.runner.timed import run_pass, warm_up
+from paceline_bench.suite.cells import Cell
+from paceline_bench.suite.schema import Suite, TimedTest
+from paceline_bench.suite.secrets import without_secrets
+
+Pass = tuple[Cell, int]
+OPTIONAL_ENDPOINTS = ("embeddings", "rerank", "transcriptions")
+
+
+def blank(cell: Cell, repeat: int, skipped: str | None = None) -> PassInfo:
+    server = ServerFacts(kind=cell.launch.engine.kind)
+    return PassInfo(cell=cell.info.model_copy(), repeat=repeat, server=server, skipped=skipped)
+
+
+@dataclass
+class Measurer:
+    suite: Suite
+    folder: Path
+    prompt_seed: int
+    secrets: list[str]
+    progress: Progress
+    notes: list[str]
+    """For every pass."""
+    pool: ClientPool = field(default_factory=ClientPool)
+
+    def records(self, starts: list[list[Pass]]) -> Generator[Record, None, None]:
+        """Closing it stops the server that is up."""
+        self.bar = self.progress.add_task("", total=1)
+        with self.pool:
+            for passes in filter(None, starts):
+                skipped = reasons_to_skip([[cell for cell, _ in passes]])
+                for cell, repeat in passes:
+                    if reason := skipped.get(cell.info.id):
+                        yield self.cleaned(Record(blank(cell, repeat, reason)))
+                queue = deque(each for each in passes if each[0].info.id not in skipped)
+                while queue:
+                    with closing(self.serve(queue)) as served:
+                        yield from map(self.cleaned, served)
+
+    def cleaned(self, record: Record) -> Record:
+        told = record.info.model_dump(include={"server", "problems", "notes", "error_messages", "skipped"})
+        return Record(PassInfo(**vars(record.info) | without_secrets(told, self.secrets)), record.requests)
+
+    def show(self, text: str) -> None:
+        self.progress.reset(self.bar, description=plain(text), total=1)
+
+    def serve(self, passes: deque[Pass]) -> Generator[Record, None, None]:
+        """Starts one server and takes passes from the queue until it is empty or the server has died."""
+        first = passes[0][0]
+        endpoints = (cell.info.endpoint or "completions" for cell, _ in passes)
+        endpoint = min(endpoints, key=OPTIONAL_ENDPOINTS.__contains__)
+        say(self.progress, f"starting {first.launch.name}")
+        self.show(f"waiting for {first.launch.name}")
+        try:
+            with start(first.launch, endpoint, self.folder, self.secrets) as running:
+                notes: dict[str, list[str]] = {}
+                while passes:
+                    record = self.measure(running, *passes.popleft(), notes)
+                    failed = record.info.problems or record.info.error_messages
+                    if death := running.death(within_s=0.5 if failed else 0):
+                        record.info.problems.insert(0, death)
+                        record.info.server_failed = True
+                    yield record
+                    if death:
+                        return
+        except ServerError as error:
+            # The other cells may use an endpoint that this server does have.
+            lacks_route = error.status in NO_SUCH_ROUTE and endpoint in OPTIONAL_ENDPOINTS
+            for each in [each for each in passes if not lacks_route or each[0].info.endpoint == endpoint]:
+                passes.remove(each)
+                info = blank(*each)
+                if lacks_route:
+                    info.skipped = f"{first.launch.name} has no {endpoint} endpoint."
+                else:
+                    info.server_failed, info.problems = True, [f"The server did not start. {error}"]
+                yield Record(info)
+
+    def measure(
+        self, running: Running, cell: Cell, repeat: int, warm_up_notes: dict[str, list[str]]
+    ) -> Record:
+        info, test = blank(cell, repeat), cell.test
+        info.server, info.notes = running.server.facts, self.notes + running.notes
+        self.show(cell.info.id)
+        if not isinstance(test, TimedTest):
+            from paceline_bench.accuracy.evaluate import collect
+
+            write_if_random(cell.launch.model)  # lm-eval reads its tokenizer, even if no server of ours did
+            collect(test, running.server, info, self.folder)
+            return Record(info)
+
+        def advance(finished: int, total: int) -> None:
+            self.progress.update(self.bar, completed=finished, total=total)
+
+        content_seed = (self.prompt_seed, cell.info.case, repeat)
+        sender = Sender(test, running, self.pool, cell.tokenizer, self.suite.seed, content_seed, advance)
+        try:
+            check_adapters(running, test.workload.adapter_names)
+            if cell.info.id not in warm_up_notes:
+                warm_up_notes[cell.info.id] = warm_up(sender)
+            info.notes += warm_up_notes[cell.info.id]
+            record = run_pass(sender, info)
+        except BadInput as error:
+            info.problems.append(f"The test could not run: {error}.")
+            return Record(info)
+        refusals = {f"http_{status}" for status in NO_SUCH_ROUTE}
+        if test.endpoint in OPTIONAL_ENDPOINTS and record.requests and set(record.requests.error) <= refusals:
+            info.skipped = f"{cell.launch.name} has no {test.endpoint} endpoint."
+            return Record(info)
+        return record
