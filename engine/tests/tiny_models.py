@@ -31,6 +31,20 @@ GRANITE = dict(
     embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0
 )
 NO_SPECIAL_IDS = dict(pad_token_id=None, bos_token_id=None, eos_token_id=None)
+DEEPSEEK = NO_SPECIAL_IDS | dict(
+    num_key_value_heads=6,
+    kv_lora_rank=40,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=24,
+    first_k_dense_replace=1,
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    routed_scaling_factor=1.5,
+    rope_parameters=YARN | dict(mscale=0.9, mscale_all_dim=0.707),
+)
+GROUPS = dict(q_lora_rank=48, n_group=4, topk_group=2)
 FAMILIES = {
     "llama": ("Llama", dict(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True)),
     "qwen2": ("Qwen2", dict(tie_word_embeddings=True)),
@@ -54,6 +68,9 @@ FAMILIES = {
     ),
     "granite-moe": ("GraniteMoe", GRANITE | dict(num_local_experts=5, intermediate_size=48)),
     "gpt-oss": ("GptOss", dict(num_local_experts=6, head_dim=16, sliding_window=24, rope_parameters=YARN)),
+    "deepseek-v2-lite": ("DeepseekV2", DEEPSEEK | dict(q_lora_rank=None)),
+    "deepseek-v2": ("DeepseekV2", DEEPSEEK | GROUPS | dict(topk_method="group_limited_greedy")),
+    "deepseek-v3": ("DeepseekV3", DEEPSEEK | GROUPS),
 }
 
 
@@ -67,6 +84,9 @@ def write_tiny_model(folder, family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float(parameter.ndim == 1 and key.endswith("weight")), 0.1)
+    for key, buffer in model.named_buffers():
+        if key.endswith("correction_bias"):
+            buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size="500KB")
     return str(folder)
 

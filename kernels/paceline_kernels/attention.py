@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline_kernels.attention_jobs import AttentionJobs
+from paceline_kernels.attention_jobs import AttentionJobs, latent_group
 from paceline_kernels.language import TensorDescriptor, await_inputs, jit, prefetch_rows, tl
 from paceline_kernels.launch import arrival_counters, ceil_div, launch, power_of_two
 from paceline_kernels.rope import PagedTokens
@@ -27,11 +27,15 @@ def paged_attention_torch(
     jobs: Sequence[AttentionJobs] = (),
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
+    cache_scales: Tensor | None = None,
+    latent: int = 0,
 ) -> Tensor:
     """Return [tokens, heads * head size]. A token sees itself and the `window` - 1 tokens before it, or all.
 
     `jobs` tells the kernel how to divide the work; the result does not depend on it. Scores approach
     `soft_cap` along a tanh. `sinks` gives each head one more score, whose value is zero.
+    `cache_scales` multiply an FP8 cache's keys and values. A latent cache has one part and one head:
+    the first `latent` numbers of each key are also its value, and the result has that many a head.
     """
     block_size = cache.shape[3]
     rows, counts = (column.tolist() for column in tokens.rows.unique_consecutive(return_counts=True))
@@ -42,7 +46,8 @@ def paged_attention_torch(
         blocks = cache[tokens.block_table[row, start // block_size : ceil_div(end, block_size)]]
         context = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3).narrow(2, start % block_size, end - start)
         distance = positions[:, None] - torch.arange(start, end, device=cache.device)
-        keys, values = context.float()
+        context = context.float() if cache_scales is None else context.float() * cache_scales.view(2, 1, 1, 1)
+        keys, values = (context[0], context[0, ..., :latent]) if latent else context
         scores = torch.einsum("tkgd,knd->kgtn", own.float().unflatten(1, (len(keys), -1)), keys) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap
@@ -94,6 +99,7 @@ def _paged_attention(
     partials: tl.tensor,
     arrivals: tl.tensor,
     sinks: tl.tensor,
+    cache_scales: tl.tensor,
     scale: tl.tensor,
     query_stride: tl.tensor,
     table_width: tl.tensor,
@@ -104,12 +110,15 @@ def _paged_attention(
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     D: tl.constexpr,
+    ROTARY: tl.constexpr,
     BG: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BD: tl.constexpr,
+    BR: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
+    """A latent key is D + ROTARY numbers. KV_HEADS then counts groups of heads, which all read that key."""
     job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     first, count = tl.load(jobs + 4 * job), tl.load(jobs + 4 * job + 1)
     split, splits = tl.load(jobs + 4 * job + 2), tl.load(jobs + 4 * job + 3)
@@ -132,12 +141,18 @@ def _paged_attention(
     live = (token < count)[:, None] & (d < D)
     position = (first_position + token)[:, None]
     token = (first + token).to(tl.int64)
-    if HOPPER and partials is not None and (tl.program_id(0) < prefetching) & (low < high):
+    if HOPPER and not ROTARY and partials is not None and (tl.program_id(0) < prefetching) & (low < high):
         line = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + low % BLOCK_SIZE
         width = tl.minimum(share, BLOCK_SIZE - low % BLOCK_SIZE) * D
         prefetch_rows(cache + line.to(tl.int64) * D, KV_HEADS * BLOCK_SIZE * D, 2, width, 2, 32)
     await_inputs(HOPPER)
-    q = tl.load(queries + (token * query_stride + head * D)[:, None] + d, live, 0.0)
+    query = queries + (token * query_stride + head * (D + ROTARY))[:, None]
+    q = tl.load(query + d, live, 0.0)
+    if ROTARY:
+        r = tl.arange(0, BR)[None, :]
+        rotary_q = tl.load(query + D + r, (pair // GROUP < count)[:, None] & (r < ROTARY), 0.0)
+    if cache_scales is not None:
+        key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
 
     peak = tl.full((BM,), NO_SCORE, tl.float32)
     mass, total = tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32)
@@ -145,11 +160,16 @@ def _paged_attention(
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
         peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
     for start in range(low, high, BN):
-        line = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
+        line = (block if ROTARY else block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
         # Read a step ahead, so that the loads below never wait for it.
         block = tl.load(blocks + (start + BN) // BLOCK_SIZE, start + BN < high, 0)
         if pages is not None:  # this reads past the context, where the cache is stale but finite
             keys, values = pages.load([line, 0]), pages.load([line + KV_HEADS * BLOCK_SIZE, 0])
+        elif ROTARY:
+            tile = cache + (line.to(tl.int64) + n[:, None]) * (D + ROTARY)
+            keys = tl.load(tile + d, (start + n < high)[:, None] & (d < D), 0.0)
+            rotary_keys = tl.load(tile + D + r, (start + n < high)[:, None] & (r < ROTARY), 0.0)
+            values = keys
         else:
             tile = cache + line.to(tl.int64) * D + (n[:, None] * D + d)
             written = (start + n < high)[:, None] & (d < D)
@@ -157,7 +177,13 @@ def _paged_attention(
                 tl.load(tile, written, 0.0),
                 tl.load(tile + KV_HEADS * BLOCK_SIZE * D, written, 0.0),
             )
+        if cache_scales is not None:
+            keys, values = keys.to(q.dtype), values.to(q.dtype)
         scores = tl.dot(q, keys.T, input_precision="ieee")
+        if ROTARY:
+            scores = tl.dot(rotary_q, rotary_keys.T, scores, input_precision="ieee")
+        if cache_scales is not None:
+            scores *= key_scale
         if CAP is not None:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if WINDOW is not None:
@@ -171,7 +197,7 @@ def _paged_attention(
         peak = new_peak
 
     mass = tl.maximum(mass, 1e-30)  # a split may be empty
-    total *= (1 / mass)[:, None]
+    total *= ((1 if cache_scales is None else value_scale) / mass)[:, None]
     if partials is None or splits == 1:
         tl.store(out + ((token * KV_HEADS * GROUP + head) * D)[:, None] + d, total, live)
     else:
@@ -198,9 +224,13 @@ def paged_attention_triton(
     jobs: Sequence[AttentionJobs] = (),
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
+    cache_scales: Tensor | None = None,
+    latent: int = 0,
 ) -> Tensor:
-    count, heads, head_size = queries.shape
+    count, heads, key_size = queries.shape
     _, _, kv_heads, block_size, _ = cache.shape
+    kv_heads, head_size = (heads // latent_group(heads), latent) if latent else (kv_heads, key_size)
+    rotary = key_size - head_size
     group, padded_size = heads // kv_heads, max(power_of_two(head_size), 16)
     out = queries.new_empty(count, heads * head_size)
     for tile, table in jobs:
@@ -216,10 +246,10 @@ def paged_attention_triton(
         launch(
             _paged_attention,
             (programs,),
-            *(queries, cache, pages, *tokens, table, out, partials, arrivals, sinks),
+            *(queries, cache, pages, *tokens, table, out, partials, arrivals, sinks, cache_scales),
             *(scale * LOG2_E.value, queries.stride(0), tokens.block_table.shape[1], tile.prefetching),
-            *(window, soft_cap and soft_cap / scale, kv_heads, group, block_size, head_size),
-            *(power_of_two(group), tile.pairs, keys, padded_size),
+            *(window, soft_cap and soft_cap / scale, kv_heads, group, block_size, head_size, rotary),
+            *(power_of_two(group), tile.pairs, keys, padded_size, max(power_of_two(rotary), 16)),
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers or None,

@@ -4,6 +4,7 @@ A job is four int32s: first token, token count, split, splits. It runs once for 
 is padding, so a CUDA graph can launch a fixed number of jobs.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,6 +78,21 @@ class JobPlanner:
         jobs = np.zeros((len(owner), JOB_WIDTH), np.int32)
         jobs[:, 0], jobs[:, 1], jobs[:, 3] = firsts[owner] + index * size, np.minimum(left, size), 1
         return jobs[np.argsort(left - contexts[owner])]
+
+
+def latent_group(heads: int) -> int:
+    """How many of the heads that share a latent cache one program takes."""
+    return math.gcd(heads, 16)
+
+
+def latent_planner(heads: int, element_size: int, shared_memory: int = 0) -> JobPlanner:
+    """Its tiles hold latents of 512 + 64 without spilling, and give each warp keys of its own."""
+    small = AttentionTile(16, 32, warps=4, stages=2) if element_size == 2 else AttentionTile(16, 16, 8, 1)
+    wide = (
+        AttentionTile(32, 64, warps=8, stages=2) if element_size == 2 and shared_memory > 128 << 10 else small
+    )
+    group = latent_group(heads)
+    return JobPlanner(heads // group, group, small._replace(split_programs=512, split_keys=128), wide)
 
 
 def _expand(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,8 +7,10 @@ import torch
 
 from paceline_kernels.attention import paged_attention_torch, paged_attention_triton
 from paceline_kernels.cpu import library
-from paceline_kernels.cpu.calls import paged_attention_cpu, rope_and_cache_cpu, sample_cpu, with_team
+from paceline_kernels.cpu.calls import sample_cpu, with_team
+from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.experts import experts_torch, experts_triton
+from paceline_kernels.latent import cache_latent_torch, cache_latent_triton
 from paceline_kernels.launch import INTERPRETED
 from paceline_kernels.linear import linear_torch, linear_triton
 from paceline_kernels.norm import rms_norm_torch, rms_norm_triton
@@ -53,6 +55,7 @@ linear = _by_device(linear_torch, triton=linear_triton)
 rms_norm = _by_device(rms_norm_torch, triton=rms_norm_triton)
 experts = _by_device(experts_torch, triton=experts_triton)
 rope_and_cache = _by_device(rope_and_cache_torch, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
+cache_latent = _by_device(cache_latent_torch, triton=cache_latent_triton)
 paged_attention = _by_device(paged_attention_torch, triton=paged_attention_triton, c=paged_attention_cpu)
 sample = _by_device(sample_torch, triton=sample_triton, c=sample_cpu)
 gather_inputs = _by_device(gather_inputs_torch, triton=gather_inputs_triton)

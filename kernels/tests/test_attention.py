@@ -4,12 +4,16 @@ import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
 
 from paceline_kernels.attention import paged_attention_torch, paged_attention_triton
-from paceline_kernels.attention_jobs import AttentionJobs, JobPlanner
+from paceline_kernels.attention_jobs import AttentionJobs, JobPlanner, latent_planner
+from paceline_kernels.latent import cache_latent_torch, cache_latent_triton
 from paceline_kernels.norm import Norm
 from paceline_kernels.rope import PagedTokens, rope_and_cache_torch, rope_and_cache_triton
 from paceline_kernels.tiles import attention_tiles
 
 pytestmark = [needs_triton, pytest.mark.slow]
+SHARED_MEMORY = torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 20
+FP8 = torch.float8_e4m3fn
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs Ada")
 # Query heads, KV heads, head size, block size.
 head_shapes = pytest.mark.parametrize(
     "shape", [(9, 3, 64, 16), (7, 1, 80, 32), (8, 2, 128, 64)], ids=["smollm", "odd", "llama"]
@@ -31,9 +35,11 @@ def paged(counts, contexts, shape, dtype):
     return cache, PagedTokens(int32(np.arange(len(counts)).repeat(counts)), int32(positions), table)
 
 
-def jobs_for(counts, contexts, shape, dtype, invariant=False, **changes):
+def jobs_for(counts, contexts, shape, dtype, invariant=False, planner=None, **changes):
     heads, kv_heads, size, _ = shape
-    planner = JobPlanner(kv_heads, heads // kv_heads, *attention_tiles(size, dtype.itemsize, invariant))
+    planner = planner or JobPlanner(
+        kv_heads, heads // kv_heads, *attention_tiles(size, dtype.itemsize, invariant)
+    )
     counts, contexts = np.array(counts), np.array(contexts)
     firsts, single = counts.cumsum() - counts, counts == 1
     narrow = planner.narrow_jobs(firsts[single], contexts[single] + 100)  # a bound, as under speculation
@@ -105,3 +111,81 @@ def test_soft_cap_and_sinks(dtype):
     options = 0.1, 150, jobs_for(counts, contexts, shape, dtype), 2.0, sinks
     expected = paged_attention_torch(queries.float(), cache.float(), tokens, *options)
     assert_rows_match(paged_attention_triton(queries, cache, tokens, *options), expected)
+
+
+def test_angles_given_for_each_token():
+    cache, tokens = paged([1, 3], [40, 5], (2, 1, 64, 16), HALF)
+    qkv, table, by_position = normal(4, 4 * 64, dtype=HALF), normal(40, 64), cache.clone()
+    expected = rope_and_cache_torch(qkv, by_position, tokens, table)
+    for rope_and_cache in (rope_and_cache_torch, rope_and_cache_triton):
+        own = cache.clone()
+        assert_rows_match(
+            rope_and_cache(qkv.clone(), own, tokens, table[tokens.positions], per_token=True), expected
+        )
+        assert_rows_match(own, by_position)
+
+
+@needs_fp8
+def test_an_fp8_cache_is_scaled_and_saturates():
+    cache, tokens = paged([3], [3], (2, 1, 64, 16), HALF)
+    cache, scales = torch.zeros_like(cache, dtype=FP8), torch.tensor([0.25, 4.0], device=DEVICE)
+    # These are exact in FP8, since the interpreter does not round as a GPU does.
+    qkv = normal(3, 4 * 64, std=8).to(FP8).to(HALF)
+    qkv[qkv.abs() < 1], qkv[0, 130], qkv[1, 200] = 1, 500, -6e4
+    unrotated, twin_cache = (
+        torch.eye(2, device=DEVICE)[:1].repeat_interleave(32, 1).repeat(3, 1),
+        cache.clone(),
+    )
+    rope_and_cache_torch(qkv, twin_cache, tokens, unrotated, cache_scales=scales)
+    rope_and_cache_triton(qkv, cache, tokens, unrotated, cache_scales=scales)
+    assert torch.equal(cache.float(), twin_cache.float())
+    assert (cache.float().min(), cache.float().max()) == (-448, 448)
+    rope_and_cache_triton(qkv * torch.nan, cache, tokens, unrotated, cache_scales=scales)
+    assert cache[:, 1].float().isfinite().all()
+
+
+@needs_fp8
+@pytest.mark.parametrize(("dtype", "soft_cap"), [(torch.float32, 2.0), (HALF, None)])
+def test_attention_over_an_fp8_cache(dtype, soft_cap):
+    shape, counts, contexts = (8, 2, 128, 64), [1, 20, 1], [2, 45, 3000 if ON_GPU else 200]
+    cache, tokens = paged(counts, contexts, shape, torch.float32)
+    cache, scales = cache.clamp(-448, 448).to(FP8), torch.tensor([0.7, 3.0], device=DEVICE)
+    queries = normal(22, 8, 128, dtype=dtype)
+    options = 0.1, None, jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF), soft_cap, None
+    expected = paged_attention_torch(
+        queries.float(), cache.float() * scales.view(2, 1, 1, 1), tokens, *options
+    )
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, *options, scales), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "latent", "rotary", "interleaved"),
+    [
+        (torch.float32, 6, 40, 8, False),
+        (HALF, 16, 512, 64, True),
+        (HALF, 128 if ON_GPU else 32, 512, 64, True),
+    ],
+)
+def test_latent_attention(dtype, heads, latent, rotary, interleaved):
+    shape, counts, contexts = (heads, 1, latent + rotary, 64), [1, 3, 1], [2, 70, 150]
+    if ON_GPU:
+        counts, contexts = [*counts, 1, 300], [*contexts, 9001, 1000]
+    cache, tokens = paged(counts, contexts, shape, dtype)
+    cache, count = cache[:, :1].contiguous(), sum(counts)
+    keys = normal(count, 24 + latent + rotary, dtype=dtype)[:, 24:]
+    unrotated = normal(count, heads, 16 + rotary, dtype=dtype)[..., 16:]
+    queries = normal(count, heads, latent + rotary, dtype=dtype)
+    rest = tokens, normal(max(contexts), rotary), Norm(normal(latent, dtype=dtype), 1e-6), interleaved
+    twin_queries, twin_cache = queries.clone(), cache.clone()
+    cache_latent_torch(keys, unrotated, twin_queries[..., latent:], twin_cache, *rest)
+    cache_latent_triton(keys, unrotated, queries[..., latent:], cache, *rest)
+    assert_rows_match(queries, twin_queries)
+    assert_rows_match(cache, twin_cache)
+
+    jobs = jobs_for(
+        counts, contexts, shape, dtype, planner=latent_planner(heads, dtype.itemsize, SHARED_MEMORY)
+    )
+    expected = paged_attention_torch(queries.float(), cache.float(), tokens, 0.07, latent=latent)
+    assert_rows_match(
+        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, latent=latent), expected
+    )

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from paceline.layers.batch import Batch
+from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm
+
+# What checkpoints call the scales of an FP8 cache's keys and values.
+SCALE_NAMES = [(f"{of}_scale", f"{of}_proj.{of}_scale", f"{of}_proj.output_scale", "kv_scale") for of in "kv"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class CacheSpec:
     kv_heads: int
     head_size: int
     window: int | None = None
+    latent: int = 0  # if set, no values are kept: they are so many of each key's numbers
 
 
 @dataclass
@@ -28,13 +34,30 @@ class Attention:
     key_norm: Norm | None = None
     soft_cap: float | None = None
     sinks: Tensor | None = None
+    cache_scales: Tensor | None = None  # of the keys and the values, if the cache is FP8
     # The worker sets these, once it has sized the cache.
     cache: Tensor = field(init=False)
     group: int = field(init=False)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        tokens, spec = batch.groups[self.group], self.spec
-        queries = ops.rope_and_cache(qkv, self.cache, tokens, self.cos_sin, self.query_norm, self.key_norm)
-        return ops.paged_attention(
-            queries, self.cache, tokens, self.scale, spec.window, batch.jobs, self.soft_cap, self.sinks
+        tokens, spec, cache, scales = batch.groups[self.group], self.spec, self.cache, self.cache_scales
+        per_token, cos_sin = False, self.cos_sin
+        queries = ops.rope_and_cache(
+            qkv, cache, tokens, cos_sin, self.query_norm, self.key_norm, scales, per_token
         )
+        return ops.paged_attention(
+            queries, cache, tokens, self.scale, spec.window, batch.jobs, self.soft_cap, self.sinks, scales
+        )
+
+    def load_scales(self, source: Source) -> None:
+        """Take the scales that the checkpoint has for an FP8 cache, or pass over them."""
+        if source.config.load_format == "dummy":
+            return
+        if source.config.kv_cache_dtype != "auto":
+            self.cache_scales = torch.ones(2, dtype=torch.float32, device=source.device)
+        for part, names in enumerate(SCALE_NAMES):
+            for name in (name for name in names if name in source):
+                if self.cache_scales is None:
+                    source.skip(name)
+                else:
+                    source.fill(self.cache_scales[part : part + 1], name)

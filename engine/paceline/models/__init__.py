@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paceline.layers.attention import Attention
 from paceline.layers.batch import Batch
-from paceline.models import gemma, gpt2, gpt_oss, granite, llama, mixtral, phi, qwen
+from paceline.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, mixtral, phi, qwen
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
@@ -25,6 +25,8 @@ class Model(Protocol):
 Family = Callable[[ModelConfig, Source, int], Model]  # the last argument is the longest context
 
 FAMILIES: dict[str, Family] = {
+    "DeepseekV2ForCausalLM": deepseek.DeepseekV2,
+    "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
     "Gemma2ForCausalLM": gemma.Gemma2,
     "Gemma3ForCausalLM": gemma.Gemma3,
     "GPT2LMHeadModel": gpt2.Gpt2,

@@ -4,15 +4,23 @@ from collections.abc import Sequence
 
 import torch
 
+from paceline.config import ConfigError
 from paceline.layers.attention import Attention, CacheSpec
+from paceline_kernels.attention_jobs import JobPlanner, latent_planner
 from paceline_kernels.ops import runs_triton
+from paceline_kernels.tiles import attention_tiles
 
 
 class KvCache:
     """Layers form groups of one size and kind. A block holds some tokens of every layer of one group."""
 
     def __init__(
-        self, layers: Sequence[Attention], block_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        layers: Sequence[Attention],
+        block_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        stored: str = "auto",
     ) -> None:
         kinds: dict[CacheSpec, list[Attention]] = {}
         for layer in layers:
@@ -21,10 +29,29 @@ class KvCache:
         self._groups = [
             kind[at : at + self._size] for kind in kinds.values() for at in range(0, len(kind), self._size)
         ]
-        self._page = (2, layers[0].spec.kv_heads, block_size, layers[0].spec.head_size)
-        self._dtype, self._device = dtype, device
+        spec = layers[0].spec
+        self._page = (1 if spec.latent else 2, spec.kv_heads, block_size, spec.head_size)
+        self._element_size, self._device = dtype.itemsize, device
+        self._dtype = dtype if stored == "auto" else torch.float8_e4m3fn
+        if stored != "auto":
+            if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+                raise ConfigError(f"kv_cache_dtype {stored} needs an Ada or Hopper GPU, or a later one")
+            for layer in layers:
+                if layer.cache_scales is None:
+                    layer.cache_scales = torch.ones(2, dtype=torch.float32, device=device)
         self.windows = tuple(group[0].spec.window for group in self._groups)
-        self.block_bytes = self._size * torch.Size(self._page).numel() * dtype.itemsize
+        self.block_bytes = self._size * torch.Size(self._page).numel() * self._dtype.itemsize
+
+    def planner(self, invariant: bool) -> JobPlanner:
+        """How attention over this cache divides its work."""
+        heads, spec = self._groups[0][0].heads, self._groups[0][0].spec
+        if spec.latent:
+            gpu = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
+            return latent_planner(heads, self._element_size, gpu.shared_memory_per_block_optin if gpu else 0)
+        tiles = attention_tiles(spec.head_size, self._element_size, invariant)
+        aligned = spec.head_size * self._dtype.itemsize % 16 == 0  # as the copy engine needs
+        narrow, wide = (tile._replace(tma=tile.tma and aligned) for tile in tiles)
+        return JobPlanner(spec.kv_heads, heads // spec.kv_heads, narrow, wide)
 
     def allocate(self, blocks: int) -> None:
         """Hand each layer its part of `blocks` blocks and the scratch block."""

@@ -10,24 +10,56 @@ enum { AHEAD = 2 * SPAN };  // how far ahead keys and values are fetched
 enum { RUN_TOKENS = 8 };  // the most tokens of one row that a task takes
 
 typedef struct {
-    float *cache;
+    char *cache;
+    const float *scales;  // of the keys and the values if the cache is FP8; NULL if it is float32
     const int32_t *rows, *positions, *block_table;
-    long table_width, kv_heads, block_size, head_size, heads, tokens;
+    long table_width, parts, kv_heads, block_size, head_size, heads, tokens;
 } Paged;
 
-// A position's key. Its value lies `value_offset` further.
-INLINE float *key_at(const Paged *p, long token, long kv_head, long position) {
+// A position's key (part 0) or value (the last part). A latent cache has one part, which is both.
+INLINE void *entry_at(const Paged *p, long token, long part, long kv_head, long position) {
     const int32_t *blocks = p->block_table + p->rows[token] * p->table_width;
     long block = blocks[position >> __builtin_ctzl(p->block_size)], slot = position & (p->block_size - 1);
-    return p->cache + ((2 * block * p->kv_heads + kv_head) * p->block_size + slot) * p->head_size;
+    long line = ((block * p->parts + part) * p->kv_heads + kv_head) * p->block_size + slot;
+    return p->cache + line * p->head_size * (p->scales ? 1 : 4);
 }
 
-INLINE long value_offset(const Paged *p) { return p->kv_heads * p->block_size * p->head_size; }
+typedef union {
+    float value;
+    uint32_t bits;
+} Word;
+
+enum { FP8_REBIAS = (127 - 7) << 3 };  // e4m3's exponent, counted as float32's
+
+// The nearest e4m3 number, ties to even.
+INLINE uint8_t to_fp8(float x) {
+    Word size = {fminf(fabsf(x), 448)};
+    uint32_t normal = ((size.bits + 0x7FFFF + (size.bits >> 20 & 1)) >> 20) - FP8_REBIAS;
+    return (x < 0) << 7 | (size.value < 0x1p-6f ? (uint32_t)rintf(size.value * 512) : normal);
+}
+
+static const float *from_fp8(float *restrict out, const uint8_t *codes, long size, float scale) {
+    for (long i = 0; i < size; i++) {
+        int32_t code = codes[i] & 127;
+        float magnitude = code < 8 ? code * 0x1p-9f : (Word){.bits = (code + FP8_REBIAS) << 20}.value;
+        out[i] = magnitude * (codes[i] & 128 ? -scale : scale);
+    }
+    return out;
+}
+
+static void write_entry(const Paged *p, long token, long part, long kv_head, const float *x) {
+    uint8_t *entry = entry_at(p, token, part, kv_head, p->positions[token]);
+    if (p->scales)
+        for (long i = 0; i < p->head_size; i++) entry[i] = to_fp8(x[i] / p->scales[part]);
+    else
+        memcpy(entry, x, 4 * p->head_size);
+}
 
 typedef struct {
     Paged paged;
     const float *qkv, *cos_sin, *query_gain, *key_gain;
     float *queries;
+    long per_token;
     double query_eps, key_eps;
 } Rope;
 
@@ -42,16 +74,17 @@ static void rotate(float *out, const float *x, const float *cos, long size, cons
 static void rope_token(const void *job, long token) {
     const Rope *call = job;
     const Paged *p = &call->paged;
-    long size = p->head_size, position = p->positions[token];
+    long size = p->head_size;
     const float *x = call->qkv + token * (p->heads + 2 * p->kv_heads) * size;
-    const float *cos = call->cos_sin + position * size;
+    const float *cos = call->cos_sin + (call->per_token ? token : p->positions[token]) * size;
     float *queries = call->queries + token * p->heads * size;
     for (long head = 0; head < p->heads; head++, x += size)
         rotate(queries + head * size, x, cos, size, call->query_gain, call->query_eps);
     for (long head = 0; head < p->kv_heads; head++, x += size) {
-        float *key = key_at(p, token, head, position);
+        float key[size];
         rotate(key, x, cos, size, call->key_gain, call->key_eps);
-        memcpy(key + value_offset(p), x + p->kv_heads * size, 4 * size);
+        write_entry(p, token, 0, head, key);
+        write_entry(p, token, 1, head, x + p->kv_heads * size);
     }
 }
 
@@ -146,16 +179,22 @@ static void attend(const void *job, long index) {
     long origin = low / SPAN * SPAN, width = ceil_div(high - origin, SPAN) * SPAN;
 
     // Places outside [low, high) may be unwritten or freed, so they repeat the nearest key and get no weight.
-    const float **keys = malloc((2 * width + AHEAD) * sizeof *keys + count * width * sizeof(float));
+    long floats = (count + (p->scales ? 2 * size : 0)) * width;  // scores, then what FP8 widens to
+    const float **keys = malloc((2 * width + AHEAD) * sizeof *keys + floats * sizeof(float));
     if (!keys) {
         *runs->failed = 1;
         return;
     }
     const float **values = keys + width;
     float *scores = (float *)(values + width + AHEAD), mass[count];
+    long to_value = entry_at(p, token, p->parts - 1, 0, low) - entry_at(p, token, 0, 0, low);
     for (long i = 0; i < width; i++) {
-        keys[i] = key_at(p, token, kv_head, least(most(origin + i, low), high - 1));
-        values[i] = keys[i] + value_offset(p);
+        keys[i] = entry_at(p, token, 0, kv_head, least(most(origin + i, low), high - 1));
+        values[i] = (const float *)((const char *)keys[i] + to_value);
+        if (!p->scales) continue;
+        float *widened = scores + count * width + 2 * i * size;
+        keys[i] = from_fp8(widened, (const uint8_t *)keys[i], size, p->scales[0]);
+        values[i] = from_fp8(widened + size, (const uint8_t *)values[i], size, p->scales[1]);
     }
     for (long i = 0; i < AHEAD; i++) values[width + i] = values[width - 1];
     struct { long at, from, to; } views[count];  // each query's offset, and the keys that it sees
