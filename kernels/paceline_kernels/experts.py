@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, gate_pairs
-from paceline_kernels.language import TensorDescriptor, await_inputs, jit, tl
+from paceline_kernels.language import await_inputs, jit, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
+from paceline_kernels.levels import Scaling
 from paceline_kernels.linear import linear_torch
+from paceline_kernels.product import MatmulTile, tile_product, tiled_operands
+from paceline_kernels.quantized import Weight
+from paceline_kernels.rounding import product_input
 from paceline_kernels.routing import Assignment, Routing, route_torch, route_triton
-from paceline_kernels.tiles import expert_tile
+from paceline_kernels.tiles import expert_tile, weight_kind
 
 
 class ExpertWeights(NamedTuple):
-    up: Tensor  # [experts, 2 * inner, hidden]; gate and up rows alternate
-    down: Tensor  # [experts, hidden, inner]
+    up: Weight  # [experts, 2 * inner, hidden]; gate and up rows alternate
+    down: Weight  # [experts, hidden, inner]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
-    def of(self, expert: int) -> list[Tensor | None]:
+    def of(self, expert: int) -> list[Any]:
         return [None if part is None else part[expert] for part in self]
 
 
@@ -49,9 +53,9 @@ def experts_torch(
     """`logits` is [tokens, experts]. `residual` is updated in place and returned."""
 
     def run(expert: int, own: Tensor) -> Tensor:
-        _, _, up_bias, down_bias = weights.of(expert)
-        inner = linear_torch(own, weights.up[expert], up_bias, activation=activation)
-        return linear_torch(inner, weights.down[expert], down_bias)
+        up, down, up_bias, down_bias = weights.of(expert)
+        inner = linear_torch(own, up, up_bias, activation=activation)
+        return linear_torch(inner, down, down_bias)
 
     return mix(x, logits, routing, run, residual)
 
@@ -59,7 +63,9 @@ def experts_torch(
 @jit(do_not_specialize=["tokens"])
 def _expert_product(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
+    scaling: Scaling,
     bias: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
@@ -72,11 +78,11 @@ def _expert_product(
     EXPERTS: tl.constexpr,
     BE: tl.constexpr,
     BM: tl.constexpr,
+    BK: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """One tile of one expert's pairs. The tiles are numbered expert after expert."""
     BN: tl.constexpr = weight.block_shape[0]
-    BK: tl.constexpr = weight.block_shape[1]
     n, tile, each = tl.program_id(0) * BN, tl.program_id(1), tl.arange(0, BE)
     await_inputs(HOPPER)
     sizes = tl.load(counts + each, each < EXPERTS, 0)
@@ -85,21 +91,10 @@ def _expert_product(
     if expert >= EXPERTS:
         return
     slot = (tile - tl.sum(tl.where(before, tl.cdiv(sizes, BM), 0))) * BM + tl.arange(0, BM)
-    live = slot < tl.load(counts + expert)
+    live = slot < tl.sum(tl.where(each == expert, sizes, 0))
     pair = tl.load(members + expert * tokens + slot, live, 0).to(tl.int64)[:, None]
-
-    SWAP: tl.constexpr = BM < 64 and BN >= 64  # as in `matmul`
-    y, k = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32), tl.arange(0, BK)[None, :]
-    inputs = x + pair // PAIRS_AN_INPUT * K + k
-    for start in range(0, K, BK):
-        columns = weight.load([expert * N + n, start])
-        rows = tl.load(inputs + start, live[:, None] & (start + k < K), 0.0)
-        if SWAP:
-            y = tl.dot(columns, rows.T, y, input_precision="ieee")
-        else:
-            y = tl.dot(rows, columns.T, y, input_precision="ieee")
-    if SWAP:
-        y = y.T
+    rows, steps = pair // PAIRS_AN_INPUT, (K + BK - 1) // BK
+    y = tile_product(x, x_scales, weight, scaling, rows, expert * N + n, 0, steps, tokens, K, HOPPER)
     column = n + tl.arange(0, BN)[None, :]
     if bias is not None:
         y += tl.load(bias + expert * N + column, column < N).to(tl.float32)
@@ -115,16 +110,21 @@ def _expert_product(
 def _add_shares(
     results: tl.tensor,
     shares: tl.tensor,
+    counts: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     CHOSEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total, inside = tl.zeros((BLOCK,), tl.float32), column < WIDTH
     await_inputs(HOPPER)
+    if tl.program_id(0) + token == 0:
+        for first in range(0, EXPERTS, BLOCK):
+            tl.store(counts + first + column, 0, first + column < EXPERTS)
     for rank in tl.static_range(CHOSEN):
         pair = token * CHOSEN + rank
         total += tl.load(shares + pair) * tl.load(results + pair * WIDTH + column, inside).to(tl.float32)
@@ -134,19 +134,25 @@ def _add_shares(
 
 
 def _product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None, assignment: Assignment
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    activation: Activation | None,
+    assignment: Assignment,
+    tile: MatmulTile,
 ) -> Tensor:
     """One row for each pair. With an activation `x` has a row for each token, and otherwise for each pair."""
     (experts, n, k), (tokens, chosen) = weight.shape, assignment.shares.shape
     pairs = tokens * chosen
-    tile = expert_tile(pairs / experts, x.element_size())
+    x_codes, x_scales = product_input(x, None, weight)
     out = x.new_empty(pairs, n // 2 if activation else n)
     launch(
         _expert_product,
         (ceil_div(n, tile.outputs), min(pairs // tile.rows + experts, pairs)),
-        *(x, TensorDescriptor.from_tensor(weight.view(-1, k), [tile.outputs, tile.depth]), bias),
+        *(x_codes, x_scales, *tiled_operands(weight, x_scales is not None, tile)[1:], bias),
         *(assignment.counts, assignment.members, out, tokens),
-        *(n, k, chosen if activation else 1, activation, experts, power_of_two(experts), tile.rows),
+        *(n, k, chosen if activation else 1, activation, experts, power_of_two(experts)),
+        *(tile.rows, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -160,12 +166,17 @@ def experts_triton(
     routing: Routing,
     activation: Activation,
     residual: Tensor | None = None,
+    tiles: Sequence[MatmulTile] = (),
 ) -> Tensor:
-    (tokens, width), block = x.shape, 1024
-    assignment = route_triton(logits, routing)
-    inner = _product(x, weights.up, weights.up_bias, activation, assignment)
-    results = _product(inner, weights.down, weights.down_bias, None, assignment)
+    (tokens, width), experts, block = x.shape, logits.shape[1], 256 if len(x) <= 16 else 1024
+    up_tile, down_tile = tiles or (
+        expert_tile(tokens, routing.chosen / experts, part, weight_kind(getattr(weights, part), x.dtype))
+        for part in ("up", "down")
+    )
+    shares, counts, _ = assignment = route_triton(logits, routing)
+    inner = _product(x, weights.up, weights.up_bias, activation, assignment, up_tile)
+    results = _product(inner, weights.down, weights.down_bias, None, assignment, down_tile)
     out = torch.empty_like(x) if residual is None else residual
     grid = (ceil_div(width, block), tokens)
-    launch(_add_shares, grid, results, assignment.shares, residual, out, width, routing.chosen, block)
+    launch(_add_shares, grid, results, shares, counts, residual, out, width, routing.chosen, experts, block)
     return out

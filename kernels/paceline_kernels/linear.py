@@ -1,14 +1,16 @@
 """A linear layer with its neighbours: activation(norm(x) @ weight.T + bias), or that plus a residual."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, gated_activation_torch, gated_activation_triton
 from paceline_kernels.gemv import GemvTile, gemv_triton
 from paceline_kernels.matmul import matmul_triton
-from paceline_kernels.norm import Norm, rms_norm_torch, rms_norm_triton
+from paceline_kernels.norm import Norm, rms_norm_torch
 from paceline_kernels.quantized import Weight, dequantize
-from paceline_kernels.tiles import LinearTile, linear_tile
+from paceline_kernels.rounding import dequantize_triton, product_input
+from paceline_kernels.tiles import LinearTile, linear_tile, weight_kind
 
 
 def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -36,20 +38,21 @@ def linear_torch(
 
 def linear_triton(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     norm: Norm | None = None,
     activation: Activation | None = None,
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    tile = linear_tile(x.shape[0], weight.shape[0], weight.shape[1], x.element_size(), invariant)
+    outputs, depth = weight.shape
+    tile = linear_tile(x.shape[0], outputs, depth, weight_kind(weight, x.dtype), invariant)
     return linear_with_tile(x, weight, bias, norm, activation, residual, tile)
 
 
 def linear_with_tile(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     norm: Norm | None,
     activation: Activation | None,
@@ -58,9 +61,16 @@ def linear_with_tile(
 ) -> Tensor:
     if isinstance(tile, GemvTile):
         return gemv_triton(x, weight, bias, norm, activation, residual, tile)
-    if norm:
-        x = rms_norm_triton(x, norm)
     if tile:
-        return matmul_triton(x, weight, bias, activation, residual, tile)
-    y = _library_product(x, weight, bias, residual)
+        return matmul_triton(x, weight, bias, norm, activation, residual, tile)
+    inputs, scales = product_input(x, norm, weight)
+    if isinstance(weight, Tensor):
+        y = _library_product(inputs, weight, bias, residual)
+    elif scales is None:
+        y = _library_product(inputs, dequantize_triton(weight, x.dtype), bias, residual)
+    else:
+        y = torch._scaled_mm(
+            inputs, weight.codes.T, scales, weight.scales.T.float(), bias, None, x.dtype, use_fast_accum=True
+        )
+        y = y if residual is None else residual.add_(y)
     return gated_activation_triton(y, activation) if activation else y

@@ -6,25 +6,17 @@ result does not depend on the other rows.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, gate_pairs
 from paceline_kernels.language import TensorDescriptor, await_inputs, jit, prefetch_rows, tl
 from paceline_kernels.launch import arrival_counters, ceil_div, launch
-
-
-class MatmulTile(NamedTuple):
-    rows: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int
-    splits: int = 1  # programs that share one tile's columns
-    prefetch: int = 0  # columns of weights sent to L2 while the input is awaited
-    programs: int = 0  # if set, this many programs take the tiles in turn
+from paceline_kernels.levels import Scaling
+from paceline_kernels.norm import Norm
+from paceline_kernels.product import MatmulTile, tile_product, tiled_operands
+from paceline_kernels.quantized import Weight
+from paceline_kernels.rounding import product_input
 
 
 @jit
@@ -34,28 +26,6 @@ def _corner(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: t
     band, within = tile // (BAND * tl.cdiv(N, BN)), tile % (BAND * tl.cdiv(N, BN))
     height = tl.minimum(tl.cdiv(M, BM) - band * BAND, BAND)
     return (band * BAND + within % height) * BM, within // height * BN
-
-
-@jit
-def _product(
-    x: tl.tensor, weight: tl.tensor, m: tl.tensor, n: tl.tensor, first: tl.tensor, steps: tl.tensor
-) -> tl.tensor:
-    BM: tl.constexpr = x.block_shape[0]
-    BN: tl.constexpr = weight.block_shape[0]
-    BK: tl.constexpr = x.block_shape[1]
-    # Hopper's fast instruction needs 64 rows on its left, so with fewer the weights go there.
-    SWAP: tl.constexpr = BM < 64 and BN >= 64
-    total = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
-    for step in range(steps):
-        k = first + step * BK
-        columns, rows = weight.load([n, k]), x.load([m, k])
-        if SWAP:
-            total = tl.dot(columns, rows.T, total, input_precision="ieee")
-        else:
-            total = tl.dot(rows, columns.T, total, input_precision="ieee")
-    if SWAP:
-        total = total.T
-    return total
 
 
 @jit
@@ -91,8 +61,10 @@ def _finish(
 @jit(do_not_specialize=["M", "prefetch"])
 def _matmul(
     x: tl.tensor,
-    weight: tl.tensor,
+    x_scales: tl.tensor,
     raw_weight: tl.tensor,
+    weight: tl.tensor,
+    scaling: Scaling,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -112,6 +84,7 @@ def _matmul(
     BM: tl.constexpr = x.block_shape[0]
     BN: tl.constexpr = weight.block_shape[0]
     BK: tl.constexpr = x.block_shape[1]
+    PACK: tl.constexpr = BK // weight.block_shape[1]
     steps = tl.cdiv(K, BK * SPLITS)
     if PERSISTENT:
         await_inputs(HOPPER)
@@ -119,16 +92,18 @@ def _matmul(
             tl.program_id(0), tl.cdiv(M, BM) * tl.cdiv(N, BN), tl.num_programs(0), flatten=True
         ):
             m, n = _corner(tile, M, N, BM, BN)
-            _finish(_product(x, weight, m, n, 0, steps), bias, residual, out, m, n, M, N, width, ACTIVATION)
+            y = tile_product(x, x_scales, weight, scaling, m, n, 0, steps, M, K, HOPPER)
+            _finish(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
     else:
         tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
         m, n = _corner(tile, M, N, BM, BN)
         first = split * steps * BK
         # Later waves find their input ready, and have no wait to fill.
         if HOPPER and (prefetch > 0) & (tl.program_id(0) < 264) & (m == 0) & (first + prefetch <= K):
-            prefetch_rows(raw_weight + n.to(tl.int64) * K + first, K, N - n, prefetch, BN, THREADS)
+            corner = raw_weight + (n.to(tl.int64) * K + first) // PACK
+            prefetch_rows(corner, K // PACK, N - n, prefetch // PACK, BN, THREADS)
         await_inputs(HOPPER)
-        y = _product(x, weight, m, n, first, steps)
+        y = tile_product(x, x_scales, weight, scaling, m, n, first, steps, M, K, HOPPER)
         if SPLITS == 1:
             _finish(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
         else:
@@ -149,38 +124,29 @@ def _matmul(
 
 def matmul_triton(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
+    norm: Norm | None,
     activation: Activation | None,
     residual: Tensor | None,
     tile: MatmulTile,
 ) -> Tensor:
-    """`linear.linear_torch` without the norm. A row of `x` must be a multiple of 16 bytes."""
+    """`linear.linear_torch`. A row of `x`, and one of weights, must be a multiple of 16 bytes."""
     m, (n, k) = x.shape[0], weight.shape
+    x_codes, x_scales = product_input(x, norm, weight)
     out = residual if residual is not None else x.new_empty(m, n // 2 if activation else n)
     programs = ceil_div(m, tile.rows) * ceil_div(n, tile.outputs) * tile.splits
     partials = arrivals = None
     if tile.splits > 1:
         partials = x.new_empty(programs, tile.rows, tile.outputs, dtype=torch.float32)
         arrivals = arrival_counters(x.device)
+    prefetch = min(tile.prefetch, k // tile.splits) // 256 * 256
     launch(
         _matmul,
         (min(tile.programs, programs) or programs,),
-        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-        TensorDescriptor.from_tensor(weight, [tile.outputs, tile.depth]),
-        *(
-            weight,
-            bias,
-            residual,
-            out,
-            partials,
-            arrivals,
-            m,
-            n,
-            k,
-            out.shape[1],
-            min(tile.prefetch, k // tile.splits) // 128 * 128,
-        ),
+        *(TensorDescriptor.from_tensor(x_codes, [tile.rows, tile.depth]), x_scales),
+        *tiled_operands(weight, x_scales is not None, tile),
+        *(bias, residual, out, partials, arrivals, m, n, k, out.shape[1], prefetch),
         *(activation, tile.splits, 32 * tile.warps, tile.programs > 0),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from paceline_kernels.activation import Activation
 from paceline_kernels.attention_jobs import AttentionJobs, JobPlanner
+from paceline_kernels.experts import ExpertWeights
 from paceline_kernels.norm import Norm
+from paceline_kernels.quantized import Weight, quantize
 from paceline_kernels.rope import PagedTokens
+from paceline_kernels.routing import Routing
+from paceline_kernels.tiles import Kind
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
@@ -22,13 +26,19 @@ class Product(NamedTuple):
     activation: Activation | None = None
     residual: bool = False  # the others follow a norm
 
-    def operands(
-        self, rows: int, weight: Tensor
-    ) -> tuple[Tensor, Tensor, None, Norm | None, Activation | None, Tensor | None]:
-        x = normal(rows, self.depth, device=weight.device)
+    def weight(self, kind: Kind, device: torch.device) -> Weight:
+        values = normal(self.outputs, self.depth, device=device, std=0.02)
+        if kind == "16-bit":
+            return values
+        return quantize(values, "fp8") if kind == "fp8" else quantize(values, "int4", 128)
+
+    def neighbours(
+        self, rows: int, device: torch.device
+    ) -> tuple[None, Norm | None, Activation | None, Tensor | None]:
+        """The arguments of `linear` that follow the weight."""
         if self.residual:
-            return x, weight, None, None, None, normal(rows, self.outputs, device=weight.device)
-        return x, weight, None, Norm(normal(self.depth, device=weight.device), 1e-5), self.activation, None
+            return None, None, None, normal(rows, self.outputs, device=device)
+        return None, Norm(normal(self.depth, device=device), 1e-5), self.activation, None
 
 
 class ModelShape(NamedTuple):
@@ -37,14 +47,19 @@ class ModelShape(NamedTuple):
     heads: int
     kv_heads: int
     vocab: int
+    experts: int = 0
+    chosen: int = 0
 
     @property
     def products(self) -> dict[str, Product]:
+        mlp = {
+            "up": Product(2 * self.inner, self.hidden, "silu"),
+            "down": Product(self.hidden, self.inner, residual=True),
+        }
         return {
             "qkv": Product((self.heads + 2 * self.kv_heads) * HEAD_SIZE, self.hidden),
             "output": Product(self.hidden, self.heads * HEAD_SIZE, residual=True),
-            "up": Product(2 * self.inner, self.hidden, "silu"),
-            "down": Product(self.hidden, self.inner, residual=True),
+            **({"router": Product(self.experts, self.hidden)} if self.experts else mlp),
             "head": Product(self.vocab, self.hidden),
         }
 
@@ -52,6 +67,7 @@ class ModelShape(NamedTuple):
 MODELS = {
     "llama-8b": ModelShape(4096, 14336, 32, 8, 128256),
     "qwen3-0.6b": ModelShape(1024, 3072, 16, 8, 151936),
+    "qwen3-30b-a3b": ModelShape(2048, 768, 32, 4, 151936, experts=128, chosen=8),
 }
 
 
@@ -97,6 +113,23 @@ class AttentionProblem:
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(self.device)
+
+
+class ExpertsProblem:
+    """Tokens that pass several layers of experts, and choose among them evenly."""
+
+    def __init__(self, model: ModelShape, tokens: int, device: torch.device) -> None:
+        self.routing = Routing(model.chosen)
+        self.x, self.residual = (normal(tokens, model.hidden, device=device) for _ in range(2))
+        shapes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
+        up, down = (normal(model.experts, *shape, device=device, std=0.02) for shape in shapes)
+        self.weights = ExpertWeights(up, down)
+        size = 3 * model.inner * model.hidden
+        self.operations = 2 * size * tokens * model.chosen
+        in_use = model.experts * (1 - (1 - model.chosen / model.experts) ** tokens)
+        self.weight_bytes = int(2 * size * in_use)
+        layers = range(-(-2 * COLD_BYTES // self.weight_bytes))
+        self.logits = [normal(tokens, model.experts, device=device) for _ in layers]
 
 
 def chat_lengths(count: int, median: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The one layout that every quantised format unpacks into: a weight is its level times a scale, plus an offset."""
+"""The layout that every quantised format unpacks into: a weight is a level times a scale, plus an offset."""
 
 from __future__ import annotations
 

@@ -10,19 +10,24 @@ import torch
 from paceline_kernels import tiles
 from paceline_kernels.attention import paged_attention_triton
 from paceline_kernels.attention_jobs import JobPlanner
-from paceline_kernels.experts import ExpertWeights, experts_triton
+from paceline_kernels.experts import experts_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
 from paceline_kernels.linear import linear_triton
 from paceline_kernels.norm import Norm
-from paceline_kernels.problems import HEAD_SIZE, MODELS, AttentionProblem, normal
+from paceline_kernels.problems import HEAD_SIZE, MODELS, AttentionProblem, ExpertsProblem, normal
 from paceline_kernels.rope import rope_and_cache_triton
-from paceline_kernels.routing import Routing
 from paceline_kernels.rows import advance_rows_triton, gather_inputs_triton
 from paceline_kernels.sampling import sample_triton
 
 # Name, and the shared memory that one program may have.
 GPUS = {80: ("A100", 163 << 10), 89: ("L4", 99 << 10), 90: ("NVIDIA H100 80GB HBM3", 227 << 10)}
 NOWHERE = torch.device("meta")
+
+
+def launch_product(product, kind, counts, invariant):
+    for count in counts:
+        x = normal(count, product.depth, device=NOWHERE)
+        linear_triton(x, product.weight(kind, NOWHERE), *product.neighbours(count, NOWHERE), invariant)
 
 
 def launch_everything(model):
@@ -33,18 +38,17 @@ def launch_everything(model):
     gather_inputs_triton(state, state, rows, rows, rows)
     sampled = sample_triton(normal(len(rows), model.vocab, device=NOWHERE), state, rows)
     advance_rows_triton(state, state, rows, rows, sampled)
-    weights = ExpertWeights(normal(128, 1536, 2048, device=NOWHERE), normal(128, 2048, 768, device=NOWHERE))
     for count in (1, 400, 800, 8192):
-        x, logits = normal(count, 2048, device=NOWHERE), normal(count, 128, device=NOWHERE)
-        experts_triton(x, logits, weights, Routing(8), "silu", x)
+        moe = ExpertsProblem(MODELS["qwen3-30b-a3b"], count, NOWHERE)
+        experts_triton(moe.x, moe.logits[0], moe.weights, moe.routing, "silu", moe.residual)
+    for kind in ("fp8", "4-bit"):
+        launch_product(model.products["up"], kind, (1, 16, 128, 8192), False)
     for invariant in (False, True):
         chosen = tiles.attention_tiles(HEAD_SIZE, 2, invariant)
         jobs = step.jobs(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *chosen))
         paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, None, jobs)
         for product in model.products.values():
-            weight = normal(product.outputs, product.depth, device=NOWHERE)
-            for count in tiles.ROW_BUCKETS:
-                linear_triton(*product.operands(count, weight), invariant)
+            launch_product(product, "16-bit", tiles.ROW_BUCKETS, invariant)
 
 
 @pytest.mark.slow
@@ -64,7 +68,7 @@ if __name__ == "__main__":
     assert bool(tiles.measured()) == (architecture == 90)
     with compile_only() as kernels:
         launch_everything(MODELS["llama-8b"])
-    assert len({kernel.name for kernel in kernels}) == 13
+    assert len({kernel.name for kernel in kernels}) == (15 if architecture == 90 else 14)
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (architecture == 90), kernel.name

@@ -3,7 +3,7 @@ import torch
 from kernel_cases import HALF, ON_GPU, assert_rows_match, needs_triton, normal
 
 from paceline_kernels.experts import ExpertWeights, experts_torch, experts_triton
-from paceline_kernels.routing import Routing, route_triton
+from paceline_kernels.routing import Routing, route_torch, route_triton
 
 pytestmark = needs_triton
 
@@ -41,7 +41,25 @@ def test_experts(dtype, tokens, experts, routing, activation, bias):
         assert torch.equal(experts_triton(x[:1], logits[:1], weights, routing, activation), actual[:1])
 
 
+def route(logits, routing):
+    """Each token's shares and experts, as the kernel gives them."""
+    shares, counts, members = route_triton(logits, routing)
+    experts = torch.full_like(shares, -1, dtype=torch.long)
+    for expert, count in enumerate(counts.tolist()):
+        experts.view(-1)[members[expert, :count]] = expert
+    counts.zero_()
+    return shares, experts
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize(("experts", "groups", "kept"), [(18, 3, 2), (256, 8, 4), (64, 1, 1)])
+def test_routing_by_groups(experts, groups, kept, sigmoid):
+    bias = normal(experts, std=0.2) if sigmoid else None
+    logits, routing = normal(5, experts), Routing(6, sigmoid, sigmoid, bias, groups, kept, gain=2.5)
+    torch.testing.assert_close(route(logits, routing), route_torch(logits, routing))
+
+
 def test_broken_logits_still_choose_distinct_experts():
-    logits = normal(2, 5, dtype=HALF)
-    logits[0], logits[1] = torch.nan, -torch.inf
-    assert route_triton(logits, Routing(3)).counts.tolist() == [2, 2, 2, 0, 0]
+    logits = normal(3, 5, dtype=HALF)
+    logits[0], logits[1], logits[2] = torch.nan, -torch.inf, torch.inf
+    assert route(logits, Routing(3))[1].tolist() == [[0, 1, 2]] * 3

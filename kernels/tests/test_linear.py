@@ -7,8 +7,9 @@ from kernel_cases import HALF, ON_GPU, assert_rows_match, both_types, needs_trit
 from paceline_kernels.activation import Activation, gated_activation_torch, gated_activation_triton
 from paceline_kernels.gemv import GemvTile, gemv_triton
 from paceline_kernels.linear import linear_torch, linear_triton
-from paceline_kernels.matmul import MatmulTile, matmul_triton
+from paceline_kernels.matmul import matmul_triton
 from paceline_kernels.norm import Norm, rms_norm_torch, rms_norm_triton
+from paceline_kernels.product import MatmulTile
 from paceline_kernels.tiles import ROW_BUCKETS
 
 pytestmark = needs_triton
@@ -52,7 +53,7 @@ def test_gated_activation(dtype, activation):
 @pytest.mark.parametrize(("n", "k"), [(38, 1608), (16, 1024), (10, 77)])
 def test_gemv(dtype, fusion, n, k):
     operands, expected = problem(1, n, k, dtype, fusion)
-    assert_rows_match(gemv_triton(*operands, GemvTile(4, 512, 4, prefetch=1024)), expected)
+    assert_rows_match(gemv_triton(*operands, GemvTile(4, 512, 4, prefetch=2048)), expected)
 
 
 @fusions
@@ -60,17 +61,16 @@ def test_gemv(dtype, fusion, n, k):
     ("dtype", "tile"),
     [
         (torch.float32, MatmulTile(16, 32, 32, 4, 2)),
-        (HALF, MatmulTile(16, 64, 64, 4, 3, prefetch=128)),
-        (HALF, MatmulTile(32, 64, 64, 4, 3, splits=3, prefetch=128)),
+        (HALF, MatmulTile(16, 64, 64, 4, 3, prefetch=256)),
+        (HALF, MatmulTile(32, 64, 64, 4, 3, splits=2, prefetch=256)),
         (HALF, MatmulTile(64, 64, 64, 4, 3, programs=2)),
     ],
     ids=["single", "swapped", "split", "persistent"],
 )
 def test_matmul(dtype, tile, fusion):
     for m in (3, 70):  # the second run finds the counters as the first left them
-        (x, weight, bias, norm, activation, residual), expected = problem(m, 150, 200, dtype, fusion)
-        x = rms_norm_torch(x, norm) if norm else x
-        assert_rows_match(matmul_triton(x, weight, bias, activation, residual, tile), expected)
+        operands, expected = problem(m, 150, 520, dtype, fusion)
+        assert_rows_match(matmul_triton(*operands, tile), expected)
 
 
 SHAPES = [

@@ -17,6 +17,7 @@ from paceline_kernels.attention import paged_attention_torch
 from paceline_kernels.attention_jobs import JobPlanner
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import pack
+from paceline_kernels.experts import experts_torch
 from paceline_kernels.linear import linear_torch
 from paceline_kernels.norm import Norm, rms_norm_torch, rms_norm_triton
 from paceline_kernels.problems import (
@@ -26,6 +27,7 @@ from paceline_kernels.problems import (
     MODELS,
     PREFILL_STEPS,
     AttentionProblem,
+    ExpertsProblem,
     ModelShape,
     Product,
     normal,
@@ -33,7 +35,7 @@ from paceline_kernels.problems import (
 from paceline_kernels.rope import rope_and_cache_torch
 from paceline_kernels.rows import row_state
 from paceline_kernels.sampling import sample_torch
-from paceline_kernels.tiles import attention_tiles
+from paceline_kernels.tiles import Kind, attention_tiles
 
 OURS = "paceline"
 BARE_PRODUCT = "BLAS, product alone"  # cuBLAS on a GPU; without the norm, activation or residual
@@ -52,10 +54,10 @@ class Contest(NamedTuple):
 def _linear(product: Product, rows: int, device: torch.device) -> Contest:
     size = 2 * product.outputs * product.depth
     weights = normal(-(-COLD_BYTES // size), product.outputs, product.depth, device=device, std=0.02)
-    x, _, bias, norm, activation, residual = product.operands(rows, weights[0])
+    x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
 
     def entry(linear: Callable[..., Tensor], held: Tensor | list) -> Callable[[int], Tensor]:
-        return lambda copy: linear(x, held[copy], bias, norm, activation, residual)
+        return lambda copy: linear(x, held[copy], *neighbours)
 
     if device.type == "cpu":
         ours = entry(linear_cpu, [pack(weight, torch.float16) for weight in weights])
@@ -66,7 +68,26 @@ def _linear(product: Product, rows: int, device: torch.device) -> Contest:
         TWIN: entry(linear_torch, weights),
         BARE_PRODUCT: lambda copy: F.linear(x, weights[copy]),
     }
-    return Contest(entries, len(weights), size, size * rows, residual)
+    return Contest(entries, len(weights), size, size * rows, neighbours[-1])
+
+
+def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) -> Contest:
+    weights = [product.weight(kind, device) for _ in range(4)]
+    x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
+    entries: dict[str, Callable[..., Tensor]] = {
+        name: lambda copy, linear=linear: linear(x, weights[copy], *neighbours)
+        for name, linear in ((OURS, ops.linear), (TWIN, linear_torch))
+    }
+    return Contest(entries, len(weights), product.outputs * product.depth // (1 if kind == "fp8" else 2))
+
+
+def _experts(model: ModelShape, rows: int, device: torch.device) -> Contest:
+    moe = ExpertsProblem(model, rows, device)
+    entries: dict[str, Callable[..., Tensor]] = {
+        name: lambda copy, mix=mix: mix(moe.x, moe.logits[copy], moe.weights, moe.routing, "silu")
+        for name, mix in ((OURS, ops.experts), (TWIN, experts_torch))
+    }
+    return Contest(entries, len(moe.logits), moe.weight_bytes, moe.operations)
 
 
 def _attention(model: ModelShape, counts: list[int], contexts: list[int], device: torch.device) -> Contest:
@@ -163,12 +184,22 @@ def _sampling(
 def contests(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Contest]]]:
     """The kernel's name, the case's, and how to set it up. A CPU takes the smaller model and steps."""
     on_gpu = device.type == "cuda"
-    for name in MODELS if on_gpu else ["qwen3-0.6b"]:
+    for name in ["llama-8b", "qwen3-0.6b"] if on_gpu else ["qwen3-0.6b"]:
         for part, product in MODELS[name].products.items():
             for rows in (1, 32, 512, 8192) if on_gpu else (1, 16, 512):
                 if part != "head" or rows <= (512 if on_gpu else 16):
                     yield "linear", f"{name} {part}, {rows} rows", partial(_linear, product, rows, device)
     model = MODELS["llama-8b" if on_gpu else "qwen3-0.6b"]
+    if on_gpu:
+        for weights in ("fp8", "4-bit"):
+            for part in ("up", "down"):
+                yield (
+                    "linear",
+                    f"llama-8b {part}, {weights}, 1 row",
+                    partial(_quantized, model.products[part], weights, 1, device),
+                )
+        for rows in (1, 32, 512, 8192):
+            yield "experts", f"{rows} rows", partial(_experts, MODELS["qwen3-30b-a3b"], rows, device)
     for kind, steps in (("decode", DECODE_STEPS), ("prefill", PREFILL_STEPS)):
         for name, (counts, contexts) in steps.items():
             if on_gpu or (sum(contexts) <= 32768 and max(counts) <= 2048):

@@ -1,30 +1,28 @@
 """Tune each product inside a whole layer: with dependent launch, its speed depends on its neighbours."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from triton.runtime.errors import OutOfResources
 
 from paceline_kernels.attention import paged_attention_triton
 from paceline_kernels.attention_jobs import JobPlanner
 from paceline_kernels.gemv import GemvTile
 from paceline_kernels.linear import linear_with_tile
-from paceline_kernels.matmul import MatmulTile
 from paceline_kernels.problems import (
     COLD_BYTES,
     HEAD_SIZE,
-    MODELS,
     AttentionProblem,
     ModelShape,
     Product,
     normal,
 )
+from paceline_kernels.product import MatmulTile
 from paceline_kernels.rope import rope_and_cache_triton
-from paceline_kernels.tiles import ROW_BUCKETS, LinearTile, attention_tiles, default_linear_tile
+from paceline_kernels.tiles import ROW_BUCKETS, Kind, LinearTile, attention_tiles, default_linear_tile
 from paceline_kernels.timing import graph_seconds
+from paceline_kernels.tune.search import Tiles, improve, report
 
 ONE_ROW = [
     (outputs, 256 * warps * loads, warps)
@@ -32,6 +30,13 @@ ONE_ROW = [
     for warps in (1, 2, 4, 8)
     for loads in (1, 2)
     if outputs * loads <= 16
+]
+ONE_QUANTIZED_ROW = [
+    (outputs, 256 * warps * loads, warps)
+    for outputs in (2, 4, 8, 16)
+    for warps in (2, 4, 8)
+    for loads in (1, 2, 4, 8)
+    if 8 <= outputs * loads <= 32
 ]
 # Outputs, depth, warps, stages, splits.
 FEW_ROWS = [
@@ -61,61 +66,82 @@ MANY_ROWS = [
 PERSISTENT = [(128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (128, 128, 64, 8, 5)]
 
 
-def candidates(rows: int, product: Product, invariant: bool, multiprocessors: int) -> list[LinearTile]:
-    if rows == 1 and not invariant:
-        return [GemvTile(*fields) for fields in ONE_ROW if product.depth / 16 <= fields[1] <= product.depth]
-    if rows <= 64:
-        tiles = [MatmulTile(max(rows, 16), *fields) for fields in FEW_ROWS]
-    else:
-        tiles = [MatmulTile(*fields) for fields in MANY_ROWS]
-        tiles += [MatmulTile(*fields)._replace(programs=multiprocessors) for fields in PERSISTENT]
-    if rows > 1024:
-        tiles = [tile for tile in tiles if min(tile.rows, tile.outputs) >= 128]
-    may_split = not invariant and rows <= 512 and product.outputs <= 8192
-    return [tile for tile in tiles if tile.splits == 1 or may_split]
+class Tuning(NamedTuple):
+    kind: Kind
+    invariant: bool
+    multiprocessors: int
+
+    def candidates(self, rows: int, product: Product) -> list[LinearTile]:
+        if rows == 1 and not self.invariant:
+            choices = ONE_ROW if self.kind == "16-bit" else ONE_QUANTIZED_ROW
+            return [GemvTile(*tile) for tile in choices if product.depth / 16 <= tile[1] <= product.depth]
+        if rows <= 64:
+            tiles = [MatmulTile(max(rows, 16), *fields) for fields in FEW_ROWS]
+        else:
+            tiles = [MatmulTile(*fields) for fields in MANY_ROWS]
+            tiles += [MatmulTile(*fields)._replace(programs=self.multiprocessors) for fields in PERSISTENT]
+        if rows > 1024:
+            tiles = [tile for tile in tiles if min(tile.rows, tile.outputs) >= 128]
+        if self.kind == "fp8":  # the same bytes a step
+            tiles = [tile._replace(depth=min(2 * tile.depth, 256)) for tile in tiles]
+        elif self.kind == "4-bit":  # widening is repeated for each band of rows, and is slow in few warps
+            tiles = [tile for tile in tiles if tile.outputs >= 64 and not tile.programs and rows <= 512]
+        may_split = not self.invariant and rows <= 512 and product.outputs <= 8192
+        library = [] if self.invariant or rows <= 64 else [None]
+        return [*library, *dict.fromkeys(tile for tile in tiles if tile.splits == 1 or may_split)]
+
+    def parts(self, model: ModelShape) -> list[dict[str, Product]]:
+        """The products of a layer, then the head, which stays in 16 bits."""
+        products = model.products
+        head = {"head": products.pop("head")}
+        return [products, head] if self.kind == "16-bit" else [products]
 
 
-def _launch_once(rows: int, product: Product, tile: LinearTile) -> None:
-    weight = normal(product.outputs, product.depth, device=torch.device("meta"))
-    linear_with_tile(*product.operands(rows, weight), tile)
+def _launch_once(rows: int, product: Product, kind: Kind, tile: LinearTile) -> None:
+    device = torch.device("meta")
+    x = normal(rows, product.depth, device=device)
+    linear_with_tile(x, product.weight(kind, device), *product.neighbours(rows, device), tile)
 
 
-def launches(multiprocessors: int) -> Iterator[Callable[[], None]]:
+def launches(model: ModelShape, tuning: Tuning) -> Iterator[Callable[[], None]]:
     """One launch of every variant that tuning will compile."""
     variants = {}
-    for model in MODELS.values():
-        for product in model.products.values():
-            for rows in ROW_BUCKETS:
-                for tile in candidates(rows, product, False, multiprocessors):
-                    variants[tile, product if rows == 1 else product[2:]] = partial(
-                        _launch_once, rows, product, tile
-                    )
+    for product in (each for part in tuning.parts(model) for each in part.values()):
+        for rows in ROW_BUCKETS:
+            for tile in filter(None, tuning.candidates(rows, product)):
+                variant = product if rows == 1 else product[2:] if tuning.kind == "16-bit" else product[1:]
+                variants[tile, variant] = partial(_launch_once, rows, product, tuning.kind, tile)
     yield from variants.values()
 
 
 class Layers:
     """Some layers of a model, with a short attention between their products."""
 
-    def __init__(self, model: ModelShape, products: dict[str, Product]) -> None:
+    def __init__(self, model: ModelShape, products: dict[str, Product], kind: Kind) -> None:
         self.products, self._model, device = products, model, torch.device("cuda")
-        count = -(-COLD_BYTES // sum(2 * each.outputs * each.depth for each in products.values())) + 1
+        size = {"fp8": 1, "4-bit": 0.5}.get(kind, 2) * sum(
+            each.outputs * each.depth for each in products.values()
+        )
+        count = -int(-COLD_BYTES // size) + 1
         self._weights = {
-            name: normal(count, each.outputs, each.depth, device=device, std=0.02)
-            for name, each in products.items()
+            name: [each.weight(kind, device) for _ in range(count)] for name, each in products.items()
         }
         self._attention = AttentionProblem(model, [1], [256], 64, device)
         tiles = attention_tiles(HEAD_SIZE, 2, invariant=False)
         self._jobs = self._attention.jobs(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *tiles))
         self._count = count
 
-    def seconds(self, rows: int, tiles: dict[str, LinearTile]) -> float:
-        operands = {name: each.operands(rows, self._weights[name][0]) for name, each in self.products.items()}
+    def seconds(self, rows: int, tiles: Tiles) -> float:
         step = self._attention
+        operands = {
+            name: (normal(rows, each.depth, device=step.device), each.neighbours(rows, step.device))
+            for name, each in self.products.items()
+        }
 
         def run() -> None:
             for layer in range(self._count):
-                for name, (x, _, *rest) in operands.items():
-                    linear_with_tile(x, self._weights[name][layer], *rest, tiles[name])  # type: ignore[call-arg,arg-type]
+                for name, (x, neighbours) in operands.items():
+                    linear_with_tile(x, self._weights[name][layer], *neighbours, tiles[name])
                     if name == "qkv":
                         queries = rope_and_cache_triton(
                             step.qkv, step.caches[layer], step.tokens, step.cos_sin
@@ -127,50 +153,29 @@ class Layers:
         return graph_seconds(run, 0.05 if rows > 1024 else 0.004) / self._count
 
 
-def _best_tiles(layers: Layers, rows: int, invariant: bool, multiprocessors: int) -> dict[str, LinearTile]:
-    """Improve one product at a time."""
-    best = {
-        name: default_linear_tile(rows, each.depth, 2, invariant) for name, each in layers.products.items()
-    }
-    before = layers.seconds(rows, best)
-
-    def improve(name: str, tiles: list[LinearTile]) -> float:
-        times = {}
-        for tile in [best[name], *tiles]:
-            with suppress(OutOfResources):
-                times[tile] = layers.seconds(rows, best | {name: tile})
-        # The clock drifts with heat, so the finalists take turns, and a newcomer must win clearly.
-        finalists = dict.fromkeys((best[name], *sorted(times, key=times.__getitem__)[:3]), 0.0)
-        for tile in [*finalists, *reversed(finalists)]:
-            finalists[tile] += layers.seconds(rows, best | {name: tile}) / 2
-        winner = min(finalists, key=finalists.__getitem__)
-        if finalists[winner] < finalists[best[name]] * (0.999 if rows <= 128 else 0.99):
-            best[name] = winner
-        return finalists[best[name]]
-
+def _best_tiles(layers: Layers, rows: int, tuning: Tuning) -> Tiles:
+    products, seconds = layers.products, partial(layers.seconds, rows)
+    best = {name: default_linear_tile(rows, each.depth, *tuning[:2]) for name, each in products.items()}
+    before, margin = seconds(best), 0.001 if rows <= 128 else 0.01
     for name in [*reversed(best)] * (2 if rows <= 64 else 1):
-        after = improve(name, candidates(rows, layers.products[name], invariant, multiprocessors))
+        after = improve(seconds, best, name, tuning.candidates(rows, products[name]), margin)
     for name, tile in best.items():
         if tile and rows <= 64:
-            after = improve(name, [tile._replace(prefetch=columns) for columns in (256, 1024, 2048, 4096)])
-    print(
-        f"{rows:5} rows: {before * 1e6:8.1f} -> {after * 1e6:8.1f} us",
-        *(tile and tuple(tile) for tile in best.values()),
-    )
+            amounts = (2048, 4096, 8192) if isinstance(tile, GemvTile) else (256, 1024, 2048, 4096)
+            after = improve(seconds, best, name, [tile._replace(prefetch=each) for each in amounts], margin)
+    report(rows, before, after, best)
     return best
 
 
-def tune(multiprocessors: int, invariant: bool) -> dict[str, dict[str, Any]]:
+def tune(model: ModelShape, tuning: Tuning) -> dict[str, dict[str, Any]]:
     table: dict[str, dict[str, Any]] = {}
-    for name, model in MODELS.items():
-        products = model.products
-        head = {"head": products.pop("head")}
-        for layers in (Layers(model, products), Layers(model, head)):
-            print(name, *layers.products)
-            for rows in ROW_BUCKETS:
-                if rows <= 1024 or "head" not in layers.products:
-                    best = _best_tiles(layers, rows, invariant, multiprocessors)
-                for part, product in layers.products.items():
-                    table.setdefault(f"{product.outputs}x{product.depth}", {})[str(rows)] = best[part]
-                torch.cuda.empty_cache()
+    for products in tuning.parts(model):
+        layers = Layers(model, products, tuning.kind)
+        print(*products)
+        for rows in ROW_BUCKETS:
+            if rows <= 1024 or "head" not in products:
+                best = _best_tiles(layers, rows, tuning)
+            for name, product in products.items():
+                table.setdefault(f"{product.outputs}x{product.depth}", {})[str(rows)] = best[name]
+            torch.cuda.empty_cache()
     return table

@@ -1,0 +1,115 @@
+"""Products with quantised weights, against the same product with the weights written out."""
+
+import pytest
+import torch
+from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, needs_triton, normal
+
+from paceline_kernels.experts import ExpertWeights, experts_torch, experts_triton
+from paceline_kernels.gemv import GemvTile
+from paceline_kernels.linear import linear_torch, linear_triton, linear_with_tile
+from paceline_kernels.norm import Norm, rms_norm_torch
+from paceline_kernels.product import MatmulTile
+from paceline_kernels.quantized import BYTES, NIBBLES, Quantized, dequantize, quantize
+from paceline_kernels.rounding import product_input
+from paceline_kernels.routing import Routing
+from paceline_kernels.tiles import ROW_BUCKETS
+
+# Levels, group, offsets, whether inputs are rounded.
+LAYOUTS = {
+    "fp8": ("fp8", None, False, True),
+    "fp8-blocks": ("fp8", 128, False, True),
+    "fp8-weights": ("fp8", None, False, False),
+    "int8": ("int8", None, False, True),
+    "q6_k": ("int8", 16, False, False),
+    "q5_k": ("int8", 32, True, False),
+    "int4": ("int4", 128, False, False),
+    "awq": ("int4", 32, True, False),
+    "mxfp4": ("fp4", 32, False, False),
+    "nf4": ("nf4", 64, False, False),
+}
+layouts = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+def random_weight(layout, *shape):
+    levels, group, offsets, rounds = LAYOUTS[layout]
+    *leading, width = shape
+    if levels in NIBBLES:
+        codes, size = torch.randint(256, (*leading, width // 2), device=DEVICE).byte(), 3
+    else:
+        codes, size = quantize(normal(*shape), levels).codes, BYTES[levels][1] / 3
+    by_group = *leading, -(-width // (group or width))
+    scales = (normal(*by_group).abs() + 0.5) / size / width**0.5
+    return Quantized(
+        levels, codes, scales, group or width, normal(*by_group, std=0.02) if offsets else None, rounds
+    )
+
+
+def as_multiplied(x, norm, weight):
+    """The input that tensor cores get, in float32."""
+    codes, scales = product_input(x, norm, weight)
+    return codes.float() if scales is None else codes.float() * scales
+
+
+@pytest.mark.parametrize(
+    ("levels", "group", "error"), [("fp8", None, 0.03), ("int8", None, 0.01), ("int4", 32, 0.1)]
+)
+def test_quantizing_loses_no_more_than_the_levels_must(levels, group, error):
+    values = normal(3, 8, 80)
+    values[0, 0] = 0
+    restored = dequantize(quantize(values, levels, group))
+    assert error / 3 < (restored - values).norm() / values.norm() < error
+    assert not restored[0, 0].any()
+
+
+@needs_triton
+@pytest.mark.parametrize(("layout", "error"), [("fp8", 0.05), ("int8", 0.015)])
+def test_inputs_round_to_the_nearest_level(layout, error):
+    x, norm = normal(4, 600, dtype=HALF), Norm(normal(600, dtype=HALF), 0.1)
+    x[0] = 0
+    rounded, exact = as_multiplied(x, norm, random_weight(layout, 2, 600)), rms_norm_torch(x.float(), norm)
+    assert not rounded[0].any()
+    if ON_GPU or layout == "int8":  # the interpreter misrounds FP8 at a carry
+        assert (rounded - exact).norm() / exact.norm() < error
+
+
+@needs_triton
+@layouts
+@pytest.mark.parametrize("fusion", ["activation", "residual"])
+def test_every_path_multiplies_by_the_same_weights(layout, fusion):
+    n, k = 80, 352
+    weight, bias = random_weight(layout, n, k), normal(n, dtype=HALF)
+    norm, activation = (Norm(normal(k, dtype=HALF), 1e-5), "silu") if fusion == "activation" else (None, None)
+    paths = [(1, GemvTile(32, 256, 1)), (19, MatmulTile(16, 64, 128, 4, 3, 2 if activation else 1))]
+    if not weight.rounds_inputs or (ON_GPU and layout == "fp8"):
+        paths.append((3, None))
+    for rows, tile in paths:
+        x, residual = normal(rows, k, dtype=HALF), None if activation else normal(rows, n, dtype=HALF)
+        inputs = as_multiplied(x, norm, weight if rows > 1 else x)
+        expected = linear_torch(
+            inputs, weight, bias.float(), None, activation, None if activation else residual.float()
+        )
+        assert_rows_match(linear_with_tile(x, weight, bias, norm, activation, residual, tile), expected)
+
+
+@needs_triton
+@pytest.mark.parametrize("layout", LAYOUTS if ON_GPU else ["fp8-blocks", "int8", "mxfp4"])
+def test_experts(layout):
+    weights = ExpertWeights(random_weight(layout, 3, 320, 192), random_weight(layout, 3, 192, 160))
+    for tokens in (1, 40, 400) if ON_GPU else (5,):
+        x, logits = normal(tokens, 192, dtype=HALF), normal(tokens, 3)
+        expected = experts_torch(x.float(), logits, weights, Routing(2), "silu")
+        error = (experts_triton(x, logits, weights, Routing(2), "silu") - expected).norm() / expected.norm()
+        assert error < (0.015 if not weights.up.rounds_inputs else 0.04 if layout == "int8" else 0.15)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the tiles are a GPU's")
+@pytest.mark.parametrize("layout", ["fp8", "int4", "fp8-blocks", "int8", "q5_k"])
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336)])
+def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(layout, n, k):
+    weight, x = random_weight(layout, n, k), normal(8189, k, dtype=HALF)
+    expected = linear_torch(as_multiplied(x, None, weight), weight)
+    assert_rows_match(linear_triton(x[:1], weight), linear_torch(x[:1].float(), weight))
+    whole = linear_triton(x, weight, invariant=True)
+    for rows in ROW_BUCKETS[1:]:
+        assert_rows_match(linear_triton(x[: rows - 3], weight), expected[: rows - 3])
+        assert torch.equal(linear_triton(x[: rows - 3], weight, invariant=True), whole[: rows - 3])
