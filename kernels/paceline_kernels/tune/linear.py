@@ -36,7 +36,7 @@ ONE_QUANTIZED_ROW = [
     for outputs in (2, 4, 8, 16)
     for warps in (2, 4, 8)
     for loads in (1, 2, 4, 8)
-    if 8 <= outputs * loads <= 32
+    if 8 <= outputs * loads <= 32 and loads * warps <= 16
 ]
 # Outputs, depth, warps, stages, splits.
 FEW_ROWS = [
@@ -83,7 +83,7 @@ class Tuning(NamedTuple):
         if rows > 1024:
             tiles = [tile for tile in tiles if min(tile.rows, tile.outputs) >= 128]
         if self.kind == "fp8":  # the same bytes a step
-            tiles = [tile._replace(depth=min(2 * tile.depth, 256)) for tile in tiles]
+            tiles = [tile._replace(depth=min(2 * tile.depth, 256)) for tile in tiles if tile.outputs >= 32]
         elif self.kind == "4-bit":  # widening is repeated for each band of rows, and is slow in few warps
             tiles = [tile for tile in tiles if tile.outputs >= 64 and not tile.programs and rows <= 512]
         may_split = not self.invariant and rows <= 512 and product.outputs <= 8192
