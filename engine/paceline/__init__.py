@@ -10,16 +10,18 @@ if TYPE_CHECKING:
     from paceline.frontend.arguments import TextPrompt, TokensPrompt
     from paceline.frontend.async_llm import AsyncLLM
     from paceline.frontend.beam_search import BeamSearchParams
-    from paceline.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from paceline.frontend.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from paceline.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from paceline.frontend.pooling import PoolingParams
     from paceline.llm import LLM
 
 _EXPORTS = {
     "frontend.arguments": ["TextPrompt", "TokensPrompt"],
     "frontend.async_llm": ["AsyncLLM"],
     "frontend.beam_search": ["BeamSearchParams"],
-    "frontend.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "frontend.outputs": ["CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"],
     "frontend.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
+    "frontend.pooling": ["PoolingParams"],
     "llm": ["LLM"],
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,19 +15,31 @@ from paceline.frontend.arguments import (
     as_list,
     own_copy,
     read_options,
+    read_prompt,
     refuse_others,
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
 from paceline.frontend.door import Door
 from paceline.frontend.grammar import with_matcher
 from paceline.frontend.link import start_engine
-from paceline.frontend.outputs import RequestOutput, completion_output, request_output
+from paceline.frontend.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    completion_output,
+    pooling_output,
+    request_output,
+)
 from paceline.frontend.params import RequestError, SamplingParams
+from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
 from paceline.frontend.sequence import OpenSequences, Sequence
+from paceline.frontend.template import images_in
 
 
 class LLM:
-    """A model to generate from. `options` are the flags of `paceline serve`, such as `dtype="float32"`."""
+    """A model to run. `options` are the flags of `paceline serve`, such as `dtype="float32"`."""
 
     def __init__(self, model: str, **options: Any) -> None:
         engine, assets = read_options(model, options)
@@ -57,12 +69,16 @@ class LLM:
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them. `options` are those of `ChatTemplate.render`."""
+        self._door.require("generate")
         render = self._door.assets.template.render
         chosen = {name: options.pop(name) for name in inspect.signature(render).parameters if name in options}
         refuse_others(options)
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if several else [messages]
-        prompts = [render(each, **chosen) for each in conversations]
+        prompts = [
+            {"prompt": render(each, **chosen), "multi_modal_data": {"image": images_in(each)}}
+            for each in conversations
+        ]
         return self._generate(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
 
     def beam_search(
@@ -76,8 +92,37 @@ class LLM:
         """The `beam_width` best continuations that the search finds for each prompt."""
         refuse_others(others)
         admitted = [admit_prompt(self._door, prompt, SamplingParams()) for prompt in as_list(prompts)]
+        if any(choices[0].request.media for _, choices in admitted):
+            raise RequestError("beam_search takes no images.", "prompt")
         token_ids = [choices[0].request.prompt for _, choices in admitted]
         return beam_search(self._door, token_ids, params, lambda steps: self._run(steps, use_tqdm))
+
+    def embed(
+        self, prompts: Prompt | Iterable[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """An embedding for each prompt. `options` are `pooling_params`, its fields, and `use_tqdm`."""
+        self._door.require("embed")
+        sequences = self._pool(list(map(_pooled_prompt, as_list(prompts))), **options)
+        return [pooling_output(each, EmbeddingOutput(vector(each))) for each in sequences]
+
+    def classify(
+        self, prompts: Prompt | Iterable[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """The probability of each of `info.labels`, for each prompt. `options` are those of `embed`."""
+        self._door.require("classify")
+        sequences = self._pool(list(map(_pooled_prompt, as_list(prompts))), **options)
+        return [pooling_output(each, ClassificationOutput(vector(each))) for each in sequences]
+
+    def score(
+        self, queries: str | list[str], documents: str | list[str], /, **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits the one query, or its own. `options` are those of `embed`."""
+        self._door.require("score")
+        pairs = Pairs(self._door, queries, documents)
+        sequences = self._pool([(each, None) for each in pairs.inputs], **options)
+        scores = pairs.scores(sequences)
+        own = sequences[len(sequences) - len(scores) :]
+        return [pooling_output(each, ScoringOutput(score)) for each, score in zip(own, scores, strict=True)]
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._door.assets.sampling_defaults)
@@ -94,7 +139,29 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._door.tokenizer.path.parent)
+        folder, trusted = self._door.tokenizer.path.parent, self._door.assets.trust_remote_code
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+
+    def _pool(
+        self,
+        inputs: list[tuple[Input, str | None]],  # each with its cache salt
+        pooling_params: PoolingParams | list[PoolingParams] | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[Sequence]:
+        changes = {
+            entry.name: options.pop(entry.name) for entry in fields(PoolingParams) if entry.name in options
+        }
+        refuse_others(options)
+        each_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(inputs))
+        if not all(isinstance(params, PoolingParams) for params in each_params):
+            raise RequestError("pooling_params must be a PoolingParams, or a list of them.", "pooling_params")
+        sequences = [
+            admit_inputs(self._door, [given], replace(params, **changes), cache_salt=salt)[0]
+            for (given, salt), params in zip(inputs, each_params, strict=True)
+        ]
+        self._run(sequences, use_tqdm)
+        return sequences
 
     def _generate(
         self,
@@ -155,6 +222,13 @@ class LLM:
 
         processors = params.logits_processors
         return replace(params, logits_processors=list(map(guard, processors))) if processors else params
+
+
+def _pooled_prompt(prompt: Any) -> tuple[Input, str | None]:
+    given, salt, images = read_prompt(prompt)
+    if images:
+        raise RequestError("A prompt to pool takes no images.", "prompt")
+    return given, salt
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:

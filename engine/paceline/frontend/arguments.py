@@ -16,6 +16,7 @@ from paceline.frontend.settings import FrontendConfig, split_options
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[dict[str, Any]]  # {"image": a Pillow image or a URL, or a list of them}
     cache_salt: NotRequired[str]
 
 
@@ -56,20 +57,30 @@ def own_copy(params: Any) -> SamplingParams:
     return replace(params)
 
 
-def admit_prompt(
-    door: Door, prompt: Any, params: SamplingParams, priority: int = 0, add_special_tokens: bool = True
-) -> tuple[str | None, list[Sequence]]:
-    """A prompt's text, if it came as text, and its sequences."""
-    salt = None
+def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
+    """A prompt's text or token ids, its cache salt and its images."""
+    salt, images = None, []
     if isinstance(prompt, Mapping):
-        if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
             raise RequestError(f"A prompt with {', '.join(sorted(unknown))} is not supported.", "prompt")
+        data = prompt.get("multi_modal_data") or {}
+        if not isinstance(data, Mapping) or data.keys() - {"image"}:
+            raise RequestError("multi_modal_data may hold only image.", "prompt")
+        images = data.get("image", [])
         prompt, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
     if not isinstance(prompt, str):
         try:
             prompt = list(map(operator.index, prompt))
         except TypeError:
             raise RequestError("A prompt must be text or a list of token ids.", "prompt") from None
+    return prompt, salt, images if isinstance(images, list) else [images]
+
+
+def admit_prompt(
+    door: Door, prompt: Any, params: SamplingParams, priority: int = 0, add_special_tokens: bool = True
+) -> tuple[str | None, list[Sequence]]:
+    """A prompt's text, if it came as text, and its sequences."""
+    prompt, salt, images = read_prompt(prompt)
     choices = door.admit(
         [prompt],
         params,
@@ -77,5 +88,6 @@ def admit_prompt(
         priority=priority,
         cache_salt=salt,
         clip_output=True,
+        images=images,
     )
     return prompt if isinstance(prompt, str) else None, choices

@@ -1,7 +1,7 @@
 """What the front end knows of a model before the engine is up: tokenizer, chat template and defaults."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.files import find_folder, read_json
@@ -10,6 +10,11 @@ from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.template import ChatTemplate
 from paceline.frontend.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from paceline.frontend.images import Images
+    from paceline.frontend.speech import Speech
+
+_IMAGES = {"idefics3": "TiledImages", "smolvlm": "TiledImages", "qwen2_5_vl": "PatchedImages"}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -20,16 +25,37 @@ class Assets:
         if config.tokenizer or config.tokenizer_revision:
             tokenizer_folder = find_folder(config.tokenizer or engine.model, config.tokenizer_revision)
         self.tokenizer = Tokenizer(tokenizer_folder)
-        self.template = ChatTemplate(self.tokenizer, config)
+        self.lower_case = bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+        self.trust_remote_code = engine.trust_remote_code
 
+        model = read_json(folder / "config.json") | engine.hf_overrides
         generation = read_json(folder / "generation_config.json")
-        listed = (read_json(folder / "config.json") | engine.hf_overrides | generation).get("eos_token_id")
+        family = str(model.get("model_type"))
+        self.images = _images(family, folder, self.tokenizer, config) if family in _IMAGES else None
+        self.speech = _speech(folder, self.tokenizer, model | generation) if family == "whisper" else None
+        self.template = ChatTemplate(self.tokenizer, config, takes_images=self.images is not None)
+
+        listed = (model | generation).get("eos_token_id")
         own = self.tokenizer.token_id(self.tokenizer.named_tokens.get("eos_token", ""))
         ids = [own, *listed] if isinstance(listed, list) else [own, listed]
         self.eos_ids = [id for id in dict.fromkeys(ids) if isinstance(id, int)]
         self.sampling_defaults = _sampling_defaults(generation, config)
         # The model's own max_new_tokens is a default. One that the operator set is also a ceiling.
         self.output_ceiling: int | None = _sampling_defaults({}, config).get("max_tokens")
+
+
+def _images(family: str, folder: Path, tokenizer: Tokenizer, config: FrontendConfig) -> "Images":
+    from paceline.frontend import images  # brings in Pillow and transformers
+
+    return getattr(images, _IMAGES[family])(folder, tokenizer, config)
+
+
+def _speech(folder: Path, tokenizer: Tokenizer, generation: dict[str, Any]) -> "Speech":
+    try:
+        from paceline.frontend.speech import Speech
+    except ImportError:
+        raise ConfigError("a speech model needs an extra: pip install 'paceline[audio]'") from None
+    return Speech(folder, tokenizer, generation)
 
 
 def _sampling_defaults(generation: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:

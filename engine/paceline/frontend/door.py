@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,13 +12,22 @@ from paceline.frontend.grammar import Rules, checked_grammar, output_rules, spel
 from paceline.frontend.params import MAX_SEQUENCES, RequestError, SamplingParams, check_number
 from paceline.frontend.sequence import Sequence
 from paceline.frontend.tokenizer import Detokenizer
-from paceline.messages import Edits, EngineInfo, Grammar, Request, Sampling
+from paceline.messages import Edits, EngineInfo, Grammar, Media, Request, Sampling
 
 GREEDY_BELOW = 1e-5
 MAX_BIAS = 100.0
 MAX_PRIORITY = 2**31 - 1
 MAX_SALT_LENGTH = 1024
 _NO_EDITS = Edits()
+
+Task = Literal["generate", "embed", "classify", "score", "transcribe"]
+_TASKS: dict[Task, str] = {
+    "generate": "generate text",
+    "embed": "make embeddings",
+    "classify": "classify text",
+    "score": "score pairs of texts",
+    "transcribe": "transcribe audio",
+}
 
 
 class Door:
@@ -27,10 +36,18 @@ class Door:
         self.assets = assets
         self.tokenizer = assets.tokenizer
         self.info = info
-        self._ids = itertools.count(rank, ranks)
+        self._tasks: list[Task] = ["transcribe" if info.media == "audio" else info.task]
+        if info.task == "embed" or (info.task == "classify" and info.vector_size == 1):
+            self._tasks.append("score")
+        self.next_id = itertools.count(rank, ranks).__next__
         self._seeds = random.Random(f"{seed} {rank}")
         self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
         self._token_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
+
+    def require(self, task: Task) -> None:
+        if task not in self._tasks:
+            able = " and ".join(_TASKS[own] for own in self._tasks)
+            raise RequestError(f"This model cannot {_TASKS[task]}. It can {able}.", "model")
 
     def admit(
         self,
@@ -43,19 +60,27 @@ class Door:
         rules: Rules | None = None,
         shown: Collection[str] = (),
         clip_output: bool = False,
+        images: Collection[Any] = (),
+        audio: Media | None = None,
+        banned_first: Collection[int] = (),
     ) -> list[Sequence]:
         """One sequence for each of each prompt's `n` choices. They share their edits.
 
         `rules` replace the grammar that `params` ask for, and `shown` are special tokens to keep in the text.
         With `clip_output`, a `max_tokens` that runs past the context is shortened instead of refused.
+        `images` or `audio` go with a single prompt. No output starts with a token of `banned_first`.
         """
+        self.require("transcribe" if audio else "generate")
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"A request may ask for at most {MAX_SEQUENCES} completions.", "prompt")
+        salt = check_placing(priority, cache_salt)
+        media: tuple[Media, ...] = (audio,) if audio else ()
+        if images:
+            text, unplaced = self.with_images(prompts[0], images)
+            prompts = [text]
         fitted = [self._fit(prompt, params, add_special_tokens, clip_output) for prompt in prompts]
-        check_number("priority", priority, True, -MAX_PRIORITY, MAX_PRIORITY)
-        salt = "" if cache_salt is None else cache_salt
-        if cache_salt == "" or not isinstance(salt, str) or len(salt) > MAX_SALT_LENGTH:
-            raise RequestError(f"cache_salt must be text of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+        if images and self.assets.images:
+            media = self.assets.images.place(fitted[0], unplaced)
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name)) is not None:
                 check_number(name, count, True, 0, min(self.assets.config.max_logprobs, self.info.vocab_size))
@@ -69,15 +94,22 @@ class Door:
         hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         if shown:
             hidden = hidden.difference(map(self.tokenizer.token_id, shown))
-        edits, sequences = self._edits(params, rules, stop_ids), []
+        edits, sequences = self._edits(params, rules, stop_ids, banned_first), []
         for token_ids, choice in itertools.product(fitted, range(params.n)):
             max_tokens = max(min(int(wanted), self.info.max_model_len - len(token_ids)), 1)
             sampling = self._sampling(params, choice)
             request = Request(
-                next(self._ids), token_ids, max_tokens, sampling, stop_ids, int(priority), salt, edits
+                self.next_id(), token_ids, max_tokens, sampling, stop_ids, int(priority), salt, edits, media
             )
             sequences.append(Sequence(request, params, Detokenizer(self.tokenizer, hidden)))
         return sequences
+
+    def with_images(self, prompt: str | list[int], images: Collection[Any]) -> tuple[str, list[Media]]:
+        if self.info.media != "image" or not self.assets.images:
+            raise RequestError("This model does not take images.", "messages")
+        if not isinstance(prompt, str):
+            raise RequestError("A prompt with images must be text.", "prompt")
+        return self.assets.images.expand(prompt, list(images), self.info)
 
     def check_ids(self, name: str, token_ids: list[int]) -> None:
         try:
@@ -111,7 +143,13 @@ class Door:
         self.check_ids("prompt", prompt)
         return prompt
 
-    def _edits(self, params: SamplingParams, rules: Rules | None, stop_ids: frozenset[int]) -> Edits | None:
+    def _edits(
+        self,
+        params: SamplingParams,
+        rules: Rules | None,
+        stop_ids: frozenset[int],
+        banned_first: Collection[int],
+    ) -> Edits | None:
         biases = params.logit_bias or {}
         for name in ("logit_bias", "allowed_token_ids"):
             if token_ids := getattr(params, name):
@@ -126,6 +164,7 @@ class Door:
             min_tokens=int(params.min_tokens) if stop_ids else 0,
             bad_words=[run for word in params.bad_words or () for run in self._spellings(word)],
             allowed_token_ids=list(set(params.allowed_token_ids or ())),
+            # BANNED
             grammar=self._grammar(rules) if rules else None,
             processors=tuple(params.logits_processors or ()),
         )
@@ -160,3 +199,12 @@ class Door:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
+
+
+def check_placing(priority: int, cache_salt: str | None) -> str:
+    """Checks what places a request in the queue and in the cache, and returns its salt."""
+    check_number("priority", priority, True, -MAX_PRIORITY, MAX_PRIORITY)
+    salt = "" if cache_salt is None else cache_salt
+    if cache_salt == "" or not isinstance(salt, str) or len(salt) > MAX_SALT_LENGTH:
+        raise RequestError(f"cache_salt must be text of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
+    return salt

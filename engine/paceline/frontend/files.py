@@ -7,6 +7,7 @@ from typing import Any
 from paceline.config import ConfigError
 
 PATTERNS = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "*.jinja"]
+PATTERNS += ["vocab.txt", "sentence_bert_config.json", "*processor_config.json", "chat_template.json"]
 
 
 def find_folder(name: str, revision: str | None) -> Path:

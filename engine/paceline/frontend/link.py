@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from paceline.config import EngineConfig
-from paceline.messages import Edits, Request, StepOutput
+from paceline.messages import Edits, Media, Request, StepOutput
 
 if TYPE_CHECKING:
     from paceline.core.loop import StepLoop
@@ -28,15 +29,17 @@ def start_engine(config: EngineConfig) -> "StepLoop":
 
 
 class Add(msgspec.Struct, array_like=True, tag=0):
-    """The requests of one call. They share their edits, which can be large and so travel once."""
+    """The requests of one call. They share their edits and media, which can be large and so travel once."""
 
     requests: list[Request]
     edits: Edits | None
+    values: dict[bytes, bytes]  # of the media, by key
 
     @classmethod
     def of(cls, requests: list[Request]) -> "Add":
         edits = requests[0].edits
-        return cls(_with_edits(requests, None) if edits else requests, edits)
+        values = {each.key: each.values for request in requests for each in request.media}
+        return cls(_sharing(requests, None, {}) if edits or values else requests, edits, values)
 
 
 class Abort(msgspec.Struct, array_like=True, tag=1):
@@ -131,8 +134,8 @@ class LoopHost:
 
     def _obey(self, command: Add | Abort | Call | Wake) -> None:
         match command:
-            case Add(requests, edits):
-                requests = _with_edits(requests, edits) if edits else requests
+            case Add(requests, edits, values):
+                requests = _sharing(requests, edits, values) if edits or values else requests
                 self._open_ids(requests[0].id).update(request.id for request in requests)
                 if edits and edits.grammar:
                     self._compiling.append(self._compiler.submit(_compile, requests))
@@ -159,8 +162,11 @@ class LoopHost:
                 self._loop.add(request)
 
 
-def _with_edits(requests: list[Request], edits: Edits | None) -> list[Request]:
-    return [msgspec.structs.replace(request, edits=edits) for request in requests]
+def _sharing(requests: list[Request], edits: Edits | None, values: dict[bytes, bytes]) -> list[Request]:
+    def media(request: Request) -> tuple[Media, ...]:
+        return tuple(replace(each, values=values.get(each.key, b"")) for each in request.media)
+
+    return [replace(request, edits=edits, media=media(request)) for request in requests]
 
 
 def _compile(requests: list[Request]) -> list[Request]:

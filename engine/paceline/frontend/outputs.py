@@ -1,6 +1,7 @@
 """What the Python API returns. The names are vLLM's."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from paceline.frontend.sequence import Sequence
 from paceline.frontend.tokenizer import Tokenizer
@@ -39,6 +40,36 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ClassificationOutput, ScoringOutput)
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: Pooled
+    finished: bool = True
+
+
+def pooling_output(sequence: Sequence, outputs: Pooled) -> PoolingRequestOutput[Pooled]:
+    return PoolingRequestOutput(str(sequence.request.id), sequence.request.prompt, outputs)
 
 
 def logprob_table(tokenizer: Tokenizer, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 MAX_SEQUENCES = 1024  # in one request: prompts times n
+MAX_INPUTS = 2048  # in one pooling request
 MAX_PROMPT_TOKENS = 2**22  # in all of a request's sequences together
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256

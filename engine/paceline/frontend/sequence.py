@@ -20,6 +20,7 @@ class Sequence:
         self.token_ids: list[int] = []
         self.texts: list[str] = []  # what each token released
         self.logprobs: list[TokenLogprobs] | None = None if params.logprobs is None else []
+        self.vector = b""  # a pooling request's result, in float32
         self.started = _NOT_STARTED
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
@@ -97,6 +98,9 @@ class OpenSequences(dict[int, Sequence]):
             if sequence := find(id):
                 sequence.started, sequence.first_token_at = started, now
                 self._observer.started(sequence)
+        for id, vector in output.vectors.items():
+            if sequence := find(id):
+                sequence.vector = vector
         for place, id in enumerate(output.ids):
             sequence = find(id)
             if sequence is None:  # it has ended, or belongs to another front end

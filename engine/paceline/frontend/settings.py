@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike, fspath
+from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -17,6 +18,7 @@ from paceline.config import ConfigError
 
 log = logging.getLogger("paceline")
 
+_MAX_IMAGES = 32
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
 
@@ -36,10 +38,25 @@ class FrontendConfig:
     generation_config: str = option("auto", "sampling defaults: auto (the model's), vllm (none) or a folder")
     override_generation_config: dict[str, Any] = option({}, "sampling defaults of your own, as JSON")
     max_logprobs: int = option(20, "the most log-probabilities that a request may ask for at one position")
+    allowed_media_domains: list[str] = option([], "hosts that images may be fetched from (default: none)")
+    allowed_local_media_path: str | None = option(None, "a folder that file:// URLs may read images from")
+    limit_mm_per_prompt: dict[str, int] = option({"image": _MAX_IMAGES}, "the most images in a prompt")
+    max_image_bytes: int = option(16 * 2**20, "the largest image file")
+    max_image_pixels: int = option(2**26, "the most pixels in an image")
+    mm_processor_kwargs: dict[str, Any] = option({}, "changes to the image processor's sizes, as JSON")
 
     def __post_init__(self) -> None:
-        if self.max_logprobs < 0:
-            raise ConfigError(f"max_logprobs must be at least 0, not {self.max_logprobs}")
+        for name in ("max_logprobs", "max_images", "max_image_bytes", "max_image_pixels"):
+            if getattr(self, name) < 0:
+                raise ConfigError(f"{name} must be at least 0, not {getattr(self, name)}")
+        if unknown := self.limit_mm_per_prompt.keys() - {"image", "video", "audio"}:
+            raise ConfigError(f"limit_mm_per_prompt knows image, video and audio, not {min(unknown)}")
+        if self.allowed_local_media_path and not Path(self.allowed_local_media_path).is_dir():
+            raise ConfigError(f"allowed_local_media_path {self.allowed_local_media_path} is not a folder")
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", _MAX_IMAGES)
 
 
 # These tune vLLM's insides, or ask for what paceline always does. No value changes a result.
@@ -51,7 +68,7 @@ IGNORED = frozenset(
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
     disable_uvicorn_access_log distributed_executor_backend enable_auto_tool_choice enable_chunked_prefill
     enable_dbo enable_flashinfer_autotune enable_prompt_tokens_details enable_request_id_headers
-    guided_decoding_backend ir_op_priority kernel_config language_model_only limit_mm_per_prompt
+    guided_decoding_backend ir_op_priority kernel_config language_model_only
     linear_backend log_error_stack long_prefill_token_threshold max_cudagraph_capture_size max_log_len
     max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
     mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode

@@ -15,17 +15,20 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.config import ConfigError
+from paceline.frontend.files import read_json
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
 
 Message = dict[str, Any]
+_IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
 _CUT = "PACELINE_CONTINUES_HERE"
 _NAMES_DEVELOPER = re.compile("['\"]developer['\"]")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig, takes_images: bool = False) -> None:
+        self._takes_images = takes_images
         self._variables = tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
         if config.chat_template:
@@ -55,13 +58,13 @@ class ChatTemplate:
         if continue_final_message and add_generation_prompt:
             cause = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(cause, "continue_final_message")
-        messages = [_plain_message(message) for message in messages]
+        messages = [_plain_message(message, self._takes_images) for message in messages]
         for message in messages:
             # OpenAI's newer name for the system. Templates drop or garble a role that they do not know.
             if message["role"] == "developer" and not _NAMES_DEVELOPER.search(source):
                 message["role"] = "system"
         if continue_final_message:
-            messages[-1]["content"] += _CUT + " "
+            messages[-1]["content"] += [_part(_CUT + " ")] if self._takes_images else _CUT + " "
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
             text = _compile(source).render(
@@ -87,21 +90,38 @@ def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
             return {"default": path.read_text(encoding="utf-8")}
         except (OSError, ValueError) as error:
             raise ConfigError(f"chat_template {path} cannot be read: {error}") from None
-    stored = tokenizer.config.get("chat_template") or []
+    of_processor = read_json(path.with_suffix(".json"))
+    stored = (tokenizer.config | of_processor).get("chat_template") or []
     if isinstance(stored, str):
         return {"default": stored}
     return {entry["name"]: entry["template"] for entry in stored}
 
 
-def _plain_message(message: Message) -> Message:
-    """An OpenAI message as templates expect it: text as one string, and a call's arguments as an object."""
+def images_in(messages: list[Message]) -> list[Any]:
+    """The URL or the Pillow image of each image part, in messages that `render` has accepted."""
+    lists = [content for message in messages if isinstance(content := message.get("content"), list)]
+    given = [
+        part.get("image_url") or part.get(part["type"])
+        for parts in lists
+        for part in parts
+        if _is_image(part)
+    ]
+    return [each.get("url") if isinstance(each, dict) else each for each in given]
+
+
+def _plain_message(message: Message, takes_images: bool) -> Message:
+    """An OpenAI message as templates expect it.
+
+    A call's arguments are an object. Content is one string, or for a model that takes images a list of parts.
+    """
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RequestError("Each message must be an object with a role.", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
     content = plain.get("content", "")
-    plain["content"] = "\n".join(map(_part_text, content)) if isinstance(content, list) else content
-    if not isinstance(plain["content"], str):
+    if not isinstance(content, str | list):
         raise RequestError("A message's content must be a string or a list of parts.", "messages")
+    parts = [content] if isinstance(content, str) else content or [""]
+    plain["content"] = list(map(_part, parts)) if takes_images else "\n".join(map(_part_text, parts))
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
     if calls := plain.pop("tool_calls", None):
@@ -109,12 +129,20 @@ def _plain_message(message: Message) -> Message:
     return plain
 
 
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
+
+
+def _part(part: Any) -> dict[str, str]:
+    return {"type": "image"} if _is_image(part) else {"type": "text", "text": _part_text(part)}
+
+
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else None
     if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(f"This model takes only text, not content of type {kind!r}.", "messages")
+        raise RequestError(f"This model does not take content of type {kind!r:.50}.", "messages")
     text = part.get("refusal" if kind == "refusal" else "text")
     if not isinstance(text, str):
         raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -16,21 +17,22 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _TOKEN_STYLE = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_WORD_PIECES = re.compile("(Distil)?BertTokenizer(Fast)?")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer.json"
+        self.config = read_json(folder / "special_tokens_map.json") | read_json(
+            folder / "tokenizer_config.json"
+        )
         try:
-            self._backend = tokenizers.Tokenizer.from_file(str(self.path))
+            self._backend = self._read()
         except Exception as error:  # the library raises nothing narrower
             raise ConfigError(f"{self.path} cannot be read: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(
-            folder / "tokenizer_config.json"
-        )
         self.named_tokens = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in self.config.items()
@@ -44,6 +46,19 @@ class Tokenizer:
         vocabulary = self._backend.get_vocab()
         self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
         self.pieces = _Pieces(self._backend)
+
+    def _read(self) -> tokenizers.Tokenizer:
+        """Early BERT checkpoints have a list of words, and no tokenizer.json."""
+        words, kind = self.path.with_name("vocab.txt"), self.config.get("tokenizer_class") or "BertTokenizer"
+        if self.path.exists() or not words.exists() or not _WORD_PIECES.fullmatch(kind):
+            return tokenizers.Tokenizer.from_file(str(self.path))
+        made = tokenizers.BertWordPieceTokenizer(
+            str(words),
+            lowercase=self.config.get("do_lower_case", True),
+            strip_accents=self.config.get("strip_accents"),
+            handle_chinese_chars=self.config.get("tokenize_chinese_chars", True),
+        )
+        return tokenizers.Tokenizer.from_str(made.to_str())
 
     def _add_listed_tokens(self) -> None:
         """Some checkpoints list their last tokens only in tokenizer_config.json."""
@@ -65,6 +80,27 @@ class Tokenizer:
             return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except (TypeError, UnicodeError):
             raise RequestError("The text holds half of a surrogate pair.", "prompt") from None
+
+    def frame(self, parts: list[list[int]]) -> tuple[list[int], list[int]]:
+        """One text's tokens or a pair's, with the special tokens around them, and each token's type."""
+        token_ids, types = list[int](), list[int]()
+        for part, id, kind in self._frames[len(parts) - 1]:
+            added = [id] if part is None else parts[part]
+            token_ids += added
+            types += [kind] * len(added)
+        return token_ids, types
+
+    @cached_property
+    def _frames(self) -> list[list[tuple[int | None, int, int]]]:
+        """For a text and for a pair: which text or special token comes next, and its type."""
+        frames = []
+        for sample in (self._backend.encode("a"), self._backend.encode("a", "a")):
+            entries = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+            slots = [(part, id if part is None else 0, kind) for part, id, kind in entries]
+            frames.append(
+                [slot for at, slot in enumerate(slots) if slot[0] is None or slot not in slots[:at]]
+            )
+        return frames
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)

@@ -12,7 +12,8 @@ import msgspec
 
 from paceline.frontend.client import EngineDeadError, Generation
 from paceline.frontend.params import RequestError
-from paceline.server.reply import Reply
+from paceline.server.forms import read_form
+from paceline.server.reply import Reply, StreamableReply
 from paceline.server.routes import Post, Query, routes_of
 from paceline.server.schemas import Json
 from paceline.server.service import Service
@@ -22,7 +23,7 @@ log = logging.getLogger("paceline")
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
-# Longer text is tokenised in a thread, so that it holds up no stream.
+# Longer text is tokenised in a thread, as media are decoded, so that it holds up no stream.
 _INLINE_BYTES = 8192
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -74,13 +75,15 @@ class App:
         try:
             route = self._route(scope["method"], scope["path"], exchange)
             if isinstance(route, Query):
-                answer: Reply | Json | str = await route.answer(self._service)
+                answer: Reply | Json | str | None = await route.answer(self._service)
             else:
                 data = await exchange.read(self._service.config.max_body_bytes)
-                answer = await prepare(self._service, route, data, exchange.id)
-            await (
-                self._generate(answer, exchange) if isinstance(answer, Reply) else exchange.respond(answer)
-            )
+                kind = exchange.headers.get(b"content-type", b"")
+                answer = await prepare(self._service, route, data, exchange.id, kind)
+            while isinstance(answer, Reply):
+                answer = await self._generate(answer, exchange)
+            if answer is not None:
+                await exchange.respond(answer)
         except (Exception, asyncio.CancelledError) as error:
             await exchange.respond(*describe(error))
 
@@ -98,24 +101,25 @@ class App:
             raise RequestError(f"{path} takes {route.method}, not {method}.", status=405)
         return route
 
-    async def _generate(self, reply: Reply, exchange: Exchange) -> None:
+    async def _generate(self, reply: Reply, exchange: Exchange) -> Reply | Json | str | None:
+        """What is left to do: nothing after a stream, or when the client has gone."""
         service = self._service
         if service.metrics.total("open") + len(reply.sequences) > service.config.max_open_sequences:
             exchange.response_headers.append((b"retry-after", b"1"))
             limit = service.config.max_open_sequences
             raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
-        generation = service.client.start(reply.sequences, reply.streaming)
+        stream = reply if isinstance(reply, StreamableReply) and reply.streaming else None
+        generation = service.client.start(reply.sequences, stream is not None)
         # Once the body has been read, the only message left is the client's departure.
         departure = asyncio.ensure_future(exchange.receive())
         departure.add_done_callback(lambda _: generation.abort())
         try:
-            if reply.streaming:
-                await _stream(reply, generation, exchange)
-            else:
-                async for _ in generation:
-                    pass
-                if not departure.done():
-                    await exchange.respond(reply.whole())
+            if stream:
+                await _stream(stream, generation, exchange)
+                return None
+            async for _ in generation:
+                pass
+            return None if departure.done() else reply.whole()
         finally:
             departure.cancel()
             service.metrics.answered(reply.sequences)
@@ -123,7 +127,7 @@ class App:
                 service.tracer.record(exchange.id, exchange.headers, reply.sequences)
 
 
-async def _stream(reply: Reply, generation: Generation, exchange: Exchange) -> None:
+async def _stream(reply: StreamableReply, generation: Generation, exchange: Exchange) -> None:
     await exchange.begin(200, b"text/event-stream; charset=utf-8", (b"cache-control", b"no-cache"))
     send, events = exchange.send, reply.events
     try:
@@ -135,10 +139,18 @@ async def _stream(reply: Reply, generation: Generation, exchange: Exchange) -> N
     await send({"type": "http.response.body", "body": last})
 
 
-async def prepare(service: Service, route: Post, data: bytes, request_id: str) -> Reply | Json:
+async def prepare(
+    service: Service, route: Post, data: bytes, request_id: str, content_type: bytes = b""
+) -> Reply | Json:
     """Read a body and run every check on it."""
-    try:
-        body = msgspec.json.decode(data, type=route.schema, strict=False)  # as in vLLM, 8.0 and "8" are 8
+    if route.task:
+        service.door.require(route.task)
+    form = read_form(data, content_type) if route.takes_form else None
+    try:  # as in vLLM, 8.0 and "8" are 8
+        if form is None:
+            body = msgspec.json.decode(data, type=route.schema, strict=False)
+        else:
+            body = msgspec.convert(form, route.schema, strict=False)
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
         raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None
@@ -149,7 +161,7 @@ async def prepare(service: Service, route: Post, data: bytes, request_id: str) -
     request_id = getattr(body, "request_id", None) or request_id
     prompt = getattr(body, "prompt", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    if body.is_slow or (has_text and len(data) > _INLINE_BYTES):
+    if body.is_slow or service.door.info.media or (has_text and len(data) > _INLINE_BYTES):
         return await asyncio.to_thread(route.answer, service, body, request_id)
     return route.answer(service, body, request_id)
 

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 from rich.console import Console
@@ -18,7 +18,7 @@ from paceline.frontend.settings import FrontendConfig, option
 from paceline.server.app import describe, prepare
 from paceline.server.metrics import shared_cells
 from paceline.server.processes import LoopProcess
-from paceline.server.reply import Reply
+from paceline.server.reply import Reply, StreamableReply
 from paceline.server.routes import ROUTES, Post
 from paceline.server.schemas import Json
 from paceline.server.service import Service, open_service
@@ -91,12 +91,12 @@ def _read(path: Path) -> list[Line]:
 async def _answer(service: Service, line: Line, room: asyncio.Semaphore) -> Json:
     request_id, status = token_hex(16), 200
     try:
-        if not isinstance(route := ROUTES.get(line.url), Post):
+        if not isinstance(route := ROUTES.get(line.url), Post) or route.takes_form:
             raise RequestError(f"A batch cannot use the route {line.url!r}.", "url", 404)
         async with room:
-            body = await prepare(service, route, bytes(line.body), request_id)
+            body: Any = await prepare(service, route, bytes(line.body), request_id)
             if isinstance(body, Reply):
-                if body.streaming:
+                if isinstance(body, StreamableReply) and body.streaming:
                     raise RequestError("A batch cannot stream.", "stream")
                 async for _ in service.client.start(body.sequences, streaming=False):
                     pass

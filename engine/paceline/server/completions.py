@@ -17,7 +17,7 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, service: Service, body: CompletionRequest, request_id: str) -> None:
         self._body = body
-        self._prompts = _prompts(body.prompt)
+        self._prompts = each_prompt(body.prompt, "prompt")
         params = body.sampling_params(service.door.assets, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
@@ -92,10 +92,10 @@ class CompletionReply(ChoicesReply):
         return top
 
 
-def _prompts(prompt: Any) -> list[str | list[int]]:
+def each_prompt(prompt: Any, field: str) -> list[str | list[int]]:
     """The door finds whatever is not a token id in a list that starts with one."""
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]
     if any(isinstance(each, int) for each in prompt):
-        raise RequestError("prompt must be text, token ids, or a list of those.", "prompt")
+        raise RequestError(f"{field} must be text, token ids, or a list of those.", field)
     return prompt

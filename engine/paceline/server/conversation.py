@@ -9,6 +9,7 @@ from paceline.frontend.grammar import after_reasoning, call_rules, output_rules
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.parser import Markup
 from paceline.frontend.sequence import Sequence
+from paceline.frontend.template import images_in
 from paceline.server.schemas import Conversation, Json
 from paceline.server.service import Service
 
@@ -73,6 +74,7 @@ def admit_conversation(
         cache_salt=body.cache_salt,
         rules=rules and after_reasoning(rules, markup, door.tokenizer.token_id),
         shown=markup.markers,
+        images=images_in(messages),
     )
     return sequences, markup
 

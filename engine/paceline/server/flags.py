@@ -31,7 +31,7 @@ _ENGINE_HELP = {
     "pooler_config": "changes to the model's pooling settings, as JSON",
     "device": "where the model runs",
     "dtype": "type of weights and activations",
-    "quantization": "quantise the weights as they load",
+    "quantization": "fp8, int8 or int4, made as the weights load; or the checkpoint's own method",
     "kv_cache_dtype": "type of the KV cache; auto is --dtype",
     "max_model_len": "the most tokens in a prompt and its output together",
     "max_num_seqs": "the most sequences in a step",

@@ -102,7 +102,7 @@ class Metrics(Observer):
             gauge,
             "kv_cache_usage_perc",
             "Share of the KV cache in use.",
-            stats.used_blocks / stats.total_blocks,
+            stats.used_blocks / max(stats.total_blocks, 1),
         )
         add(counter, "num_preemptions", "Sequences that lost their row.", stats.preemptions)
         add(counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens)

@@ -1,4 +1,4 @@
-"""The reply to a generating request, as one body or as server-sent events."""
+"""The reply to a request that runs the model, as one body or as server-sent events."""
 
 from abc import ABC, abstractmethod
 from time import time
@@ -21,11 +21,14 @@ class Reply(ABC):
     """Made from a request that has passed every check. It does no I/O."""
 
     sequences: list[Sequence]
-    streaming: bool
 
     @abstractmethod
-    def whole(self) -> Json:
-        """The body, once every sequence has ended."""
+    def whole(self) -> "Json | str | Reply":
+        """The body once every sequence has ended, or the reply that goes on from their results."""
+
+
+class StreamableReply(Reply):
+    streaming: bool
 
     @abstractmethod
     def events(self, sequence: Sequence) -> bytes:
@@ -38,7 +41,7 @@ class Reply(ABC):
         return event(error) + DONE
 
 
-class ChoicesReply(Reply):
+class ChoicesReply(StreamableReply):
     """What completions and chat completions share: a list of choices, and usage."""
 
     id_prefix: str

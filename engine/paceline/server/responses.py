@@ -10,7 +10,7 @@ from paceline.frontend.params import INT64, RequestError, check_number
 from paceline.frontend.parser import Part, ReplyParser
 from paceline.frontend.sequence import Sequence
 from paceline.server.conversation import admit_conversation
-from paceline.server.reply import Reply
+from paceline.server.reply import StreamableReply
 from paceline.server.schemas import Json, NamedSchema, ResponseFormat, ResponsesRequest
 from paceline.server.service import Service
 
@@ -22,7 +22,7 @@ _ITEMS = {
 }
 
 
-class ResponsesReply(Reply):
+class ResponsesReply(StreamableReply):
     """The output is built as a stream of events. An unstreamed reply is the last event's response."""
 
     def __init__(self, service: Service, body: ResponsesRequest, request_id: str) -> None:

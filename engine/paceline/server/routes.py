@@ -8,7 +8,10 @@ from typing import Any
 
 import msgspec
 
+from paceline.frontend.door import Task
 from paceline.frontend.params import RequestError
+from paceline.frontend.template import images_in
+from paceline.server import audio, pooling
 from paceline.server.chat import ChatReply
 from paceline.server.completions import CompletionReply
 from paceline.server.conversation import render_prompt
@@ -38,12 +41,17 @@ class Query:
 
 @dataclass(frozen=True)
 class Post:
-    """A route that takes JSON. `answer` gets the body and the request's id, and may run in a thread."""
+    """A route that takes a body. `answer` gets the body and the request's id, and may run in a thread."""
 
     summary: str
     schema: type[Body]
     answer: Callable[[Service, Any, str], Reply | Json]
+    task: Task | None = None  # what the model must be able to do
     method = "POST"
+
+    @property
+    def takes_form(self) -> bool:
+        return "file" in self.schema.__struct_fields__
 
 
 async def health(service: Service) -> str:
@@ -71,6 +79,8 @@ def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> Json:
         raise RequestError("Give either prompt or messages.", "prompt")
     tokenizer, plain = service.door.tokenizer, body.messages is None
     text = body.prompt or "" if plain else render_prompt(service, body, body.messages or [])
+    if images := images_in(body.messages or []):
+        text, _ = service.door.with_images(text, images)
     tokens = tokenizer.encode(text, plain if body.add_special_tokens is None else body.add_special_tokens)
     spellings = list(map(tokenizer.spelling, tokens)) if body.return_token_strs else None
     limit = service.door.info.max_model_len
@@ -83,20 +93,19 @@ def detokenize(service: Service, body: DetokenizeRequest, request_id: str) -> Js
 
 
 async def openapi(service: Service) -> Json:
-    bodies = {path: route.schema for path, route in ROUTES.items() if isinstance(route, Post)}
+    posts = {path: route for path, route in ROUTES.items() if isinstance(route, Post)}
     schemas, components = msgspec.json.schema_components(
-        bodies.values(), ref_template="#/components/schemas/{name}"
+        [route.schema for route in posts.values()], ref_template="#/components/schemas/{name}"
     )
     answers = {"200": {"description": "Success"}, "default": {"description": "An error, in OpenAI's shape"}}
     paths: Json = {
         path: {route.method.lower(): {"summary": route.summary, "responses": answers}}
         for path, route in routes_of(service).items()
     }
-    for path, schema in zip(bodies, schemas, strict=True):
-        paths[path]["post"]["requestBody"] = {
-            "required": True,
-            "content": {"application/json": {"schema": schema}},
-        }
+    components["AudioRequest"]["properties"]["file"] = {"type": "string", "format": "binary"}
+    for (path, route), schema in zip(posts.items(), schemas, strict=True):
+        kind = "multipart/form-data" if route.takes_form else "application/json"
+        paths[path]["post"]["requestBody"] = {"required": True, "content": {kind: {"schema": schema}}}
     info = {"title": "paceline", "version": __version__}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
 
@@ -118,9 +127,17 @@ async def stop_profile(service: Service) -> Json:
 
 
 ROUTES: dict[str, Query | Post] = {
-    "/v1/completions": Post("Complete a prompt", CompletionRequest, CompletionReply),
-    "/v1/chat/completions": Post("Answer a conversation", ChatRequest, ChatReply),
-    "/v1/responses": Post("Answer a conversation with a list of items", ResponsesRequest, ResponsesReply),
+    "/v1/completions": Post("Complete a prompt", CompletionRequest, CompletionReply, "generate"),
+    "/v1/chat/completions": Post("Answer a conversation", ChatRequest, ChatReply, "generate"),
+    "/v1/responses": Post("Answer with a list of items", ResponsesRequest, ResponsesReply, "generate"),
+    "/v1/embeddings": Post("Embed texts", pooling.EmbeddingRequest, pooling.EmbeddingReply, "embed"),
+    "/classify": Post("Label texts", pooling.ClassifyRequest, pooling.ClassifyReply, "classify"),
+    "/score": Post("Score pairs of texts", pooling.ScoreRequest, pooling.ScoreReply, "score"),
+    "/v1/rerank": Post("Rank documents for a query", pooling.RerankRequest, pooling.RerankReply, "score"),
+    "/v1/audio/transcriptions": Post("Write speech down", audio.AudioRequest, audio.transcribe, "transcribe"),
+    "/v1/audio/translations": Post(
+        "Put speech in English", audio.AudioRequest, audio.translate, "transcribe"
+    ),
     "/tokenize": Post("Turn text or a conversation into token ids", TokenizeRequest, tokenize),
     "/detokenize": Post("Turn token ids into text", DetokenizeRequest, detokenize),
     "/metrics": Query("GET", "Metrics for Prometheus", metrics),
@@ -130,6 +147,7 @@ ROUTES: dict[str, Query | Post] = {
     "/version": Query("GET", "The version, and what the engine settled on at start", version),
     "/reset_prefix_cache": Query("POST", "Forget cached prefixes", reset_prefix_cache),
 }
+ROUTES |= {"/v1/score": ROUTES["/score"]} | dict.fromkeys(("/rerank", "/v2/rerank"), ROUTES["/v1/rerank"])
 _PROFILE_ROUTES = {
     "/start_profile": Query("POST", "Start a profile", start_profile),
     "/stop_profile": Query("POST", "Write the profile as a Chrome trace", stop_profile),

@@ -1,7 +1,8 @@
 """Request bodies: OpenAI's fields with vLLM's additions. Unknown fields are ignored, as in vLLM."""
 
 from dataclasses import fields
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, get_type_hints
 
 from msgspec import Struct
 
@@ -41,6 +42,16 @@ class Body(Struct, kw_only=True):
     def is_slow(self) -> bool:
         """Whether checking it could hold up the other requests, because of long text or a grammar."""
         return False
+
+    def refuse_unsupported(self) -> None:
+        for name in _refused_fields(type(self)):
+            if getattr(self, name):
+                raise RequestError(f"{name} is not supported.", name)
+
+
+@cache
+def _refused_fields(body: type) -> list[str]:
+    return [name for name, kind in get_type_hints(body).items() if kind is Refused]
 
 
 class Generate(Body, kw_only=True):
@@ -92,6 +103,7 @@ class Generate(Body, kw_only=True):
     thinking_token_budget: Refused = None
     kv_transfer_params: Refused = None
     vllm_xargs: Refused = None
+    mm_processor_kwargs: Refused = None
     functions: Refused = None
     audio: Refused = None
     background: Refused = None
@@ -103,9 +115,7 @@ class Generate(Body, kw_only=True):
         return bool(self.bad_words or self._constraints())
 
     def sampling_params(self, assets: Assets, **decided: Any) -> SamplingParams:
-        for name in _REFUSED:
-            if getattr(self, name):
-                raise RequestError(f"{name} is not supported.", name)
+        self.refuse_unsupported()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported, unless it equals n.", "best_of")
         if self.stream_options not in (None, StreamOptions()) and not self.stream:
@@ -132,7 +142,6 @@ class Generate(Body, kw_only=True):
         return list(filter(None, asked))
 
 
-_REFUSED = [name for name, kind in Generate.__annotations__.items() if kind is Refused]
 _SAMPLING = [entry.name for entry in fields(SamplingParams) if entry.name in Generate.__struct_fields__]
 
 

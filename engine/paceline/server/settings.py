@@ -30,6 +30,7 @@ class ServerConfig:
     )
     hf_token: str | None = option(None, "token for Hugging Face (default: $HF_TOKEN)")
     max_body_bytes: int = option(16 * 2**20, "the largest request body")
+    max_audio_seconds: int = option(1800, "the longest recording")
     max_open_sequences: int = option(65536, "running and waiting sequences, past which a request gets a 429")
     shutdown_timeout: int = option(30, "seconds that open requests get to finish after SIGTERM")
     tool_call_parser: str | None = option(
@@ -53,6 +54,7 @@ class ServerConfig:
             "api_server_count": (1, 64),
             "ssl_cert_reqs": (0, 2),
             "max_body_bytes": (1, 2**40),
+            "max_audio_seconds": (1, 86400),
             "max_open_sequences": (1, 2**40),
             "shutdown_timeout": (0, 86400),
         }

@@ -8,6 +8,7 @@ import json
 import tempfile
 import threading
 import time
+from array import array
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,12 +63,21 @@ def scores(token, count):
     )
 
 
-class ScriptedLoop:
-    """Every request gets `script`, round and round, `per_step` tokens at a time."""
+def pooled(prompt, size):
+    return [float(sum(prompt[start::size])) for start in range(size)]
 
-    def __init__(self, context=CONTEXT, vocab=VOCAB):
+
+class ScriptedLoop:
+    """Every request gets `script` (or what it returns), round and round, `per_step` tokens at a time."""
+
+    def __init__(self, context=CONTEXT, vocab=VOCAB, **info):
         self.info = EngineInfo(
-            device="cpu", dtype="float32", vocab_size=vocab, max_model_len=context, kv_cache_tokens=4096
+            device="cpu",
+            dtype="float32",
+            vocab_size=vocab,
+            max_model_len=context,
+            kv_cache_tokens=4096,
+            **info,
         )
         self.open = {}
         self.reset()
@@ -105,13 +115,16 @@ class ScriptedLoop:
     def _advance(self, output, request, done):
         if request.prompt == [CRASH]:
             raise RuntimeError("the step failed")
-        token, sampling = self.script[done % len(self.script)], request.sampling
+        script = self.script(request) if callable(self.script) else self.script
+        token, sampling = script[done % len(script)], request.sampling
         if not done:
             count = sampling.prompt_logprobs
             prompt_scores = None if count is None else [scores(id, count) for id in request.prompt[1:]]
             output.started[request.id] = Started(len(request.prompt) // 16 * 16, prompt_scores)
         if sampling.logprobs is not None:
             output.logprobs[len(output.tokens)] = scores(token, sampling.logprobs)
+        if request.pooling:
+            output.vectors[request.id] = array("f", pooled(request.prompt, self.info.vector_size)).tobytes()
         output.ids.append(request.id)
         output.tokens.append(token)
         if token in request.stop_token_ids or done + 1 == request.max_tokens:

@@ -1,0 +1,144 @@
+"""Embeddings, labels and scores: requests that get one vector for a whole prompt."""
+
+from array import array
+from dataclasses import dataclass
+from math import hypot
+from operator import mul
+from typing import Any, Literal
+
+from paceline.frontend.door import Door, check_placing
+from paceline.frontend.params import INT64, MAX_INPUTS, RequestError, SamplingParams, check_number
+from paceline.frontend.sequence import Sequence
+from paceline.frontend.tokenizer import Detokenizer
+from paceline.messages import Pooling, Request
+
+Input = str | list[int] | tuple[str, str]
+_NO_TOKENS = SamplingParams(max_tokens=0)
+
+
+@dataclass(kw_only=True, slots=True)
+class PoolingParams:
+    """How to pool. The fields are vLLM's."""
+
+    use_activation: bool | None = None  # normalise an embedding, or make scores probabilities
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
+    truncation_side: Literal["left", "right"] = "right"  # the end that is cut
+    add_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.truncate_prompt_tokens is not None:
+            check_number("truncate_prompt_tokens", self.truncate_prompt_tokens, True, -1, INT64)
+        if self.truncation_side not in ("left", "right"):
+            raise RequestError("truncation_side must be left or right.", "truncation_side")
+
+
+def admit_inputs(
+    door: Door, inputs: list[Input], params: PoolingParams, priority: int = 0, cache_salt: str | None = None
+) -> list[Sequence]:
+    salt, dimensions, activation = (
+        check_placing(priority, cache_salt),
+        params.dimensions,
+        params.use_activation,
+    )
+    if dimensions is not None:
+        if door.info.task != "embed":
+            raise RequestError("dimensions needs an embedding model.", "dimensions")
+        check_number("dimensions", dimensions, True, 1, door.info.vector_size)
+    pooling = Pooling(None if activation is None else bool(activation), dimensions and int(dimensions))
+    detokenizer, sequences = Detokenizer(door.tokenizer, frozenset()), []
+    for each in inputs:
+        token_ids, types = _tokens(door, each, params)
+        request = Request(
+            door.next_id(),
+            token_ids,
+            1,
+            priority=priority,
+            cache_salt=salt,
+            pooling=pooling,
+            token_types=types if 0 < max(types) < door.info.token_types else [],
+        )
+        sequences.append(Sequence(request, _NO_TOKENS, detokenizer))
+    return sequences
+
+
+def check_count(name: str, count: int) -> None:
+    if not 0 < count <= MAX_INPUTS:
+        raise RequestError(f"{name} must hold 1 to {MAX_INPUTS} entries, not {count}.", name)
+
+
+def vector(sequence: Sequence) -> list[float]:
+    return array("f", sequence.vector).tolist()
+
+
+class Pairs:
+    """Queries and documents to score: by a cross-encoder, or by the cosine of their embeddings."""
+
+    def __init__(self, door: Door, queries: Any, documents: Any) -> None:
+        queries, documents = ([side] if isinstance(side, str) else side for side in (queries, documents))
+        for side in (queries, documents):
+            if not isinstance(side, list | tuple) or not all(isinstance(text, str) for text in side):
+                raise RequestError("Queries and documents must be text, or lists of texts.", "documents")
+        if len(queries) not in (1, len(documents)):
+            counts = f"{len(queries)} queries and {len(documents)} documents"
+            raise RequestError(f"Give one query, or one for each document, not {counts}.", "queries")
+        self.documents: list[str] = list(documents)
+        self._queries = len(queries)
+        self._crossed = door.info.task == "classify"
+        self.inputs: list[Input] = [*queries, *documents]
+        if self._crossed:
+            self.inputs = [(queries[at % len(queries)], text) for at, text in enumerate(documents)]
+
+    def scores(self, sequences: list[Sequence]) -> list[float]:
+        """Each document's, from the finished sequences of `inputs`."""
+        vectors, count = list(map(vector, sequences)), self._queries
+        if self._crossed:
+            return [score for (score,) in vectors]
+        return [_cosine(vectors[at % count], each) for at, each in enumerate(vectors[count:])]
+
+
+def _cosine(one: list[float], other: list[float]) -> float:
+    return sum(map(mul, one, other)) / (hypot(*one) * hypot(*other) or 1.0)
+
+
+def _tokens(door: Door, given: Input, params: PoolingParams) -> tuple[list[int], list[int]]:
+    """An input's token ids and their types. Truncation spares the special tokens around text."""
+    tokenizer, limit, keep = door.tokenizer, door.info.max_model_len, params.truncate_prompt_tokens
+    too_long = f"This model's maximum context length is {limit} tokens, but an input has"
+    advice = "truncate_prompt_tokens of -1 cuts it to fit."
+    framed = params.add_special_tokens and not isinstance(given, list)
+    if isinstance(given, list):
+        parts = [given]
+    else:
+        texts = [given] if isinstance(given, str) else given
+        if keep is None and (size := sum(map(len, texts))) > limit * tokenizer.longest_token:
+            raise RequestError(f"{too_long} {size} characters: {advice}", "input")
+        parts = [tokenizer.encode(text.lower() if door.assets.lower_case else text, False) for text in texts]
+    if keep is not None:
+        extra = len(tokenizer.frame([[]] * len(parts))[0]) if framed else 0
+        if 0 <= keep <= extra:
+            raise RequestError(
+                f"truncate_prompt_tokens must be -1 or over {extra}.", "truncate_prompt_tokens"
+            )
+        room = max((limit if keep == -1 else min(keep, limit)) - extra, 0)
+        parts = _shortened(parts, room, params.truncation_side)
+    token_ids, types = tokenizer.frame(parts) if framed else ([id for part in parts for id in part], [0])
+    if not token_ids:
+        raise RequestError("An input is empty: it needs at least one token.", "input")
+    if len(token_ids) > limit:
+        raise RequestError(f"{too_long} {len(token_ids)}: {advice}", "input")
+    door.check_ids("input", token_ids)
+    return token_ids, types
+
+
+def _shortened(parts: list[list[int]], room: int, side: str) -> list[list[int]]:
+    """Of a pair, the longer text is cut first."""
+    sizes = [room] * len(parts)
+    if len(parts) == 2:
+        shorter = int(len(parts[1]) < len(parts[0]))
+        sizes[shorter] = min(len(parts[shorter]), room // 2)
+        sizes[1 - shorter] -= sizes[shorter]
+    return [
+        part[:size] if side == "right" else part[max(len(part) - size, 0) :]
+        for part, size in zip(parts, sizes, strict=True)
+    ]
