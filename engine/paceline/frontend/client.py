@@ -37,7 +37,9 @@ class LoopClient:
     def start(self, sequences: list[Sequence], streaming: bool) -> "Generation":
         self._check_alive()
         if sum(len(sequence.request.prompt) for sequence in sequences) > MAX_PROMPT_TOKENS:
-            raise RequestError(f"Prompt tokens times n may come to at most {MAX_PROMPT_TOKENS}.", "n")
+            raise RequestError(
+                f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}.", "n"
+            )
         generation = Generation(self, sequences, streaming)
         self._send(Add.of([sequence.request for sequence in sequences]))
         for sequence in sequences:

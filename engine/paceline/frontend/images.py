@@ -100,7 +100,7 @@ class PatchedImages(Images):
 
     token = "<|image_pad|>"
     processor_class = "Qwen2VLImageProcessorPil"
-    options = ("size", "min_pixels", "max_pixels")
+    options = ("min_pixels", "max_pixels")
 
     def _process(self, image: Image.Image, longest: int) -> tuple[str, list[Media]]:
         made = self._processor([image])

@@ -1,7 +1,9 @@
 """Embeddings, labels and scores: requests that get one vector for a whole prompt."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from math import hypot
 from operator import mul
 from typing import Any, Literal
@@ -47,8 +49,13 @@ def admit_inputs(
         check_number("dimensions", dimensions, True, 1, door.info.vector_size)
     pooling = Pooling(None if activation is None else bool(activation), dimensions and int(dimensions))
     detokenizer, sequences = Detokenizer(door.tokenizer, frozenset()), []
+
+    @cache  # a query comes with each of its documents
+    def encode(text: str) -> list[int]:
+        return door.tokenizer.encode(text.lower() if door.assets.lower_case else text, False)
+
     for each in inputs:
-        token_ids, types = _tokens(door, each, params)
+        token_ids, types = _tokens(door, each, params, encode)
         request = Request(
             door.next_id(),
             token_ids,
@@ -101,7 +108,9 @@ def _cosine(one: list[float], other: list[float]) -> float:
     return sum(map(mul, one, other)) / (hypot(*one) * hypot(*other) or 1.0)
 
 
-def _tokens(door: Door, given: Input, params: PoolingParams) -> tuple[list[int], list[int]]:
+def _tokens(
+    door: Door, given: Input, params: PoolingParams, encode: Callable[[str], list[int]]
+) -> tuple[list[int], list[int]]:
     """An input's token ids and their types. Truncation spares the special tokens around text."""
     tokenizer, limit, keep = door.tokenizer, door.info.max_model_len, params.truncate_prompt_tokens
     too_long = f"This model's maximum context length is {limit} tokens, but an input has"
@@ -113,7 +122,7 @@ def _tokens(door: Door, given: Input, params: PoolingParams) -> tuple[list[int],
         texts = [given] if isinstance(given, str) else given
         if keep is None and (size := sum(map(len, texts))) > limit * tokenizer.longest_token:
             raise RequestError(f"{too_long} {size} characters: {advice}", "input")
-        parts = [tokenizer.encode(text.lower() if door.assets.lower_case else text, False) for text in texts]
+        parts = list(map(encode, texts))
     if keep is not None:
         extra = len(tokenizer.frame([[]] * len(parts))[0]) if framed else 0
         if 0 <= keep <= extra:

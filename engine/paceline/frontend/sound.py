@@ -1,8 +1,9 @@
 """From an audio file to Whisper's input: windows of log-mel spectrogram. Needs the `audio` extra."""
 
-import io
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import soundfile
@@ -17,9 +18,17 @@ QUIET_SECONDS = 0.2  # longer than the silence inside a word
 
 def read_sound(data: bytes, rate: int, max_seconds: int) -> np.ndarray:
     """One channel at `rate` samples a second."""
+    # Read from memory, a damaged file would raise inside the library's callbacks, which print tracebacks.
+    with TemporaryDirectory(prefix="paceline-") as folder:
+        (path := Path(folder, "upload")).write_bytes(data)
+        sound, own_rate = _decode(path, max_seconds)
+    return resample_poly(sound, rate, own_rate)
+
+
+def _decode(path: Path, max_seconds: int) -> tuple[np.ndarray, int]:
     blocks: list[np.ndarray] = []
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with soundfile.SoundFile(path) as file:
             if file.samplerate > MAX_SAMPLE_RATE:
                 raise RequestError(f"The audio's sample rate may be at most {MAX_SAMPLE_RATE}.", "file")
             left = max_seconds * file.samplerate  # counted while decoding, as a header need not be true
@@ -34,7 +43,7 @@ def read_sound(data: bytes, rate: int, max_seconds: int) -> np.ndarray:
         raise RequestError(cause, "file") from None
     if not blocks:
         raise RequestError("The audio is empty.", "file")
-    return resample_poly(np.concatenate(blocks), rate, file.samplerate)
+    return np.concatenate(blocks), file.samplerate
 
 
 @dataclass(frozen=True)

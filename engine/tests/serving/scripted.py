@@ -194,7 +194,8 @@ def threaded_server(loop, folder, **options):
 def start_scripted(config):
     if config.max_model_len == 1:
         raise ConfigError("max_model_len 1 is too short")
-    loop = ScriptedLoop(config.max_model_len or CONTEXT)
+    info = {"task": "embed", "vector_size": 2} if config.runner == "pooling" else {}
+    loop = ScriptedLoop(config.max_model_len or CONTEXT, **info)
     loop.step_seconds = 0.005
     return loop
 

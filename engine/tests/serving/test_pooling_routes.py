@@ -14,6 +14,8 @@ import tokenizers
 from serving.client import Server
 from serving.scripted import ScriptedLoop, pooled, threaded_server, wait_until
 
+from paceline.server.routes import ROUTES
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, "cat", "##s"]
 KINDS = {
     "embed": dict(task="embed", vector_size=3),
@@ -104,6 +106,19 @@ def test_refusals(bert, kind, path, body, cause):
     status, reply, _ = bert[kind].fetch(path, body)
     assert status == 400
     assert cause in reply["error"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [("embed", "/v1/embeddings"), ("classify", "/classify"), ("cross", "/score"), ("embed", "/rerank")],
+)
+def test_odd_fields_are_never_a_server_error(bert, kind, path):
+    good = {"input": "a b", "query": "a", "queries": "a", "documents": ["b", ""]}
+    for name in ROUTES[path].schema.__struct_fields__:
+        for value in (None, False, 0, -1, 3, 2**64, "", [], [[]], [""], [True], ["a", [1]]):
+            status, reply, _ = bert[kind].fetch(path, good | {name: value})
+            assert status in (200, 400), (name, value, reply)
 
 
 def test_a_text_model_refuses_the_other_tasks(server):

@@ -137,6 +137,9 @@ def test_run_batch(scripted_folder, tmp_path):
     ]
     assert statuses == [("0", 200, False), ("1", 200, False), ("2", 400, True), ("3", 404, True)]
     assert replies[1]["response"]["body"]["choices"][0]["text"] == "ab"
+    source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": {"input": [3, 4, 5]}}))
+    subprocess.run([*words, "--runner", "pooling"], check=True)
+    assert json.loads(target.read_text())["response"]["body"]["data"][0]["embedding"] == [8, 4]
     source.write_text("\n{}")
     refused = subprocess.run(words, capture_output=True, text=True)
     assert (refused.returncode, "in.jsonl, line 2" in refused.stderr) == (2, True)
