@@ -75,8 +75,11 @@ FAMILIES = {
 
 
 def write_tiny_model(folder, family, **changes):
-    """A sharded float32 checkpoint with no tokenizer. Norms and biases are random, so that they matter."""
-    name, own = FAMILIES[family]
+    """A sharded float32 checkpoint with no tokenizer. Norms and biases are random, so that they matter.
+
+    `family` is a key of FAMILIES, or the start of the name of any config class in transformers.
+    """
+    name, own = FAMILIES.get(family, (family, {}))
     sizes = dict(vocab_size=512, hidden_size=96, intermediate_size=160, num_hidden_layers=3)
     heads = dict(num_attention_heads=6, num_key_value_heads=2, max_position_embeddings=256)
     torch.manual_seed(0)

@@ -41,7 +41,7 @@ class Attention:
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         tokens, spec, cache, scales = batch.groups[self.group], self.spec, self.cache, self.cache_scales
-        per_token, cos_sin = False, self.cos_sin
+        per_token, cos_sin = (False, self.cos_sin) if batch.cos_sin is None else (True, batch.cos_sin)
         queries = ops.rope_and_cache(
             qkv, cache, tokens, cos_sin, self.query_norm, self.key_norm, scales, per_token
         )
