@@ -13,7 +13,7 @@ from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation, gated_activation_torch
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Weight
+from paceline_kernels.quantized import Quantized, Weight, dequantize
 
 Join = Callable[[list[Tensor]], Tensor]  # lays the rows of several matrices out in one
 
@@ -100,6 +100,8 @@ def held(source: Source, weight: Weight) -> Weight:
     if source.rounding and isinstance(weight, Tensor):
         source.checkpoint.wait()
         weight = source.rounding(weight)
+    if isinstance(weight, Quantized) and weight.codes.shape[-1] % 16:  # the kernels read whole 16 bytes
+        return dequantize(weight, source.dtype).contiguous()
     return kept(weight)
 
 

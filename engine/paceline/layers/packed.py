@@ -45,10 +45,10 @@ def packs_weights(source: Source) -> bool:
 def pack_weight(source: Source, weight: Weight) -> PackedWeight:
     """Packing each weight as it arrives keeps no more than one in float32."""
     source.checkpoint.wait()
+    if source.rounding and isinstance(weight, Tensor):
+        if source.rounding == ROUNDINGS["int8"]:  # finer groups cost these kernels nothing
+            return pack(weight, torch.int8)
+        weight = source.rounding(weight)
     if isinstance(weight, Quantized):
         return pack(weight)
-    if source.rounding == ROUNDINGS["int8"]:  # finer groups cost these kernels nothing
-        return pack(weight, torch.int8)
-    if source.rounding:
-        return pack(source.rounding(weight))
     return pack(weight, sixteen_bit_type(weight) if source.config.dtype == "auto" else torch.float32)

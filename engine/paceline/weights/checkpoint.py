@@ -1,8 +1,10 @@
 """Sources of a model's tensors. They fill tensors that the layers have allocated, in the background."""
 
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,13 +12,22 @@ from torch import Tensor
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.formats import ROUNDINGS, find_format
 from paceline.weights.formats.base import Format
+from paceline.weights.gguf.header import Header, is_gguf
+from paceline.weights.gguf.tensors import gguf_tensors
 from paceline.weights.matrices import Rounding
 from paceline.weights.model_config import read_fields
 from paceline.weights.safetensors import safetensors_of
 
 PIECE_BYTES = 16 << 20
 # Old checkpoints store these tables and masks, which the config already determines.
-DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", "embeddings.position_ids")
+DERIVED = (
+    "rotary_emb.inv_freq",
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".attention.bias",
+    ".attention.masked_bias",
+    "embeddings.position_ids",
+)
 CACHE_SCALES = (
     ".k_scale",
     ".v_scale",
@@ -70,6 +81,9 @@ class Checkpoint:
 
     def skip_under(self, prefix: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefix)}
+
+    def skip_matching(self, pattern: str) -> None:
+        self._unused = {name for name in self._unused if not re.search(pattern, name)}
 
     def wait(self) -> None:
         """Return when every fill has finished."""
@@ -130,7 +144,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     rounding = ROUNDINGS[config.quantization] if config.quantization and not format else None
     if config.load_format == "dummy":
         return RandomCheckpoint(config.seed, format.imitation if format else rounding)
-    return Checkpoint(config.model, safetensors_of(config), format, rounding)
+    tensors = gguf_tensors(Header(Path(config.model))) if is_gguf(config.model) else safetensors_of(config)
+    return Checkpoint(config.model, tensors, format, rounding)
 
 
 @torch.inference_mode()

@@ -30,7 +30,9 @@ class Rounding:
     rounds_inputs: bool = False
     only_experts: bool = False
 
-    def __call__(self, values: Tensor) -> Quantized:
+    def __call__(self, values: Tensor) -> Weight:
+        if values.shape[-1] % (32 if self.levels == "int4" else 16):  # the GPU's kernels read whole 16 bytes
+            return values
         group = self.group
         while group and group > 32 and values.shape[-1] % group:
             group //= 2

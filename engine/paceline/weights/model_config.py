@@ -1,9 +1,13 @@
 """A model's settings, read through transformers so that old and new key names mean the same."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.formats import find_format
+from paceline.weights.gguf.config import config_fields
+from paceline.weights.gguf.header import Header, is_gguf
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 
@@ -12,7 +16,12 @@ def read_fields(config: EngineConfig) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
     try:
-        fields, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
+        if is_gguf(config.model):
+            fields = config_fields(Header(Path(config.model)))
+        else:
+            fields, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
+    except ConfigError:
+        raise
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read the config of {config.model}: {error}") from error
     # Overrides go in before parsing, so that they too may use either generation of key names.
@@ -24,7 +33,11 @@ def read_fields(config: EngineConfig) -> dict[str, Any]:
 
 def read_model_config(config: EngineConfig) -> ModelConfig:
     """A model of several parts keeps its language model's settings in `get_text_config()`."""
+    if config.load_format == ("safetensors" if is_gguf(config.model) else "gguf"):
+        raise ConfigError(f"load_format is {config.load_format}, but {config.model} is not in that format")
     fields = read_fields(config)
+    if config.load_format == "bitsandbytes":
+        config = replace(config, quantization="bitsandbytes")
     kind = _config_class(config, fields)
     find_format(config, fields.get("quantization_config"))  # to refuse it before any download
     try:

@@ -9,6 +9,7 @@ from paceline.weights.formats.base import Format
 from paceline.weights.formats.bitsandbytes import Nf4
 from paceline.weights.formats.compressed_tensors import CompressedTensors
 from paceline.weights.formats.fp8 import FbgemmFp8, Fp8
+from paceline.weights.formats.ggml import Ggml
 from paceline.weights.formats.gptq import Gptq
 from paceline.weights.formats.mxfp4 import Mxfp4
 from paceline.weights.matrices import Rounding
@@ -19,6 +20,7 @@ FORMATS: dict[str, type[Format]] = {
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": FbgemmFp8,
     "fp8": Fp8,
+    "gguf": Ggml,
     "gptq": Gptq,
     "mxfp4": Mxfp4,
 }
