@@ -129,7 +129,7 @@ class DeepseekV2(Llama):
         super().__init__(config, source, context)
         # The layers past the last predict further tokens, for speculation.
         for extra in range(getattr(config, "num_nextn_predict_layers", 0)):
-            source.checkpoint.skip_under(f"model.layers.{len(self.blocks) + extra}.")
+            source.checkpoint.skip_matching(rf"^model\.layers\.{len(self.blocks) + extra}\.")
 
 
 class DeepseekV3(DeepseekV2):

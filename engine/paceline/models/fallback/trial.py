@@ -1,0 +1,170 @@
+"""Learn how a transformers model attends, and refuse one that we would run wrongly, with no weights.
+
+The model runs a few tokens on a CPU at its full size, once as transformers would and once as we would. Its
+weights are noise that takes no memory. Whatever it does between tokens besides attention shows as a difference.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+from paceline.config import ConfigError, EngineConfig
+from paceline.layers.attention import CacheSpec
+from paceline.models.fallback.bridge import IMPLEMENTATION, AttentionCall, Bridge, ForeignLinear
+from paceline.models.fallback.loading import stored_parts
+from paceline.weights.model_config import ModelConfig
+from paceline_kernels.attention import paged_attention_torch
+from paceline_kernels.rope import PagedTokens
+
+TOKENS = 8
+TOLERANCE = 1e-4
+FOLD = 64
+# The options of an attention call that we honour, then those that the mask repeats or that change nothing.
+KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal", "dropout", "position_ids"}
+KNOWN_OPTIONS |= {"cache_position", "use_cache", "output_attentions", "output_router_logits"}
+
+
+class Layer(NamedTuple):
+    name: str
+    heads: int
+    spec: CacheSpec
+    scale: float
+    soft_cap: float | None
+
+
+class Findings(NamedTuple):
+    layers: list[Layer]
+    output_type: Any
+
+
+def try_out(config: ModelConfig, settings: EngineConfig) -> Findings:
+    """Raises a ConfigError that gives the reason alone."""
+    _check_config(config, settings)
+    try:
+        with torch.random.fork_rng([]), torch.inference_mode():
+            torch.default_generator.manual_seed(0)
+            bridge = Bridge(config, torch.float32, settings)
+            _check_model(bridge.model, config)
+            return _compare(bridge, config)
+    except ConfigError:
+        raise
+    except Exception as error:  # it is another's code, and may raise anything
+        raise ConfigError(f"its code fails around our attention, with {error!r:.200}") from error
+
+
+def _check_config(config: ModelConfig, settings: EngineConfig) -> None:
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        raise ConfigError("it has an encoder, or takes more than text")
+    if config.model_type in CONFIG_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError("it does not generate text")
+    if settings.batch_invariant:
+        raise ConfigError("transformers' code is not batch_invariant")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in (own for own in (rope, *rope.values()) if isinstance(own, dict)):
+        short = own.get("original_max_position_embeddings", 0)
+        if own.get("rope_type") == "longrope" and (settings.max_model_len or torch.inf) > short:
+            raise ConfigError(
+                f"its LongRoPE would depend on the batch, unless max_model_len is {short} or less"
+            )
+
+
+def _check_model(model: Any, config: ModelConfig) -> None:
+    if type(model).__name__ not in (config.architectures or [type(model).__name__]):
+        raise ConfigError(f"transformers generates with {type(model).__name__} for {config.model_type}")
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):  # slow to run, and plain to see
+        raise ConfigError("it keeps state outside attention, for a convolution over tokens")
+    if getattr(config, "max_position_embeddings", 0) < TOKENS:
+        raise ConfigError("its config gives no max_position_embeddings")
+    for name, parts in stored_parts(model).items():
+        if not parts:
+            raise ConfigError(f"its tensor {name} is not stored in a form that can be streamed")
+    if getattr(config, "quantization_config", None) and any(p.ndim > 2 for p in model.parameters()):
+        raise ConfigError("its experts are quantised")
+
+
+class _CheapProducts(TorchFunctionMode):
+    """A product folds its input to a few columns, so that its cost is that of its output."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and args[0].shape[-1] > FOLD:
+            x, weight, *rest = args
+            folded = F.pad(x, (0, -x.shape[-1] % FOLD)).unflatten(-1, (-1, FOLD)).sum(-2)
+            args = folded, weight[:, :FOLD], *rest
+        return func(*args, **kwargs or {})
+
+
+def _noise(shape: torch.Size) -> Tensor:
+    """Every row is the one before, moved along by one."""
+    values = torch.randn(sum(shape) + 1)
+    values = values * max(shape[-1], 1) ** -0.5 if len(shape) > 1 else values * 0.1 + 0.5
+    return values.as_strided(shape, [1] * len(shape))
+
+
+def _compare(bridge: Bridge, config: ModelConfig) -> Findings:
+    model, layers = bridge.model, list[Layer]()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(_noise(parameter.shape), requires_grad=False))
+    names = {module: name for name, module in model.named_modules()}
+    ids, positions = torch.randint(config.vocab_size, (TOKENS,)), torch.arange(TOKENS)
+    tokens = PagedTokens(torch.zeros_like(positions), positions, torch.zeros(1, 1, dtype=torch.long))
+
+    def attend(call: AttentionCall) -> Tensor:
+        layers.append(layer := _describe(call, names[call.module], config.max_position_embeddings))
+        cache = torch.stack([call.keys, call.values]).transpose(1, 2)[None]
+        options = layer.scale, layer.spec.window, (), layer.soft_cap, call.options.get("s_aux")
+        return paged_attention_torch(call.queries, cache, tokens, *options)
+
+    with _CheapProducts():
+        model.config._attn_implementation = "eager"
+        expected = model(input_ids=ids[None], use_cache=False).logits[0]
+        model.config._attn_implementation = IMPLEMENTATION
+        for name, linear in bridge.linears():
+            model.set_submodule(name, ForeignLinear(partial(nn.Linear.forward, linear), linear))
+        states = bridge.states(ids, positions, attend)
+        actual = bridge.logits(states)
+
+    if not layers:
+        raise ConfigError("it does not use transformers' attention interface")
+    if len({(layer.heads, layer.spec.kv_heads, layer.spec.head_size) for layer in layers}) > 1:
+        raise ConfigError("its layers differ in the number or size of their heads")
+    if (states.shape[1:], actual.shape[1:]) != ((config.hidden_size,), (config.vocab_size,)):
+        raise ConfigError("its head does not take hidden_size numbers to vocab_size")
+    # The median, since rounding may tip one token to another expert.
+    if not ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < TOLERANCE:
+        raise ConfigError("it keeps state outside attention, or marks positions in a way of its own")
+    return Findings(layers, bridge.output_type)
+
+
+def _describe(call: AttentionCall, name: str, context: int) -> Layer:
+    options, (_, kv_heads, size) = call.options, call.keys.shape
+    for option, value in options.items():
+        if option not in KNOWN_OPTIONS and value is not None:
+            raise ConfigError(f"its attention takes {option}")
+    if call.values.shape != call.keys.shape or size % 2:
+        raise ConfigError("its values are larger than its keys, or its heads have an odd size")
+    spec = CacheSpec(kv_heads, size, _window(call.mask, context))
+    return Layer(
+        name, call.queries.shape[1], spec, options.get("scaling") or size**-0.5, options.get("softcap")
+    )
+
+
+def _window(mask: Any, context: int) -> int | None:
+    """Ask the mask's rule what a few tokens see, from the first to the last that the model takes."""
+    if not hasattr(mask, "rule") or mask.any():
+        raise ConfigError("it makes its own attention mask or bias")
+    queries, keys = torch.tensor([[0], [context // 3], [context - 2], [context - 1]]), torch.arange(context)
+    zero = torch.tensor(0)
+    seen = mask.rule(zero, zero, queries, keys[None]).expand(len(queries), context)
+    window = int(seen[-1].sum())
+    if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
+        raise ConfigError("its attention is bidirectional or chunked")
+    return window if window < context else None
