@@ -9,6 +9,12 @@ from paceline_kernels.attention import paged_attention_torch, paged_attention_tr
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
+from paceline_kernels.drafts import (
+    accept_drafts_torch,
+    accept_drafts_triton,
+    look_up_drafts_torch,
+    look_up_drafts_triton,
+)
 from paceline_kernels.experts import experts_torch, experts_triton
 from paceline_kernels.latent import cache_latent_torch, cache_latent_triton
 from paceline_kernels.launch import INTERPRETED
@@ -59,4 +65,6 @@ cache_latent = _by_device(cache_latent_torch, triton=cache_latent_triton)
 paged_attention = _by_device(paged_attention_torch, triton=paged_attention_triton, c=paged_attention_cpu)
 sample = _by_device(sample_torch, triton=sample_triton, c=sample_cpu)
 gather_inputs = _by_device(gather_inputs_torch, triton=gather_inputs_triton)
+look_up_drafts = _by_device(look_up_drafts_torch, triton=look_up_drafts_triton)
+accept_drafts = _by_device(accept_drafts_torch, triton=accept_drafts_triton)
 advance_rows = _by_device(advance_rows_torch, triton=advance_rows_triton)
