@@ -1,0 +1,5 @@
+apiVersion: v2
+name: paceline
+description: One model behind paceline's OpenAI-compatible server
+type: application
+version: 0.1.0

@@ -1,0 +1,22 @@
+"""What the engine's tests and the harness's share: a Ray cluster, and how they are dealt to two cores."""
+
+import pytest
+from ray_nodes import ray_cluster, ray_head  # noqa: F401
+
+COSTLY_FIXTURES = ("smollm2", "ray_head")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `--dist loadgroup`: a file's tests stay together, and so do those of a costly fixture."""
+    if not hasattr(config, "workerinput"):
+        return
+    groups = {
+        item: next((name for name in COSTLY_FIXTURES if name in item.fixturenames), item.path.stem)
+        for item in items
+    }
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
+    # The long groups go first, so that the short ones fill the end.
+    slow = {group for item, group in groups.items() if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (groups[item] not in COSTLY_FIXTURES, groups[item] not in slow))
