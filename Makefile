@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of interpreters, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart lint quick test test-harness test-engine test-kernels
+.PHONY: install quickstart lint quick test test-engine-and-harness test-kernels
 
 install: .venv/installed
 
@@ -16,28 +19,30 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 quick: .venv/installed-dev
-	$(MAKE) -j2 -O test-harness test-engine test-kernels MARKS="not slow and not clock"
+	$(MAKE) -j -O test-engine-and-harness test-kernels MARKS="not slow and not clock"
 
-test: lint
-	$(MAKE) -j2 -O test-harness test-engine test-kernels MARKS="not clock"
-	$(BIN)/pytest -q -m clock harness/tests
+test: .venv/installed-dev
+	$(MAKE) -j -O lint test-engine-and-harness test-kernels MARKS="not clock"
+	$(PYTEST) $(DEALT) -m clock harness/tests
 
-# Two of these run at once, on one thread each.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=5 -m "$(MARKS)"
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=10
+# Two workers take the groups of conftest.py in turn, so both cores are busy until the end.
+DEALT = -n 2 --dist loadgroup --no-loadscope-reorder
 
-test-harness test-engine: test-%: .venv/installed-dev
-	$(PYTEST) $*/tests
+test-engine-and-harness: .venv/installed-dev
+	$(PYTEST) $(DEALT) -m "$(MARKS)" engine/tests harness/tests
 
-# Triton decides on import whether it interprets.
+# Triton decides on import whether it interprets, so these have a process of their own.
 test-kernels: .venv/installed-dev
 	TRITON_INTERPRET=$$($(BIN)/python -c "import torch; print(int(not torch.cuda.is_available()))") \
-		$(PYTEST) kernels/tests
+		$(PYTEST) -m "$(MARKS)" kernels/tests
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(INSTALL) -q -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
-	touch $@
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -q -c constraints.txt -e ".[dev]"
+	touch .venv/installed $@

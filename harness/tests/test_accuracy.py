@@ -1,7 +1,9 @@
 """The accuracy test against scripted servers, through a whole run."""
 
 import json
+import shutil
 import threading
+from pathlib import Path
 
 import pytest
 from answering_server import TOKENIZER, answering, recall, write_tokenizer
@@ -163,8 +165,22 @@ def test_a_wrong_setting_is_named(evaluate, quiz, change, said):
     assert said in row.problems[0]
 
 
+@pytest.fixture
+def few_stock_tasks(tmp_path, monkeypatch):
+    """lm-eval indexes the folder of its own module, which holds thousands of tasks."""
+    from lm_eval.tasks import manager
+
+    from paceline_bench.accuracy.task_loading import _manager
+
+    for name in ("chartqa", "gsm8k", "mmlu_pro"):
+        shutil.copytree(Path(manager.__file__).with_name(name), tmp_path / "stock" / name)
+    monkeypatch.setattr(manager, "__file__", str(tmp_path / "stock" / "manager.py"))
+    yield
+    _manager.cache_clear()
+
+
 @pytest.mark.slow
-def test_stock_tasks_run_on_local_data(evaluate, tmp_path):
+def test_stock_tasks_run_on_local_data(evaluate, few_stock_tasks, tmp_path):
     """lm-eval's own chartqa, with pictures through the chat route, and its mmlu_pro group."""
     import datasets
     from PIL import Image

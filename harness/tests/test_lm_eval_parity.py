@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import lm_eval
 import pytest
 
 import paceline_bench
@@ -13,6 +14,8 @@ pytestmark = pytest.mark.slow
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = os.environ.get("PACELINE_TEST_DATA")
 GSM8K = {split: str(Path(DATA or "", "gsm8k", f"{split}.jsonl")) for split in ("train", "test")}
+STOCK_GSM8K = Path(lm_eval.__file__).parent / "tasks" / "gsm8k"
+QUESTIONS = int(os.environ.get("PACELINE_TEST_QUESTIONS", 4))  # each takes 8 s of CPU
 WINDOW = 200  # shorter than the texts, so that they roll
 
 
@@ -23,7 +26,8 @@ def ours(smollm2, tmp_path_factory):
         {"task": "paceline_perplexity", "limit": 2, "max_length": WINDOW + 2},
         {
             "task": "gsm8k",
-            "limit": 20,
+            "include_path": STOCK_GSM8K,  # spares indexing every other task
+            "limit": QUESTIONS,
             "num_fewshot": 2,
             "gen_kwargs": "max_gen_toks=64",
             "data_files": GSM8K,
@@ -63,15 +67,14 @@ def theirs(task, max_length=None, batch_size=1, **settings):
 
 @pytest.mark.skipif(not DATA, reason="PACELINE_TEST_DATA names no folder of sample files")
 def test_gsm8k_gives_the_same_text(ours):
-    import lm_eval
     import yaml
 
-    stock = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks/gsm8k/gsm8k.yaml").read_text())
+    stock = yaml.safe_load((STOCK_GSM8K / "gsm8k.yaml").read_text())
     task = stock | {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": GSM8K}}
-    samples, _ = theirs(task, batch_size=10, limit=20, num_fewshot=2, gen_kwargs="max_gen_toks=64")
+    samples, _ = theirs(task, batch_size=4, limit=QUESTIONS, num_fewshot=2, gen_kwargs="max_gen_toks=64")
     mine = ours.samples.query("task == 'gsm8k'")
-    assert mine.prompt.tolist() == [sample["arguments"][0][0] for sample in samples[:20]]
-    assert mine.reply.tolist() == [sample["resps"][0][0] for sample in samples[:20]]
+    assert mine.prompt.tolist() == [sample["arguments"][0][0] for sample in samples[:QUESTIONS]]
+    assert mine.reply.tolist() == [sample["resps"][0][0] for sample in samples[:QUESTIONS]]
 
 
 def test_multiple_choice_gives_the_same_log_likelihoods(ours):
