@@ -2,11 +2,16 @@
 
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.core.loop import StepLoop
 from paceline.core.scheduler import Scheduler
-from paceline.messages import EngineInfo
+
+if TYPE_CHECKING:
+    from paceline.worker.base import Worker
 
 log = logging.getLogger("paceline")
 
@@ -14,16 +19,16 @@ log = logging.getLogger("paceline")
 def start_engine(config: EngineConfig) -> StepLoop:
     import torch
 
-    from paceline.worker.runner import Runner
-
     try:
-        runner = Runner(config)
+        worker = _start_worker(config)
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{config.model} does not fit on the GPU with these settings: {error}") from error
-    limits, layout = runner.limits, runner.layout
+    limits, layout, capacity = worker.limits, worker.layout, 0
+    if layout.windows:
+        growing = layout.blocks - layout.cross_blocks(limits.block_size)
+        capacity = growing // len(layout.windows) * limits.block_size
     # Any one request must fit by itself: then preemption always lets the first of them finish.
-    capacity = layout.blocks // len(layout.windows) * limits.block_size
-    if capacity < limits.context:
+    if 0 < capacity < limits.context:
         if config.max_model_len:
             raise ConfigError(
                 f"max_model_len is {limits.context}, but the KV cache holds only {capacity} tokens"
@@ -32,12 +37,22 @@ def start_engine(config: EngineConfig) -> StepLoop:
             "the KV cache holds %d tokens, so max_model_len is that, not %d", capacity, limits.context
         )
         limits = replace(limits, context=capacity)
-    info = EngineInfo(
-        device=runner.device.type,
-        dtype=str(runner.dtype).removeprefix("torch."),
-        vocab_size=runner.vocab_size,
-        max_model_len=limits.context,
-        kv_cache_tokens=capacity,
+    info = msgspec.structs.replace(worker.info, max_model_len=limits.context, kv_cache_tokens=capacity)
+    scheduler = Scheduler(
+        limits, layout, info.vocab_size, config.enable_prefix_caching and worker.reuses_prefixes
     )
-    scheduler = Scheduler(limits, layout, runner.vocab_size, config.enable_prefix_caching)
-    return StepLoop(scheduler, runner, runner.depth, info)
+    return StepLoop(scheduler, worker, worker.depth, info)
+
+
+def _start_worker(config: EngineConfig) -> "Worker":
+    from paceline.models.bert import ENCODERS
+    from paceline.weights.model_config import read_model_config
+    from paceline.weights.pooling import read_pooling
+    from paceline.worker.pooling import EncoderRunner, PoolingRunner
+    from paceline.worker.runner import Runner
+
+    model = read_model_config(config)
+    is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
+    if pooling := read_pooling(config, model, is_encoder):
+        return (EncoderRunner if is_encoder else PoolingRunner)(config, model, pooling)
+    return Runner(config, model)

@@ -39,6 +39,7 @@ class Edits(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     min_tokens: int = 0  # no stop token until the output is this long
     bad_words: list[list[int]] = []  # runs of tokens that the output may not complete
+    banned_first: list[int] = []  # tokens that the output may not start with
     allowed_token_ids: list[int] = []
     grammar: Grammar | None = None
     # These two are set inside the step loop's process, and never sent.
@@ -56,6 +57,9 @@ class Media(Struct, frozen=True):
     shape: tuple[int, ...]
     values: bytes  # the processor's output, in float32
     grid: tuple[int, ...] = ()  # frames, rows and columns of patches, where they vary
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.start + self.length
 
 
 class Pooling(Struct, frozen=True, omit_defaults=True):

@@ -9,6 +9,7 @@ import numpy as np
 from paceline.messages import Request, TokenLogprobs
 
 SCRATCH_BLOCK = 0  # padding writes here; no request is given it
+MOST_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,18 @@ class Limits:
 class CacheLayout:
     blocks: int  # usable ones, numbered from 1
     windows: tuple[int | None, ...]  # for each group of layers, how far back it reads
+    # If set, one more group follows those. It holds so many of an encoder's outputs for each row.
+    cross_tokens: int = 0
+
+    @property
+    def groups(self) -> int:
+        return len(self.windows) + bool(self.cross_tokens)
+
+    def cross_blocks(self, block_size: int) -> int:
+        return -(-self.cross_tokens // block_size)
+
+    def blocks_a_row(self, tokens: int, block_size: int) -> int:
+        return len(self.windows) * -(-tokens // block_size) + self.cross_blocks(block_size)
 
 
 class Admission(NamedTuple):
@@ -71,6 +84,7 @@ class StepResult:
     tokens: np.ndarray  # those tokens, row after row
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `tokens`
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # by index into the plan
+    vectors: dict[int, bytes] = field(default_factory=dict)  # by index into the plan
 
 
 PendingResult = Callable[[], StepResult]  # waits for the step to finish

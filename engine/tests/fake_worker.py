@@ -10,14 +10,15 @@ from paceline.plan import SCRATCH_BLOCK, StepResult
 VOCAB = 6
 
 
-def digest(salt, tokens):
-    return hash((len(salt), *salt.encode(), *tokens)) >> 8
+def digest(request, tokens):
+    media = [(item.start, *item.key) for item in request.media if item.start < len(tokens)]
+    return hash((len(request.cache_salt), *request.cache_salt.encode(), *media, *tokens)) >> 8
 
 
 def expected_reply(request):
     tokens = list(request.prompt)
     for _ in range(request.max_tokens):
-        tokens.append(digest(request.cache_salt, tokens) % VOCAB)
+        tokens.append(digest(request, tokens) % VOCAB)
         if tokens[-1] in request.stop_token_ids:
             return tokens[len(request.prompt) :], "stop"
     return tokens[len(request.prompt) :], "length"
@@ -26,30 +27,29 @@ def expected_reply(request):
 class FakeWorker:
     def __init__(self, limits, layout):
         self.limits, self.layout = limits, layout
-        self.slots, self.tables, self.tokens, self.computed, self.salts = {}, {}, {}, {}, {}
+        self.slots, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
 
     def forward(self, plan):
         assert plan.counts.min() > 0 and plan.counts.sum() <= self.limits.step_tokens
         for row, request, tokens, computed in plan.admissions:
-            self.tokens[row], self.computed[row], self.salts[row] = (
-                tokens.tolist(),
-                computed,
-                request.cache_salt,
-            )
+            self.tokens[row], self.computed[row], self.requests[row] = tokens.tolist(), computed, request
             self.tables[row] = {}
         for group, row, first, blocks in plan.grants:
             assert all(SCRATCH_BLOCK < block <= self.layout.blocks for block in blocks)
             self.tables[row] |= {(group, first + index): block for index, block in enumerate(blocks)}
+        self.check_encoder(plan)
 
         writers, readers, sampled = {}, {}, []
         for row, count, end, yields in zip(plan.rows, plan.counts, plan.ends, plan.yields, strict=True):
             start, tokens = self.computed[row], self.tokens[row]
             assert start + count == end <= min(len(tokens), self.limits.context)
+            assert self.layout.windows or count == len(tokens), "chunked without a cache"
+            assert all(self.slots[slot] == self.requests[row].id for slot in self.cross_slots(row))
             for group, window in enumerate(self.layout.windows):
                 for position in range(max(start - window + 1, 0) if window else 0, end):
                     block = self.tables[row][group, position // self.limits.block_size]
                     slot = block, position % self.limits.block_size
-                    content = group, digest(self.salts[row], tokens[: position + 1])
+                    content = group, digest(self.requests[row], tokens[: position + 1])
                     if position < start:
                         assert self.slots[slot] == content
                         readers.setdefault(block, set()).add((row, group))
@@ -59,10 +59,26 @@ class FakeWorker:
             self.computed[row] = end
             assert yields == (end == len(tokens))
             if yields:
-                tokens.append(digest(self.salts[row], tokens) % VOCAB)
+                tokens.append(digest(self.requests[row], tokens) % VOCAB)
                 sampled.append(tokens[-1])
         assert all(readers.get(block, set()) <= {writer} for block, writer in writers.items())
-        self.result = StepResult(plan.yields, np.array(sampled, np.int32))
+        pooled = [at for at in plan.yields.nonzero()[0] if self.requests[plan.rows[at]].pooling]
+        vectors = {at: bytes(self.tokens[plan.rows[at]][:-1]) for at in pooled}
+        self.result = StepResult(plan.yields, np.array(sampled, np.int32), vectors=vectors)
+
+    def check_encoder(self, plan):
+        """Only a step's last admission may take the encoder past the budget."""
+        counts, work = dict(zip(plan.rows, plan.counts, strict=True)), []
+        for row, request, _, start in plan.admissions:
+            self.slots |= dict.fromkeys(self.cross_slots(row), request.id)
+            work.append(
+                sum(item.length for item in request.media if item.overlaps(start, start + counts[row]))
+            )
+        assert sum(work[:-1]) < self.limits.step_tokens
+
+    def cross_slots(self, row):
+        places = (divmod(position, self.limits.block_size) for position in range(self.layout.cross_tokens))
+        return [(self.tables[row][len(self.layout.windows), index], offset) for index, offset in places]
 
     def sample(self):
         result = self.result

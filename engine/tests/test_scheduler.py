@@ -7,15 +7,24 @@ from fake_worker import VOCAB, expected_reply, fake_loop
 from tiny_models import run
 
 from paceline.core.scheduler import Scheduler
-from paceline.messages import Request, TokenLogprobs
+from paceline.messages import Media, Pooling, Request, TokenLogprobs
 from paceline.plan import CacheLayout, Limits, StepResult
 
 CONTEXT = 40
 
 
-def random_request(rng, request_id):
+def random_media(rng, prompt, cross_tokens):
+    key, start = rng.choice([b"red", b"blue"]), rng.choice([2, 3, 9])
+    if cross_tokens:
+        return (Media(key, 0, cross_tokens, (), b""),)
+    return (Media(key, start, 6, (), b""),) if start + 6 <= len(prompt) and rng.random() < 0.4 else ()
+
+
+def random_request(rng, request_id, layout):
     shared = random.Random(rng.randrange(3)).choices(range(VOCAB), k=rng.randrange(20))
     prompt = shared + rng.choices(range(VOCAB), k=rng.randint(1, 8))
+    if not layout.windows:
+        return Request(request_id, prompt, 1, pooling=Pooling())
     return Request(
         request_id,
         prompt,
@@ -23,16 +32,19 @@ def random_request(rng, request_id):
         stop_token_ids=frozenset(rng.choice([[], [], [rng.randrange(VOCAB)]])),
         priority=rng.choice([0, 0, 0, -1, 1]),
         cache_salt=rng.choice(["", "", "other"]),
+        media=random_media(rng, prompt, layout.cross_tokens),
     )
 
 
-def drive(seed, depth, windows):
+def drive(seed, depth, windows, cross_tokens=0):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
-    limits = Limits(rng.randint(1, 6), rng.choice([3, 8, 32]), CONTEXT, rng.choice([1, 2, 4, 8]))
-    layout = CacheLayout(len(windows) * CONTEXT // limits.block_size + rng.choice([0, 1, 6]), windows)
+    step_tokens = rng.choice([3, 8, 32]) if windows else CONTEXT
+    limits = Limits(rng.randint(1, 6), step_tokens, CONTEXT, rng.choice([1, 2, 4, 8]))
+    needed = CacheLayout(0, windows, cross_tokens).blocks_a_row(CONTEXT, limits.block_size)
+    layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens)
     loop = fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
-    requests = [random_request(rng, index) for index in range(16)]
+    requests = [random_request(rng, index, layout) for index in range(16)]
     coming, tokens, ends, started = requests[::-1], {request.id: [] for request in requests}, {}, set()
     for _ in range(5000):
         while coming and rng.random() < 0.3:
@@ -48,6 +60,7 @@ def drive(seed, depth, windows):
         for owner, token in zip(output.ids, output.tokens, strict=True):
             assert owner not in ends
             tokens[owner].append(token)
+        assert output.vectors == {id: bytes(requests[id].prompt) for id in output.finished if not windows}
         ends |= output.finished
         if not coming and not loop.busy:
             break
@@ -64,11 +77,17 @@ def drive(seed, depth, windows):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("windows", [(None,), (None, 5)], ids=["full", "full and windowed"])
-def test_every_request_ends_rightly_and_every_block_returns(depth, windows):
-    runs = [drive(seed, depth, windows) for seed in range(60)]
+@pytest.mark.parametrize("cache", [[(None,)], [(None, 5)], [(None,), 7]], ids=["full", "windowed", "cross"])
+def test_every_request_ends_rightly_and_every_block_returns(depth, cache):
+    runs = [drive(seed, depth, *cache) for seed in range(60)]
     assert sum(stats.preemptions for stats in runs) > 30
     assert sum(stats.prefix_hit_tokens for stats in runs) > 300
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_with_no_cache_prompts_run_whole_and_are_never_preempted(depth):
+    runs = [drive(seed, depth, ()) for seed in range(60)]
+    assert not any(stats.preemptions or stats.prefix_hit_tokens for stats in runs)
 
 
 def test_a_window_frees_the_blocks_behind_it():

@@ -14,9 +14,11 @@ class BlockTables:
         self.sealed = np.zeros(limits.rows, np.int32)  # whole blocks known to be written
         self._size = limits.block_size
         self._windows = layout.windows
-        self._prefix_caching = prefix_caching
+        self._cross_blocks = layout.cross_blocks(limits.block_size)
+        self._prefix_caching = prefix_caching and bool(layout.windows)
         # By row, then group: {index in the table: block}. Entries behind a window are gone.
         self._tables: list[list[dict[int, int]]] = [[] for _ in range(limits.rows)]
+        self._cross: dict[int, list[int]] = {}  # by row. They are filled on admission, and never shared.
         self._grants: list[BlockGrant] = []
 
     def take_grants(self) -> list[BlockGrant]:
@@ -28,13 +30,16 @@ class BlockTables:
         length = len(sequence.tokens)
         hit, tables = self._longest_prefix(sequence)
         revived = sum(not self.pool.in_use(block) for table in tables for block in table.values())
-        if (self._blocks_for(length) - hit) * len(tables) + revived > self.pool.free:
+        if (self._blocks_for(length) - hit) * len(tables) + revived + self._cross_blocks > self.pool.free:
             return None
         for group, table in enumerate(tables):
             for block in table.values():
                 self.pool.share(block)
             if table:
                 self._grants.append(BlockGrant(group, row, hit - len(table), list(table.values())))
+        if self._cross_blocks:
+            self._cross[row] = [self.pool.take() for _ in range(self._cross_blocks)]
+            self._grants.append(BlockGrant(len(tables), row, 0, self._cross[row]))
         self._tables[row], self.capacity[row], self.sealed[row] = tables, hit * self._size, hit
         return hit * self._size
 
@@ -65,6 +70,7 @@ class BlockTables:
     def close(self, row: int) -> None:
         for table in self._tables[row]:
             self.pool.release(reversed(table.values()))  # a prefix outlives what follows it
+        self.pool.release(self._cross.pop(row, ()))
         self._tables[row] = []
         self._grants = [grant for grant in self._grants if grant.row != row]
 

@@ -22,6 +22,7 @@ class Scheduler:
         self.preemptions = self.prefix_queried_tokens = self.prefix_hit_tokens = 0
         self._waiting: list[Sequence] = []  # a heap; aborted ones leave when they reach the top
         self._arrivals = count()
+        self._chunks = bool(layout.windows)  # with no cache, a prompt must run in one step
         self._stoppers = np.zeros(vocab_size, np.int32)  # by token, how many open requests it would stop
 
     def add(self, request: Request) -> None:
@@ -96,6 +97,12 @@ class Scheduler:
         if result.logprobs:
             renumbered = (kept.cumsum() - 1).tolist()
             output.logprobs = {renumbered[at]: scores for at, scores in result.logprobs.items() if kept[at]}
+        if result.vectors:
+            output.vectors = {
+                int(rows.ids[plan.rows[index]]): vector
+                for index, vector in result.vectors.items()
+                if live[index]
+            }
         if rows.unstarted:
             self._report_starts(rows.unstarted.intersection(owners.tolist()), output)
         self._seal(plan.rows[live], plan.ends[live])
@@ -123,17 +130,22 @@ class Scheduler:
     def _admit(self, budget: int) -> list[tuple[Admission, int]]:
         """Seat waiting requests while there is room. Returns each with its tokens for this step."""
         admitted = []
-        while budget and self._waiting and self.rows.free:
+        while budget > 0 and self._waiting and self.rows.free:
             sequence, row = self._waiting[0], self.rows.free[-1]
             if self._is_live(sequence):
-                computed = self.tables.open(row, sequence)
+                fits = self._chunks or len(sequence.tokens) <= budget
+                computed = self.tables.open(row, sequence) if fits else None
                 if computed is None:
                     break
                 tokens = min(len(sequence.tokens) - computed, budget)
                 self.tables.grow(row, computed + tokens)
                 admitted.append((Admission(row, sequence.request, sequence.tokens, computed), tokens))
                 self.rows.occupy(sequence, computed)
-                budget -= tokens
+                # An encoder takes each item whole, however little of it this step reaches.
+                reached = (
+                    item for item in sequence.request.media if item.overlaps(computed, computed + tokens)
+                )
+                budget -= max(tokens, sum(item.length for item in reached))
                 if sequence.seated_at is None:
                     sequence.seated_at, sequence.cached_tokens = time.monotonic(), computed
                     self.prefix_queried_tokens += len(sequence.request.prompt)

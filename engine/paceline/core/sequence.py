@@ -28,11 +28,14 @@ class Sequence:
         return self.request.sampling.prompt_logprobs is not None and not self.started
 
     def block_keys(self, blocks: int, block_size: int) -> list[bytes]:
-        """Keys for at least the first `blocks` blocks. Each covers the salt and every token up to its end."""
+        """Keys for at least the first `blocks` blocks. Each covers the salt, and all input up to its end."""
         keys = self._block_keys
         for index in range(len(keys), blocks):
             parent = keys[-1] if keys else sha256(b"salt" + ascii(self.request.cache_salt).encode()).digest()
-            keys.append(
-                sha256(parent + self.tokens[index * block_size : (index + 1) * block_size].tobytes()).digest()
-            )
+            start, end = index * block_size, (index + 1) * block_size
+            key = sha256(parent + self.tokens[start:end].tobytes())
+            for item in self.request.media:
+                if start <= item.start < end:
+                    key.update(repr((item.start, item.key)).encode())
+            keys.append(key.digest())
         return keys

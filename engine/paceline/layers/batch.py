@@ -2,11 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from paceline_kernels.attention_jobs import AttentionJobs
 from paceline_kernels.rope import PagedTokens
+
+
+class Inserts(NamedTuple):
+    """What images change in a step, token by token."""
+
+    replaced: Tensor  # [tokens, 1]: where `vectors` stand in for the token's embedding
+    vectors: Tensor
+    shifts: Tensor  # [tokens, 3]: how far its rotary position in time, height and width is from its own
+
+    def into(self, embeddings: Tensor) -> Tensor:
+        return self.vectors.where(self.replaced, embeddings)
 
 
 @dataclass(frozen=True)
@@ -15,6 +29,8 @@ class Batch:
     groups: Sequence[PagedTokens]  # where the tokens live, in each cache group
     jobs: Sequence[AttentionJobs]
     wanted: Tensor | None  # the tokens whose logits are needed; None for all
+    inserts: Inserts | None = None  # for a model that takes images
+    cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
 
     @property
     def positions(self) -> Tensor:
@@ -22,3 +38,13 @@ class Batch:
 
     def keep_wanted(self, x: Tensor) -> Tensor:
         return x if self.wanted is None else x.index_select(0, self.wanted)
+
+
+def upload(array: np.ndarray, beside: Tensor) -> Tensor:
+    """Copy to the device without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return (
+        tensor.pin_memory().to(beside.device, non_blocking=True)
+        if beside.is_cuda
+        else tensor.to(beside.device)
+    )

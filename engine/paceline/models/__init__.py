@@ -7,12 +7,26 @@ from torch import Tensor
 
 from paceline.layers.attention import Attention
 from paceline.layers.batch import Batch
-from paceline.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, mixtral, phi, qwen
+from paceline.models import (
+    deepseek,
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mixtral,
+    phi,
+    qwen,
+    vision,
+    whisper,
+)
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
 
 class Model(Protocol):
+    """It may also have a `media_encoder`, a final `norm` for pooling, and `capturable = False`."""
+
     @property
     def attentions(self) -> Sequence[Attention]: ...
 
@@ -33,11 +47,15 @@ FAMILIES: dict[str, Family] = {
     "GptOssForCausalLM": gpt_oss.GptOss,
     "GraniteForCausalLM": granite.Granite,
     "GraniteMoeForCausalLM": granite.GraniteMoe,
+    "Idefics3ForConditionalGeneration": vision.SmolVlm,
     "LlamaForCausalLM": llama.Llama,
     "MistralForCausalLM": llama.Llama,
     "MixtralForCausalLM": mixtral.Mixtral,
     "Phi3ForCausalLM": phi.Phi3,
+    "Qwen2_5_VLForConditionalGeneration": vision.Qwen25Vl,
     "Qwen2ForCausalLM": qwen.Qwen2,
     "Qwen3ForCausalLM": qwen.Qwen3,
     "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
+    "SmolVLMForConditionalGeneration": vision.SmolVlm,
+    "WhisperForConditionalGeneration": whisper.Whisper,
 }

@@ -14,6 +14,7 @@ from paceline.plan import Limits, Plan
 from paceline.worker.device_rows import DeviceRows
 from paceline.worker.graphs import GraphRecorder, graph_sizes
 from paceline.worker.inputs import Shape, StepInputs, lay_out
+from paceline.worker.media import Feed
 from paceline_kernels import ops
 from paceline_kernels.attention_jobs import JOB_WIDTH, AttentionJobs, JobPlanner
 from paceline_kernels.rope import PagedTokens
@@ -21,15 +22,17 @@ from paceline_kernels.rope import PagedTokens
 
 class Body:
     def __init__(
-        self, model: Model, rows: DeviceRows, planner: JobPlanner, limits: Limits, depth: int, hidden: Tensor
+        self,
+        model: Model,
+        rows: DeviceRows,
+        planner: JobPlanner,
+        limits: Limits,
+        depth: int,
+        hidden: Tensor,
+        feed: Feed | None,
     ) -> None:
-        self._model, self._rows, self._planner, self._limits, self._hidden = (
-            model,
-            rows,
-            planner,
-            limits,
-            hidden,
-        )
+        self._model, self._rows, self._limits, self._hidden, self._feed = model, rows, limits, hidden, feed
+        self._planner, self._has_jobs = planner, ops.runs_triton(hidden.device)
         tokens = limits.step_tokens
         largest = Shape(tokens, tokens + limits.rows, planner.most_narrow_jobs(limits.rows), tokens)
         self.inputs = StepInputs(limits, largest, depth, hidden.device)
@@ -39,7 +42,9 @@ class Body:
 
     def run(self, plan: Plan) -> Tensor:
         """Fill `hidden` with one state for each row. Return those of the tokens that score a prompt."""
-        layout = lay_out(plan, self._planner)
+        if self._feed:
+            self._feed.prepare(plan)
+        layout = lay_out(plan, self._planner if self._has_jobs else None)
         shape = layout.shape
         padded = None if plan.scorings else self._graph_shape(shape)
         self.inputs.send(plan.rows, plan.counts, layout, padded or shape)
@@ -91,6 +96,7 @@ class Body:
                 if len(jobs)
             ],
             wanted if shape.wanted else None,
+            self._feed.inserts(token_rows) if self._feed else None,
         )
         states = ops.back_to_back(
             self._hidden.device, self._hidden.dtype, partial(self._model.forward, batch)

@@ -3,12 +3,11 @@
 import torch
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.plan import Limits
+from paceline.plan import MOST_STEP_TOKENS, Limits
 from paceline.weights.model_config import ModelConfig
 from paceline_kernels.ops import runs_triton
 
 LARGE_GPU_BYTES = 60 << 30
-MOST_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -30,12 +29,14 @@ def choose_dtype(config: EngineConfig, model: ModelConfig, device: torch.device)
     return torch.float16 if model.dtype == torch.float16 else torch.bfloat16
 
 
-def choose_limits(config: EngineConfig, model: ModelConfig, device: torch.device) -> Limits:
-    context = config.max_model_len or model.max_position_embeddings
-    if context > model.max_position_embeddings:
-        raise ConfigError(
-            f"max_model_len is {context}, but the model takes {model.max_position_embeddings} tokens"
-        )
+def choose_context(config: EngineConfig, longest: int, usual: int | None) -> int:
+    context = config.max_model_len or min(longest, usual or longest)
+    if context > longest:
+        raise ConfigError(f"max_model_len is {context}, but the model takes {longest} tokens")
+    return context
+
+
+def choose_limits(config: EngineConfig, context: int, device: torch.device) -> Limits:
     if device.type == "cpu":
         rows, step_tokens, block_size = 64, 512, 16
     elif torch.cuda.get_device_properties(device).total_memory >= LARGE_GPU_BYTES:

@@ -10,12 +10,12 @@ from paceline_kernels.rows import LENGTH, STATE_WIDTH, row_state
 class DeviceRows:
     """State, block tables and tokens lie in one buffer, so that any set of changes is one scatter."""
 
-    def __init__(self, limits: Limits, groups: int, device: torch.device) -> None:
+    def __init__(self, limits: Limits, groups: int, cross_tokens: int, device: torch.device) -> None:
         self.scratch = limits.rows  # the row that padding belongs to; it never advances
         rows = _aligned(limits.rows + 1)
         shapes = [
             (rows, STATE_WIDTH),
-            (groups, rows, _aligned(-(-limits.context // limits.block_size))),
+            (groups, rows, _aligned(-(-max(limits.context, cross_tokens) // limits.block_size))),
             (rows, _aligned(limits.context + 1)),
         ]
         sizes = [int(np.prod(shape)) for shape in shapes]

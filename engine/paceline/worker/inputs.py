@@ -36,20 +36,23 @@ class Layout(NamedTuple):
 NOTHING = np.zeros(0, np.int32)
 
 
-def lay_out(plan: Plan, planner: JobPlanner) -> Layout:
+def lay_out(plan: Plan, planner: JobPlanner | None) -> Layout:
+    """Only Triton's attention needs a `planner`'s jobs."""
     rows, counts, ends = plan.rows, plan.counts, plan.ends
     stops = counts.cumsum()
     firsts = stops - counts
     if stops[-1] == len(rows) and not plan.scorings:
-        return Layout(rows, NOTHING, NOTHING, planner.narrow_jobs(firsts, ends), NOTHING)
+        return Layout(
+            rows, NOTHING, NOTHING, planner.narrow_jobs(firsts, ends) if planner else NOTHING, NOTHING
+        )
     scored = [firsts[scoring.entry] + np.arange(scoring.tokens) for scoring in plan.scorings]
     single = counts == 1
     return Layout(
         rows.repeat(counts),
         np.arange(stops[-1]) - firsts.repeat(counts),
         np.concatenate([stops - 1, *scored]),
-        planner.narrow_jobs(firsts[single], ends[single]),
-        planner.wide_jobs(firsts[~single], counts[~single], ends[~single]),
+        planner.narrow_jobs(firsts[single], ends[single]) if planner else NOTHING,
+        planner.wide_jobs(firsts[~single], counts[~single], ends[~single]) if planner else NOTHING,
     )
 
 

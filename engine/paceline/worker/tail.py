@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,6 +20,16 @@ from paceline_kernels import ops
 
 # Logits are large, so log-probabilities are taken of this many tokens at a time.
 SCORED_AT_ONCE = 128
+
+
+class AnyTail(Protocol):
+    def admit(self, admission: Admission) -> None: ...
+
+    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult: ...
+
+    def rehearse(self, rows: int) -> Tensor: ...
+
+    def record_graphs(self, recorder: GraphRecorder) -> None: ...
 
 
 class Tail:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.layers.batch import upload
 from paceline.plan import Admission, Plan
 from paceline.worker.device_rows import DeviceRows
 from paceline.worker.edits.masks import Masks
 from paceline.worker.edits.penalties import Penalties
-from paceline.worker.edits.row import EditedRow, Entries, upload
+from paceline.worker.edits.row import EditedRow, Entries
 
 
 class Editor:

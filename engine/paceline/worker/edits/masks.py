@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.worker.edits.row import EditedRow, Entries, upload
+from paceline.layers.batch import upload
+from paceline.worker.edits.row import EditedRow, Entries
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor

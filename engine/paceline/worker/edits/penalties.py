@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.layers.batch import upload
 from paceline.messages import Edits
 from paceline.plan import Admission
 from paceline.worker.device_rows import DeviceRows
-from paceline.worker.edits.row import upload
 from paceline_kernels.rows import LENGTH
 
 _NO_PENALTIES = (1.0, 0.0, 0.0)

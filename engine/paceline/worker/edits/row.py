@@ -3,8 +3,6 @@
 import logging
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from paceline.messages import Edits
 from paceline.plan import Admission
@@ -30,7 +28,9 @@ class EditedRow:
     @property
     def is_followed(self) -> bool:
         """Whether the host must know the row's last token before it samples the next."""
-        return self._always_followed or len(self.output) < self.edits.min_tokens
+        return self._always_followed or len(self.output) < max(
+            self.edits.min_tokens, bool(self.edits.banned_first)
+        )
 
     def append(self, token: int) -> None:
         self.output.append(token)
@@ -41,19 +41,11 @@ class EditedRow:
     def banned_ids(self) -> list[int]:
         output = self.output
         banned = list(self.request.stop_token_ids) if len(output) < self.edits.min_tokens else []
+        if not output:
+            banned += self.edits.banned_first
         return banned + [
             last for *head, last in self.edits.bad_words if not head or output[-len(head) :] == head
         ]
 
 
 Entries = list[tuple[int, EditedRow]]  # with each row's place in the plan
-
-
-def upload(array: np.ndarray, beside: Tensor) -> Tensor:
-    """Copy to the device without waiting for it."""
-    tensor = torch.from_numpy(array)
-    return (
-        tensor.pin_memory().to(beside.device, non_blocking=True)
-        if beside.is_cuda
-        else tensor.to(beside.device)
-    )

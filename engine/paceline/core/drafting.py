@@ -1,0 +1,81 @@
+"""Room for draft tokens. A plan gains one entry for each, which yields a token if the draft was right."""
+
+from collections import deque
+from time import perf_counter
+
+import numpy as np
+
+from paceline.core.block_tables import BlockTables
+from paceline.core.draft_length import DraftLength
+from paceline.core.rows import Rows
+from paceline.plan import Limits, Plan
+
+
+class Drafting:
+    def __init__(self, limits: Limits, rows: Rows, tables: BlockTables, adaptive: bool) -> None:
+        self.rounds = self.drafted = 0  # totals: rows that were given drafts, and their drafts
+        self.accepted = np.zeros(limits.drafts, np.int64)  # by depth
+        self._limits, self._rows, self._tables = limits, rows, tables
+        self._length = DraftLength(limits.drafts) if adaptive else None
+        # For each step in flight: when it was planned, and its rows and draft length if it is to be timed.
+        self._in_flight: deque[tuple[float, tuple[int, int] | None]] = deque()
+        self._last_length, self._last_result = 0, 0.0
+
+    def extend(self, plan: Plan) -> Plan:
+        """Drafts get only the tokens, entries and blocks that nothing else needs."""
+        limits, rows, entries = self._limits, self._rows, len(plan.rows)
+        decoding = (plan.counts == 1) & (plan.yields == 1)
+        decoding[entries - len(plan.admissions) :] = False
+        count, length = int(decoding.sum()), 0
+        if count:
+            room = min(limits.rows - entries, limits.step_tokens - int(plan.counts.sum()))
+            length = min(limits.drafts, room // count)
+            length = self._length.choose(count, length, count == entries) if self._length else length
+        timed = count == entries and bool(self._last_length or not length)
+        self._in_flight.append((perf_counter(), (count, length) if timed else None))
+        self._last_length = length
+        if not length:
+            return plan
+        drafts = np.minimum(length, rows.limit[plan.rows] - rows.bound[plan.rows]) * decoding
+        for index in (plan.ends + drafts > self._tables.capacity[plan.rows]).nonzero()[0].tolist():
+            drafts[index] *= self._tables.grow(int(plan.rows[index]), int(plan.ends[index] + drafts[index]))
+        rows.scheduled[plan.rows] += drafts
+        rows.bound[plan.rows] += drafts
+        return _with_drafts(plan, drafts, self._tables) if drafts.any() else plan
+
+    def settle(self, plan: Plan, gains: np.ndarray, live: np.ndarray) -> None:
+        """Take back the room of the drafts that were wrong, and learn from the step."""
+        (planned, timed), now = self._in_flight.popleft(), perf_counter()
+        if self._length and timed:
+            self._length.record_time(*timed, now - max(planned, self._last_result))
+        self._last_result = now
+        if plan.depths is None:
+            return
+        depths = plan.depths * live
+        wrong = np.bincount(plan.rows[(depths > 0) & (gains == 0)], minlength=len(self._rows.bound))
+        self._rows.bound -= wrong
+        self._rows.scheduled -= wrong
+        self.rounds += int((depths == 1).sum())
+        self.drafted += int((depths > 0).sum())
+        self.accepted += np.bincount(depths[gains > 0], minlength=len(self.accepted) + 1)[1:]
+        if self._length and depths.any():
+            self._length.record_acceptance(depths, gains)
+
+
+def _with_drafts(plan: Plan, drafts: np.ndarray, tables: BlockTables) -> Plan:
+    owner = np.arange(len(drafts)).repeat(drafts + 1)
+    firsts = (drafts + 1).cumsum() - drafts - 1
+    depths = np.arange(len(owner)) - firsts[owner]
+    return Plan(
+        *(
+            plan.rows[owner],
+            plan.counts[owner],
+            plan.ends[owner] + depths,
+            plan.yields[owner],
+            plan.epochs[owner],
+        ),
+        admissions=plan.admissions,
+        grants=plan.grants + tables.take_grants(),
+        scorings=[scoring._replace(entry=int(firsts[scoring.entry])) for scoring in plan.scorings],
+        depths=depths,
+    )

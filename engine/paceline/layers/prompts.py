@@ -1,0 +1,45 @@
+"""Attention in both directions over whole prompts, which keeps no cache."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from paceline.layers.batch import upload
+
+
+def any_shape_attention() -> AbstractContextManager[None]:
+    """Keeps PyTorch's attention from cuDNN, which stops to plan for each new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+class Prompts:
+    """Prompts that lie end to end. Only attention pads them, and to less than twice their length."""
+
+    def __init__(self, ids: np.ndarray, types: np.ndarray, lengths: np.ndarray, like: Tensor) -> None:
+        firsts, classes = lengths.cumsum() - lengths, np.frexp(lengths - 1)[1]
+        self._masks: list[Tensor] = []  # [prompts, 1, 1, longest], for each class of lengths
+        padded, real = [], []
+        for alike in (classes == each for each in np.unique(classes)):
+            offsets = np.arange(lengths[alike].max())
+            inside = offsets < lengths[alike, None]
+            padded.append((firsts[alike, None] + offsets * inside).ravel())
+            real.append(inside.ravel())
+            self._masks.append(upload(np.where(inside, 0, -np.inf)[:, None, None], like).to(like.dtype))
+        sources, places = np.concatenate(padded), np.concatenate(real).nonzero()[0]
+        positions = np.arange(len(ids)) - firsts.repeat(lengths)
+        by_token = np.stack([ids, types, positions, places[sources[places].argsort()]])
+        self.ids, self.types, self.positions, self._places = upload(by_token, like)
+        self._sources = upload(sources, like)
+
+    def attend(self, qkv: Tensor, heads: int) -> Tensor:
+        parts = qkv.index_select(0, self._sources).split([mask.numel() for mask in self._masks])
+        results = []
+        for part, mask in zip(parts, self._masks, strict=True):
+            queries, keys, values = part.view(len(mask), mask.shape[3], 3, heads, -1).permute(2, 0, 3, 1, 4)
+            attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+            results.append(attended.transpose(1, 2).reshape(len(part), -1))
+        return torch.cat(results).index_select(0, self._places)

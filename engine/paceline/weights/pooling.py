@@ -1,0 +1,135 @@
+"""Whether a model pools, and how: from its architecture, sentence-transformers' files and the settings."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from paceline.config import ConfigError, EngineConfig
+from paceline.weights.model_config import ModelConfig
+
+FILES = ["modules.json", "*sentence_*.json", "?_*/config.json", "?_Dense/model.safetensors"]
+MODES = {"cls": "CLS", "cls_token": "CLS", "mean": "MEAN", "mean_tokens": "MEAN", "lasttoken": "LAST"}
+ALIASES = {"seq_pooling_type": "pooling_type", "normalize": "use_activation"}
+
+
+@dataclass
+class PoolingSettings:
+    task: Literal["embed", "classify"]
+    method: str  # CLS, MEAN or LAST
+    activation: str = "normalize"  # or softmax or sigmoid
+    activated: bool = True  # unless a request says otherwise
+    context: int | None = None  # the longest input that it was trained for
+    dense: list[tuple[Path, str]] = field(default_factory=list)  # each layer's weights and activation
+
+
+def read_pooling(config: EngineConfig, model: ModelConfig, is_encoder: bool) -> PoolingSettings | None:
+    """None for a model that generates."""
+    architecture = (model.architectures or [""])[0]
+    classifies = architecture.endswith("ForSequenceClassification")
+    headless = architecture.endswith("Model") and not architecture.endswith("LMHeadModel")
+    must_pool = is_encoder or classifies or headless
+    asked = (
+        config.runner == "pooling" or config.convert in ("embed", "classify") or bool(config.pooler_config)
+    )
+    if config.runner == "generate":
+        if must_pool or asked:
+            cause = f"{architecture} only pools" if must_pool else "convert and pooler_config are for pooling"
+            raise ConfigError(f"runner is generate, but {cause}")
+        return None
+    folder = _folder(config)
+    modules = _read(folder / "modules.json")
+    if not (must_pool or asked or modules):
+        return None
+    if config.batch_invariant:
+        raise ConfigError("batch_invariant is not supported for a model that pools")
+    if config.convert == "classify" and not classifies:
+        raise ConfigError(f"convert is classify, but {architecture} has no classifier")
+    if config.convert != "embed" and re.search("ForToken|ForQuestion|ForMultiple", architecture):
+        raise ConfigError(f"the architecture {architecture} is not supported")
+
+    settings = PoolingSettings("embed", "CLS" if is_encoder else "LAST")
+    settings.context = _read(folder / "sentence_bert_config.json").get("max_seq_length")
+    if classifies and config.convert != "embed":
+        _as_classifier(settings, model, folder)
+    elif modules:
+        _follow_modules(settings, modules, folder)
+    _override(settings, config.pooler_config)
+    if settings.method == "CLS" and not is_encoder:
+        raise ConfigError("CLS pooling is not supported for a decoder, whose first token sees no other")
+    return settings
+
+
+def _as_classifier(settings: PoolingSettings, model: ModelConfig, folder: Path) -> None:
+    independent = model.num_labels == 1 or model.problem_type == "multi_label_classification"
+    settings.task, settings.activation = "classify", "sigmoid" if independent else "softmax"
+    settings.activated = model.problem_type != "regression"
+    if named := (
+        _read(folder / "config_sentence_transformers.json").get("activation_fn")
+        or getattr(model, "sentence_transformers", {}).get("activation_fn")
+        or getattr(model, "sbert_ce_default_activation_function", None)
+    ):
+        settings.activated = _activation(named, "identity", "sigmoid") == "sigmoid"
+        settings.activation = "sigmoid" if settings.activated else settings.activation
+
+
+def _follow_modules(settings: PoolingSettings, modules: Any, folder: Path) -> None:
+    try:
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        first, pooling, *rest = (folder / module["path"] for module in modules)
+    except (TypeError, KeyError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{folder / 'modules.json'} does not list a model and its pooling: {error!r}"
+        ) from error
+    if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", " ".join(kinds)) or first != folder:
+        raise ConfigError(f"modules.json lists {', '.join(kinds)}, which is not supported")
+    fields = _read(pooling / "config.json")
+    modes = [key.removeprefix("pooling_mode_") for key, on in fields.items() if "_mode_" in key and on]
+    mode = str(fields.get("pooling_mode") or " and ".join(modes))
+    if mode not in MODES:
+        raise ConfigError(f"the pooling mode {mode!r} in {pooling / 'config.json'} is not supported")
+    settings.method, settings.activated = MODES[mode], kinds[-1] == "Normalize"
+    for dense in rest[: kinds.count("Dense")]:
+        named = _read(dense / "config.json").get("activation_function", "Tanh")
+        settings.dense.append((dense / "model.safetensors", _activation(named, "identity", "tanh", "relu")))
+
+
+def _override(settings: PoolingSettings, overrides: dict[str, Any]) -> None:
+    for key, value in overrides.items():
+        match ALIASES.get(key, key), value:
+            case _, None:
+                pass
+            case "pooling_type", "CLS" | "MEAN" | "LAST":
+                settings.method = value
+            case "use_activation", bool():
+                settings.activated = value
+            case _:
+                raise ConfigError(
+                    f"pooler_config's {key}={value!r} is not supported; it takes "
+                    "pooling_type (CLS, MEAN or LAST) and use_activation (true or false)"
+                )
+
+
+def _activation(path: str, *supported: str) -> str:
+    if (name := str(path).rpartition(".")[2].lower()) not in supported:
+        raise ConfigError(f"the activation {path} is not supported")
+    return name
+
+
+def _folder(config: EngineConfig) -> Path:
+    if Path(config.model).exists() or ":" in config.model or config.model.endswith(".gguf"):
+        return Path(config.model)  # a GGUF file has none of these beside it
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(config.model, revision=config.revision, allow_patterns=FILES))
+    except OSError as error:
+        raise ConfigError(f"cannot download the settings of {config.model}: {error}") from error
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read as JSON: {error}") from error
