@@ -45,11 +45,10 @@ def test_the_default_loses_nothing_of_a_16_bit_checkpoint(tiny_model, tmp_path, 
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_arithmetic_works_but_not_with_the_kernels_features(tiny_model, dtype):
+def test_16_bit_arithmetic_works_but_is_not_batch_invariant(tiny_model, dtype):
     assert mean_error(tiny_model(), dtype=dtype) < 0.1
-    for name, value in (("quantization", "int8"), ("batch_invariant", True)):
-        with pytest.raises(ConfigError, match=f"{name}.* not {dtype}"):
-            score(tiny_model(), dtype=dtype, **{name: value})
+    with pytest.raises(ConfigError, match=f"batch_invariant.* not {dtype}"):
+        score(tiny_model(), dtype=dtype, batch_invariant=True)
 
 
 def test_without_a_compiler_the_twins_run(tiny_model, monkeypatch, caplog, request):
@@ -57,16 +56,9 @@ def test_without_a_compiler_the_twins_run(tiny_model, monkeypatch, caplog, reque
     library._attempt.cache_clear()
     request.addfinalizer(library._attempt.cache_clear)
     assert mean_error(tiny_model()) < 1e-5
-    for name, value in (("quantization", "int8"), ("batch_invariant", True)):
-        with pytest.raises(ConfigError, match=f"{name}.* C compiler"):
-            score(tiny_model(), **{name: value})
+    with pytest.raises(ConfigError, match=r"batch_invariant.* C compiler"):
+        score(tiny_model(), batch_invariant=True)
     assert sum("absent-compiler" in message for message in caplog.messages) == 1
-
-
-def test_int8_is_refused_on_a_gpu(tiny_model, monkeypatch):
-    monkeypatch.setattr("paceline_kernels.ops.INTERPRETED", True)  # the GPU's path, on any machine
-    with pytest.raises(ConfigError, match="quantization int8 runs only on a CPU"):
-        score(tiny_model(), quantization="int8")
 
 
 @pytest.mark.slow

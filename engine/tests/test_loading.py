@@ -34,7 +34,7 @@ def start(folder, **settings):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "type dynamic"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
     ],
 )
 def test_a_config_that_does_not_fit(folder, overrides, message):

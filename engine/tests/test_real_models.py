@@ -11,20 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.models.finder import find_family
-from paceline.weights.checkpoint import RandomCheckpoint
+from paceline.weights.checkpoint import RandomCheckpoint, open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
 
 DATA = os.environ.get("PACELINE_TEST_DATA")
 CONFIGS = sorted(Path(DATA, "model-configs").iterdir()) if DATA else []
-REFUSED = {
-    "DeepSeek-V2-Lite": "DeepseekV2ForCausalLM",
-    "DeepSeek-V3": "fp8",
-    "Genz-70b-GPTQ": "gptq",
-    "Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": "compressed-tensors",
-    "Qwen3-32B-FP8": "fp8",
-    "gpt-oss-20b": "mxfp4",
-}
+REFUSED = {"Genz-70b-GPTQ": "gptq with bits 3", "Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": "Llama4"}
 
 
 class CountingCheckpoint(RandomCheckpoint):
@@ -49,12 +42,15 @@ def test_a_real_checkpoint_matches_transformers(name):
 
 @pytest.mark.parametrize("folder", CONFIGS, ids=lambda folder: folder.name)
 def test_a_real_config_builds_with_all_its_parameters_or_is_refused_by_name(folder):
-    config = EngineConfig(model=str(folder))
+    config = EngineConfig(model=str(folder), load_format="dummy")
     if folder.name in REFUSED:
         with pytest.raises(ConfigError, match=REFUSED[folder.name]):
-            find_family(read_model_config(config))
+            find_family(read_model_config(config), config)
         return
-    model, checkpoint = read_model_config(config), CountingCheckpoint(0)
-    find_family(model)(model, Source(checkpoint, config, torch.device("meta"), torch.bfloat16), 64)
+    model, checkpoint = read_model_config(config), CountingCheckpoint(0, open_checkpoint(config).rounding)
+    assert bool(checkpoint.rounding) == hasattr(model, "quantization_config")
+    find_family(model, config)(model, Source(checkpoint, config, torch.device("meta"), torch.bfloat16), 64)
     with torch.device("meta"):
-        assert checkpoint.parameters == AutoModelForCausalLM.from_config(model).num_parameters()
+        reference = AutoModelForCausalLM.from_config(model)
+    stored = set(reference.state_dict(keep_vars=True).values())  # a tied head counts once
+    assert checkpoint.parameters == sum(tensor.numel() for tensor in stored)

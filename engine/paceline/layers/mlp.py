@@ -67,7 +67,7 @@ class Mixture:
         x, experts = ops.rms_norm(x, norm) if norm else x, self.experts
         if not isinstance(experts, list):
             return ops.experts(x, self.router(x), experts, self.routing, self.activation, residual)
-        if not x.is_cuda:
+        if not ops.runs_triton(x.device):
             return mix(x, self.router(x), self.routing, lambda index, own: experts[index](own), residual)
         # A graph cannot wait to learn the routing, so every expert takes every token.
         (shares, chosen), total = route_torch(self.router(x), self.routing), torch.zeros_like(x).float()
@@ -112,7 +112,7 @@ def _stack(source: Source, gates: list[Weight], ups: list[Weight], downs: list[W
     if alike(gates + ups) and alike(downs) and not any(isinstance(p[0], Reordered) for p in (ups, downs)):
         pairs = joined([joined(gates, torch.stack), joined(ups, torch.stack)], alternate)
         return ExpertWeights(pairs, joined(downs, torch.stack))
-    if source.device.type == "cuda":
+    if ops.runs_triton(source.device):
         _warn_of_unstacked_experts()
     return [
         (linear_from_parts(source, [gate, up], [], alternating=True), linear_from(source, down))

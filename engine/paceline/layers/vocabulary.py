@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.layers.linear import linear_from, load_linear
-from paceline.layers.packed import PackedLinear, packs_weights
+from paceline.layers.linear import Linear, linear_from, load_linear
+from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
 from paceline.weights.matrices import widen
 from paceline.weights.source import Source
 from paceline_kernels.cpu.calls import embed_cpu
@@ -16,15 +16,16 @@ class Vocabulary:
         if not (packed and source.config.quantization == "int8"):
             source = source.unrounded
         table = source.matrix(embedding, size, hidden)
-        if not packed:
-            table = widen(table, source.dtype)
-        as_layer = linear_from(source, table)
         # Rows are read back from a packed table, so that no second copy stays.
-        self._table = as_layer.weight if isinstance(as_layer, PackedLinear) else widen(table, source.dtype)
+        self._table = pack_weight(source, table) if packed else widen(table, source.dtype)
         del table  # before the head takes as much again
-        if tied:
-            source.skip(f"{head}.weight")
-        self.head = as_layer if tied else load_linear(source, hidden, {head: size})
+        self.head: Linear
+        if not tied:
+            self.head = load_linear(source, hidden, {head: size})
+            return
+        source.skip(f"{head}.weight")
+        held = self._table
+        self.head = linear_from(source, held) if isinstance(held, Tensor) else PackedLinear(held, None)
 
     def embed(self, ids: Tensor) -> Tensor:
         table = self._table

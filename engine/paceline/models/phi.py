@@ -29,6 +29,8 @@ class Phi3Block(LlamaBlock):
 
     def load_mlp(self) -> FeedForward:
         source, inner = self.source / "mlp", self.config.intermediate_size
+        if source.checkpoint.format and "gate_proj.qweight" in source:  # GPTQModel stores them apart
+            return super().load_mlp()
         up: Weight
         if stored := source.quantized("gate_up_proj", 2 * inner, self.hidden):
             up = combine([stored[:inner], stored[inner:]], alternate)

@@ -80,7 +80,7 @@ class Checkpoint:
         self._unused.discard(name)
 
     def skip_under(self, prefix: str) -> None:
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+        self.skip_matching(f"^{re.escape(prefix)}")
 
     def skip_matching(self, pattern: str) -> None:
         self._unused = {name for name in self._unused if not re.search(pattern, name)}

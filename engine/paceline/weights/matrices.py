@@ -1,6 +1,7 @@
 """Making, joining and keeping quantised matrices."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
@@ -92,7 +93,7 @@ def kept(weight: Weight) -> Weight:
 
     def copy(part: Tensor) -> Tensor:
         # PyTorch gives each stream its own blocks. No work ever runs on this one.
-        with torch.cuda.stream(_weights_stream() if part.is_cuda else None):
+        with torch.cuda.stream(_weights_stream()) if part.is_cuda else nullcontext():
             home = torch.empty(part.shape, dtype=part.dtype, device=part.device)
         return home.copy_(part)
 

@@ -49,4 +49,7 @@ def find_format(config: EngineConfig, settings: dict[str, Any] | None) -> Format
     kind: type[Format] = plugins[method].load() if method in plugins.names else FORMATS[method]
     if asked and asked not in (method, *kind.aliases):
         raise ConfigError(f"quantization is {asked}, but {config.model} is already quantised with {method}")
-    return kind(settings)
+    try:
+        return kind(settings)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ConfigError(f"the quantization_config of {config.model} is not valid: {error!r}") from error

@@ -72,7 +72,7 @@ class Header:
         entry = self.tensors[name]
         with self.path.open("rb") as file:
             file.seek(self.data_start + entry.offset)
-            return memoryview(file.read(entry.size)).cast("f").tolist()
+            return list(struct.unpack(f"<{entry.size // 4}f", file.read(entry.size)))
 
     def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = f"<{count}{code}"
