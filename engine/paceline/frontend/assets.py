@@ -1,6 +1,7 @@
 """What the front end knows of a model before the engine is up: tokenizer, chat template and defaults."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
@@ -9,6 +10,8 @@ from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.template import ChatTemplate
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.weights.gguf.header import is_gguf
+from paceline.weights.gguf.tokenizer import write_assets
 
 if TYPE_CHECKING:
     from paceline.frontend.images import Images
@@ -21,7 +24,12 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 class Assets:
     def __init__(self, engine: EngineConfig, config: FrontendConfig) -> None:
         self.config = config
-        folder = tokenizer_folder = find_folder(engine.model, engine.revision)
+        if is_gguf(engine.model):
+            self._unpacked = TemporaryDirectory(prefix="paceline-")
+            folder = tokenizer_folder = Path(self._unpacked.name)
+            write_assets(Path(engine.model), folder, tokenizer=not config.tokenizer)
+        else:
+            folder = tokenizer_folder = find_folder(engine.model, engine.revision)
         if config.tokenizer or config.tokenizer_revision:
             tokenizer_folder = find_folder(config.tokenizer or engine.model, config.tokenizer_revision)
         self.tokenizer = Tokenizer(tokenizer_folder)

@@ -164,7 +164,7 @@ class Door:
             min_tokens=int(params.min_tokens) if stop_ids else 0,
             bad_words=[run for word in params.bad_words or () for run in self._spellings(word)],
             allowed_token_ids=list(set(params.allowed_token_ids or ())),
-            # BANNED
+            banned_first=list(banned_first),
             grammar=self._grammar(rules) if rules else None,
             processors=tuple(params.logits_processors or ()),
         )

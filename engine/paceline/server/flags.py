@@ -111,7 +111,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 def _help(command: str, kinds: tuple[type, ...]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"paceline {command}", usage="%(prog)s MODEL [flags]")
-    parser.add_argument("MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("MODEL", help="a Hugging Face name, a folder or a .gguf file")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     for settings in kinds:
         group = parser.add_argument_group(settings.__name__.removesuffix("Config").lower())

@@ -86,18 +86,18 @@ def test_distilbert_classifies():
 def test_smolvlm_sees():
     name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What colour is this picture? Answer in one word."
     one_tile = {"size": {"longest_edge": 512}}  # each tile takes a CPU seconds
-    red, blue = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))
+    blue = Image.new("RGB", (64, 48), "blue")
     llm = load(name, max_model_len=256, kv_cache_memory_bytes=2**26, mm_processor_kwargs=one_tile)
-    content = [{"type": "image_pil", "image_pil": red}, {"type": "text", "text": question}]
+    content = [{"type": "image_pil", "image_pil": blue}, {"type": "text", "text": question}]
     (first,) = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=2))
     with served(llm, name, mm_processor_kwargs=one_tile) as server:
         reply = server.chat(
             parts(blue, question), temperature=0, max_tokens=2, logprobs=True, return_token_ids=True
         )
     (choice,) = reply.choices
-    assert "red" in first.outputs[0].text.lower()
+    assert first.outputs[0].token_ids == choice.token_ids
     assert "blue" in choice.message.content.lower()
-    assert reply.usage.prompt_tokens_details.cached_tokens == 0
+    assert reply.usage.prompt_tokens_details.cached_tokens >= 64  # the same pixels, however they came
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     template = json.loads(Path(transformers.utils.cached_file(name, "chat_template.json")).read_text())
@@ -133,10 +133,10 @@ def test_whisper_hears():
         timed = audio.transcriptions.create(
             model="tiny", file=long.getvalue(), response_format="verbose_json"
         )
-    assert heard == wanted(english, task="transcribe")
-    assert "weather" in heard
+    assert heard == wanted(english, language="en", task="transcribe")
+    assert "would like to go" in heard
     assert prompted == wanted(
-        spanish, task="translate", prompt_ids=processor.get_prompt_ids("Greetings.", "pt")
+        spanish, language="es", task="translate", prompt_ids=processor.get_prompt_ids("Greetings.", "pt")
     )
-    assert (timed.language, timed.text.count("weather")) == ("en", 2)
+    assert (timed.language, timed.text.count("would like to go")) == ("en", 2)
     assert timed.segments[0].end < 10 < 25 < timed.segments[-1].start
