@@ -136,7 +136,7 @@ def _connect(address: str) -> None:
         ray.init(
             address, runtime_env=gently, log_to_driver=False, logging_level="ERROR", ignore_reinit_error=True
         )
-    except (ConnectionError, RuntimeError) as error:
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         raise BadInput(f"--ray {address}: {error}") from None
 
 
