@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -50,14 +51,12 @@ class Attention:
         )
 
     def load_scales(self, source: Source) -> None:
-        """Take the scales that the checkpoint has for an FP8 cache, or pass over them."""
-        if source.config.load_format == "dummy":
+        """Take the scales that the checkpoint has for an FP8 cache."""
+        stored = [[name for name in names if name in source] for names in SCALE_NAMES]
+        source.skip(*stored[0], *stored[1])
+        if source.config.kv_cache_dtype == "auto" or source.config.load_format == "dummy":
             return
-        if source.config.kv_cache_dtype != "auto":
-            self.cache_scales = torch.ones(2, dtype=torch.float32, device=source.device)
-        for part, names in enumerate(SCALE_NAMES):
-            for name in (name for name in names if name in source):
-                if self.cache_scales is None:
-                    source.skip(name)
-                else:
-                    source.fill(self.cache_scales[part : part + 1], name)
+        scales = [source.stored(names[0], 1).item() if names else 1.0 for names in stored]
+        if not all(0 < scale < torch.inf for scale in scales):
+            raise ConfigError(f"the cache scales in {source.prefix[:-1]} must be positive, not {scales}")
+        self.cache_scales = torch.tensor(scales, dtype=torch.float32, device=source.device)

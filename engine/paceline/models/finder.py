@@ -13,7 +13,7 @@ log = logging.getLogger("paceline")
 PLUGINS = "paceline.models"
 
 
-def find_family(config: ModelConfig, settings: EngineConfig = EngineConfig(model="")) -> Family:
+def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
     """Refuses an architecture that nothing can run, before any weights are fetched."""
     architectures, plugins = config.architectures or [], entry_points(group=PLUGINS)
     for architecture in architectures if settings.model_impl != "transformers" else ():

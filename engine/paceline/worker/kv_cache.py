@@ -1,6 +1,7 @@
 """One pool of blocks for all layers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ class KvCache:
         """How attention over this cache divides its work."""
         heads, spec = self._groups[0][0].heads, self._groups[0][0].spec
         if spec.latent:
-            gpu = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
+            gpu: Any = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
             return latent_planner(heads, self._element_size, gpu.shared_memory_per_block_optin if gpu else 0)
         tiles = attention_tiles(spec.head_size, self._element_size, invariant)
         aligned = spec.head_size * self._dtype.itemsize % 16 == 0  # as the copy engine needs

@@ -84,7 +84,7 @@ class _NothingLarge(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_storage(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 

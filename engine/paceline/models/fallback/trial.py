@@ -1,7 +1,7 @@
 """Learn how a transformers model attends, and refuse one that we would run wrongly, with no weights.
 
-The model runs a few tokens on a CPU at its full size, once as transformers would and once as we would. Its
-weights are noise that takes no memory. Whatever it does between tokens besides attention shows as a difference.
+A few tokens pass through the whole model on a CPU, once as transformers would run it and once as we would.
+Its weights are noise that takes no memory. Whatever else it does between tokens shows as a difference.
 """
 
 from collections.abc import Callable
