@@ -74,7 +74,7 @@ class LoopClient:
             raise EngineDeadError
 
     def _send(self, command: Add | Abort | Call) -> None:
-        self._outbox.send(self._encode(command))
+        self._outbox.send(self._encode(command), copy=False)  # media come to many megabytes
 
     def _receive(self) -> None:
         while self._inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]

@@ -14,6 +14,7 @@ import zmq
 from msgspec.structs import replace
 
 from paceline.config import EngineConfig
+from paceline.frontend.timestamps import TimestampRules
 from paceline.messages import Edits, Media, Request, StepOutput
 
 if TYPE_CHECKING:
@@ -33,13 +34,16 @@ class Add(msgspec.Struct, array_like=True, tag=0):
 
     requests: list[Request]
     edits: Edits | None
+    processors: tuple[TimestampRules, ...]  # of the edits, under a type that can be decoded
     values: dict[bytes, bytes]  # of the media, by key
 
     @classmethod
     def of(cls, requests: list[Request]) -> "Add":
         edits = requests[0].edits
         values = {each.key: each.values for request in requests for each in request.media}
-        return cls(_sharing(requests, None, {}) if edits or values else requests, edits, values)
+        if not (edits or values):
+            return cls(requests, None, (), values)
+        return cls(_sharing(requests, None, {}), edits, edits.processors if edits else (), values)
 
 
 class Abort(msgspec.Struct, array_like=True, tag=1):
@@ -134,7 +138,8 @@ class LoopHost:
 
     def _obey(self, command: Add | Abort | Call | Wake) -> None:
         match command:
-            case Add(requests, edits, values):
+            case Add(requests, edits, processors, values):
+                edits = edits and replace(edits, processors=processors)
                 requests = _sharing(requests, edits, values) if edits or values else requests
                 self._open_ids(requests[0].id).update(request.id for request in requests)
                 if edits and edits.grammar:

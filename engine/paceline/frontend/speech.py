@@ -12,6 +12,7 @@ from paceline.frontend.files import read_json
 from paceline.frontend.media import as_media
 from paceline.frontend.params import RequestError
 from paceline.frontend.sound import Spectrogram, read_sound
+from paceline.frontend.timestamps import TimestampRules
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.messages import EngineInfo, Media
 
@@ -37,6 +38,8 @@ class _Tokens(msgspec.Struct):
 
     decoder_start_token_id: int
     no_timestamps_token_id: int
+    eos_token_id: int | list[int]
+    max_initial_timestamp_index: int | None = None
     prev_sot_token_id: int | None = None
     is_multilingual: bool = True
     lang_to_id: dict[str, int] = {}
@@ -57,6 +60,12 @@ class Speech:
         self._tokenizer = tokenizer
         self._first_timestamp = tokens.no_timestamps_token_id + 1
         tokenizer.special_ids |= frozenset(range(self._first_timestamp, tokenizer.size))  # they are no text
+        eos, latest = tokens.eos_token_id, tokens.max_initial_timestamp_index
+        self.timestamp_rules = TimestampRules(
+            text_end=eos if isinstance(eos, int) else min(eos, default=0),
+            first=self._first_timestamp,
+            first_choices=tokenizer.size if latest is None else latest + 1,
+        )
         self.languages = {name.strip("<|>"): id for name, id in tokens.lang_to_id.items()}
 
     def windows(self, data: bytes, info: EngineInfo, max_seconds: int) -> list[Window]:
@@ -86,8 +95,7 @@ class Speech:
             chosen = [self.languages[language], tokens.task_to_id[task]]
         elif (language, task) != ("en", "transcribe"):
             raise RequestError("This model only transcribes English.", "language")
-        last = self._first_timestamp if timed else tokens.no_timestamps_token_id
-        return [tokens.decoder_start_token_id, *chosen, last]
+        return [tokens.decoder_start_token_id, *chosen, *([] if timed else [tokens.no_timestamps_token_id])]
 
     def segments(self, window: Window, token_ids: list[int]) -> list[Segment]:
         """The text between timestamps. Times never run backwards, nor past the window."""

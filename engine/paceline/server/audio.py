@@ -70,6 +70,7 @@ class Transcript(StreamableReply):
             max_tokens=body.max_completion_tokens or self.door.info.max_model_len,
             temperature=body.temperature,
             logit_bias=dict.fromkeys(speech.tokens.suppress_tokens or (), -MAX_BIAS),
+            logits_processors=[speech.timestamp_rules] if self._timed else None,
             logprobs=0 if body.response_format == "verbose_json" else None,
             **{name: value for name in _SAMPLING if (value := getattr(body, name)) is not None},
         )
@@ -92,7 +93,7 @@ class Transcript(StreamableReply):
     def spoken_in(self, language: str) -> "Transcript":
         self.language = language
         prompt = self._context + self.speech.prompt(language, self._task, self._timed)
-        banned = [] if self._timed else self.speech.tokens.begin_suppress_tokens or []
+        banned = self.speech.tokens.begin_suppress_tokens or []
         self.sequences = [
             self.door.admit(
                 [prompt], self._params, audio=window.media, banned_first=banned, clip_output=True

@@ -13,6 +13,7 @@ from serving.scripted import EOS, ScriptedLoop, threaded_server, write_tokenizer
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.timestamps import TimestampRules
 
 soundfile = pytest.importorskip("soundfile")
 sound = pytest.importorskip("paceline.frontend.sound")
@@ -57,6 +58,24 @@ def test_the_spectrogram_is_transformers(bands):
     samples = np.float32(tone(3) + np.random.default_rng(0).normal(0, 0.01, 48_000))
     wanted = WhisperFeatureExtractor(bands)(samples, sampling_rate=16_000)["input_features"][0]
     np.testing.assert_allclose(sound.Spectrogram(feature_size=bands)(samples), wanted, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_timestamps_follow_transformers_rules():
+    import torch
+    import transformers
+
+    config = transformers.GenerationConfig(
+        eos_token_id=20, no_timestamps_token_id=24, max_initial_timestamp_index=3
+    )
+    theirs, ours = transformers.WhisperTimeStampLogitsProcessor(config, 1), TimestampRules(20, 25, 4)
+    torch.manual_seed(0)
+    for _ in range(20):
+        output = []
+        for logits in torch.randn(20, 40) * 3:
+            wanted = theirs(torch.tensor([[21, *output]]), logits[None])[0]
+            assert torch.equal(ours([21], output, logits), wanted)
+            output.append(int(wanted.argmax()))
 
 
 def test_long_sound_is_cut_in_its_pauses():
