@@ -12,6 +12,8 @@ from tiny_models import run
 from paceline.messages import Edits, Media, Request, Sampling
 from paceline.worker import encoder_cache
 
+pytestmark = pytest.mark.slow
+
 IMAGE, FRAMES = 511, 40
 TEXT = dict(
     vocab_size=512,

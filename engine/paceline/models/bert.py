@@ -1,5 +1,6 @@
 """BERT, RoBERTa and DistilBERT: one encoder, under three sets of names."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,14 +14,9 @@ from paceline.layers.prompts import Prompts
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-ACTIVATIONS = {"gelu": F.gelu, "relu": F.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": F.gelu, "relu": F.relu}
 # A checkpoint may hold the layers of any task that the encoder was trained for.
-HEADS = (
-    *("cls.predictions", "cls.predictions.decoder", "cls.seq_relationship"),
-    *("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
-    *("lm_head", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"),
-    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "qa_outputs"),
-)
+HEADS = r"^(cls|lm_head|vocab_\w+|(pre_)?classifier|qa_outputs|(\w+\.)?pooler)\."
 
 
 class Names(NamedTuple):
@@ -83,8 +79,7 @@ class Bert:
         names, hidden = ENCODERS[config.model_type], config.hidden_size
         eps, self.first_position = getattr(config, "layer_norm_eps", 1e-12), first_position(config)
         trunk = source if "embeddings.word_embeddings.weight" in source else source / names.trunk
-        for unused in (*HEADS, f"{trunk.prefix}pooler.dense", *names.classifier[::2]):
-            (source / unused).skip("weight", "bias", "gamma", "beta")
+        source.checkpoint.skip_matching(HEADS)
 
         tables, self.token_types = trunk / "embeddings", getattr(config, "type_vocab_size", 0)
         self.words = tables.tensor("word_embeddings.weight", config.vocab_size, hidden)

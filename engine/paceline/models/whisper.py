@@ -21,10 +21,12 @@ EPS = 1e-5
 
 def load_projections(source: Source, hidden: int, parts: str) -> Linear:
     """Some of q, k and v, side by side. Keys have no bias."""
-    weight, bias = source.empty(len(parts), hidden, hidden), source.empty(len(parts), hidden).zero_()
+    weight, bias = source.empty(len(parts), hidden, hidden), source.empty(len(parts), hidden)
     for index, part in enumerate(parts):
         source.fill(weight[index], f"{part}_proj.weight")
-        if part != "k":
+        if part == "k":
+            bias[index].zero_()
+        else:
             source.fill(bias[index], f"{part}_proj.bias")
     return linear_from(source, weight.flatten(0, 1), bias.flatten())
 

@@ -42,8 +42,9 @@ def read_pooling(config: EngineConfig, model: ModelConfig, is_encoder: bool) -> 
     modules = _read(folder / "modules.json")
     if not (must_pool or asked or modules):
         return None
-    if config.batch_invariant:
-        raise ConfigError("batch_invariant is not supported for a model that pools")
+    if config.batch_invariant or config.model_impl == "transformers":
+        setting = "batch_invariant" if config.batch_invariant else "model_impl transformers"
+        raise ConfigError(f"{setting} is not supported for a model that pools")
     if config.convert == "classify" and not classifies:
         raise ConfigError(f"convert is classify, but {architecture} has no classifier")
     if config.convert != "embed" and re.search("ForToken|ForQuestion|ForMultiple", architecture):

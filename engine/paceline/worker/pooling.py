@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.prompts import Prompts, any_shape_attention
 from paceline.messages import EngineInfo
-from paceline.models import Model
+from paceline.models import FAMILIES, Model
 from paceline.models.bert import ENCODERS, Bert, first_position
 from paceline.plan import Admission, CacheLayout, PendingResult, Plan, PromptScoring
 from paceline.weights.model_config import ModelConfig
@@ -76,10 +76,8 @@ class PoolingTail:
     def __init__(
         self, model: Model, pooler: Pooler, rows: DeviceRows, inputs: StepInputs, hidden: Tensor
     ) -> None:
-        self._norm = getattr(model, "norm", None)
+        self._norm = model.norm  # type: ignore[attr-defined]
         self._pooler, self._rows, self._inputs, self._hidden = pooler, rows, inputs, hidden
-        if self._norm is None or hasattr(model, "media_encoder"):
-            raise ConfigError("pooling is supported only for paceline's own families of text models")
 
     def admit(self, admission: Admission) -> None:
         self._pooler.admit(admission)
@@ -103,7 +101,6 @@ class PoolingTail:
         ops.advance_rows(self._rows.state, self._rows.tokens, rows, counts, torch.zeros_like(rows))
 
     def _normed(self, states: Tensor) -> Tensor:
-        assert self._norm
         return ops.rms_norm(states, self._norm) if isinstance(self._norm, Norm) else self._norm(states)
 
 
@@ -115,9 +112,12 @@ class PoolingRunner(Runner):
         # It is built as a language model whose head, being tied, needs no weights.
         head = "LMHeadModel" if model_config.model_type == "gpt2" else "ForCausalLM"
         ending = "((Text|LMHead)?Model|(Text)?ForSequenceClassification)$"
-        model_config.architectures = [re.sub(ending, head, name) for name in model_config.architectures or ()]
-        model_config.tie_word_embeddings = True
-        super().__init__(replace(config, model_impl="paceline"), model_config, settings.context)
+        named = (model_config.architectures or [model_config.model_type])[0]
+        family = re.sub(ending, head, named)
+        if family not in FAMILIES or not family.endswith(head):
+            raise ConfigError(f"the architecture {named} is not supported for pooling")
+        model_config.architectures, model_config.tie_word_embeddings = [family], True
+        super().__init__(config, model_config, settings.context)
         self.reuses_prefixes = settings.method == "LAST"
 
     def forward(self, plan: Plan) -> None:
