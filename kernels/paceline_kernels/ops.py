@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from paceline_kernels.adapters import add_updates_torch, add_updates_triton
 from paceline_kernels.attention import paged_attention_torch, paged_attention_triton
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
@@ -58,6 +59,7 @@ def _by_device(twin: Operation, *, triton: Operation, c: Operation | None = None
 
 
 linear = _by_device(linear_torch, triton=linear_triton)
+add_updates = _by_device(add_updates_torch, triton=add_updates_triton)
 rms_norm = _by_device(rms_norm_torch, triton=rms_norm_triton)
 experts = _by_device(experts_torch, triton=experts_triton)
 rope_and_cache = _by_device(rope_and_cache_torch, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
