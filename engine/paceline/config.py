@@ -34,6 +34,7 @@ class EngineConfig:
     enforce_eager: bool = False
     batch_invariant: bool = False
     queue_depth: int | None = None
+    speculative_config: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -44,6 +44,7 @@ _ENGINE_HELP = {
     "enforce_eager": "use no CUDA graphs",
     "batch_invariant": "make a request's result independent of what shares its batch",
     "queue_depth": "steps in flight",
+    "speculative_config": "draft tokens to check in each step, as JSON",
     "seed": "seeds requests that bring no seed",
 }
 _SWITCHES = ("enable_", "trust_", "async_", "disable_log_")  # how vLLM's flags that take no value begin
