@@ -50,9 +50,12 @@ def _start_worker(config: EngineConfig) -> "Worker":
     from paceline.weights.pooling import read_pooling
     from paceline.worker.pooling import EncoderRunner, PoolingRunner
     from paceline.worker.runner import Runner
+    from paceline.worker.speculation import SpeculativeRunner
 
     model = read_model_config(config)
     is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
     if pooling := read_pooling(config, model, is_encoder):
+        if config.speculative_config:
+            raise ConfigError("speculative_config needs a model that generates")
         return (EncoderRunner if is_encoder else PoolingRunner)(config, model, pooling)
-    return Runner(config, model)
+    return (SpeculativeRunner if config.speculative_config else Runner)(config, model)

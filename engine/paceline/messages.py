@@ -141,3 +141,6 @@ class EngineStats(Struct, frozen=True):
     preemptions: int
     prefix_queried_tokens: int
     prefix_hit_tokens: int
+    draft_rounds: int = 0  # one row's drafts in one step
+    draft_tokens: int = 0
+    accepted_drafts: tuple[int, ...] = ()  # by depth

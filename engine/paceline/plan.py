@@ -18,6 +18,9 @@ class Limits:
     step_tokens: int
     context: int
     block_size: int
+    drafts: int = 0  # the most that a row checks in one step
+    adapts_drafts: bool = True
+    spare_rows: int = 0  # they seat no request, and leave a step room for drafts' entries
 
 
 @dataclass(frozen=True)
@@ -66,22 +69,26 @@ class PromptScoring(NamedTuple):
 
 @dataclass
 class Plan:
-    """One step: which rows advance, and by how many tokens. The arrays have one entry for each such row."""
+    """One step: which rows advance, and by how many tokens.
+
+    The arrays have an entry for each such row, followed by an entry of one token for each of its drafts.
+    """
 
     rows: np.ndarray
     counts: np.ndarray
     ends: np.ndarray  # an upper bound on each row's computed tokens after this step
-    yields: np.ndarray  # the most tokens that each row may gain
+    yields: np.ndarray  # whether each entry may gain a token
     epochs: np.ndarray
     admissions: list[Admission]
     grants: list[BlockGrant]
     scorings: list[PromptScoring]
+    depths: np.ndarray | None = None  # if there are drafts: 0 for a row's own entry, then 1, 2, ...
 
 
 @dataclass
 class StepResult:
-    gains: np.ndarray  # how many tokens each of the plan's rows gained
-    tokens: np.ndarray  # those tokens, row after row
+    gains: np.ndarray  # whether each of the plan's entries gained a token
+    tokens: np.ndarray  # those tokens
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `tokens`
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # by index into the plan
     vectors: dict[int, bytes] = field(default_factory=dict)  # by index into the plan

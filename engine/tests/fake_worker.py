@@ -1,5 +1,7 @@
 """A worker with no model. Each cache slot holds a digest of the tokens up to it, so a wrong read shows."""
 
+import random
+
 import numpy as np
 
 from paceline.core.loop import StepLoop
@@ -27,6 +29,7 @@ def expected_reply(request):
 class FakeWorker:
     def __init__(self, limits, layout):
         self.limits, self.layout = limits, layout
+        self.luck = random.Random(0)
         self.slots, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
 
     def forward(self, plan):
@@ -40,9 +43,22 @@ class FakeWorker:
         self.check_encoder(plan)
 
         writers, readers, sampled = {}, {}, []
-        for row, count, end, yields in zip(plan.rows, plan.counts, plan.ends, plan.yields, strict=True):
+        depths, gains = np.zeros_like(plan.rows) if plan.depths is None else plan.depths, []
+        assert len(plan.rows) <= self.limits.rows and depths.max() <= self.limits.drafts
+        for row, count, bound, yields, depth in zip(
+            plan.rows, plan.counts, plan.ends, plan.yields, depths, strict=True
+        ):
             start, tokens = self.computed[row], self.tokens[row]
-            assert start + count == end <= min(len(tokens), self.limits.context)
+            gains.append(yields and (not depth or (gains[-1] and self.luck.random() < 0.7)))
+            if depth and not gains[-1]:  # a wrong draft leaves rubbish in the cache
+                self.spoil(row, start + gains[::-1].index(1) - 1)
+                continue
+            end = start + count
+            assert (
+                end <= bound <= self.limits.context
+                and end <= len(tokens)
+                and (end == bound or self.limits.drafts)
+            )
             assert self.layout.windows or count == len(tokens), "chunked without a cache"
             assert all(self.slots[slot] == self.requests[row].id for slot in self.cross_slots(row))
             for group, window in enumerate(self.layout.windows):
@@ -64,7 +80,13 @@ class FakeWorker:
         assert all(readers.get(block, set()) <= {writer} for block, writer in writers.items())
         pooled = [at for at in plan.yields.nonzero()[0] if self.requests[plan.rows[at]].pooling]
         vectors = {at: bytes(self.tokens[plan.rows[at]][:-1]) for at in pooled}
-        self.result = StepResult(plan.yields, np.array(sampled, np.int32), vectors=vectors)
+        self.result = StepResult(np.array(gains, np.int32), np.array(sampled, np.int32), vectors=vectors)
+
+    def spoil(self, row, position):
+        index, offset = divmod(position, self.limits.block_size)
+        self.slots |= {
+            (self.tables[row][group, index], offset): None for group in range(len(self.layout.windows))
+        }
 
     def check_encoder(self, plan):
         """Only a step's last admission may take the encoder past the budget."""

@@ -36,11 +36,19 @@ def random_request(rng, request_id, layout):
     )
 
 
-def drive(seed, depth, windows, cross_tokens=0):
+def drive(seed, depth, windows, cross_tokens=0, drafts=0):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
     step_tokens = rng.choice([3, 8, 32]) if windows else CONTEXT
-    limits = Limits(rng.randint(1, 6), step_tokens, CONTEXT, rng.choice([1, 2, 4, 8]))
+    limits = Limits(
+        rng.randint(1, 6) + 2 * drafts,
+        step_tokens,
+        CONTEXT,
+        rng.choice([1, 2, 4, 8]),
+        drafts,
+        False,
+        2 * drafts,
+    )
     needed = CacheLayout(0, windows, cross_tokens).blocks_a_row(CONTEXT, limits.block_size)
     layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens)
     loop = fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
@@ -85,6 +93,16 @@ def test_every_request_ends_rightly_and_every_block_returns(depth, cache):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+def test_drafts_change_no_reply_and_spoil_no_block(depth):
+    runs = [drive(seed, depth, (None, 5), drafts=4) for seed in range(60)]
+    assert sum(stats.preemptions for stats in runs) > 30
+    assert sum(stats.prefix_hit_tokens for stats in runs) > 300
+    assert (
+        1000 < sum(sum(stats.accepted_drafts) for stats in runs) < sum(stats.draft_tokens for stats in runs)
+    )
+
+
+@pytest.mark.parametrize("depth", [1, 2])
 def test_with_no_cache_prompts_run_whole_and_are_never_preempted(depth):
     runs = [drive(seed, depth, ()) for seed in range(60)]
     assert not any(stats.preemptions or stats.prefix_hit_tokens for stats in runs)
@@ -112,19 +130,24 @@ def test_priority_decides_who_runs_first():
 
 
 def test_several_tokens_in_one_step_end_at_a_stop_or_the_limit():
-    scheduler = Scheduler(Limits(4, 64, 64, 4), CacheLayout(64, (None,)), VOCAB, True)
+    scheduler = Scheduler(
+        Limits(16, 64, 64, 4, drafts=4, adapts_drafts=False), CacheLayout(64, (None,)), VOCAB, True
+    )
     for request in (
         Request(7, [1], 9, stop_token_ids=frozenset([5])),
-        Request(8, [1], 2),
+        Request(8, [1], 3),
         Request(9, [1], 9),
     ):
         scheduler.add(request)
-    scores = {index: TokenLogprobs(-index, 1, [], []) for index in range(8)}
-    result = StepResult(np.array([3, 3, 2]), np.array([0, 5, 1, 2, 3, 4, 5, 1]), scores)
-    output = scheduler.update(scheduler.schedule(), result)
+    scheduler.update(scheduler.schedule(), StepResult(np.ones(3, int), np.zeros(3, int)))
+    plan = scheduler.schedule()
+    assert plan.depths.tolist() == [0, 1, 2, 3, 4, 0, 1, 0, 1, 2, 3, 4]
+    scores = {index: TokenLogprobs(-index, 1, [], []) for index in range(9)}
+    result = StepResult(np.array([1] * 9 + [0] * 3), np.array([0, 5, 1, 5, 1, 2, 3, 5, 1]), scores)
+    output = scheduler.update(plan, result)
     assert (output.ids, output.tokens) == ([7, 7, 8, 8, 9, 9], [0, 5, 2, 3, 5, 1])
     assert output.finished == {7: "stop", 8: "length"}
-    assert [output.logprobs[index].logprob for index in range(6)] == [0, -1, -3, -4, -6, -7]
+    assert [output.logprobs[index].logprob for index in range(6)] == [0, -1, -5, -6, -7, -8]
 
 
 def lines_run_by_a_step(running, waiting):

@@ -12,11 +12,11 @@ from paceline.plan import Limits, Plan
 
 
 class Drafting:
-    def __init__(self, limits: Limits, rows: Rows, tables: BlockTables, adaptive: bool) -> None:
+    def __init__(self, limits: Limits, rows: Rows, tables: BlockTables) -> None:
         self.rounds = self.drafted = 0  # totals: rows that were given drafts, and their drafts
         self.accepted = np.zeros(limits.drafts, np.int64)  # by depth
         self._limits, self._rows, self._tables = limits, rows, tables
-        self._length = DraftLength(limits.drafts) if adaptive else None
+        self._length = DraftLength(limits.drafts) if limits.adapts_drafts else None
         # For each step in flight: when it was planned, and its rows and draft length if it is to be timed.
         self._in_flight: deque[tuple[float, tuple[int, int] | None]] = deque()
         self._last_length, self._last_result = 0, 0.0

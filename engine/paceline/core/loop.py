@@ -53,6 +53,7 @@ class StepLoop:
 
     def stats(self) -> EngineStats:
         scheduler, pool = self._scheduler, self._scheduler.tables.pool
+        drafting = scheduler.drafting
         running = len(scheduler.rows.sequences)
         return EngineStats(
             running=running,
@@ -63,6 +64,9 @@ class StepLoop:
             preemptions=scheduler.preemptions,
             prefix_queried_tokens=scheduler.prefix_queried_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            draft_rounds=drafting.rounds if drafting else 0,
+            draft_tokens=drafting.drafted if drafting else 0,
+            accepted_drafts=tuple(drafting.accepted.tolist()) if drafting else (),
         )
 
     def reset_prefix_cache(self) -> None:

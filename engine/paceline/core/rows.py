@@ -17,7 +17,7 @@ class Rows:
         self.limit = np.zeros(limits.rows, np.int32)
         self.epoch = np.zeros(limits.rows, np.int64)  # results for an earlier one are stale
         self.unstarted: set[int] = set()  # rows that have yet to report a token
-        self.free = list(reversed(range(limits.rows)))
+        self.free = list(reversed(range(limits.rows - limits.spare_rows)))
         self._running: np.ndarray | None = None
 
     @property

@@ -7,6 +7,7 @@ from itertools import count
 import numpy as np
 
 from paceline.core.block_tables import BlockTables
+from paceline.core.drafting import Drafting
 from paceline.core.rows import Rows
 from paceline.core.sequence import Sequence
 from paceline.messages import Request, Started, StepOutput
@@ -18,6 +19,7 @@ class Scheduler:
         self.limits = limits
         self.rows = Rows(limits)
         self.tables = BlockTables(limits, layout, prefix_caching)
+        self.drafting = Drafting(limits, self.rows, self.tables) if limits.drafts else None
         self.sequences: dict[int, Sequence] = {}  # by request id
         self.preemptions = self.prefix_queried_tokens = self.prefix_hit_tokens = 0
         self._waiting: list[Sequence] = []  # a heap; aborted ones leave when they reach the top
@@ -61,13 +63,10 @@ class Scheduler:
         yields = (ends == rows.bound[chosen]).astype(np.int32)
         rows.scheduled[chosen] = ends
         rows.bound[chosen] += yields
-        admissions, scorings = (
-            [admission for admission, _ in admitted],
-            self._scorings(chosen, counts - yields),
-        )
-        return Plan(
-            chosen, counts, ends, yields, rows.epoch[chosen], admissions, self.tables.take_grants(), scorings
-        )
+        admissions, grants = [admission for admission, _ in admitted], self.tables.take_grants()
+        scorings = self._scorings(chosen, counts - yields)
+        plan = Plan(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
+        return self.drafting.extend(plan) if self.drafting else plan
 
     def update(self, plan: Plan, result: StepResult) -> StepOutput:
         rows = self.rows
@@ -76,10 +75,12 @@ class Scheduler:
             if live[index]:
                 rows.sequences[plan.rows[index]].prompt_logprobs += scores
 
-        entry = np.arange(len(live)).repeat(result.gains)  # each token's place in the plan
-        owners = plan.rows[entry]
-        positions = rows.confirmed[owners] + np.arange(len(entry)) - entry.searchsorted(entry)
-        kept = live[entry] & (positions < rows.limit[owners])
+        if self.drafting:
+            self.drafting.settle(plan, result.gains, live)
+
+        entry = result.gains.nonzero()[0]  # each token's place in the plan
+        owners, kept = plan.rows[entry], live[entry]
+        positions = rows.confirmed[owners] + (0 if plan.depths is None else plan.depths[entry])
         output = StepOutput()
         at_limit = positions + 1 == rows.limit[owners]
         for index in (self._stoppers[result.tokens] | at_limit).nonzero()[0].tolist():
@@ -88,7 +89,8 @@ class Scheduler:
                 stops = int(result.tokens[index]) in request.stop_token_ids
                 if stops or at_limit[index]:
                     output.finished[request.id] = "stop" if stops else "length"
-                    kept[index + 1 : entry.searchsorted(entry[index], "right")] = False
+                    later = slice(index + 1, index + 1 + self.limits.drafts)
+                    kept[later] &= owners[later] != owners[index]
 
         owners, positions, tokens = owners[kept], positions[kept], result.tokens[kept]
         rows.tokens[owners, positions] = tokens

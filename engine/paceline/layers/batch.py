@@ -1,6 +1,6 @@
 """What the layers know of the step that they run in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,3 +48,16 @@ def upload(array: np.ndarray, beside: Tensor) -> Tensor:
         if beside.is_cuda
         else tensor.to(beside.device)
     )
+
+
+def download(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """Start copying to the host. The result waits for that copy, and for the work before it."""
+    copy = tensor.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait() -> np.ndarray:
+        if done:
+            done.synchronize()
+        return copy.numpy()
+
+    return wait

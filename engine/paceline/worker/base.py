@@ -9,7 +9,7 @@ import torch
 
 from paceline.config import EngineConfig
 from paceline.messages import EngineInfo
-from paceline.plan import CacheLayout, PendingResult, Plan
+from paceline.plan import CacheLayout, Limits, PendingResult, Plan
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -29,7 +29,7 @@ class Worker(ABC):
         self._profile: torch.profiler.profile | None = None
         self.device = device = choose_device(config)
         self.dtype = choose_dtype(config, model, device)
-        self.limits = choose_limits(config, choose_context(config, longest, usual), device)
+        self.limits = self._choose_limits(choose_context(config, longest, usual))
         self.depth = config.queue_depth or (2 if device.type == "cuda" else 1)
         dtype = str(self.dtype).removeprefix("torch.")
         self.info = EngineInfo(device.type, dtype, model.get_text_config().vocab_size, self.limits.context, 0)
@@ -52,6 +52,9 @@ class Worker(ABC):
             raise RuntimeError("no profile is running")
         profile.stop()
         profile.export_chrome_trace(str(path))
+
+    def _choose_limits(self, context: int) -> Limits:
+        return choose_limits(self._config, context, self.device)
 
     def _open_source(self) -> Source:
         return Source(open_checkpoint(self._config), self._config, self.device, self.dtype)

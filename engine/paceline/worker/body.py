@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from operator import le
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,8 @@ class Body:
         layout = lay_out(plan, self._planner if self._has_jobs else None)
         shape = layout.shape
         padded = None if plan.scorings else self._graph_shape(shape)
-        self.inputs.send(plan.rows, plan.counts, layout, padded or shape)
+        counts = plan.counts if plan.depths is None else np.where(plan.depths, -plan.depths, plan.counts)
+        self.inputs.send(plan.rows, counts, layout, padded or shape)
         return self._graphs[padded]() if padded else self._compute(shape, len(plan.rows))
 
     def rehearse(self, tokens: int) -> None:

@@ -1,5 +1,7 @@
 """The device's copy of the running requests. The host sends only what changed."""
 
+from copy import copy
+
 import numpy as np
 import torch
 
@@ -23,6 +25,12 @@ class DeviceRows:
         parts = zip(self._buffer.split(sizes), shapes, strict=True)
         self.state, self.block_tables, self.tokens = (part.view(shape) for part, shape in parts)
         self.state[self.scratch, LENGTH] = 1
+
+    def shadow(self, group: int) -> "DeviceRows":
+        """The same tokens and one group's blocks, under a state of its own."""
+        shadow = copy(self)
+        shadow.state, shadow.block_tables = self.state.clone(), self.block_tables[group : group + 1]
+        return shadow
 
     def apply(self, plan: Plan) -> None:
         runs: list[tuple[int, np.ndarray | list[int]]] = []

@@ -41,15 +41,15 @@ def lay_out(plan: Plan, planner: JobPlanner | None) -> Layout:
     rows, counts, ends = plan.rows, plan.counts, plan.ends
     stops = counts.cumsum()
     firsts = stops - counts
+    depths = plan.depths
     if stops[-1] == len(rows) and not plan.scorings:
-        return Layout(
-            rows, NOTHING, NOTHING, planner.narrow_jobs(firsts, ends) if planner else NOTHING, NOTHING
-        )
+        jobs = planner.narrow_jobs(firsts, ends) if planner else NOTHING
+        return Layout(rows, NOTHING if depths is None else depths, NOTHING, jobs, NOTHING)
     scored = [firsts[scoring.entry] + np.arange(scoring.tokens) for scoring in plan.scorings]
     single = counts == 1
     return Layout(
         rows.repeat(counts),
-        np.arange(stops[-1]) - firsts.repeat(counts),
+        np.arange(stops[-1]) - (firsts if depths is None else firsts - depths).repeat(counts),
         np.concatenate([stops - 1, *scored]),
         planner.narrow_jobs(firsts[single], ends[single]) if planner else NOTHING,
         planner.wide_jobs(firsts[~single], counts[~single], ends[~single]) if planner else NOTHING,
@@ -57,7 +57,10 @@ def lay_out(plan: Plan, planner: JobPlanner | None) -> Layout:
 
 
 class StepInputs:
-    """The buffer starts with each row's index and token count; the parts of a `Layout` follow."""
+    """The buffer starts with each entry's row and token count (a draft's is minus its depth).
+
+    The parts of a `Layout` follow.
+    """
 
     def __init__(self, limits: Limits, largest: Shape, depth: int, device: torch.device) -> None:
         self._scratch_row = limits.rows
@@ -82,6 +85,11 @@ class StepInputs:
         for start, part in zip((0, self._head, *bounds), (rows, counts, *layout), strict=False):
             host[start : start + part.size] = part.ravel()
         self._buffer[: bounds[-1]].copy_(slot[: bounds[-1]], non_blocking=True)
+        self.shape = shape
+
+    def send_entries(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        """All that a tail reads."""
+        self.send(rows, counts, Layout(*[NOTHING] * 5), Shape(0, 0, 0, 0))
 
     def send_padding(self, shape: Shape) -> None:
         """A step of this shape that touches only the scratch row and block."""

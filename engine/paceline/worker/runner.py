@@ -45,6 +45,7 @@ class Runner(Worker):
         self._uses_graphs = on_gpu and not config.enforce_eager and getattr(model, "capturable", True)
         cache = KvCache(model.attentions, limits.block_size, dtype, device, config.kv_cache_dtype)
         cache.allocate(0)
+        self._caches = [cache]  # a tail may add its own, which share the block numbers
         last = model.attentions[-1].spec  # cross-attention comes last
         layout = (
             CacheLayout(0, cache.windows[:-1], last.tokens)
@@ -64,14 +65,15 @@ class Runner(Worker):
         self._note("loaded the weights")
 
         room = self._gpu_room(free_at_start) if on_gpu else CPU_CACHE_BYTES
-        useful = limits.rows * layout.blocks_a_row(limits.context, limits.block_size)
-        fitting = (config.kv_cache_memory_bytes or room) // cache.block_bytes - 1
+        useful = (limits.rows - limits.spare_rows) * layout.blocks_a_row(limits.context, limits.block_size)
+        fitting = (config.kv_cache_memory_bytes or room) // sum(each.block_bytes for each in self._caches) - 1
         blocks = config.num_gpu_blocks_override or (fitting if on_gpu else min(fitting, useful))
         if blocks < layout.blocks_a_row(1, limits.block_size):
             raise ConfigError(
                 "no memory is left for the KV cache; raise gpu_memory_utilization or kv_cache_memory_bytes"
             )
-        cache.allocate(blocks)
+        for each in self._caches:
+            each.allocate(blocks)
         self.layout = replace(layout, blocks=blocks)
         self._note("allocated the cache")
         if self._uses_graphs:
@@ -84,14 +86,17 @@ class Runner(Worker):
 
     @torch.inference_mode()
     def forward(self, plan: Plan) -> None:
-        self._rows.apply(plan)
-        for admission in plan.admissions:
-            self._tail.admit(admission)
+        self._prepare(plan)
         self._step = plan, self._body.run(plan)
 
     @torch.inference_mode()
     def sample(self) -> PendingResult:
         return self._tail.run(*self._step)
+
+    def _prepare(self, plan: Plan) -> None:
+        self._rows.apply(plan)
+        for admission in plan.admissions:
+            self._tail.admit(admission)
 
     def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> AnyTail:
         return Tail(model, self._rows, self._body.inputs, hidden)

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from paceline.layers.batch import download, upload
 from paceline.models import Model
 from paceline.plan import Admission, PendingResult, Plan, StepResult
 from paceline.worker.device_rows import DeviceRows
@@ -50,9 +50,9 @@ class Tail:
         tops = self._top_logprobs[plan.rows[yielding]]
         scored = (tops >= 0).nonzero()[0]
         pending: list[PendingLogprobs] = []
-        bucket, edited = bisect_left(self._sizes, count), self._editor.touches(plan)
-        if bucket < len(self._graphs) and not len(scored) and not edited:
-            tokens = self._graphs[bucket]()
+        edited = self._editor.touches(plan)
+        if not len(scored) and not edited:
+            tokens = self.pick(count)
         else:
             logits = self._model.logits(self._hidden[:count])
             if edited:  # log-probabilities are of the logits before edits
@@ -61,18 +61,16 @@ class Tail:
                 tokens = self._pick(logits)
             for first in range(0, len(scored), SCORED_AT_ONCE):
                 part = scored[first : first + SCORED_AT_ONCE]
-                entries = torch.from_numpy(yielding[part]).to(logits.device, non_blocking=True)
-                pending.append(PendingLogprobs(logits[entries], tokens[entries], tops[part].tolist()))
+                entries = upload(yielding[part], logits)
+                chosen = tokens[entries].clamp_(min=0)  # a rejected draft's scores are dropped later
+                pending.append(PendingLogprobs(logits[entries], chosen, tops[part].tolist()))
         prompts = self._score_prompts(plan, prompt_states)
-        host_tokens = tokens.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        host_tokens = download(tokens)
 
         def wait() -> StepResult:
-            if done:
-                done.synchronize()
             return StepResult(
                 plan.yields,
-                host_tokens.numpy()[yielding],
+                host_tokens()[yielding],
                 dict(zip(scored.tolist(), (entry for part in pending for entry in part.read()), strict=True)),
                 {
                     index: [entry for part in parts for entry in part.read()]
@@ -82,13 +80,20 @@ class Tail:
 
         return wait
 
-    def rehearse(self, rows: int) -> Tensor:
+    def pick(self, rows: int) -> Tensor:
         """Sample for so many rows, whatever the step's inputs hold."""
-        return self._pick(self._model.logits(self._hidden[:rows]))
+        bucket = bisect_left(self._sizes, rows)
+        return self._graphs[bucket]() if bucket < len(self._graphs) else self._compute(rows)
+
+    def rehearse(self, rows: int) -> Tensor:
+        return self._compute(rows)
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         self._sizes = graph_sizes(len(self._hidden))
-        self._graphs = [recorder.record(partial(self.rehearse, size)) for size in reversed(self._sizes)][::-1]
+        self._graphs = [recorder.record(partial(self._compute, size)) for size in reversed(self._sizes)][::-1]
+
+    def _compute(self, rows: int) -> Tensor:
+        return self._pick(self._model.logits(self._hidden[:rows]))
 
     def _pick(self, logits: Tensor) -> Tensor:
         rows, counts = self._inputs.rows[: len(logits)], self._inputs.counts[: len(logits)]

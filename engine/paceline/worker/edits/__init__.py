@@ -7,22 +7,23 @@ through `Editor.sample` in the steps that `Editor.touches`. Only rows that asked
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from paceline.layers.batch import upload
+from paceline.layers.batch import download, upload
 from paceline.plan import Admission, Plan
 from paceline.worker.device_rows import DeviceRows
+from paceline.worker.edits.drafts import by_depth, fetch_inputs
 from paceline.worker.edits.masks import Masks
 from paceline.worker.edits.penalties import Penalties
 from paceline.worker.edits.row import EditedRow, Entries
+from paceline_kernels.drafts import REJECTED
 
 
 class Editor:
     def __init__(self, rows: DeviceRows) -> None:
         self._rows: dict[int, EditedRow] = {}
         self._edited = np.zeros(len(rows.state), bool)
-        self._penalties = Penalties(rows)
+        self._device_rows, self._penalties = rows, Penalties(rows)
         self._masks = Masks()
         self._catch_up: Callable[[], None] | None = None
 
@@ -36,6 +37,10 @@ class Editor:
     def touches(self, plan: Plan) -> bool:
         return bool(self._rows) and bool(len(self._places(plan)))
 
+    def fetch_drafts(self, plan: Plan) -> None:
+        if plan.depths is not None and self.touches(plan):
+            self._inputs = fetch_inputs(plan, self._device_rows)
+
     def sample(self, plan: Plan, logits: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         """Edit `logits` in place, and return the tokens that `pick` takes from them."""
         places = self._places(plan)
@@ -44,13 +49,22 @@ class Editor:
             (place, self._rows[row]) for place, row in zip(places.tolist(), rows.tolist(), strict=True)
         ]
         _add_biases(logits, entries)
-        self._penalties.apply(logits, places, rows, plan.ends[places])
+        self._penalties.apply(
+            logits,
+            places,
+            rows,
+            plan.ends[places],
+            0 * places if plan.depths is None else plan.depths[places],
+        )
         if followed := [(place, row) for place, row in entries if row.is_followed]:
             # The device has this step's body to run while the host waits for the last step and makes masks.
             if self._catch_up:
                 self._catch_up()
-            _run_processors(logits, followed)
-            self._masks.apply(logits, followed)
+            for level in (
+                [followed] if plan.depths is None else by_depth(followed, plan.depths, self._inputs())
+            ):
+                _run_processors(logits, level)
+                self._masks.apply(logits, level)
         tokens = pick(logits)
         if followed:
             self._catch_up = _follow(tokens, followed)
@@ -62,15 +76,13 @@ class Editor:
 
 def _follow(tokens: Tensor, entries: Entries) -> Callable[[], None]:
     """Start copying a step's tokens. The result waits for them and tells each row its own."""
-    copy = tokens.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+    copy = download(tokens)
 
     def catch_up() -> None:
-        if done:
-            done.synchronize()
-        sampled = copy.tolist()
+        sampled = copy().tolist()
         for place, row in entries:
-            row.append(sampled[place])
+            if sampled[place] != REJECTED:
+                row.append(sampled[place])
 
     return catch_up
 

@@ -29,19 +29,23 @@ class Penalties:
         )
         self._prompt_lengths[admission.row] = len(admission.request.prompt)
 
-    def apply(self, logits: Tensor, places: np.ndarray, rows: np.ndarray, lengths: np.ndarray) -> None:
-        """Penalise `logits[places]`, which belong to `rows`. `lengths` are upper bounds."""
+    def apply(
+        self, logits: Tensor, places: np.ndarray, rows: np.ndarray, lengths: np.ndarray, depths: np.ndarray
+    ) -> None:
+        """Penalise `logits[places]`, which belong to `rows`. `lengths` are upper bounds, drafts included."""
         penalised = (self._strengths[rows] != _NO_PENALTIES).any(1).nonzero()[0]
         for first in range(0, len(penalised), _ROWS_AT_ONCE):
             part = penalised[first : first + _ROWS_AT_ONCE]
-            self._penalise(logits, places[part], rows[part], int(lengths[part].max()))
+            self._penalise(logits, places[part], rows[part], depths[part], int(lengths[part].max()))
 
-    def _penalise(self, logits: Tensor, host_places: np.ndarray, host_rows: np.ndarray, longest: int) -> None:
-        indices = np.stack([host_places, host_rows, self._prompt_lengths[host_rows]])
-        places, rows, prompt_lengths = upload(indices, logits)[:, :, None]
+    def _penalise(
+        self, logits: Tensor, host_places: np.ndarray, host_rows: np.ndarray, depths: np.ndarray, longest: int
+    ) -> None:
+        indices = np.stack([host_places, host_rows, self._prompt_lengths[host_rows], depths])
+        places, rows, prompt_lengths, drafts = upload(indices, logits)[:, :, None]
         repetition, frequency, presence = upload(self._strengths[host_rows], logits).T[:, :, None]
         positions = torch.arange(longest, device=logits.device)
-        known = positions < self._rows.state[rows, LENGTH]
+        known = positions < self._rows.state[rows, LENGTH] + drafts
         # Padding repeats the row's first token. Every copy of a token then writes the same value.
         tokens = self._rows.tokens[rows, positions * known].long()
         generated = (known & (positions >= prompt_lengths)).int()

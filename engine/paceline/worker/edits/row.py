@@ -18,6 +18,7 @@ class EditedRow:
         self.bias_values = np.fromiter(edits.logit_bias.values(), np.float32)
         self.matcher = edits.matcher.deep_copy() if edits.grammar else None
         self.allowed: np.ndarray | None = None  # `allowed_token_ids` as a mask, once it has been needed
+        self._drafts = self._matched_drafts = 0  # how many end the output, and how many the matcher took
         self.output: list[int] = []  # kept only while the row is followed
         self._always_followed = bool(
             edits.grammar or edits.bad_words or edits.allowed_token_ids or edits.processors
@@ -37,6 +38,26 @@ class EditedRow:
         if self.matcher and not self.matcher.is_stopped() and not self.matcher.consume_token(token):
             cause = self.matcher.get_error().partition("\n")[0]  # the rest quotes the output
             log.warning("A grammar failed, so its output ends early: %.200s", cause)
+
+    def try_draft(self, token: int) -> bool:
+        """Append it until `forget_drafts`, unless the grammar forbids it."""
+        if self.matcher and not self.matcher.is_stopped():
+            if not self.matcher.validate_tokens([token]):
+                return False
+            self.matcher.consume_token(token)
+            self._matched_drafts += 1
+        self.output.append(token)
+        self._drafts += 1
+        return True
+
+    def forget_drafts(self) -> None:
+        del self.output[len(self.output) - self._drafts :]
+        if self.matcher and self._matched_drafts and not self.matcher.rollback(self._matched_drafts):
+            # Some grammars cannot go back.
+            self.matcher, known, self.output = self.edits.matcher.deep_copy(), self.output, []
+            for token in known:
+                self.append(token)
+        self._drafts = self._matched_drafts = 0
 
     def banned_ids(self) -> list[int]:
         output = self.output

@@ -1,0 +1,49 @@
+"""What a drafter is given, and what it does."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from paceline.models import Model
+from paceline.plan import Limits, Plan
+from paceline.weights.model_config import ModelConfig
+from paceline.worker.body import Body
+from paceline.worker.device_rows import DeviceRows
+from paceline.worker.graphs import GraphRecorder
+from paceline.worker.kv_cache import KvCache
+
+
+class Target(NamedTuple):
+    """The model that is served, as its worker holds it."""
+
+    model: Model
+    config: ModelConfig
+    rows: DeviceRows
+    body: Body
+    caches: list[KvCache]  # its own, then a drafter's; they share block numbers
+    limits: Limits
+    depth: int
+    hidden: Tensor
+
+
+class Drafter(ABC):
+    """Whatever it writes is only checked, so a drafter can cost time but never change an output."""
+
+    @abstractmethod
+    def propose(self, plan: Plan) -> None:
+        """Write the plan's drafts into their rows, past the length. Sees every plan."""
+
+    def observe(self) -> None:  # noqa: B027
+        """Learn from the step that was just sampled."""
+
+    @abstractmethod
+    def rehearse(self, rows: int) -> None: ...
+
+    def record_graphs(self, recorder: GraphRecorder) -> None:  # noqa: B027
+        pass
+
+
+def drafted_rows(plan: Plan, depth: int = 1) -> np.ndarray:
+    return plan.rows[:0] if plan.depths is None else plan.rows[plan.depths == depth]

@@ -1,0 +1,57 @@
+"""The tail that checks drafts.
+
+It samples at each draft's place as plain decoding would, with that position's noise, and keeps tokens for
+as long as they equal the drafts. The output is therefore plain decoding's, seed for seed.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paceline.plan import PendingResult, Plan, StepResult
+from paceline.worker.graphs import GraphRecorder
+from paceline.worker.speculation.drafter import Drafter, Target
+from paceline.worker.tail import Tail
+from paceline_kernels import ops
+from paceline_kernels.drafts import REJECTED
+from paceline_kernels.rows import LENGTH
+
+
+class Verifier(Tail):
+    def __init__(self, target: Target, drafter: Drafter) -> None:
+        super().__init__(target.model, target.rows, target.body.inputs, target.hidden)
+        self._drafter = drafter
+        self._entries = torch.arange(len(target.hidden), dtype=torch.int32, device=target.hidden.device)
+
+    def expect(self, plan: Plan) -> None:
+        """The plan's drafts have been written."""
+        self._editor.fetch_drafts(plan)
+
+    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult:
+        pending = super().run(plan, prompt_states)
+        return pending if plan.depths is None else lambda: _without_rejected(pending())
+
+    def rehearse(self, rows: int) -> Tensor:
+        self._drafter.rehearse(rows)
+        return super().rehearse(rows)
+
+    def record_graphs(self, recorder: GraphRecorder) -> None:
+        super().record_graphs(recorder)
+        self._drafter.record_graphs(recorder)
+
+    def _pick(self, logits: Tensor) -> Tensor:
+        rows, counts = self._inputs.rows[: len(logits)], self._inputs.counts[: len(logits)]
+        state = self._rows.state.index_select(0, rows)
+        state[:, LENGTH].sub_(counts.clamp(max=0))
+        tokens = ops.sample(logits, state, self._entries[: len(logits)])
+        ops.accept_drafts(self._rows.state, self._rows.tokens, rows, counts, tokens)
+        return tokens
+
+
+def _without_rejected(result: StepResult) -> StepResult:
+    kept, gains = result.tokens != REJECTED, result.gains.copy()
+    gains[gains > 0] = kept
+    places = kept.cumsum() - 1
+    logprobs = {int(places[index]): scores for index, scores in result.logprobs.items() if kept[index]}
+    return replace(result, gains=gains, tokens=result.tokens[kept], logprobs=logprobs)
