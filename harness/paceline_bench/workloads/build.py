@@ -48,14 +48,10 @@ def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Reque
         groups = (requests[start : start + texts_each] for start in range(0, len(requests), texts_each))
         requests = [_pooled(group, has_query=endpoint == "rerank") for group in groups]
     if names := workload.adapter_names:
-        place = -1
+        place, at_random = -1, workload.adapter_assignment == "random"
         for request in requests:
             if not request.follows:  # A conversation stays with its adapter.
-                place = (
-                    source.shape.integers(len(names))
-                    if workload.adapter_assignment == "random"
-                    else place + 1
-                )
+                place = int(source.shape.integers(len(names))) if at_random else place + 1
             request.adapter = names[place % len(names)]
     return requests
 
