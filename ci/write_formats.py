@@ -141,12 +141,12 @@ def integers(bits: int, group: int, symmetric: bool = True, target: str = "Linea
     return {"targets": [target], "weights": weights}
 
 
-def gptq(model: Path, out: Path, **settings: Any) -> Tensors:
+def gptq(model: Path, out: Path, dtype: torch.dtype | str = "auto", **settings: Any) -> Tensors:
     os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # it cannot start with fewer
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(device="cpu", offload_to_disk=False, act_group_aware=False, **settings)
-    loaded = GPTQModel.load(str(model), config)
+    loaded = GPTQModel.load(str(model), config, dtype=dtype)
     loaded.quantize(calibration(model), batch_size=16, backend=BACKEND.TORCH)
     loaded.save(str(out))
     restored = {}
@@ -289,7 +289,7 @@ SUITE: dict[str, Writer] = {
     "awq": partial(awq, group=64),
     "nf4": partial(nf4, double=True),
     **{kind.lower(): partial(llama_cpp, kind=kind) for kind in ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")},
-    "gptq": partial(gptq, bits=4, group_size=64, desc_act=True),
+    "gptq": partial(gptq, dtype=torch.float32, bits=4, group_size=64, desc_act=True),
 }
 
 TOKENS = {"vocab_size": 288}

@@ -1,27 +1,18 @@
 """GPT-2: learned positions, LayerNorm, and an MLP without a gate."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.attention import Attention, CacheSpec
 from paceline.layers.batch import Batch
+from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import Linear, linear_from
 from paceline.layers.mlp import activation_named
 from paceline.layers.rope import unrotated_table
 from paceline.layers.vocabulary import Vocabulary
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
-
-
-def layer_norm(config: ModelConfig, source: Source) -> Callable[[Tensor], Tensor]:
-    weight, bias = (source.tensor(name, config.n_embd) for name in ("weight", "bias"))
-    return partial(
-        F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias, eps=config.layer_norm_epsilon
-    )
 
 
 def transposed_linear(source: Source, name: str, inputs: int, outputs: int) -> Linear:
@@ -36,8 +27,7 @@ class Gpt2Block:
         scale = size**-0.5 if config.scale_attn_weights else 1.0
         scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
         self.attention_norm, self.mlp_norm = (
-            layer_norm(config, source / "ln_1"),
-            layer_norm(config, source / "ln_2"),
+            load_layer_norm(source / name, hidden, config.layer_norm_epsilon) for name in ("ln_1", "ln_2")
         )
         self.qkv = transposed_linear(source, "attn.c_attn", hidden, 3 * hidden)
         self.attention = Attention(config.n_head, CacheSpec(config.n_head, size), cos_sin, scale)
@@ -63,7 +53,7 @@ class Gpt2:
         self.blocks = [
             Gpt2Block(config, trunk / "h" / index, index, cos_sin) for index in range(config.n_layer)
         ]
-        self.norm = layer_norm(config, trunk / "ln_f")
+        self.norm = load_layer_norm(trunk / "ln_f", hidden, config.layer_norm_epsilon)
         self.attentions = [block.attention for block in self.blocks]
 
     def forward(self, batch: Batch) -> Tensor:

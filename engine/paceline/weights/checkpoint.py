@@ -79,9 +79,6 @@ class Checkpoint:
         """The checkpoint may hold this tensor, though the model does not use it."""
         self._unused.discard(name)
 
-    def skip_under(self, prefix: str) -> None:
-        self.skip_matching(f"^{re.escape(prefix)}")
-
     def skip_matching(self, pattern: str) -> None:
         self._unused = {name for name in self._unused if not re.search(pattern, name)}
 

@@ -10,6 +10,7 @@ from paceline.config import ConfigError
 
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
+LENGTH = struct.Struct("<Q")
 # By ggml's number: a type's name, and the values and bytes in each of its blocks.
 TYPES = {
     0: ("F32", 1, 4),
@@ -81,7 +82,9 @@ class Header:
         return numbers
 
     def _string(self) -> str:
-        return self._numbers("s", *self._numbers("Q"))[0].decode(errors="replace")
+        start = self._at + LENGTH.size
+        self._at = start + LENGTH.unpack_from(self._data, self._at)[0]
+        return self._data[start : self._at].decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
         if kind != ARRAY:
