@@ -20,6 +20,7 @@ from paceline.messages import Edits, Request, Sampling
 DRAFTERS = ["ngram", "draft_model", "eagle3"]
 HIDDEN, VOCAB, DRAFT_VOCAB, LAYERS = 96, 24, 18, 6
 SETTINGS = dict(dtype="float32", max_num_seqs=6, max_num_batched_tokens=48, block_size=16, max_model_len=128)
+SETTINGS["kv_cache_memory_bytes"] = 1 << 26
 
 
 def write_head(folder, **config):
