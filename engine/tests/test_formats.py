@@ -80,12 +80,14 @@ def test_every_matrix_is_what_its_library_restores(folder):
 
 
 @each_folder
+@pytest.mark.slow
 def test_the_cpu_kernels_match_transformers_on_the_restored_weights(folder):
     # Integer products round their inputs to 16 bits, which SmolLM2's outliers feel.
     assert errors(folder, device="cpu").mean() < (3e-4 if folder in FOLDERS else 5e-3)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.slow
 def test_the_gpu_layout_matches_transformers_on_the_restored_weights(folder):
     """With no GPU, 16-bit arithmetic takes the same weights to the twins."""
     rounds_inputs = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
@@ -96,6 +98,7 @@ def test_the_gpu_layout_matches_transformers_on_the_restored_weights(folder):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 @pytest.mark.parametrize(("name", "group"), [("fp8", None), ("int8", None), ("int4", 32)])
+@pytest.mark.slow
 def test_quantising_at_load_equals_rounding_each_projection(tiny_model, family, name, group):
     folder = tiny_model(family, **{"moe_intermediate_size": 96} if "moe" in family else {})
     model, prompt = AutoModelForCausalLM.from_pretrained(folder), list(range(3, 60))
@@ -248,6 +251,7 @@ def test_the_gguf_fixtures_hold_every_type():
     assert found == {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}
 
 
+@pytest.mark.slow
 def test_a_gguf_file_brings_its_tokenizer_and_template():
     llm = LLM(model=str(TINY / "gguf-llama/model.gguf"), num_gpu_blocks_override=16, max_num_seqs=2)
     (reply,) = llm.chat([{"role": "user", "content": "Is 42 é?"}], SamplingParams(max_tokens=1))

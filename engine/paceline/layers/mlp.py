@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Mlp:
 
 Router = Callable[[Tensor], Tensor]
 # Stacked for the fused kernels, or each one's up and down layers where they cannot be.
-Experts = ExpertWeights | list[tuple[Linear, Linear]]
+Experts: TypeAlias = ExpertWeights | list[tuple[Linear, Linear]]
 
 
 @dataclass(frozen=True)
