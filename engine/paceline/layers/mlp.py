@@ -139,4 +139,4 @@ def mixture_from(
             return linear_from(source, weight[index], None if bias is None else bias[index], expert=True)
 
         experts = [(layer(up, up_bias, index), layer(down, down_bias, index)) for index in range(up.shape[0])]
-    return Mixture(router, routing, activation, [Mlp(*layers, activation) for layers in experts])
+    return Mixture(router, routing, activation, [Mlp(pair[0], pair[1], activation) for pair in experts])
