@@ -10,7 +10,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.link import start_engine
 from paceline.frontend.settings import FrontendConfig
 from paceline.server.flags import read_flags
-from paceline.server.processes import StartEngine, loop_process
+from paceline.server.processes import StartEngine, start_replicas
 from paceline.server.settings import ServerConfig
 from paceline.version import __version__
 
@@ -28,10 +28,10 @@ def serve(words: list[str], start: StartEngine) -> int:
     if not server.api_key and (key := os.environ.get("VLLM_API_KEY")):
         server = replace(server, api_key=[key])
     _set_up_downloads(server)
-    with loop_process(engine, start) as loop:
+    with start_replicas(engine, server, start) as replicas:
         from paceline.server import supervisor  # imported while the model loads
 
-        return supervisor.serve(loop, engine, frontend, server)
+        return supervisor.serve(replicas, engine, frontend, server)
 
 
 def run_batch(words: list[str], start: StartEngine) -> int:
@@ -41,8 +41,8 @@ def run_batch(words: list[str], start: StartEngine) -> int:
         "run-batch", words, EngineConfig, FrontendConfig, ServerConfig, batch.BatchConfig
     )
     _set_up_downloads(server)
-    with loop_process(engine, start) as loop:
-        return batch.run_batch(loop, engine, frontend, server, files)
+    with start_replicas(engine, server, start) as replicas:
+        return batch.run_batch(replicas, engine, frontend, server, files)
 
 
 def chat(words: list[str], start: StartEngine) -> int:

@@ -1,7 +1,15 @@
 """The engine's settings. Field names are vLLM's flags; None means "choose for this model and device"."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_origin
+
+_MOST = {
+    "tensor_parallel_size": 256,
+    "pipeline_parallel_size": 256,
+    "data_parallel_size": 64,
+    "max_loras": 256,
+    "max_lora_rank": 512,
+}
 
 
 class ConfigError(ValueError):
@@ -36,11 +44,23 @@ class EngineConfig:
     queue_depth: int | None = None
     speculative_config: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    distributed_executor_backend: Literal["mp", "uni", "ray"] | None = None
+    distributed_backend: Literal["auto", "nccl", "gloo"] = "auto"
+    enable_lora: bool = False
+    lora_modules: list[str | dict[str, Any]] = field(default_factory=list)
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
+    kv_offloading_size: float | None = None
+    kv_transfer_config: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("load_format", "model_impl", "runner", "convert", "device", "dtype", "kv_cache_dtype"):
-            choices = get_args(EngineConfig.__annotations__[name])
-            if getattr(self, name) not in choices:
+        for name, kind in EngineConfig.__annotations__.items():
+            if get_origin(kind) is Literal and getattr(self, name) not in (choices := get_args(kind)):
                 raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         counts = (
             "max_model_len",
@@ -50,12 +70,41 @@ class EngineConfig:
             "num_gpu_blocks_override",
             "kv_cache_memory_bytes",
             "queue_depth",
+            "max_cpu_loras",
         )
-        for name in counts:
+        for name in (*counts, *_MOST):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ConfigError(f"{name} must be at least 1, not {value}")
+            if name in _MOST and value > _MOST[name]:
+                raise ConfigError(f"{name} must be at most {_MOST[name]}, not {value}")
         if self.block_size is not None and self.block_size.bit_count() != 1:
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization must be in (0, 1], not {self.gpu_memory_utilization}")
+        if self.kv_offloading_size is not None and not 0 < self.kv_offloading_size < 2**20:
+            size = self.kv_offloading_size
+            raise ConfigError(f"kv_offloading_size must be a positive number of GiB, not {size}")
+        self._check_together()
+
+    @property
+    def world_size(self) -> int:
+        """How many devices one replica takes."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """Blocks pass through host memory on their way to or from another instance."""
+        return int((self.kv_offloading_size or (4 if self.kv_transfer_config else 0)) * 2**30)
+
+    def _check_together(self) -> None:
+        if self.distributed_executor_backend == "uni" and self.world_size > 1:
+            raise ConfigError(f"distributed_executor_backend uni runs one device, not {self.world_size}")
+        if self.lora_modules and not self.enable_lora:
+            raise ConfigError("lora_modules needs enable_lora")
+        if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
+            raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {self.max_loras}")
+        if self.host_cache_bytes and not self.enable_prefix_caching:
+            raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
+        if self.kv_transfer_config and self.world_size * self.data_parallel_size > 1:
+            raise ConfigError("kv_transfer_config is not supported with tensor, pipeline or data parallelism")

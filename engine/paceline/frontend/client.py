@@ -10,6 +10,7 @@ import zmq
 from paceline.frontend.link import Abort, Add, Answer, Call, Link, Method, Step
 from paceline.frontend.params import MAX_PROMPT_TOKENS, RequestError
 from paceline.frontend.sequence import Observer, OpenSequences, Sequence
+from paceline.messages import Adapter
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -46,7 +47,7 @@ class LoopClient:
             self.sequences.add(sequence)
         return generation
 
-    async def call(self, method: Method, *arguments: str) -> Any:
+    async def call(self, method: Method, *arguments: str | Adapter) -> Any:
         """Run one of the step loop's methods between two steps."""
         self._check_alive()
         self._answers.append(future := self.events.create_future())

@@ -13,17 +13,20 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
+from paceline.core.adapters import UnknownAdapterError
 from paceline.frontend.timestamps import TimestampRules
-from paceline.messages import Edits, Media, Request, StepOutput
+from paceline.messages import Adapter, Edits, Media, Request, StepOutput
 
 if TYPE_CHECKING:
     from paceline.core.loop import StepLoop
 
-Method = Literal["stats", "reset_prefix_cache", "start_profile", "stop_profile"]
+Method = Literal["stats", "reset_prefix_cache", "start_profile", "stop_profile", "load_adapter"]
 
 
 def start_engine(config: EngineConfig) -> "StepLoop":
+    if config.data_parallel_size > 1:
+        raise ConfigError("data_parallel_size above 1 works only with paceline serve and paceline run-batch")
     from paceline import engine  # brings in torch, which only the loop's process may have
 
     return engine.start_engine(config)
@@ -53,7 +56,7 @@ class Abort(msgspec.Struct, array_like=True, tag=1):
 class Call(msgspec.Struct, array_like=True, tag=2):
     rank: int
     method: Method
-    arguments: list[str]
+    arguments: list[str | Adapter]
 
 
 class Wake(msgspec.Struct, array_like=True, tag=5):
@@ -99,6 +102,7 @@ class LoopHost:
         self._compiling: list[Future[list[Request]]] = []
         self._waker, self._waking = link.open(self._context, zmq.PUSH, "loop"), threading.Lock()
         self._stopped = False
+        loop.wake = self._wake
 
     def run(self) -> None:
         """Step while there is work and sleep while there is none, until `stop`."""
@@ -163,8 +167,14 @@ class LoopHost:
 
     def _add(self, requests: list[Request]) -> None:
         for request in requests:
-            if request.id in self._open_ids(request.id):  # not aborted meanwhile
+            if request.id not in self._open_ids(request.id):  # aborted meanwhile
+                continue
+            try:
                 self._loop.add(request)
+            except UnknownAdapterError:  # unloaded meanwhile
+                self._open_ids(request.id).discard(request.id)
+                ending = Step(StepOutput(finished={request.id: "abort"}))
+                self._outboxes[request.id % len(self._open)].send(self._encode(ending))
 
 
 def _sharing(requests: list[Request], edits: Edits | None, values: dict[bytes, bytes]) -> list[Request]:

@@ -66,15 +66,15 @@ IGNORED = frozenset(
     chat_template_content_format compilation_config cudagraph_capture_sizes cudagraph_metrics
     disable_access_log_for_endpoints disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
-    disable_uvicorn_access_log distributed_executor_backend enable_auto_tool_choice enable_chunked_prefill
+    disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
     enable_dbo enable_flashinfer_autotune enable_prompt_tokens_details enable_request_id_headers
-    guided_decoding_backend ir_op_priority kernel_config language_model_only
+    fully_sharded_loras guided_decoding_backend ir_op_priority kernel_config language_model_only
     linear_backend log_error_stack long_prefill_token_threshold max_cudagraph_capture_size max_log_len
     max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
     mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode
     prefix_caching_hash_algo renderer_num_workers root_path safetensors_load_strategy
-    scheduler_reserve_full_isl scheduling_policy skip_mm_profiling stream_interval swap_space
-    use_tqdm_on_load uvicorn_log_level watermark
+    scheduler_reserve_full_isl scheduling_policy skip_mm_profiling specialize_active_lora stream_interval
+    swap_space use_tqdm_on_load uvicorn_log_level watermark
     """.split()  # noqa: SIM905
 )
 
@@ -82,15 +82,12 @@ IGNORED = frozenset(
 ONLY_AT = {
     "config_format": ("auto", "hf"),
     "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "enable_expert_parallel": (False,),
-    "enable_lora": (False,),
+    "kv_offloading_backend": ("native",),
     "logprobs_mode": ("raw_logprobs",),
-    "pipeline_parallel_size": (1,),
+    "lora_dtype": ("auto",),
     "response_role": ("assistant",),
     "skip_tokenizer_init": (False,),
     "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }
 

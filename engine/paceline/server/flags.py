@@ -14,6 +14,8 @@ _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-sc": "--speculative-config",
     "-asc": "--api-server-count",
     "-cc": "--compilation-config",
     "-O": "--optimization-level",
@@ -46,6 +48,19 @@ _ENGINE_HELP = {
     "queue_depth": "steps in flight",
     "speculative_config": "draft tokens to check in each step, as JSON",
     "seed": "seeds requests that bring no seed",
+    "tensor_parallel_size": "devices that share each layer (-tp)",
+    "pipeline_parallel_size": "stages that the layers are split into (-pp)",
+    "data_parallel_size": "replicas of the model, each on its own devices (-dp)",
+    "enable_expert_parallel": "give each device whole experts, not a part of each",
+    "distributed_executor_backend": "where workers run: mp (local processes), uni (the loop's) or ray",
+    "distributed_backend": "library for collectives; gloo lets ranks share a GPU",
+    "enable_lora": "serve LoRA adapters",
+    "lora_modules": "adapters to load at start, each as NAME=PATH or JSON",
+    "max_loras": "the most adapters in a step",
+    "max_lora_rank": "the largest rank of an adapter",
+    "max_cpu_loras": "the most adapters loaded at once (default: no limit)",
+    "kv_offloading_size": "GiB of host memory that keep blocks evicted from the KV cache",
+    "kv_transfer_config": "this instance's part in a prefill and decode pair, as JSON",
 }
 _SWITCHES = ("enable_", "trust_", "async_", "disable_log_")  # how vLLM's flags that take no value begin
 _FLAG = re.compile(r"--?[A-Za-z]")

@@ -1,14 +1,17 @@
-"""Starts the step loop in a process of its own."""
+"""Starts each replica's step loop in a process of its own."""
 
 import asyncio
 import gc
+import logging
 import multiprocessing
 import os
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
@@ -18,10 +21,14 @@ import msgspec
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.link import Link, LoopHost
 from paceline.messages import EngineInfo
+from paceline.server.devices import replica_environments
+from paceline.server.router import ReplicaLinks, Router
+from paceline.server.settings import ServerConfig
 
 if TYPE_CHECKING:
     from paceline.core.loop import StepLoop
     from paceline.frontend.client import LoopClient
+    from paceline.server.replica_client import ReplicaClient
 
 StartEngine = Callable[[EngineConfig], "StepLoop"]
 
@@ -46,11 +53,17 @@ def fork(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess
     return process
 
 
+def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """Such as the one that watches the workers, which may fail while the loop sleeps."""
+    logging.getLogger("paceline").error("%s", failure.exc_value)
+    os._exit(1)
+
+
 class LoopProcess:
-    def __init__(self, config: EngineConfig, start: StartEngine, folder: str) -> None:
+    def __init__(self, name: str, start: Callable[[], "StepLoop"], folder: str) -> None:
         self._folder = folder
         self._pipe, theirs = multiprocessing.Pipe()
-        self.process = fork("paceline-loop", self._run, config, start, theirs)
+        self.process = fork(name, self._run, start, theirs)
         theirs.close()
 
     def wait_until_loaded(self) -> EngineInfo:
@@ -81,9 +94,14 @@ class LoopProcess:
 
         events.add_reader(self.process.sentinel, on_exit)
 
-    def _run(self, config: EngineConfig, start: StartEngine, pipe: Connection) -> None:
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+    def _run(self, start: Callable[[], "StepLoop"], pipe: Connection) -> None:
+        threading.excepthook = _exit_with_thread
         try:
-            loop = start(config)
+            loop = start()
         except ConfigError as error:
             return pipe.send_bytes(msgspec.msgpack.encode(str(error)))
         pipe.send_bytes(msgspec.msgpack.encode(loop.info))
@@ -93,14 +111,46 @@ class LoopProcess:
         return host.run()
 
 
+class Replicas:
+    """The server's step loops. Front ends talk to a lone one directly, with no router."""
+
+    def __init__(self, loops: list[LoopProcess], round_robin: bool, caching: bool) -> None:
+        self.processes = [loop.process for loop in loops]
+        self._loops, self._round_robin, self._caching = loops, round_robin, caching
+        self._cache_tokens: list[int] = []
+
+    def wait_until_loaded(self) -> EngineInfo:
+        """What any of them can serve, and what their caches hold together."""
+        infos = [loop.wait_until_loaded() for loop in self._loops]
+        self._cache_tokens = [info.kv_cache_tokens for info in infos]
+        least = min(infos, key=lambda info: info.max_model_len)
+        return msgspec.structs.replace(least, kv_cache_tokens=sum(self._cache_tokens))
+
+    def connect(self, ranks: int) -> Link | ReplicaLinks:
+        links = [loop.connect(ranks) for loop in self._loops]
+        if len(links) == 1:
+            return links[0]
+        held = [tokens if self._caching else 0 for tokens in self._cache_tokens]
+        return ReplicaLinks(links, Router(held, ranks, self._round_robin))
+
+    def close_on_exit(self, client: "LoopClient | ReplicaClient") -> None:
+        for loop, own in zip(self._loops, getattr(client, "clients", [client]), strict=True):
+            loop.close_on_exit(own)
+
+
 @contextmanager
-def loop_process(config: EngineConfig, start: StartEngine) -> Iterator[LoopProcess]:
+def start_replicas(config: EngineConfig, server: ServerConfig, start: StartEngine) -> Iterator[Replicas]:
     """Returns at once; the model loads meanwhile."""
-    # Not under TMPDIR, which may be longer than a socket's path can be.
-    with tempfile.TemporaryDirectory(prefix="paceline-", dir="/tmp") as folder:
-        loop = LoopProcess(config, start, folder)
-        try:
-            yield loop
-        finally:
-            loop.process.kill()
-            loop.process.join()
+
+    def start_one(environment: dict[str, str]) -> "StepLoop":
+        os.environ.update(environment)
+        return start(replace(config, data_parallel_size=1))
+
+    loops = []
+    with ExitStack() as stack:
+        for index, environment in enumerate(replica_environments(config)):
+            # Not under TMPDIR, which may be longer than a socket's path can be.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-", dir="/tmp"))
+            loops.append(LoopProcess(f"paceline-loop-{index}", partial(start_one, environment), folder))
+            stack.callback(loops[-1].stop)
+        yield Replicas(loops, server.data_parallel_routing == "round_robin", config.enable_prefix_caching)

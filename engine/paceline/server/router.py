@@ -23,7 +23,7 @@ def prefix_keys(request: Request) -> list[int]:
     media: dict[int, int] = {}
     for each in request.media:
         media[each.start // CHUNK] = hash((media.get(each.start // CHUNK), each.key))
-    key, keys = hash(request.cache_salt), []
+    key, keys = hash((request.cache_salt, request.adapter)), []
     for index, chunk in enumerate(zip(*[iter(request.prompt)] * CHUNK, strict=False)):
         keys.append(key := hash((key, chunk, media.get(index))))
     return keys
@@ -104,3 +104,8 @@ class Router:
 class ReplicaLinks:
     links: list[Link]
     router: Router
+
+    @property
+    def folder(self) -> str:
+        """For files that the front ends share."""
+        return self.links[0].folder

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (`option` makes a field)
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from paceline.config import ConfigError
 from paceline.frontend.formats import REASONING_FORMATS, TOOL_FORMATS
@@ -16,7 +16,12 @@ class ServerConfig:
     port: int = option(8000, "port to listen on; 0 picks a free one")
     served_model_name: list[str] = option([], "the model's names in the API (default: MODEL)")
     api_key: list[str] = option([], "keys, one of which every request must bear (or set VLLM_API_KEY)")
-    api_server_count: int | None = option(None, "front-end processes (default: up to 4 beside a GPU, else 1)")
+    api_server_count: int | None = option(
+        None, "front-end processes (default: up to 4 for each GPU replica, else 1)"
+    )
+    data_parallel_routing: Literal["prefix", "round_robin"] = option(
+        "prefix", "how a request finds its replica: by load and the prefix that each holds, or in turn"
+    )
     allowed_origins: list[str] = option([], "origins that browsers may call from (default: none)")
     allowed_methods: list[str] = option(["*"], "methods that those origins may use")
     allowed_headers: list[str] = option(["*"], "headers that those origins may send")
@@ -42,6 +47,9 @@ class ServerConfig:
     exclude_tools_when_tool_choice_none: bool = option(False, "leave tools out of the prompt in that case")
     return_tokens_as_token_ids: bool = option(False, "name tokens in log-probabilities as token_id:N")
     trust_request_chat_template: bool = option(False, "let a request bring its own chat template")
+    allow_runtime_lora_updating: bool = option(
+        False, "let requests load and unload adapters (or set VLLM_ALLOW_RUNTIME_LORA_UPDATING)"
+    )
     enable_force_include_usage: bool = option(False, "end every stream with its usage")
     enable_log_requests: bool = option(False, "log a line for each request")
     disable_log_stats: bool = option(False, "log no periodic line of statistics")

@@ -1,4 +1,4 @@
-"""Runs the front-end processes beside the step loop's, until a signal comes or one of them ends."""
+"""Runs the front-end processes beside the step loops, until a signal comes or serving cannot go on."""
 
 import gc
 import logging
@@ -20,57 +20,56 @@ from paceline.frontend.settings import FrontendConfig
 from paceline.messages import EngineInfo
 from paceline.server.http import http_server, listen
 from paceline.server.metrics import shared_cells
-from paceline.server.processes import LoopProcess, fork
+from paceline.server.processes import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
 
 log = logging.getLogger("paceline")
 
 
-def serve(loop: LoopProcess, engine: EngineConfig, frontend: FrontendConfig, config: ServerConfig) -> int:
+def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, config: ServerConfig) -> int:
     """Returns the exit status."""
     _check_before_loading(config)
     assets = Assets(engine, frontend)
-    info = loop.wait_until_loaded()
-    link = loop.connect(config.api_server_count or _default_front_ends(info))
-    sockets = _listen(config, link.ranks)
+    info = replicas.wait_until_loaded()
+    ranks = config.api_server_count or _default_front_ends(info, engine.data_parallel_size)
+    link = replicas.connect(ranks)
+    sockets = _listen(config, ranks)
     port = sockets[0].getsockname()[1]
-    cells = shared_cells(link.ranks)
+    cells = shared_cells(ranks)
     _raise_open_file_limit()
 
     async def run_front_end(rank: int) -> None:
         for other in sockets[rank + 1 :]:
             other.close()
-        door = Door(assets, info, engine.seed, rank, link.ranks)
+        door = Door(assets, info, engine.seed, rank, ranks)
         async with open_service(config, door, engine.model, link, cells, rank) as service:
-            loop.close_on_exit(service.client)
+            replicas.close_on_exit(service.client)
             await http_server(service).serve([sockets[rank]])
 
     gc.freeze()
     gc.set_threshold(20_000)  # requests make few cycles, and a collection stalls every stream
     front_ends: list[BaseProcess] = []
     try:
-        for rank in range(link.ranks):
+        for rank in range(ranks):
             front_ends.append(
                 fork(f"paceline-http-{rank}", lambda rank: uvloop.run(run_front_end(rank)), rank)
             )
             sockets[rank].close()
         scheme, host = "https" if config.ssl_certfile else "http", config.host
         log.info("Serving %s at %s://%s:%d", engine.model, scheme, f"[{host}]" if ":" in host else host, port)
-        return _supervise(loop.process, front_ends, config.shutdown_timeout)
+        return _supervise(replicas.processes, front_ends, config.shutdown_timeout)
     finally:
         for process in front_ends:
             process.kill()
             process.join()
 
 
-def _supervise(loop: BaseProcess, front_ends: list[BaseProcess], drain_seconds: int) -> int:
-    processes = {process.sentinel: process for process in [loop, *front_ends]}
+def _supervise(loops: list[BaseProcess], front_ends: list[BaseProcess], drain_seconds: int) -> int:
     try:
-        ended = processes[wait(list(processes))[0]]  # type: ignore[index]
-        ended.join()
+        ended = _wait_for_the_end(loops, front_ends)
         # A signal to the whole group may end an idle front end before it is seen here.
-        failed = ended is loop or ended.exitcode != 0
+        failed = ended in loops or ended.exitcode != 0
         if failed:
             log.error("%s exited with status %s: shutting down", ended.name, ended.exitcode)
     except KeyboardInterrupt:
@@ -86,11 +85,22 @@ def _supervise(loop: BaseProcess, front_ends: list[BaseProcess], drain_seconds: 
     return int(failed)
 
 
-def _default_front_ends(info: EngineInfo) -> int:
+def _wait_for_the_end(loops: list[BaseProcess], front_ends: list[BaseProcess]) -> BaseProcess:
+    """The first front end to exit, or the last loop."""
+    running = {process.sentinel: process for process in [*loops, *front_ends]}
+    while True:
+        ended = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
+        ended.join()
+        if ended in front_ends or not (left := len(running) - len(front_ends)):
+            return ended
+        log.error("%s exited with status %s: serving on with %d left", ended.name, ended.exitcode, left)
+
+
+def _default_front_ends(info: EngineInfo, replicas: int) -> int:
     """A GPU can outrun one front end. A CPU cannot, and needs its cores for the model."""
     if info.device.startswith("cpu"):
         return 1
-    return max(1, min(4, len(os.sched_getaffinity(0)) // 3))
+    return max(1, min(4 * replicas, 64, len(os.sched_getaffinity(0)) // 3))
 
 
 def _check_before_loading(config: ServerConfig) -> None:

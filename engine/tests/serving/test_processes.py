@@ -16,7 +16,12 @@ import pytest
 from serving import scripted
 from serving.client import Server
 
+from paceline import LLM, SamplingParams
+from paceline.config import ConfigError
+
 pytestmark = pytest.mark.slow
+
+REPLICAS = ("--data-parallel-size", 2, "--device", "cpu")
 
 
 def command(*words):
@@ -27,8 +32,10 @@ def command(*words):
 def launch(scripted_folder):
     started = []
 
-    def start(*flags):
-        words = command("serve", scripted_folder, "--port", 0, "--served-model-name", "tiny", *flags)
+    def start(*flags, model=None):
+        words = command("serve", model or scripted_folder, "--port", 0, "--served-model-name", "tiny", *flags)
+        if model:
+            words[1:2] = ["-m", "paceline"]
         started.append(subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True))
         url = next(found[0] for line in started[-1].stderr if (found := re.search(r"http://\S+", line)))
         return started[-1], Server(url)
@@ -100,8 +107,79 @@ def test_a_dead_loop_fails_open_requests_and_the_server(launch):
     assert process.wait() == 1
 
 
+def samples(server, name):
+    return list(map(float, re.findall(rf"^{name}{{.*}} (.*)", server.fetch("/metrics")[1], re.MULTILINE)))
+
+
+def test_replicas_give_the_same_tokens_and_keep_their_prefixes(launch, folder):
+    flags = ("--kv-cache-memory-bytes", 2**24, "--dtype", "float32", "-asc", 2)
+    process, server = launch(*REPLICAS, *flags, model=folder)
+    prompts = [[(7 * at + first) % 256 + 8 for at in range(70)] for first in range(6)]
+    fields = {"n": 2, "seed": 3, "temperature": 1, "max_tokens": 8, "ignore_eos": True}
+    llm = LLM(folder, device="cpu", dtype="float32", kv_cache_memory_bytes=2**24)
+    results = llm.generate(prompts, SamplingParams(**fields), use_tqdm=False)
+
+    def ask_all():
+        replies = [server.complete(prompt, return_token_ids=True, **fields) for prompt in prompts]
+        for reply, result in zip(replies, results, strict=True):
+            assert [each.token_ids for each in reply.choices] == [each.token_ids for each in result.outputs]
+        return [reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
+
+    assert ask_all() == [0] * 6
+    assert samples(server, "paceline:replica_sequences_total") == [6, 6]
+    prompts.reverse()  # so that taking turns would miss
+    results.reverse()
+    server.client = Server(server.url).client  # a new connection may reach the other front end
+    assert ask_all() == [64] * 6
+    assert samples(server, "vllm:prefix_cache_queries_total") == [2 * 6 * 2 * 70]
+    assert samples(server, "paceline:replica_open_sequences") == [0, 0]
+    assert server.fetch("/reset_prefix_cache", b"")[0] == 200
+    assert ask_all() == [0] * 6
+    assert server.fetch("/version")[1]["kv_cache_tokens"] == 2 * llm.info.kv_cache_tokens
+    process.terminate()
+    assert process.wait() == 0
+    with pytest.raises(ConfigError, match="data_parallel_size"):
+        LLM(folder, data_parallel_size=2)
+
+
+def test_a_dead_replica_is_routed_around(launch, tmp_path):
+    flags = ("-asc", 2, "--max-model-len", "100k", "--profiler-config.torch_profiler_dir", tmp_path)
+    process, server = launch(*REPLICAS, *flags)
+    children = psutil.Process(process.pid).children()
+    assert server.fetch("/stop_profile", b"")[0] == 409
+    assert [server.fetch(path, b"")[0] for path in ("/start_profile", "/stop_profile")] == [200, 200]
+    assert len(list(tmp_path.iterdir())) == 2
+    create, streams = server.client.completions.create, []
+    for _ in range(2):
+        streams.append(create(model="tiny", prompt="hi", max_tokens=90_000, stream=True))
+        next(streams[-1])
+    assert samples(server, "paceline:replica_open_sequences") == [1, 1]
+    assert samples(server, "vllm:num_requests_running") == [2]
+
+    def fails(stream):
+        with pytest.raises(openai.APIError, match="engine has stopped"):
+            list(stream)
+
+    with ThreadPoolExecutor(2) as pool:
+        reading = [pool.submit(fails, stream) for stream in streams]
+        try:
+            with pytest.raises(openai.InternalServerError, match="engine has stopped"):
+                server.complete([scripted.CRASH])
+            scripted.wait_until(lambda: any(each.done() for each in reading))
+            assert [server.complete(max_tokens=2).choices[0].text for _ in range(4)] == ["ab"] * 4
+            assert server.fetch("/health")[:2] == (200, "1 of 2 replicas are running.\n")
+            assert sorted(samples(server, "paceline:replica_up")) == [0, 1]
+            assert samples(server, "vllm:num_requests_running") == [1]
+            assert sum(each.done() for each in reading) == 1
+        finally:
+            server.fetch("/v1/completions", {"prompt": [scripted.CRASH]})
+    assert [each.exception() for each in reading] == [None, None]
+    assert process.wait() == 1
+    assert have_ended(children)
+
+
 def test_children_end_with_a_killed_parent(launch):
-    process, _ = launch("--api-server-count", 2)
+    process, _ = launch("--api-server-count", 2, *REPLICAS)
     children = psutil.Process(process.pid).children()
     process.kill()
     scripted.wait_until(lambda: have_ended(children))
@@ -110,6 +188,7 @@ def test_children_end_with_a_killed_parent(launch):
 def test_a_refusal_at_start_is_one_line(scripted_folder, tmp_path):
     for words, cause in [
         ([scripted_folder, "--max-model-len", 1], "too short"),
+        ([scripted_folder, "--max-model-len", 1, *REPLICAS], "too short"),
         ([tmp_path], "tokenizer.json"),
     ]:
         result = subprocess.run(command("serve", *words, "--port", 0), capture_output=True, text=True)
@@ -138,7 +217,7 @@ def test_run_batch(scripted_folder, tmp_path):
     assert statuses == [("0", 200, False), ("1", 200, False), ("2", 400, True), ("3", 404, True)]
     assert replies[1]["response"]["body"]["choices"][0]["text"] == "ab"
     source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": {"input": [3, 4, 5]}}))
-    subprocess.run([*words, "--runner", "pooling"], check=True)
+    subprocess.run([*words, "--runner", "pooling", *map(str, REPLICAS)], check=True)
     assert json.loads(target.read_text())["response"]["body"]["data"][0]["embedding"] == [8, 4]
     source.write_text("\n{}")
     refused = subprocess.run(words, capture_output=True, text=True)
