@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -71,6 +71,23 @@ class Pooling(Struct, frozen=True, omit_defaults=True):
     dimensions: int | None = None  # keep so many of an embedding's, before it is normalised
 
 
+class Adapter(Struct, frozen=True):
+    """A low-rank adapter, already checked against the model."""
+
+    key: str  # a collision-resistant hash of the rest
+    tensors: bytes  # a safetensors file
+    # By the name of the matrix that it changes: the names of its two factors, and their product's scale.
+    targets: dict[str, tuple[str, str, float]]
+
+
+class AdapterMove(Struct, frozen=True):
+    """An adapter takes a slot of the device. With no slot, the worker forgets it."""
+
+    key: str
+    slot: int | None
+    adapter: Adapter | None = None  # the first time
+
+
 class Request(Struct, frozen=True, omit_defaults=True):
     """One sequence, already validated: at least one prompt token, and it fits in the context."""
 
@@ -85,6 +102,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     media: tuple[Media, ...] = ()  # in the prompt's order
     pooling: Pooling | None = None  # for a model that pools. `max_tokens` is 1, and that token means nothing
     token_types: list[int] = []  # one for each prompt token, or none if all are 0
+    adapter: str = ""  # the key of a loaded `Adapter`
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -129,6 +147,8 @@ class EngineInfo(Struct, frozen=True):
     token_types: int = 0  # how many the model tells apart
     media: Literal["image", "audio"] | None = None
     max_media_length: int = 0  # the longest that one `Media` may be
+    adaptable: dict[str, tuple[int, int]] = {}  # outputs and inputs of each matrix that adapters may change
+    adapters: dict[str, tuple[str, str]] = {}  # by name, the key and path of each given at start
 
 
 class EngineStats(Struct, frozen=True):
@@ -144,3 +164,5 @@ class EngineStats(Struct, frozen=True):
     draft_rounds: int = 0  # one row's drafts in one step
     draft_tokens: int = 0
     accepted_drafts: tuple[int, ...] = ()  # by depth
+    external_queried_tokens: int = 0  # those that the device's cache missed, if there is one on the host
+    external_hit_tokens: int = 0

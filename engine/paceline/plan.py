@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.messages import Request, TokenLogprobs
+from paceline.messages import AdapterMove, Request, TokenLogprobs
 
 SCRATCH_BLOCK = 0  # padding writes here; no request is given it
 MOST_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
@@ -21,6 +21,8 @@ class Limits:
     drafts: int = 0  # the most that a row checks in one step
     adapts_drafts: bool = True
     spare_rows: int = 0  # they seat no request, and leave a step room for drafts' entries
+    stages: int = 1  # of a pipeline
+    adapter_slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class CacheLayout:
     windows: tuple[int | None, ...]  # for each group of layers, how far back it reads
     # If set, one more group follows those. It holds so many of an encoder's outputs for each row.
     cross_tokens: int = 0
+    host_blocks: int = 0  # slots in host memory, numbered from 1
 
     @property
     def groups(self) -> int:
@@ -59,6 +62,13 @@ class BlockGrant(NamedTuple):
     blocks: list[int]
 
 
+class Moves(NamedTuple):
+    """Copies between device and host, as (block, slot). Saves run first, then loads, then the step."""
+
+    saves: list[tuple[int, int]]
+    loads: list[tuple[int, int]]
+
+
 class PromptScoring(NamedTuple):
     """The first `tokens` tokens of one of the plan's entries each predict a prompt token to score."""
 
@@ -83,6 +93,9 @@ class Plan:
     grants: list[BlockGrant]
     scorings: list[PromptScoring]
     depths: np.ndarray | None = None  # if there are drafts: 0 for a row's own entry, then 1, 2, ...
+    moves: Moves | None = None
+    newest: np.ndarray | None = None  # for a pipeline: each entry's last token
+    adapter_moves: list[AdapterMove] = field(default_factory=list)
 
 
 @dataclass

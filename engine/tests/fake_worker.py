@@ -31,6 +31,8 @@ class FakeWorker:
         self.limits, self.layout = limits, layout
         self.luck = random.Random(0)
         self.slots, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
+        self.host = np.zeros((layout.host_blocks + 1, limits.block_size), np.int64)
+        self.block_bytes = self.host[0].nbytes
 
     def forward(self, plan):
         assert plan.counts.min() > 0 and plan.counts.sum() <= self.limits.step_tokens
@@ -40,6 +42,8 @@ class FakeWorker:
         for group, row, first, blocks in plan.grants:
             assert all(SCRATCH_BLOCK < block <= self.layout.blocks for block in blocks)
             self.tables[row] |= {(group, first + index): block for index, block in enumerate(blocks)}
+        if plan.moves:
+            self.move(plan.moves)
         self.check_encoder(plan)
 
         writers, readers, sampled = {}, {}, []
@@ -65,7 +69,7 @@ class FakeWorker:
                 for position in range(max(start - window + 1, 0) if window else 0, end):
                     block = self.tables[row][group, position // self.limits.block_size]
                     slot = block, position % self.limits.block_size
-                    content = group, digest(self.requests[row], tokens[: position + 1])
+                    content = digest(self.requests[row], tokens[: position + 1]) * 4 + group
                     if position < start:
                         assert self.slots[slot] == content
                         readers.setdefault(block, set()).add((row, group))
@@ -81,6 +85,20 @@ class FakeWorker:
         pooled = [at for at in plan.yields.nonzero()[0] if self.requests[plan.rows[at]].pooling]
         vectors = {at: bytes(self.tokens[plan.rows[at]][:-1]) for at in pooled}
         self.result = StepResult(np.array(gains, np.int32), np.array(sampled, np.int32), vectors=vectors)
+
+    def move(self, moves):
+        offsets = range(self.limits.block_size)
+        assert all(slot > 0 and block > SCRATCH_BLOCK for block, slot in moves.saves + moves.loads)
+        for block, slot in moves.saves:
+            self.host[slot] = [self.slots[block, offset] for offset in offsets]
+        for block, slot in moves.loads:
+            self.slots |= {(block, offset): self.host[slot, offset] for offset in offsets}
+
+    def fence(self):
+        return []
+
+    def bytes_of(self, slot):
+        return self.host[slot].view(np.uint8)
 
     def spoil(self, row, position):
         index, offset = divmod(position, self.limits.block_size)

@@ -36,7 +36,7 @@ def random_request(rng, request_id, layout):
     )
 
 
-def drive(seed, depth, windows, cross_tokens=0, drafts=0):
+def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
     step_tokens = rng.choice([3, 8, 32]) if windows else CONTEXT
@@ -50,7 +50,8 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0):
         2 * drafts,
     )
     needed = CacheLayout(0, windows, cross_tokens).blocks_a_row(CONTEXT, limits.block_size)
-    layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens)
+    slots = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
+    layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens, slots)
     loop = fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
     requests = [random_request(rng, index, layout) for index in range(16)]
     coming, tokens, ends, started = requests[::-1], {request.id: [] for request in requests}, {}, set()
@@ -81,6 +82,8 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0):
             assert (tokens[request.id], ends[request.id]) == (expected, reason)
     stats = loop.stats()
     assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    if offloads:
+        assert loop._scheduler.tables.offload.host.free == slots
     return stats
 
 
@@ -100,6 +103,26 @@ def test_drafts_change_no_reply_and_spoil_no_block(depth):
     assert (
         1000 < sum(sum(stats.accepted_drafts) for stats in runs) < sum(stats.draft_tokens for stats in runs)
     )
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(
+    "cache", [[(None,)], [(None, 5), 0, 4], [(5,)], [(None,), 7]], ids=["full", "drafts", "window", "cross"]
+)
+def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
+    runs = [drive(seed, depth, *cache, offloads=True) for seed in range(40)]
+    assert sum(stats.preemptions for stats in runs) > 5
+    assert sum(stats.external_hit_tokens for stats in runs) > 200
+
+
+def test_a_reset_empties_the_host_too():
+    loop, prompt = fake_loop(Limits(1, 64, 16, 4), CacheLayout(4, (None,), host_blocks=8)), [1] * 13
+    for reset, hit in [(False, 12), (True, 0)]:
+        run(loop, [Request(0, prompt, 1), Request(1, [2] * 13, 1)])
+        if reset:
+            loop.reset_prefix_cache()
+        assert run(loop, [Request(2, prompt, 1)])[0]["started"].cached_tokens == hit
+    assert (loop.stats().external_hit_tokens, loop.stats().prefix_hit_tokens) == (24, 12)
 
 
 @pytest.mark.parametrize("depth", [1, 2])

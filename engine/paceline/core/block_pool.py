@@ -22,6 +22,9 @@ class BlockPool:
     def find(self, key: Hashable) -> int | None:
         return self._by_key.get(key)
 
+    def key_of(self, block: int) -> Hashable | None:
+        return self._keys.get(block)
+
     def take(self) -> int:
         block, _ = self._free.popitem(last=False)
         if block in self._keys:
@@ -32,6 +35,12 @@ class BlockPool:
     def share(self, block: int) -> None:
         self._free.pop(block, None)
         self._users[block] += 1
+
+    def claim(self, tables: list[dict[int, int]]) -> None:
+        """Share the blocks that `find` gave."""
+        for table in tables:
+            for block in table.values():
+                self.share(block)
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -3,13 +3,15 @@
 import numpy as np
 
 from paceline.core.block_pool import BlockPool
+from paceline.core.offload import OffloadingPool
 from paceline.core.sequence import Sequence
 from paceline.plan import BlockGrant, CacheLayout, Limits
 
 
 class BlockTables:
     def __init__(self, limits: Limits, layout: CacheLayout, prefix_caching: bool) -> None:
-        self.pool = BlockPool(layout.blocks)
+        self.offload = OffloadingPool(layout.blocks, layout.host_blocks) if layout.host_blocks else None
+        self.pool = self.offload or BlockPool(layout.blocks)
         self.capacity = np.zeros(limits.rows, np.int32)  # tokens that each row has room for
         self.sealed = np.zeros(limits.rows, np.int32)  # whole blocks known to be written
         self._size = limits.block_size
@@ -32,9 +34,10 @@ class BlockTables:
         revived = sum(not self.pool.in_use(block) for table in tables for block in table.values())
         if (self._blocks_for(length) - hit) * len(tables) + revived + self._cross_blocks > self.pool.free:
             return None
+        absent = (index for table in tables for index, block in table.items() if block < 0)
+        sequence.loaded_tokens = (hit - min(absent, default=hit)) * self._size
+        self.pool.claim(tables)
         for group, table in enumerate(tables):
-            for block in table.values():
-                self.pool.share(block)
             if table:
                 self._grants.append(BlockGrant(group, row, hit - len(table), list(table.values())))
         if self._cross_blocks:
@@ -73,6 +76,12 @@ class BlockTables:
         self.pool.release(self._cross.pop(row, ()))
         self._tables[row] = []
         self._grants = [grant for grant in self._grants if grant.row != row]
+
+    def prefix_keys(self, sequence: Sequence) -> list[tuple[int, bytes]]:
+        """What the pool must find for the sequence to compute only its last block."""
+        hit = (len(sequence.tokens) - 1) // self._size
+        keys, groups = sequence.block_keys(hit, self._size), range(len(self._windows))
+        return [(group, key) for group in groups for key in keys[self._first_read(group, hit) : hit]]
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._size)

@@ -2,15 +2,17 @@
 
 import heapq
 import time
+from collections.abc import Iterable
 from itertools import count
 
 import numpy as np
 
+from paceline.core.adapters import AdapterTurns
 from paceline.core.block_tables import BlockTables
 from paceline.core.drafting import Drafting
 from paceline.core.rows import Rows
 from paceline.core.sequence import Sequence
-from paceline.messages import Request, Started, StepOutput
+from paceline.messages import Adapter, Request, Started, StepOutput
 from paceline.plan import Admission, CacheLayout, Limits, Plan, PromptScoring, StepResult
 
 
@@ -20,8 +22,10 @@ class Scheduler:
         self.rows = Rows(limits)
         self.tables = BlockTables(limits, layout, prefix_caching)
         self.drafting = Drafting(limits, self.rows, self.tables) if limits.drafts else None
+        self.adapters = AdapterTurns(limits.adapter_slots)
         self.sequences: dict[int, Sequence] = {}  # by request id
         self.preemptions = self.prefix_queried_tokens = self.prefix_hit_tokens = 0
+        self.external_queried_tokens = self.external_hit_tokens = 0
         self._waiting: list[Sequence] = []  # a heap; aborted ones leave when they reach the top
         self._arrivals = count()
         self._chunks = bool(layout.windows)  # with no cache, a prompt must run in one step
@@ -31,6 +35,8 @@ class Scheduler:
         sequence = Sequence(
             request, (request.priority, next(self._arrivals)), np.array(request.prompt, np.int32)
         )
+        if request.adapter:
+            self.adapters.arrive(sequence)
         self.sequences[request.id] = sequence
         self._stoppers[list(request.stop_token_ids)] += 1
         heapq.heappush(self._waiting, sequence)
@@ -42,8 +48,14 @@ class Scheduler:
         self._stoppers[list(sequence.request.stop_token_ids)] -= 1
         if sequence.row is not None:
             self._vacate(sequence.row)
-        elif len(self._waiting) > 2 * len(self.sequences):
+            return
+        if sequence.request.adapter:
+            self.adapters.leave(sequence, self._waiting)
+        if len(self._waiting) > 2 * len(self.sequences):
             self._waiting = sorted(filter(self._is_live, self._waiting))
+
+    def load_adapter(self, adapter: Adapter, kept: Iterable[str]) -> None:
+        self.adapters.load(adapter, [*kept, *(each.request.adapter for each in self.sequences.values())])
 
     def schedule(self) -> Plan | None:
         rows, preemptions = self.rows, self.preemptions
@@ -66,7 +78,14 @@ class Scheduler:
         admissions, grants = [admission for admission, _ in admitted], self.tables.take_grants()
         scorings = self._scorings(chosen, counts - yields)
         plan = Plan(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
-        return self.drafting.extend(plan) if self.drafting else plan
+        plan = self.drafting.extend(plan) if self.drafting else plan
+        if self.tables.offload:
+            plan.moves = self.tables.offload.take_moves()
+        if self.limits.adapter_slots:
+            plan.adapter_moves = self.adapters.take_moves()
+        if self.limits.stages > 1:
+            plan.newest = rows.tokens[chosen, ends - 1]
+        return plan
 
     def update(self, plan: Plan, result: StepResult) -> StepOutput:
         rows = self.rows
@@ -118,6 +137,9 @@ class Scheduler:
         running = rows.running
         bound, scheduled = rows.bound[running], rows.scheduled[running]
         wanted = (bound - scheduled) * (bound < rows.limit[running])
+        if self.limits.stages > 1:  # a row waits for its token, and rows take turns so that every stage works
+            wanted *= bound == rows.confirmed[running]
+            wanted *= (wanted > 0).cumsum() <= -(-len(running) // self.limits.stages)
         counts = np.minimum(wanted, self.limits.step_tokens - (wanted.cumsum() - wanted))
         ends = scheduled + counts
         for index in (ends > self.tables.capacity[running]).nonzero()[0].tolist():
@@ -134,7 +156,8 @@ class Scheduler:
         admitted = []
         while budget > 0 and self._waiting and self.rows.free:
             sequence, row = self._waiting[0], self.rows.free[-1]
-            if self._is_live(sequence):
+            adapter = sequence.request.adapter
+            if self._is_live(sequence) and not (adapter and self.adapters.holds_back(sequence)):
                 fits = self._chunks or len(sequence.tokens) <= budget
                 computed = self.tables.open(row, sequence) if fits else None
                 if computed is None:
@@ -143,17 +166,26 @@ class Scheduler:
                 self.tables.grow(row, computed + tokens)
                 admitted.append((Admission(row, sequence.request, sequence.tokens, computed), tokens))
                 self.rows.occupy(sequence, computed)
+                if adapter:
+                    self.adapters.seat(sequence)
                 # An encoder takes each item whole, however little of it this step reaches.
                 reached = (
                     item for item in sequence.request.media if item.overlaps(computed, computed + tokens)
                 )
                 budget -= max(tokens, sum(item.length for item in reached))
                 if sequence.seated_at is None:
-                    sequence.seated_at, sequence.cached_tokens = time.monotonic(), computed
-                    self.prefix_queried_tokens += len(sequence.request.prompt)
-                    self.prefix_hit_tokens += computed
+                    self._count_hit(sequence, computed)
             heapq.heappop(self._waiting)
         return admitted
+
+    def _count_hit(self, sequence: Sequence, computed: int) -> None:
+        sequence.seated_at, sequence.cached_tokens = time.monotonic(), computed
+        asked, on_device = len(sequence.request.prompt), computed - sequence.loaded_tokens
+        self.prefix_queried_tokens += asked
+        self.prefix_hit_tokens += on_device
+        if self.tables.offload:
+            self.external_queried_tokens += asked - on_device
+            self.external_hit_tokens += sequence.loaded_tokens
 
     def _scorings(self, chosen: np.ndarray, counts: np.ndarray) -> list[PromptScoring]:
         return [
@@ -189,6 +221,8 @@ class Scheduler:
         self.preemptions += 1
 
     def _vacate(self, row: int) -> Sequence:
+        if (sequence := self.rows.sequences[row]).request.adapter:
+            self.adapters.leave(sequence, self._waiting)
         # A step in flight may still write to these blocks, but it runs before any step of their next owner.
         self.tables.close(row)
         return self.rows.vacate(row)

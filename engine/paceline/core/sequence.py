@@ -17,6 +17,7 @@ class Sequence:
     started: bool = False  # its first token has been reported
     seated_at: float | None = None  # when it first took a row
     cached_tokens: int = 0
+    loaded_tokens: int = 0  # of its latest hit, those from the first block that was only on the host
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     _block_keys: list[bytes] = field(default_factory=list)
 
@@ -28,10 +29,10 @@ class Sequence:
         return self.request.sampling.prompt_logprobs is not None and not self.started
 
     def block_keys(self, blocks: int, block_size: int) -> list[bytes]:
-        """Keys for at least the first `blocks` blocks. Each covers the salt, and all input up to its end."""
+        """Keys for at least the first `blocks` blocks. Each covers all input up to its end."""
         keys = self._block_keys
         for index in range(len(keys), blocks):
-            parent = keys[-1] if keys else sha256(b"salt" + ascii(self.request.cache_salt).encode()).digest()
+            parent = keys[-1] if keys else self._root_key()
             start, end = index * block_size, (index + 1) * block_size
             key = sha256(parent + self.tokens[start:end].tobytes())
             for item in self.request.media:
@@ -39,3 +40,6 @@ class Sequence:
                     key.update(repr((item.start, item.key)).encode())
             keys.append(key.digest())
         return keys
+
+    def _root_key(self) -> bytes:
+        return sha256(ascii((self.request.cache_salt, self.request.adapter)).encode()).digest()

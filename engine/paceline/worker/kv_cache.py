@@ -59,6 +59,7 @@ class KvCache:
         pool = torch.empty(self._size, blocks + 1, *self._page, dtype=self._dtype, device=self._device)
         if runs_triton(self._device):  # its attention reads whole tiles, so none may hold NaN
             pool.zero_()
+        self.pool = pool
         for index, group in enumerate(self._groups):
             for layer, cache in zip(group, pool, strict=False):
                 layer.group, layer.cache = index, cache
