@@ -14,7 +14,6 @@ import zmq
 from msgspec.structs import replace
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.core.adapters import UnknownAdapterError
 from paceline.frontend.timestamps import TimestampRules
 from paceline.messages import Adapter, Edits, Media, Request, StepOutput
 
@@ -166,6 +165,8 @@ class LoopHost:
                 self._outboxes[rank].send(self._encode(answer))
 
     def _add(self, requests: list[Request]) -> None:
+        from paceline.core.adapters import UnknownAdapterError  # brings in NumPy, which front ends do without
+
         for request in requests:
             if request.id not in self._open_ids(request.id):  # aborted meanwhile
                 continue

@@ -11,8 +11,8 @@ from paceline.config import ConfigError, EngineConfig
 
 def replica_environments(config: EngineConfig) -> list[dict[str, str]]:
     replicas, each = config.data_parallel_size, config.world_size
-    if replicas == 1:
-        return [{}]
+    if replicas == 1 or config.distributed_executor_backend == "ray":  # Ray hands out devices itself
+        return [{}] * replicas
     threads = {"OMP_NUM_THREADS": str(max(_count_threads() // replicas, 1))}
     present = 0 if config.device == "cpu" else count_gpus()
     if not present and config.device != "cuda":

@@ -91,6 +91,7 @@ def test_each_replica_gets_its_own_devices(monkeypatch):
         "7,5",
         "3,1",
     ]
+    assert environments(0, device="cuda", distributed_executor_backend="ray") == [{}, {}]
     with pytest.raises(ConfigError, match="needs 8 GPUs, 4 for each replica, but PyTorch finds 4"):
         environments(4, tensor_parallel_size=2, pipeline_parallel_size=2)
     with pytest.raises(ConfigError, match="needs 2 GPUs"):
