@@ -8,10 +8,12 @@ import msgspec
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.core.loop import StepLoop
+from paceline.core.pairing import LOOPS, read_pairing
 from paceline.core.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from paceline.worker.base import Worker
+    from paceline.worker.parallel.executor import ParallelExecutor
 
 log = logging.getLogger("paceline")
 
@@ -19,6 +21,7 @@ log = logging.getLogger("paceline")
 def start_engine(config: EngineConfig) -> StepLoop:
     import torch
 
+    pairing = read_pairing(config.kv_transfer_config) if config.kv_transfer_config else None
     try:
         worker = _start_worker(config)
     except torch.OutOfMemoryError as error:
@@ -41,10 +44,27 @@ def start_engine(config: EngineConfig) -> StepLoop:
     scheduler = Scheduler(
         limits, layout, info.vocab_size, config.enable_prefix_caching and worker.reuses_prefixes
     )
-    return StepLoop(scheduler, worker, worker.depth, info)
+    if config.host_cache_bytes and not (layout.host_blocks and worker.reuses_prefixes):
+        raise ConfigError(f"{config.model} reuses no prefixes, so it has no blocks to offload or transfer")
+    if pairing:
+        from paceline.weights.identity import identity_of
+        from paceline.worker.runner import Runner
+
+        assert isinstance(worker, Runner)
+        half = pairing, identity_of(config)
+        loop: StepLoop = LOOPS[pairing.kv_role](
+            scheduler, worker, worker.depth, info, worker.host_cache, *half
+        )
+    else:
+        loop = StepLoop(scheduler, worker, worker.depth, info)
+    if config.enable_lora:
+        from paceline.adapters import load_at_start
+
+        load_at_start(config, loop)
+    return loop
 
 
-def _start_worker(config: EngineConfig) -> "Worker":
+def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
     from paceline.models.bert import ENCODERS
     from paceline.weights.model_config import read_model_config
     from paceline.weights.pooling import read_pooling
@@ -54,7 +74,20 @@ def _start_worker(config: EngineConfig) -> "Worker":
 
     model = read_model_config(config)
     is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
-    if pooling := read_pooling(config, model, is_encoder):
+    pooling = read_pooling(config, model, is_encoder)
+    if config.world_size > 1 or config.distributed_executor_backend in ("mp", "ray"):
+        from paceline.worker.parallel.executor import ParallelExecutor
+
+        if pooling:
+            raise ConfigError(
+                "a model that pools runs on one device only; data_parallel_size can add copies of it"
+            )
+        return ParallelExecutor(config, model)
+    if config.enable_expert_parallel:
+        raise ConfigError(
+            "enable_expert_parallel needs a mixture of experts, and tensor_parallel_size over 1"
+        )
+    if pooling:
         if config.speculative_config:
             raise ConfigError("speculative_config needs a model that generates")
         return (EncoderRunner if is_encoder else PoolingRunner)(config, model, pooling)

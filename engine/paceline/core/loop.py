@@ -1,11 +1,12 @@
 """The step loop: keep steps in flight, so that the host plans one while the device runs another."""
 
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from paceline.core.scheduler import Scheduler
-from paceline.messages import EngineInfo, EngineStats, Request, StepOutput
+from paceline.messages import Adapter, EngineInfo, EngineStats, Request, StepOutput
 from paceline.plan import PendingResult, Plan
 
 
@@ -24,6 +25,7 @@ class Executor(Protocol):
 class StepLoop:
     def __init__(self, scheduler: Scheduler, executor: Executor, depth: int, info: EngineInfo) -> None:
         self.info = info
+        self.wake: Callable[[], None] = lambda: None  # whoever sleeps while the loop is not busy sets this
         self._scheduler = scheduler
         self._executor = executor
         self._depth = depth
@@ -39,6 +41,10 @@ class StepLoop:
 
     def abort(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
+
+    def load_adapter(self, adapter: Adapter, *kept: str) -> None:
+        """Also drops each adapter that is not among the `kept` keys, unless an open request has it."""
+        self._scheduler.load_adapter(adapter, kept)
 
     def step(self) -> StepOutput:
         """Fill the queue, then wait for its oldest step."""
@@ -67,6 +73,8 @@ class StepLoop:
             draft_rounds=drafting.rounds if drafting else 0,
             draft_tokens=drafting.drafted if drafting else 0,
             accepted_drafts=tuple(drafting.accepted.tolist()) if drafting else (),
+            external_queried_tokens=scheduler.external_queried_tokens,
+            external_hit_tokens=scheduler.external_hit_tokens,
         )
 
     def reset_prefix_cache(self) -> None:

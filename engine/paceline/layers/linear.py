@@ -7,8 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from paceline.layers.adapted import adapted
+from paceline.layers.collectives import GatheredInputs, Summed
 from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
+from paceline.weights.adapters import Part
 from paceline.weights.matrices import Reordered, alike, alternate, joined, kept
+from paceline.weights.shards import Scattered, Share, held_slice, whole
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation, gated_activation_torch
@@ -92,7 +96,8 @@ def linear_from(
         layer = PackedLinear(pack_weight(source, weight), bias)
     else:
         layer = DenseLinear(held(source, weight), bias, source.config.batch_invariant)
-    return ReorderedLinear(weight.order, layer) if isinstance(weight, Reordered) else layer
+    layer = ReorderedLinear(weight.order, layer) if isinstance(weight, Reordered) else layer
+    return GatheredInputs(layer, source.shard) if isinstance(weight, Scattered) else layer
 
 
 def held(source: Source, weight: Weight) -> Weight:
@@ -109,31 +114,48 @@ def load_linear(source: Source, inputs: int, outputs: dict[str, int], bias: bool
     """One layer from several of the checkpoint's, whose outputs lie side by side."""
     places, start = {}, 0
     for name, size in outputs.items():
-        places[name] = slice(start, start := start + size)
-    return _load(source, inputs, start, places, bias)
+        places[name] = slice(start, start := start + int(size))
+    return _load(source, inputs, outputs, places, bias)
 
 
 def load_gated_linear(
     source: Source, inputs: int, outputs: int, gate: str, up: str, bias: bool = False
 ) -> Linear:
     """A layer to call with an activation. Its gate and up rows alternate."""
-    return _load(source, inputs, 2 * outputs, {gate: slice(0, None, 2), up: slice(1, None, 2)}, bias)
+    places = {gate: slice(0, None, 2), up: slice(1, None, 2)}
+    return _load(source, inputs, {gate: outputs, up: outputs}, places, bias)
 
 
-def _load(source: Source, inputs: int, outputs: int, places: dict[str, slice], has_bias: bool) -> Linear:
+def _load(source: Source, inputs: int, sizes: dict[str, int], places: dict[str, slice], bias: bool) -> Linear:
+    """Where ranks share out the inputs, their results are summed, and only the first adds the bias."""
+    summed = isinstance(inputs, Share)
+    if bias and summed and source.shard.rank:
+        source.skip(*(f"{name}.bias" for name in sizes))
+        bias = False
+    parts = (
+        Part(name, (whole(size), whole(inputs)), places[name], held_slice(size), held_slice(inputs))
+        for name, size in sizes.items()
+    )
+    layer = adapted(source, _read(source, inputs, sizes, places, bias), *parts)
+    return Summed(layer, source.shard) if summed else layer
+
+
+def _read(
+    source: Source, inputs: int, sizes: dict[str, int], places: dict[str, slice], has_bias: bool
+) -> Linear:
     if source.checkpoint.format:
-        sizes = {name: len(range(outputs)[rows]) for name, rows in places.items()}
         parts = [source.matrix(name, size, inputs) for name, size in sizes.items()]
         biases = [source.tensor(f"{name}.bias", size) for name, size in sizes.items() if has_bias]
         source.checkpoint.wait()
         return linear_from_parts(
             source, parts, biases, alternating=any(rows.step for rows in places.values())
         )
+    outputs = sum(map(int, sizes.values()))
     weight, bias = source.empty(outputs, inputs), source.empty(outputs) if has_bias else None
     for name, rows in places.items():
-        source.fill(weight[rows], f"{name}.weight")
+        source.fill(weight[rows], f"{name}.weight", sizes[name], inputs)
         if bias is not None:
-            source.fill(bias[rows], f"{name}.bias")
+            source.fill(bias[rows], f"{name}.bias", sizes[name])
     return linear_from(source, weight, bias)
 
 

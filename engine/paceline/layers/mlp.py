@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
+from paceline.layers.collectives import Summed
 from paceline.layers.linear import Linear, held, linear_from, linear_from_parts, load_linear
 from paceline.layers.packed import packs_weights
 from paceline.weights.matrices import Reordered, alike, alternate, joined
+from paceline.weights.shards import held_range
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -71,7 +73,7 @@ class Mixture:
             return mix(x, self.router(x), self.routing, lambda index, own: experts[index](own), residual)
         # A graph cannot wait to learn the routing, so every expert takes every token.
         (shares, chosen), total = route_torch(self.router(x), self.routing), torch.zeros_like(x).float()
-        for index, expert in enumerate(experts):
+        for index, expert in enumerate(experts, self.routing.held.start if self.routing.held else 0):
             share = (shares * (chosen == index)).sum(1, keepdim=True)
             total += torch.where(share != 0, expert(x) * share, 0)
         return total.to(x.dtype) if residual is None else residual.add_(total)
@@ -90,21 +92,23 @@ def load_experts(
     source: Source, count: int, hidden: int, inner: int, gate: str, up: str, down: str
 ) -> Experts:
     """From a checkpoint that numbers them, and stores three matrices for each."""
+    own, inner = source.shard.experts(count, inner)
+    numbers, shapes = held_range(own), {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
+    source.skip_all(*(number for number in range(count) if number not in numbers))
     if source.checkpoint.format:
-        shapes = {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
 
         def read(name: str) -> list[Weight]:
-            return [(source / index).matrix(name, *shapes[name]) for index in range(count)]
+            return [(source / number).matrix(name, *shapes[name]) for number in numbers]
 
         with ThreadPoolExecutor(3) as threads:
             gates, ups, downs = threads.map(read, shapes)
         source.checkpoint.wait()
         return _stack(source, gates, ups, downs)
-    up_weights, down_weights = source.empty(count, 2 * inner, hidden), source.empty(count, hidden, inner)
-    for index in range(count):
+    up_weights, down_weights = source.empty(own, 2 * inner, hidden), source.empty(own, hidden, inner)
+    for index, number in enumerate(numbers):
         targets = {gate: up_weights[index, 0::2], up: up_weights[index, 1::2], down: down_weights[index]}
         for name, target in targets.items():
-            (source / index).fill(target, f"{name}.weight")
+            (source / number).fill(target, f"{name}.weight", *shapes[name])
     return ExpertWeights(up_weights, down_weights)
 
 
@@ -127,16 +131,27 @@ def _warn_of_unstacked_experts() -> None:
 
 def mixture_from(
     source: Source, router: Router, experts: Experts, routing: Routing, activation: Activation
-) -> Mixture:
+) -> FeedForward:
+    """Each rank routes every token, and computes its own experts or its part of each."""
+    shard = source.shard
+    if shard.whole_experts:
+        count = experts.up.shape[0] if isinstance(experts, ExpertWeights) else len(experts)
+        routing = routing._replace(held=range(shard.rank * count, (shard.rank + 1) * count))
+    elif shard.rank and isinstance(experts, ExpertWeights):
+        experts = experts._replace(down_bias=None)
+    mixture = Mixture(router, routing, activation, _held_experts(source, experts, activation))
+    return Summed(mixture, shard) if shard.group else mixture
+
+
+def _held_experts(source: Source, experts: Experts, activation: Activation) -> ExpertWeights | list[Mlp]:
     """Choose the method that holds these experts."""
     if isinstance(experts, ExpertWeights):
         if not packs_weights(source):
-            stacked = experts._replace(up=held(source, experts.up), down=held(source, experts.down))
-            return Mixture(router, routing, activation, stacked)
+            return experts._replace(up=held(source, experts.up), down=held(source, experts.down))
         up, down, up_bias, down_bias = experts
 
         def layer(weight: Weight, bias: Tensor | None, index: int) -> Linear:
             return linear_from(source, weight[index], None if bias is None else bias[index], expert=True)
 
         experts = [(layer(up, up_bias, index), layer(down, down_bias, index)) for index in range(up.shape[0])]
-    return Mixture(router, routing, activation, [Mlp(pair[0], pair[1], activation) for pair in experts])
+    return [Mlp(pair[0], pair[1], activation) for pair in experts]

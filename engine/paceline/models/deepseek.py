@@ -35,14 +35,14 @@ class SharedAndRouted:
 class DeepseekV2Block(LlamaBlock):
     def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
         config, source, bias = self.config, self.source / "self_attn", self.config.attention_bias
-        heads, rank, latent = config.num_attention_heads, config.q_lora_rank, config.kv_lora_rank
+        heads, rank, latent = self.share(config.num_attention_heads), config.q_lora_rank, config.kv_lora_rank
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         queries = heads * (plain + rotary)
         first = {"q_a_proj": rank} if rank else {"q_proj": queries}
         self.qkv = load_linear(source, self.hidden, first | {"kv_a_proj_with_mqa": latent + rotary}, bias)
         up = source.values("kv_b_proj", heads * (plain + value), latent).view(heads, -1, latent)
         self.attention = LatentAttention(
-            heads,
+            int(heads),
             CacheSpec(1, latent + rotary, window, latent),
             cos_sin,
             (plain + rotary) ** -0.5 * self.yarn_gain() ** 2,
@@ -78,7 +78,8 @@ class DeepseekV2Block(LlamaBlock):
             config.moe_intermediate_size,
             activation_named(config.hidden_act),
         )
-        shared, width, bias = source / "shared_experts", inner * config.n_shared_experts, self.has_bias("mlp")
+        shared, bias = source / "shared_experts", self.has_bias("mlp")
+        width = self.share(inner * config.n_shared_experts)
         return SharedAndRouted(
             Mlp(
                 load_gated_linear(shared, self.hidden, width, "gate_proj", "up_proj", bias),
@@ -129,7 +130,7 @@ class DeepseekV2(Llama):
         super().__init__(config, source, context)
         # The layers past the last predict further tokens, for speculation.
         for extra in range(getattr(config, "num_nextn_predict_layers", 0)):
-            source.checkpoint.skip_matching(rf"^model\.layers\.{len(self.blocks) + extra}\.")
+            source.checkpoint.skip_matching(rf"^model\.layers\.{config.num_hidden_layers + extra}\.")
 
 
 class DeepseekV3(DeepseekV2):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
+from paceline.layers.adapted import adapted
 from paceline.layers.attention import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.layer_norm import load_layer_norm
@@ -11,6 +12,7 @@ from paceline.layers.linear import Linear, linear_from
 from paceline.layers.mlp import activation_named
 from paceline.layers.rope import unrotated_table
 from paceline.layers.vocabulary import Vocabulary
+from paceline.weights.adapters import Part
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
@@ -18,7 +20,8 @@ from paceline.weights.source import Source
 def transposed_linear(source: Source, name: str, inputs: int, outputs: int) -> Linear:
     stored = source.quantized(name, outputs, inputs)
     weight = stored or source.fill(source.empty(outputs, inputs).T, f"{name}.weight").T
-    return linear_from(source, weight, source.tensor(f"{name}.bias", outputs))
+    layer = linear_from(source, weight, source.tensor(f"{name}.bias", outputs))
+    return adapted(source, layer, Part(name, (outputs, inputs)))
 
 
 class Gpt2Block:

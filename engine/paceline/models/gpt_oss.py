@@ -9,7 +9,8 @@ from paceline_kernels.routing import Routing
 
 class GptOssBlock(LlamaBlock):
     def adjust(self) -> None:
-        self.attention.sinks = self.source.tensor("self_attn.sinks", self.attention.heads)
+        heads = self.share(self.config.num_attention_heads)
+        self.attention.sinks = self.source.tensor("self_attn.sinks", heads)
 
     def load_mlp(self) -> FeedForward:
         config, source, count = self.config, self.source / "mlp", self.config.num_local_experts
@@ -17,11 +18,12 @@ class GptOssBlock(LlamaBlock):
             if getattr(config, name, value) != value:
                 raise ConfigError(f"a {name} other than {value} is not supported")
         # The checkpoint's gate and up rows already alternate. Unless quantised, its matrices are transposed.
-        experts, inner = source / "experts", config.intermediate_size
-        shapes = {"gate_up_proj": (count, 2 * inner, self.hidden), "down_proj": (count, self.hidden, inner)}
+        experts, (own, inner) = source / "experts", source.shard.experts(count, config.intermediate_size)
+        shapes = {"gate_up_proj": (own, 2 * inner, self.hidden), "down_proj": (own, self.hidden, inner)}
         up, down = (
-            experts.quantized(name, *shape) or experts.fill(experts.empty(*shape).mT, name).mT
-            for name, shape in shapes.items()
+            experts.quantized(name, own, rows, columns)
+            or experts.fill(experts.empty(own, rows, columns).mT, name, own, columns, rows).mT
+            for name, (_, rows, columns) in shapes.items()
         )
         biases = (experts.tensor(f"{name}_bias", *shape[:2]) for name, shape in shapes.items())
         weights = ExpertWeights(up, down, *biases)

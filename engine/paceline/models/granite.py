@@ -21,11 +21,10 @@ class GraniteBlock(LlamaBlock):
 class GraniteMoeBlock(GraniteBlock):
     def load_mlp(self) -> FeedForward:
         config, source, count = self.config, self.source / "block_sparse_moe", self.config.num_local_experts
+        own, inner = source.shard.experts(count, config.intermediate_size)
         weights = ExpertWeights(
-            source.fill_gated(
-                source.empty(count, 2 * config.intermediate_size, self.hidden), "input_linear.weight"
-            ),
-            source.tensor("output_linear.weight", count, self.hidden, config.intermediate_size),
+            source.gated("input_linear.weight", own, inner + inner, self.hidden),
+            source.tensor("output_linear.weight", own, self.hidden, inner),
         )
         router = load_router(source, "router.layer", self.hidden, count)
         routing = Routing(config.num_experts_per_tok)

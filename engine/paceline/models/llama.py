@@ -20,7 +20,7 @@ class LlamaBlock:
         self, config: ModelConfig, source: Source, index: int, cos_sin: Tensor, window: int | None
     ) -> None:
         self.config, self.source, self.index = config, source, index
-        self.hidden = config.hidden_size
+        self.hidden, self.share = config.hidden_size, source.shard.share
         self.attention_norm = self.norm("input_layernorm")
         self.load_attention(cos_sin, window)
         self.mlp_norm = self.norm("post_attention_layernorm")
@@ -48,12 +48,12 @@ class LlamaBlock:
 
     def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
         source, size = self.source / "self_attn", cos_sin.shape[1]
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        heads, kv_heads = map(self.share, (self.config.num_attention_heads, self.config.num_key_value_heads))
         norms = (self.norm(f"self_attn.{of}_norm", size) if self.head_norms else None for of in "qk")
         query_norm, key_norm = norms
-        spec = CacheSpec(kv_heads, size, window)
+        spec = CacheSpec(int(kv_heads), size, window)
         self.qkv = self.load_qkv(heads * size, kv_heads * size)
-        self.attention = Attention(heads, spec, cos_sin, size**-0.5, query_norm, key_norm)
+        self.attention = Attention(int(heads), spec, cos_sin, size**-0.5, query_norm, key_norm)
         self.output = load_linear(source, heads * size, {"o_proj": self.hidden}, self.has_bias("output"))
         self.attention.load_scales(source)
 
@@ -62,7 +62,8 @@ class LlamaBlock:
         return load_linear(self.source / "self_attn", self.hidden, outputs, self.has_bias("qkv"))
 
     def load_mlp(self) -> FeedForward:
-        source, inner, bias = self.source / "mlp", self.config.intermediate_size, self.has_bias("mlp")
+        source, bias = self.source / "mlp", self.has_bias("mlp")
+        inner = self.share(self.config.intermediate_size)
         return Mlp(
             load_gated_linear(source, self.hidden, inner, "gate_proj", "up_proj", bias),
             load_linear(source, inner, {"down_proj": self.hidden}, bias),
@@ -85,10 +86,13 @@ class Llama:
         self.vocabulary = Vocabulary(
             source, config.vocab_size, hidden, f"{trunk}.embed_tokens", "lm_head", config.tie_word_embeddings
         )
+        layers, own = source / trunk / "layers", source.shard.layers(len(kinds))
         self.blocks = [
-            self.block(config, source / trunk / "layers" / index, index, tables[kind], windows[kind])
+            self.block(config, layers / index, index, tables[kind], windows[kind])
             for index, kind in enumerate(kinds)
+            if index in own
         ]
+        layers.skip_all(*(index for index in range(len(kinds)) if index not in own))
         self.norm = self.load_norm(source / trunk)
         self.attentions = [block.attention for block in self.blocks]
 

@@ -17,6 +17,7 @@ from paceline.weights.gguf.tensors import gguf_tensors
 from paceline.weights.matrices import Rounding
 from paceline.weights.model_config import read_fields
 from paceline.weights.safetensors import safetensors_of
+from paceline.weights.shards import cut, whole
 
 PIECE_BYTES = 16 << 20
 # Old checkpoints store these tables and masks, which the config already determines.
@@ -107,10 +108,11 @@ class Checkpoint:
         if name not in self._tensors:
             raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
         tensor = self._tensors[name]()
-        if shape is not None and list(tensor.shape or [1]) != list(shape or [1]):
-            raise self.misshapen(name, tensor.shape, shape)
+        implied = [whole(size) for size in shape or ()]
+        if shape is not None and list(tensor.shape or [1]) != (implied or [1]):
+            raise self.misshapen(name, tensor.shape, implied)
         self.skip(name)
-        return tensor
+        return cut(tensor, shape or ())
 
     def _start(self, target: Tensor, source: Tensor) -> list[Future[None]]:
         target, source = torch.atleast_1d(target, source)
@@ -148,4 +150,4 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
 @torch.inference_mode()
 def _copy(target: Tensor, source: Tensor) -> None:
     # Pinning is the slow part, and unlike the driver's own staging it runs on all our threads at once.
-    target.copy_(source.pin_memory() if target.is_cuda else source)
+    target.copy_(source.contiguous().pin_memory() if target.is_cuda else source)

@@ -1,13 +1,16 @@
 """What a layer is built from: a place in the checkpoint, and how its tensors are to be held."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.weights.adapters import AdapterSlots
 from paceline.weights.checkpoint import Checkpoint
 from paceline.weights.matrices import Rounding, widen
+from paceline.weights.shards import Shard, cut_quantized, whole
 from paceline_kernels.quantized import Quantized, Weight
 
 
@@ -19,6 +22,8 @@ class Source:
     dtype: torch.dtype
     prefix: str = ""
     rounds: bool = True
+    adapters: AdapterSlots | None = None
+    shard: Shard = field(default_factory=Shard)
 
     def __truediv__(self, name: str | int) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -47,16 +52,23 @@ class Source:
         return target
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.fill(self.empty(*shape), name)
+        return self.fill(self.empty(*shape), name, *shape)
 
-    def fill_gated(self, target: Tensor, name: str) -> Tensor:
+    def gated(self, name: str, *shape: int) -> Tensor:
         """From a stored matrix, or a stack of them, whose gate rows all come before its up rows."""
-        self.fill(target.unflatten(-2, (-1, 2)).transpose(-3, -2), name, *target.shape)
+        target = self.empty(*shape)
+        self.fill(target.unflatten(-2, (-1, 2)).transpose(-3, -2), name, *shape)
         return target
 
     def skip(self, *names: str) -> None:
         for name in names:
             self.checkpoint.skip(self.prefix + name)
+
+    def skip_all(self, *parts: str | int) -> None:
+        """Every tensor under these names is another worker's."""
+        names = "|".join(re.escape(str(part)) for part in parts)
+        if names:
+            self.checkpoint.skip_matching(rf"^{re.escape(self.prefix)}({names})\.")
 
     def stored(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
         """A tensor in its stored type, which has arrived. With no `shape`, any will do."""
@@ -68,7 +80,8 @@ class Source:
     def quantized(self, layer: str, *shape: int) -> Quantized | None:
         """A layer's matrix, if the checkpoint stores it quantised."""
         format = self.checkpoint.format
-        return format.read(self / layer, *shape) if format else None
+        stored = format.read(self / layer, *map(whole, shape)) if format else None
+        return cut_quantized(stored, shape, self.prefix + layer) if stored and self.shard.group else stored
 
     def matrix(self, layer: str, *shape: int) -> Weight:
         """A layer's matrix, for `linear_from`. A plain one arrives as `fill` says."""

@@ -30,7 +30,9 @@ class Worker(ABC):
         self.device = device = choose_device(config)
         self.dtype = choose_dtype(config, model, device)
         self.limits = self._choose_limits(choose_context(config, longest, usual))
-        self.depth = config.queue_depth or (2 if device.type == "cuda" else 1)
+        self.depth = config.queue_depth or max(
+            config.pipeline_parallel_size, 2 if device.type == "cuda" else 1
+        )
         dtype = str(self.dtype).removeprefix("torch.")
         self.info = EngineInfo(device.type, dtype, model.get_text_config().vocab_size, self.limits.context, 0)
 

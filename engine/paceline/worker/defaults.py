@@ -48,4 +48,5 @@ def choose_limits(config: EngineConfig, context: int, device: torch.device) -> L
         raise ConfigError(f"max_num_batched_tokens must be at most {MOST_STEP_TOKENS}, not {step_tokens}")
     if block_size < 16 and runs_triton(device):
         raise ConfigError(f"block_size must be at least 16 on a GPU, not {block_size}")
-    return Limits(min(config.max_num_seqs or rows, step_tokens), step_tokens, context, block_size)
+    rows, slots = min(config.max_num_seqs or rows, step_tokens), config.max_loras if config.enable_lora else 0
+    return Limits(rows, step_tokens, context, block_size, adapter_slots=slots)

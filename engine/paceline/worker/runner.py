@@ -8,16 +8,18 @@ from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.cross_attention import CrossAttention, CrossSpec
-from paceline.models import Model
+from paceline.models import Family, Model
 from paceline.models.finder import find_family
 from paceline.plan import CacheLayout, PendingResult, Plan
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
+from paceline.worker.adapters import adapter_slots
 from paceline.worker.base import Worker
 from paceline.worker.body import Body
 from paceline.worker.device_rows import DeviceRows
 from paceline.worker.encoder_cache import ENCODER_CACHE_BYTES, EncoderCache
 from paceline.worker.graphs import MOST_GRAPH_TOKENS, GraphRecorder
+from paceline.worker.host_cache import HostCache
 from paceline.worker.kv_cache import KvCache
 from paceline.worker.media import AudioFeed, Feed, ImageFeed
 from paceline.worker.tail import AnyTail, Tail
@@ -37,11 +39,14 @@ class Runner(Worker):
         longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
         super().__init__(config, model_config, longest, usual_context)
         device, dtype, limits, on_gpu = self.device, self.dtype, self.limits, self.device.type == "cuda"
-        free_at_start = torch.cuda.mem_get_info()[0] if on_gpu else 0
+        free_at_start = self._free_memory() if on_gpu else 0
         self._note("opened the device")
 
-        source = self._open_source()
-        model = family(model_config, source, limits.context)
+        adapters = adapter_slots(config, family)
+        source = replace(self._open_source(), adapters=adapters)
+        model = self._build_model(family, model_config, source)
+        if adapters:
+            self.info = msgspec.structs.replace(self.info, adaptable=adapters.shapes)
         self._uses_graphs = on_gpu and not config.enforce_eager and getattr(model, "capturable", True)
         cache = KvCache(model.attentions, limits.block_size, dtype, device, config.kv_cache_dtype)
         cache.allocate(0)
@@ -50,13 +55,13 @@ class Runner(Worker):
         layout = (
             CacheLayout(0, cache.windows[:-1], last.tokens)
             if isinstance(last, CrossSpec)
-            else CacheLayout(0, cache.windows)
+            else CacheLayout(0, self._agree_on_windows(cache.windows))
         )
         hidden = torch.zeros(limits.rows, text.hidden_size, dtype=dtype, device=device)
         self._rows = DeviceRows(limits, layout.groups, layout.cross_tokens, device)
         self._feed = self._make_feed(model, hidden)
         planner = cache.planner(config.batch_invariant)
-        self._body = Body(model, self._rows, planner, limits, self.depth, hidden, self._feed)
+        self._body = Body(model, self._rows, planner, limits, self.depth, hidden, self._feed, adapters)
         self._tail = self._make_tail(model, source, hidden)
         if on_gpu:
             self._compile()  # while the weights are still arriving
@@ -64,10 +69,13 @@ class Runner(Worker):
         source.checkpoint.close()
         self._note("loaded the weights")
 
+        if config.host_cache_bytes:  # first, since it takes some of a GPU's memory too
+            self.host_cache = HostCache(self._caches, config.host_cache_bytes // config.world_size, device)
+            layout = replace(layout, host_blocks=self._agree(self.host_cache.blocks))
         room = self._gpu_room(free_at_start) if on_gpu else CPU_CACHE_BYTES
         useful = (limits.rows - limits.spare_rows) * layout.blocks_a_row(limits.context, limits.block_size)
         fitting = (config.kv_cache_memory_bytes or room) // sum(each.block_bytes for each in self._caches) - 1
-        blocks = config.num_gpu_blocks_override or (fitting if on_gpu else min(fitting, useful))
+        blocks = config.num_gpu_blocks_override or self._agree(fitting if on_gpu else min(fitting, useful))
         if blocks < layout.blocks_a_row(1, limits.block_size):
             raise ConfigError(
                 "no memory is left for the KV cache; raise gpu_memory_utilization or kv_cache_memory_bytes"
@@ -94,9 +102,24 @@ class Runner(Worker):
         return self._tail.run(*self._step)
 
     def _prepare(self, plan: Plan) -> None:
+        if plan.moves:
+            self.host_cache.move(plan.moves)
         self._rows.apply(plan)
         for admission in plan.admissions:
             self._tail.admit(admission)
+
+    def _build_model(self, family: Family, config: ModelConfig, source: Source) -> Model:
+        return family(config, source, self.limits.context)
+
+    def _agree(self, blocks: int) -> int:
+        """The number of blocks that every worker has room for."""
+        return blocks
+
+    def _agree_on_windows(self, own: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return own
+
+    def _free_memory(self) -> int:
+        return torch.cuda.mem_get_info()[0]
 
     def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> AnyTail:
         return Tail(model, self._rows, self._body.inputs, hidden)
@@ -136,6 +159,6 @@ class Runner(Worker):
             )
         if self._feed:
             self._feed.rehearse()
-        free, total = torch.cuda.mem_get_info()
+        free, total = self._free_memory(), torch.cuda.mem_get_info()[1]
         share = total * self._config.gpu_memory_utilization - (free_at_start - free)
         return int(min(share, free - EXTRAS_BYTES) - graphs - (ENCODER_CACHE_BYTES if self._feed else 0))

@@ -1,0 +1,1 @@
+"""One model on several workers, each a process with one device."""
