@@ -7,6 +7,7 @@ from paceline.version import __version__ as __version__
 
 # ruff: noqa: F401 (these are for type checkers; `__getattr__` imports the real ones)
 if TYPE_CHECKING:
+    from paceline.frontend.adapters import LoRARequest
     from paceline.frontend.arguments import TextPrompt, TokensPrompt
     from paceline.frontend.async_llm import AsyncLLM
     from paceline.frontend.beam_search import BeamSearchParams
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from paceline.llm import LLM
 
 _EXPORTS = {
+    "frontend.adapters": ["LoRARequest"],
     "frontend.arguments": ["TextPrompt", "TokensPrompt"],
     "frontend.async_llm": ["AsyncLLM"],
     "frontend.beam_search": ["BeamSearchParams"],

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from paceline.frontend.adapters import LoRARequest, RecentAdapters, give_adapter
 from paceline.frontend.arguments import (
     Prompt,
     admit_prompt,
@@ -20,7 +21,6 @@ from paceline.frontend.arguments import (
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
 from paceline.frontend.door import Door
-from paceline.frontend.grammar import with_matcher
 from paceline.frontend.link import start_engine
 from paceline.frontend.outputs import (
     ClassificationOutput,
@@ -36,6 +36,9 @@ from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
 from paceline.frontend.sequence import OpenSequences, Sequence
 from paceline.frontend.template import images_in
+from paceline.matchers import with_matcher
+
+Adapters = LoRARequest | list[LoRARequest | None] | None  # one for all prompts, or one for each
 
 
 class LLM:
@@ -46,6 +49,7 @@ class LLM:
         self._loop = start_engine(engine)
         self.info = self._loop.info
         self._door = Door(assets, self.info, engine.seed)
+        self._adapters = RecentAdapters(self._door)
         self._failures: list[Exception] = []  # of logits processors
 
     def generate(
@@ -54,18 +58,22 @@ class LLM:
         sampling_params: SamplingParams | list[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         priority: list[int] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Complete every prompt, and return the outputs in the prompts' order."""
         refuse_others(others)
-        return self._generate(as_list(prompts), sampling_params, use_tqdm, priority, add_special_tokens=True)
+        return self._generate(
+            as_list(prompts), sampling_params, use_tqdm, lora_request, priority, add_special_tokens=True
+        )
 
     def chat(
         self,
         messages: list[dict[str, Any]] | list[list[dict[str, Any]]],
         sampling_params: SamplingParams | list[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them. `options` are those of `ChatTemplate.render`."""
@@ -79,7 +87,9 @@ class LLM:
             {"prompt": render(each, **chosen), "multi_modal_data": {"image": images_in(each)}}
             for each in conversations
         ]
-        return self._generate(prompts, sampling_params, use_tqdm, None, add_special_tokens=False)
+        return self._generate(
+            prompts, sampling_params, use_tqdm, lora_request, None, add_special_tokens=False
+        )
 
     def beam_search(
         self,
@@ -87,6 +97,7 @@ class LLM:
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
+        lora_request: Adapters = None,
         **others: Any,
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations that the search finds for each prompt."""
@@ -95,7 +106,8 @@ class LLM:
         if any(choices[0].request.media for _, choices in admitted):
             raise RequestError("beam_search takes no images.", "prompt")
         token_ids = [choices[0].request.prompt for _, choices in admitted]
-        return beam_search(self._door, token_ids, params, lambda steps: self._run(steps, use_tqdm))
+        keys = self._load_adapters(lora_request, len(token_ids))
+        return beam_search(self._door, token_ids, keys, params, lambda steps: self._run(steps, use_tqdm))
 
     def embed(
         self, prompts: Prompt | Iterable[Prompt], **options: Any
@@ -168,6 +180,7 @@ class LLM:
         prompts: list[Any],
         params: SamplingParams | list[SamplingParams] | None,
         show_progress: bool,
+        adapters: Adapters,
         priorities: list[int] | None,
         add_special_tokens: bool,
     ) -> list[RequestOutput]:
@@ -178,12 +191,24 @@ class LLM:
             admit_prompt(self._door, prompt, self._guarded(own_copy(own)), priority, add_special_tokens)
             for prompt, own, priority in zip(prompts, each_params, each_priority, strict=True)
         ]
+        for (_, choices), key in zip(admitted, self._load_adapters(adapters, len(prompts)), strict=True):
+            give_adapter(choices, key)
         self._run([sequence for _, choices in admitted for sequence in choices], show_progress)
         tokenizer, results = self._door.tokenizer, []
         for text, choices in admitted:
             outputs = [completion_output(tokenizer, *pair) for pair in enumerate(choices)]
             results.append(request_output(tokenizer, str(choices[0].request.id), text, choices, outputs))
         return results
+
+    def _load_adapters(self, requests: Adapters, prompts: int) -> list[str]:
+        """Each prompt's key."""
+        recent, each = self._adapters, _one_each("lora_request", requests, prompts)
+        keys: dict[LoRARequest | None, str] = {None: ""}
+        for request in dict.fromkeys(recent.check(request) for request in each if request is not None):
+            if adapter := recent.read_if_absent(request):
+                self._loop.load_adapter(adapter, *recent.keys.values(), *keys.values())
+            keys[request] = recent.use(request, adapter)
+        return [keys[request] for request in each]
 
     def _run(self, sequences: list[Sequence], show_progress: bool) -> None:
         running = OpenSequences(self._loop.abort)
@@ -220,7 +245,11 @@ class LLM:
 
             return guarded
 
-        processors = params.logits_processors
+        processors, engine = params.logits_processors, self._door.assets.engine
+        if processors and (engine.world_size > 1 or engine.distributed_executor_backend not in (None, "uni")):
+            raise RequestError(
+                "logits_processors cannot reach workers in other processes.", "logits_processors"
+            )
         return replace(params, logits_processors=list(map(guard, processors))) if processors else params
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict
 
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.door import Door
 from paceline.frontend.params import RequestError, SamplingParams
@@ -31,11 +31,13 @@ Prompt = str | list[int] | TextPrompt | TokensPrompt
 def read_options(model: str, options: dict[str, Any]) -> tuple[EngineConfig, Assets]:
     options.pop("disable_log_stats", None)
     engine, frontend = split_options({"model": model, **options}, EngineConfig, FrontendConfig)
+    if engine.lora_modules:
+        raise ConfigError("lora_modules is for the server; give each call a lora_request")
     return engine, Assets(engine, frontend)
 
 
 def refuse_others(options: dict[str, Any]) -> None:
-    """vLLM's other arguments, such as `lora_request`, may only be None."""
+    """vLLM's other arguments, such as `tokenization_kwargs`, may only be None."""
     for name, value in options.items():
         if value is not None and name not in ("chat_template_content_format", "concurrency_limit"):
             raise RequestError(f"{name} is not supported.", name)

@@ -23,6 +23,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 class Assets:
     def __init__(self, engine: EngineConfig, config: FrontendConfig) -> None:
+        self.engine = engine
         self.config = config
         if is_gguf(engine.model):
             self._unpacked = TemporaryDirectory(prefix="paceline-")

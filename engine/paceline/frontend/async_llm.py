@@ -10,6 +10,7 @@ from secrets import token_hex
 from typing import Any
 
 from paceline.config import EngineConfig
+from paceline.frontend.adapters import LoRARequest, RecentAdapters, give_adapter
 from paceline.frontend.arguments import Prompt, admit_prompt, own_copy, read_options, refuse_others
 from paceline.frontend.assets import Assets
 from paceline.frontend.client import EngineDeadError, LoopClient
@@ -32,6 +33,7 @@ class AsyncLLM:
         self._thread = threading.Thread(target=self._run, args=(engine, assets, loaded), daemon=True)
         self._thread.start()
         self._door = loaded.result()
+        self._adapters = RecentAdapters(self._door)
 
     async def generate(
         self,
@@ -39,6 +41,7 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         **others: Any,
     ) -> AsyncIterator[RequestOutput]:
@@ -57,7 +60,10 @@ class AsyncLLM:
             text, choices = await asyncio.to_thread(
                 admit_prompt, self._door, prompt, sampling_params, priority
             )
-            generation = self._connect().start(choices, streaming=kind is not RequestOutputKind.FINAL_ONLY)
+            client = self._connect()
+            if lora_request is not None:
+                give_adapter(choices, await self._load_adapter(client, self._adapters.check(lora_request)))
+            generation = client.start(choices, streaming=kind is not RequestOutputKind.FINAL_ONLY)
             self._aborters[request_id] = generation.abort
             if aborted_early.is_set():
                 generation.abort()
@@ -85,13 +91,20 @@ class AsyncLLM:
             self._client.close()
         self._folder.cleanup()
 
+    async def _load_adapter(self, client: LoopClient, request: LoRARequest) -> str:
+        """Its key, which is good until the caller next waits."""
+        async with self._loading:
+            if adapter := await asyncio.to_thread(self._adapters.read_if_absent, request):
+                await client.call("load_adapter", adapter, *self._adapters.keys.values())
+            return self._adapters.use(request, adapter)
+
     def _connect(self) -> LoopClient:
         if not self._thread.is_alive():
             raise EngineDeadError
         if self._client is None or self._client.events is not asyncio.get_running_loop():
             if self._client:
                 self._client.close()
-            self._client = LoopClient(self._link)
+            self._client, self._loading = LoopClient(self._link), asyncio.Lock()
         return self._client
 
     def _run(self, engine: EngineConfig, assets: Assets, loaded: "Future[Door]") -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from paceline.frontend.adapters import give_adapter
 from paceline.frontend.door import Door
 from paceline.frontend.outputs import Logprob, logprob_table
 from paceline.frontend.params import INT64, SamplingParams, check_number
@@ -33,7 +34,11 @@ class BeamSearchOutput:
 
 
 def beam_search(
-    door: Door, prompts: list[list[int]], params: BeamSearchParams, run: Callable[[list[Sequence]], None]
+    door: Door,
+    prompts: list[list[int]],
+    adapters: list[str],
+    params: BeamSearchParams,
+    run: Callable[[list[Sequence]], None],
 ) -> list[BeamSearchOutput]:
     width = params.beam_width
     check_number("beam_width", width, True, 1, door.assets.config.max_logprobs // 2)
@@ -58,27 +63,32 @@ def beam_search(
             for id, entry in table.items()
         ]
 
-    searches: list[tuple[list[BeamSearchSequence], list[BeamSearchSequence]]]
-    searches = [([BeamSearchSequence(prompt)], []) for prompt in prompts]
+    searches: list[tuple[list[BeamSearchSequence], list[BeamSearchSequence], str]]
+    searches = [
+        ([BeamSearchSequence(prompt)], [], key) for prompt, key in zip(prompts, adapters, strict=True)
+    ]
     for _ in range(params.max_tokens):
         # A search's beams are all of one length, and it ends with the context.
         searching = [
-            (beams, ended)
-            for beams, ended in searches
+            (beams, ended, key)
+            for beams, ended, key in searches
             if beams and len(beams[0].tokens) < door.info.max_model_len
         ]
         if not searching:
             break
-        steps = [door.admit([beam.tokens for beam in beams], one_token) for beams, _ in searching]
+        steps = [door.admit([beam.tokens for beam in beams], one_token) for beams, *_ in searching]
+        for own, (*_, key) in zip(steps, searching, strict=True):
+            give_adapter(own, key)
         run([step for own in steps for step in own])
-        for (beams, ended), own in zip(searching, steps, strict=True):
+        for (beams, ended, _), own in zip(searching, steps, strict=True):
             grown = [longer for beam, step in zip(beams, own, strict=True) for longer in extend(beam, step)]
             ended += [beam for beam in grown if beam.finish_reason == "stop"]
             beams[:] = sorted((b for b in grown if b.finish_reason != "stop"), key=score, reverse=True)[
                 :width
             ]
     outputs = [
-        BeamSearchOutput(sorted(beams + ended, key=score, reverse=True)[:width]) for beams, ended in searches
+        BeamSearchOutput(sorted(beams + ended, key=score, reverse=True)[:width])
+        for beams, ended, _ in searches
     ]
     for beam in (beam for output in outputs for beam in output.sequences):
         beam.text = door.tokenizer.decode(beam.tokens)

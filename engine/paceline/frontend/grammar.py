@@ -1,16 +1,17 @@
-"""Structured output: turns what a request asks for into an llguidance grammar, checks it and compiles it."""
+"""Structured output: turns what a request asks for into an llguidance grammar, and checks it."""
 
 import json
 from collections.abc import Callable, Collection
-from functools import lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark, regex_to_lark
+from llguidance import gbnf_to_lark, regex_to_lark
 
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.parser import Markup
-from paceline.messages import Grammar, Request
+from paceline.matchers import compile_matcher
+from paceline.matchers import with_matcher as with_matcher
+from paceline.messages import Grammar
 
 Rules = list[dict[str, Any]]  # llguidance's list of grammars. The first is the root, and names the others.
 
@@ -97,21 +98,13 @@ def checked_grammar(rules: Rules, tokenizer_file: str, vocab_size: int, eos_ids:
         raise RequestError("Structured output needs a model with an end-of-sequence token.")
     grammar = Grammar(source.decode(), tokenizer_file, vocab_size, eos_ids)
     try:
-        problem = _matcher(grammar).get_error()
+        problem = compile_matcher(grammar).get_error()
     except ValueError as error:
         problem = str(error)
     if problem:
         cause = problem.partition("\n<state>")[0].replace("NoExtensionBias", "no text can match it")
         raise RequestError(f"The schema or grammar cannot be used: {cause[:500]}")
     return grammar
-
-
-def with_matcher(request: Request) -> Request:
-    """The request with its grammar compiled. This is for the step loop's process, and releases the GIL."""
-    if not (request.edits and request.edits.grammar):
-        return request
-    edits = msgspec.structs.replace(request.edits, matcher=_matcher(request.edits.grammar))
-    return msgspec.structs.replace(request, edits=edits)
 
 
 def _literal(text: str) -> str:
@@ -132,16 +125,3 @@ def _arguments(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _json_rule(schema: dict[str, Any], style: dict[str, str]) -> dict[str, Any]:
     return {"json_schema": schema | {"x-guidance": _JSON_STYLE | style}}
-
-
-@lru_cache(maxsize=128)
-def _matcher(grammar: Grammar) -> LLMatcher:
-    vocabulary = _vocabulary(grammar.tokenizer_file, grammar.vocab_size, grammar.eos_ids)
-    matcher = LLMatcher(vocabulary, grammar.source, log_level=0)
-    matcher.compute_bitmask()  # every row's copy then starts with the first states built
-    return matcher
-
-
-@lru_cache(maxsize=4)
-def _vocabulary(tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))

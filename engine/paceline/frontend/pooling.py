@@ -120,7 +120,7 @@ def _tokens(
         parts = [given]
     else:
         texts = [given] if isinstance(given, str) else given
-        if keep is None and (size := sum(map(len, texts))) > limit * tokenizer.longest_token:
+        if keep is None and (size := sum(map(len, texts))) > max(limit * tokenizer.longest_token, 2**16):
             raise RequestError(f"{too_long} {size} characters: {advice}", "input")
         parts = list(map(encode, texts))
     if keep is not None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.weights.adapters import TokenSlots
 from paceline_kernels.attention_jobs import AttentionJobs
 from paceline_kernels.rope import PagedTokens
 
@@ -31,13 +32,19 @@ class Batch:
     wanted: Tensor | None  # the tokens whose logits are needed; None for all
     inserts: Inserts | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
+    slots: TokenSlots | None = None  # shared with the layers that adapters change
 
     @property
     def positions(self) -> Tensor:
         return self.groups[0].positions
 
     def keep_wanted(self, x: Tensor) -> Tensor:
-        return x if self.wanted is None else x.index_select(0, self.wanted)
+        """From here on, the layers see only those tokens."""
+        if self.wanted is None:
+            return x
+        if self.slots:
+            self.slots.current = self.slots.wanted
+        return x.index_select(0, self.wanted)
 
 
 def upload(array: np.ndarray, beside: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from paceline.frontend.adapters import give_adapter
 from paceline.frontend.client import EngineDeadError, Generation
 from paceline.frontend.params import RequestError
 from paceline.server.forms import read_form
@@ -141,7 +142,7 @@ async def _stream(reply: StreamableReply, generation: Generation, exchange: Exch
 
 async def prepare(
     service: Service, route: Post, data: bytes, request_id: str, content_type: bytes = b""
-) -> Reply | Json:
+) -> Reply | Json | str:
     """Read a body and run every check on it."""
     if route.task:
         service.door.require(route.task)
@@ -156,14 +157,20 @@ async def prepare(
         raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None
     except ValueError as error:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
-    if body.model and body.model not in service.names:
-        raise RequestError(f"The model {body.model[:200]!r} does not exist.", "model", 404)
+    adapter = service.adapter_key(body.model)
     request_id = getattr(body, "request_id", None) or request_id
     prompt = getattr(body, "prompt", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
     if body.is_slow or service.door.info.media or (has_text and len(data) > _INLINE_BYTES):
-        return await asyncio.to_thread(route.answer, service, body, request_id)
-    return route.answer(service, body, request_id)
+        answer = await asyncio.to_thread(route.answer, service, body, request_id)
+        adapter = service.adapter_key(body.model)  # it may have been replaced meanwhile
+    else:
+        answer = route.answer(service, body, request_id)
+    if not isinstance(answer, Reply):
+        return answer if isinstance(answer, dict) else await answer
+    if adapter:
+        give_adapter(answer.sequences, adapter)
+    return answer
 
 
 def describe(error: BaseException) -> tuple[Json, int]:

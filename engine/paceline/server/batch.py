@@ -15,9 +15,10 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.door import Door
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig, option
+from paceline.server.adapters import check_adapter_names
 from paceline.server.app import describe, prepare
 from paceline.server.metrics import shared_cells
-from paceline.server.processes import LoopProcess
+from paceline.server.processes import Replicas
 from paceline.server.reply import Reply, StreamableReply
 from paceline.server.routes import ROUTES, Post
 from paceline.server.schemas import Json
@@ -47,7 +48,7 @@ class Line(msgspec.Struct):
 
 
 def run_batch(
-    loop: LoopProcess,
+    loop: Replicas,
     engine: EngineConfig,
     frontend: FrontendConfig,
     config: ServerConfig,
@@ -67,6 +68,7 @@ def run_batch(
             return int(service.client.dead)
 
     door = Door(assets, loop.wait_until_loaded(), engine.seed)
+    check_adapter_names(config, engine.model, door.info)
     try:
         with Path(files.output_file).open("wb") as output:
             return asyncio.run(run(door, output))

@@ -20,6 +20,7 @@ class Pool(Body, kw_only=True):
     """What every pooling route takes."""
 
     use_activation: bool | None = None
+    normalize: bool | None = None  # its old name, refused even when false
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -70,6 +71,8 @@ class PoolingReply(Reply):
 
     def __init__(self, service: Service, body: Pool, request_id: str, inputs: list[Input]) -> None:
         body.refuse_unsupported()
+        if body.normalize is not None:
+            raise RequestError("normalize is not supported: give use_activation.", "normalize")
         params = PoolingParams(
             use_activation=body.use_activation,
             dimensions=body.dimensions,

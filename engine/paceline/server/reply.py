@@ -64,7 +64,7 @@ class ChoicesReply(StreamableReply):
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if self.streaming else self.whole_object,
             "created": int(time()),
-            "model": service.names[0],
+            "model": service.name_in_reply(body.model),
         }
         self._indices = {sequence: index for index, sequence in enumerate(sequences)}
         self._sent: dict[Sequence, int] = {}

@@ -40,7 +40,7 @@ class ResponsesReply(StreamableReply):
             "id": f"resp_{request_id}",
             "object": "response",
             "created_at": int(time()),
-            "model": service.names[0],
+            "model": service.name_in_reply(body.model),
             "temperature": params.temperature,
             "top_p": params.top_p,
         }

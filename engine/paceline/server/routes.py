@@ -11,10 +11,11 @@ import msgspec
 from paceline.frontend.door import Task
 from paceline.frontend.params import RequestError
 from paceline.frontend.template import images_in
-from paceline.server import audio, pooling
+from paceline.server import adapters, audio, pooling
 from paceline.server.chat import ChatReply
 from paceline.server.completions import CompletionReply
 from paceline.server.conversation import render_prompt
+from paceline.server.replica_client import ReplicaClient
 from paceline.server.reply import Reply
 from paceline.server.responses import ResponsesReply
 from paceline.server.schemas import (
@@ -45,7 +46,7 @@ class Post:
 
     summary: str
     schema: type[Body]
-    answer: Callable[[Service, Any, str], Reply | Json]
+    answer: Callable[[Service, Any, str], Reply | Json | Awaitable[str]]
     task: Task | None = None  # what the model must be able to do
     method = "POST"
 
@@ -57,21 +58,27 @@ class Post:
 async def health(service: Service) -> str:
     if service.client.dead:
         raise RequestError("The engine has stopped.", status=503)
-    return ""
+    return service.client.health() if isinstance(service.client, ReplicaClient) else ""
 
 
 async def version(service: Service) -> Json:
-    return {"version": __version__, **msgspec.structs.asdict(service.door.info)}
+    info = msgspec.structs.asdict(service.door.info)
+    del info["adaptable"], info["adapters"]
+    return {"version": __version__, **info}
 
 
 async def models(service: Service) -> Json:
     card = {"object": "model", "created": service.created, "owned_by": "paceline", "root": service.model}
     card |= {"parent": None, "max_model_len": service.door.info.max_model_len}
-    return {"object": "list", "data": [{"id": name, **card} for name in service.names]}
+    cards = [{"id": name, **card} for name in service.names]
+    for name, (_, path) in service.adapters.read().items():
+        cards.append({"id": name, **card, "root": path, "parent": service.names[0]})
+    return {"object": "list", "data": cards}
 
 
 async def metrics(service: Service) -> str:
-    return service.metrics.page(service.names[0], await service.stats())
+    page = service.metrics.page(service.names[0], await service.stats())
+    return page + service.client.metrics_page() if isinstance(service.client, ReplicaClient) else page
 
 
 def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> Json:
@@ -93,7 +100,7 @@ def detokenize(service: Service, body: DetokenizeRequest, request_id: str) -> Js
 
 
 async def openapi(service: Service) -> Json:
-    posts = {path: route for path, route in ROUTES.items() if isinstance(route, Post)}
+    posts = {path: route for path, route in routes_of(service).items() if isinstance(route, Post)}
     schemas, components = msgspec.json.schema_components(
         [route.schema for route in posts.values()], ref_template="#/components/schemas/{name}"
     )
@@ -142,7 +149,7 @@ ROUTES: dict[str, Query | Post] = {
     "/detokenize": Post("Turn token ids into text", DetokenizeRequest, detokenize),
     "/metrics": Query("GET", "Metrics for Prometheus", metrics),
     "/openapi.json": Query("GET", "This description", openapi),
-    "/v1/models": Query("GET", "List the served model's names", models),
+    "/v1/models": Query("GET", "List the served model's names and adapters", models),
     "/health": Query("GET", "Whether the engine is alive", health),
     "/version": Query("GET", "The version, and what the engine settled on at start", version),
     "/reset_prefix_cache": Query("POST", "Forget cached prefixes", reset_prefix_cache),
@@ -152,7 +159,12 @@ _PROFILE_ROUTES = {
     "/start_profile": Query("POST", "Start a profile", start_profile),
     "/stop_profile": Query("POST", "Write the profile as a Chrome trace", stop_profile),
 }
+_ADAPTER_ROUTES = {
+    "/v1/load_lora_adapter": Post("Serve an adapter", adapters.LoadRequest, adapters.load),
+    "/v1/unload_lora_adapter": Post("Stop serving an adapter", adapters.UnloadRequest, adapters.unload),
+}
 
 
 def routes_of(service: Service) -> dict[str, Query | Post]:
-    return ROUTES | (_PROFILE_ROUTES if service.config.trace_folder else {})
+    routes = ROUTES | (_PROFILE_ROUTES if service.config.trace_folder else {})
+    return routes | (_ADAPTER_ROUTES if service.adapters.may_change else {})

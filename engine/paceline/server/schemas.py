@@ -101,7 +101,6 @@ class Generate(Body, kw_only=True):
     logprob_token_ids: Refused = None
     repetition_detection: Refused = None
     thinking_token_budget: Refused = None
-    kv_transfer_params: Refused = None
     vllm_xargs: Refused = None
     mm_processor_kwargs: Refused = None
     functions: Refused = None

@@ -13,8 +13,12 @@ import msgspec
 from paceline.frontend.client import EngineDeadError, LoopClient
 from paceline.frontend.door import Door
 from paceline.frontend.link import Link
+from paceline.frontend.params import RequestError
 from paceline.messages import EngineStats
+from paceline.server.adapters import AdapterNames
 from paceline.server.metrics import Metrics
+from paceline.server.replica_client import ReplicaClient
+from paceline.server.router import ReplicaLinks
 from paceline.server.settings import ServerConfig
 
 if TYPE_CHECKING:
@@ -29,9 +33,10 @@ LOG_SECONDS = 10
 class Service:
     config: ServerConfig
     door: Door
-    client: LoopClient
+    client: LoopClient | ReplicaClient
     metrics: Metrics
     model: str  # where the weights came from
+    adapters: AdapterNames
     tracer: "Tracer | None" = None
     created: int = field(default_factory=lambda: int(time()))
 
@@ -39,16 +44,33 @@ class Service:
     def names(self) -> list[str]:
         return self.config.served_model_name or [self.model]
 
+    def adapter_key(self, model: str | None) -> str:
+        """Empty for the base model."""
+        if not model or model in self.names:
+            return ""
+        if found := self.adapters.read().get(model):
+            return found[0]
+        raise RequestError(f"The model {model[:200]!r} does not exist.", "model", 404)
+
+    def name_in_reply(self, model: str | None) -> str:
+        return model if model and model not in self.names else self.names[0]
+
     async def stats(self) -> EngineStats:
         return msgspec.convert(await self.client.call("stats"), EngineStats)
 
 
 @asynccontextmanager
 async def open_service(
-    config: ServerConfig, door: Door, model: str, link: Link, cells: "memoryview[float]", rank: int = 0
+    config: ServerConfig,
+    door: Door,
+    model: str,
+    link: Link | ReplicaLinks,
+    cells: "memoryview[float]",
+    rank: int = 0,
 ) -> AsyncIterator[Service]:
     metrics = Metrics(cells, rank)
-    service = Service(config, door, LoopClient(link, rank, metrics), metrics, model)
+    client = LoopClient(link, rank, metrics) if isinstance(link, Link) else ReplicaClient(link, rank, metrics)
+    service = Service(config, door, client, metrics, model, AdapterNames(config, door, link.folder))
     if config.otlp_traces_endpoint:
         from paceline.server.tracing import Tracer
 

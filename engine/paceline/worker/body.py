@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from operator import le
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from paceline.layers.batch import Batch
 from paceline.models import Model
 from paceline.plan import Limits, Plan
+from paceline.weights.adapters import AdapterSlots
+from paceline.worker.adapters import AdapterStore
 from paceline.worker.device_rows import DeviceRows
 from paceline.worker.graphs import GraphRecorder, graph_sizes
 from paceline.worker.inputs import Shape, StepInputs, lay_out
@@ -31,6 +34,7 @@ class Body:
         depth: int,
         hidden: Tensor,
         feed: Feed | None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self._model, self._rows, self._limits, self._hidden, self._feed = model, rows, limits, hidden, feed
         self._planner, self._has_jobs = planner, ops.runs_triton(hidden.device)
@@ -38,25 +42,29 @@ class Body:
         largest = Shape(tokens, tokens + limits.rows, planner.most_narrow_jobs(limits.rows), tokens)
         self.inputs = StepInputs(limits, largest, depth, hidden.device)
         self._ids = torch.zeros(tokens, dtype=torch.int32, device=hidden.device)
-        self._graphs: dict[Shape, Callable[[], Tensor]] = {}
+        self._adapters = AdapterStore(adapters, limits.rows, hidden) if adapters else None
+        self._variants = self._adapters.variants if self._adapters else (False,)
+        self._graphs: dict[tuple[Shape, bool], Callable[[], Tensor]] = {}
         self._shapes: dict[bool, list[Shape]] = {False: [], True: []}  # by whether they have wide jobs
 
     def run(self, plan: Plan) -> Tensor:
         """Fill `hidden` with one state for each row. Return those of the tokens that score a prompt."""
         if self._feed:
             self._feed.prepare(plan)
+        adapted = self._adapters.apply(plan) if self._adapters else False
         layout = lay_out(plan, self._planner if self._has_jobs else None)
         shape = layout.shape
         padded = None if plan.scorings else self._graph_shape(shape)
         counts = plan.counts if plan.depths is None else np.where(plan.depths, -plan.depths, plan.counts)
         self.inputs.send(plan.rows, counts, layout, padded or shape)
-        return self._graphs[padded]() if padded else self._compute(shape, len(plan.rows))
+        return self._graphs[padded, adapted]() if padded else self._compute(shape, len(plan.rows), adapted)
 
     def rehearse(self, tokens: int) -> None:
         """Run a step of padding, to compile its kernels or to measure its memory."""
         shape = self._mixed_shape(tokens)
-        self.inputs.send_padding(shape)
-        self._compute(shape, shape.wanted)
+        for adapted in self._variants:
+            self.inputs.send_padding(shape)
+            self._compute(shape, shape.wanted, adapted)
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         # Steps of one token a row are the commonest, and need neither wide jobs nor a choice of tokens.
@@ -68,8 +76,9 @@ class Body:
             True: [self._mixed_shape(size) for size in graph_sizes(self._limits.step_tokens) if size >= 16],
         }
         # Largest first, so that the others fit in the memory that it frees.
-        for shape in sorted(self._shapes[False] + self._shapes[True], reverse=True):
-            self._graphs[shape] = recorder.record(partial(self._compute, shape, shape.wanted or shape.tokens))
+        for shape, adapted in sorted(product(self._shapes[False] + self._shapes[True], self._variants))[::-1]:
+            work = partial(self._compute, shape, shape.wanted or shape.tokens, adapted)
+            self._graphs[shape, adapted] = recorder.record(work)
 
     def _mixed_shape(self, tokens: int) -> Shape:
         rows = min(tokens, self._limits.rows)
@@ -84,7 +93,7 @@ class Body:
             None,
         )
 
-    def _compute(self, shape: Shape, rows: int) -> Tensor:
+    def _compute(self, shape: Shape, rows: int, adapted: bool) -> Tensor:
         token_rows, positions, wanted, *tables = self.inputs.parts(shape)
         ids = self._ids[: shape.tokens]
         ops.gather_inputs(self._rows.state, self._rows.tokens, token_rows, positions, ids)
@@ -99,6 +108,7 @@ class Body:
             ],
             wanted if shape.wanted else None,
             self._feed.inserts(token_rows) if self._feed else None,
+            slots=self._adapters.begin(adapted, token_rows, wanted) if self._adapters else None,
         )
         states = ops.back_to_back(
             self._hidden.device, self._hidden.dtype, partial(self._model.forward, batch)

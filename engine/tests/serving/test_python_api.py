@@ -104,7 +104,7 @@ def test_mistaken_arguments_are_named(llm):
         (lambda: StructuredOutputsParams(choice="yes"), "choice must be a list"),
         (lambda: StructuredOutputsParams(json=Counter), "json must be a dict"),
         (lambda: llm.generate("a", {"temperature": 0}), "sampling_params must be"),
-        (lambda: llm.generate("a", lora_request="mine"), "lora_request is not supported"),
+        (lambda: llm.generate("a", lora_request="mine"), "lora_request must be a LoRARequest"),
         (lambda: llm.generate({"prompt": "a", "cache_salt": b"b"}), "cache_salt must be"),
         (lambda: llm.generate(None), "A prompt must be"),
         (lambda: llm.generate("\ud800"), "surrogate"),

@@ -1,0 +1,50 @@
+"""The linear method that adds each token's low-rank update to another method's product."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from paceline.weights.adapters import Part, TokenSlots
+from paceline.weights.peft import name_in_blocks
+from paceline.weights.source import Source
+from paceline_kernels import ops
+from paceline_kernels.activation import Activation
+from paceline_kernels.adapters import Updates
+from paceline_kernels.norm import Norm
+
+if TYPE_CHECKING:
+    from paceline.layers.linear import Linear
+
+
+@dataclass(frozen=True)
+class AdaptedLinear:
+    base: "Linear"
+    updates: Updates
+    slots: TokenSlots
+    invariant: bool
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        slots = self.slots.current
+        if slots is None:
+            return self.base(x, norm, activation, residual)
+        x = (ops.rms_norm(x, norm) if norm else x).contiguous()
+        y = self.base(x, None, None, None if activation else residual)
+        y = ops.add_updates(y, x, slots, self.updates, activation, self.invariant)
+        return residual.add_(y) if activation and residual is not None else y
+
+
+def adapted(source: Source, layer: "Linear", *parts: Part) -> "Linear":
+    """Let adapters change a layer of the decoder's blocks. Its parts are named from `source` on."""
+    names = [name for part in parts if (name := name_in_blocks(source.prefix + part.name))]
+    if not (source.adapters and names and source.rounds):  # routers are the layers left unrounded
+        return layer
+    named = [part._replace(name=name) for part, name in zip(parts, names, strict=True)]
+    updates = source.adapters.add_layer(named, source.device, source.dtype)
+    return AdaptedLinear(layer, updates, source.adapters.tokens, source.adapters.invariant)

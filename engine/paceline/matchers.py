@@ -1,0 +1,29 @@
+"""Compiles a grammar in whichever process needs it."""
+
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher, LLTokenizer
+
+from paceline.messages import Grammar, Request
+
+
+def with_matcher(request: Request) -> Request:
+    """The request with its grammar compiled. This releases the GIL."""
+    if not (request.edits and request.edits.grammar):
+        return request
+    edits = msgspec.structs.replace(request.edits, matcher=compile_matcher(request.edits.grammar))
+    return msgspec.structs.replace(request, edits=edits)
+
+
+@lru_cache(maxsize=128)
+def compile_matcher(grammar: Grammar) -> LLMatcher:
+    vocabulary = _vocabulary(grammar.tokenizer_file, grammar.vocab_size, grammar.eos_ids)
+    matcher = LLMatcher(vocabulary, grammar.source, log_level=0)
+    matcher.compute_bitmask()  # every row's copy then starts with the first states built
+    return matcher
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> LLTokenizer:
+    return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))
