@@ -186,6 +186,6 @@ def _sharing(requests: list[Request], edits: Edits | None, values: dict[bytes, b
 
 
 def _compile(requests: list[Request]) -> list[Request]:
-    from paceline.frontend.grammar import with_matcher
+    from paceline.matchers import with_matcher
 
     return list(map(with_matcher, requests))

@@ -18,6 +18,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.door import Door
 from paceline.frontend.settings import FrontendConfig
 from paceline.messages import EngineInfo
+from paceline.server.adapters import check_adapter_names
 from paceline.server.http import http_server, listen
 from paceline.server.metrics import shared_cells
 from paceline.server.processes import Replicas, fork
@@ -32,6 +33,7 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
     _check_before_loading(config)
     assets = Assets(engine, frontend)
     info = replicas.wait_until_loaded()
+    check_adapter_names(config, engine.model, info)
     ranks = config.api_server_count or _default_front_ends(info, engine.data_parallel_size)
     link = replicas.connect(ranks)
     sockets = _listen(config, ranks)
