@@ -1,0 +1,12 @@
+"""Disaggregated prefill. A decode instance asks a prefill instance for the blocks that a prompt lacks.
+
+They pass from one host cache to the other, so to the scheduler they are an ordinary hit.
+"""
+
+from paceline.core.pairing.decode import DecodeLoop
+from paceline.core.pairing.prefill import PrefillLoop
+from paceline.core.pairing.settings import Pairing, read_pairing
+
+LOOPS = {"kv_producer": PrefillLoop, "kv_consumer": DecodeLoop}
+
+__all__ = ["LOOPS", "Pairing", "read_pairing"]

@@ -1,0 +1,47 @@
+"""What decides the contents of a cache block. Instances that differ in any of it must not exchange blocks."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+
+from paceline.config import EngineConfig
+from paceline.version import __version__
+from paceline.weights.gguf.header import is_gguf
+from paceline.weights.model_config import read_fields
+from paceline.weights.safetensors import safetensors_of
+
+SAMPLE_BYTES = 1 << 16
+SAMPLES = 256  # of a GGUF file
+
+
+def identity_of(config: EngineConfig) -> dict[str, str]:
+    fields = {name: value for name, value in read_fields(config).items() if not name.startswith("_")}
+    parts = {
+        "version": __version__,
+        "config": fields,
+        "weights": config.seed if config.load_format == "dummy" else _sample_weights(config),
+        **{name: getattr(config, name) for name in ("quantization", "kv_cache_dtype", "speculative_config")},
+    }
+    return {
+        name: sha256(json.dumps(part, sort_keys=True, default=str).encode()).hexdigest()
+        for name, part in parts.items()
+    }
+
+
+def _sample_weights(config: EngineConfig) -> str:
+    """A part of every tensor tells two fine-tunes apart, wherever their files lie."""
+    digest = sha256()
+    if is_gguf(config.model):
+        size = Path(config.model).stat().st_size
+        with Path(config.model).open("rb") as file:
+            for sample in range(SAMPLES):
+                file.seek(size * sample // SAMPLES)
+                digest.update(file.read(SAMPLE_BYTES))
+    else:
+        for name, tensor in sorted(safetensors_of(config).items()):
+            digest.update(
+                name.encode() + tensor().flatten().view(torch.uint8)[:SAMPLE_BYTES].numpy().tobytes()
+            )
+    return digest.hexdigest()
