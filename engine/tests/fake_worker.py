@@ -1,10 +1,12 @@
 """A worker with no model. Each cache slot holds a digest of the tokens up to it, so a wrong read shows."""
 
 import random
+import socket
 
 import numpy as np
 
 from paceline.core.loop import StepLoop
+from paceline.core.pairing import LOOPS, read_pairing
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
 from paceline.plan import SCRATCH_BLOCK, StepResult
@@ -125,6 +127,17 @@ class FakeWorker:
         return lambda: result
 
 
-def fake_loop(limits, layout, depth=1, prefix_caching=True):
+def fake_loop(limits, layout, depth=1, prefix_caching=True, pairing=None):
     info = EngineInfo("none", "none", VOCAB, limits.context, layout.blocks * limits.block_size)
-    return StepLoop(Scheduler(limits, layout, VOCAB, prefix_caching), FakeWorker(limits, layout), depth, info)
+    worker = FakeWorker(limits, layout)
+    parts = Scheduler(limits, layout, VOCAB, prefix_caching), worker, depth, info
+    return (
+        LOOPS[pairing["kv_role"]](*parts, worker, read_pairing(pairing), {}) if pairing else StepLoop(*parts)
+    )
+
+
+def pair_settings(**both):
+    """For a producer and its consumer, on a port that is free."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        both["kv_port"] = probe.getsockname()[1]
+    return [{"kv_role": role, **both} for role in ("kv_producer", "kv_consumer")]

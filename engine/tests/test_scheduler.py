@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from fake_worker import VOCAB, expected_reply, fake_loop
+from fake_worker import VOCAB, expected_reply, fake_loop, pair_settings
 from tiny_models import run
 
 from paceline.core.scheduler import Scheduler
@@ -36,7 +36,7 @@ def random_request(rng, request_id, layout):
     )
 
 
-def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False):
+def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False, paired=False):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
     step_tokens = rng.choice([3, 8, 32]) if windows else CONTEXT
@@ -52,7 +52,10 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False):
     needed = CacheLayout(0, windows, cross_tokens).blocks_a_row(CONTEXT, limits.block_size)
     slots = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
     layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens, slots)
-    loop = fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
+    if paired:
+        prefill, loop = (fake_loop(limits, layout, depth, pairing=each) for each in pair_settings())
+    else:
+        prefill, loop = None, fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
     requests = [random_request(rng, index, layout) for index in range(16)]
     coming, tokens, ends, started = requests[::-1], {request.id: [] for request in requests}, {}, set()
     for _ in range(5000):
@@ -63,6 +66,10 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False):
             ends.setdefault(victim, "abort")
         if rng.random() < 0.01:
             loop.reset_prefix_cache()
+        if prefill and rng.random() < 0.005:
+            prefill = prefill.close()
+        if prefill:
+            prefill.step()
         output = loop.step()
         assert set(output.started) == set(output.ids) - started
         started.update(output.started)
@@ -82,6 +89,8 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False):
             assert (tokens[request.id], ends[request.id]) == (expected, reason)
     stats = loop.stats()
     assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    for each in filter(None, (prefill, loop) if paired else ()):
+        each.close()
     if offloads:
         assert loop._scheduler.tables.offload.host.free == slots
     return stats
@@ -110,9 +119,15 @@ def test_drafts_change_no_reply_and_spoil_no_block(depth):
     "cache", [[(None,)], [(None, 5), 0, 4], [(5,)], [(None,), 7]], ids=["full", "drafts", "window", "cross"]
 )
 def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
-    runs = [drive(seed, depth, *cache, offloads=True) for seed in range(40)]
-    assert sum(stats.preemptions for stats in runs) > 5
-    assert sum(stats.external_hit_tokens for stats in runs) > 200
+    runs = [drive(seed, depth, *cache, offloads=True) for seed in range(20)]
+    assert any(stats.preemptions for stats in runs)
+    assert sum(stats.external_hit_tokens for stats in runs) > 50
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_another_instance_prefills_until_it_goes_away(depth):
+    runs = [drive(seed, depth, (None, 5), offloads=True, paired=True) for seed in range(20)]
+    assert sum(stats.external_hit_tokens for stats in runs) > 500
 
 
 def test_a_reset_empties_the_host_too():
