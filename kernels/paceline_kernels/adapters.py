@@ -7,24 +7,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gate_pairs, gated_activation_torch
+from paceline_kernels.activation import Activation, gated_activation_torch
 from paceline_kernels.language import await_inputs, jit, prefetch_rows, tl
 from paceline_kernels.launch import arrival_counters, ceil_div, launch, power_of_two
+from paceline_kernels.linear import linear_torch
+from paceline_kernels.matmul import finish_tile, matmul_triton
+from paceline_kernels.product import MatmulTile
+from paceline_kernels.quantized import Weight
+from paceline_kernels.tiles import linear_tile, weight_kind
+from paceline_kernels.updates import Update, finish_update, start_update
 
 NO_SLOT = -1
 
 
 class UpdateTile(NamedTuple):
     splits: int  # programs that share the first product's columns
-    width: int  # the most (slot, rank) pairs in one step of the second
     rows: int
-    outputs: int
-    warps: int
+    stages: int
+    width: int  # the most (slot, rank) pairs in one step of the second
+    prefetch: int  # columns of the base's weights that reach L2 meanwhile
 
 
 # A short step waits on latency. A long one is bound by memory, and its tokens come in runs of one adapter.
 FEW_TOKENS = 256
-SHORT_STEP, LONG_STEP = UpdateTile(8, 128, 32, 64, 8), UpdateTile(1, 16, 32, 128, 4)
+SHORT_STEP, LONG_STEP = UpdateTile(16, 32, 3, 128, 1024), UpdateTile(1, 32, 4, 16, 0)
 
 
 class Updates(NamedTuple):
@@ -53,6 +59,21 @@ def add_updates_torch(
             for part, down in enumerate(updates.down[slot]):
                 y[tokens] += x[tokens] @ down.T @ updates.up[slot].T * (updates.parts == part)
     return gated_activation_torch(y, activation) if activation else y
+
+
+def adapted_linear_torch(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    slots: Tensor,
+    updates: Updates,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    """`linear.linear_torch` and `add_updates_torch` in one, which saves a launch and a pass over memory."""
+    y = linear_torch(x, weight, bias, None, None, residual, invariant)
+    return add_updates_torch(y, x, slots, updates, activation, invariant)
 
 
 @jit(do_not_specialize=["M"])
@@ -105,57 +126,47 @@ def _project_down(
                 tl.store(low + at, whole, live)
 
 
-@jit
-def _up_tile(
-    up: tl.tensor, own: tl.tensor, n: tl.tensor, k: tl.tensor, N: tl.constexpr, R: tl.constexpr
-) -> tl.tensor:
-    """[outputs, (slot, rank)], reading only the slots that a token has."""
-    used = tl.max((own[:, None] == k // R).to(tl.int32), 0, keep_dims=True) > 0
-    at = up + ((k // R).to(tl.int64) * N + n[:, None]) * R + k % R
-    return tl.load(at, tl.max_constancy(used, (1, 16)) & (n < N)[:, None], 0.0)
-
-
 @jit(do_not_specialize=["M"])
 def _project_up(
     y: tl.tensor,
-    low: tl.tensor,
-    slots: tl.tensor,
-    up: tl.tensor,
-    parts: tl.tensor,
+    update: Update,
     out: tl.tensor,
     M: tl.tensor,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    PARTS: tl.constexpr,
+    N: tl.tensor,
+    width: tl.tensor,
     ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    BK: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Several slots share one product, in which a token's ranks are zero under every slot but its own."""
-    m, n = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
-    own, part_of = tl.load(slots + m, m < M, -1), tl.load(parts + n, n < N, -1)
-    lowest, end = tl.min(tl.where(own < 0, 1 << 16, own)) * R // BK, tl.cdiv((tl.max(own) + 1) * R, BK)
-    columns = _up_tile(up, own, n, lowest * BK + tl.arange(0, BK)[None, :], N, R)
+    top, left = tl.program_id(1) * BM, tl.program_id(0) * BN
+    m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
+    started = start_update(update, m, n, M, N)
     await_inputs(HOPPER)
-    at, inside = m[:, None].to(tl.int64) * N + n[None, :], (m < M)[:, None] & (n < N)[None, :]
-    base, update = tl.load(y + at, inside), tl.zeros((BM, BN), tl.float32)
-    for step in range(lowest, end):
-        k = step * BK + tl.arange(0, BK)[None, :]
-        if step > lowest:
-            columns = _up_tile(up, own, n, k, N, R)
-        for part in tl.static_range(PARTS):
-            ranks = tl.load(low + (m[:, None] * PARTS + part) * R + k % R, own[:, None] == k // R, 0.0)
-            product = tl.dot(ranks, columns.T, input_precision="ieee")
-            update += tl.where((part_of == part)[None, :], product, 0.0) if PARTS > 1 else product
-    total = base.to(tl.float32) + update.to(base.dtype).to(tl.float32)
-    if ACTIVATION is not None:
-        pair = (tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2))[None, :]
-        gated = gate_pairs(total.reshape(BM, BN // 2, 2), ACTIVATION)
-        tl.store(out + m[:, None].to(tl.int64) * (N // 2) + pair, gated, (m < M)[:, None] & (pair < N // 2))
-    else:
-        tl.store(out + at, total, inside)
+    base = tl.load(y + m[:, None].to(tl.int64) * N + n[None, :], (m < M)[:, None] & (n < N)[None, :])
+    total = finish_update(base.to(tl.float32), update, started, m, n, N)
+    finish_tile(total, None, None, out, top, left, M, N, width, ACTIVATION)
+
+
+def _tile(tokens: int, invariant: bool) -> UpdateTile:
+    return SHORT_STEP if tokens <= FEW_TOKENS and not invariant else LONG_STEP
+
+
+def _update(x: Tensor, slots: Tensor, updates: Updates, tile: UpdateTile) -> Update:
+    (count, parts, rank, k), m = updates.down.shape, len(x)
+    ranks, depth = parts * rank, 256 // x.element_size()
+    band, share = min(power_of_two(ranks), 64), ceil_div(k, depth * tile.splits) * depth
+    splits = ceil_div(k, share)
+    low, partials = x.new_empty(m, ranks), x.new_empty(splits, m, ranks, dtype=torch.float32)
+    launch(
+        _project_down,
+        (ceil_div(m, tile.rows), count, splits * ceil_div(ranks, band)),
+        *(x, slots, updates.down, low, partials, arrival_counters(x.device), m),
+        *(k, ranks, share, tile.rows, band, depth),
+        num_stages=tile.stages,
+    )
+    width = min(rank * power_of_two(count), tile.width if m <= 64 else LONG_STEP.width, depth)
+    return Update(low, slots, updates.up, updates.parts, *map(tl.constexpr, (rank, parts, width)))
 
 
 def add_updates_triton(
@@ -166,26 +177,26 @@ def add_updates_triton(
     activation: Activation | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    (count, parts, rank, k), (m, n) = updates.down.shape, y.shape
-    tile = SHORT_STEP if m <= FEW_TOKENS and not invariant else LONG_STEP
-    ranks, depth, rows = parts * rank, 256 // x.element_size(), 32 if tile.splits > 1 else 64
-    band, share = min(power_of_two(ranks), 64), ceil_div(k, depth * tile.splits) * depth
-    splits = ceil_div(k, share)
-    low, partials = x.new_empty(m, ranks), x.new_empty(splits, m, ranks, dtype=torch.float32)
-    launch(
-        _project_down,
-        (ceil_div(m, rows), count, splits * ceil_div(ranks, band)),
-        *(x, slots, updates.down, low, partials, arrival_counters(x.device), m),
-        *(k, ranks, share, rows, band, depth),
-        num_stages=3,
-    )
-    out, width = y.new_empty(m, n // 2) if activation else y, min(rank * power_of_two(count), tile.width)
-    launch(
-        _project_up,
-        (ceil_div(n, tile.outputs), ceil_div(m, tile.rows)),
-        *(y, low, slots, updates.up, updates.parts, out, m),
-        *(n, rank, parts, activation, tile.rows, tile.outputs, max(width, min(rank, 64))),
-        num_warps=tile.warps,
-        num_stages=1,
-    )
+    (m, n), rows, outputs = y.shape, 32, 64
+    out, update = y.new_empty(m, n // 2) if activation else y, _update(x, slots, updates, _tile(m, invariant))
+    grid = ceil_div(n, outputs), ceil_div(m, rows)
+    launch(_project_up, grid, y, update, out, m, n, out.shape[1], activation, rows, outputs)
     return out
+
+
+def adapted_linear_triton(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    slots: Tensor,
+    updates: Updates,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    (outputs, depth), kind, own = weight.shape, weight_kind(weight, x.dtype), _tile(len(x), invariant)
+    # Where a library or the kernel for one row would run, take the tile that is always ours.
+    tiles = (linear_tile(max(len(x), 2), outputs, depth, kind, each) for each in (invariant, True))
+    tile = next(tile for tile in tiles if isinstance(tile, MatmulTile))
+    tile = tile._replace(programs=0, prefetch=max(tile.prefetch, own.prefetch))
+    return matmul_triton(x, weight, bias, None, activation, residual, tile, _update(x, slots, updates, own))

@@ -19,14 +19,16 @@ _REJECTED = tl.constexpr(REJECTED)
 def look_up_drafts_torch(state: Tensor, tokens: Tensor, rows: Tensor, longest: int, count: int) -> None:
     """Find the longest, then latest, earlier match of each row's last tokens, and draft what followed it."""
     for row, length in zip(rows.tolist(), state[rows, LENGTH].tolist(), strict=True):
-        own, ends = tokens[row], torch.arange(1, length)
+        own, ends = tokens[row], torch.arange(1, length, device=tokens.device)
         matched, matching = torch.zeros_like(ends), torch.ones_like(ends, dtype=torch.bool)
         for back in range(1, min(longest, length - 1) + 1):
             matching &= (ends >= back) & (own[ends - back] == own[length - back])
             matched += matching
         start = int((matched * length + ends).max()) % length if length > 1 else 0
         drafts = own[length : length + count]
-        drafts.copy_(own[start + torch.arange(len(drafts)) % (length - start)])  # a short period repeats
+        drafts.copy_(
+            own[start + torch.arange(len(drafts), device=own.device) % (length - start)]
+        )  # a short period repeats
 
 
 def accept_drafts_torch(state: Tensor, tokens: Tensor, rows: Tensor, counts: Tensor, sampled: Tensor) -> None:

@@ -36,9 +36,10 @@ def mix(
     """Call `run(expert, its tokens)` for each expert in use, and sum each token's shares of the results."""
     shares, experts = route_torch(logits, routing)
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in experts.unique().tolist():
+    held = routing.held or range(logits.shape[1])
+    for expert in filter(held.__contains__, experts.unique().tolist()):
         tokens, ranks = (experts == expert).nonzero(as_tuple=True)
-        total[tokens] += run(expert, x[tokens]) * shares[tokens, ranks, None]
+        total[tokens] += run(expert - held.start, x[tokens]) * shares[tokens, ranks, None]
     return total.to(x.dtype) if residual is None else residual.add_(total)
 
 
@@ -140,12 +141,13 @@ def _product(
     activation: Activation | None,
     assignment: Assignment,
     tile: MatmulTile,
+    zeroed: bool = False,
 ) -> Tensor:
     """One row for each pair. With an activation `x` has a row for each token, and otherwise for each pair."""
     (experts, n, k), (tokens, chosen) = weight.shape, assignment.shares.shape
     pairs = tokens * chosen
     x_codes, x_scales = product_input(x, None, weight)
-    out = x.new_empty(pairs, n // 2 if activation else n)
+    out = (x.new_zeros if zeroed else x.new_empty)(pairs, n // 2 if activation else n)
     launch(
         _expert_product,
         (ceil_div(n, tile.outputs), min(pairs // tile.rows + experts, pairs)),
@@ -173,9 +175,11 @@ def experts_triton(
         expert_tile(tokens, routing.chosen / experts, part, weight_kind(getattr(weights, part), x.dtype))
         for part in ("up", "down")
     )
-    shares, counts, _ = assignment = route_triton(logits, routing)
+    shares, counts, members = assignment = route_triton(logits, routing)
+    if held := routing.held:
+        assignment = Assignment(shares, counts[held.start : held.stop], members[held.start : held.stop])
     inner = _product(x, weights.up, weights.up_bias, activation, assignment, up_tile)
-    results = _product(inner, weights.down, weights.down_bias, None, assignment, down_tile)
+    results = _product(inner, weights.down, weights.down_bias, None, assignment, down_tile, zeroed=bool(held))
     out = torch.empty_like(x) if residual is None else residual
     grid = (ceil_div(width, block), tokens)
     launch(_add_shares, grid, results, shares, counts, residual, out, width, routing.chosen, experts, block)

@@ -17,6 +17,7 @@ from paceline_kernels.norm import Norm
 from paceline_kernels.product import MatmulTile, tile_product, tiled_operands
 from paceline_kernels.quantized import Weight
 from paceline_kernels.rounding import product_input
+from paceline_kernels.updates import Update, finish_update, start_update
 
 
 @jit
@@ -29,7 +30,7 @@ def _corner(tile: tl.tensor, M: tl.tensor, N: tl.tensor, BM: tl.constexpr, BN: t
 
 
 @jit
-def _finish(
+def finish_tile(
     y: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -65,6 +66,7 @@ def _matmul(
     raw_weight: tl.tensor,
     weight: tl.tensor,
     scaling: Scaling,
+    update: Update,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -93,7 +95,7 @@ def _matmul(
         ):
             m, n = _corner(tile, M, N, BM, BN)
             y = tile_product(x, x_scales, weight, scaling, m, n, 0, steps, M, K, HOPPER)
-            _finish(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
+            finish_tile(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
     else:
         tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
         m, n = _corner(tile, M, N, BM, BN)
@@ -102,10 +104,15 @@ def _matmul(
         if HOPPER and (prefetch > 0) & (tl.program_id(0) < 264) & (m == 0) & (first + prefetch <= K):
             corner = raw_weight + (n.to(tl.int64) * K + first) // PACK
             prefetch_rows(corner, K // PACK, N - n, prefetch // PACK, BN, THREADS)
+        if update is not None:
+            started = start_update(update, m + tl.arange(0, BM), n + tl.arange(0, BN), M, N)
         await_inputs(HOPPER)
         y = tile_product(x, x_scales, weight, scaling, m, n, first, steps, M, K, HOPPER)
+        if update is not None:  # noqa: SIM102 (Triton folds only the outer one)
+            if SPLITS == 1 or split == 0:
+                y = finish_update(y, update, started, m + tl.arange(0, BM), n + tl.arange(0, BN), N)
         if SPLITS == 1:
-            _finish(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
+            finish_tile(y, bias, residual, out, m, n, M, N, width, ACTIVATION)
         else:
             row = tl.arange(0, BM)[:, None]
             parts, live = (
@@ -119,7 +126,7 @@ def _matmul(
                 total = tl.zeros((BM, BN), tl.float32)
                 for part in tl.static_range(SPLITS):
                     total += tl.load(parts + part * BM * BN, live, cache_modifier=".cg")
-                _finish(total, bias, residual, out, m, n, M, N, width, ACTIVATION)
+                finish_tile(total, bias, residual, out, m, n, M, N, width, ACTIVATION)
 
 
 def matmul_triton(
@@ -130,8 +137,12 @@ def matmul_triton(
     activation: Activation | None,
     residual: Tensor | None,
     tile: MatmulTile,
+    update: Update | None = None,
 ) -> Tensor:
-    """`linear.linear_torch`. A row of `x`, and one of weights, must be a multiple of 16 bytes."""
+    """`linear.linear_torch`. A row of `x`, and one of weights, must be a multiple of 16 bytes.
+
+    An `update` needs a tile with no `programs`.
+    """
     m, (n, k) = x.shape[0], weight.shape
     x_codes, x_scales = product_input(x, norm, weight)
     out = residual if residual is not None else x.new_empty(m, n // 2 if activation else n)
@@ -146,7 +157,7 @@ def matmul_triton(
         (min(tile.programs, programs) or programs,),
         *(TensorDescriptor.from_tensor(x_codes, [tile.rows, tile.depth]), x_scales),
         *tiled_operands(weight, x_scales is not None, tile),
-        *(bias, residual, out, partials, arrivals, m, n, k, out.shape[1], prefetch),
+        *(update, bias, residual, out, partials, arrivals, m, n, k, out.shape[1], prefetch),
         *(activation, tile.splits, 32 * tile.warps, tile.programs > 0),
         num_warps=tile.warps,
         num_stages=tile.stages,

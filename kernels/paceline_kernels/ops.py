@@ -5,7 +5,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from paceline_kernels.adapters import add_updates_torch, add_updates_triton
+from paceline_kernels.adapters import (
+    adapted_linear_torch,
+    adapted_linear_triton,
+    add_updates_torch,
+    add_updates_triton,
+)
 from paceline_kernels.attention import paged_attention_torch, paged_attention_triton
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
@@ -59,6 +64,7 @@ def _by_device(twin: Operation, *, triton: Operation, c: Operation | None = None
 
 
 linear = _by_device(linear_torch, triton=linear_triton)
+adapted_linear = _by_device(adapted_linear_torch, triton=adapted_linear_triton)
 add_updates = _by_device(add_updates_torch, triton=add_updates_triton)
 rms_norm = _by_device(rms_norm_torch, triton=rms_norm_triton)
 experts = _by_device(experts_torch, triton=experts_triton)

@@ -19,6 +19,7 @@ class Routing(NamedTuple):
     groups: int = 1  # a group scores as its best expert, or with a bias as its best two together
     kept_groups: int = 1
     gain: float = 1.0
+    held: range | None = None  # the experts whose weights are here, if not all; the others add nothing
 
 
 class Assignment(NamedTuple):

@@ -41,6 +41,22 @@ def test_experts(dtype, tokens, experts, routing, activation, bias):
         assert torch.equal(experts_triton(x[:1], logits[:1], weights, routing, activation), actual[:1])
 
 
+@pytest.mark.parametrize("experts", [experts_torch, experts_triton])
+def test_the_holders_of_some_experts_each_add_their_part(experts):
+    weights, x, logits = random_weights(6, 64, 32, torch.float32, True), normal(9, 64), normal(9, 6)
+    halves = (
+        experts(
+            x,
+            logits,
+            ExpertWeights(*(each[at : at + 3] for each in weights)),
+            Routing(2, held=range(at, at + 3)),
+            "silu",
+        )
+        for at in (0, 3)
+    )
+    assert_rows_match(sum(halves), experts_torch(x, logits, weights, Routing(2), "silu"))
+
+
 def route(logits, routing):
     """Each token's shares and experts, as the kernel gives them."""
     shares, counts, members = route_triton(logits, routing)

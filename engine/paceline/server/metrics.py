@@ -28,6 +28,15 @@ _HISTOGRAMS = {
     "request_params_max_tokens": ("The most tokens that a sequence may make.", _COUNTS),
     "request_params_n": ("Choices for each prompt.", _COUNTS),
 }
+_ENGINE_COUNTERS = {
+    "num_preemptions": ("Sequences that lost their row.", "preemptions"),
+    "prefix_cache_queries": ("Prompt tokens looked up.", "prefix_queried_tokens"),
+    "prefix_cache_hits": ("Prompt tokens found in the cache.", "prefix_hit_tokens"),
+    "external_prefix_cache_queries": ("Prompt tokens looked up off the device.", "external_queried_tokens"),
+    "external_prefix_cache_hits": ("Prompt tokens loaded from there.", "external_hit_tokens"),
+    "spec_decode_num_drafts": ("Steps in which a sequence checked drafts.", "draft_rounds"),
+    "spec_decode_num_draft_tokens": ("Drafts that were checked.", "draft_tokens"),
+}
 _REASONS = ("stop", "length", "abort")
 # A histogram's cells are its buckets, one for larger values, and the sum.
 _SIZES = dict.fromkeys(("open", "prompt_tokens", "generation_tokens", *_REASONS), 1) | {
@@ -98,17 +107,19 @@ class Metrics(Observer):
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         add(gauge, "num_requests_running", "Sequences that hold a row.", stats.running)
         add(gauge, "num_requests_waiting", "Sequences that wait for a row.", stats.waiting)
-        add(
-            gauge,
-            "kv_cache_usage_perc",
-            "Share of the KV cache in use.",
-            stats.used_blocks / max(stats.total_blocks, 1),
-        )
-        add(counter, "num_preemptions", "Sequences that lost their row.", stats.preemptions)
-        add(counter, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queried_tokens)
-        add(counter, "prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hit_tokens)
+        usage = stats.used_blocks / max(stats.total_blocks, 1)
+        add(gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", usage)
+        for name, (text, field) in _ENGINE_COUNTERS.items():
+            add(counter, name, text, getattr(stats, field))
         add(counter, "prompt_tokens", "Prompt tokens.", self.total("prompt_tokens"))
         add(counter, "generation_tokens", "Output tokens.", self.total("generation_tokens"))
+        add(counter, "spec_decode_num_accepted_tokens", "Drafts that were right.", sum(stats.accepted_drafts))
+        by_depth = counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "The same.", labels=[*labels, "position"]
+        )
+        for depth, accepted in enumerate(stats.accepted_drafts):
+            by_depth.add_metric([*own, str(depth)], accepted)
+        families.append(by_depth)
         ended = counter("vllm:request_success", "Sequences that ended.", labels=[*labels, "finished_reason"])
         for reason in _REASONS:
             ended.add_metric([*own, reason], self.total(reason))
