@@ -1,7 +1,7 @@
 """The linear method that adds each token's low-rank update to another method's product."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.adapters import Updates
 from paceline_kernels.norm import Norm
+from paceline_kernels.quantized import Weight
 
 if TYPE_CHECKING:
     from paceline.layers.linear import Linear
@@ -35,9 +36,13 @@ class AdaptedLinear:
         if slots is None:
             return self.base(x, norm, activation, residual)
         x = (ops.rms_norm(x, norm) if norm else x).contiguous()
-        y = self.base(x, None, None, None if activation else residual)
-        y = ops.add_updates(y, x, slots, self.updates, activation, self.invariant)
-        return residual.add_(y) if activation and residual is not None else y
+        base: Any = self.base
+        if isinstance(getattr(base, "weight", None), Weight):  # one matrix, in the layout that kernels fuse
+            return ops.adapted_linear(
+                x, base.weight, base.bias, slots, self.updates, activation, residual, self.invariant
+            )
+        y = base(x, None, None, residual)
+        return ops.add_updates(y, x, slots, self.updates, activation, self.invariant)
 
 
 def adapted(source: Source, layer: "Linear", *parts: Part) -> "Linear":

@@ -38,6 +38,7 @@ METRICS = {
     "rtfx": Metric("Audio transcribed", "s/s", True),
     "valid_json_share": Metric("Share of valid JSON", "", True),
     "prefix_cache_hit_rate": Metric("Prefix cache hit rate", "", True),
+    "external_cache_hit_rate": Metric("External cache hit rate", "", True),
     "acceptance_rate": Metric("Acceptance rate", "", True),
     "mean_accepted_length": Metric("Mean accepted length", "tokens", True),
     "kv_cache_tokens": Metric("KV cache", "tokens", True),

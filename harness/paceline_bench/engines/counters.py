@@ -8,6 +8,8 @@ from paceline_bench.errors import ServerError
 COUNTERS = {
     "vllm:prefix_cache_queries_total": "prefix_cache_queries",
     "vllm:prefix_cache_hits_total": "prefix_cache_hits",
+    "vllm:external_prefix_cache_queries_total": "external_cache_queries",
+    "vllm:external_prefix_cache_hits_total": "external_cache_hits",
     "vllm:spec_decode_num_drafts_total": "drafts",
     "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
     "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",

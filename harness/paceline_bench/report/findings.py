@@ -21,7 +21,7 @@ TIMED_COLUMNS = (
 )
 SERVER_COLUMNS = (
     *("peak_memory_mib", "peak_gpu_memory_mib"),
-    *("prefix_cache_hit_rate", "acceptance_rate", "mean_accepted_length"),
+    *("prefix_cache_hit_rate", "external_cache_hit_rate", "acceptance_rate", "mean_accepted_length"),
 )
 CUT = "{cut_answers} at {max_answer_tokens} tokens"
 

@@ -14,6 +14,8 @@ COUNTED = (
     "energy_j",
     "prefix_cache_queries",
     "prefix_cache_hits",
+    "external_cache_queries",
+    "external_cache_hits",
     "drafts",
     "draft_tokens",
     "accepted_tokens",
@@ -22,6 +24,7 @@ COUNTED = (
 SUMMED = ("duration", "completed", "failed", "total_input_tokens", "total_output_tokens", "audio_s", *COUNTED)
 SHARES = {
     "prefix_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries"),
+    "external_cache_hit_rate": ("external_cache_hits", "external_cache_queries"),
     "acceptance_rate": ("accepted_tokens", "draft_tokens"),
 }
 
