@@ -24,7 +24,7 @@ from paceline.weights.source import Source
 TOLERANCE = 3e-4
 CRAMPED = dict(max_loras=2, max_num_batched_tokens=16, queue_depth=2, num_gpu_blocks_override=10)
 NGRAM = dict(method="ngram", num_speculative_tokens=3, adaptive=False)
-PROMPT = random.Random(0).choices(range(128), k=64)
+PROMPT = random.Random(0).choices(range(32), k=64)
 THREE = {
     "rslora": dict(r=16, lora_alpha=32, use_rslora=True, target_modules=["q_proj", "v_proj"]),
     "patterns": dict(
@@ -62,7 +62,7 @@ def error(model, prompt, reply):
 
 def check(loop, models, tolerance=TOLERANCE):
     """One prompt for all, so that a shared prefix would show, and then prompts of other lengths."""
-    prompts = [PROMPT] * len(models) + [PROMPT[: -1 - 9 * index : -1] + [7] for index in range(len(models))]
+    prompts = [PROMPT] * len(models) + [PROMPT[: -2 - 9 * index : -1] for index in range(len(models))]
     replies = ask(loop, prompts)
     for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         assert error(models[index % len(models)], prompt, reply) < tolerance
@@ -167,7 +167,7 @@ def test_other_families(tiny_model, tmp_path, family, targets):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gptq-act-order", "compressed-mixed", "nf4", "gguf-llama"])
+@pytest.mark.parametrize("name", ["compressed-act-order", "compressed-mixed", "fp8-tensor", "gguf-llama"])
 def test_on_a_quantised_base(tmp_path, name):
     """The reference has the restored weights, which test_formats.py checks."""
     folder = Path(__file__).parent / "quantized" / name
@@ -178,7 +178,7 @@ def test_on_a_quantised_base(tmp_path, name):
         is_matrix, layer = weight.ndim > 1, key.removesuffix(".weight")
         weight.data = source.values(layer, *weight.shape) if is_matrix else source.tensor(key, *weight.shape)
     source.checkpoint.wait()
-    merged = write_adapter(tmp_path, model, 16)
+    merged = write_adapter(tmp_path, model, 16, (*EVERY, "qkv_proj", "gate_up_proj"))
     dtype = "float16" if torch.cuda.is_available() else "float32"
     check(start(config.model, [tmp_path], dtype=dtype), [model, merged], 0.03 if dtype == "float16" else 3e-3)
 

@@ -31,7 +31,7 @@ def adapter_slots(config: EngineConfig, family: Family) -> AdapterSlots | None:
 class AdapterStore:
     def __init__(self, slots: AdapterSlots, rows: int, like: Tensor) -> None:
         self._slots, self._like = slots, like
-        # Whether a step runs the adapters' kernels. They round otherwise than the fused ones that they replace.
+        # Whether a step runs the adapters' kernels, which round unlike the fused ones that they replace.
         self.variants = (True,) if slots.invariant else (False, True)
         self._factors: dict[str, Factors] = {}  # by key
         self._places = {"": NO_SLOT}  # by key, the slot that each last had
@@ -39,7 +39,7 @@ class AdapterStore:
         self._by_row_on_device = torch.tensor(self._by_row, device=like.device)
 
     def apply(self, plan: Plan) -> bool:
-        """Returns the step's variant. Copies join the stream of steps, behind those that read the old values."""
+        """Returns the step's variant. Copies queue behind the steps in flight, which read the old values."""
         for move in plan.adapter_moves:
             if move.adapter:
                 self._factors[move.key] = self._lay_out(move.adapter)

@@ -155,6 +155,18 @@ class ScriptedLoop:
         Path(path).write_text("{}")
 
 
+class AdaptedLoop(ScriptedLoop):
+    """Takes adapters for the tiny models' queries. Each makes it repeat a token that its size decides."""
+
+    def __init__(self):
+        super().__init__(adaptable={f"layers.{index}.self_attn.q_proj": (96, 96) for index in range(3)})
+        self.sizes = {}
+        self.script = lambda request: [self.sizes[request.adapter] % 499]
+
+    def load_adapter(self, adapter, *kept):
+        self.sizes = {key: self.sizes[key] for key in kept} | {adapter.key: len(adapter.tensors)}
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -195,7 +207,7 @@ def start_scripted(config):
     if config.max_model_len == 1:
         raise ConfigError("max_model_len 1 is too short")
     info = {"task": "embed", "vector_size": 2} if config.runner == "pooling" else {}
-    loop = ScriptedLoop(config.max_model_len or CONTEXT, **info)
+    loop = AdaptedLoop() if config.enable_lora else ScriptedLoop(config.max_model_len or CONTEXT, **info)
     loop.step_seconds = 0.005
     return loop
 

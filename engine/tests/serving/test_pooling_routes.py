@@ -99,6 +99,7 @@ def test_labels_scores_and_ranks(bert):
         ("cross", "/score", {"queries": [], "documents": []}, "documents must hold"),
         ("cross", "/score", {"queries": "a", "text_1": "a", "text_2": "b"}, "exactly one of"),
         ("cross", "/rerank", {"query": "a", "documents": "b", "top_n": -1}, "top_n"),
+        ("cross", "/rerank", {"query": "a", "documents": "b", "normalize": False}, "use_activation"),
         ("cross", "/rerank", {"query": "a", "documents": "b", "instruction": "c"}, "not supported"),
     ],
 )
