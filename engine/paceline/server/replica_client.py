@@ -5,8 +5,6 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
-
 from paceline.frontend.client import EngineDeadError, Generation, LoopClient
 from paceline.frontend.link import Method
 from paceline.frontend.sequence import Observer, Sequence
@@ -57,17 +55,16 @@ class ReplicaClient:
         return f"{len(self._living())} of {len(self.clients)} replicas are running.\n"
 
     def metrics_page(self) -> str:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        registry = CollectorRegistry()
-        style: dict[str, Any] = {"labelnames": ["replica"], "registry": registry}
-        up = Gauge("paceline:replica_up", "Whether it is running.", **style)
-        load = Gauge("paceline:replica_open_sequences", "Sequences that it has not finished.", **style)
-        routed = Counter("paceline:replica_sequences", "Sequences that went to it.", **style)
-        for replica, client in enumerate(self.clients):
-            up.labels(replica).set(not client.dead)
-            load.labels(replica).set(self._router.open[replica])
-            routed.labels(replica).inc(self._router.routed[replica])
-        return generate_latest(registry).decode()
+        each, router, lines = range(len(self.clients)), self._router, []
+        for name, kind, text, values in (
+            ("up", "gauge", "Whether it is running.", [int(not client.dead) for client in self.clients]),
+            ("open_sequences", "gauge", "Sequences that it has not finished.", router.open),
+            ("sequences_total", "counter", "Sequences that went to it.", router.routed),
+        ):
+            name = f"paceline:replica_{name}"
+            lines += [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
+            lines += [f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in each]
+        return "".join(lines)
 
     def _living(self) -> list[int]:
         if self.dead:

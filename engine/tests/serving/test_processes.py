@@ -13,6 +13,7 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from serving import scripted
 from serving.client import Server
 
@@ -108,7 +109,8 @@ def test_a_dead_loop_fails_open_requests_and_the_server(launch):
 
 
 def samples(server, name):
-    return list(map(float, re.findall(rf"^{name}{{.*}} (.*)", server.fetch("/metrics")[1], re.MULTILINE)))
+    families = text_string_to_metric_families(server.fetch("/metrics")[1])
+    return [sample.value for family in families for sample in family.samples if sample.name == name]
 
 
 def test_replicas_give_the_same_tokens_and_keep_their_prefixes(launch, folder):
