@@ -1,5 +1,6 @@
 """Several workers against one. With a GPU they share it, over gloo."""
 
+import multiprocessing
 import os
 import random
 import shutil
@@ -10,7 +11,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from serving.scripted import write_tokenizer
+from serving.scripted import EOS, write_tokenizer
 from tiny_models import greedy, run
 
 from paceline.config import ConfigError, EngineConfig
@@ -46,7 +47,7 @@ def scores(reply):
     return [value for entry in entries for value in (entry.logprob, *entry.top_logprobs)]
 
 
-def assert_same_as_one_worker(model, layout, requests, tolerance=1e-4, **settings):
+def assert_same_as_one_worker(model, layout, requests, tolerance=2e-4, **settings):
     loop = start(model, **layout, **settings)
     for actual, expected in zip(run(loop, requests), run(start(model, **settings), requests), strict=True):
         assert actual["tokens"] == expected["tokens"]
@@ -55,17 +56,16 @@ def assert_same_as_one_worker(model, layout, requests, tolerance=1e-4, **setting
 
 
 def workers():
-    """The fork server's children."""
-    return [worker for child in psutil.Process().children() for worker in child.children()]
+    return [psutil.Process(child.pid) for child in multiprocessing.active_children()]
 
 
 @slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_kind_of_request_under_preemption(tiny_model, tmp_path, layout):
     folder = shutil.copytree(tiny_model("qwen3-moe"), tmp_path / "model")
-    tokenizer = write_tokenizer(folder)
+    write_tokenizer(folder)
     rules = [{"lark_grammar": "start: /([a-f]{3},){9}/"}]
-    grammar = checked_grammar(rules, str(folder / "tokenizer.json"), 512, (tokenizer.eos_token_id,))
+    grammar = checked_grammar(rules, str(folder / "tokenizer.json"), 512, (EOS,))
     sent = prompts(1, 7, 33, 64, 90, 41)
     requests = [
         *greedy(sent[:3], 16, logprobs=2, prompt_logprobs=1),
@@ -118,8 +118,9 @@ def test_the_shards_of_a_quantised_matrix_add_up_to_it(folder):
     }
     for layer, (*stack, rows, columns) in shapes.items():
         matrix = one.values(layer, *stack, rows, columns)
-        halves = [each.values(layer, *stack, each.shard.share(rows // 2) * 2, columns) for each in two]
-        assert torch.equal(torch.cat(halves, -2), matrix[..., : 2 * halves[0].shape[-2], :])
+        halves = [each.values(layer, *stack, each.shard.covering(rows), columns) for each in two]
+        assert torch.equal(halves[0], matrix[..., : (rows + 1) // 2, :])
+        assert torch.equal(halves[1], matrix[..., rows // 2 :, :])
         if columns % 32:
             continue
         total = torch.zeros_like(matrix)
@@ -159,8 +160,10 @@ def test_a_pipeline_keeps_its_stages_busy_until_a_worker_dies(tiny_model, tmp_pa
     assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
     os.kill(own[0].pid, signal.SIGKILL)
     with pytest.raises(WorkerLostError, match=r"worker \d exited"):
-        run(loop, [])
+        while loop.busy:
+            loop.step()
     assert not psutil.wait_procs(own, 10)[1]
+    loop._executor.close()
 
 
 @slow

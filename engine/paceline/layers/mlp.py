@@ -40,7 +40,7 @@ def activation_named(name: str) -> Activation:
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)

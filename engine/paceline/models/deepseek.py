@@ -27,9 +27,9 @@ class SharedAndRouted:
     shared: FeedForward
     routed: FeedForward
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
         shared = self.shared(x, norm)  # first, since `residual` may be `x`
-        return self.routed(x, norm, residual).add_(shared)
+        return self.routed(x, norm, residual=residual).add_(shared)
 
 
 class DeepseekV2Block(LlamaBlock):

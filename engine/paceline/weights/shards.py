@@ -20,7 +20,7 @@ LEAST_GROUP = 16
 
 
 class Share(int):
-    """The size of some `runs` of a stored dimension. Multiplying scales them, and adding joins two."""
+    """The size of some `runs` of a stored dimension. Products scale them, and a sum joins two."""
 
     runs: tuple[range, ...]
     whole: int
@@ -36,6 +36,12 @@ class Share(int):
         )
 
     __rmul__ = __mul__
+
+    def __floordiv__(self, packed: int) -> int:
+        """Where a run would end inside an element, the whole dimension."""
+        if any(edge % packed for run in self.runs for edge in (run.start, run.stop, self.whole)):
+            return -(-self.whole // packed)
+        return Share(self.whole // packed, *(range(r.start // packed, r.stop // packed) for r in self.runs))
 
     def __add__(self, other: int) -> int:
         if not isinstance(other, Share):
@@ -109,8 +115,16 @@ def cut(stored: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def cut_quantized(stored: Quantized, shape: Sequence[int], name: str) -> Quantized:
+    """Cut whatever the format has left whole."""
     *rows, inputs = shape
-    weight = stored.map(lambda part: cut(part, rows).contiguous())
+
+    def cut_rows(part: Tensor) -> Tensor:
+        left = [
+            size if found == whole(size) else found for size, found in zip(rows, part.shape, strict=False)
+        ]
+        return cut(part, left).contiguous()
+
+    weight = stored.map(cut_rows)
     if not isinstance(inputs, Share):
         return weight
     run, one_group = held_range(inputs), weight.group >= inputs.whole
@@ -122,10 +136,11 @@ def cut_quantized(stored: Quantized, shape: Sequence[int], name: str) -> Quantiz
             f"inputs, not {len(run)}; lower tensor_parallel_size"
         )
     groups = torch.arange(run.start, run.stop, group, device=weight.codes.device) // weight.group
-    packing = 2 if weight.levels in NIBBLES else 1
+    width = inputs // (2 if weight.levels in NIBBLES else 1)
+    codes = weight.codes if weight.codes.shape[-1] == width else weight.codes[..., held_slice(width)]
     weight = replace(
         weight,
-        codes=weight.codes[..., run.start // packing : run.stop // packing].contiguous(),
+        codes=codes.contiguous(),
         scales=weight.scales[..., groups],
         offsets=None if weight.offsets is None else weight.offsets[..., groups],
         group=group,

@@ -24,6 +24,7 @@ class Source:
     rounds: bool = True
     adapters: AdapterSlots | None = None
     shard: Shard = field(default_factory=Shard)
+    own: tuple[int, ...] = ()  # for a format: the part of the matrix whose codes it needs to read
 
     def __truediv__(self, name: str | int) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -80,7 +81,7 @@ class Source:
     def quantized(self, layer: str, *shape: int) -> Quantized | None:
         """A layer's matrix, if the checkpoint stores it quantised."""
         format = self.checkpoint.format
-        stored = format.read(self / layer, *map(whole, shape)) if format else None
+        stored = format.read(replace(self / layer, own=shape), *map(whole, shape)) if format else None
         return cut_quantized(stored, shape, self.prefix + layer) if stored and self.shard.group else stored
 
     def matrix(self, layer: str, *shape: int) -> Weight:

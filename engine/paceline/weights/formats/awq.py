@@ -32,9 +32,9 @@ class Awq(Format):
         group = inputs if self.group == -1 else min(self.group, inputs)
         groups = -(-inputs // group)
 
-        def fields(name: str, rows: int) -> Tensor:
-            words = layer.stored(name, rows, outputs // 8, dtypes=(torch.int32,))
-            return unpack_words(words, 4).view(rows, -1, 2, 4).permute(1, 3, 2, 0).reshape(outputs, rows)
+        def fields(name: str, columns: int, rows: int) -> Tensor:
+            words = layer.stored(name, rows, columns // 8, dtypes=(torch.int32,))
+            return unpack_words(words, 4).view(rows, -1, 2, 4).permute(1, 3, 2, 0).reshape(-1, rows)
 
-        scales = layer.stored("scales", groups, outputs).T
-        return from_unsigned(fields("qweight", inputs), 4, scales, group, fields("qzeros", groups))
+        scales, zeros = layer.stored("scales", groups, outputs).T, fields("qzeros", outputs, groups)
+        return from_unsigned(fields("qweight", *layer.own), 4, scales, group, zeros)

@@ -85,7 +85,7 @@ def scaled_bytes(
 ) -> Quantized:
     """An 8-bit `weight`, with a scale for each block of outputs by inputs in the tensor `name`."""
     outputs, inputs = shape
-    codes = layer.stored("weight", *shape, dtypes=(torch.float8_e4m3fn, torch.int8))
+    codes = layer.stored("weight", *layer.own, dtypes=(torch.float8_e4m3fn, torch.int8))
     scales, rows, groups = layer.stored(name), -(-outputs // block[0]), -(-inputs // block[1])
     if scales.numel() != rows * groups or (groups > 1 and scales.shape != (rows, groups)):
         raise layer.checkpoint.misshapen(layer.prefix + name, scales.shape, (rows, groups))

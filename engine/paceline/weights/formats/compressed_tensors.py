@@ -74,14 +74,16 @@ class CompressedTensors(Format):
             zeros = layer.stored("weight_zero_point", *((outputs, groups) if rows == 1 else (1,)))
             return replace(weight, offsets=-zeros.float() * weight.scales.float(), rounds_inputs=False)
 
-        words = layer.stored("weight_packed", outputs, -(-inputs * bits // 32), dtypes=(torch.int32,))
+        order = column_order(layer, "weight_g_idx", inputs, group)
+        whole_rows = order is not None or inputs * bits % 32
+        width = -(-inputs * bits // 32) if whole_rows else layer.own[1] * bits // 32
+        words = layer.stored("weight_packed", layer.own[0], width, dtypes=(torch.int32,))
         scales, points = layer.stored("weight_scale", outputs, groups), None
         if not symmetric:  # packed along the outputs
             packed = layer.stored(
                 "weight_zero_point", -(-outputs * bits // 32), groups, dtypes=(torch.int32,)
             )
             points = unpack_words(packed.T, bits).T[:outputs]
-        order = column_order(layer, "weight_g_idx", inputs, group)
         return from_unsigned(unpack_words(words, bits)[:, :inputs], bits, scales, group, points, order)
 
     def _scheme(self, name: str) -> dict[str, Any]:

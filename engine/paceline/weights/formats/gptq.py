@@ -34,12 +34,14 @@ class Gptq(Format):
         (outputs, inputs), bits = shape, self.bits
         group = inputs if self.group == -1 else min(self.group, inputs)
         groups, words = -(-inputs // group), (torch.int32,)
-        fields = unpack_words(layer.stored("qweight", inputs * bits // 32, outputs, dtypes=words).T, bits)
+        order = column_order(layer, "g_idx", inputs, group)
+        rows, columns = layer.own if order is None else (layer.own[0], inputs)
+        fields = unpack_words(layer.stored("qweight", columns * bits // 32, rows, dtypes=words).T, bits)
         packed_zeros = layer.stored("qzeros", groups, outputs * bits // 32, dtypes=words)
         if self.first_version:  # it stores each less one, and a zero borrows from its neighbour
             packed_zeros = packed_zeros + (0x11111111 if bits == 4 else 0x01010101)
         zeros = unpack_words(packed_zeros, bits).T
         symmetric = self.settings.get("sym", True) and bool((zeros == 1 << bits - 1).all())
-        scales, order = layer.stored("scales", groups, outputs).T, column_order(layer, "g_idx", inputs, group)
+        scales = layer.stored("scales", groups, outputs).T
         layer.skip("bias")  # AutoGPTQ gives zeros to a layer that has none
         return from_unsigned(fields, bits, scales, group, None if symmetric else zeros, order)

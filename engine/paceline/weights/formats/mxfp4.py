@@ -21,7 +21,7 @@ class Mxfp4(Format):
         layer, (*rows, inputs) = layer.separated_by("_"), shape
         if "blocks" not in layer:
             return None
-        codes = layer.stored("blocks", *rows, inputs // 32, 16, dtypes=(torch.uint8,))
+        codes = layer.stored("blocks", *layer.own[:-1], layer.own[-1] // 32, 16, dtypes=(torch.uint8,))
         exponents = layer.stored("scales", *rows, inputs // 32, dtypes=(torch.uint8,))
         scales = (exponents.short() << 7).view(torch.bfloat16)  # which has the same exponent
         return Quantized("fp4", codes.flatten(-2), scales, 32)

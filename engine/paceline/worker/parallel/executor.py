@@ -1,5 +1,6 @@
 """The loop's end of several workers: each gets every plan, and one of them answers."""
 
+import atexit
 import secrets
 import threading
 import weakref
@@ -43,6 +44,9 @@ class ParallelExecutor:
         launcher, self._socket = _open_launcher(config), open_socket(zmq.ROUTER)
         self._watch = watch = Watch(launcher, self._socket)
         self.close = weakref.finalize(self, watch.close)
+        atexit.register(
+            self.close
+        )  # before multiprocessing or Ray ends a worker, which would look like a loss
         self._socket.bind(launcher.endpoint)
         secret, address = secrets.token_hex(16), self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         seats = [
@@ -127,8 +131,8 @@ class Watch(threading.Thread):
     def run(self) -> None:
         while not self._closed:
             if (cause := self._launcher.ended(GLANCE_SECONDS)) and not self._closed:
-                self._launcher.stop()
                 self.loss = cause
+                self._launcher.stop()
                 raise WorkerLostError(cause)
 
     def close(self) -> None:

@@ -10,7 +10,9 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from typing import Protocol
+from typing import Any, Protocol
+
+import torch
 
 from paceline.config import EngineConfig
 from paceline.worker.parallel.rank import serve_rank
@@ -37,11 +39,12 @@ class LocalLauncher:
         self._folder = tempfile.mkdtemp(prefix="paceline-", dir="/tmp")
         self.endpoint, self.store = f"ipc://{self._folder}/loop", f"{self._folder}/store"
         self.hosts = [LOOPBACK] * config.world_size
+        self._on_gpu = config.device != "cpu" and torch.cuda.is_available()
         self._processes: list[BaseProcess] = []
 
     def start(self, seats: Sequence[bytes]) -> None:
-        # This process may have threads or CUDA, which a fork breaks. The server imports once for all.
-        context = multiprocessing.get_context("forkserver")
+        # A fork server imports once for all, but any import that touched CUDA would break its children.
+        context: Any = multiprocessing.get_context("spawn" if self._on_gpu else "forkserver")
         context.set_forkserver_preload(
             [__name__, "transformers.modeling_rope_utils", "transformers.models.llama.configuration_llama"]
         )
@@ -56,6 +59,7 @@ class LocalLauncher:
         if not (ready := wait(sentinels, timeout)):
             return None
         rank = sentinels.index(ready[0])  # type: ignore[arg-type]
+        self._processes[rank].join()
         return f"worker {rank} exited with status {self._processes[rank].exitcode}"
 
     def stop(self) -> None:

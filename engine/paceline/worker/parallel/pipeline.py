@@ -42,9 +42,7 @@ class Stage:
         x = self.inbound[: len(batch.ids)].clone() if shard.stage else model.embed(batch)
         for block in model.blocks:
             x = block(x, batch, last=shard.is_last and block is model.blocks[-1])
-        if not shard.is_last:
-            self.outbound[: len(x)] = x
-        return x
+        return x if shard.is_last else self.outbound[: len(x)].copy_(x)
 
 
 class Relay:

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ Reply = Callable[[], Result | Answer]  # waits for the device
 def serve_rank(encoded_seat: bytes) -> None:
     """Runs until the process is killed."""
     seat = msgspec.json.decode(encoded_seat, type=Seat)
+    warnings.filterwarnings("ignore", ".*all_gather_single")  # a newer name, which PyTorch 2.11 lacks
     inbox = _connect(seat, str(seat.rank))
     try:
         runner = _load(seat)

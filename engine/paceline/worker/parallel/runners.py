@@ -23,7 +23,9 @@ class RankRunner(Runner):
         self.info = msgspec.structs.replace(self.info, adaptable=shapes)
 
     def _open_source(self) -> Source:
-        return replace(super()._open_source(), shard=self._peers.shard)
+        source = super()._open_source()
+        self._peers.exchange(None, None)  # a collective would not wait as long as a download can take
+        return replace(source, shard=self._peers.shard)
 
     def _agree(self, blocks: int) -> int:
         return min(self._peers.exchange(blocks, int))
