@@ -83,7 +83,7 @@ class PrefillLoop(PairedLoop):
             peer, slots, fence = self._ready.popleft()
             for wait in fence:
                 wait()
-            blocks = [self._slots.bytes_of(slot).copy() for slot in slots.values()]
+            blocks = [self._slots.bytes_of(slot).copy().data for slot in slots.values()]
             self._sent.append(list(slots.values()))
             socket.send_multipart([peer, msgspec.msgpack.encode(Answer(list(slots))), *blocks], copy=False)
 
