@@ -7,6 +7,6 @@ from paceline.core.pairing.decode import DecodeLoop
 from paceline.core.pairing.prefill import PrefillLoop
 from paceline.core.pairing.settings import Pairing, read_pairing
 
-LOOPS = {"kv_producer": PrefillLoop, "kv_consumer": DecodeLoop}
+LOOPS: dict[str, type[PrefillLoop | DecodeLoop]] = {"kv_producer": PrefillLoop, "kv_consumer": DecodeLoop}
 
 __all__ = ["LOOPS", "Pairing", "read_pairing"]
