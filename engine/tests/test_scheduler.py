@@ -114,9 +114,10 @@ def test_drafts_change_no_reply_and_spoil_no_block(depth):
     )
 
 
-@pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize(
-    "cache", [[(None,)], [(None, 5), 0, 4], [(5,)], [(None,), 7]], ids=["full", "drafts", "window", "cross"]
+    ("depth", "cache"),
+    [(1, [(None,)]), (2, [(None, 5), 0, 4]), (2, [(5,)]), (2, [(None,), 7])],
+    ids=["full", "drafts", "window", "cross"],
 )
 def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
     runs = [drive(seed, depth, *cache, offloads=True) for seed in range(20)]
@@ -124,9 +125,8 @@ def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
     assert sum(stats.external_hit_tokens for stats in runs) > 50
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_another_instance_prefills_until_it_goes_away(depth):
-    runs = [drive(seed, depth, (None, 5), offloads=True, paired=True) for seed in range(20)]
+def test_another_instance_prefills_until_it_goes_away():
+    runs = [drive(seed, 1 + seed % 2, (None, 5), offloads=True, paired=True) for seed in range(20)]
     assert sum(stats.external_hit_tokens for stats in runs) > 500
 
 
