@@ -56,8 +56,9 @@ def add_updates_torch(
     for slot in set(slots.tolist()) - {NO_SLOT}:
         own = (slots == slot).nonzero()[:, 0]
         for tokens in own.split(1) if invariant else [own]:
-            for part, down in enumerate(updates.down[slot]):
-                y[tokens] += x[tokens] @ down.T @ updates.up[slot].T * (updates.parts == part)
+            down, parts = updates.down[slot], updates.parts.long().expand(len(tokens), 1, -1)
+            low = (x.index_select(0, tokens) @ down.flatten(0, 1).T).unflatten(1, (len(down), -1))
+            y.index_add_(0, tokens, (low @ updates.up[slot].T).gather(1, parts)[:, 0])
     return gated_activation_torch(y, activation) if activation else y
 
 

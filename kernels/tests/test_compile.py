@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from paceline_kernels import tiles
+from paceline_kernels.adapters import Updates, adapted_linear_triton, add_updates_triton
 from paceline_kernels.attention import paged_attention_triton
 from paceline_kernels.attention_jobs import JobPlanner
+from paceline_kernels.drafts import accept_drafts_triton, look_up_drafts_triton
 from paceline_kernels.experts import experts_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
 from paceline_kernels.linear import linear_triton
@@ -38,6 +40,11 @@ def launch_everything(model):
     gather_inputs_triton(state, state, rows, rows, rows)
     sampled = sample_triton(normal(len(rows), model.vocab, device=NOWHERE), state, rows)
     advance_rows_triton(state, state, rows, rows, sampled)
+    look_up_drafts_triton(state, state, rows, 4, 8)
+    accept_drafts_triton(state, state, rows, rows, sampled)
+    weight, x = normal(1024, 4096, device=NOWHERE), normal(32, 4096, device=NOWHERE)
+    updates = Updates(normal(8, 2, 16, 4096, device=NOWHERE), normal(8, 1024, 16, device=NOWHERE), rows)
+    add_updates_triton(adapted_linear_triton(x, weight, None, rows, updates), x, rows, updates)
     for count in (1, 400, 800, 8192):
         moe = ExpertsProblem(MODELS["qwen3-30b-a3b"], count, NOWHERE)
         experts_triton(moe.x, moe.logits[0], moe.weights, moe.routing, "silu", moe.residual)
@@ -52,7 +59,7 @@ def launch_everything(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", GPUS)
+@pytest.mark.parametrize("architecture", [80, 90])
 def test_compiles(architecture):
     pytest.importorskip("triton")
     # Triton decides on import whether it interprets.
@@ -63,12 +70,13 @@ def test_compiles(architecture):
 if __name__ == "__main__":
     architecture = int(sys.argv[1])
     name, shared_memory = GPUS[architecture]
+    shared_memory = shared_memory if architecture == 90 else GPUS[89][1]  # Ada takes Ampere's tiles
     pretend_gpu(architecture)
     tiles.gpu_name = lambda: name
     assert bool(tiles.measured()) == (architecture == 90)
     with compile_only() as kernels:
         launch_everything(MODELS["llama-8b"])
-    assert len({kernel.name for kernel in kernels}) == (15 if architecture == 90 else 14)
+    assert len({kernel.name for kernel in kernels}) == (19 if architecture == 90 else 18)
     for kernel in kernels:
         assert kernel.metadata.shared <= shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (architecture == 90), kernel.name

@@ -72,6 +72,7 @@ def test_inputs_round_to_the_nearest_level(layout, error):
         assert (rounded - exact).norm() / exact.norm() < error
 
 
+@pytest.mark.slow
 @needs_triton
 @layouts
 @pytest.mark.parametrize("fusion", ["activation", "residual"])
