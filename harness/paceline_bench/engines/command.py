@@ -129,6 +129,8 @@ def _docker_run(name: str, image: str, kind: Kind, env: dict[str, str], paths: l
 
 
 def gpus_needed(launch: Launch) -> int:
+    if launch.engine.args.get("distributed_backend") == "gloo":  # paceline's ranks may then share one
+        return 1
     count = 1
     for size in PARALLEL_SIZES:
         count *= int(launch.engine.args.get(size) or 1)
