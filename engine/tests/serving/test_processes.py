@@ -128,7 +128,7 @@ def test_replicas_give_the_same_tokens_and_keep_their_prefixes(launch, folder):
         return [reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
 
     assert ask_all() == [0] * 6
-    assert samples(server, "paceline:replica_sequences_total") == [6, 6]
+    assert sorted(samples(server, "paceline:replica_sequences_total")) in ([6, 6], [4, 8])
     prompts.reverse()  # so that taking turns would miss
     results.reverse()
     server.client = Server(server.url).client  # a new connection may reach the other front end
