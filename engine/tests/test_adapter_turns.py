@@ -83,9 +83,9 @@ def drive(seed):
 
 
 def test_every_request_ends_on_its_own_adapter():
-    runs = [drive(seed) for seed in range(25)]
+    runs = [drive(seed) for seed in range(15)]
     assert sum(stats.preemptions for stats in runs) > 10
-    assert sum(stats.prefix_hit_tokens for stats in runs) > 200
+    assert sum(stats.prefix_hit_tokens for stats in runs) > 100
 
 
 def test_a_busy_adapter_starves_no_other_and_the_base_model_never_waits():

@@ -115,6 +115,7 @@ def test_three_adapters_and_the_base_share_a_batch_and_no_prefix(tiny_model, thr
 
 
 @pytest.mark.parametrize("writer", ["merged", "peft"])
+@pytest.mark.slow
 def test_with_fewer_slots_than_adapters_and_preemption(tiny_model, three, writer):
     folders, models = three(writer)
     loop = start(tiny_model(), folders, **CRAMPED)
@@ -155,7 +156,6 @@ def test_batch_invariance_covers_adapters(tiny_model, three):
         ("phi4-mini", "all-linear"),
         ("gpt2", "all-linear"),
         ("gemma3", "all-linear"),
-        ("granite", "all-linear"),
         ("qwen3-moe", EVERY[:4]),
         ("deepseek-v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],

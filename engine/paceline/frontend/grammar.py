@@ -10,7 +10,6 @@ from llguidance import gbnf_to_lark, regex_to_lark
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.parser import Markup
 from paceline.matchers import compile_matcher
-from paceline.matchers import with_matcher as with_matcher
 from paceline.messages import Grammar
 
 Rules = list[dict[str, Any]]  # llguidance's list of grammars. The first is the root, and names the others.

@@ -18,10 +18,12 @@ from tiny_adapters import EVERY, write_adapter
 from tiny_models import reference_logprobs
 
 from paceline import LLM, AsyncLLM, BeamSearchParams, LoRARequest, SamplingParams
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.frontend.params import RequestError
 from paceline.messages import StepOutput
+from paceline.server.adapters import check_adapter_names
+from paceline.server.settings import ServerConfig
 
 pytestmark = pytest.mark.slow
 
@@ -148,6 +150,11 @@ def test_bad_changes_are_refused_and_the_server_lives_on(lora_server, adapters, 
         assert status == expected and reason in body["error"]["message"]
     complete(server, "a", adapters["a"][1])
     assert LOAD in server.fetch("/openapi.json")[1]["paths"]
+
+
+def test_no_adapter_may_hide_behind_a_name_of_the_base(lora_server):
+    with pytest.raises(ConfigError, match="names b, which is a name of the base"):
+        check_adapter_names(ServerConfig(served_model_name=["x", "b"]), "tiny", lora_server.loop.info)
 
 
 def test_the_routes_are_off_by_default_and_need_the_key(start_server, monkeypatch):
