@@ -12,7 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from serving.scripted import EOS, write_tokenizer
-from tiny_models import greedy, run
+from tiny_adapters import write_adapter
+from tiny_models import greedy, reference_logprobs, run
+from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
@@ -82,7 +84,6 @@ def test_every_kind_of_request_under_preemption(tiny_model, tmp_path, layout):
     ("family", "layout", "changes"),
     [
         ("llama", "tensor", dict(vocab_size=513, num_key_value_heads=1)),
-        ("gemma3", "both", {}),
         ("phi4-mini", "tensor", {}),
         ("granite-moe", "tensor", {}),
         ("gpt-oss", "tensor", {}),
@@ -94,6 +95,16 @@ def test_every_kind_of_request_under_preemption(tiny_model, tmp_path, layout):
 def test_families(tiny_model, family, layout, changes):
     requests = greedy([*prompts(5, 60), [511, 256, 257, 255, 0]], 4, logprobs=2, prompt_logprobs=0)
     assert_same_as_one_worker(tiny_model(family, **changes), LAYOUTS[layout], requests)
+
+
+@slow
+def test_stages_with_unlike_layers_offload_their_blocks(tiny_model):
+    requests = greedy(prompts(60, 61, 62), 4, logprobs=0)
+    layout = LAYOUTS["both"] | dict(kv_offloading_size=2**-7)
+    loop = assert_same_as_one_worker(tiny_model("gemma3"), layout, requests, num_gpu_blocks_override=16)
+    (loaded,), (computed,) = (run(each, requests[:1]) for each in (loop, start(tiny_model("gemma3"))))
+    assert loop.stats().external_hit_tokens > 0
+    assert scores(loaded) == pytest.approx(scores(computed), abs=2e-4)
 
 
 @slow
@@ -130,6 +141,24 @@ def test_the_shards_of_a_quantised_matrix_add_up_to_it(folder):
             places = part.order if isinstance(part, Scattered) else torch.arange(columns).chunk(2)[rank]
             total[..., places] += dequantize(part)
         assert torch.equal(total, matrix)
+
+
+@slow
+@pytest.mark.parametrize(("family", "layout"), [("qwen3", "both"), ("phi4-mini", "tensor")])
+def test_an_adapter_equals_merging_it(tiny_model, tmp_path, family, layout):
+    folder, (prompt,) = tiny_model(family), prompts(60)
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    targets = sorted({name.split(".")[-1] for name, _ in base.named_modules() if name.endswith("_proj")})
+    merged = write_adapter(tmp_path, base, 4, targets)
+    loop = start(folder, **LAYOUTS[layout], enable_lora=True, lora_modules=[f"one={tmp_path}"])
+    keys = "", loop.info.adapters["one"][0]
+    replies = run(
+        loop, [Request(at, prompt, 6, Sampling(logprobs=0), adapter=key) for at, key in enumerate(keys)]
+    )
+    for model, reply in zip((base, merged), replies, strict=True):
+        expected = reference_logprobs(model, prompt + reply["tokens"])[len(prompt) - 1 : -1]
+        assert scores(reply) == pytest.approx(expected.max(1).values.tolist(), abs=3e-4)
+    assert replies[0]["tokens"] != replies[1]["tokens"]
 
 
 @slow

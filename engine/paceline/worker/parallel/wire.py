@@ -75,6 +75,6 @@ def without_matcher(admission: Admission) -> Admission:
 
 
 def open_socket(kind: int) -> zmq.Socket:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket = zmq.Context.instance().socket(kind)
     socket.sndhwm = socket.rcvhwm = socket.linger = 0
     return socket
