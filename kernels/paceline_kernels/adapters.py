@@ -25,12 +25,11 @@ class UpdateTile(NamedTuple):
     rows: int
     stages: int
     width: int  # the most (slot, rank) pairs in one step of the second
-    prefetch: int  # columns of the base's weights that reach L2 meanwhile
 
 
 # A short step waits on latency. A long one is bound by memory, and its tokens come in runs of one adapter.
 FEW_TOKENS = 256
-SHORT_STEP, LONG_STEP = UpdateTile(16, 32, 3, 128, 1024), UpdateTile(1, 32, 4, 16, 0)
+SHORT_STEP, LONG_STEP = UpdateTile(8, 32, 4, 128), UpdateTile(1, 32, 4, 16)
 
 
 class Updates(NamedTuple):
@@ -196,8 +195,8 @@ def adapted_linear_triton(
     invariant: bool = False,
 ) -> Tensor:
     (outputs, depth), kind, own = weight.shape, weight_kind(weight, x.dtype), _tile(len(x), invariant)
-    # Where a library or the kernel for one row would run, take the tile that is always ours.
-    tiles = (linear_tile(max(len(x), 2), outputs, depth, kind, each) for each in (invariant, True))
-    tile = next(tile for tile in tiles if isinstance(tile, MatmulTile))
-    tile = tile._replace(programs=0, prefetch=max(tile.prefetch, own.prefetch))
+    # The invariant tiles are never a library's, and leave a multiprocessor room to overlap the update.
+    choices = (invariant or kind == "16-bit", True)
+    tiles = (linear_tile(max(len(x), 2), outputs, depth, kind, each) for each in choices)
+    tile = next(tile for tile in tiles if isinstance(tile, MatmulTile))._replace(programs=0)
     return matmul_triton(x, weight, bias, None, activation, residual, tile, _update(x, slots, updates, own))

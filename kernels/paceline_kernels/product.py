@@ -66,6 +66,7 @@ def tile_product(
     SUM: tl.constexpr = tl.int32 if ROUNDED and scaling.LEVELS == INT8 else tl.float32
     total = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32 if GROUPED else SUM)
     outputs = (n + tl.arange(0, BN)).expand_dims(1 if SWAP else 0)
+    tl.assume(steps > 0)  # or, when more products follow, the assembler makes every one wait
     for step in range(steps):
         k = first + step * BK
         columns = weight.load([n, k // PACK])
