@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL ?= $(BIN)/pip install
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,10 +38,10 @@ test-kernels: .venv/installed-dev
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) -q -c constraints.txt -e .
+	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch .venv/installed $@
