@@ -141,6 +141,7 @@ class EngineInfo(Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     kv_cache_tokens: int
+    quantization: str | None = None  # the checkpoint's method, or the one applied while loading
     task: Literal["generate", "embed", "classify"] = "generate"
     vector_size: int = 0  # of an embedding, or the number of labels
     labels: tuple[str, ...] = ()

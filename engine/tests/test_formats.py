@@ -285,3 +285,10 @@ def test_a_plugin_adds_a_format(tmp_path, monkeypatch):
     (about / "entry_points.txt").write_text("[paceline.quantization]\nmine = my_format:Mine\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert errors(TINY / "compressed-int8", **settings).mean() < 3e-4
+
+
+def test_the_engine_reports_the_checkpoints_method():
+    config = EngineConfig(
+        model=str(TINY / "gguf-llama/model.gguf"), num_gpu_blocks_override=16, max_num_seqs=2
+    )
+    assert start_engine(config).info.quantization == "gguf"

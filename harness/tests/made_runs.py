@@ -62,13 +62,22 @@ class MadeRun:
         return self.cells[-1]
 
     def timed(
-        self, engine, case="chat", tpots=(0.02, 0.0201, 0.0199), headline="median_tpot_ms", notes=(), **shape
+        self,
+        engine,
+        case="chat",
+        tpots=(0.02, 0.0201, 0.0199),
+        headline="median_tpot_ms",
+        notes=(),
+        measured=(),
+        **shape,
     ):
         swept = {"concurrency": shape.get("at_once", 1)}
         cell = self.cell(engine, case, "serving", endpoint="completions", headline=[headline], swept=swept)
         server = ServerFacts(kind="openai", device="cpu", command=["serve", engine])
         for repeat, tpot in enumerate(tpots[: self.repeats]):
-            info = PassInfo(cell=cell, repeat=repeat, server=server, notes=list(notes))
+            info = PassInfo(
+                cell=cell, repeat=repeat, server=server, notes=list(notes), measured=dict(measured)
+            )
             write_record(self.folder, Record(info, requests(tpot=tpot, **shape)))
         return self
 

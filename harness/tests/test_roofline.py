@@ -92,11 +92,15 @@ def test_weights_match_the_published_sizes(public_data, model, published_active,
 
 def test_every_valid_row_gets_its_share_from_the_folder(tmp_path, monkeypatch):
     made = MadeRun(tmp_path, model_configs={"m": LLAMA_8B})
-    made.timed("a", tpots=[0.01] * 3, ttft=0.01).timed("b", failed=1).write()
+    made.timed("a", tpots=[0.01] * 3, ttft=0.01).timed("b", failed=1)
+    made.timed("c", measured={"accepted_tokens": 9}).write()
     monkeypatch.setattr(roofline, "measure_ceilings", lambda device: H100)
     roofline.record_ceilings(tmp_path)
-    share, none = paceline_bench.load(tmp_path).rows.roofline_share
-    assert share == pytest.approx(STEP_BYTES / 3e12 / 0.01, rel=0.002) and np.isnan(none)
+    share, *others = paceline_bench.load(tmp_path).rows.roofline_share
+    assert share == pytest.approx(STEP_BYTES / 3e12 / 0.01, rel=0.002) and np.isnan(others).tolist() == [
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("tpot", "shown"), [(0.01, "50.1%"), (0.004, "≤125.2%")])

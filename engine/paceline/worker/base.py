@@ -34,7 +34,9 @@ class Worker(ABC):
             config.pipeline_parallel_size, 2 if device.type == "cuda" else 1
         )
         dtype = str(self.dtype).removeprefix("torch.")
-        self.info = EngineInfo(device.type, dtype, model.get_text_config().vocab_size, self.limits.context, 0)
+        method = (getattr(model, "quantization_config", None) or {}).get("quant_method", config.quantization)
+        vocab_size = model.get_text_config().vocab_size
+        self.info = EngineInfo(device.type, dtype, vocab_size, self.limits.context, 0, method)
 
     @abstractmethod
     def forward(self, plan: Plan) -> None: ...

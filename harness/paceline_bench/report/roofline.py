@@ -50,12 +50,15 @@ def shares(folder: Path, records: Iterable[Record], run: Provenance) -> dict[str
     """By cell id, for each cell whose device was measured and whose model's config is understood."""
     devices = read_ceilings(folder).devices
     seconds: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    measured = {}
+    measured, speculating = {}, set()
     for record in records:
         if "roofline_share" in record.info.measured:  # as a kernel's row has
             measured[record.info.cell.id] = record.info.measured["roofline_share"]
         info, config = record.info, run.model_configs.get(record.info.cell.model, {})
-        ceilings = devices.get(_device(info.server, run) or "")
+        if info.measured.get("accepted_tokens"):  # its steps gave more than one token a request
+            speculating.add(info.cell.id)
+        device = _device(info.server, run)
+        ceilings = devices.get(device or "")
         if ceilings is None or record.requests is None or not record.requests.ok.any():
             continue
         try:
@@ -64,8 +67,12 @@ def shares(folder: Path, records: Iterable[Record], run: Provenance) -> dict[str
             continue
         fresh = not info.client or info.client.cache_policy == "fresh"
         least = least_seconds(record.requests, cost, ceilings, _widths(info.server, config), fresh)
-        seconds[info.cell.id] += least / max(info.server.gpus, 1), busy_seconds(record.requests)
-    return measured | {cell: float(least / taken) for cell, (least, taken) in seconds.items() if taken > 0}
+        seconds[info.cell.id] += (
+            least / (max(info.server.gpus, 1) if device == "cuda" else 1),
+            busy_seconds(record.requests),
+        )
+    bounded = {cell: times for cell, times in seconds.items() if cell not in speculating and times[1] > 0}
+    return measured | {cell: float(least / taken) for cell, (least, taken) in bounded.items()}
 
 
 def least_seconds(
