@@ -5,9 +5,12 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+from llguidance import LLMatcher
 from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare
 from tiny_models import SMOLLM, greedy, reference_logprobs, run, write_tiny_model
@@ -15,7 +18,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.messages import Edits, Request, Sampling
+from paceline.matchers import compile_matcher
+from paceline.messages import Edits, Grammar, Request, Sampling
+from paceline.plan import Admission
+from paceline.worker.edits.row import EditedRow
 
 DRAFTERS = ["ngram", "draft_model", "eagle3"]
 HIDDEN, VOCAB, DRAFT_VOCAB, LAYERS = 96, 24, 18, 6
@@ -233,6 +239,27 @@ def test_bad_settings_are_refused_by_name(models, how, cause):
 def test_a_draft_model_with_another_vocabulary_is_refused(models, tmp_path):
     with pytest.raises(ConfigError, match="has 512 tokens, and the served one 24"):
         engine(models, "draft_model", model=write_tiny_model(tmp_path, "llama"))
+
+
+@pytest.mark.slow
+def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
+    source = LLMatcher.grammar_from_json_schema({"type": "object"})
+    grammar = Grammar(source, hf_hub_download(SMOLLM, "tokenizer.json"), 49152, (2,))
+    edits, encode = (
+        Edits(grammar=grammar, matcher=compile_matcher(grammar)),
+        AutoTokenizer.from_pretrained(SMOLLM).encode,
+    )
+    plain, drafting = (
+        EditedRow(Admission(0, Request(0, [1], 9, edits=edits), np.array([1]), 0), edits) for _ in "ab"
+    )
+    for token in encode('{"a":') + encode(' ["'):
+        drafting.matcher.compute_bitmask()
+        if drafting.try_draft(*encode(' {"')):
+            drafting.matcher.compute_bitmask()
+        drafting.forget_drafts()
+        plain.append(token)
+        drafting.append(token)
+    assert drafting.matcher.compute_bitmask() == plain.matcher.compute_bitmask()
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def experts_torch(
     return mix(x, logits, routing, run, residual)
 
 
-@jit(do_not_specialize=["tokens"])
+@jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["members"])
 def _expert_product(
     x: tl.tensor,
     x_scales: tl.tensor,

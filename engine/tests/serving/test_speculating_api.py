@@ -55,7 +55,7 @@ def test_e13_output_reaches_the_edge_of_the_context(llms, length, tokens):
 @pytest.mark.parametrize("ignore_eos", [False, True])
 def test_grammars_see_the_drafts(llms, ignore_eos):
     rules = [dict(json=schema) for schema in SCHEMAS[:6]]
-    # These let many drafts through. The last cannot be rolled back.
+    # These let many drafts through.
     rules += [
         dict(regex="[^a-m]{20}"),
         dict(regex="(?s:.){9}"),

@@ -1,6 +1,7 @@
 """The host's record of a row that has edits."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ class EditedRow:
         self.bias_values = np.fromiter(edits.logit_bias.values(), np.float32)
         self.matcher = edits.matcher.deep_copy() if edits.grammar else None
         self.allowed: np.ndarray | None = None  # `allowed_token_ids` as a mask, once it has been needed
-        self._drafts = self._matched_drafts = 0  # how many end the output, and how many the matcher took
+        self._confirmed: tuple[int, Any] | None = None  # the output's length and the matcher, before drafts
         self.output: list[int] = []  # kept only while the row is followed
         self._always_followed = bool(
             edits.grammar or edits.bad_words or edits.allowed_token_ids or edits.processors
@@ -41,23 +42,19 @@ class EditedRow:
 
     def try_draft(self, token: int) -> bool:
         """Append it until `forget_drafts`, unless the grammar forbids it."""
-        if self.matcher and not self.matcher.is_stopped():
-            if not self.matcher.validate_tokens([token]):
-                return False
-            self.matcher.consume_token(token)
-            self._matched_drafts += 1
-        self.output.append(token)
-        self._drafts += 1
+        if not self._confirmed:
+            # Drafts go to a copy: after a rollback, llguidance can give the abandoned branch's mask.
+            self._confirmed = len(self.output), self.matcher
+            self.matcher = self.matcher and self.matcher.deep_copy()
+        if self.matcher and not self.matcher.is_stopped() and not self.matcher.validate_tokens([token]):
+            return False
+        self.append(token)
         return True
 
     def forget_drafts(self) -> None:
-        del self.output[len(self.output) - self._drafts :]
-        if self.matcher and self._matched_drafts and not self.matcher.rollback(self._matched_drafts):
-            # Some grammars cannot go back.
-            self.matcher, known, self.output = self.edits.matcher.deep_copy(), self.output, []
-            for token in known:
-                self.append(token)
-        self._drafts = self._matched_drafts = 0
+        if self._confirmed:
+            (length, self.matcher), self._confirmed = self._confirmed, None
+            del self.output[length:]
 
     def banned_ids(self) -> list[int]:
         output = self.output

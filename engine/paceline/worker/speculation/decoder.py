@@ -18,6 +18,7 @@ from paceline.worker.graphs import GraphRecorder
 from paceline.worker.kv_cache import KvCache
 from paceline.worker.speculation.drafter import Drafter, Target, drafted_rows
 from paceline.worker.tail import Tail
+from paceline_kernels.tiles import ROW_BUCKETS
 
 
 class Decoder(Drafter):
@@ -53,7 +54,8 @@ class Decoder(Drafter):
             self._tail.pick(len(rows))
 
     def rehearse(self, rows: int) -> None:
-        for tokens in (rows, self._target.limits.step_tokens)[: 1 + (rows == len(self._hidden))]:
+        longer = ROW_BUCKETS if rows == len(self._hidden) else ()  # catching up may fill a step
+        for tokens in {rows, *(min(size, self._target.limits.step_tokens) for size in longer if size > rows)}:
             self._body.rehearse(tokens)
         self._tail.rehearse(rows)
 
