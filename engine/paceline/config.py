@@ -106,5 +106,8 @@ class EngineConfig:
             raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {self.max_loras}")
         if self.host_cache_bytes and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
-        if self.kv_transfer_config and self.world_size * self.data_parallel_size > 1:
-            raise ConfigError("kv_transfer_config is not supported with tensor, pipeline or data parallelism")
+        has_workers = self.world_size > 1 or self.distributed_executor_backend in ("mp", "ray")
+        if self.kv_transfer_config and (has_workers or self.data_parallel_size > 1):
+            raise ConfigError(
+                "kv_transfer_config is not supported with tensor, pipeline or data parallelism, mp or ray"
+            )

@@ -51,7 +51,7 @@ def start_engine(config: EngineConfig) -> StepLoop:
         from paceline.worker.runner import Runner
 
         assert isinstance(worker, Runner)
-        half = pairing, identity_of(config)
+        half = pairing, identity_of(config, worker.limits.context)
         loop: StepLoop = LOOPS[pairing.kv_role](
             scheduler, worker, worker.depth, info, worker.host_cache, *half
         )

@@ -7,6 +7,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from paceline.messages import Grammar, Request
 
+TOKENIZERS: dict[str, str] = {}  # the contents of another machine's files, by path
+
 
 def with_matcher(request: Request) -> Request:
     """The request with its grammar compiled. This releases the GIL."""
@@ -26,4 +28,6 @@ def compile_matcher(grammar: Grammar) -> LLMatcher:
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))
+    return LLTokenizer(
+        TOKENIZERS.get(tokenizer_file, tokenizer_file), n_vocab=vocab_size, eos_token=list(eos_ids)
+    )

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -14,6 +15,7 @@ from paceline.core.pairing.link import Answer, Ask
 from paceline.engine import start_engine
 from paceline.messages import Request
 from paceline.plan import CacheLayout, Limits
+from paceline.weights.identity import identity_of
 from paceline.worker import host_cache
 
 SETTINGS = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=48, block_size=16, max_model_len=128)
@@ -95,8 +97,14 @@ def test_another_fine_tune_gets_no_blocks(tiny_model, tmp_path, caplog):
     assert caplog.text.count("it differs in weights") == 1
 
 
-def fake(pairing, block_size=4, context=64, slots=32):
-    limits, layout = Limits(4, 64, context, block_size), CacheLayout(64, (None,), host_blocks=slots)
+@pytest.mark.parametrize(("family", "same"), [("llama", True), ("phi4-mini", False)])
+def test_only_longrope_makes_the_context_part_of_a_blocks_identity(tiny_model, family, same):
+    config = EngineConfig(model=tiny_model(family))
+    assert (identity_of(config, 8) == identity_of(config, 256)) == same
+
+
+def fake(pairing, block_size=4, context=64, slots=32, step_tokens=64):
+    limits, layout = Limits(4, step_tokens, context, block_size), CacheLayout(64, (None,), host_blocks=slots)
     return closing(fake_loop(limits, layout, pairing=pairing))
 
 
@@ -125,14 +133,20 @@ def test_a_refusal_is_logged_and_the_decoder_prefills(caplog, own, cause):
     assert cause in caplog.text
 
 
-def test_a_stalled_producer_holds_up_no_other_request(caplog):
+def test_a_stalled_producer_holds_up_no_other_request(caplog, monkeypatch):
     producing, consuming = pair_settings(kv_connector_extra_config={"timeout_s": 0.5})
-    with fake(producing), fake(consuming) as consumer:
+    with fake(producing, step_tokens=4) as producer, fake(consuming) as consumer:
         consumer.add(Request(0, [1] * 21, 1))
         consumer.add(Request(1, [2], 5))
         order = []
         while consumer.busy:
             order += consumer.step().ids
+        producer.step()  # it takes the ask, and at 4 tokens a step would need five more
+        monkeypatch.setattr(
+            "paceline.core.pairing.prefill.time", SimpleNamespace(monotonic=lambda: float("inf"))
+        )
+        producer.step()
+        assert not producer.busy
     assert order == [1] * 5 + [0]
     assert "no answer came in 0.5 s" in caplog.text
 

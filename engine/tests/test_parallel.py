@@ -162,8 +162,22 @@ def test_an_adapter_equals_merging_it(tiny_model, tmp_path, family, layout):
 
 
 @slow
+def test_an_interrupted_wait_does_not_shift_later_results(tiny_model, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    loop, requests = start(tiny_model(), **TENSOR), greedy(prompts(5), 8)
+    expected = run(loop, requests)[0]["tokens"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop._executor, "_receive", interrupt)
+        run(loop, requests)
+    loop.abort(0)
+    assert run(loop, requests)[0]["tokens"] == expected
+
+
+@slow
 def test_ngram_drafts(tiny_model):
-    drafts = dict(method="ngram", num_speculative_tokens=3, adaptive=False)
+    drafts = dict(model="ngram", num_speculative_tokens=3, adaptive=False)
     requests = greedy([[1, 2, 3] * 5, [7] * 9], 40, logprobs=0)
     loop = assert_same_as_one_worker(tiny_model("qwen2"), TENSOR | dict(speculative_config=drafts), requests)
     assert sum(loop.stats().accepted_drafts) > 0

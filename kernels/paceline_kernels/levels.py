@@ -131,7 +131,7 @@ def load_runs(
         by_group(scaling.scales, scaling, rows, 8 * run),
     )
     if scaling.OFFSETS:
-        tile += (by_group(scaling.offsets, scaling, rows, 8 * run),)
+        tile += (by_group(scaling.offsets, scaling, rows, 8 * run),)  # type: ignore[assignment]
     return tile
 
 

@@ -8,6 +8,7 @@ import os
 import signal
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -46,7 +47,11 @@ def fork(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess
         threading.Thread(
             target=exit_with_parent, args=[multiprocessing.parent_process()], daemon=True
         ).start()
-        target(*arguments)
+        try:
+            target(*arguments)
+        except Exception:  # multiprocessing would first wait for our children, which ignore its signal
+            traceback.print_exc()
+            os._exit(1)
 
     process = multiprocessing.get_context("fork").Process(target=run, name=name)
     process.start()

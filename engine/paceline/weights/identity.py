@@ -12,17 +12,19 @@ from paceline.weights.gguf.header import is_gguf
 from paceline.weights.model_config import read_fields
 from paceline.weights.safetensors import safetensors_of
 
+SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
 SAMPLE_BYTES = 1 << 16
 SAMPLES = 256  # of a GGUF file
 
 
-def identity_of(config: EngineConfig) -> dict[str, str]:
+def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
     fields = {name: value for name, value in read_fields(config).items() if not name.startswith("_")}
     parts = {
         "version": __version__,
         "config": fields,
         "weights": config.seed if config.load_format == "dummy" else _sample_weights(config),
-        **{name: getattr(config, name) for name in ("quantization", "kv_cache_dtype", "speculative_config")},
+        "max_model_len": "long_factor" in str(fields) and context,  # LongRoPE picks its angles by it
+        **{name: getattr(config, name) for name in SETTINGS},
     }
     return {
         name: sha256(json.dumps(part, sort_keys=True, default=str).encode()).hexdigest()

@@ -146,5 +146,5 @@ def cut_quantized(stored: Quantized, shape: Sequence[int], name: str) -> Quantiz
         group=group,
     )
     if isinstance(weight, Reordered):
-        return Scattered(**vars(weight) | {"order": weight.order[run.start : run.stop].clone()})
+        return Scattered(**vars(replace(weight, order=weight.order[run.start : run.stop].clone())))
     return weight

@@ -1,6 +1,7 @@
 """The producer: it runs the prompts that decode instances send, beside any requests of its own."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,6 +35,7 @@ class PrefillLoop(PairedLoop):
         listener.connect(_BELL)
         self._ids = count(-1, -1)  # no front end has these
         self._running: dict[int, tuple[bytes, Ask]] = {}
+        self._deadlines: deque[tuple[float, int]] = deque()  # after which nobody awaits a request's blocks
         # Between the threads: peers and what they ask; what to send them; slots that have been sent.
         self._asked: deque[tuple[bytes, Ask]] = deque()
         self._ready: deque[tuple[bytes, dict[Key, int], list[Callable[[], None]]]] = deque()
@@ -52,7 +54,13 @@ class PrefillLoop(PairedLoop):
                 next(self._ids), ask.prompt, 1, priority=ask.priority, cache_salt=ask.cache_salt
             )
             self._running[request.id] = peer, ask
+            self._deadlines.append(
+                (time.monotonic() + self._pairing.kv_connector_extra_config.timeout_s, request.id)
+            )
             self.add(request)
+        while self._deadlines and self._deadlines[0][0] < time.monotonic():
+            if self._running.pop(late := self._deadlines.popleft()[1], None):
+                self.abort(late)
         output = super().step()
         while self._sent:
             self._pool.host.release(reversed(self._sent.popleft()))

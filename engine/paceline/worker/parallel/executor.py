@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -41,6 +42,8 @@ class ParallelExecutor:
 
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         check_layout(config, model)
+        if Path(config.model).exists():  # a Ray worker has a working folder of its own
+            config = replace(config, model=str(Path(config.model).absolute()))
         launcher, self._socket = _open_launcher(config), open_socket(zmq.ROUTER)
         self._watch = watch = Watch(launcher, self._socket)
         self.close = weakref.finalize(self, watch.close)
@@ -55,7 +58,8 @@ class ParallelExecutor:
         ]
         self._secret, self._names = secret.encode(), [f"{secret}{seat.rank}".encode() for seat in seats]
         self._reporter = next(self._names[seat.rank] for seat in seats if seat.reports)
-        self._results: deque[StepResult] = deque()  # that came before an answer
+        self._results: deque[Result] = deque()  # that came before an answer
+        self._steps, self._sent_tokenizers = 0, set[str]()
         try:
             launcher.start(list(map(msgspec.json.encode, seats)))
             first = self._wait_until_ready(launcher)
@@ -67,12 +71,19 @@ class ParallelExecutor:
         watch.start()
 
     def forward(self, plan: Plan) -> None:
-        message = encode(Run(replace(plan, admissions=list(map(without_matcher, plan.admissions)))))
+        edits = (admission.request.edits for admission in plan.admissions)
+        files = {
+            each.grammar.tokenizer_file for each in edits if each and each.grammar
+        } - self._sent_tokenizers
+        self._steps += 1
+        plan = replace(plan, admissions=list(map(without_matcher, plan.admissions)))
+        message = encode(Run(self._steps, plan, {file: Path(file).read_text("utf-8") for file in files}))
         for name in self._names:
             self._socket.send_multipart([name, message])
+        self._sent_tokenizers |= files
 
     def sample(self) -> PendingResult:
-        return self._next_result
+        return partial(self._result, self._steps)
 
     def start_profile(self) -> None:
         self._profile(None)
@@ -96,10 +107,13 @@ class ParallelExecutor:
             )
         return ready[0]
 
-    def _next_result(self) -> StepResult:
-        while not self._results:
-            self._receive()
-        return self._results.popleft()
+    def _result(self, number: int) -> StepResult:
+        """Earlier ones are still there if an interrupt cut the wait for them short."""
+        while True:
+            while not self._results:
+                self._receive()
+            if (result := self._results.popleft()).number == number:
+                return result.step
 
     def _profile(self, path: str | None) -> None:
         self._socket.send_multipart([self._reporter, encode(Profile(path))])
@@ -116,7 +130,7 @@ class ParallelExecutor:
         sender, *parts = self._socket.recv_multipart()
         reply = decode_reply(parts[0]) if sender.startswith(self._secret) else None
         if isinstance(reply, Result):
-            self._results.append(reply.step)
+            self._results.append(reply)
         return reply
 
 

@@ -15,7 +15,7 @@ import torch
 import zmq
 
 from paceline.config import ConfigError
-from paceline.matchers import with_matcher
+from paceline.matchers import TOKENIZERS, with_matcher
 from paceline.plan import PendingResult
 from paceline.weights.model_config import read_model_config
 from paceline.worker.parallel.peers import Peers
@@ -59,11 +59,12 @@ def serve_rank(encoded_seat: bytes) -> None:
             continue
         plan = command.plan
         if samples:
+            TOKENIZERS.update(command.tokenizers)
             plan.admissions = [each._replace(request=with_matcher(each.request)) for each in plan.admissions]
         runner.forward(plan)
         pending = runner.sample()
         if seat.reports:
-            replies.put(partial(_result, pending))
+            replies.put(partial(_result, command.number, pending))
 
 
 def _load(seat: Seat) -> RankRunner:
@@ -81,8 +82,8 @@ def _connect(seat: Seat, name: str) -> zmq.Socket:
     return socket
 
 
-def _result(pending: PendingResult) -> Result:
-    return Result(pending())
+def _result(number: int, pending: PendingResult) -> Result:
+    return Result(number, pending())
 
 
 def _profile(runner: RankRunner, path: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """Ray places the workers and notices when one ends. No step passes through it."""
 
 import logging
+import os
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +14,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from paceline.config import ConfigError, EngineConfig
 
 PLACEMENT_SECONDS = 60
+PASSED_ON = ("HF_TOKEN", "HF_HUB_CACHE")  # as --hf-token and --download-dir set them
 
 
 class RayWorker:
     def host(self) -> str:
         return ray.util.get_node_ip_address()
 
-    def serve(self, seat: bytes) -> None:
+    def serve(self, seat: bytes, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
         from paceline.worker.parallel.rank import serve_rank
 
         serve_rank(seat)
@@ -63,7 +66,10 @@ class RayLauncher:
         self.endpoint, self.store = f"tcp://{host}:*", f"{host}:{port}"
 
     def start(self, seats: Sequence[bytes]) -> None:
-        self._runs = [worker.serve.remote(seat) for worker, seat in zip(self._workers, seats, strict=True)]
+        environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        self._runs = [
+            worker.serve.remote(seat, environment) for worker, seat in zip(self._workers, seats, strict=True)
+        ]
 
     def ended(self, timeout: float) -> str | None:
         for run in ray.wait(self._runs, timeout=timeout)[0]:

@@ -5,6 +5,7 @@ from paceline.models import FAMILIES
 from paceline.models.llama import Llama
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import LEAST_GROUP
+from paceline.worker.speculation.settings import read_speculation
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -17,7 +18,7 @@ def check_layout(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(f"{architecture} runs on one device only; data_parallel_size can add copies of it")
     if config.model_impl == "transformers":
         raise ConfigError("model_impl transformers runs on one device only")
-    if (drafts := config.speculative_config) and (stages > 1 or drafts.get("model")):
+    if (drafts := config.speculative_config) and (stages > 1 or read_speculation(drafts).method != "ngram"):
         raise ConfigError("with several workers, speculative_config takes only ngram, and no pipeline")
     if stages > model.num_hidden_layers:
         raise ConfigError(

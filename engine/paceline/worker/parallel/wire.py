@@ -30,7 +30,11 @@ class Seat(Struct, frozen=True):
 
 
 class Run(Struct, tag=True):
+    number: int
     plan: Plan
+    tokenizers: dict[
+        str, str
+    ]  # by path, those that its grammars are the first to use: a node may lack the file
 
 
 class Profile(Struct, tag=True):
@@ -45,6 +49,7 @@ class Ready(Struct, tag=True):
 
 
 class Result(Struct, tag=True):
+    number: int
     step: StepResult
 
 
