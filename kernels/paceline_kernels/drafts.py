@@ -97,8 +97,8 @@ def _accept_drafts(
     if count > 0:
         own = state + row * _WIDTH
         length, computed = tl.load(own + _LENGTH), tl.load(own + _COMPUTED) + count
-        inside = first + depth < entries
-        mine = inside & (tl.load(rows + first + depth, inside) == row) & (computed == length)
+        inside = first + depth < tl.where(computed == length, entries, 0)  # none, for part of a prompt
+        mine = inside & (tl.load(rows + first + depth, inside) == row)
         drafts, picks = tokens + row * width + length + depth, tl.load(sampled + first + depth, mine)
         wrong = tl.min(tl.where(mine & (tl.load(drafts, mine) == picks), DEPTHS, depth))
         gained = tl.minimum(wrong + 1, tl.sum(mine.to(tl.int32)))
