@@ -79,6 +79,7 @@ def _set_up_process() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     for name in ("paceline", "uvicorn.access"):
         logging.getLogger(name).setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a shell starts its background jobs with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     # Prompts come one at a time, so a pool of threads would only add a hand-over.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
