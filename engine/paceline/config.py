@@ -93,6 +93,11 @@ class EngineConfig:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def has_workers(self) -> bool:
+        """Whether the model runs outside the step loop's process."""
+        return self.world_size > 1 or self.distributed_executor_backend in ("mp", "ray")
+
+    @property
     def host_cache_bytes(self) -> int:
         """Blocks pass through host memory on their way to or from another instance."""
         return int((self.kv_offloading_size or (4 if self.kv_transfer_config else 0)) * 2**30)
@@ -106,8 +111,7 @@ class EngineConfig:
             raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {self.max_loras}")
         if self.host_cache_bytes and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
-        has_workers = self.world_size > 1 or self.distributed_executor_backend in ("mp", "ray")
-        if self.kv_transfer_config and (has_workers or self.data_parallel_size > 1):
+        if self.kv_transfer_config and (self.has_workers or self.data_parallel_size > 1):
             raise ConfigError(
                 "kv_transfer_config is not supported with tensor, pipeline or data parallelism, mp or ray"
             )

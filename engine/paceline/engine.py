@@ -75,7 +75,7 @@ def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
     model = read_model_config(config)
     is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
     pooling = read_pooling(config, model, is_encoder)
-    if config.world_size > 1 or config.distributed_executor_backend in ("mp", "ray"):
+    if config.has_workers:
         from paceline.worker.parallel.executor import ParallelExecutor
 
         if pooling:

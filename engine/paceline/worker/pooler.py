@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.batch import upload
+from paceline.layers.batch import download, upload
 from paceline.messages import Pooling
 from paceline.plan import Admission, PendingResult, Plan, StepResult
 from paceline.weights.model_config import ModelConfig
@@ -63,12 +63,10 @@ class Pooler:
         for weight, bias, activation in self._layers:
             x = ACTIVATIONS[activation](F.linear(x, weight, bias))
         asks = {index: self._asks[plan.rows[index]] for index in plan.yields.nonzero()[0].tolist()}
-        pooled = x.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if x.is_cuda else None
+        host_vectors = download(x)
 
         def wait() -> StepResult:
-            if done:
-                done.synchronize()
+            pooled = torch.from_numpy(host_vectors())
             vectors = {index: self._finish(pooled[index], ask) for index, ask in asks.items()}
             return StepResult(plan.yields, np.zeros(len(asks), np.int32), vectors=vectors)
 
