@@ -9,6 +9,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engine/paceline engine/paceline
 COPY kernels/paceline_kernels kernels/paceline_kernels
 COPY harness/paceline_bench harness/paceline_bench
+COPY suites suites
 # PyTorch's wheels bring CUDA's libraries; the host gives the driver.
 RUN pip install --no-cache-dir -c constraints.txt ".[audio,ray,tracing]"
 
