@@ -47,7 +47,7 @@ def test_a_suite_is_spread_and_a_lost_node_is_made_up_for(ray_cluster, unruly, w
         return {row.id: (row.status, row.server.node) for row in read_summary(out).rows}
 
     with bench(ray_cluster, suite, "--out", out) as run:
-        eventually(lambda: len(list(out.glob("records/*.npz"))) == 3 or run.poll() is not None)
+        eventually(lambda: len(list(out.glob("records/*.xz"))) == 3 or run.poll() is not None)
         ray_cluster.worker.power_off()
     assert run.returncode == 1
     assert outcome() == {

@@ -55,7 +55,7 @@ def test_an_ended_run_leaves_no_server_and_resumes(unruly, write_suite, tmp_path
     out = tmp_path / "out"
     command = [sys.executable, busy_machine.__file__, "run", suite, "--out", out]
     with subprocess.Popen(command, env=os.environ | {"HOLD": "/"}, preexec_fn=heed_ctrl_c) as bench:
-        eventually(lambda: list(out.glob("records/*.npz")))
+        eventually(lambda: list(out.glob("records/*.xz")))
         started = psutil.Process(bench.pid).children(recursive=True)
         bench.send_signal(ending)
     if ending != signal.SIGKILL:
@@ -64,7 +64,7 @@ def test_an_ended_run_leaves_no_server_and_resumes(unruly, write_suite, tmp_path
     eventually(
         lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started)
     )
-    (finished,) = out.glob("records/*.npz")
+    (finished,) = out.glob("records/*.xz")
     before = finished.read_bytes()
     assert [row.status for row in run_suite(read_suite(suite), out, resume=True).rows] == ["ok", "ok"]
     assert finished.read_bytes() == before

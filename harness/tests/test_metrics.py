@@ -1,11 +1,16 @@
 """Metrics and verdicts from records whose times are written out by hand."""
 
+import lzma
+import sys
+
 import numpy as np
 import pytest
 
 from paceline_bench.errors import BadInput
 from paceline_bench.results import records
-from paceline_bench.results.summary import build_row
+from paceline_bench.results.provenance import short_paths
+from paceline_bench.results.rows import read_summary
+from paceline_bench.results.summary import build_row, summarize
 from paceline_bench.results.verdicts import note_unequal_work
 from paceline_bench.runner.capacity import search_capacity
 from paceline_bench.suite.schema import CapacityTest
@@ -138,6 +143,32 @@ def test_a_record_survives_its_file_and_a_damaged_one_is_named(tmp_path):
     records.record_path(tmp_path, "e/t", 0).write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(BadInput, match="is damaged"):
         records.read_records(tmp_path)
+
+
+def test_a_newer_format_is_refused_as_such(tmp_path):
+    newer = b'{"version": 2, "something": "else"}'
+    (tmp_path / "summary.json").write_bytes(newer)
+    (tmp_path / "run.json").write_bytes(newer)
+    records.write_whole(records.record_path(tmp_path, "e/t", 0), lzma.compress(newer + b"\nnew columns"))
+    for read in (read_summary, summarize, records.read_records):
+        with pytest.raises(BadInput, match="has format version 2, and this paceline reads version 1"):
+            read(tmp_path)
+
+
+def test_stored_paths_do_not_name_this_machines_folders(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", "/home/ann")
+    monkeypatch.setenv("CACHES", "/home/ann/caches/")
+    monkeypatch.chdir(tmp_path)
+    given = [
+        sys.executable,
+        f"{tmp_path}/a:/home/ann/b",
+        "x=/home/ann/caches/c",
+        "/home/anna",
+        "/x/home/ann",
+        3,
+    ]
+    short = ["python", "./a:~/b", "x=${CACHES}/c", "/home/anna", "/x/home/ann", 3]
+    assert short_paths({"words": given}) == {"words": short}
 
 
 @pytest.mark.parametrize("limit", [0.3, 7, 123])

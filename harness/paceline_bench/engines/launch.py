@@ -132,7 +132,7 @@ def _spawn(
         (scratch / name).write_text(text)
     command, facts = build_command(launch, scratch=scratch, **ports), running.server.facts
     running.server.url = f"http://{HOST}:{ports['port']}"
-    facts.command = [word.removeprefix(f"{Path.cwd()}/") for word in command.words]
+    facts.command = command.words
     # Named by the time, since a cluster's nodes cannot count each other's logs.
     facts.env, facts.log = command.env, f"logs/{file_stem(launch.name)}.{datetime.now():%H%M%S-%f}.log"
     running.notes += [f"{name} was not applied: {facts.kind} has no flag for it." for name in command.ignored]

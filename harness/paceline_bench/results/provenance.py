@@ -11,6 +11,7 @@ import sys
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -57,11 +58,32 @@ def versions() -> dict[str, str]:
     return found
 
 
+def short_paths(value: Any) -> Any:
+    """Strings at any depth, with this machine's folders as a shell would name them: `.`, `~`, `${NAME}`."""
+    names = {
+        path.rstrip("/"): f"${{{name}}}"
+        for name, path in sorted(os.environ.items(), reverse=True)
+        if re.match("/[^/]+/[^/]", path) and name not in ("_", "OLDPWD")
+    }
+    names |= {str(Path.home()): "~", str(Path.cwd()): ".", sys.executable: "python"}
+    longest_first = "|".join(map(re.escape, sorted(names.keys() - {"/"}, key=len, reverse=True)))
+    known = re.compile(rf"(?<![^\s:='])({longest_first})(?![^\s:/'])")
+
+    def shortened(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: shortened(each) for key, each in node.items()}
+        if isinstance(node, list):
+            return list(map(shortened, node))
+        return known.sub(lambda found: names[found[0]], node) if isinstance(node, str) else node
+
+    return shortened(value)
+
+
 def provenance(name: str) -> Provenance:
     return Provenance(
         name=name,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=shlex.join(["bench", *sys.argv[1:]]),
+        command=short_paths(shlex.join(["bench", *sys.argv[1:]])),
         commit=commit(),
         hardware=hardware(),
         versions=versions(),

@@ -1,19 +1,20 @@
 """Raw records: one compressed file for each pass of each cell, from which all else is derived."""
 
 import hashlib
-import io
+import lzma
 import re
-import zipfile
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from paceline_bench.errors import BadInput
 
 QUALITY_TYPES = ("accuracy", "fidelity")
+TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
 GENERATING = ("completions", "chat")
 DTYPES = {
     alias: names[0]
@@ -67,7 +68,7 @@ class CellInfo(BaseModel):
 
 
 class Sample(BaseModel):
-    """One timed request with its reply."""
+    """One timed reply; with its prompt, if the run has a fidelity test to check it."""
 
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
@@ -178,43 +179,69 @@ def file_stem(name: str) -> str:
 
 
 def record_path(folder: Path, cell_id: str, repeat: int) -> Path:
-    return folder / "records" / f"{file_stem(cell_id)}.{repeat}.npz"
+    return folder / "records" / f"{file_stem(cell_id)}.{repeat}.xz"
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """Leaves the old file or the new one, whenever the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+def parse_stored(data: bytes, model: type[Stored], path: Path) -> Stored:
+    """Reads the JSON of any file that has a `version`."""
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        faults = {".".join(map(str, each["loc"])): each for each in error.errors()}
+    if version := faults.get("version"):
+        raise BadInput(
+            f"{path} has format version {version['input']!r}, and this paceline reads version 1: upgrade it"
+        )
+    where, fault = next(iter(faults.items()))
+    raise BadInput(f"{path} is damaged: {where or 'its text'}: {fault['msg']}")
 
 
 def write_record(folder: Path, record: Record) -> None:
-    arrays: dict[str, Any] = {"info": np.frombuffer(record.info.model_dump_json().encode(), np.uint8)}
+    """A line of JSON for the pass, one for the requests' columns, and then the gaps."""
+    parts = [record.info.model_dump_json().encode()]
     if record.requests is not None:
-        arrays |= vars(record.requests)
+        columns = vars(record.requests) | {name: getattr(record.requests, name).round(6) for name in TIMES}
+        microseconds = np.clip(np.rint(columns.pop("gaps") * 1e6), 0, 2**32 - 1).astype("<u4")
+        parts.append(msgspec.json.encode({name: column.tolist() for name, column in columns.items()}))
         # Whole microseconds with like bytes side by side compress three times as well as floats.
-        microseconds = np.clip(np.rint(record.requests.gaps * 1e6), 0, 2**32 - 1).astype("<u4")
-        arrays["gaps"] = microseconds.view(np.uint8).reshape(-1, 4).T.copy()
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, **arrays)
-    write_whole(record_path(folder, record.info.cell.id, record.info.repeat), buffer.getvalue())
+        parts.append(microseconds.view(np.uint8).reshape(-1, 4).T.tobytes())
+    path = record_path(folder, record.info.cell.id, record.info.repeat)
+    write_whole(path, lzma.compress(b"\n".join(parts), preset=1))
+
+
+def _requests(line: bytes, planes: bytes) -> Requests:
+    stored = msgspec.json.decode(line)
+    stored["gaps"] = np.frombuffer(planes, np.uint8).reshape(4, -1).T.copy().view("<u4").ravel() / 1e6
+    names = (column.name for column in fields(Requests))
+    return Requests(**{name: np.asarray(stored[name], float if name in TIMES else None) for name in names})
 
 
 def read_record(path: Path) -> Record:
     try:
-        with np.load(path) as arrays:
-            info = PassInfo.model_validate_json(arrays["info"].tobytes())
-            if "gaps" not in arrays:
-                return Record(info)
-            columns = {column.name: arrays[column.name] for column in fields(Requests)}
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise BadInput(f"{path} is damaged, or from a later version: {error}") from None
-    columns["gaps"] = columns["gaps"].T.copy().view("<u4").ravel() / 1e6
-    return Record(info, Requests(**columns))
+        head, *rest = lzma.decompress(path.read_bytes()).split(b"\n", 2)
+        return Record(parse_stored(head, PassInfo, path), _requests(*rest) if rest else None)
+    except BadInput:
+        raise
+    except (lzma.LZMAError, msgspec.DecodeError, ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"{path} is damaged: {error}") from None
 
 
 def read_records(folder: Path) -> list[Record]:
     """Every pass of a run, by cell id and then by repeat."""
-    records = map(read_record, (folder / "records").glob("*.npz"))
+    records = map(read_record, (folder / "records").glob("*.xz"))
     return sorted(records, key=lambda record: (record.info.cell.id, record.info.repeat))

@@ -1,12 +1,12 @@
 """The contents of `summary.json`."""
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from paceline_bench.errors import BadInput
-from paceline_bench.results.records import CellInfo, ServerFacts
+from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
 
 
 class Row(CellInfo):
@@ -59,7 +59,7 @@ class Provenance(BaseModel):
     """Each model's config.json."""
     prompt_seed: int = 0
     suite: dict[str, Any] = {}
-    """As it ran, with overrides applied and secrets removed."""
+    """As it ran, with overrides applied secrets removed and paths shortened."""
 
 
 class Manifest(BaseModel):
@@ -68,6 +68,8 @@ class Manifest(BaseModel):
     version: Literal[1] = 1
     run: Provenance
     cells: list[CellInfo]
+    digests: dict[str, str] = {}
+    """Of each key of the suite with its paths in full, which `--resume` must find unchanged."""
 
 
 class Summary(BaseModel):
@@ -76,18 +78,11 @@ class Summary(BaseModel):
     rows: list[Row]
 
 
-M = TypeVar("M", bound=BaseModel)
-
-
-def read_stored(path: Path, model: type[M]) -> M:
+def read_stored(path: Path, model: type[Stored]) -> Stored:
     try:
-        return model.model_validate_json(path.read_bytes())
+        return parse_stored(path.read_bytes(), model, path)
     except FileNotFoundError:
         raise BadInput(f"{path.parent} is not a run's folder: it has no {path.name}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path} is damaged, or from a later version: {where} {first['msg']}") from None
 
 
 def read_summary(folder: Path) -> Summary:

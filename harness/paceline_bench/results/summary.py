@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from paceline_bench.errors import BadInput
 from paceline_bench.results.metrics import cell_metrics
 from paceline_bench.results.records import (
     QUALITY_TYPES,
@@ -52,6 +53,8 @@ def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: l
 def summarize(folder: Path) -> Summary:
     manifest = read_stored(folder / "run.json", Manifest)
     suite, rows, cases = manifest.run.suite, [], defaultdict(list)
+    if not {"repeats", "percentiles"} <= suite.keys():
+        raise BadInput(f"{folder / 'run.json'} is damaged: its suite lacks repeats or percentiles")
     for cell in manifest.cells:
         passes = passes_of(cell.type, suite["repeats"])
         paths = (record_path(folder, cell.id, repeat) for repeat in range(passes))

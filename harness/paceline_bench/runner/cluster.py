@@ -27,7 +27,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise BadInput('--ray needs Ray: pip install ".[ray]"') from None
+    raise BadInput("--ray needs an extra: pip install 'paceline[ray]'") from None
 
 STOP_S = 30
 

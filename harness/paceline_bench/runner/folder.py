@@ -1,6 +1,8 @@
 """Opens a run's folder: a new one, or an interrupted one."""
 
 import glob
+import hashlib
+import json
 import re
 import secrets
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from paceline_bench.checkpoints.locate import model_config
 from paceline_bench.errors import BadInput
-from paceline_bench.results.provenance import commit, provenance, versions
+from paceline_bench.results.provenance import commit, provenance, short_paths, versions
 from paceline_bench.results.records import write_whole
 from paceline_bench.results.rows import Hardware, Manifest, Provenance, read_stored
 from paceline_bench.suite.cells import Cell
@@ -47,11 +49,15 @@ def open_run(
     """`models` are those that will run; the others' configs are not fetched."""
     hidden, path = suite_secrets(suite), folder / "run.json"
     stored = without_secrets(suite.model_dump(mode="json", exclude_none=True), hidden)
+    # Without defaults, so that a key added by a later release changes no digest.
+    chosen = without_secrets(suite.model_dump(mode="json", exclude_defaults=True), hidden)
+    digests = {
+        key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+        for key, value in chosen.items()
+    }
     if resume and path.exists():
         manifest = read_stored(path, Manifest)
-        if changed := [
-            key for key in stored | manifest.run.suite if stored.get(key) != manifest.run.suite.get(key)
-        ]:
+        if changed := sorted({key for key, _ in digests.items() ^ manifest.digests.items()}):
             raise BadInput(
                 f"--resume: {folder} is a run of another suite, which differs in {', '.join(changed)}"
             )
@@ -62,10 +68,12 @@ def open_run(
         _set_aside(folder)
     run = provenance(suite.name)
     run.hardware = machine
-    run.command, run.suite = without_secrets(run.command, hidden), stored
+    run.command = without_secrets(run.command, hidden)
+    # The model and the tokenizer are loaded again by these names.
+    run.suite = short_paths(stored) | {key: stored[key] for key in ("model", "tokenizer") if key in stored}
     run.prompt_seed = secrets.randbits(32) if suite.prompt_seed is None else suite.prompt_seed
     run.model_configs = {model: config for model in sorted(models) if (config := model_config(model))}
-    manifest = Manifest(run=run, cells=[cell.info for cell in cells])
+    manifest = Manifest(run=run, cells=[cell.info for cell in cells], digests=digests)
     write_whole(path, manifest.model_dump_json(indent=1).encode())
     return manifest
 

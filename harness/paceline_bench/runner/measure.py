@@ -13,6 +13,7 @@ from paceline_bench.client.pool import ClientPool
 from paceline_bench.engines.launch import Running, check_adapters, start
 from paceline_bench.errors import NO_SUCH_ROUTE, BadInput, ServerError
 from paceline_bench.report.table import plain
+from paceline_bench.results.provenance import short_paths
 from paceline_bench.results.records import PassInfo, Record, ServerFacts
 from paceline_bench.runner.passes import Sender
 from paceline_bench.runner.preflight import reasons_to_skip
@@ -57,8 +58,14 @@ class Measurer:
                         yield from map(self.cleaned, served)
 
     def cleaned(self, record: Record) -> Record:
+        """Without what no file should hold: secrets, this machine's paths, prompts that nothing reads."""
         told = record.info.model_dump(include={"server", "problems", "notes", "error_messages", "skipped"})
-        return Record(PassInfo(**vars(record.info) | without_secrets(told, self.secrets)), record.requests)
+        told = without_secrets(told, self.secrets)
+        told["server"] = short_paths(told["server"])
+        if not any(test.type == "fidelity" for test in self.suite.tests):
+            for sample in record.info.samples:
+                sample.prompt = sample.prompt_token_ids = None
+        return Record(PassInfo(**vars(record.info) | told), record.requests)
 
     def show(self, text: str) -> None:
         self.progress.reset(self.bar, description=plain(text), total=1)
