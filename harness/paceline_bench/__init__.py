@@ -1,19 +1,20 @@
-"""The harness behind `bench`. For notebooks: `load` a run's folder, and draw it with `plots`."""
+"""The harness behind `bench`. docs/api.md says what is public: here, only the names of `__all__`."""
 
-import importlib
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline_bench.engines.kind import Kind
     from paceline_bench.report import plots
     from paceline_bench.report.run import load
 
-__all__ = ["load", "plots"]
+__all__ = ["Kind", "load", "plots"]
 
 
 def __getattr__(name: str) -> Any:
     # On first use: pandas and matplotlib would slow every start of `bench`.
-    if name == "load":
-        return importlib.import_module("paceline_bench.report.run").load
     if name == "plots":
-        return importlib.import_module("paceline_bench.report.plots")
+        return import_module("paceline_bench.report.plots")
+    if module := {"Kind": "engines.kind", "load": "report.run"}.get(name):
+        return getattr(import_module(f"paceline_bench.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

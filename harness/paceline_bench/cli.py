@@ -21,7 +21,9 @@ def build_app() -> typer.Typer:
     )
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name, **getattr(module, "SETTINGS", {}))(getattr(module, found.name))
+        command = getattr(module, found.name)
+        summary = command.__doc__.partition("\n")[0]  # whole: click would cut it to the width of a line
+        app.command(found.name, short_help=summary, **getattr(module, "SETTINGS", {}))(command)
     return app
 
 

@@ -1,5 +1,3 @@
-"""`bench compare`"""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -20,15 +18,14 @@ def compare(
 ) -> None:
     """Compare two runs, with intervals. Exits 1 on a regression."""
     from paceline_bench.compare.runs import compare_runs, parse_threshold
-    from paceline_bench.report.table import escape
+    from paceline_bench.report.comparison import comparison_markdown, comparison_tables, conclusion
     from paceline_bench.results.records import write_whole
 
     old, new = (path.parent if path.name == "summary.json" else path for path in (old, new))
     result = compare_runs(old, new, parse_threshold(threshold), engine, every_metric)
-    for table in result.tables():
+    for table in comparison_tables(result):
         table.print()
-    print(result.conclusion)
+    print(conclusion(result))
     if markdown:
-        tables = "".join(table.markdown(18_000) for table in result.tables())
-        write_whole(markdown, f"**{escape(result.conclusion)}**\n\n{tables}".encode())
+        write_whole(markdown, comparison_markdown(result).encode())
     raise typer.Exit(int(result.failed))

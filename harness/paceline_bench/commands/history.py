@@ -1,5 +1,3 @@
-"""`bench history`"""
-
 from pathlib import Path
 from typing import Annotated
 

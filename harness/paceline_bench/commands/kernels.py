@@ -1,5 +1,3 @@
-"""`bench kernels`"""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +8,7 @@ def kernels(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/kernels-TIME.")] = None,
     select: Annotated[str, typer.Option(metavar="REGEX", help="Only cases whose name matches.")] = "",
 ) -> None:
-    """Times each kernel beside its twin and the best library, against the device's ceilings."""
+    """Time each kernel beside its twin and the best library, against the device's ceilings."""
     from paceline_bench.kernels.measure import measure_kernels, timing_table
     from paceline_bench.report import write_reports
     from paceline_bench.runner.folder import default_folder

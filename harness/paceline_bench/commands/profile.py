@@ -1,5 +1,3 @@
-"""`bench profile`"""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +10,7 @@ def profile(
         int | None, typer.Option(min=1, help="Steps in the trace; by default, the host's waits for an event.")
     ] = None,
 ) -> None:
-    """Splits the mean step of a trace into kernels, gaps between them, and host time."""
+    """Split the mean step of a trace into kernels, gaps between them, and host time."""
     from paceline_bench.kernels.trace import split_table, split_trace
 
     split_table(split_trace(trace, steps)).print()

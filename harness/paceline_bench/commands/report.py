@@ -1,9 +1,10 @@
-"""`bench report`"""
-
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from paceline_bench.errors import BadInput
 
 
 def report(
@@ -16,15 +17,30 @@ def report(
     ] = None,
 ) -> None:
     """Write report.md and report.html again from a run's stored records."""
-    from paceline_bench.report import export, rewrite_reports
+    from paceline_bench.report import export
     from paceline_bench.report.run import load
-    from paceline_bench.results.summary import summarize, write_summary
 
     for folder in folders:
         if (folder / "run.json").exists():  # results converted from vLLM's files have only a summary
-            write_summary(folder, summarize(folder))
-        print(rewrite_reports(folder))
+            _summarize_again(folder)
+        print(export.write_pages(run := load(folder)))
         if csv:
-            print(export.write_csv(load(folder)))
+            print(export.write_csv(run))
         if plots:
-            print(export.write_plots(load(folder), plots))
+            print(export.write_plots(run, plots))
+
+
+def _summarize_again(folder: Path) -> None:
+    """Mends a damaged summary, but never replaces one that knows of more passes than the records hold."""
+    from paceline_bench.results.rows import read_summary
+    from paceline_bench.results.summary import summarize, write_summary
+
+    summary, passes = summarize(folder), {}
+    with suppress(BadInput):
+        passes = {row.id: len(row.repeats) for row in read_summary(folder).rows}
+    if lost := [row.id for row in summary.rows if len(row.repeats) < passes.get(row.id, 0)]:
+        raise BadInput(
+            f"{folder / 'records'} lacks passes of {lost[0]} that summary.json has. "
+            "Restore them, or delete summary.json to report without them"
+        )
+    write_summary(folder, summary)

@@ -1,9 +1,12 @@
 """Two accuracy rows, question by question."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Self
 
 from paceline_bench.accuracy.stored import Question
+from paceline_bench.compare.standings import by_case
 from paceline_bench.compare.statistics import sign_test
 from paceline_bench.results.rows import Row
 
@@ -61,3 +64,14 @@ class Flips:
     @property
     def first_leads(self) -> bool:
         return len(self.first_better) > len(self.second_better)
+
+
+def flips_between_engines(rows: Iterable[Row], questions: dict[str, list[Question]]) -> list[Flips]:
+    """Of every pair of up to four engines; of more, each against the first."""
+    return [
+        Flips.between(first, questions[first.id], second, questions[second.id])
+        for rivals in by_case(row for row in rows if row.valid and questions.get(row.id)).values()
+        for first, second in (
+            combinations(rivals, 2) if len(rivals) <= 4 else ((rivals[0], row) for row in rivals[1:])
+        )
+    ]

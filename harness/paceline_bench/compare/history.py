@@ -23,6 +23,7 @@ class Point(NamedTuple):
 
 @dataclass
 class Series:
+    suite: str
     metric: Metric
     points: list[Point]
     steps: dict[int, float]
@@ -56,12 +57,11 @@ def read_history(folder: Path, threshold: float) -> History:
                 if counts and (value := value_of(row.metrics, name)) is not None:
                     # A score of zero has no logarithm, yet it is the step that matters most.
                     repeats = repeats_of(row, name) or [max(value, 1e-9)]
-                    points[summary.run.name, row.id, row.model, metric].append(
-                        Point(place, row, value, repeats)
-                    )
+                    key = summary.run.name, metric, row.id, row.model, row.timed
+                    points[key].append(Point(place, row, value, repeats))
     series = [
-        Series(key[-1], found, find_steps([point.repeats for point in found], threshold))
-        for key, found in points.items()
+        Series(suite, metric, found, find_steps([point.repeats for point in found], threshold))
+        for (suite, metric, *_), found in points.items()
     ]
     return History(ordered, series, unread)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from paceline_bench.errors import nearest
 from paceline_bench.results.rows import Row
 
+NOTHING = "–"
 LATENCY = re.compile(r"(mean|median|std|max|p[\d.]+)_(ttft|tpot|itl|e2el|client_wait|e2el_from_due)_ms")
 
 
@@ -84,12 +85,12 @@ def repeats_of(row: Row, name: str) -> list[float]:
 def number(value: float | None) -> str:
     """At least three significant digits, and no exponent for the sizes that speeds have."""
     if value is None:
-        return "–"
+        return NOTHING
     return f"{value:,.0f}" if abs(value) >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
 
 
 def percent(share: float | None) -> str:
-    return "–" if share is None else f"{share:.1%}"
+    return NOTHING if share is None else f"{share:.1%}"
 
 
 def score_text(value: float, metric: str) -> str:

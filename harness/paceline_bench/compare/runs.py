@@ -8,12 +8,11 @@ from typing import Any
 
 from paceline_bench.accuracy.stored import read_questions
 from paceline_bench.compare.answers import Flips
-from paceline_bench.compare.metrics import describe, number, score_text, value_of
+from paceline_bench.compare.metrics import NOTHING, describe, number, score_text, value_of
 from paceline_bench.compare.speed import Speedup
 from paceline_bench.compare.standings import unfaithful
 from paceline_bench.compare.statistics import significant
 from paceline_bench.errors import BadInput
-from paceline_bench.report.table import NOTHING, Table
 from paceline_bench.results.rows import Row, Summary, read_summary
 
 OTHER_METRICS = (
@@ -59,45 +58,6 @@ class Comparison:
     @property
     def failed(self) -> bool:
         return bool(self.newly_invalid) or any(map(self.regressed, self.changes))
-
-    @property
-    def conclusion(self) -> str:
-        headline = [change for change in self.changes if change.headline]
-        count, untested = sum(map(self.regressed, headline)), sum(c.p_value is None for c in headline)
-        beyond = f"regressed by more than {100 * self.threshold:g}%"
-        said = f"{count or 'None'} of {len(headline)} headline metrics {beyond}."
-        if self.uncompared:
-            said += f" Rows that were not compared: {len(self.uncompared)}."
-        if self.newly_invalid:
-            said += f" Rows that are no longer valid: {len(self.newly_invalid)}."
-        if untested:
-            said += (
-                f" Cannot tell for {untested}: that takes two repeats or more of the same work in both runs."
-            )
-        return said
-
-    def tables(self) -> list[Table]:
-        changes = (
-            {
-                "Row": change.row.id,
-                "Metric": change.metric + ("" if change.headline else " *"),
-                "Old": change.before,
-                "New": change.after,
-                "Change": change.size,
-                "Verdict": change.verdict + (": REGRESSION" if self.regressed(change) else ""),
-                "Notes": " ".join(dict.fromkeys(change.notes)),
-            }
-            for change in self.changes
-        )
-        caption = "Brackets hold 95% intervals."
-        if not all(change.headline for change in self.changes):
-            caption += " * Not a headline metric: it does not set the exit status."
-        differences = [[key, str(old), str(new)] for key, (old, new) in self.differences.items()]
-        return [
-            Table("What differs between the runs", ["Setting", "Old", "New"], differences),
-            Table.of("Changes", changes, caption),
-            Table("Not compared", ["Row", "Why"], [list(pair) for pair in self.uncompared.items()]),
-        ]
 
 
 def parse_threshold(text: str) -> float:

@@ -1,4 +1,4 @@
-"""A run as files for other programs: CSV tables, and the plots as pictures."""
+"""A run as files: the two reports, CSV tables, and the plots as pictures."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,21 @@ import pandas as pd
 
 from paceline_bench.report import plots
 from paceline_bench.report.gallery import gallery
+from paceline_bench.report.markdown import report_markdown
+from paceline_bench.report.page import report_page
 from paceline_bench.report.run import Run
 from paceline_bench.results.records import write_whole
 
 
+def write_pages(run: Run) -> Path:
+    write_whole(run.folder / "report.md", report_markdown(run).encode())
+    write_whole(run.folder / "report.html", report_page(run).encode())
+    return run.folder / "report.html"
+
+
 def write_csv(run: Run) -> Path:
     for name in ("rows", "requests", "samples", "ratios"):
-        frame: pd.DataFrame = getattr(run, name).copy()
+        frame: pd.DataFrame = getattr(run, name).rename(columns=_as_text)
         for column in frame.select_dtypes(exclude=["number", "bool"]):
             frame[column] = frame[column].map(_as_text)
         # Without the byte-order mark, Excel reads other letters than were written.

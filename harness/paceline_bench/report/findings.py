@@ -1,16 +1,16 @@
 """What a report says, as sentences and tables of plain text. The page and the Markdown both show these."""
 
-from collections.abc import Iterator
-from itertools import combinations
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from paceline_bench.compare.answers import Flips
-from paceline_bench.compare.metrics import describe, number, percent, score_text, value_of
+from paceline_bench.compare.metrics import NOTHING, describe, number, percent, score_text, value_of
 from paceline_bench.compare.speed import times
 from paceline_bench.compare.standings import baseline, by_case, unfaithful
 from paceline_bench.compare.statistics import significant
 from paceline_bench.report.roofline import READ_LOW
 from paceline_bench.report.run import Run
-from paceline_bench.report.table import NOTHING, Table
+from paceline_bench.report.table import Table
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 
@@ -28,10 +28,10 @@ CUT = "{cut_answers} at {max_answer_tokens} tokens"
 
 def answer(run: Run) -> dict[str, str]:
     """For each engine, a few sentences: where it leads, by how much, and how right it is."""
-    rows, said = run.summary.rows, {}
-    unlike = {row.id for flips in all_flips(run) if flips.mismatches for row in (flips.first, flips.second)}
+    rows, said, speeds = run.summary.rows, {}, _speed_sentences(run)
+    unlike = {row.id for flips in run.flips if flips.mismatches for row in (flips.first, flips.second)}
     for engine in dict.fromkeys(row.engine for row in rows):
-        own, parts = [row for row in rows if row.engine == engine], _speed_sentences(run, engine)
+        own, parts = [row for row in rows if row.engine == engine], speeds.get(engine, [])
         if unfaithful(own):
             parts.append("Failed the fidelity test, so its speed is not ranked")
         for row in [row for row in own if row.type in QUALITY_TYPES and row.valid][:4]:
@@ -44,23 +44,23 @@ def answer(run: Run) -> dict[str, str]:
     return said
 
 
-def _speed_sentences(run: Run, engine: str) -> list[str]:
-    entered = [s for s in run.standings if s.leads and any(row.engine == engine for row in s.ranked)]
-    if not entered:
-        return []
-    wins = [standing.leads[0] for standing in entered if standing.ranked[0].engine == engine]
-    sentences = [f"Fastest in {len(wins)} of {len(entered)} comparisons"]
-    if wins and all(win.ratio.interval is None for win in wins):
-        sentences[0] += " (one repeat, so untested)"
-    elif unclear := sum(not win.significant for win in wins):
-        sentences[0] += f" ({unclear} within the noise)"
-    base = baseline(run.standings, run.summary.rows)
-    if ratios := [
-        s.ratio.value for standing in entered for s in standing.over(base) if s.row.engine == engine
-    ]:
-        bounds = dict.fromkeys(times(pick(ratios)) for pick in (min, max))
-        sentences.append(f"{' to '.join(bounds)} the speed of {base}")
-    return sentences
+def _speed_sentences(run: Run) -> dict[str, list[str]]:
+    contested = [standing for standing in run.standings if standing.leads]
+    base, ratios, said = baseline(contested, run.summary.rows), defaultdict(list), {}
+    for speedup in (speedup for standing in contested for speedup in standing.over(base)):
+        ratios[speedup.row.engine].append(speedup.ratio.value)
+    for engine, entered in Counter(row.engine for standing in contested for row in standing.ranked).items():
+        wins = [standing.leads[0] for standing in contested if standing.ranked[0].engine == engine]
+        record = f"Fastest in {len(wins)} of {entered} comparisons"
+        if wins and all(win.ratio.interval is None for win in wins):
+            record += " (one repeat, so untested)"
+        elif unclear := sum(not win.significant for win in wins):
+            record += f" ({unclear} within the noise)"
+        said[engine] = [record]
+        if ratios[engine]:
+            bounds = dict.fromkeys(times(pick(ratios[engine])) for pick in (min, max))
+            said[engine].append(f"{' to '.join(bounds)} the speed of {base}")
+    return said
 
 
 def result_text(row: Row) -> str:
@@ -88,21 +88,19 @@ def ratio_caption(run: Run) -> str:
 
 
 def ratios_table(run: Run) -> Table:
-    entries = []
-    for standing in run.standings:
-        metric = describe(standing.metric)
-        for lead in standing.leads:
-            entries.append(
-                {
-                    "Test": standing.case,
-                    "Metric": metric.axis,
-                    "Fastest": f"{lead.row.engine}: {number(lead.row.metrics[standing.metric])}",
-                    "Against": f"{lead.other.engine}: {number(lead.other.metrics[standing.metric])}",
-                    "Speed ratio": lead.text,
-                    "Verdict": lead.verdict,
-                    "Notes": "; ".join(gist([lead.row, lead.other])),
-                }
-            )
+    entries = (
+        {
+            "Test": lead.row.case,
+            "Metric": describe(lead.metric).axis,
+            "Fastest": f"{lead.row.engine}: {number(lead.row.metrics[lead.metric])}",
+            "Against": f"{lead.other.engine}: {number(lead.other.metrics[lead.metric])}",
+            "Speed ratio": lead.text,
+            "Verdict": lead.verdict,
+            "Notes": "; ".join(gist([lead.row, lead.other])),
+        }
+        for standing in run.standings
+        for lead in standing.leads
+    )
     return Table.of("Who is fastest", entries, ratio_caption(run))
 
 
@@ -118,33 +116,33 @@ def problems_table(run: Run) -> Table:
     return Table.of("Invalid and skipped rows", entries, "No ratio is drawn from these.")
 
 
+def _case_by_case(run: Run) -> list[Row]:
+    return [row for rows in by_case(run.summary.rows).values() for row in rows]
+
+
+def _figures(row: Row, names: Iterable[str]) -> dict[str, str]:
+    return {describe(name).axis: number(value_of(row.metrics, name)) for name in names}
+
+
 def timings_table(run: Run) -> Table:
-    rows = [
-        row for rows in by_case(run.summary.rows).values() for row in rows if row.type not in QUALITY_TYPES
-    ]
+    rows = [row for row in _case_by_case(run) if row.type not in QUALITY_TYPES]
     below = "≤" if run.ceilings_read_low else ""
     headlines = [name for row in rows for name in row.headline if name not in TIMED_COLUMNS]
-    columns, any_invalid = (
-        dict.fromkeys([*headlines, *TIMED_COLUMNS]),
-        any(r.status == "invalid" for r in rows),
-    )
+    columns = dict.fromkeys([*headlines, *TIMED_COLUMNS])
+    any_invalid = any(row.status == "invalid" for row in rows)
 
     def entry(row: Row) -> dict[str, str]:
         completed = value_of(row.metrics, "completed")
         totals = [value_of(row.metrics, f"total_{side}_tokens") or 0 for side in ("input", "output")]
-        return (
-            {"Test": row.case, "Engine": row.engine, "Status": row.status if any_invalid else ""}
-            | {describe(name).axis: number(value_of(row.metrics, name)) for name in columns}
-            | {
-                "Roofline": below * (row.id in run.shares) + percent(run.shares.get(row.id)),
-                "Requests": number(completed),
-            }
-            | {
-                "Tokens in / out": " / ".join(f"{t / completed:,.0f}" for t in totals)
-                if completed
-                else NOTHING
-            }
-        )
+        return {
+            "Test": row.case,
+            "Engine": row.engine,
+            "Status": row.status if any_invalid else "",
+            **_figures(row, columns),
+            "Roofline": below + percent(run.shares[row.id]) if row.id in run.shares else NOTHING,
+            "Requests": number(completed),
+            "Tokens in / out": " / ".join(f"{t / completed:,.0f}" for t in totals) if completed else NOTHING,
+        }
 
     caption = ""
     if any("completed" in row.metrics for row in rows):
@@ -157,10 +155,8 @@ def timings_table(run: Run) -> Table:
 
 def resources_table(run: Run) -> Table:
     entries = (
-        {"Test": row.case, "Engine": row.engine}
-        | {describe(name).axis: number(value_of(row.metrics, name)) for name in SERVER_COLUMNS}
-        for rows in by_case(run.summary.rows).values()
-        for row in rows
+        {"Test": row.case, "Engine": row.engine} | _figures(row, SERVER_COLUMNS)
+        for row in _case_by_case(run)
         if row.valid and any(name in row.metrics for name in SERVER_COLUMNS)
     )
     caption = "Rates are from the server's own counters. An accepted length includes the step's own token."
@@ -180,22 +176,10 @@ def accuracy_table(run: Run) -> Table:
             "Route": found["asked_through"],
             "Chat template": found["chat_template"],
         }
-        for rows in by_case(run.summary.rows).values()
-        for row in rows
+        for row in _case_by_case(run)
         if "score" in (found := row.metrics)
     )
     return Table.of("Accuracy", entries, "Brackets hold 95% intervals over the questions.")
-
-
-def all_flips(run: Run) -> list[Flips]:
-    scored = by_case(row for row in run.summary.rows if row.valid and run.questions.get(row.id))
-    return [
-        Flips.between(first, run.questions[first.id], second, run.questions[second.id])
-        for rows in scored.values()
-        for first, second in (
-            combinations(rows, 2) if len(rows) <= 4 else ((rows[0], row) for row in rows[1:])
-        )
-    ]
 
 
 def flips_table(run: Run) -> Table:
@@ -213,7 +197,7 @@ def flips_table(run: Run) -> Table:
             "Verdict": f"not like for like: {'; '.join(flips.mismatches)}" if flips.mismatches else verdict,
         }
 
-    found = [flips for flips in all_flips(run) if flips.shared or flips.mismatches]
+    found = [flips for flips in run.flips if flips.shared or flips.mismatches]
     entries = map(entry, found, significant([flips.p_value for flips in found]))
     return Table.of("Question by question", entries, "p is McNemar's exact test, two-sided.")
 

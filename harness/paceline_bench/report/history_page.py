@@ -1,11 +1,12 @@
 """`history.html`: the steps in a table, and each metric by date and commit."""
 
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 
 from paceline_bench.compare.history import History, Series
-from paceline_bench.compare.metrics import number
+from paceline_bench.compare.metrics import NOTHING, number
 from paceline_bench.compare.runs import differences
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.page import picture, render
@@ -17,17 +18,21 @@ RECENT_RUNS = 6
 
 
 def steps_table(history: History) -> Table:
+    @cache
+    def also_changed(old: int, new: int) -> str:
+        return ", ".join(key for key in differences(history.runs[old], history.runs[new]) if key != "commit")
+
     def entry(series: Series, index: int, factor: float) -> dict[str, str]:
         before, after = series.points[index - 1 : index + 1]
         old, new = history.runs[before.place], history.runs[after.place]
         return {
             "Date": new.run.started[:10],
             "Commits": f"{_commit(old)}..{_commit(new)}",
-            "Row": after.row.id,
+            "Row": f"{series.suite}: {after.row.id}",
             "Metric": series.metric.axis,
             "Step": f"{factor - 1:+.1%}" if factor < 100 else "up from about zero",
             "Is": "better" if (factor > 1) == series.metric.higher_is_better else "worse",
-            "Also changed": ", ".join(key for key in differences(old, new) if key != "commit"),
+            "Also changed": also_changed(before.place, after.place),
         }
 
     entries = [entry(series, *step) for series in history.series for step in series.steps.items()]
@@ -42,8 +47,8 @@ def recent_table(history: History) -> Table:
             point.place: number(point.value) + (" (step)" if index in series.steps else "")
             for index, point in enumerate(series.points)
         }
-        values = [cells.get(place, "–") for place in range(first, len(history.runs))]
-        lines.append([series.points[0].row.id, series.metric.axis, *values])
+        values = [cells.get(place, NOTHING) for place in range(first, len(history.runs))]
+        lines.append([f"{series.suite}: {series.points[0].row.id}", series.metric.axis, *values])
     headers = [f"{run.run.started[:10]} {_commit(run)}" for run in history.runs[first:]]
     return Table("The latest runs", ["Row", "Metric", *headers], lines)
 
@@ -53,9 +58,7 @@ def history_page(history: History) -> str:
     together = defaultdict(list)
     for series in sorted(history.series, key=lambda series: not series.steps):
         row = series.points[0].row
-        together[history.runs[series.points[0].place].run.name, row.case, row.model, series.metric].append(
-            series
-        )
+        together[series.suite, row.case, row.model, series.metric].append(series)
     pictures = [picture(_plot(history, found, look)) for found in list(together.values())[:MOST_PLOTS]]
     shown = f" ({MOST_PLOTS} of {len(together)})" if len(together) > MOST_PLOTS else ""
     tables = {"steps": steps_table(history), "recent": recent_table(history)}
@@ -64,7 +67,7 @@ def history_page(history: History) -> str:
 
 @styled
 def _plot(history: History, together: list[Series], look: dict[str, Look]) -> Figure:
-    figure = new_figure(together[0].points[0].row.case, 3.2)
+    figure = new_figure(f"{together[0].suite}: {together[0].points[0].row.case}", 3.2)
     axes = figure.subplots()
     for series in together:
         own = look[series.points[0].row.engine]

@@ -4,15 +4,15 @@ import re
 
 from paceline_bench.report import findings
 from paceline_bench.report.run import Run
-from paceline_bench.report.table import Table, escape, one_line
-
-MOST_ENGINES = 12
+from paceline_bench.report.table import Table, as_many_as_fit, escape, one_line, shortened
 
 
 def report_markdown(run: Run) -> str:
     about = run.summary.run
-    said = list(findings.answer(run).items())[:MOST_ENGINES]
-    opening = "".join(f"- **{escape(engine[:80])}**: {escape(text[:400])}\n" for engine, text in said)
+    said = [
+        f"- **{escape(shortened(engine, 80))}**: {escape(shortened(text))}"
+        for engine, text in findings.answer(run).items()
+    ]
     tables = [
         (findings.ratios_table(run), 12_000),
         (findings.problems_table(run), 6_000),
@@ -24,10 +24,10 @@ def report_markdown(run: Run) -> str:
         (findings.notes_table(run), 3_000),
         (Table("Provenance", ["", ""], [list(pair) for pair in findings.provenance(run)]), 2_000),
     ]
-    command = one_line(about.command)[:2000]
+    command = shortened(one_line(about.command), 2000)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`*", command))))
     return (
-        f"# {escape(about.name)}\n\n{opening}\n"
+        f"# {escape(shortened(about.name, 200))}\n\n{as_many_as_fit(said, 6_000)}\n\n"
         + "".join(table.markdown(most_chars) for table, most_chars in tables)
         + f"To repeat this run (the HTML report has the plots):\n\n{fence}sh\n{command}\n{fence}\n"
     )

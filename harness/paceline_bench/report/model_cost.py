@@ -49,9 +49,8 @@ class ModelCost:
         """The keys that the first `length` tokens attend to, summed over tokens and layers."""
         inside = np.minimum(length, self.window)
         windowed = inside * (inside + 1) / 2 + (length - inside) * self.window
-        return (self.layers - self.windowed_layers) * length * (
-            length + 1
-        ) / 2 + self.windowed_layers * windowed
+        whole = length * (length + 1) / 2
+        return (self.layers - self.windowed_layers) * whole + self.windowed_layers * windowed
 
 
 def _feed_forward_width(c: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ drawn, nor an engine that failed the fidelity test, except against its accuracy.
 """
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from matplotlib import ticker
 from paceline_bench.compare.metrics import describe, score_text, value_of
 from paceline_bench.compare.speed import times
 from paceline_bench.compare.standings import baseline, by_case
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import load_series, sound_rows
@@ -30,6 +30,7 @@ __all__ = [
     "timeline",
 ]
 
+LATENCIES = ("ttft", "tpot", "itl", "e2el")
 MAX_GROUPS = 20
 MAX_TIMELINE_REQUESTS = 120
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def speedups(
 ) -> Figure:
     """The speed of `engines` (by default all) over that of `against`, in every headline metric."""
     look, against = looks(run.summary.rows), against or baseline(run.standings, run.summary.rows)
-    wanted = list(engines or look)
+    wanted = _among(look, engines or look, "engine")
     every = [[s for s in standing.over(against) if s.row.engine in wanted] for standing in run.standings]
     every = [sorted(found, key=lambda s: wanted.index(s.row.engine)) for found in every if found]
     _first(every, f"valid timings of {against or 'one engine'} beside another's")
@@ -124,7 +125,9 @@ def latency_distribution(
         )
         return 1000 * values[np.isfinite(values)]
 
-    measured = {metric: [latencies(row, metric) for row in rows] for metric in metrics}
+    measured = {
+        metric: [latencies(row, metric) for row in rows] for metric in _among(LATENCIES, metrics, "latency")
+    }
     measured = {metric: found for metric, found in measured.items() if any(map(len, found))}
     measured = measured or {"e2el": [latencies(row, "e2el") for row in rows]}
     figure = new_figure(f"Latency distribution: {rows[0].case}", 0.6 + 1.7 * len(measured))
@@ -258,6 +261,13 @@ def _series(run: Run, case: str | None) -> list[Row]:
 def _recorded(run: Run, case: str | None) -> list[Row]:
     recorded = (r for r in sound_rows(run) if any(p.requests is not None for p in run.records.get(r.id, [])))
     return _pick(by_case(recorded), case, "recorded requests")
+
+
+def _among(known: Collection[str], names: Iterable[str], what: str) -> list[str]:
+    chosen = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in chosen if name not in known]:
+        raise BadInput(f"there is no {what} {unknown[0]!r}{nearest(unknown[0], known)}")
+    return chosen
 
 
 def _pick(cases: dict[str, list[Row]], case: str | None, wanted: str) -> list[Row]:

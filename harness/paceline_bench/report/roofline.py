@@ -1,8 +1,6 @@
 """The share of the roofline: the least time that a pass could have taken here, over the time it took."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from subprocess import SubprocessError
 from typing import Any, Literal
@@ -16,6 +14,8 @@ from paceline_bench.results.records import Record, Requests, ServerFacts, read_r
 from paceline_bench.results.rows import Provenance, read_stored, read_summary
 
 READ_LOW = "The machine was busy, or a row passed its measured ceilings, so the true share is lower."
+NARROW_CACHE = re.compile(r"(?:cache[-_]d?type(?:-[kv])?|-ct[kv])[= ](?:fp|int|i?q)(\d)(?!\d)", re.IGNORECASE)
+"""The bits of a quantised cache, as vLLM, SGLang, llama.cpp and Ollama are told them."""
 
 
 class StoredCeilings(BaseModel):
@@ -30,14 +30,13 @@ def record_ceilings(folder: Path) -> None:
     if not timed or any(info.server.node for info in timed):  # This machine's are not a cluster's.
         return
     stored, run = StoredCeilings(), read_summary(folder).run
-    for device in {_device(info.server, run) for info in timed if info.cell.model in run.model_configs}:
+    devices = {_device(info.server, run) for info in timed if info.cell.model in run.model_configs}
+    for device in filter(None, devices):
         try:
-            if device:
-                stored.devices[device] = (measure_ceilings if device == "cpu" else measure_in_subprocess)(
-                    device
-                )
+            measure = measure_ceilings if device == "cpu" else measure_in_subprocess
+            stored.devices[device] = measure(device)
         except (RuntimeError, MemoryError, SubprocessError) as error:
-            stored.failures[str(device)] = str(error)
+            stored.failures[device] = str(error)
     write_whole(folder / "ceilings.json", stored.model_dump_json(indent=1).encode())
 
 
@@ -46,37 +45,31 @@ def read_ceilings(folder: Path) -> StoredCeilings:
     return read_stored(path, StoredCeilings) if path.exists() else StoredCeilings()
 
 
-def shares(folder: Path, records: Iterable[Record], run: Provenance) -> dict[str, float]:
-    """By cell id, for each cell whose device was measured and whose model's config is understood."""
-    devices = read_ceilings(folder).devices
-    seconds: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    measured, speculating = {}, set()
-    for record in records:
-        if "roofline_share" in record.info.measured:  # as a kernel's row has
-            measured[record.info.cell.id] = record.info.measured["roofline_share"]
-        info, config = record.info, run.model_configs.get(record.info.cell.model, {})
+def share(passes: list[Record], run: Provenance, stored: StoredCeilings) -> float | None:
+    """Of one cell. None unless its device was measured and its model's config is understood."""
+    least = taken = 0.0
+    for record in passes:
+        info, requests = record.info, record.requests
+        if "roofline_share" in info.measured:  # as a kernel's row has
+            return info.measured["roofline_share"]
         if info.measured.get("accepted_tokens"):  # its steps gave more than one token a request
-            speculating.add(info.cell.id)
-        device = _device(info.server, run)
-        ceilings = devices.get(device or "")
-        if ceilings is None or record.requests is None or not record.requests.ok.any():
+            return None
+        device, config = _device(info.server, run), run.model_configs.get(info.cell.model, {})
+        if device not in stored.devices or requests is None or not requests.ok.any():
             continue
         try:
             cost = ModelCost.from_config(config)
         except (KeyError, TypeError):
-            continue
+            return None
         fresh = not info.client or info.client.cache_policy == "fresh"
-        least = least_seconds(record.requests, cost, ceilings, _widths(info.server, config), fresh)
-        seconds[info.cell.id] += (
-            least / (max(info.server.gpus, 1) if device == "cuda" else 1),
-            busy_seconds(record.requests),
-        )
-    bounded = {cell: times for cell, times in seconds.items() if cell not in speculating and times[1] > 0}
-    return measured | {cell: float(least / taken) for cell, (least, taken) in bounded.items()}
+        seconds = least_seconds(requests, cost, stored.devices[device], _widths(info.server, config), fresh)
+        least += seconds / (max(info.server.gpus, 1) if device == "cuda" else 1)
+        taken += busy_seconds(requests)
+    return least / taken if taken > 0 else None
 
 
 def least_seconds(
-    requests: Requests, cost: ModelCost, ceilings: Ceilings, widths: tuple[float, int], fresh: bool = True
+    requests: Requests, cost: ModelCost, ceilings: Ceilings, widths: tuple[float, float], fresh: bool = True
 ) -> float:
     """Reading and computing can overlap, so the bound is the longer of the two."""
     ok, (weight_bytes, cache_bytes) = requests.ok, widths
@@ -107,10 +100,10 @@ def busy_seconds(requests: Requests) -> float:
 def _longest_chain(sent: np.ndarray, end: np.ndarray, passes: np.ndarray) -> float:
     """The fewest steps possible: requests that never overlapped in time cannot have shared one."""
     order = np.argsort(end)
+    # Times are whole microseconds, so a send can equal the end before it, or even its own.
+    ended = np.minimum(np.searchsorted(end[order], sent[order], side="right"), np.arange(len(order)))
     best = [0.0]
-    for before, count in zip(
-        np.searchsorted(end[order], sent[order]).tolist(), passes[order].tolist(), strict=True
-    ):
+    for before, count in zip(ended.tolist(), passes[order].tolist(), strict=True):
         best.append(max(best[-1], best[before] + count))
     return best[-1]
 
@@ -122,14 +115,16 @@ def _device(server: ServerFacts, run: Provenance) -> Device | None:
     return known.get(device.partition(":")[0]) if server.command else None
 
 
-def _widths(server: ServerFacts, config: dict[str, Any]) -> tuple[float, int]:
+def _widths(server: ServerFacts, config: dict[str, Any]) -> tuple[float, float]:
     """Bytes for a weight, and for a cached number. Weights need never be wider than the checkpoint's."""
     stored = config.get("dtype") or config.get("torch_dtype")
     kept, computed = (4 if str(d).endswith(("32", "float")) else 2 for d in (stored, server.dtype or stored))
+    narrow = NARROW_CACHE.search(" ".join([*(server.command or []), *map("=".join, server.env.items())]))
+    cached = int(narrow[1]) / 8 if narrow else computed
     packed = config.get("quantization_config") or {}
     gguf = server.dtype if re.match(r"i?q\d", server.dtype or "") else None  # as in q8_0
     scheme = str(server.quantization or gguf or packed.get("quant_method") or "")
     if not scheme:
-        return min(kept, computed), computed
+        return min(kept, computed), cached
     bits = re.search(r"'(?:num_)?bits': (\d+)", str(packed)) or re.search(r"(\d+)", scheme)
-    return (int(bits[1]) if bits else 4) / 8, computed
+    return (int(bits[1]) if bits else 4) / 8, cached

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from paceline_bench.accuracy.stored import Question, read_questions
+from paceline_bench.compare.answers import Flips, flips_between_engines
 from paceline_bench.compare.metrics import value_of
 from paceline_bench.compare.standings import Standing, standings
-from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, shares
+from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, share
 from paceline_bench.results.records import Record, Requests, read_records
 from paceline_bench.results.rows import Row, Summary, read_summary
 
@@ -93,10 +94,13 @@ class Run:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        records = (
-            record for row in self.summary.rows if row.valid for record in self.records.get(row.id, [])
-        )
-        return shares(self.folder, records, self.summary.run)
+        valid = {row.id: self.records.get(row.id, []) for row in self.summary.rows if row.valid}
+        found = {id: share(records, self.summary.run, self.ceilings) for id, records in valid.items()}
+        return {id: value for id, value in found.items() if value is not None}
+
+    @cached_property
+    def flips(self) -> list[Flips]:
+        return flips_between_engines(self.summary.rows, self.questions)
 
     @cached_property
     def ceilings(self) -> StoredCeilings:
@@ -105,14 +109,11 @@ class Run:
     @cached_property
     def ceilings_read_low(self) -> bool:
         disturbed = any(found.disturbed for found in self.ceilings.devices.values())
-        return disturbed or any(share > 1 for share in self.shares.values())
+        return disturbed or max(self.shares.values(), default=0) > 1
 
     def _flat(self, row: Row) -> dict[str, Any]:
-        figures = {
-            name: v
-            for name, v in row.metrics.items()
-            if isinstance(v, str) or value_of(row.metrics, name) is not None
-        }
+        metrics = row.metrics
+        figures = {k: v for k, v in metrics.items() if isinstance(v, str) or value_of(metrics, k) is not None}
         at_most = [READ_LOW] if self.ceilings_read_low and row.id in self.shares else []
         swept = {name: np.inf if value == "inf" else value for name, value in row.swept.items()}
         return (

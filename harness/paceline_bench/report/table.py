@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, Self
 
 from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
-NOTHING = "–"
+from paceline_bench.compare.metrics import NOTHING
+
 STYLES = {"ok": "green", "passed": "green", "skipped": "yellow", "invalid": "red", "FAILED": "red"}
 PROSE_WIDTH = 44
 """A terminal folds a column only beyond this: a figure cut to fit would be another figure."""
@@ -36,16 +38,12 @@ class Table:
         columns = zip(*self.lines, strict=True)
         return [all(re.match(r"[\d–≤]|$", cell) and len(cell) < 30 for cell in column) for column in columns]
 
-    def markdown(self, most_chars: int = 9000) -> str:
+    def markdown(self, most_chars: int) -> str:
         if not self.lines:
             return ""
         rule = "|" + "|".join("--:" if right else "---" for right in self.numeric) + "|"
-        parts = [f"## {escape(self.title)}", "", _markdown_line(self.headers), rule]
-        for count, line in enumerate(map(_markdown_line, self.lines)):
-            if (most_chars := most_chars - len(line)) < 0:
-                parts += ["", f"And {len(self.lines) - count:,} more."]
-                break
-            parts.append(line)
+        body = as_many_as_fit(list(map(_markdown_line, self.lines)), most_chars)
+        parts = [f"## {escape(self.title)}", "", _markdown_line(self.headers), rule, body]
         return "\n".join([*parts, "", escape(self.caption)]).rstrip() + "\n\n"
 
     def print(self) -> None:
@@ -89,5 +87,14 @@ def escape(text: str) -> str:
     return text.replace("@", "@&#8203;")
 
 
+def shortened(text: str, most_chars: int = 400) -> str:
+    return text if len(text) <= most_chars else f"{text[:most_chars]}…"
+
+
+def as_many_as_fit(lines: list[str], most_chars: int) -> str:
+    count = sum(total <= most_chars for total in accumulate(len(line) + 1 for line in lines))
+    return "\n".join(lines[:count] + ([f"\nAnd {len(lines) - count:,} more."] if lines[count:] else []))
+
+
 def _markdown_line(cells: list[str]) -> str:
-    return "| " + " | ".join(escape(cell if len(cell) <= 400 else f"{cell[:400]}…") for cell in cells) + " |"
+    return "| " + " | ".join(escape(shortened(cell)) for cell in cells) + " |"
