@@ -1,12 +1,16 @@
 """The engine's settings. Field names are vLLM's flags; None means "choose for this model and device"."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
+HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _MOST = {
     "tensor_parallel_size": 256,
     "pipeline_parallel_size": 256,
     "data_parallel_size": 64,
+    "block_size": 4096,
+    "queue_depth": 256,
     "max_loras": 256,
     "max_lora_rank": 512,
 }
@@ -66,17 +70,15 @@ class EngineConfig:
             "max_model_len",
             "max_num_seqs",
             "max_num_batched_tokens",
-            "block_size",
             "num_gpu_blocks_override",
             "kv_cache_memory_bytes",
-            "queue_depth",
             "max_cpu_loras",
         )
         for name in (*counts, *_MOST):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ConfigError(f"{name} must be at least 1, not {value}")
-            if name in _MOST and value > _MOST[name]:
+            if value is not None and value > _MOST.get(name, value):
                 raise ConfigError(f"{name} must be at most {_MOST[name]}, not {value}")
         if self.block_size is not None and self.block_size.bit_count() != 1:
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
@@ -105,12 +107,20 @@ class EngineConfig:
     def _check_together(self) -> None:
         if self.distributed_executor_backend == "uni" and self.world_size > 1:
             raise ConfigError(f"distributed_executor_backend uni runs one device, not {self.world_size}")
+        if self.enable_expert_parallel and self.tensor_parallel_size == 1:
+            raise ConfigError("enable_expert_parallel needs tensor_parallel_size over 1")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("lora_modules needs enable_lora")
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {self.max_loras}")
         if self.host_cache_bytes and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
+        local = self.distributed_executor_backend != "ray"
+        if local and self.host_cache_bytes * self.data_parallel_size >= HOST_BYTES:
+            raise ConfigError(
+                f"kv_offloading_size, once for each replica, must fit in the host's memory "
+                f"of {HOST_BYTES / 2**30:.0f} GiB"
+            )
         if self.kv_transfer_config and (self.has_workers or self.data_parallel_size > 1):
             raise ConfigError(
                 "kv_transfer_config is not supported with tensor, pipeline or data parallelism, mp or ray"

@@ -26,20 +26,8 @@ def start_engine(config: EngineConfig) -> StepLoop:
         worker = _start_worker(config)
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{config.model} does not fit on the GPU with these settings: {error}") from error
-    limits, layout, capacity = worker.limits, worker.layout, 0
-    if layout.windows:
-        growing = layout.blocks - layout.cross_blocks(limits.block_size)
-        capacity = growing // len(layout.windows) * limits.block_size
-    # Any one request must fit by itself: then preemption always lets the first of them finish.
-    if 0 < capacity < limits.context:
-        if config.max_model_len:
-            raise ConfigError(
-                f"max_model_len is {limits.context}, but the KV cache holds only {capacity} tokens"
-            )
-        log.warning(
-            "the KV cache holds %d tokens, so max_model_len is that, not %d", capacity, limits.context
-        )
-        limits = replace(limits, context=capacity)
+    layout, capacity = worker.layout, worker.layout.tokens(worker.limits.block_size)
+    limits = replace(worker.limits, context=_context_that_fits(config, worker.limits.context, capacity))
     info = msgspec.structs.replace(worker.info, max_model_len=limits.context, kv_cache_tokens=capacity)
     scheduler = Scheduler(
         limits, layout, info.vocab_size, config.enable_prefix_caching and worker.reuses_prefixes
@@ -57,11 +45,22 @@ def start_engine(config: EngineConfig) -> StepLoop:
         )
     else:
         loop = StepLoop(scheduler, worker, worker.depth, info)
+    loop.device_bytes = torch.cuda.memory_reserved
     if config.enable_lora:
         from paceline.adapters import load_at_start
 
         load_at_start(config, loop)
     return loop
+
+
+def _context_that_fits(config: EngineConfig, context: int, capacity: int) -> int:
+    """Any one request must fit by itself: then preemption always lets the first of them finish."""
+    if not 0 < capacity < context:
+        return context
+    if config.max_model_len:
+        raise ConfigError(f"max_model_len is {context}, but the KV cache holds only {capacity} tokens")
+    log.warning("the KV cache holds %d tokens, so max_model_len is that, not %d", capacity, context)
+    return capacity
 
 
 def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
@@ -83,10 +82,6 @@ def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
                 "a model that pools runs on one device only; data_parallel_size can add copies of it"
             )
         return ParallelExecutor(config, model)
-    if config.enable_expert_parallel:
-        raise ConfigError(
-            "enable_expert_parallel needs a mixture of experts, and tensor_parallel_size over 1"
-        )
     if pooling:
         if config.speculative_config:
             raise ConfigError("speculative_config needs a model that generates")

@@ -65,9 +65,8 @@ class Media(Struct, frozen=True):
 class Pooling(Struct, frozen=True, omit_defaults=True):
     """Asks for one vector for the whole prompt."""
 
-    activation: bool | None = (
-        None  # normalise an embedding, or make scores probabilities; None is the model's
-    )
+    # Normalise an embedding, or make scores probabilities. None takes the model's setting.
+    activation: bool | None = None
     dimensions: int | None = None  # keep so many of an embedding's, before it is normalised
 
 
@@ -167,3 +166,4 @@ class EngineStats(Struct, frozen=True):
     accepted_drafts: tuple[int, ...] = ()  # by depth
     external_queried_tokens: int = 0  # those that the device's cache missed, if there is one on the host
     external_hit_tokens: int = 0
+    device_bytes: int = 0  # what PyTorch now holds of the GPU, in the loop's own process

@@ -8,7 +8,6 @@ import numpy as np
 
 from paceline.messages import AdapterMove, Request, TokenLogprobs
 
-SCRATCH_BLOCK = 0  # padding writes here; no request is given it
 MOST_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
 
 
@@ -27,7 +26,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    blocks: int  # usable ones, numbered from 1
+    blocks: int  # usable ones, numbered from 1: padding writes to block 0
     windows: tuple[int | None, ...]  # for each group of layers, how far back it reads
     # If set, one more group follows those. It holds so many of an encoder's outputs for each row.
     cross_tokens: int = 0
@@ -39,6 +38,11 @@ class CacheLayout:
 
     def cross_blocks(self, block_size: int) -> int:
         return -(-self.cross_tokens // block_size)
+
+    def tokens(self, block_size: int) -> int:
+        """How many one row could hold, if it had every block."""
+        growing = self.blocks - self.cross_blocks(block_size)
+        return growing // len(self.windows) * block_size if self.windows else 0
 
     def blocks_a_row(self, tokens: int, block_size: int) -> int:
         return len(self.windows) * -(-tokens // block_size) + self.cross_blocks(block_size)

@@ -9,7 +9,7 @@ from paceline.core.loop import StepLoop
 from paceline.core.pairing import LOOPS, read_pairing
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
-from paceline.plan import SCRATCH_BLOCK, StepResult
+from paceline.plan import StepResult
 
 VOCAB = 6
 
@@ -42,7 +42,7 @@ class FakeWorker:
             self.tokens[row], self.computed[row], self.requests[row] = tokens.tolist(), computed, request
             self.tables[row] = {}
         for group, row, first, blocks in plan.grants:
-            assert all(SCRATCH_BLOCK < block <= self.layout.blocks for block in blocks)
+            assert all(0 < block <= self.layout.blocks for block in blocks)
             self.tables[row] |= {(group, first + index): block for index, block in enumerate(blocks)}
         if plan.moves:
             self.move(plan.moves)
@@ -90,7 +90,7 @@ class FakeWorker:
 
     def move(self, moves):
         offsets = range(self.limits.block_size)
-        assert all(slot > 0 and block > SCRATCH_BLOCK for block, slot in moves.saves + moves.loads)
+        assert all(slot > 0 and block > 0 for block, slot in moves.saves + moves.loads)
         for block, slot in moves.saves:
             self.host[slot] = [self.slots[block, offset] for offset in offsets]
         for block, slot in moves.loads:

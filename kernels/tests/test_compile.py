@@ -10,7 +10,6 @@ import torch
 from paceline_kernels import tiles
 from paceline_kernels.adapters import Updates, adapted_linear_triton, add_updates_triton
 from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import JobPlanner
 from paceline_kernels.drafts import accept_drafts_triton, look_up_drafts_triton
 from paceline_kernels.experts import experts_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
@@ -51,8 +50,7 @@ def launch_everything(model):
     for kind in ("fp8", "4-bit"):
         launch_product(model.products["up"], kind, (1, 16, 128, 8192), False)
     for invariant in (False, True):
-        chosen = tiles.attention_tiles(HEAD_SIZE, 2, invariant)
-        jobs = step.jobs(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *chosen))
+        jobs = step.jobs(tiles.attention_tiles(HEAD_SIZE, 2, invariant))
         paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, None, jobs)
         for product in model.products.values():
             launch_product(product, "16-bit", tiles.ROW_BUCKETS, invariant)

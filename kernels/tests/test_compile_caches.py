@@ -10,11 +10,11 @@ from test_compile import GPUS, NOWHERE
 
 from paceline_kernels import tiles
 from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import JobPlanner, latent_planner
+from paceline_kernels.attention_jobs import latent_planner
 from paceline_kernels.latent import cache_latent_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.problems import HEAD_SIZE, MODELS, AttentionProblem, normal
+from paceline_kernels.problems import MODELS, AttentionProblem, normal
 from paceline_kernels.rope import rope_and_cache_triton
 
 
@@ -22,14 +22,14 @@ def launch_latent(step, heads, shared_memory):
     cache, queries = normal(4, 1, 1, 64, 576, device=NOWHERE), normal(10, heads, 576, device=NOWHERE)
     norm, rotary = Norm(normal(512, device=NOWHERE), 1e-6), queries[..., 512:]
     cache_latent_triton(queries[:, 0], rotary, rotary, cache, step.tokens, step.cos_sin, norm, True)
-    jobs = step.jobs(latent_planner(heads, 2, shared_memory))
+    jobs = step.planned(latent_planner(heads, 2, shared_memory))
     paged_attention_triton(queries, cache, step.tokens, 0.1, jobs=jobs, latent=512)
 
 
 def launch_fp8(step):
     cache, scales = step.caches[0].to(torch.float8_e4m3fn), torch.ones(2, device=NOWHERE)
     rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, cache_scales=scales, per_token=True)
-    jobs = step.jobs(JobPlanner(8, 4, *tiles.attention_tiles(HEAD_SIZE, 2, False)))
+    jobs = step.jobs()
     paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=jobs, cache_scales=scales)
 
 

@@ -19,9 +19,7 @@ class UnknownAdapterError(LookupError):
 class AdapterTurns:
     def __init__(self, slots: int) -> None:
         self._slot_count = slots
-        self._known: dict[
-            str, Adapter | None
-        ] = {}  # by key. The worker takes the weights at their first use.
+        self._known: dict[str, Adapter | None] = {}  # by key; None once the worker has its weights
         self._slots: dict[str, int] = {}  # the least recently used first
         self._turns: dict[str, int] = {}  # the last arrival when each got its slot
         self._seated: Counter[str] = Counter()

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
+from paceline.plan import Moves
+
 
 class BlockPool:
     def __init__(self, size: int) -> None:
@@ -53,6 +55,10 @@ class BlockPool:
     def publish(self, block: int, key: Hashable) -> None:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
+
+    def take_moves(self) -> Moves | None:
+        """Copies that the worker must be given before any later step. This pool needs none."""
+        return None
 
     def forget_keys(self) -> None:
         self._by_key.clear()

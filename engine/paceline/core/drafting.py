@@ -2,6 +2,7 @@
 
 from collections import deque
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +12,25 @@ from paceline.core.rows import Rows
 from paceline.plan import Limits, Plan
 
 
+class Timing(NamedTuple):
+    plan: Plan
+    planned: float
+    rows: int
+    length: int
+
+
 class Drafting:
     def __init__(self, limits: Limits, rows: Rows, tables: BlockTables) -> None:
         self.rounds = self.drafted = 0  # totals: rows that were given drafts, and their drafts
         self.accepted = np.zeros(limits.drafts, np.int64)  # by depth
         self._limits, self._rows, self._tables = limits, rows, tables
         self._length = DraftLength(limits.drafts) if limits.adapts_drafts else None
-        # For each step in flight: when it was planned, and its rows and draft length if it is to be timed.
-        self._in_flight: deque[tuple[float, tuple[int, int] | None]] = deque()
+        self._timings: deque[Timing] = deque()  # of the steps in flight that do nothing but decode
         self._last_length, self._last_result = 0, 0.0
 
     def extend(self, plan: Plan) -> Plan:
         """Drafts get only the tokens, entries and blocks that nothing else needs."""
-        limits, rows, entries = self._limits, self._rows, len(plan.rows)
+        limits, entries = self._limits, len(plan.rows)
         decoding = (plan.counts == 1) & (plan.yields == 1)
         decoding[entries - len(plan.admissions) :] = False
         count, length = int(decoding.sum()), 0
@@ -31,23 +38,19 @@ class Drafting:
             room = min(limits.rows - entries, limits.step_tokens - int(plan.counts.sum()))
             length = min(limits.drafts, room // count)
             length = self._length.choose(count, length, count == entries) if self._length else length
-        timed = count == entries and bool(self._last_length or not length)
-        self._in_flight.append((perf_counter(), (count, length) if timed else None))
+        plan = self._add_drafts(plan, length, decoding) if length else plan
+        if self._length and count == entries and (self._last_length or not length):
+            self._timings.append(Timing(plan, perf_counter(), count, length))
         self._last_length = length
-        if not length:
-            return plan
-        drafts = np.minimum(length, rows.limit[plan.rows] - rows.bound[plan.rows]) * decoding
-        for index in (plan.ends + drafts > self._tables.capacity[plan.rows]).nonzero()[0].tolist():
-            drafts[index] *= self._tables.grow(int(plan.rows[index]), int(plan.ends[index] + drafts[index]))
-        rows.scheduled[plan.rows] += drafts
-        rows.bound[plan.rows] += drafts
-        return _with_drafts(plan, drafts, self._tables) if drafts.any() else plan
+        return plan
 
     def settle(self, plan: Plan, gains: np.ndarray, live: np.ndarray) -> None:
         """Take back the room of the drafts that were wrong, and learn from the step."""
-        (planned, timed), now = self._in_flight.popleft(), perf_counter()
-        if self._length and timed:
-            self._length.record_time(*timed, now - max(planned, self._last_result))
+        now = perf_counter()
+        if self._length and any(each.plan is plan for each in self._timings):
+            while (timing := self._timings.popleft()).plan is not plan:
+                pass  # an interrupt dropped that step's result
+            self._length.record_time(timing.rows, timing.length, now - max(timing.planned, self._last_result))
         self._last_result = now
         if plan.depths is None:
             return
@@ -60,6 +63,15 @@ class Drafting:
         self.accepted += np.bincount(depths[gains > 0], minlength=len(self.accepted) + 1)[1:]
         if self._length and depths.any():
             self._length.record_acceptance(depths, gains)
+
+    def _add_drafts(self, plan: Plan, length: int, decoding: np.ndarray) -> Plan:
+        rows = self._rows
+        drafts = np.minimum(length, rows.limit[plan.rows] - rows.bound[plan.rows]) * decoding
+        for index in (plan.ends + drafts > self._tables.capacity[plan.rows]).nonzero()[0].tolist():
+            drafts[index] *= self._tables.grow(int(plan.rows[index]), int(plan.ends[index] + drafts[index]))
+        rows.scheduled[plan.rows] += drafts
+        rows.bound[plan.rows] += drafts
+        return _with_drafts(plan, drafts, self._tables) if drafts.any() else plan
 
 
 def _with_drafts(plan: Plan, drafts: np.ndarray, tables: BlockTables) -> Plan:

@@ -26,6 +26,7 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, executor: Executor, depth: int, info: EngineInfo) -> None:
         self.info = info
         self.wake: Callable[[], None] = lambda: None  # whoever sleeps while the loop is not busy sets this
+        self.device_bytes: Callable[[], int] = lambda: 0
         self._scheduler = scheduler
         self._executor = executor
         self._depth = depth
@@ -75,6 +76,7 @@ class StepLoop:
             accepted_drafts=tuple(drafting.accepted.tolist()) if drafting else (),
             external_queried_tokens=scheduler.external_queried_tokens,
             external_hit_tokens=scheduler.external_hit_tokens,
+            device_bytes=self.device_bytes(),
         )
 
     def reset_prefix_cache(self) -> None:

@@ -49,7 +49,6 @@ class OffloadingPool(BlockPool):
         return slot
 
     def take_moves(self) -> Moves | None:
-        """The worker must be given these before any later step."""
         if not any(self._moves):
             return None
         moves, self._moves = self._moves, Moves([], [])

@@ -79,10 +79,7 @@ class Scheduler:
         scorings = self._scorings(chosen, counts - yields)
         plan = Plan(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
         plan = self.drafting.extend(plan) if self.drafting else plan
-        if self.tables.offload:
-            plan.moves = self.tables.offload.take_moves()
-        if self.limits.adapter_slots:
-            plan.adapter_moves = self.adapters.take_moves()
+        plan.moves, plan.adapter_moves = self.tables.pool.take_moves(), self.adapters.take_moves()
         if self.limits.stages > 1:
             plan.newest = rows.tokens[chosen, ends - 1]
         return plan

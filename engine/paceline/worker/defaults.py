@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.config import ConfigError, EngineConfig
+from paceline.config import HOST_BYTES, ConfigError, EngineConfig
 from paceline.plan import MOST_STEP_TOKENS, Limits
 from paceline.weights.model_config import ModelConfig
 from paceline_kernels.ops import runs_triton
@@ -49,4 +49,6 @@ def choose_limits(config: EngineConfig, context: int, device: torch.device) -> L
     if block_size < 16 and runs_triton(device):
         raise ConfigError(f"block_size must be at least 16 on a GPU, not {block_size}")
     rows, slots = min(config.max_num_seqs or rows, step_tokens), config.max_loras if config.enable_lora else 0
+    if rows * context * torch.int32.itemsize > HOST_BYTES // 2:
+        raise ConfigError(f"max_num_seqs {rows} times max_model_len {context} tokens do not fit in memory")
     return Limits(rows, step_tokens, context, block_size, adapter_slots=slots)

@@ -1,7 +1,6 @@
 """Copies of cache blocks in host memory. No call here waits for the device."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.config import ConfigError
+from paceline.config import HOST_BYTES, ConfigError
 from paceline.layers.batch import upload
 from paceline.plan import Moves
 from paceline.worker.kv_cache import KvCache
@@ -32,7 +31,7 @@ class HostCache:
         slab_bytes = max(SLAB_BYTES, width)
         self._per_slab = slab_bytes // width
         self.blocks = size // slab_bytes * self._per_slab + size % slab_bytes // width
-        if not width <= size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        if not width <= size < HOST_BYTES:
             raise ConfigError(
                 f"kv_offloading_size gives a worker {size} bytes, "
                 f"which must hold a block of {width} and fit in the host's memory"

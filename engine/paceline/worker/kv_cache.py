@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from paceline.config import ConfigError
+from paceline.config import HOST_BYTES, ConfigError
 from paceline.layers.attention import Attention, CacheSpec
 from paceline_kernels.attention_jobs import JobPlanner, latent_planner
 from paceline_kernels.ops import runs_triton
@@ -56,6 +56,11 @@ class KvCache:
 
     def allocate(self, blocks: int) -> None:
         """Hand each layer its part of `blocks` blocks and the scratch block."""
+        if self._device.type == "cpu" and blocks * self.block_bytes > HOST_BYTES:
+            raise ConfigError(
+                f"a KV cache of {blocks} blocks does not fit in memory; "
+                "lower num_gpu_blocks_override or kv_cache_memory_bytes"
+            )
         pool = torch.empty(self._size, blocks + 1, *self._page, dtype=self._dtype, device=self._device)
         if runs_triton(self._device):  # its attention reads whole tiles, so none may hold NaN
             pool.zero_()

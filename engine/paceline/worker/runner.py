@@ -22,7 +22,7 @@ from paceline.worker.graphs import MOST_GRAPH_TOKENS, GraphRecorder
 from paceline.worker.host_cache import HostCache
 from paceline.worker.kv_cache import KvCache
 from paceline.worker.media import AudioFeed, Feed, ImageFeed
-from paceline.worker.tail import AnyTail, Tail
+from paceline.worker.tail import BareTail, Tail
 from paceline_kernels.launch import compile_in_background
 
 CPU_CACHE_BYTES = 4 << 30
@@ -121,7 +121,7 @@ class Runner(Worker):
     def _free_memory(self) -> int:
         return torch.cuda.mem_get_info()[0]
 
-    def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> AnyTail:
+    def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> BareTail:
         return Tail(model, self._rows, self._body.inputs, hidden)
 
     def _make_feed(self, model: Model, hidden: Tensor) -> Feed | None:
@@ -142,14 +142,14 @@ class Runner(Worker):
         with compile_in_background():
             for tokens in self._rehearsed_sizes():
                 self._body.rehearse(tokens)
-                self._tail.rehearse(min(tokens, self.limits.rows))
+                self._tail.rehearse(tokens)
 
     def _gpu_room(self, free_at_start: int) -> int:
         """Bytes for the cache: our share of the GPU, less the weights and what the largest step needs."""
         torch.cuda.empty_cache()
         settled = torch.cuda.memory_reserved()
         self._body.rehearse(self.limits.step_tokens)
-        self._tail.rehearse(self.limits.rows)
+        self._tail.rehearse(self.limits.step_tokens)
         working = torch.cuda.memory_reserved() - settled
         graphs = 0.0
         if self._uses_graphs:  # they work in memory of their own

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paceline.layers.batch import download, upload
@@ -22,19 +22,36 @@ from paceline_kernels import ops
 SCORED_AT_ONCE = 128
 
 
-class AnyTail(Protocol):
-    def admit(self, admission: Admission) -> None: ...
+class BareTail:
+    """Rows advance and gain no token. It is the whole tail of a pipeline's early stages."""
 
-    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult: ...
+    def __init__(self, rows: DeviceRows, inputs: StepInputs) -> None:
+        self._rows, self._inputs = rows, inputs
 
-    def rehearse(self, rows: int) -> Tensor: ...
+    def admit(self, admission: Admission) -> None:
+        pass
 
-    def record_graphs(self, recorder: GraphRecorder) -> None: ...
+    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult:
+        self._advance(len(plan.rows))
+        return lambda: StepResult(0 * plan.yields, plan.yields[:0])
+
+    def rehearse(self, tokens: int) -> None:
+        """Run what may follow a body of so many tokens, to compile its kernels or to measure its memory."""
+        self._advance(1)
+
+    def record_graphs(self, recorder: GraphRecorder) -> None:
+        pass
+
+    def _advance(self, count: int, tokens: Tensor | None = None) -> None:
+        rows, counts = self._inputs.rows[:count], self._inputs.counts[:count]
+        tokens = torch.zeros_like(rows) if tokens is None else tokens
+        ops.advance_rows(self._rows.state, self._rows.tokens, rows, counts, tokens)
 
 
-class Tail:
+class Tail(BareTail):
     def __init__(self, model: Model, rows: DeviceRows, inputs: StepInputs, hidden: Tensor) -> None:
-        self._model, self._rows, self._inputs, self._hidden = model, rows, inputs, hidden
+        super().__init__(rows, inputs)
+        self._model, self._hidden = model, hidden
         self._top_logprobs = np.full(len(hidden), -1)  # by row; -1 where none are asked for
         self._editor = Editor(rows)
         self._sizes: list[int] = []
@@ -85,8 +102,11 @@ class Tail:
         bucket = bisect_left(self._sizes, rows)
         return self._graphs[bucket]() if bucket < len(self._graphs) else self._compute(rows)
 
-    def rehearse(self, rows: int) -> Tensor:
-        return self._compute(rows)
+    def rehearse(self, tokens: int) -> None:
+        rows, width = self._hidden.shape
+        self._compute(min(tokens, rows))
+        if (scored := min(tokens, SCORED_AT_ONCE)) > rows:
+            self._model.logits(self._hidden.new_zeros(scored, width))
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         self._sizes = graph_sizes(len(self._hidden))
@@ -96,9 +116,8 @@ class Tail:
         return self._pick(self._model.logits(self._hidden[:rows]))
 
     def _pick(self, logits: Tensor) -> Tensor:
-        rows, counts = self._inputs.rows[: len(logits)], self._inputs.counts[: len(logits)]
-        tokens = ops.sample(logits, self._rows.state, rows)
-        ops.advance_rows(self._rows.state, self._rows.tokens, rows, counts, tokens)
+        tokens = ops.sample(logits, self._rows.state, self._inputs.rows[: len(logits)])
+        self._advance(len(logits), tokens)
         return tokens
 
     def _score_prompts(self, plan: Plan, states: Tensor) -> dict[int, list[PendingLogprobs]]:

@@ -14,7 +14,6 @@ from paceline_bench.compare.standings import TWIN
 from paceline_kernels import ops
 from paceline_kernels.activation import gated_activation_torch, gated_activation_triton
 from paceline_kernels.attention import paged_attention_torch
-from paceline_kernels.attention_jobs import JobPlanner
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import pack
 from paceline_kernels.experts import experts_torch
@@ -35,7 +34,7 @@ from paceline_kernels.problems import (
 from paceline_kernels.rope import rope_and_cache_torch
 from paceline_kernels.rows import row_state
 from paceline_kernels.sampling import sample_torch
-from paceline_kernels.tiles import Kind, attention_tiles
+from paceline_kernels.tiles import Kind
 
 OURS = "paceline"
 BARE_PRODUCT = "BLAS, product alone"  # cuBLAS on a GPU; without the norm, activation or residual
@@ -92,8 +91,7 @@ def _experts(model: ModelShape, rows: int, device: torch.device) -> Contest:
 
 def _attention(model: ModelShape, counts: list[int], contexts: list[int], device: torch.device) -> Contest:
     step, scale = AttentionProblem(model, counts, contexts, BLOCK_SIZE, device), HEAD_SIZE**-0.5
-    tiles = attention_tiles(HEAD_SIZE, 2, invariant=False)
-    jobs = step.jobs(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *tiles))
+    jobs = step.jobs()
     entries = {
         OURS: lambda copy: ops.paged_attention(
             step.queries, step.caches[copy], step.tokens, scale, None, jobs

@@ -9,7 +9,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import AttentionJobs, AttentionTile, JobPlanner
+from paceline_kernels.attention_jobs import AttentionJobs, AttentionTile
 from paceline_kernels.problems import DECODE_STEPS, MODELS, PREFILL_STEPS, AttentionProblem
 from paceline_kernels.timing import graph_seconds
 
@@ -37,10 +37,6 @@ INVARIANT = [tile for tile in WIDE if tile.pairs == 64]
 BLOCK_SIZE = 64
 
 
-def _jobs(problem: AttentionProblem, tile: AttentionTile) -> list[AttentionJobs]:
-    return problem.jobs(JobPlanner(MODEL.kv_heads, MODEL.heads // MODEL.kv_heads, tile, tile))
-
-
 def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
     for cache in problem.caches:
         paged_attention_triton(problem.queries, cache, problem.tokens, 0.1, None, jobs)
@@ -48,7 +44,7 @@ def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
 
 def _launch_once(tile: AttentionTile) -> None:
     problem = AttentionProblem(MODEL, [1], [64], BLOCK_SIZE, torch.device("meta"))
-    _attend(problem, _jobs(problem, tile))
+    _attend(problem, problem.jobs((tile, tile)))
 
 
 def launches() -> Iterator[Callable[[], None]]:
@@ -63,7 +59,7 @@ def _best(tiles: list[AttentionTile], steps: dict[str, tuple[list[int], list[int
     scores = {}
     for tile in tiles:
         with suppress(OutOfResources):
-            runs = [(partial(_attend, each, _jobs(each, tile)), len(each.caches)) for each in problems]
+            runs = [(partial(_attend, each, each.jobs((tile, tile))), len(each.caches)) for each in problems]
             times = [graph_seconds(run) / layers for run, layers in runs]
             print(*map(int, tile), "|", *(f"{time * 1e6:.1f}" for time in times))
             scores[tile] = prod(times)

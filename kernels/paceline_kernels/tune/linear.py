@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import JobPlanner
 from paceline_kernels.gemv import GemvTile
 from paceline_kernels.linear import linear_with_tile
 from paceline_kernels.problems import (
     COLD_BYTES,
-    HEAD_SIZE,
     AttentionProblem,
     ModelShape,
     Product,
@@ -20,7 +18,7 @@ from paceline_kernels.problems import (
 )
 from paceline_kernels.product import MatmulTile
 from paceline_kernels.rope import rope_and_cache_triton
-from paceline_kernels.tiles import ROW_BUCKETS, Kind, LinearTile, attention_tiles, default_linear_tile
+from paceline_kernels.tiles import ROW_BUCKETS, Kind, LinearTile, default_linear_tile
 from paceline_kernels.timing import graph_seconds
 from paceline_kernels.tune.search import Tiles, improve, report
 
@@ -127,8 +125,7 @@ class Layers:
             name: [each.weight(kind, device) for _ in range(count)] for name, each in products.items()
         }
         self._attention = AttentionProblem(model, [1], [256], 64, device)
-        tiles = attention_tiles(HEAD_SIZE, 2, invariant=False)
-        self._jobs = self._attention.jobs(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *tiles))
+        self._jobs = self._attention.jobs()
         self._count = count
 
     def seconds(self, rows: int, tiles: Tiles) -> float:

@@ -14,15 +14,11 @@ from torch import Tensor
 from paceline.layers.batch import Batch, upload
 from paceline.layers.collectives import carried
 from paceline.models import Family, Model
-from paceline.plan import Admission, Limits, PendingResult, Plan, StepResult
+from paceline.plan import Limits, Plan
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
-from paceline.worker.device_rows import DeviceRows
-from paceline.worker.graphs import GraphRecorder
-from paceline.worker.inputs import StepInputs
 from paceline.worker.parallel.runners import RankRunner
-from paceline.worker.tail import AnyTail
-from paceline_kernels import ops
+from paceline.worker.tail import BareTail
 
 Windows = tuple[int | None, ...]
 
@@ -43,30 +39,6 @@ class Stage:
         for block in model.blocks:
             x = block(x, batch, last=shard.is_last and block is model.blocks[-1])
         return x if shard.is_last else self.outbound[: len(x)].copy_(x)
-
-
-class Relay:
-    """The tail of every stage but the last. Rows advance, and a later plan brings their tokens."""
-
-    def __init__(self, rows: DeviceRows, inputs: StepInputs) -> None:
-        self._rows, self._inputs, self._unknown = rows, inputs, torch.zeros_like(inputs.rows)
-
-    def admit(self, admission: Admission) -> None:
-        pass
-
-    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult:
-        self.rehearse(len(plan.rows))
-        return lambda: StepResult(0 * plan.yields, plan.yields[:0])
-
-    def rehearse(self, rows: int) -> Tensor:
-        inputs, tokens = self._inputs, self._unknown[:rows]
-        ops.advance_rows(
-            self._rows.state, self._rows.tokens, inputs.rows[:rows], inputs.counts[:rows], tokens
-        )
-        return tokens
-
-    def record_graphs(self, recorder: GraphRecorder) -> None:
-        pass
 
 
 class StageRunner(RankRunner):
@@ -105,7 +77,7 @@ class StageRunner(RankRunner):
         self._stage.groups = [windows.index(each) + own[:at].count(each) for at, each in enumerate(own)]
         return windows
 
-    def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> AnyTail:
+    def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> BareTail:
         if source.shard.is_last:
             return super()._make_tail(model, source, hidden)
-        return Relay(self._rows, self._body.inputs)
+        return BareTail(self._rows, self._body.inputs)  # a later plan brings the tokens

@@ -25,10 +25,8 @@ def check_layout(config: EngineConfig, model: ModelConfig) -> None:
             f"pipeline_parallel_size is {stages}, but {config.model} has {model.num_hidden_layers} layers"
         )
     experts = next((getattr(model, name) for name in EXPERT_COUNTS if getattr(model, name, None)), 0)
-    if config.enable_expert_parallel and not (experts and ranks > 1):
-        raise ConfigError(
-            "enable_expert_parallel needs a mixture of experts, and tensor_parallel_size over 1"
-        )
+    if config.enable_expert_parallel and not experts:
+        raise ConfigError(f"enable_expert_parallel needs a mixture of experts, which {config.model} is not")
     heads = model.num_attention_heads
     sizes = [size for size in range(1, heads + 1) if _divides(size, config, model, experts)]
     if ranks not in sizes:

@@ -18,7 +18,6 @@ from paceline.worker.graphs import GraphRecorder
 from paceline.worker.kv_cache import KvCache
 from paceline.worker.speculation.drafter import Drafter, Target, drafted_rows
 from paceline.worker.tail import Tail
-from paceline_kernels.tiles import ROW_BUCKETS
 
 
 class Decoder(Drafter):
@@ -53,11 +52,9 @@ class Decoder(Drafter):
                 self._body.run(step_of(rows, contexts))
             self._tail.pick(len(rows))
 
-    def rehearse(self, rows: int) -> None:
-        longer = ROW_BUCKETS if rows == len(self._hidden) else ()  # catching up may fill a step
-        for tokens in {rows, *(min(size, self._target.limits.step_tokens) for size in longer if size > rows)}:
-            self._body.rehearse(tokens)
-        self._tail.rehearse(rows)
+    def rehearse(self, tokens: int) -> None:
+        self._body.rehearse(tokens)  # catching up may fill a step
+        self._tail.rehearse(min(tokens, len(self._hidden)))
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         if self._capturable:

@@ -39,7 +39,7 @@ class Drafter(ABC):
         """Learn from the step that was just sampled."""
 
     @abstractmethod
-    def rehearse(self, rows: int) -> None: ...
+    def rehearse(self, tokens: int) -> None: ...
 
     def record_graphs(self, recorder: GraphRecorder) -> None:  # noqa: B027
         pass

@@ -65,8 +65,8 @@ class Eagle(Decoder):
             qkv, attention.cache, tokens, attention.cos_sin, None, None, attention.cache_scales
         )
 
-    def rehearse(self, rows: int) -> None:
-        super().rehearse(rows)
+    def rehearse(self, tokens: int) -> None:
+        super().rehearse(tokens)
         self._tokens = self._target.body.inputs.shape.tokens
         self.observe()
 

@@ -16,7 +16,7 @@ class Ngram(Drafter):
         if len(rows := drafted_rows(plan)):
             self._look_up(rows)
 
-    def rehearse(self, rows: int) -> None:
+    def rehearse(self, tokens: int) -> None:
         self._look_up(np.array([self._rows.scratch]))
 
     def _look_up(self, rows: np.ndarray) -> None:

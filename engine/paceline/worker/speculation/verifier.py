@@ -32,9 +32,9 @@ class Verifier(Tail):
         pending = super().run(plan, prompt_states)
         return pending if plan.depths is None else lambda: _without_rejected(pending())
 
-    def rehearse(self, rows: int) -> Tensor:
-        self._drafter.rehearse(rows)
-        return super().rehearse(rows)
+    def rehearse(self, tokens: int) -> None:
+        self._drafter.rehearse(tokens)
+        super().rehearse(tokens)
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         super().record_graphs(recorder)

@@ -1,0 +1,46 @@
+"""Each limit on a setting, just past its value."""
+
+import pytest
+import torch
+
+from paceline.config import HOST_BYTES, ConfigError, EngineConfig
+from paceline.engine import start_engine
+from paceline.worker.defaults import choose_limits
+
+
+@pytest.mark.parametrize(
+    ("name", "most", "past"),
+    [
+        ("tensor_parallel_size", 256, 257),
+        ("pipeline_parallel_size", 256, 257),
+        ("data_parallel_size", 64, 65),
+        ("block_size", 4096, 8192),
+        ("queue_depth", 256, 257),
+        ("max_loras", 256, 257),
+        ("max_lora_rank", 512, 513),
+    ],
+)
+def test_counts(name, most, past):
+    EngineConfig(model="m", **{name: most})
+    with pytest.raises(ConfigError, match=f"{name} must be at most {most}, not {past}"):
+        EngineConfig(model="m", **{name: past})
+
+
+def test_every_replica_offloads_to_the_same_memory():
+    over_half = 0.51 * HOST_BYTES / 2**30
+    EngineConfig(model="m", kv_offloading_size=over_half)
+    with pytest.raises(ConfigError, match="once for each replica"):
+        EngineConfig(model="m", kv_offloading_size=over_half, data_parallel_size=2)
+
+
+def test_rows_that_memory_cannot_hold():
+    config, cpu = EngineConfig(model="m", max_num_seqs=512), torch.device("cpu")
+    longest = HOST_BYTES // 2 // 4 // 512
+    assert choose_limits(config, longest, cpu).rows == 512
+    with pytest.raises(ConfigError, match="max_num_seqs 512 times max_model_len"):
+        choose_limits(config, longest + 1, cpu)
+
+
+def test_a_cache_that_memory_cannot_hold(tiny_model):
+    with pytest.raises(ConfigError, match="does not fit"):
+        start_engine(EngineConfig(model=tiny_model(), num_gpu_blocks_override=2**32))
