@@ -147,6 +147,13 @@ def test_steps_are_found_and_noise_is_not(nights, repeats, drift):
     assert sum(nights // 2 in steps(1.25) for _ in range(50)) >= 45
 
 
+def test_history_draws_no_step_between_ways_of_timing(tmp_path):
+    for name, tpots in (("http", STEADY), ("in_process", STEADY / 2)):
+        path = MadeRun(tmp_path / name).timed("a", tpots=tpots).write() / "summary.json"
+        path.write_text(path.read_text().replace('"http"', f'"{name}"'))
+    assert [series.steps for series in read_history(tmp_path, 0.03).series] == [{}, {}]
+
+
 def test_history_goes_by_date_and_marks_the_commit(tmp_path):
     for night in range(8):
         about = {"started": f"2026-03-0{night + 1}T02:00:00+00:00", "commit": f"c{night}"}

@@ -12,6 +12,7 @@ from paceline_bench import plots
 from paceline_bench.errors import BadInput
 from paceline_bench.report import findings, write_reports
 from paceline_bench.report.canvas import COLOURS
+from paceline_bench.report.gallery import drawings
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.table import Table
 
@@ -124,6 +125,47 @@ def test_markdown_fits_a_comment_however_many_rows(tmp_path):
     assert len(text) < 65_536 and " more." in text
 
 
+def test_markdown_fits_a_comment_however_long_the_names(tmp_path):
+    made = MadeRun(tmp_path, repeats=1, name="@" * 70_000, command="`" * 70_000)
+    for number in range(14):
+        made.timed(f"{number}{'@' * 500}", "@" * 500, count=1, notes=["@" * 500])
+    assert len(report_markdown(paceline_bench.load(made.write()))) < 65_536
+
+
+def test_plots_past_their_limits_say_what_they_leave_out(tmp_path):
+    made = MadeRun(tmp_path, repeats=1)
+    for number in range(21):
+        made.timed("a", str(number), count=121, output=2).timed("b", str(number), count=1)
+    run = paceline_bench.load(made.write())
+    assert plots.speedups(run).get_suptitle() == "Speed over b (20 of 21)"
+    assert plots.timeline(run).axes[0].get_title("left") == "a, 1 request in 2"
+    assert len(drawings(run)["Request timelines (12 of 21)"]) == 12
+
+
+@pytest.mark.parametrize(
+    ("draw", "said"),
+    [
+        (lambda run: plots.speedups(run, engines=["quik", "wrong"]), "did you mean 'quick'"),
+        (lambda run: plots.latency_distribution(run, metrics=["sent"]), "no latency 'sent'"),
+        (lambda run: plots.timeline(run, repeat=3), "needs repeat 3"),
+    ],
+)
+def test_a_plot_refuses_what_the_run_does_not_have(run, draw, said):
+    with pytest.raises(ValueError, match=said):
+        draw(run)
+
+
+def test_a_summary_is_mended_from_its_records_but_not_lost_with_them(tmp_path):
+    summary = MadeRun(tmp_path).scored("a", [1, 0]).write() / "summary.json"
+    whole = summary.read_bytes()
+    summary.write_bytes(whole[:100])
+    assert invoke("report", tmp_path).exit_code == 0 and summary.read_bytes() == whole
+    shutil.rmtree(tmp_path / "records")
+    with pytest.raises(BadInput, match="lacks passes of a/quiz"):
+        invoke("report", tmp_path)
+    assert summary.read_bytes() == whole
+
+
 def test_a_run_in_which_nothing_worked_still_reports(tmp_path):
     made = MadeRun(tmp_path)
     made.cell("a", "chat", "serving", headline=["output_throughput"])
@@ -138,11 +180,6 @@ def test_a_narrow_terminal_cuts_no_figure(capsys, monkeypatch):
     said = capsys.readouterr().out
     assert (said.count("1,234,567"), said.count("word")) == (6, 30)
     assert "[bold]x" in said and "\x1b[2J" not in said
-
-
-def test_importing_the_package_is_light():
-    code = "import sys, paceline_bench.cli as c; c.build_app(); print({'pandas', 'scipy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.slow

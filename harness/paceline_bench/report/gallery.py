@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 
 from paceline_bench.report import plots
 from paceline_bench.report.canvas import Figure
@@ -11,15 +12,23 @@ from paceline_bench.report.series import count_loads, load_series, sound_rows
 from paceline_bench.results.records import QUALITY_TYPES
 
 MOST_OF_A_KIND = 12
+Section = list[Callable[[], Figure]]
 
 
 def gallery(run: Run) -> Iterator[tuple[str, Figure]]:
     """Each figure with the heading of its section."""
+    for heading, section in drawings(run).items():
+        for draw in section:
+            with suppress(plots.NothingToPlot):
+                yield heading, draw()
+
+
+def drawings(run: Run) -> dict[str, Section]:
     series = load_series(run)
     swept = [rows[0].case for rows in [rows for rows in series if count_loads(rows) > 1] or series[:1]]
     cases = list(dict.fromkeys(row.case for row in sound_rows(run)))
     judged = dict.fromkeys(row.case for row in run.summary.rows if row.type in QUALITY_TYPES)
-    sections: dict[str, list[Callable[[], Figure]]] = {
+    sections: dict[str, Section] = {
         "Speed ratios": [partial(plots.speedups, run, width=5)],
         "Latency against rate": [
             partial(plots.latency_against_rate, run, case, metric)
@@ -31,8 +40,9 @@ def gallery(run: Run) -> Iterator[tuple[str, Figure]]:
         "Request timelines": [partial(plots.timeline, run, case) for case in cases],
         "Speed against accuracy": [partial(plots.speed_against_accuracy, run, None, case) for case in judged],
     }
-    for heading, drawings in sections.items():
-        shown = f" ({MOST_OF_A_KIND} of {len(drawings)})" if len(drawings) > MOST_OF_A_KIND else ""
-        for draw in drawings[:MOST_OF_A_KIND]:
-            with suppress(plots.NothingToPlot):
-                yield heading + shown, draw()
+    return dict(starmap(_within_limit, sections.items()))
+
+
+def _within_limit(heading: str, section: Section) -> tuple[str, Section]:
+    shown = f" ({MOST_OF_A_KIND} of {len(section)})" if len(section) > MOST_OF_A_KIND else ""
+    return heading + shown, section[:MOST_OF_A_KIND]
