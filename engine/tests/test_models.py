@@ -54,6 +54,13 @@ def test_matches_transformers(tiny_model, family, cramped):
         assert [reply["started"].cached_tokens for reply in again] == [0, 0, 32, 48, 80, 32, 64]
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has a tile for long steps")
+def test_a_long_prompt_in_one_step(tiny_model):
+    folder, sent = tiny_model(head_dim=128, max_position_embeddings=8192), prompts(5000, 30)
+    loop = start(folder, dtype="float16", block_size=64, max_num_batched_tokens=8192)
+    assert worst_error(folder, sent, run(loop, greedy(sent, 8, logprobs=0))) < 0.03
+
+
 def test_a_wrong_rope_base_is_noticed(tiny_model):
     folder, sent = tiny_model("qwen2"), prompts(40)
     replies = run(start(folder, hf_overrides={"rope_theta": 2e4}), greedy(sent, 8, logprobs=0))

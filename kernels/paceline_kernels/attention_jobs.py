@@ -5,7 +5,7 @@ is padding, so a CUDA graph can launch a fixed number of jobs.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 from paceline_kernels.launch import ceil_div, power_of_two
 
 JOB_WIDTH = 4
+LONG_STEP = 2048  # a long step has more tokens than this, and they see more keys than this on average
 
 
 class AttentionTile(NamedTuple):
@@ -41,6 +42,7 @@ class JobPlanner:
     group: int
     narrow: AttentionTile
     wide: AttentionTile
+    long: AttentionTile | None = None  # if set, it is the wide tile of long steps
 
     def __post_init__(self) -> None:
         for name in ("narrow", "wide"):
@@ -54,6 +56,14 @@ class JobPlanner:
     @property
     def tokens_a_wide_job(self) -> int:
         return self.wide.pairs // self.group
+
+    def for_step(self, counts: np.ndarray, contexts: np.ndarray) -> "JobPlanner":
+        tokens = counts.sum()
+        is_long = tokens > LONG_STEP and counts @ (contexts - counts / 2) > LONG_STEP * tokens
+        return self.for_long_steps() if is_long else self
+
+    def for_long_steps(self) -> "JobPlanner":
+        return replace(self, wide=self.long) if self.long else self
 
     def most_narrow_jobs(self, rows: int) -> int:
         return rows + self._extra_splits

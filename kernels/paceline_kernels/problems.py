@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation
-from paceline_kernels.attention_jobs import AttentionJobs, AttentionTile, JobPlanner
+from paceline_kernels.attention_jobs import AttentionJobs, JobPlanner
 from paceline_kernels.experts import ExpertWeights
 from paceline_kernels.norm import Norm
 from paceline_kernels.quantized import Weight, quantize
 from paceline_kernels.rope import PagedTokens
 from paceline_kernels.routing import Routing
-from paceline_kernels.tiles import Kind, attention_tiles
+from paceline_kernels.tiles import Kind, attention_planner
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
@@ -104,12 +104,11 @@ class AttentionProblem:
         self.cos_sin = torch.ones(max(contexts), HEAD_SIZE, device=device)
         self.operations = 4 * int((positions + 1).sum()) * model.heads * HEAD_SIZE
 
-    def jobs(self, tiles: tuple[AttentionTile, AttentionTile] | None = None) -> list[AttentionJobs]:
-        """For a narrow and a wide tile; by default those that the engine takes."""
-        model, tiles = self.model, tiles or attention_tiles(HEAD_SIZE, 2, invariant=False)
-        return self.planned(JobPlanner(model.kv_heads, model.heads // model.kv_heads, *tiles))
+    def planner(self, invariant: bool = False) -> JobPlanner:
+        return attention_planner(self.model.heads, self.model.kv_heads, HEAD_SIZE, 2, 2, invariant)
 
-    def planned(self, planner: JobPlanner) -> list[AttentionJobs]:
+    def jobs(self, planner: JobPlanner | None = None) -> list[AttentionJobs]:
+        planner = (planner or self.planner()).for_step(self.counts, self.contexts)
         firsts, single = self.counts.cumsum() - self.counts, self.counts == 1
         narrow = planner.narrow_jobs(firsts[single], self.contexts[single])
         wide = planner.wide_jobs(firsts[~single], self.counts[~single], self.contexts[~single])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from paceline_kernels.attention_jobs import AttentionTile
+from paceline_kernels.attention_jobs import AttentionTile, JobPlanner
 from paceline_kernels.gemv import GemvTile
 from paceline_kernels.launch import ceil_div, power_of_two
 from paceline_kernels.product import MatmulTile
@@ -100,6 +100,22 @@ def attention_tiles(
     pairs = 64 if element_size == 2 else 16  # float32 has no tensor cores, and large tiles spill
     wide = AttentionTile(pairs, 64 if head_size * element_size <= 256 else 16, warps=4, stages=2)
     return (wide if invariant else wide._replace(pairs=16, split_programs=512, split_keys=128)), wide
+
+
+def attention_planner(
+    heads: int, kv_heads: int, head_size: int, element_size: int, cached_size: int, invariant: bool
+) -> JobPlanner:
+    """For queries of `element_size` bytes a number, and a cache of `cached_size`."""
+    aligned = head_size * cached_size % 16 == 0  # as the copy engine needs
+    narrow, wide = (
+        tile._replace(tma=tile.tma and aligned)
+        for tile in attention_tiles(head_size, element_size, invariant)
+    )
+    long = measured().get("attention", {}).get("long")
+    as_measured = (head_size, element_size, cached_size) == (128, 2, 2) and not invariant
+    return JobPlanner(
+        kv_heads, heads // kv_heads, narrow, wide, AttentionTile(*long) if long and as_measured else None
+    )
 
 
 @cache

@@ -4,11 +4,11 @@ import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
 
 from paceline_kernels.attention import paged_attention_torch, paged_attention_triton
-from paceline_kernels.attention_jobs import AttentionJobs, JobPlanner, latent_planner
+from paceline_kernels.attention_jobs import AttentionJobs, AttentionTile, JobPlanner, latent_planner
 from paceline_kernels.latent import cache_latent_torch, cache_latent_triton
 from paceline_kernels.norm import Norm
 from paceline_kernels.rope import PagedTokens, rope_and_cache_torch, rope_and_cache_triton
-from paceline_kernels.tiles import attention_tiles
+from paceline_kernels.tiles import attention_planner, attention_tiles
 
 pytestmark = [needs_triton, pytest.mark.slow]
 SHARED_MEMORY = torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 20
@@ -78,6 +78,36 @@ def test_any_mix_of_query_lengths(dtype, shape, window):
     jobs = jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF)
     for _ in range(20 if ON_GPU else 1):  # the splits race to merge
         assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
+
+
+@pytest.mark.parametrize(
+    ("counts", "contexts", "is_long"),
+    [
+        ([8192], [8192], True),
+        ([1, 2048], [9, 2**30], True),
+        ([2048], [9000], False),
+        ([4096], [4096], False),
+        ([512] * 16, [512] * 16, False),
+    ],
+)
+def test_only_long_steps_take_the_long_tile(counts, contexts, is_long):
+    wide, long = AttentionTile(64, 32, 4, 3), AttentionTile(256, 64, 8, 3)
+    planner = JobPlanner(8, 4, wide, wide, long).for_step(np.int32(counts), np.int32(contexts))
+    assert planner.wide == (long if is_long else wide)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a measured GPU has a long tile")
+@pytest.mark.parametrize(("heads", "block_size", "window"), [(2, 64, None), (8, 64, None), (14, 16, 50)])
+def test_the_long_tile(heads, block_size, window):
+    shape, counts, contexts = (heads, 2, 128, block_size), [1, 3, 700, 2100], [70, 130, 700, 6001]
+    cache, tokens = paged(counts, contexts, shape, HALF)
+    queries, planner = (
+        normal(sum(counts), heads, 128, dtype=HALF, std=2),
+        attention_planner(*shape[:3], 2, 2, False),
+    )
+    jobs = jobs_for(counts, contexts, shape, HALF, planner=planner.for_long_steps())
+    expected = paged_attention_torch(queries.float(), cache.float(), tokens, 0.1, window)
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter multiplies with NumPy, in an order of its own")

@@ -50,7 +50,7 @@ def launch_everything(model):
     for kind in ("fp8", "4-bit"):
         launch_product(model.products["up"], kind, (1, 16, 128, 8192), False)
     for invariant in (False, True):
-        jobs = step.jobs(tiles.attention_tiles(HEAD_SIZE, 2, invariant))
+        jobs = step.jobs(step.planner(invariant)) + step.jobs(step.planner(invariant).for_long_steps())
         paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, None, jobs)
         for product in model.products.values():
             launch_product(product, "16-bit", tiles.ROW_BUCKETS, invariant)

@@ -22,7 +22,7 @@ def launch_latent(step, heads, shared_memory):
     cache, queries = normal(4, 1, 1, 64, 576, device=NOWHERE), normal(10, heads, 576, device=NOWHERE)
     norm, rotary = Norm(normal(512, device=NOWHERE), 1e-6), queries[..., 512:]
     cache_latent_triton(queries[:, 0], rotary, rotary, cache, step.tokens, step.cos_sin, norm, True)
-    jobs = step.planned(latent_planner(heads, 2, shared_memory))
+    jobs = step.jobs(latent_planner(heads, 2, shared_memory))
     paged_attention_triton(queries, cache, step.tokens, 0.1, jobs=jobs, latent=512)
 
 

@@ -20,7 +20,7 @@ from paceline.worker.graphs import GraphRecorder, graph_sizes
 from paceline.worker.inputs import Shape, StepInputs, lay_out
 from paceline.worker.media import Feed
 from paceline_kernels import ops
-from paceline_kernels.attention_jobs import JOB_WIDTH, AttentionJobs, JobPlanner
+from paceline_kernels.attention_jobs import JOB_WIDTH, LONG_STEP, AttentionJobs, JobPlanner
 from paceline_kernels.rope import PagedTokens
 
 
@@ -52,19 +52,23 @@ class Body:
         if self._feed:
             self._feed.prepare(plan)
         adapted = self._adapters.apply(plan) if self._adapters else False
-        layout = lay_out(plan, self._planner if self._has_jobs else None)
+        planner = self._planner.for_step(plan.counts, plan.ends)
+        layout = lay_out(plan, planner if self._has_jobs else None)
         shape = layout.shape
-        padded = None if plan.scorings else self._graph_shape(shape)
+        padded = None if plan.scorings or planner is not self._planner else self._graph_shape(shape)
         counts = plan.counts if plan.depths is None else np.where(plan.depths, -plan.depths, plan.counts)
         self.inputs.send(plan.rows, counts, layout, padded or shape)
-        return self._graphs[padded, adapted]() if padded else self._compute(shape, len(plan.rows), adapted)
+        if padded:
+            return self._graphs[padded, adapted]()
+        return self._compute(shape, len(plan.rows), adapted, planner)
 
     def rehearse(self, tokens: int) -> None:
         """Run a step of padding, to compile its kernels or to measure its memory."""
         shape = self._mixed_shape(tokens)
+        planner = self._planner.for_long_steps() if tokens > LONG_STEP else self._planner
         for adapted in self._variants:
             self.inputs.send_padding(shape)
-            self._compute(shape, shape.wanted, adapted)
+            self._compute(shape, shape.wanted, adapted, planner)
 
     def record_graphs(self, recorder: GraphRecorder) -> None:
         # Steps of one token a row are the commonest, and need neither wide jobs nor a choice of tokens.
@@ -77,7 +81,7 @@ class Body:
         }
         # Largest first, so that the others fit in the memory that it frees.
         for shape, adapted in sorted(product(self._shapes[False] + self._shapes[True], self._variants))[::-1]:
-            work = partial(self._compute, shape, shape.wanted or shape.tokens, adapted)
+            work = partial(self._compute, shape, shape.wanted or shape.tokens, adapted, self._planner)
             self._graphs[shape, adapted] = recorder.record(work)
 
     def _mixed_shape(self, tokens: int) -> Shape:
@@ -93,11 +97,11 @@ class Body:
             None,
         )
 
-    def _compute(self, shape: Shape, rows: int, adapted: bool) -> Tensor:
+    def _compute(self, shape: Shape, rows: int, adapted: bool, planner: JobPlanner) -> Tensor:
         token_rows, positions, wanted, *tables = self.inputs.parts(shape)
         ids = self._ids[: shape.tokens]
         ops.gather_inputs(self._rows.state, self._rows.tokens, token_rows, positions, ids)
-        tiles = self._planner.narrow, self._planner.wide
+        tiles = planner.narrow, planner.wide
         batch = Batch(
             ids,
             [PagedTokens(token_rows, positions, table) for table in self._rows.block_tables],

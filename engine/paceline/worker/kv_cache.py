@@ -9,7 +9,7 @@ from paceline.config import HOST_BYTES, ConfigError
 from paceline.layers.attention import Attention, CacheSpec
 from paceline_kernels.attention_jobs import JobPlanner, latent_planner
 from paceline_kernels.ops import runs_triton
-from paceline_kernels.tiles import attention_tiles
+from paceline_kernels.tiles import attention_planner
 
 
 class KvCache:
@@ -49,10 +49,8 @@ class KvCache:
         if spec.latent:
             gpu: Any = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
             return latent_planner(heads, self._element_size, gpu.shared_memory_per_block_optin if gpu else 0)
-        tiles = attention_tiles(spec.head_size, self._element_size, invariant)
-        aligned = spec.head_size * self._dtype.itemsize % 16 == 0  # as the copy engine needs
-        narrow, wide = (tile._replace(tma=tile.tma and aligned) for tile in tiles)
-        return JobPlanner(spec.kv_heads, heads // spec.kv_heads, narrow, wide)
+        sizes = spec.head_size, self._element_size, self._dtype.itemsize
+        return attention_planner(heads, spec.kv_heads, *sizes, invariant)
 
     def allocate(self, blocks: int) -> None:
         """Hand each layer its part of `blocks` blocks and the scratch block."""

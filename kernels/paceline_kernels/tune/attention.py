@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -37,6 +38,10 @@ INVARIANT = [tile for tile in WIDE if tile.pairs == 64]
 BLOCK_SIZE = 64
 
 
+def _jobs(problem: AttentionProblem, tile: AttentionTile) -> list[AttentionJobs]:
+    return problem.jobs(replace(problem.planner(), narrow=tile, wide=tile, long=None))
+
+
 def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
     for cache in problem.caches:
         paged_attention_triton(problem.queries, cache, problem.tokens, 0.1, None, jobs)
@@ -44,7 +49,7 @@ def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
 
 def _launch_once(tile: AttentionTile) -> None:
     problem = AttentionProblem(MODEL, [1], [64], BLOCK_SIZE, torch.device("meta"))
-    _attend(problem, problem.jobs((tile, tile)))
+    _attend(problem, _jobs(problem, tile))
 
 
 def launches() -> Iterator[Callable[[], None]]:
@@ -59,7 +64,7 @@ def _best(tiles: list[AttentionTile], steps: dict[str, tuple[list[int], list[int
     scores = {}
     for tile in tiles:
         with suppress(OutOfResources):
-            runs = [(partial(_attend, each, each.jobs((tile, tile))), len(each.caches)) for each in problems]
+            runs = [(partial(_attend, each, _jobs(each, tile)), len(each.caches)) for each in problems]
             times = [graph_seconds(run) / layers for run, layers in runs]
             print(*map(int, tile), "|", *(f"{time * 1e6:.1f}" for time in times))
             scores[tile] = prod(times)
@@ -77,5 +82,6 @@ def tune() -> dict[str, AttentionTile]:
     return {
         "narrow": _best([narrow, *splits], DECODE_STEPS),
         "wide": _best(WIDE, PREFILL_STEPS),
+        "long": _best(WIDE, {"1x8192": PREFILL_STEPS["1x8192"]}),
         "invariant": _best(INVARIANT, DECODE_STEPS | {"prompts": PREFILL_STEPS["16x512"]}),
     }
