@@ -1,6 +1,7 @@
 """The failures that `bench` reports in a sentence, with no traceback."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable
 
 NO_SUCH_ROUTE = (404, 405, 501)
@@ -18,6 +19,17 @@ class ServerError(RuntimeError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, uses in Counter(names).items() if uses > 1]
+
+
+def refuse_slips(keys: Iterable[str], known: Iterable[str]) -> None:
+    """For vLLM's formats, which gain keys: one close to a known key is a slip, and any other may pass."""
+    for key in sorted(set(keys).difference(known := list(known))):
+        if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
+            raise BadInput(f"unknown key {key!r}; did you mean {close[0]!r}?")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -7,12 +7,12 @@ from made_runs import MadeRun
 import paceline_bench
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.reference import Scored, Sequence, score_in_this_process
-from paceline_bench.accuracy.schema import FidelityLimits
 from paceline_bench.accuracy.stored import Generation, Generations
 from paceline_bench.compare.standings import unfaithful
 from paceline_bench.results.records import PassInfo, Record, Sample
 from paceline_bench.results.summary import build_row
 from paceline_bench.runner.run import run_suite
+from paceline_bench.suite.accuracy import FidelityLimits
 from paceline_bench.suite.schema import Suite
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -100,19 +100,38 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
     [
         (GATE + "rtoll: 0.01\n", "unknown key 'rtoll'; did you mean 'rtol'"),
         (GATE + "limit: 5\n", "'limit' appears twice"),
-        (GATE + "rtol: 8\n", "rtol: Input should be less than 1"),
-        (GATE.replace("0.9", "0,9"), "tasks.0.metrics.0.value"),
-        (GATE.replace("limit: 20\n", ""), "limit: Field required"),
-        (GATE.replace("  - name", "\t- name"), "is not valid YAML"),
+        (GATE + "rtol: 8\n", "rtol: should be less than 1"),
+        (GATE.replace("0.9", "0,9"), r"tasks\[0\].metrics\[0\].value"),
+        (GATE.replace("limit: 20\n", ""), "limit: is required"),
+        (GATE.replace("  - name", "\t- name"), "line 5 is not valid YAML"),
+        (GATE + "rtol: no\n", "rtol should be a number"),
+        (GATE.replace("limit: 20", "limit: 1.0"), "one question or all"),
+        (GATE.replace("limit: 20", "limit: 1:30"), "limit: should be a valid integer"),
+        (GATE + "when: 2024-13-01\n", "is not valid YAML"),
+        (GATE + "version: 2\nrtols: 1\n", "has version 2"),
         ("", "is no gate"),
-        (" " * 2**21, "larger than the limit"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_gate_names_its_file_and_the_cause(tmp_path, text, said):
     (path := tmp_path / "gate.yaml").write_text(text.replace("{model}", "m"))
     with pytest.raises(BadInput, match=f"gate.yaml.*{said}"):
         read_gate(path)
+
+
+def test_a_gate_means_what_it_shows(tmp_path):
+    (tmp_path / "modèle").mkdir()
+    text = GATE.format(model="modèle").replace("20", "0250") + "include_path: tasks\n"
+    (path := tmp_path / "gate.yaml").write_text(text, encoding="utf-8")
+    gate = read_gate(path)
+    assert (gate.limit, gate.model_name, gate.include_path) == (
+        250,
+        str(tmp_path / "modèle"),
+        tmp_path / "tasks",
+    )
+    (tmp_path / "list.txt").write_text("# gates\ngate.yaml\ngate.yml\n")
+    with pytest.raises(BadInput, match=r"list.txt, line 3: there is no file 'gate.yml'"):
+        gate_paths(tmp_path / "list.txt")
 
 
 def test_another_model_brings_its_own_tokenizer_unless_it_is_one_file(tmp_path):

@@ -1,7 +1,10 @@
 """Suite files, ours and vLLM's, and the commands that read and convert them."""
 
 import json
+import math
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +18,7 @@ from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import exit_status, run_suite
 from paceline_bench.suite.cells import by_launch, expand
 from paceline_bench.suite.reader import Choices, read_suite
-from paceline_bench.suite.secrets import without_secrets
+from paceline_bench.suite.secrets import find_secrets, without_secrets
 
 ROOT = Path(__file__).parents[2]
 PACELINE = {"p": {"kind": "paceline"}}
@@ -45,8 +48,11 @@ PACELINE = {"p": {"kind": "paceline"}}
         (PACELINE, {"engines": ["q"]}, "names engine 'q'"),
         (PACELINE, {"model": "random:huge"}, "the random shapes are"),
         (PACELINE, {"model": "${UNSET_MODEL}"}, "UNSET_MODEL is not set"),
-        (PACELINE, {"qps": [1, 1]}, "would run 2 times"),
-        (PACELINE, {"qps": [*range(1, 200)], "concurrency": [*range(1, 200)]}, "may have 10,000 cells"),
+        (PACELINE, {"qps": [1, 1]}, "would run twice"),
+        (PACELINE, {"concurrency": [2, True]}, "concurrency should be a number with no separators"),
+        (PACELINE, {"workload": {"num_prompts": "1.000"}}, "no separators (found '1.000')"),
+        (PACELINE, {"model": "\ud83d"}, "half of a Unicode character"),
+        ({"p": {"kind": "vllm", "args": {"max-loras": 1, "max_loras": 2}}}, {}, "max_loras is given twice"),
         ({"p": {"kind": "vlm"}}, {}, "engines.p.kind: there is no kind 'vlm'; did you mean 'vllm'?"),
         ({"p": {"kind": "vllm", "arg": {}}}, {}, "engines.p.arg: unknown key; did you mean 'args'?"),
         ({"p": {"kind": "openai"}}, {}, "needs a command or a url"),
@@ -59,21 +65,28 @@ def test_a_mistake_is_refused_with_its_place_and_cause(write_suite, engines, tes
         expand(read_suite(write_suite(engines, test)))
 
 
+KEYS = st.sampled_from(["p", "max", "model", "name", "type", "test_name", "tests", "engines", "defaults"])
+WORDS = ["", "inf", "p", "serving", "\0", "~x/", "\ud83d", "${", "ž" * 300, "random:", "http://"]
 JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-1, 3)
-    | st.sampled_from(["", "inf", "p", "serving", "\0", "~x/"]),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["p", "max", "model"]), inner)
-    ),
+    st.none() | st.booleans() | st.integers(-1, 3) | st.sampled_from([*WORDS, 10**30, 1e308, math.nan]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner),
     max_leaves=4,
 )
 NATIVE = {
+    "version": 1,
     "model": "m",
     "args": {},
     "engines": {"p": {"kind": "paceline", "args": {"tensor_parallel_size": 1}, "sweep": {}, "model": "n"}},
-    "tests": [{"name": "t", "type": "serving", "engines": ["p"], "qps": 1, "workload": {"input_len": 2}}],
+    "tests": [
+        {"name": "t", "type": "serving", "engines": ["p"], "qps": 1, "workload": {"input_len": 2}},
+        {
+            "name": "u",
+            "type": "latency",
+            "workload": {"dataset": "file", "path": "a"},
+            "headline": ["ready_s"],
+        },
+        {"name": "a", "type": "accuracy", "limit": 2, "data_files": {"test": "a"}, "engines": {"p": {}}},
+    ],
 }
 VLLMS = [
     {
@@ -81,12 +94,14 @@ VLLMS = [
         "qps_list": [1],
         "server_parameters": {"model": "m", "tensor_parallel_size": 1},
         "client_parameters": {"dataset_name": "sharegpt", "dataset_path": "a", "goodput": "ttft:1"},
-    }
+    },
+    {"test_name": "latency_a", "parameters": {"model": "m", "n": 1}, "environment_variables": {"A": 1}},
+    {"test_name": "a", "qps_list": [1], "common_parameters": {"model": "m"}, "tgi_server_parameters": {}},
 ]
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.sampled_from([NATIVE, VLLMS]), st.data(), JSON)
+@given(st.sampled_from([NATIVE, VLLMS, {"defaults": {"qps_list": [1]}, "tests": VLLMS}]), st.data(), JSON)
 def test_no_edit_of_a_suite_gives_a_traceback(tmp_path_factory, sound, data, value):
     node = root = {"": json.loads(json.dumps(sound))}
     key = ""
@@ -99,6 +114,64 @@ def test_no_edit_of_a_suite_gives_a_traceback(tmp_path_factory, sound, data, val
         assert expand(read_suite(path))
     except BadInput as error:
         assert "edited.json" in str(error) or "would run" in str(error)
+
+
+def several(values):
+    return st.lists(values, min_size=1, max_size=3, unique=True)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(
+    models=several(st.sampled_from("abc")),
+    qps=several(st.sampled_from([0.5, 1, 1.5, "inf"])),
+    concurrency=several(st.none() | st.integers(1, 9)),
+    lengths=several(st.integers(2, 9)),
+    flags=several(st.sampled_from([2, "x", False, None])),
+)
+def test_cells_are_the_product_of_the_sweeps_and_keep_their_ids(tmp_path_factory, **axes):
+    def cells(models, qps, concurrency, lengths, flags):
+        test = {"name": "t", "type": "serving", "qps": qps, "concurrency": concurrency}
+        engines = {"p": {"kind": "paceline", "sweep": {"flag": flags}}, "v": {"kind": "vllm"}}
+        suite = {"model": models, "engines": engines, "tests": [test | {"workload": {"input_len": lengths}}]}
+        (path := tmp_path_factory.getbasetemp() / "swept.json").write_text(json.dumps(suite))
+        return {cell.info.id: (cell.launch, cell.test.workload) for cell in expand(read_suite(path))}
+
+    found, (*sizes, flags) = (
+        cells(**axes),
+        (len(axes[key]) for key in ("models", "qps", "concurrency", "lengths", "flags")),
+    )
+    assert len(found) == math.prod(sizes) * (flags + 1)
+    reordered = cells(**{key: values[::-1] for key, values in axes.items()})
+    assert reordered.keys() == found.keys()
+    assert all(found[id_] == each for id_, each in cells(**{k: v[:1] for k, v in axes.items()}).items())
+
+
+@pytest.mark.slow
+def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    script = Path(__file__).with_name("past_limits.py")
+    ended = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert {line.partition(": ")[2] for line in ended.stdout.splitlines()} == {"refused"}, ended.stdout
+
+
+def test_a_later_format_is_refused_for_its_version(write_suite):
+    with pytest.raises(BadInput, match="has version 2, and this paceline reads 1"):
+        read_suite(write_suite(PACELINE, version=2, new_key=1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"Max_Concurency_List": [1]}, "did you mean 'max_concurrency_list'?"),
+        ({"client_parameters": {"num-prompts": 1, "num_prompts": 2}}, "num_prompts is given twice"),
+        ({"client_parameters": VLLMS[0]["client_parameters"] | {"ignore_eos": "no"}}, "true, false or"),
+        ({"test_name": "startup_a", "parameters": {"model": "m"}}, "begins latency_ or throughput_"),
+    ],
+)
+def test_a_slip_in_vllms_file_does_not_change_the_work_in_silence(tmp_path, change, message):
+    (path := tmp_path / "tests.json").write_text(json.dumps([VLLMS[0] | change]))
+    with pytest.raises(BadInput, match=f"tests.json: test 1: .*{re.escape(message)}"):
+        read_suite(path)
 
 
 def test_sweeps_and_settings_of_one_test(write_suite):
@@ -300,6 +373,12 @@ def test_a_damaged_file_of_a_model_is_named(wire, run_rows, tmp_path, name):
     Path(model, name).write_text("{")
     with pytest.raises(BadInput, match=f"{name} is not"):
         run_rows({"a": wire()}, model=model)
+
+
+def test_a_secret_is_found_in_any_assignment():
+    words = ["--set", "env=HF_TOKEN=abc=1234", "--api-key=wxyz", "max_tokens=4096", "=" * 5000]
+    found = find_secrets(words)
+    assert {"abc=1234", "wxyz"} <= set(found) and "4096" not in found
 
 
 def test_a_switch_is_no_secret():

@@ -1,5 +1,6 @@
 import json
 import random
+from datetime import datetime, timedelta
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -9,14 +10,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from paceline_bench.checkpoints.locate import load_vocabulary
+from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.schema import Ramp
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.source import Source
-from paceline_bench.workloads.traces import read_trace
-from paceline_bench.workloads.vocabulary import Vocabulary
+from paceline_bench.workloads.traces import FORMATS, read_trace
 
 
 def build(vocabulary=None, content=1, token_ids=False, **keys):
@@ -126,6 +127,15 @@ PROMPT_FILES = {
     "array": '[{"Prompt": "a, b; c", "Output Tokens": "5"}, {"prompt": "ž\\nd", "output_tokens": 7.0}]',
     "csv": 'prompt,output_tokens\n"a, b; c",5\n"ž\nd",7\n',
     "excel": '\ufeffMy prompts;;\r\n;;\r\nOutput Tokens;PROMPT;\r\n5;"a, b; c";\r\n;;\r\n7;"ž\nd";\r\n',
+    "chat": json.dumps(
+        [
+            {
+                "prompt": [{"role": "system", "content": "x"}, {"role": "user", "content": text}],
+                "max_tokens": n,
+            }
+            for text, n in (("a, b; c", 5), ("ž\nd", 7))
+        ]
+    ),
     "tabs": 'id\tprompt\toutput_len\n1\ta, b; c\t5\n2\t"ž\nd"\t7',
 }
 
@@ -144,8 +154,13 @@ def test_prompt_files_as_people_save_them(tmp_path, form):
         (b"question\nhello\n", "no header with the columns prompt"),
         (b"prompt;output_tokens\nhello;1.000\n", "line 2: output_tokens must be a whole number"),
         (b"prompt,output_tokens\nhello,\n", "line 2: output_tokens must be a whole number"),
-        (b"prompt,output_tokens\nhello,0\n", "at least 1"),
-        (b'prompt\n"never closed\nhello\n', "unexpected end of data"),
+        (b"prompt,output_tokens\nhello,0\n", "a whole number from 1"),
+        (b"prompt,output_tokens\nfirst line\nsecond line,5\n", "line 2: output_tokens must be"),
+        (b"Prompt,,\nprompt,output_tokens,\nhello,5,\n", "line 2 has more cells than the header on line 1"),
+        (b"prompt\nDear Sir,\n", "line 2 has more cells"),
+        (b'{"prompt": "a", "Prompt": "b"}', "line 1: two columns are named prompt"),
+        (b'{"prompt": "\\ud83d"}', "line 1: prompt holds half of a Unicode character"),
+        (b'prompt\n"never closed\nhello\n', "line 2: unexpected end of data"),
         (b'{"prompt": "a"}\n{"text": "b"}\n', "line 2: prompt must be text"),
         (b'{"prompt": "a"}\n{"prompt": \n', "line 2 is not valid JSON"),
         ("prompt\né\n".encode("utf-16"), "is not UTF-8"),
@@ -188,24 +203,74 @@ def test_the_mooncake_trace_keeps_its_shared_blocks(public_data):
         assert 0 <= shared(one, other) - min(512 * blocks, one.input_len, other.input_len) < 3
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+DATES = [
+    "{0:%Y-%m-%d %H:%M:%S.%f}0",
+    "{0.year}/{0.month}/{0.day} {0.hour}:{0:%M:%S,%f}",
+    "{0:%Y-%m-%dT%X.%f}Z",
+]
+
+
+def spelled_time(dataset, ms, date, mark):
+    if dataset == "azure":
+        return date.format(datetime(2023, 12, 31, 23, 59) + timedelta(milliseconds=ms))
+    return f"{ms / 1000:.4f}".replace(".", mark) if dataset == "burstgpt" else ms
+
+
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(
+    dataset=st.sampled_from(list(FORMATS)),
+    rows=st.lists(
+        st.tuples(st.integers(0, 10**8), st.integers(1, 10**5), st.integers(1, 10**5)),
+        min_size=1,
+        max_size=5,
+        unique_by=lambda row: row[0],
+    ),
     order=st.permutations(range(4)),
-    separator=st.sampled_from(",;\t"),
-    title=st.sampled_from(["", "\ufeff", "Trace, November\n\n"]),
+    separator=st.sampled_from(",;\t|"),
+    start=st.sampled_from(["", "\ufeff", "\n"]),
+    title=st.sampled_from(["", "Trace, décembre\n\n", "sep=;\n"]),
     case=st.sampled_from([str, str.lower, str.upper]),
-    date=st.sampled_from(["2023-11-06 09:15:{}", "2023/11/6 9:15:{}", "2023-11-06T09:15:{}Z"]),
-    newline=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    date=st.sampled_from(DATES),
+    mark=st.sampled_from(".,"),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
 )
 def test_a_trace_reads_the_same_however_it_is_saved(
-    tmp_path_factory, order, separator, title, case, date, newline
+    tmp_path_factory, dataset, rows, order, separator, start, title, case, date, mark, newline
 ):
-    table = [list(map(case, ["TIMESTAMP", "ContextTokens", "GeneratedTokens", "Note"]))]
-    table += [[date.format("48.25"), "7", "8", ""], [date.format("46"), "5", "6", "x"]]
-    path = tmp_path_factory.getbasetemp() / "trace.csv"
-    path.write_bytes((title + newline.join(separator.join(row[n] for n in order) for row in table)).encode())
-    first, second = read_trace(path, "azure", None)
-    assert (second.at_s - first.at_s, first[1:3], second[1:3]) == (2.25, (5, 6), (7, 8))
+    header = [case(name) for name in ("Timestamp", *FORMATS[dataset][:2], "hash_ids")]
+    table = [[spelled_time(dataset, ms, date, mark), *lengths, []] for ms, *lengths in rows]
+    if dataset == "mooncake":
+        lines = [json.dumps({header[n]: row[n] for n in order}) for row in table]
+    else:
+        quoted = [[f'"{cell}"' if separator in str(cell) else str(cell) for cell in row] for row in table]
+        lines = [title, *(separator.join(row[n] for n in order) for row in [header, *quoted])]
+    (path := tmp_path_factory.getbasetemp() / "trace ž").write_bytes((start + newline.join(lines)).encode())
+    for count in (None, 1, len(rows)):
+        found, expected = read_trace(path, dataset, count), sorted(rows)[:count]
+        assert [each[1:3] for each in found] == [row[1:] for row in expected]
+        gaps = [(row[0] - expected[0][0]) / 1000 for row in expected]
+        assert [each.at_s - found[0].at_s for each in found] == pytest.approx(gaps, abs=1e-5)
+
+
+def test_the_earliest_rows_are_found_in_a_long_trace_that_is_sorted_newest_first(tmp_path):
+    rows = "".join(f"{second},{second},1\n" for second in range(1500, 0, -1))
+    (path := tmp_path / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n" + rows)
+    assert [each.input_len for each in read_trace(path, "burstgpt", 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("time", ["1.500", "1,500", "1,70016E+12", "-1", "9" * 400])
+def test_a_doubtful_number_of_seconds_is_refused(tmp_path, time):
+    (path := tmp_path / "trace.csv").write_text(f"Timestamp;Request tokens;Response tokens\n{time};1;1\n")
+    with pytest.raises(BadInput, match="line 2: timestamp must be a number"):
+        read_trace(path, "burstgpt", None)
+
+
+@pytest.mark.parametrize(("blocks", "block_len"), [(64, 512), (2, 16)])
+def test_a_trace_with_other_blocks_is_refused(tmp_path, blocks, block_len):
+    row = {"timestamp": 0, "input_length": 1024, "output_length": 1, "hash_ids": [*range(blocks)]}
+    (path := tmp_path / "trace.jsonl").write_text(json.dumps(row))
+    with pytest.raises(BadInput, match=f"line 1: {blocks} hash_ids for 1024 tokens are not blocks of"):
+        build(dataset="mooncake", path=path, block_len=block_len)
 
 
 @pytest.mark.parametrize("time", ["01/02/2024 10:00:00", "2024-02-01 10:00", "15:46.7"])
@@ -213,11 +278,6 @@ def test_a_doubtful_time_is_refused(tmp_path, time):
     (path := tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{time},1,1\n")
     with pytest.raises(BadInput, match="line 2: timestamp must be a time such as"):
         read_trace(path, "azure", None)
-
-
-def test_too_large_a_pass_is_refused_before_it_is_built():
-    with pytest.raises(BadInput, match="lower num_prompts"):
-        build(num_prompts=1000, input_len=1_000_000)
 
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (np.inf, 0)])

@@ -10,36 +10,41 @@ from paceline_bench.accuracy.asking import Unsupported
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.generations import generate_all
 from paceline_bench.accuracy.reference import score_sequences
-from paceline_bench.accuracy.schema import AccuracyTest, FidelityTest
-from paceline_bench.accuracy.stored import Generations, read_samples, samples_path, write_samples
+from paceline_bench.accuracy.stored import Generations, Questions, read_samples, samples_path, write_samples
 from paceline_bench.checkpoints.locate import load_vocabulary, model_config, model_file, weights_path
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
 from paceline_bench.results.rows import Manifest, read_stored
+from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 
 UNSCORED = "The reference has not scored this"
 
 
-def collect(test: AccuracyTest | FidelityTest, server: Server, info: PassInfo, folder: Path) -> None:
+def collect(
+    test: AccuracyTest | FidelityTest,
+    server: Server,
+    info: PassInfo,
+    folder: Path,
+    tokenizer: str | None = None,
+) -> None:
     """Runs a test and fills in `info`. A fidelity row stays invalid until `score` has judged it."""
     samples_path(folder, info.cell.id).unlink(missing_ok=True)
     try:
         if isinstance(test, AccuracyTest):
             from paceline_bench.accuracy.scores import run_task
 
-            tokenizer = read_stored(folder / "run.json", Manifest).run.suite.get("tokenizer")
+            tokenizer = tokenizer or read_stored(folder / "run.json", Manifest).run.suite.get("tokenizer")
             asked = replace(server, model=weights_path(tokenizer)) if tokenizer else server
-            write_samples(folder, info.cell.id, run_task(test, asked, info))
+            samples: Questions | Generations = run_task(test, asked, info)
         else:
-            stored = Generations(
+            samples = Generations(
                 reference=info.cell.model,
                 limits=test.limits.get(info.cell.engine)
                 or test.limits.get(info.cell.engine.partition("[")[0]),
                 timed_samples=test.timed_samples,
                 generations=generate_all(test, server, info.notes),
             )
-            write_samples(folder, info.cell.id, stored)
             info.problems.append(f"{UNSCORED} yet.")
     except Unsupported as reason:
         info.skipped = _sentence(reason)
@@ -50,6 +55,8 @@ def collect(test: AccuracyTest | FidelityTest, server: Server, info: PassInfo, f
         info.measured["unanswered"] = True
     except Exception as error:  # a reply of an unforeseen shape must not end the run
         info.problems.append(f"The test failed: {error!r}.")
+    else:
+        write_samples(folder, info.cell.id, samples)
 
 
 def score(folder: Path) -> None:

@@ -1,15 +1,18 @@
 """vLLM's lm-eval gate files and their lists, with a few keys of our own."""
 
-import difflib
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, NonNegativeInt
 
-from paceline_bench.accuracy.schema import AccuracyTest, Share
-from paceline_bench.errors import BadInput
-from paceline_bench.suite.fields import Name, Strict
+from paceline_bench.errors import BadInput, refuse_slips, repeated
+from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, Limit
+from paceline_bench.suite.fields import Environment, Name, Several, Strict
+from paceline_bench.suite.paths import resolve_paths
+from paceline_bench.suite.validation import check_tree, check_version, validate_as
 from paceline_bench.userfiles import read_text
 
 MAX_GATE_BYTES = 1 << 20
@@ -22,7 +25,7 @@ class Expected(Strict):
 
 class GateTask(Strict):
     name: Name
-    metrics: Annotated[list[Expected], Field(min_length=1)]
+    metrics: Several[Expected]
     data_files: dict[str, Path] | None = None
 
 
@@ -31,9 +34,9 @@ class Gate(Strict):
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     version: Literal[1] = 1
-    model_name: str
-    tasks: Annotated[list[GateTask], Field(min_length=1)]
-    limit: PositiveInt | Share | None
+    model_name: Name
+    tasks: Several[GateTask]
+    limit: Limit
     num_fewshot: NonNegativeInt | None
     rtol: Annotated[float, Field(ge=0, lt=1)] = 0.08
     backend: Literal["vllm", "vllm-vlm"] = "vllm"
@@ -41,12 +44,12 @@ class Gate(Strict):
     fewshot_as_multiturn: bool = False
     gen_kwargs: dict[str, Any] | str | None = None
     max_model_len: Annotated[int, Field(ge=8)] = 4096
-    batch_size: PositiveInt | Literal["auto"] = "auto"
+    batch_size: AtOnce | Literal["auto"] = "auto"
     kv_cache_dtype: str = "auto"
     enforce_eager: bool = True
     trust_remote_code: bool = False
     moe_backend: str | None = None
-    env_vars: dict[str, str | int | float] | None = None
+    env_vars: Environment | None = None
     required_gpu_arch: list[str] | None = None
     dtype: str | None = None
     include_path: Path | None = None
@@ -70,19 +73,30 @@ class Gate(Strict):
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {twice[0]!r} appears twice")
-        return super().construct_mapping(node, deep)
+    """Refuses what YAML would let pass in silence, or expand without bound."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if isinstance(event, yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(None, None, "a gate takes no aliases", event.start_mark)
+        node: Any = super().compose_node(parent, index)
+        if node.tag.endswith(":int") and not re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", str(node.value)):
+            node.tag = self.DEFAULT_SCALAR_TAG  # Or 0250 would be octal, and 1:30 ninety.
+        if node.id == "mapping" and (twice := repeated(str(key.value) for key, _ in node.value)):
+            raise yaml.MarkedYAMLError(None, None, f"the key {twice[0]!r} appears twice", node.start_mark)
+        return node
 
 
 def gate_paths(path: Path) -> list[Path]:
     """The gate itself, or those that a `.txt` list names."""
     if path.suffix.lower() != ".txt":
         return [path]
-    lines = (line.strip() for line in read_text(path, MAX_GATE_BYTES).splitlines())
-    paths = [path.parent / line for line in lines if line and not line.startswith("#")]
+    paths = []
+    for number, line in enumerate(map(str.strip, read_text(path, MAX_GATE_BYTES).splitlines()), 1):
+        if line and not line.startswith("#"):
+            if not os.path.isfile(path.parent / line):  # noqa: PTH113  # Path's raises for a long name.
+                raise BadInput(f"{path}, line {number}: there is no file {line!r:.200} beside the list")
+            paths.append(path.parent / line)
     if not paths:
         raise BadInput(f"{path} names no gate")
     return paths
@@ -91,32 +105,27 @@ def gate_paths(path: Path) -> list[Path]:
 def read_gate(path: Path) -> Gate:
     text = read_text(path, MAX_GATE_BYTES)
     try:
-        gate = parse_gate(yaml.load(text, _Loader), path)
-    except (yaml.YAMLError, RecursionError) as error:
+        document = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise BadInput(f"{path}, line {line} is not valid YAML: {error.problem}") from None
+    except Exception as error:  # PyYAML lets through what `int`, `date` and others raise.
         raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    gate.include_path = gate.include_path and path.parent / gate.include_path
-    if (beside := path.parent / gate.model_name).is_dir():
-        gate.model_name = str(beside)
-    for task in gate.tasks:
-        task.data_files = task.data_files and {
-            split: path.parent / file for split, file in task.data_files.items()
-        }
+    gate = parse_gate(document, path)
+    resolve_paths(gate, path.absolute().parent)
     return gate
 
 
 def parse_gate(found: Any, where: Path) -> Gate:
     if not isinstance(found, dict):
         raise BadInput(f"{where} is no gate: expected keys such as model_name and tasks")
-    for key in found.keys() - Gate.model_fields.keys():
-        if near := difflib.get_close_matches(str(key).lower(), Gate.model_fields, n=1, cutoff=0.75):
-            raise BadInput(f"{where}: unknown key {key!r}; did you mean {near[0]!r}?")
+    check_tree(found, where)
+    check_version(found, where)
     try:
-        gate = Gate.model_validate(found)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(str(part) for part in first["loc"] if not str(part).startswith("constrained-"))
-        raise BadInput(f"{where}: {field}: {first['msg']}") from None
-    names = [task.name for task in gate.tasks]
-    if twice := [name for name in names if names.count(name) > 1]:
+        refuse_slips(map(str, found), Gate.model_fields)
+    except BadInput as error:
+        raise BadInput(f"{where}: {error}") from None
+    gate = validate_as(Gate, found, where)
+    if twice := repeated(task.name for task in gate.tasks):
         raise BadInput(f"{where}: task {twice[0]} appears twice; list its metrics together")
     return gate

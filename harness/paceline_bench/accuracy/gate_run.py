@@ -1,18 +1,16 @@
-"""Runs a gate on an engine, or records its values from the transformers reference."""
+"""Runs a gate on an engine, as a suite."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from paceline_bench.accuracy.gate_checks import Check, check_rows
-from paceline_bench.accuracy.gate_file import Expected, Gate
+from paceline_bench.accuracy.gate_file import Gate
 from paceline_bench.errors import BadInput
 from paceline_bench.report import write_reports
 from paceline_bench.runner.run import run_suite
+from paceline_bench.suite.placement import check_args
 from paceline_bench.suite.reader import check_engines, new_engine
-from paceline_bench.suite.schema import Suite, check_args
+from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.validation import validate
 from paceline_bench.suite.vllm_files import TAKES_VLLM_FLAGS
 
@@ -35,7 +33,7 @@ def gate_suite(name: str, gate: Gate, engine: str, model: str | None, flags: dic
             # vLLM takes its gates' values in process, where a model's own sampling defaults do not apply.
             own["generation_config"] = "vllm"
         try:
-            chosen.args = check_args({key: value for key, value in own.items() if value} | flags)
+            chosen.args = {key: value for key, value in own.items() if value} | check_args(flags)
         except ValueError as error:
             raise BadInput(f"--set: {error}") from None
         chosen.env, chosen.model = gate.env_vars or {}, lone_file
@@ -60,47 +58,3 @@ def _amd_architecture() -> str | None:
 
     on_amd = torch.version.hip and torch.cuda.is_available()
     return torch.cuda.get_device_properties(0).gcnArchName.partition(":")[0] if on_amd else None
-
-
-def record_gate(gate: Gate, path: Path) -> None:
-    """Writes `gate` to a new file, with the scores of lm-eval's own `hf` model in float32."""
-    import torch
-    from lm_eval.api.registry import get_model
-
-    from paceline_bench.accuracy.scores import task_scores
-    from paceline_bench.accuracy.task_loading import load_task, run_loaded
-
-    tests = list(map(gate.test, gate.tasks))
-    loaded = list(map(load_task, tests))
-    pictures = gate.backend == "vllm-vlm"
-    try:
-        model = get_model("hf-multimodal" if pictures else "hf")(
-            pretrained=gate.model_name,
-            dtype="float32",
-            device="cuda" if torch.cuda.is_available() else "cpu",
-            batch_size=8 if gate.batch_size == "auto" else gate.batch_size,
-            max_length=gate.max_model_len - 2,
-            trust_remote_code=gate.trust_remote_code,
-        )
-    except (OSError, ValueError) as error:
-        raise BadInput(f"transformers could not load {gate.model_name}: {error}") from None
-    model.model.generation_config.repetition_penalty = 1.0
-    for task, test, one in zip(gate.tasks, tests, loaded, strict=True):
-        scores = task_scores(
-            test.task, one, run_loaded(test, one, model, gate.apply_chat_template or pictures)
-        )
-        wanted = [metric.name for metric in task.metrics if metric.name in scores] or scores
-        task.metrics = [Expected(name=name, value=float(f"{scores[name]['value']:.4g}")) for name in wanted]
-    header = "# Recorded by `bench gate --record` from transformers in float32.\n"
-    document = _relative({"version": 1} | gate.model_dump(exclude_defaults=True), path.parent)
-    if Path(gate.model_name).is_dir():
-        document["model_name"] = os.path.relpath(gate.model_name, path.parent)
-    path.write_text(header + yaml.safe_dump(document, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-
-def _relative(node: Any, folder: Path) -> Any:
-    if isinstance(node, dict):
-        return {key: _relative(value, folder) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_relative(value, folder) for value in node]
-    return os.path.relpath(node, folder) if isinstance(node, Path) else node

@@ -14,11 +14,11 @@ from paceline_bench.accuracy.asking import (
     require_echo,
     require_finite,
 )
-from paceline_bench.accuracy.schema import FidelityTest
 from paceline_bench.accuracy.stored import Generation
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
+from paceline_bench.suite.accuracy import FidelityTest
 from paceline_bench.userfiles import read_table, read_text
 
 PASSAGE = Path(__file__).parent / "tasks" / "passage.txt"

@@ -1,14 +1,15 @@
 """What the accuracy and fidelity tests keep beside a run's records: every question and reply."""
 
 import gzip
+import zlib
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 
-from paceline_bench.accuracy.schema import FidelityLimits
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import file_stem, write_whole
+from paceline_bench.suite.accuracy import FidelityLimits
 
 
 class Question(BaseModel):
@@ -38,7 +39,8 @@ class Generation(BaseModel):
     group: Literal["alone", "batched", "text"]
     context: list[int]
     tokens: list[int]
-    logprobs: list[float]
+    logprobs: list[Annotated[float, PlainSerializer(lambda value: round(value, 7))]]
+    """Further digits are noise in float32, and would be a quarter of the file."""
     top_texts: list[str] = []
     """For `text`, where the tokens were given: the token that the server would have chosen."""
 
@@ -59,14 +61,14 @@ def samples_path(folder: Path, cell_id: str) -> Path:
 
 
 def write_samples(folder: Path, cell_id: str, samples: Questions | Generations) -> None:
-    write_whole(samples_path(folder, cell_id), gzip.compress(samples.model_dump_json().encode()))
+    write_whole(samples_path(folder, cell_id), gzip.compress(samples.model_dump_json().encode(), mtime=0))
 
 
 def read_samples(folder: Path, cell_id: str, kind: type[Stored]) -> Stored:
     path = samples_path(folder, cell_id)
     try:
         return kind.model_validate_json(gzip.decompress(path.read_bytes()))
-    except (ValueError, EOFError, gzip.BadGzipFile) as error:
+    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise BadInput(f"{path} is damaged, or from a later version: {error}") from None
 
 

@@ -15,8 +15,8 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from paceline_bench.accuracy.schema import AccuracyTest
 from paceline_bench.errors import BadInput
+from paceline_bench.suite.accuracy import AccuracyTest
 
 BUILT_IN = Path(__file__).with_name("tasks")
 # Not CSV: `datasets` guesses its types, and the answer 7 would become "7.0".
@@ -37,6 +37,8 @@ def load_task(test: AccuracyTest) -> dict[str, Any]:
         hint = "" if test.data_files else " Where the hub is out of reach, give data_files."
         if isinstance(error, KeyError):
             hint = " Its data lacks a split or a column of that name."
+        elif isinstance(error, ImportError):
+            hint = " lm-eval has an extra for each task's packages, as in: pip install 'lm-eval[ifeval]'."
         raise BadInput(f"Task {test.task} did not load: {type(cause).__name__}: {cause}.{hint}") from None
     gen_kwargs = (
         simple_parse_args_string(test.gen_kwargs) if isinstance(test.gen_kwargs, str) else test.gen_kwargs

@@ -12,9 +12,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from paceline_bench.checkpoints.shapes import SHAPES, word_tokenizer
+from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.userfiles import parse_json, read_text
-from paceline_bench.workloads.vocabulary import Vocabulary
 
 
 def cache_folder() -> Path:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, repeated
 
 if TYPE_CHECKING:
     from paceline_bench.accuracy.gate_file import Gate
@@ -45,7 +45,11 @@ def gate(
 
     changes = {"limit": limit, "num_fewshot": num_fewshot, "include_path": include_path}
     if record:
-        return _record(file, model, task or [], changes, data_file or [])
+        from paceline_bench.accuracy.gate_record import gate_to_record, record_gate
+
+        found, file = gate_to_record(file, model, task or [])
+        record_gate(_changed(found, changes, data_file or []), file)
+        return print(f"{file}:\n{file.read_text(encoding='utf-8')}")
     if task:
         raise BadInput("--task goes with --record")
     settings = dict(map(parse_setting, flags or []))
@@ -72,33 +76,12 @@ def gate(
     raise typer.Exit(1 if outcomes & failing or "passed" not in outcomes else 0)
 
 
-def _record(
-    file: Path, model: str | None, tasks: list[str], changes: dict[str, Any], data: list[str]
-) -> None:
-    from paceline_bench.accuracy.gate_file import parse_gate, read_gate
-    from paceline_bench.accuracy.gate_run import record_gate
-
-    if file.exists() and not tasks:
-        found, file = read_gate(file), file.with_suffix(".recorded.yaml")
-        found.model_name = model or found.model_name
-    elif model and tasks:
-        unmeasured = [{"name": name, "metrics": [{"name": "", "value": 0}]} for name in tasks]
-        found = parse_gate(
-            {"model_name": model, "tasks": unmeasured, "limit": None, "num_fewshot": None}, file
-        )
-    else:
-        raise BadInput("--record needs --model and --task, or a gate to measure again")
-    if file.exists():
-        raise BadInput(f"{file} exists; --record writes only a new file")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    record_gate(_changed(found, changes, data), file)
-    print(f"{file}:\n{file.read_text(encoding='utf-8')}")
-
-
 def _changed(found: "Gate", changes: dict[str, Any], data: list[str]) -> "Gate":
     pairs = [text.partition("=") for text in data]
     if not all(split and path for split, _, path in pairs):
         raise BadInput("--data-file: write SPLIT=PATH, such as test=gsm8k/test.jsonl")
+    if twice := repeated(split for split, *_ in pairs):
+        raise BadInput(f"--data-file names the split {twice[0]} twice")
     if pairs and len(found.tasks) > 1:
         raise BadInput("--data-file suits a gate of one task; else give each task its data_files in the file")
     if pairs:

@@ -2,22 +2,19 @@
 
 import itertools
 import json
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from paceline_bench.engines.kind import find_kind
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, repeated
 from paceline_bench.results.records import GENERATING, CellInfo
-from paceline_bench.suite.fields import as_list
-from paceline_bench.suite.schema import Engine, EngineSettings, ServingTest, Suite, Test, TimedTest
+from paceline_bench.suite.fields import MAX_CELLS, T, as_list
+from paceline_bench.suite.overrides import VARIABLE
+from paceline_bench.suite.placement import EngineSettings
+from paceline_bench.suite.schema import Engine, ServingTest, Suite, Test, TimedTest
 from paceline_bench.suite.workload import DATASETS, SWEPT_LENGTHS, Spread
-
-MAX_CELLS = 10_000
-VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 @dataclass
@@ -62,13 +59,15 @@ class Cell:
     tokenizer: str
 
 
+def _within_limit(items: Iterable[T]) -> list[T]:
+    if len(found := list(itertools.islice(items, MAX_CELLS + 1))) > MAX_CELLS:
+        raise BadInput(f"the suite has more than {MAX_CELLS:,} cells: shorten its lists, or split it")
+    return found
+
+
 def _combinations(axes: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    choices = list(map(as_list, axes.values()))
-    if (count := math.prod(map(len, choices))) > MAX_CELLS:
-        raise BadInput(
-            f"{', '.join(axes)} give {count:,} combinations, and a suite may have {MAX_CELLS:,} cells"
-        )
-    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*choices))
+    combined = _within_limit(itertools.product(*map(as_list, axes.values())))
+    return (dict(zip(axes, values, strict=True)) for values in combined)
 
 
 def _plain(value: Any) -> Any:
@@ -140,7 +139,8 @@ def _headline(test: Test) -> list[str]:
 def _cells(suite: Suite, test: Test) -> Iterator[Cell]:
     models = test.model or suite.model or []
     for model in as_list(models):
-        launches = list(_launches(suite, test, model))
+        if not (launches := _within_limit(_launches(suite, test, model))):
+            return
         for single, values, naming in _variants(test, [launch for launch, _ in launches]):
             named = ({"model": model} if isinstance(models, list) else {}) | naming
             case = f"{test.name}/{_label(named)}" if named else test.name
@@ -163,14 +163,9 @@ def _cells(suite: Suite, test: Test) -> Iterator[Cell]:
 
 
 def expand(suite: Suite) -> list[Cell]:
-    cells = list(
-        itertools.islice((cell for test in suite.tests for cell in _cells(suite, test)), MAX_CELLS + 1)
-    )
-    if len(cells) > MAX_CELLS:
-        raise BadInput(f"the suite has more than {MAX_CELLS:,} cells")
-    for cell_id, uses in Counter(cell.info.id for cell in cells).most_common(1):
-        if uses > 1:
-            raise BadInput(f"{cell_id} would run {uses} times: a list holds a value twice. Use `repeats`")
+    cells = _within_limit(cell for test in suite.tests for cell in _cells(suite, test))
+    if twice := repeated(cell.info.id for cell in cells):
+        raise BadInput(f"{twice[0]} would run twice: a list holds a value twice. Use `repeats`")
     return cells
 
 

@@ -1,15 +1,30 @@
 """The building blocks of the suite's schema."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+MAX_CELLS = 10_000
 MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 10_000_000
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _numbers_are_plain(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        """`${NAME}` and flags give numbers as text, but pydantic also reads `true` and "1.000" as 1."""
+        model = validate(given)
+        for key, value in given.items() if isinstance(given, dict) else ():
+            for written, read in zip(as_list(value), as_list(vars(model).get(key)), strict=False):
+                grouped = type(read) is int and isinstance(written, str) and re.search(r"\.000\s*$", written)
+                if grouped or (isinstance(written, bool) and type(read) in (int, float)):
+                    raise ValueError(f"{key} should be a number with no separators (found {written!r})")
+        return model
 
 
 def _spell_infinity(value: Any) -> Any:
@@ -23,6 +38,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS)]
 AdapterCount = Annotated[int, Field(ge=1, le=1000)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Positive = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=1_000_000)]
 Rate = Annotated[Positive | Literal["inf"], BeforeValidator(_spell_infinity)]
 Environment = dict[str, str | int | float]
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.cells import VARIABLE
 
 Document = dict[str, Any]
+VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
@@ -21,7 +22,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 def as_value(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

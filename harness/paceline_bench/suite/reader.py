@@ -6,18 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from paceline_bench.checkpoints.locate import random_shape
 from paceline_bench.engines.command import is_told_its_port
 from paceline_bench.engines.kind import find_kind, kind_names
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.suite import vllm_files
-from paceline_bench.suite.cells import VARIABLE
 from paceline_bench.suite.fields import as_list
-from paceline_bench.suite.overrides import objects_in, parse_setting, set_everywhere, with_environment
-from paceline_bench.suite.schema import Engine, EngineSettings, Suite, check_url
-from paceline_bench.suite.validation import validate
+from paceline_bench.suite.overrides import (
+    VARIABLE,
+    objects_in,
+    parse_setting,
+    set_everywhere,
+    with_environment,
+)
+from paceline_bench.suite.paths import as_local, resolve_paths
+from paceline_bench.suite.schema import Engine, Suite, check_url
+from paceline_bench.suite.validation import check_tree, check_version, validate
 from paceline_bench.userfiles import parse_json, read_text
 
 MAX_SUITE_BYTES = 4 << 20
@@ -40,7 +44,9 @@ def find_suite(name: Path) -> Path:
 
 def read_suite(path: Path, choices: Choices | None = None) -> Suite:
     path, choices = find_suite(path), choices or Choices()
-    document = with_environment(parse_json(read_text(path, MAX_SUITE_BYTES), path))
+    document = parse_json(read_text(path, MAX_SUITE_BYTES), path)
+    check_tree(document, path)
+    document = with_environment(document)
     # A path on the command line starts at the working folder; one in the file starts at the file's.
     settings = [(key, _from_here(key, value)) for key, value in map(parse_setting, choices.settings)]
     unplaced = [setting for setting in settings if not set_everywhere(document, *setting)]
@@ -48,12 +54,13 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
         document = vllm_files.translate(document, path, choices.engines, choices.model)
     if not isinstance(document, dict):
         raise BadInput(f"{path}: a suite is a JSON object, or one of vLLM's lists of tests")
+    check_version(document, path)
     document.setdefault("name", path.stem)
     for key, value in unplaced:
         _set_new(document, key, value)
     suite = validate(document, path)
     try:
-        _resolve_paths(suite, path.absolute().parent)
+        resolve_paths(suite, path.absolute().parent)
         _choose(suite, choices)
         check_engines(suite)
     except BadInput as error:
@@ -63,11 +70,8 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
 
 def _from_here(key: str, value: Any) -> Any:
     names_a_file = re.search(r"(path|dataset|model|tokenizer|file|python|program)$", key)
-    return (
-        str(Path(value).absolute())
-        if names_a_file and isinstance(value, str) and Path(value).exists()
-        else value
-    )
+    is_here = names_a_file and isinstance(value, str) and os.path.exists(value)  # noqa: PTH110
+    return str(Path(value).absolute()) if is_here else value
 
 
 def _set_new(document: dict[str, Any], key: str, value: Any) -> None:
@@ -83,44 +87,15 @@ def _set_new(document: dict[str, Any], key: str, value: Any) -> None:
         )
 
 
-def _resolve_paths(node: Any, folder: Path) -> Any:
-    if isinstance(node, Path):
-        return folder / os.path.expanduser(node)  # noqa: PTH111  # Path's raises for an unknown user.
-    if isinstance(node, list):
-        return [_resolve_paths(each, folder) for each in node]
-    if isinstance(node, dict):
-        return {key: _resolve_paths(each, folder) for key, each in node.items()}
-    if isinstance(node, BaseModel):
-        for key, value in node:
-            if value and key == "command":  # A bare word such as `serve` is no path, whatever lies there.
-                node.__dict__[key] = [
-                    _local(word, folder) if re.search("[./]", word) else word for word in value
-                ]
-            elif value and key in ("model", "tokenizer", "python", "program"):
-                found = [_local(word, folder) for word in as_list(value)]
-                node.__dict__[key] = found if isinstance(value, list) else found[0]
-            else:
-                node.__dict__[key] = _resolve_paths(value, folder)
-    return node
-
-
-def _local(word: str, folder: Path) -> str:
-    """A name such as a model's is a path only if it looks like one, or if that file exists."""
-    path = folder / os.path.expanduser(word)  # noqa: PTH111
-    is_path = word.startswith(("./", "../", "~/")) or (word and os.path.exists(path))  # noqa: PTH110
-    return os.path.normpath(path) if is_path and not VARIABLE.search(word) else word
-
-
 def _choose(suite: Suite, choices: Choices) -> None:
     if choices.model:
-        suite.model, suite.tokenizer = _local(choices.model, Path.cwd()), None
+        suite.model, suite.tokenizer = as_local(choices.model, Path.cwd()), None
         for test in suite.tests:
             test.model = None
-            own: list[EngineSettings] = list(test.engines.values()) if isinstance(test.engines, dict) else []
+            own = test.engines if isinstance(test.engines, dict) else {}
             for name in test.engines or suite.engines:
-                if name in (choices.engines or [name]) and any(
-                    each.model for each in (suite.engines[name], *own)
-                ):
+                named = suite.engines[name].model or (name in own and own[name].model)
+                if named and name in (choices.engines or [name]):
                     raise BadInput(
                         f"--model cannot swap the model that {name} names itself; leave it out with --engine"
                     )
@@ -130,7 +105,7 @@ def _choose(suite: Suite, choices: Choices) -> None:
     names = ", ".join(test.name for test in suite.tests)
     try:
         suite.tests = [test for test in suite.tests if re.search(pattern, test.name)]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise BadInput(f"--select {pattern} is not a regular expression: {error}") from None
     if not any(set(test.engines or suite.engines) & set(suite.engines) for test in suite.tests):
         raise BadInput(

@@ -1,37 +1,28 @@
 """The native suite format."""
 
 import re
-from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_validator
 
-from paceline_bench.accuracy.schema import AccuracyTest, FidelityTest
 from paceline_bench.compare.metrics import check_headline
+from paceline_bench.errors import repeated
+from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 from paceline_bench.suite.fields import (
+    MAX_CELLS,
     AdapterCount,
     Count,
-    Environment,
     Name,
     Positive,
     Rate,
+    Seconds,
     Several,
     Strict,
-    as_list,
 )
+from paceline_bench.suite.placement import EngineSettings, Placement, check_args
 from paceline_bench.suite.workload import TRACES, Workload
 
 Endpoint = Literal["completions", "chat", "embeddings", "rerank", "transcriptions"]
-
-
-def check_args(args: dict[str, Any]) -> dict[str, Any]:
-    args = {key if re.match(r"-\w", key) else key.lstrip("-").replace("-", "_"): args[key] for key in args}
-    for key, value in args.items():
-        if key in ("host", "port", "model"):
-            raise ValueError(f"{key} is not an argument: the harness sets it")
-        if key.endswith("_parallel_size") and not all(str(size).isdecimal() for size in as_list(value)):
-            raise ValueError(f"{key} must be a whole number")
-    return args
 
 
 def check_url(url: str) -> str:
@@ -58,14 +49,6 @@ class RandomAdapters(Strict):
     rank: Literal[8, 16, 32, 64, 128, 256] = 16
 
 
-class EngineSettings(Strict):
-    model: Name | None = None
-    """What this engine loads, when that is not the suite's model: a GGUF file, a quantised copy."""
-    args: Annotated[dict[str, Any], AfterValidator(check_args)] = {}
-    """Flags, as `max_num_seqs: 8`. `true` and `""` give a bare flag; `false` gives `--no-flag`."""
-    env: Environment = {}
-
-
 class Process(EngineSettings):
     kind: Name
     python: str | None = None
@@ -80,7 +63,7 @@ class Process(EngineSettings):
     api_key: SecretStr | None = None
     served_name: str | None = None
     """The name to send in requests, when the server lists several."""
-    ready_timeout_s: Positive | None = None
+    ready_timeout_s: Seconds | None = None
     """By default 1200 for a server that is launched, and 30 for a URL."""
     random_adapters: RandomAdapters | None = None
     """Written once, and passed with vLLM's flags."""
@@ -112,15 +95,6 @@ class Engine(Process):
         return self
 
 
-class Placement(Strict):
-    """What every test has: its name, and the servers that it runs on."""
-
-    name: Name
-    model: Name | Several[Name] | None = None
-    engines: Several[Name] | dict[Name, EngineSettings] | None = None
-    """Limits the test to these engines; as an object, also changes their settings for it."""
-
-
 class Slo(Strict):
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
@@ -145,7 +119,7 @@ class TimedTest(Placement):
     sampling: dict[str, Any] = {}
     """Fields for each request's body, such as `temperature` (0 by default) and `top_p`; null drops one."""
     slo: Slo | None = None
-    timeout_s: Positive = 600
+    timeout_s: Seconds = 600
     """For one request."""
     warmup: Annotated[int, Field(ge=0, le=10_000)] = 2
     """Short untimed requests before the first pass; for `latency`, whole batches."""
@@ -176,7 +150,7 @@ class ServingTest(TimedTest):
     type: Literal["serving"]
     qps: Rate | Several[Rate] = "inf"
     concurrency: Count | Several[Count | None] | None = None
-    burstiness: Rate = 1
+    burstiness: Rate = 1.0
     """Gamma shape of the gaps: 1 is Poisson, less is burstier, "inf" is evenly spaced."""
     ramp: Ramp | None = None
 
@@ -217,19 +191,12 @@ class CapacityTest(TimedTest):
     probe_s: Annotated[float, Field(gt=0, le=3600)] = 20
     """How long each rate is tried."""
     precision: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
-    burstiness: Rate = 1
+    burstiness: Rate = 1.0
 
 
-class Accuracy(AccuracyTest, Placement):
-    pass
-
-
-class Fidelity(FidelityTest, Placement):
-    pass
-
-
+Accuracy = AccuracyTest
 Test = Annotated[
-    ServingTest | ThroughputTest | LatencyTest | CapacityTest | Accuracy | Fidelity,
+    ServingTest | ThroughputTest | LatencyTest | CapacityTest | AccuracyTest | FidelityTest,
     Field(discriminator="type"),
 ]
 
@@ -243,22 +210,21 @@ class Suite(Strict):
     """The weights and the tokenizer: a Hugging Face name, a folder, or `random:SHAPE`."""
     tokenizer: Name | None = None
     args: CommonArgs = CommonArgs()
-    engines: Annotated[dict[Name, Engine], Field(min_length=1)]
-    tests: Several[Test]
+    engines: Annotated[dict[Name, Engine], Field(min_length=1, max_length=256)]
+    tests: Annotated[list[Test], Field(min_length=1, max_length=MAX_CELLS)]
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     order: Literal["grouped", "interleaved"] = "grouped"
     seed: NonNegativeInt = 0
     """Fixes lengths and arrival times."""
     prompt_seed: NonNegativeInt | None = None
     """Fixes the prompts' content, which is otherwise new in each run so that no cache has seen it."""
-    percentiles: list[Annotated[float, Field(ge=0, le=100)]] = [90, 95, 99]
+    percentiles: Annotated[list[Annotated[float, Field(ge=0, le=100)]], Field(max_length=100)] = [90, 95, 99]
     price_per_hour: Positive | None = None
 
     @model_validator(mode="after")
     def _tests_are_placed(self) -> Self:
-        name, uses = Counter(test.name for test in self.tests).most_common(1)[0]
-        if uses > 1:
-            raise ValueError(f"{uses} tests are named {name!r}")
+        if twice := repeated(test.name for test in self.tests):
+            raise ValueError(f"two tests are named {twice[0]!r}")
         for test in self.tests:
             if not (test.model or self.model):
                 raise ValueError(f"test {test.name!r} has no model, and neither has the suite")

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import SecretStr
 
-SECRET_NAME = re.compile(r"(?i)(^|[-_.])(api[-_]?keys?|token|secret|password|(secret|access)[-_]key)$")
+_NAME = r"(?i)(^|[-_.=])(api[-_]?keys?|token|secret|password|(secret|access)[-_]key)"
+SECRET_NAME, SECRET_ASSIGNMENT = re.compile(_NAME + "$"), re.compile(_NAME + "=")
 SHORTEST, SHORTEST_AMBIENT = 4, 12
 """Replacing a shorter value inside other text would mangle it; `SEND_TOKEN=true` is no secret."""
 
@@ -25,8 +26,8 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
     elif isinstance(value, str):
         if SECRET_NAME.search(name):
             yield value
-        elif "=" in value:
-            yield from _secrets_in(*reversed(value.split("=", 1)))
+        elif assigned := SECRET_ASSIGNMENT.search(value):
+            yield value[assigned.end() :]
 
 
 def find_secrets(*documents: Any) -> list[str]:

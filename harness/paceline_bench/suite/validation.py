@@ -1,28 +1,55 @@
-"""Says what is wrong with a suite in the user's terms: the path, the cause, the nearest right name."""
+"""Says what is wrong with a suite or a gate: the path, the cause, the nearest right name."""
 
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.suite.schema import Suite
+from paceline_bench.userfiles import SURROGATE
 
+VERSION = 1
+MAX_DEPTH = 64
 MOST_SHOWN = 5
+M = TypeVar("M", bound=BaseModel)
+
+
+def check_tree(node: Any, where: object, depth: int = 0) -> None:
+    """Refuses what would fail later, wherever the document is walked or stored."""
+    if depth > MAX_DEPTH:
+        raise BadInput(f"{where} is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(node, str) and ("\0" in node or SURROGATE.search(node)):
+        raise BadInput(f"{where}: {node!r:.60} holds a NUL, or half of a Unicode character")
+    for child in (
+        (*node, *node.values()) if isinstance(node, dict) else node if isinstance(node, list) else ()
+    ):
+        check_tree(child, where, depth + 1)
+
+
+def check_version(document: dict[str, Any], where: object) -> None:
+    """Comes first, since a later format would otherwise be refused for its new keys."""
+    if isinstance(version := document.get("version"), int | float) and version > VERSION:
+        raise BadInput(f"{where} has version {version}, and this paceline reads {VERSION}: upgrade paceline")
 
 
 def validate(document: Any, where: object) -> Suite:
+    return validate_as(Suite, document, where)
+
+
+def validate_as(model: type[M], document: Any, where: object) -> M:
     try:
-        return Suite.model_validate(document)
+        return model.model_validate(document)
     except ValidationError as failure:
         # A field of several forms fails once for each form; the deepest complaint is the telling one.
         found: dict[str, str] = {}
         for error in sorted(failure.errors(), key=lambda error: error["type"].endswith("_type")):
             path = _path(document, error)
             if not any(other == path or other.startswith((f"{path}.", f"{path}[")) for other in found):
-                found[path] = _cause(error)
-        lines = [f"{where}: {path}{': ' * bool(path)}{cause}" for path, cause in found.items()]
-        raise BadInput("\n".join(lines[:MOST_SHOWN])) from None
+                found[path] = f"{where}: {path}{': ' * bool(path)}{_cause(model, error)}"
+            if len(found) == MOST_SHOWN:
+                break
+        raise BadInput("\n".join(found.values())) from None
 
 
 def _path(node: Any, error: ErrorDetails) -> str:
@@ -42,8 +69,8 @@ def _models_in(annotation: Any) -> list[type[BaseModel]]:
     return [model for part in get_args(annotation) for model in _models_in(part)]
 
 
-def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
-    models: list[type[BaseModel]] = [Suite]
+def _keys_beside(root: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    models = [root]
     for step in location[:-1]:
         fields = [model.model_fields[step] for model in models if step in model.model_fields]
         tagged = [
@@ -57,11 +84,11 @@ def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
     )
 
 
-def _cause(error: ErrorDetails) -> str:
+def _cause(root: type[BaseModel], error: ErrorDetails) -> str:
     context = error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            return "unknown key" + nearest(str(error["loc"][-1]), _keys_beside(error["loc"]))
+            return "unknown key" + nearest(str(error["loc"][-1]), _keys_beside(root, error["loc"]))
         case "missing":
             return "is required"
         case "union_tag_not_found":

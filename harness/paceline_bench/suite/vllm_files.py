@@ -4,14 +4,38 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, refuse_slips
 from paceline_bench.suite.schema import CommonArgs
-from paceline_bench.suite.vllm_options import Options, client_test, spelled, take_sampling, take_workload
+from paceline_bench.suite.vllm_options import (
+    Options,
+    client_test,
+    is_on,
+    spelled,
+    take_sampling,
+    take_workload,
+)
 
 NIGHTLY_ENGINES = {"vllm": "vllm", "sglang": "sglang", "lmdeploy": "lmdeploy", "tgi": "tgi", "trt": "trtllm"}
 TAKES_VLLM_FLAGS = ("vllm", "paceline")
 TRT_FLAGS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 OFFLINE_ONLY = ("output_json", "disable_detokenize", "async_engine", "profile", "prequeue_requests")
+TEST_KEYS = (
+    *(
+        "test_name",
+        "qps_list",
+        "max_concurrency_list",
+        "environment_variables",
+        "server_environment_variables",
+    ),
+    *(
+        "parameters",
+        "common_parameters",
+        "server_parameters",
+        "client_parameters",
+        "genai_perf_input_parameters",
+    ),
+    *(f"{engine}_{side}_parameters" for engine in NIGHTLY_ENGINES for side in ("server", "client")),
+)
 
 
 def is_vllm_suite(document: Any) -> bool:
@@ -20,16 +44,17 @@ def is_vllm_suite(document: Any) -> bool:
 
 
 def translate(document: Any, path: Path, engines: list[str], model: str | None) -> Options:
-    defaults, entries = (
-        (document.get("defaults", {}), document["tests"]) if isinstance(document, dict) else ({}, document)
-    )
+    document = document if isinstance(document, dict) else {"tests": document}
     tests: list[Options] = []
-    for index, entry in enumerate(entries):
+    for number, entry in enumerate(document["tests"], 1):
         try:
-            tests += _tests(_over(defaults, entry), engines, tests[-1] if tests else None)
-        except (BadInput, KeyError, TypeError, AttributeError, ValueError) as error:
+            refuse_slips(document, ("defaults", "tests"))
+            tests.append(
+                _test(_over(document.get("defaults", {}), entry), engines, tests[-1] if tests else None)
+            )
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             cause = f"{error} is required" if isinstance(error, KeyError) else error
-            raise BadInput(f"{path}: test {index + 1}: {cause}") from None
+            raise BadInput(f"{path}: test {number}: {cause}") from None
     for test in tests:
         _find_data(test["workload"], path)
         for settings in test["engines"].values() if model else ():
@@ -50,7 +75,7 @@ def _engine(name: str) -> Options:
 def _find_data(workload: Options, suite: Path) -> None:
     """vLLM's scripts read data from the working folder, so it is tried too."""
     path = workload.get("path")
-    if isinstance(path, str) and not (suite.parent / path).exists() and Path(path).exists():
+    if isinstance(path, str) and os.path.exists(path) and not (suite.parent / path).exists():  # noqa: PTH110
         workload["path"] = str(Path(path).absolute())
 
 
@@ -64,7 +89,8 @@ def _over(defaults: Options, entry: Options) -> Options:
     )
 
 
-def _tests(entry: Options, engines: list[str], previous: Options | None) -> list[Options]:
+def _test(entry: Options, engines: list[str], previous: Options | None) -> Options:
+    refuse_slips(entry, TEST_KEYS)
     if "common_parameters" in entry:
         return _nightly(entry, engines, previous)
     if "parameters" not in entry:
@@ -75,12 +101,14 @@ def _tests(entry: Options, engines: list[str], previous: Options | None) -> list
         test |= {"concurrency": entry["max_concurrency_list"]} if "max_concurrency_list" in entry else {}
     else:
         server = spelled(entry["parameters"])
-        test = _throughput(server) if entry["test_name"].startswith("throughput") else _latency(server)
+        if not entry["test_name"].startswith(("latency", "throughput")):
+            raise BadInput("a test with `parameters` needs a test_name that begins latency_ or throughput_")
+        test = _latency(server) if entry["test_name"].startswith("latency") else _throughput(server)
     model = server.pop("model")
     env = entry.get("server_environment_variables") or entry.get("environment_variables") or {}
     args = {key: value for key, value in server.items() if key not in (*OFFLINE_ONLY, "host", "port")}
     placed = {name: _settings(name, args, env) for name in engines or ["vllm"]}
-    return [test | {"name": entry["test_name"], "model": model, "engines": placed}]
+    return test | {"name": entry["test_name"], "model": model, "engines": placed}
 
 
 def _settings(engine: str, args: Options, env: Options) -> Options:
@@ -124,11 +152,13 @@ def _throughput(options: Options) -> Options:
     }
 
 
-def _nightly(entry: Options, engines: list[str], previous: Options | None) -> list[Options]:
+def _nightly(entry: Options, engines: list[str], previous: Options | None) -> Options:
     common = spelled(entry["common_parameters"])
     model, size = common.pop("model"), common.pop("tp", 1)
     fp8, quantized = common.pop("fp8", None) is not None, common.pop("neuralmagic_quantized_model", None)
-    reuses = common.pop("reuse_server", False) and previous and previous["model"] == model
+    reuses = (
+        is_on("reuse_server", common.pop("reuse_server", False)) and previous and previous["model"] == model
+    )
     common.pop("port", None)
     placed = {}
     for name in engines or [name for name in NIGHTLY_ENGINES if f"{name}_server_parameters" in entry]:
@@ -147,4 +177,4 @@ def _nightly(entry: Options, engines: list[str], previous: Options | None) -> li
         common |= {"backend": "openai-chat", "dataset_name": "random", "input_len": 550}
         rates = [common.get("num_prompts", 1000) if rate == "inf" else rate for rate in rates]
     test = client_test(common | {"ignore_eos": ""})
-    return [test | {"name": entry["test_name"], "model": model, "qps": rates, "engines": placed}]
+    return test | {"name": entry["test_name"], "model": model, "qps": rates, "engines": placed}

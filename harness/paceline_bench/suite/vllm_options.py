@@ -3,7 +3,7 @@
 from typing import Any
 
 from paceline_bench.client.routes import OPENAI_ROUTES
-from paceline_bench.errors import BadInput, nearest
+from paceline_bench.errors import BadInput, nearest, repeated
 from paceline_bench.suite.overrides import as_value
 from paceline_bench.suite.workload import DATASETS
 
@@ -70,7 +70,18 @@ KNOWN = (
 
 
 def spelled(options: Options) -> Options:
-    return {key.replace("-", "_"): value for key, value in options.items()}
+    if not isinstance(options, dict):
+        raise BadInput(f"expected an object of parameters, but found {options!r:.60}")
+    if twice := repeated(names := [key.replace("-", "_") for key in options]):
+        raise BadInput(f"{twice[0]} is given twice, in two spellings")
+    return dict(zip(names, options.values(), strict=True))
+
+
+def is_on(option: str, value: Any) -> bool:
+    """In vLLM's files the empty string is a bare flag."""
+    if (word := str(value).strip().lower()) not in ("", "true", "false"):
+        raise BadInput(f'{option} must be true, false or "", not {value!r:.60}')
+    return word != "false"
 
 
 def _choice(option: str, value: str, choices: dict[str, str]) -> str:
@@ -121,7 +132,7 @@ def client_test(options: Options) -> Options:
         endpoint = _choice("endpoint", route, ROUTES)
     workload = take_workload(options)
     if workload["dataset"] in ("sharegpt", "sonnet", "file", "huggingface"):
-        workload["ignore_eos"] = options.get("ignore_eos", False) not in (False, "false")
+        workload["ignore_eos"] = is_on("ignore_eos", options.get("ignore_eos", False))
     if names := options.get("lora_modules"):
         workload["adapters"] = names.split() if isinstance(names, str) else names
         workload["adapter_assignment"] = options.get("lora_assignment", "random")

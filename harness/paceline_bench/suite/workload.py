@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from paceline_bench.checkpoints.shapes import random_adapter_names
+from paceline_bench.errors import BadInput
 from paceline_bench.suite.fields import (
+    MAX_REQUESTS,
     MAX_TOKENS,
     AdapterCount,
     Count,
@@ -57,6 +59,7 @@ DATASETS: dict[str, dict[str, Any]] = {
 }
 TRACES = ("azure", "burstgpt", "mooncake")
 SWEPT_LENGTHS = ("input_len", "output_len", "prefix_len")
+MAX_PASS_PIXELS = 20_000_000_000
 
 
 class Workload(Strict):
@@ -117,7 +120,14 @@ class Workload(Strict):
                 raise ValueError(f"dataset {self.dataset} needs {key}")
             else:
                 self.__dict__[key] = defaults.get(key)
+        self.check_count(self.num_prompts or 1)
         return self
+
+    def check_count(self, count: int) -> None:
+        if (prompts := count * (self.turns or 1) * self.documents) > MAX_REQUESTS:
+            raise BadInput(f"that makes {prompts:,} prompts, and a pass holds at most {MAX_REQUESTS:,}")
+        if (pixels := prompts * self.images * self.image_size[0] * self.image_size[1]) > MAX_PASS_PIXELS:
+            raise BadInput(f"that makes {pixels:,} pixels, and a pass holds at most {MAX_PASS_PIXELS:,}")
 
     @property
     def adapter_names(self) -> list[str | None]:

@@ -29,7 +29,10 @@ def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Reque
     """The same requests for every server; `token_ids` only decides whether they are also written as text."""
     workload = source.workload
     texts_each = {"embeddings": workload.documents, "rerank": workload.documents + 1}.get(endpoint, 1)
+    workload.check_count(source.count or 1)
     requests = BUILDERS[workload.dataset](replace(source, count=source.count and source.count * texts_each))
+    if not source.count:
+        workload.check_count(len(requests) // texts_each)
     for request in requests:
         if token_ids and endpoint == "completions":
             request.text = None

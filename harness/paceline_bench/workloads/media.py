@@ -3,12 +3,15 @@
 import base64
 import io
 import wave
+from dataclasses import replace
 from itertools import cycle, islice
+from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from paceline_bench.errors import BadInput
+from paceline_bench.userfiles import checked_size
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.source import Source, check_size
 
@@ -41,16 +44,17 @@ def audio(source: Source) -> list[Request]:
     if path is None:
         check_size(int(count * seconds * SAMPLE_RATE) // 4)
         return [tones(source.content, seconds) for _ in range(count)]
-    clips = []
-    for file in sorted(path.glob("*.[wW][aA][vV]"))[:count] if path.is_dir() else [path]:
-        try:
-            with wave.open(str(file)) as sound:
-                clips.append((file.read_bytes(), sound.getnframes() / sound.getframerate()))
-        except (wave.Error, EOFError, OSError) as error:
-            raise BadInput(f"{file} is not a PCM WAV file: {error}") from None
-    if not clips:
+    files = sorted(path.glob("*.[wW][aA][vV]"))[:count] if path.is_dir() else [path]
+    if not files:
         raise BadInput(f"{path} has no .wav file")
-    return [
-        Request(audio=("clip.wav", data), audio_s=length, output_len=0)
-        for data, length in islice(cycle(clips), count)
-    ]
+    check_size(sum(map(checked_size, files)) * count // len(files) // 8)
+    return [replace(clip) for clip in islice(cycle(map(_clip, files)), count)]
+
+
+def _clip(file: Path) -> Request:
+    try:
+        with wave.open(str(file)) as sound:
+            seconds = sound.getnframes() / sound.getframerate()
+        return Request(audio=("clip.wav", file.read_bytes()), audio_s=seconds, output_len=0)
+    except (wave.Error, EOFError, OSError, ZeroDivisionError) as error:
+        raise BadInput(f"{file} is not a PCM WAV file: {error}") from None

@@ -5,10 +5,10 @@ from typing import cast
 
 import numpy as np
 
+from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.workload import Length, Spread, Workload
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.vocabulary import Vocabulary
 
 MAX_PASS_TOKENS = 200_000_000
 
@@ -34,7 +34,8 @@ class Source:
     def lengths(self, length: object, count: int) -> list[int]:
         spread, ratio = cast(Length, length), self.workload.range_ratio or 0
         if isinstance(spread, int):
-            spread = Spread(min=max(1, int(spread * (1 - ratio))), max=int(np.ceil(spread * (1 + ratio))))
+            least, most = max(1, int(spread * (1 - ratio))), int(np.ceil(spread * (1 + ratio)))
+            spread = Spread.model_construct(min=least, max=most)
         if spread.lognormal is None:
             return self.shape.integers(spread.min, spread.max + 1, count).tolist()
         return (

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.fields import MAX_REQUESTS
-from paceline_bench.userfiles import TableRow, column_key, read_table, read_text
+from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
+from paceline_bench.userfiles import SURROGATE, TableRow, column_key, read_table, read_text
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.source import Source, check_size
 
@@ -45,24 +45,26 @@ def _requests(source: Source, entries: list[Entry]) -> list[Request]:
     return requests
 
 
-def _first_exchange(row: TableRow, column: str) -> list[str]:
+def _turns(row: TableRow, column: str, leave_out: tuple[str, ...] = ()) -> list[str]:
+    """The first two turns of a conversation, in ShareGPT's form or OpenAI's."""
     try:
-        turns = row.get(column)
-        return [(turn["value"] if "value" in turn else turn["content"]) + "" for turn in turns[:2]]
-    except (TypeError, KeyError):
+        turns = (turn for turn in row.get(column) if turn.get("from", turn.get("role")) not in leave_out)
+        return [turn.get("value", turn.get("content")) + "" for turn in islice(turns, 2)]
+    except (TypeError, AttributeError):
         raise row.refuse(column, 'a list of turns such as {"value": "..."}') from None
 
 
 @lru_cache(maxsize=1)
-def read_sharegpt(path: Path) -> list[list[str]]:
-    exchanges = (_first_exchange(row, "conversations") for row in read_table(path, ["conversations"]))
-    return [exchange for exchange in exchanges if len(exchange) == 2]
+def _exchanges(path: Path, modified_ns: int) -> list[list[str]]:
+    found = (_turns(row, "conversations") for row in read_table(path, ["conversations"]))
+    return [turns for turns in found if len(turns) == 2 and not any(map(SURROGATE.search, turns))]
 
 
 def sharegpt(source: Source) -> list[Request]:
     """vLLM's rule: the first turn is the prompt, and the second gives the output's length."""
     workload = source.workload
-    exchanges, entries = read_sharegpt(cast(Path, workload.path)), []
+    path = cast(Path, workload.path)
+    exchanges, entries = _exchanges(path, path.is_file() and path.stat().st_mtime_ns), []
     for index in source.shape.permutation(len(exchanges)):
         prompt, answer = map(len, source.vocabulary.encode(exchanges[index]))
         answer = workload.output_len if isinstance(workload.output_len, int) else answer
@@ -90,13 +92,15 @@ def sonnet(source: Source) -> list[Request]:
     instruction, *encoded = vocabulary.encode([INSTRUCTION, *lines])
     tag = source.words(TAG_WORDS if workload.fresh else 0)
     prefix = np.resize(np.concatenate([tag, instruction, *encoded]), cast(int, workload.prefix_len))
-    inputs, shortest = source.lengths(workload.input_len, count), min(map(len, encoded))
+    inputs, sizes = source.lengths(workload.input_len, count), np.array(list(map(len, encoded)))
+    shortest = max(1, sizes.min())
     check_size(sum(inputs))
     requests = []
     for length, output in zip(inputs, source.lengths(workload.output_len, count), strict=True):
         if (room := length - len(prefix) - vocabulary.added) < 1:
             raise BadInput(f"sonnet's input_len {length} leaves no room after prefix_len {len(prefix)}")
-        drawn = [encoded[n] for n in source.content.integers(len(encoded), size=room // shortest + 1)]
+        picks = source.content.integers(len(encoded), size=room // shortest + 1)
+        drawn = [encoded[n] for n in picks[: sizes[picks].cumsum().searchsorted(room) + 1]]
         own = np.concatenate([source.words(TAG_WORDS if len(prefix) < TAG_WORDS else 0), *drawn])
         requests.append(source.request(output, prefix, own[:room]))
     return requests
@@ -106,13 +110,14 @@ def _entries(rows: Iterable[TableRow], column: str, name: object) -> list[Entry]
     entries = []
     for row in rows:
         text = row.get(column)
-        text = _first_exchange(row, column)[0] if text and isinstance(text, list) else text
+        if isinstance(text, list):
+            text = next(iter(_turns(row, column, leave_out=("system", "developer"))), None)
         if not isinstance(text, str):
             raise row.refuse(column, f"text (the columns are {', '.join(row.cells)})")
+        if SURROGATE.search(text):
+            raise BadInput(f"{row.where}: {column} holds half of a Unicode character")
         limit = next((key for key in LIMIT_COLUMNS if column_key(key) in row.cells), None)
-        if limit and not row.count(limit):
-            raise row.refuse(limit, "at least 1")
-        entries.append(Entry(text, row.count(limit) if limit else DEFAULT_OUTPUT_LEN))
+        entries.append(Entry(text, row.count(limit, 1, MAX_TOKENS) if limit else DEFAULT_OUTPUT_LEN))
     if not 0 < len(entries) <= MAX_REQUESTS:
         raise BadInput(f"{name} must have from 1 to {MAX_REQUESTS:,} prompts")
     return entries
@@ -128,22 +133,19 @@ def user_file(source: Source) -> list[Request]:
 def _hub_rows(
     name: str, subset: str | None, split: str, path: Path | None, count: int
 ) -> list[dict[str, Any]]:
-    try:
-        import datasets
+    import datasets
 
+    try:
         files = path and {split: str(path)}
         return list(
             datasets.load_dataset(name, subset, split=split, data_files=files, streaming=True).take(count)
         )
-    except (ImportError, OSError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise BadInput(f"data set {name} cannot be loaded: {error}") from None
 
 
 def hugging_face(source: Source) -> list[Request]:
     workload = source.workload
     found = _hub_rows(workload.name, workload.subset, workload.split, workload.path, source.count)
-    rows = (
-        TableRow(f"{workload.name}, row {number}", {column_key(key): value for key, value in row.items()})
-        for number, row in enumerate(found, 1)
-    )
+    rows = (TableRow.of(f"{workload.name}, row {number}", row) for number, row in enumerate(found, 1))
     return _requests(source, _entries(rows, cast(str, workload.prompt_column), workload.name))

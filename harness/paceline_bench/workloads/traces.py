@@ -1,18 +1,21 @@
 """Replays the times, lengths and shared prefixes of Azure, BurstGPT and Mooncake traces."""
 
+import heapq
 import re
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.fields import MAX_REQUESTS
+from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
 from paceline_bench.userfiles import TableRow, read_table
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.source import Source, check_size
+
+CHECKED_FOR_ORDER = 1000
 
 
 class Format(NamedTuple):
@@ -32,15 +35,14 @@ class Arrival(NamedTuple):
     at_s: float
     input_len: int
     output_len: int
-    hash_ids: list[int]
+    hash_ids: list[int | str]
+    where: str
 
 
 def _seconds(row: TableRow, dataset: str) -> float:
-    text = str(row.get("timestamp")).strip()
     if dataset != "azure":
-        if not re.fullmatch(r"\d+(\.\d+|,(?!\d{3}$)\d+)?", text):  # "1,500" may be either.
-            raise row.refuse("timestamp", "a number such as 12 or 12.5")
-        return float(text.replace(",", ".")) * FORMATS[dataset].seconds_per_unit
+        return row.number("timestamp") * FORMATS[dataset].seconds_per_unit
+    text = str(row.get("timestamp")).strip()
     try:
         # With the year first, no order of day and month is in doubt; without seconds, the timing is lost.
         year, month, day, rest = re.findall(
@@ -54,19 +56,21 @@ def _seconds(row: TableRow, dataset: str) -> float:
 
 def _arrival(row: TableRow, dataset: str) -> Arrival:
     hash_ids = row.get("hash_ids") if dataset == "mooncake" else []
-    if not (isinstance(hash_ids, list) and all(isinstance(id_, int) for id_ in hash_ids)):
-        raise row.refuse("hash_ids", "a list of whole numbers")
-    columns = FORMATS[dataset]
-    return Arrival(
-        _seconds(row, dataset), row.count(columns.input_column), row.count(columns.output_column), hash_ids
-    )
+    if not (isinstance(hash_ids, list) and all(isinstance(id_, int | str) for id_ in hash_ids)):
+        raise row.refuse("hash_ids", "a list of whole numbers or strings")
+    input_len, output_len = (row.count(column, 0, MAX_TOKENS) for column in FORMATS[dataset][:2])
+    return Arrival(_seconds(row, dataset), input_len, output_len, hash_ids, row.where)
 
 
 def read_trace(path: Path, dataset: str, count: int | None) -> list[Arrival]:
-    """The first `count` rows, in order of time. Rows with no tokens are failed requests, and are left out."""
+    """The earliest `count` rows, in order. Rows with no tokens are failed requests, and are left out."""
     rows = read_table(path, ["timestamp", *FORMATS[dataset][:2]])
     served = (each for row in rows if (each := _arrival(row, dataset)).input_len and each.output_len)
-    arrivals = sorted(islice(served, count or MAX_REQUESTS + 1), key=lambda arrival: arrival.at_s)
+    wanted = count or MAX_REQUESTS + 1
+    start = list(islice(served, wanted + CHECKED_FOR_ORDER))
+    # Public traces have millions of rows, so the rest is read only if the start is out of order.
+    in_order = all(one.at_s <= after.at_s for one, after in pairwise(start))
+    arrivals = heapq.nsmallest(wanted, start if in_order else chain(start, served), lambda each: each.at_s)
     if not 0 < len(arrivals) <= MAX_REQUESTS:
         raise BadInput(
             f"{path} must have from 1 to {MAX_REQUESTS:,} requests; num_prompts takes the first ones"
@@ -83,10 +87,16 @@ def replay(source: Source) -> list[Request]:
     outputs = [arrival.output_len for arrival in arrivals]
     if workload.output_len:
         outputs = source.lengths(workload.output_len, len(arrivals))
-    blocks: dict[int, np.ndarray] = {}
+    block_len, blocks = workload.block_len or 1, dict[int | str, np.ndarray]()
+    check_size(len({id_ for arrival in arrivals for id_ in arrival.hash_ids}) * block_len)
     requests = []
     for arrival, output in zip(arrivals, outputs, strict=True):
-        length, block_len = max(1, arrival.input_len - source.vocabulary.added), workload.block_len or 1
+        if arrival.hash_ids and abs(len(arrival.hash_ids) * block_len - arrival.input_len) >= block_len:
+            raise BadInput(
+                f"{arrival.where}: {len(arrival.hash_ids)} hash_ids for {arrival.input_len} tokens are not "
+                f"blocks of {block_len}; set block_len (in vLLM, timed_trace_chunk_hash_size) to the trace's"
+            )
+        length = max(1, arrival.input_len - source.vocabulary.added)
         hash_ids = arrival.hash_ids[: -(-length // block_len)]
         blocks |= {id_: source.words(block_len) for id_ in hash_ids if id_ not in blocks}
         shared = np.concatenate([source.words(0), *(blocks[id_] for id_ in hash_ids)])[:length]

@@ -1,0 +1,91 @@
+"""The `accuracy` and `fidelity` tests of a suite."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from paceline_bench.suite.fields import MAX_TOKENS, Positive, Seconds, Strict
+from paceline_bench.suite.placement import Placement
+
+
+def _unambiguous(limit: Any) -> Any:
+    if isinstance(limit, float) and limit == 1:
+        raise ValueError("1.0 could be one question or all: write 1, or null for all")
+    return limit
+
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Limit = Annotated[PositiveInt | Share | None, BeforeValidator(_unambiguous)]
+AtOnce = Annotated[int, Field(ge=1, le=1024)]
+Length = Annotated[int, Field(ge=1, le=131_072)]
+
+
+class AccuracyTest(Placement):
+    """One lm-eval task or group, asked of every engine."""
+
+    type: Literal["accuracy"]
+    task: str = "paceline_recall"
+    metric: str | None = None
+    """The score to show, as `metric,filter`; else the first."""
+    limit: Limit = None
+    """Questions per task, or a share of them."""
+    num_fewshot: NonNegativeInt | None = None
+    endpoint: Literal["completions", "chat"] = "completions"
+    apply_chat_template: bool = False
+    fewshot_as_multiturn: bool = False
+    system_instruction: str | None = None
+    add_bos_token: bool = True
+    """Where the tokenizer adds one."""
+    gen_kwargs: dict[str, Any] | str | None = None
+    max_length: Annotated[int, Field(ge=8)] = 2048
+    """The context in which perplexity tasks read a text."""
+    include_path: Path | None = None
+    """A folder of custom tasks."""
+    data_files: dict[str, Path] | None = None
+    """A local file for each split of the task."""
+    concurrency: AtOnce = 32
+    timeout_s: Seconds = 600
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
+
+
+class FidelityLimits(Strict):
+    """What an engine that is less exact on purpose, such as a quantised one, must still meet."""
+
+    mean_error: Positive
+    top1_agreement: Share | None = None
+    perplexity_ratio: Annotated[float, Field(ge=1)] | None = None
+
+
+class FidelityTest(Placement):
+    """An engine's log-probabilities beside those of transformers in float32, for the same tokens."""
+
+    type: Literal["fidelity"]
+    prompts: Literal["text", "random"] = "text"
+    """`random` suits random weights."""
+    text_file: Path | None = None
+    """Replaces the built-in text."""
+    min_input_len: Length = 24
+    max_input_len: Length = 400
+    output_len: Annotated[Length, Field(ge=8)] = 64
+    alone: AtOnce = 4
+    """Requests sent one at a time."""
+    concurrency: AtOnce = 32
+    """Requests sent at once."""
+    perplexity_tokens: NonNegativeInt = 1024
+    """Tokens of the text to score; 0 for none."""
+    timed_samples: NonNegativeInt = 8
+    """Replies of the timed tests to check; 0 for none."""
+    limits: dict[str, FidelityLimits] = {}
+    """By engine name."""
+    timeout_s: Seconds = 600
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _lengths_fit(self) -> Self:
+        if self.min_input_len > self.max_input_len:
+            raise ValueError(f"min_input_len {self.min_input_len} exceeds max_input_len {self.max_input_len}")
+        tokens = (self.alone + self.concurrency) * (self.max_input_len + self.output_len)
+        if tokens > MAX_TOKENS:
+            raise ValueError(f"its requests hold up to {tokens:,} tokens, and the limit is {MAX_TOKENS:,}")
+        return self

@@ -1,0 +1,39 @@
+"""Where a test runs: its engines, and their settings for it."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from paceline_bench.errors import repeated
+from paceline_bench.suite.fields import Environment, Name, Several, Strict, as_list
+
+
+def check_args(args: dict[str, Any]) -> dict[str, Any]:
+    names = [key if re.match(r"-\w", key) else key.lstrip("-").replace("-", "_") for key in args]
+    if twice := repeated(names):
+        raise ValueError(f"{twice[0]} is given twice, in two spellings")
+    args = dict(zip(names, args.values(), strict=True))
+    for key, value in args.items():
+        if key in ("host", "port", "model"):
+            raise ValueError(f"{key} is not an argument: the harness sets it")
+        if key.endswith("_parallel_size") and not all(str(size).isdecimal() for size in as_list(value)):
+            raise ValueError(f"{key} must be a whole number")
+    return args
+
+
+class EngineSettings(Strict):
+    model: Name | None = None
+    """What this engine loads, when that is not the suite's model: a GGUF file, a quantised copy."""
+    args: Annotated[dict[str, Any], AfterValidator(check_args)] = {}
+    """Flags, as `max_num_seqs: 8`. `true` and `""` give a bare flag; `false` gives `--no-flag`."""
+    env: Environment = {}
+
+
+class Placement(Strict):
+    """What every test has: its name, and the servers that it runs on."""
+
+    name: Name
+    model: Name | Several[Name] | None = None
+    engines: Several[Name] | dict[Name, EngineSettings] | None = None
+    """Limits the test to these engines; as an object, also changes their settings for it."""
