@@ -1,4 +1,4 @@
-"""Models that run on code which is not ours: transformers', a checkpoint's own, or a plugin's."""
+"""Models that run on code which is not ours: transformers', or a checkpoint's own."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from tiny_models import LONG_ROPE, NO_SPECIAL_IDS, greedy, run
 from paceline.config import ConfigError
 
 pytestmark = pytest.mark.slow
+PHI_MOE = dict(short_mscale=1.0, long_mscale=1.2, original_max_position_embeddings=8)
 SENT = prompts(1, 50, 21)
 
 
@@ -74,7 +75,7 @@ def test_a_checkpoint_saved_without_its_head(tiny_model, tmp_path):
         ("T5", {}, "has an encoder"),
         ("ViT", {}, "does not generate text"),
         ("Olmo2", dict(architectures=["Olmo2WithValueHead"]), "generates with Olmo2ForCausalLM"),
-        ("Phimoe", dict(rope_parameters=LONG_ROPE | dict(short_mscale=1.0, long_mscale=1.2)), "LongRoPE"),
+        ("Phimoe", dict(rope_parameters=LONG_ROPE | PHI_MOE), "LongRoPE"),
     ],
 )
 def test_what_would_be_wrong_is_refused_from_the_config_alone(tmp_path, name, fields, reason):
@@ -84,7 +85,7 @@ def test_what_would_be_wrong_is_refused_from_the_config_alone(tmp_path, name, fi
     config.save_pretrained(tmp_path)
     named = (config.architectures or [config.model_type])[0]
     with pytest.raises(ConfigError, match=f"architecture {named} is not supported .*({reason})"):
-        start(str(tmp_path), model_impl="transformers")
+        start(str(tmp_path), model_impl="transformers", max_model_len=9)
 
 
 def test_remote_code_needs_its_flag(tiny_model, tmp_path, monkeypatch):
@@ -102,20 +103,3 @@ def test_remote_code_needs_its_flag(tiny_model, tmp_path, monkeypatch):
         start(folder)
     assert not list(tmp_path.glob("modules/**/own.py"))
     assert error_of(folder, tiny_model(), trust_remote_code=True) < TOLERANCE
-
-
-def test_a_plugin_registers_an_architecture(tiny_model, tmp_path, monkeypatch):
-    info = tmp_path / "alpaca-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: alpaca\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        "[paceline.models]\nAlpacaForCausalLM = alpaca:Alpaca\nBrokenForCausalLM = alpaca:Absent\n"
-    )
-    (tmp_path / "alpaca.py").write_text("from paceline.models.llama import Llama\nclass Alpaca(Llama): ...\n")
-    folder = renamed(tiny_model(), tmp_path / "model", architectures=["AlpacaForCausalLM"])
-    with pytest.raises(ConfigError, match="AlpacaForCausalLM is not supported"):
-        start(folder)
-    monkeypatch.syspath_prepend(tmp_path)
-    assert error_of(folder, tiny_model()) < TOLERANCE
-    with pytest.raises(ConfigError, match="the plugin alpaca:Absent for BrokenForCausalLM fails"):
-        start(folder, hf_overrides={"architectures": ["BrokenForCausalLM"]})

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import greedy, reference_logprobs, run
+from tokenizers import Tokenizer
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -17,7 +19,8 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.layers.linear import SplitLinear, load_linear
 from paceline.weights.checkpoint import open_checkpoint
-from paceline.weights.gguf.header import Header
+from paceline.weights.gguf.header import MOST_BYTES, Header
+from paceline.weights.gguf.tokenizer import write_assets
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
 from paceline_kernels.quantized import dequantize, quantize
@@ -168,6 +171,7 @@ def packed(**weights):
             "awq",
             "quantization is awq, but .* already quantised with gptq",
         ),
+        ({"quant_method": "gptq", "bits": 4, "adapter": {"name": "lora"}}, None, "gptq with adapter"),
         ({"quant_method": "awq", "version": "gemv"}, None, "version gemv"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt e5m2"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, None, "load_in_8bit True"),
@@ -213,6 +217,17 @@ def test_a_missing_or_misshapen_tensor_is_named(copy_of, name, tensor, change, m
         start_engine(config_of(folder))
 
 
+def with_setting(data, key, kind, value):
+    """It comes first, beside a filler that keeps the tensors aligned."""
+
+    def entry(key, kind, value):
+        return struct.pack("<Q", len(key)) + key.encode() + struct.pack("<I", kind) + value
+
+    added = entry(key, kind, value)
+    added += entry("x" * (-(len(added) + 13) % 32), 0, b"\0")
+    return data[:16] + struct.pack("<Q", struct.unpack("<Q", data[16:24])[0] + 2) + added + data[24:]
+
+
 def retyped(data):
     at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16
     return data[:at] + bytes([11]) + data[at + 1 :]
@@ -221,11 +236,14 @@ def retyped(data):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: b"", "header of .*model.gguf is truncated"),
-        (lambda data: data[:500], "header of .*model.gguf is truncated"),
+        (lambda data: b"", "model.gguf: it is empty"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "model.gguf: it is a Git LFS pointer"),
+        (lambda data: data[:500], "model.gguf: its header is truncated"),
         (lambda data: data[:-100], "model.gguf is truncated: it ends before the end of blk.0"),
-        (lambda data: data[4:], "model.gguf is not a little-endian GGUF file"),
+        (lambda data: data[4:], "model.gguf: it is not a little-endian GGUF file"),
         (lambda data: data[:16] + b"\xff" * 8 + data[24:], "truncated or damaged"),
+        (lambda data: data[:24] + (1 << 40).to_bytes(8, "little") + data[32:], "truncated or damaged"),
+        (lambda data: with_setting(data, "llama.pooling_type", 4, b"\3\0\0\0"), "a model that pools"),
         (lambda data: data.replace(b"llama", b"mamba"), "holds a mamba model"),
         (
             lambda data: data.replace(b"llama.block_count", b"llama.block_cOunt"),
@@ -246,6 +264,26 @@ def test_a_damaged_gguf_file_is_named(copy_of, damage, message):
         start_engine(config_of(path.parent))
 
 
+def test_a_gguf_header_past_its_limit_is_refused(copy_of):
+    path = copy_of("gguf-llama") / "model.gguf"
+    path.write_bytes(
+        with_setting(path.read_bytes(), "x", 8, struct.pack("<Q", MOST_BYTES) + bytes(MOST_BYTES))
+    )
+    with pytest.raises(ConfigError, match="over 64 MiB"):
+        Header(path)
+
+
+def test_a_gguf_tokenizer_adds_the_end_that_the_file_asks_for(copy_of):
+    path = copy_of("gguf-llama") / "model.gguf"
+    data = path.read_bytes().replace(b"add_eos_token", b"add_xxx_token")
+    ids = []
+    for content in (data, with_setting(data, "tokenizer.ggml.add_eos_token", 7, b"\1")):
+        path.write_bytes(content)
+        write_assets(path, path.parent)
+        ids.append(Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode("a b").ids)
+    assert ids[1] == [*ids[0], Header(path).settings["tokenizer.ggml.eos_token_id"]]
+
+
 def test_the_gguf_fixtures_hold_every_type():
     found = {entry.type for path in TINY.glob("*/*.gguf") for entry in Header(path).tensors.values()}
     assert found == {"F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}
@@ -261,30 +299,6 @@ def test_a_gguf_file_brings_its_tokenizer_and_template():
         .endswith("user\nIs 42 é?<|im_end|>\n<|im_start|>assistant\n")
     )
     assert reply.prompt_token_ids[0] == 1
-
-
-PLUGIN = """
-from paceline.weights.formats.base import Format, scaled_bytes
-
-class Mine(Format):
-    def read(self, layer, *shape):
-        if "weight_scale" in layer:
-            return scaled_bytes(layer, "weight_scale", shape, (1, shape[1]), False)
-"""
-
-
-def test_a_plugin_adds_a_format(tmp_path, monkeypatch):
-    settings = dict(
-        device="cpu", hf_overrides={"quantization_config": {"quant_method": "mine"}}, quantization="mine"
-    )
-    with pytest.raises(ConfigError, match="quantised with mine"):
-        errors(TINY / "compressed-int8", **settings)
-    (tmp_path / "my_format.py").write_text(PLUGIN)
-    (about := tmp_path / "my_format-1.0.dist-info").mkdir()
-    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: my-format\nVersion: 1.0\n")
-    (about / "entry_points.txt").write_text("[paceline.quantization]\nmine = my_format:Mine\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert errors(TINY / "compressed-int8", **settings).mean() < 3e-4
 
 
 def test_the_engine_reports_the_checkpoints_method():

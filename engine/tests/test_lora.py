@@ -238,7 +238,7 @@ def info(tiny_model):
         (lambda folder: (folder / TENSORS).write_bytes((folder / TENSORS).read_bytes()[:-9]), "damaged"),
         (lambda folder: torch.save({}, folder / TENSORS), "damaged"),
         (lambda folder: (folder / TENSORS).rename(folder / "adapter_model.bin"), f"no {TENSORS}"),
-        (lambda folder: (folder / SETTINGS).write_text("{"), f"{SETTINGS} is invalid"),
+        (lambda folder: (folder / SETTINGS).write_text("{"), f"{SETTINGS}: it is not valid JSON"),
         (shutil.rmtree, "neither a folder"),
     ],
 )

@@ -133,6 +133,7 @@ def test_a_decoder_pools_across_chunks(tmp_path, ending, mode):
         ([], "mean", dict(convert="classify"), "no classifier"),
         ([], "mean", dict(max_num_batched_tokens=32), "max_num_batched_tokens"),
         ([], "mean", dict(hf_overrides=dict(position_embedding_type="alibi")), "alibi"),
+        ([], "mean", dict(hf_overrides=dict(auto_map={"AutoModel": "own.Model"})), "code of its own"),
     ],
 )
 def test_what_cannot_be_pooled_is_refused_by_name(tmp_path, kinds, mode, settings, named):
@@ -140,3 +141,30 @@ def test_what_cannot_be_pooled_is_refused_by_name(tmp_path, kinds, mode, setting
     write_modules(tmp_path, kinds, pooling_mode=mode)
     with pytest.raises(ConfigError, match=named):
         start(str(tmp_path), **settings)
+
+
+@pytest.mark.parametrize(
+    "file, fields",
+    [
+        ("2_Dense/config.json", dict(use_residual=True)),
+        ("2_Dense/config.json", dict(module_input_name="token_embeddings")),
+        ("sentence_bert_config.json", dict(transformer_task="fill-mask")),
+        ("sentence_bert_config.json", dict(config_args=dict(is_decoder=True))),
+    ],
+)
+def test_a_modules_setting_that_is_not_followed_is_refused(tmp_path, file, fields):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    write_modules(tmp_path, ["Dense"], pooling_mode="mean")
+    (tmp_path / file).write_text(json.dumps(fields))
+    with pytest.raises(ConfigError, match=f"{min(fields)} .*{file} is not supported"):
+        start(str(tmp_path))
+
+
+def test_the_tokenizers_length_is_followed_and_a_default_prompt_is_pointed_out(tmp_path, caplog):
+    write(tmp_path, "Bert", "Model")
+    write_modules(tmp_path, [], pooling_mode="mean")
+    (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 50}')
+    usage = dict(prompts=dict(query="query: "), default_prompt_name="query")
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(usage))
+    assert start(str(tmp_path)).info.max_model_len == 50
+    assert "'query: '" in caplog.text

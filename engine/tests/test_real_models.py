@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.models.finder import find_family
-from paceline.weights.checkpoint import RandomCheckpoint, open_checkpoint
+from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
+from paceline.weights.tensors import RandomCheckpoint
 
 DATA = os.environ.get("PACELINE_TEST_DATA")
 CONFIGS = sorted(Path(DATA, "model-configs").iterdir()) if DATA else []

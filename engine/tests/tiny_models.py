@@ -18,12 +18,12 @@ LLAMA3_ROPE = dict(
 )
 LINEAR = dict(rope_type="linear", rope_theta=1e4, factor=4.0)
 YARN = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=64)
-# transformers picks the factors by each sequence's length, which here is always past the original 8.
 LONG_ROPE = dict(
     rope_type="longrope",
     rope_theta=1e4,
     partial_rotary_factor=0.75,
-    short_factor=[1.0] * 6,
+    factor=4.0,
+    short_factor=[1.0, 1.1, 1.2, 1.5, 2.0, 3.0],
     long_factor=[1.0, 1.5, 2.0, 3.0, 5.0, 8.0],
 )
 GEMMA = dict(head_dim=32, sliding_window=24, query_pre_attn_scalar=20)
@@ -57,7 +57,7 @@ FAMILIES = {
     "phi3": ("Phi3", NO_SPECIAL_IDS | dict(sliding_window=40)),
     "phi4-mini": (
         "Phi3",
-        NO_SPECIAL_IDS | dict(original_max_position_embeddings=8, rope_parameters=LONG_ROPE),
+        NO_SPECIAL_IDS | dict(original_max_position_embeddings=256, rope_parameters=LONG_ROPE),
     ),
     "granite": ("Granite", GRANITE),
     "gpt2": ("GPT2", NO_SPECIAL_IDS | dict(scale_attn_by_inverse_layer_idx=True)),

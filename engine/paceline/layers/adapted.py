@@ -1,10 +1,11 @@
 """The linear method that adds each token's low-rank update to another method's product."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from paceline.layers.method import Linear
 from paceline.weights.adapters import Part, TokenSlots
 from paceline.weights.peft import name_in_blocks
 from paceline.weights.source import Source
@@ -14,13 +15,10 @@ from paceline_kernels.adapters import Updates
 from paceline_kernels.norm import Norm
 from paceline_kernels.quantized import Weight
 
-if TYPE_CHECKING:
-    from paceline.layers.linear import Linear
-
 
 @dataclass(frozen=True)
 class AdaptedLinear:
-    base: "Linear"
+    base: Linear
     updates: Updates
     slots: TokenSlots
     invariant: bool
@@ -45,7 +43,7 @@ class AdaptedLinear:
         return ops.add_updates(y, x, slots, self.updates, activation, self.invariant)
 
 
-def adapted(source: Source, layer: "Linear", *parts: Part) -> "Linear":
+def adapted(source: Source, layer: Linear, *parts: Part) -> Linear:
     """Let adapters change a layer of the decoder's blocks. Its parts are named from `source` on."""
     names = [name for part in parts if (name := name_in_blocks(source.prefix + part.name))]
     if not (source.adapters and names and source.rounds):  # routers are the layers left unrounded

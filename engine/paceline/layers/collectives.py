@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.layers.method import Linear, Unfused
 from paceline.weights.shards import Shard
 from paceline_kernels.activation import Activation
 from paceline_kernels.norm import Norm
@@ -34,38 +35,25 @@ def all_gather(x: Tensor, shard: Shard, width: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Summed:
+class Summed(Unfused):
     """A linear layer or a mixture, of whose result each rank computes one term."""
 
     layer: Callable[[Tensor, Norm | None], Tensor]
     shard: Shard
 
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        total = all_reduce(self.layer(x, norm), self.shard)
-        return total if residual is None else residual.add_(total)
+    def product(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return all_reduce(self.layer(x, norm), self.shard)
 
 
 @dataclass(frozen=True)
-class GatheredOutputs:
+class GatheredOutputs(Unfused):
     """A linear layer of which each rank computes some outputs, and needs all."""
 
-    layer: Callable[[Tensor, Norm | None], Tensor]
+    layer: Linear
     shard: Shard
     outputs: int
 
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+    def product(self, x: Tensor, norm: Norm | None) -> Tensor:
         return all_gather(self.layer(x, norm), self.shard, self.outputs)
 
 
@@ -73,7 +61,7 @@ class GatheredOutputs:
 class GatheredInputs:
     """A linear layer that needs some inputs of every rank."""
 
-    layer: Callable[..., Tensor]
+    layer: Linear
     shard: Shard
 
     def __call__(

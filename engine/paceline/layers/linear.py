@@ -2,35 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from paceline.layers.adapted import adapted
 from paceline.layers.collectives import GatheredInputs, Summed
+from paceline.layers.method import Linear, Unfused
 from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
 from paceline.weights.adapters import Part
 from paceline.weights.matrices import Reordered, alike, alternate, joined, kept
 from paceline.weights.shards import Scattered, Share, held_slice, whole
 from paceline.weights.source import Source
 from paceline_kernels import ops
-from paceline_kernels.activation import Activation, gated_activation_torch
+from paceline_kernels.activation import Activation
 from paceline_kernels.norm import Norm
 from paceline_kernels.quantized import Quantized, Weight, dequantize
 
 Join = Callable[[list[Tensor]], Tensor]  # lays the rows of several matrices out in one
-
-
-class Linear(Protocol):
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        """activation(product of norm(x)), or `residual` with that product added in place."""
 
 
 @dataclass(frozen=True)
@@ -66,23 +55,15 @@ class ReorderedLinear:
 
 
 @dataclass(frozen=True)
-class SplitLinear:
+class SplitLinear(Unfused):
     """Layers that are quantised too differently to be one matrix."""
 
     parts: list[Linear]
     alternating: bool
 
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
+    def product(self, x: Tensor, norm: Norm | None) -> Tensor:
         results = [part(x, norm) for part in self.parts]
-        y = torch.stack(results, 2).flatten(1) if self.alternating else torch.cat(results, 1)
-        y = gated_activation_torch(y, activation) if activation else y
-        return y if residual is None else residual.add_(y)
+        return torch.stack(results, 2).flatten(1) if self.alternating else torch.cat(results, 1)
 
 
 def linear_from(
@@ -118,12 +99,10 @@ def load_linear(source: Source, inputs: int, outputs: dict[str, int], bias: bool
     return _load(source, inputs, outputs, places, bias)
 
 
-def load_gated_linear(
-    source: Source, inputs: int, outputs: int, gate: str, up: str, bias: bool = False
-) -> Linear:
+def load_gated_linear(source: Source, inputs: int, outputs: int, bias: bool) -> Linear:
     """A layer to call with an activation. Its gate and up rows alternate."""
-    places = {gate: slice(0, None, 2), up: slice(1, None, 2)}
-    return _load(source, inputs, {gate: outputs, up: outputs}, places, bias)
+    places = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+    return _load(source, inputs, dict.fromkeys(places, outputs), places, bias)
 
 
 def _load(source: Source, inputs: int, sizes: dict[str, int], places: dict[str, slice], bias: bool) -> Linear:

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.collectives import Summed
-from paceline.layers.linear import Linear, held, linear_from, linear_from_parts, load_linear
+from paceline.layers.linear import (
+    Linear,
+    held,
+    linear_from,
+    linear_from_parts,
+    load_gated_linear,
+    load_linear,
+)
 from paceline.layers.packed import packs_weights
 from paceline.weights.matrices import Reordered, alike, alternate, joined
 from paceline.weights.shards import held_range
@@ -26,6 +33,7 @@ from paceline_kernels.routing import Routing, route_torch
 
 log = logging.getLogger("paceline")
 
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -51,6 +59,16 @@ class Mlp:
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         return self.down(self.up(x, norm=norm, activation=self.activation), residual=residual)
+
+
+def load_mlp(source: Source, hidden: int, inner: int, activation: str, bias: bool = False) -> Mlp:
+    """From `gate_proj`, `up_proj` and `down_proj`. The activation goes by its name in transformers."""
+    inner = source.shard.share(inner)
+    return Mlp(
+        load_gated_linear(source, hidden, inner, bias),
+        load_linear(source, inner, {"down_proj": hidden}, bias),
+        activation_named(activation),
+    )
 
 
 Router = Callable[[Tensor], Tensor]
@@ -89,10 +107,10 @@ def load_router(
 
 
 def load_experts(
-    source: Source, count: int, hidden: int, inner: int, gate: str, up: str, down: str
+    source: Source, count: int, hidden: int, inner: int, names: tuple[str, str, str] = PROJECTIONS
 ) -> Experts:
     """From a checkpoint that numbers them, and stores three matrices for each."""
-    own, inner = source.shard.experts(count, inner)
+    (own, inner), (gate, up, down) = source.shard.experts(count, inner), names
     numbers, shapes = held_range(own), {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
     source.skip_all(*(number for number in range(count) if number not in numbers))
     if source.checkpoint.format:

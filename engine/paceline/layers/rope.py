@@ -6,28 +6,49 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.source import Source
 
 SCALINGS = ("linear", "llama3", "longrope", "yarn")
+# What we or transformers' functions follow, or what changes nothing. Any other parameter is refused.
+PARAMETERS = frozenset(
+    """
+    attention_factor attn_factor beta_fast beta_slow factor finetuned high_freq_factor long_factor
+    low_freq_factor mrope_section mscale mscale_all_dim original_max_position_embeddings
+    partial_rotary_factor rope_theta rope_type short_factor truncate type
+    """.split()  # noqa: SIM905
+)
+
+
+def head_size_of(config: ModelConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def cos_sin_table(
-    config: ModelConfig, layer_type: str, head_size: int, positions: int, device: torch.device
+    config: ModelConfig, source: Source, context: int, layer_type: str = "full_attention", part: bool = False
 ) -> Tensor:
-    """[positions, head size] in float32, cosines first. Pairs past a partial rotation's stay as they are."""
+    """[context, head size] in float32, cosines first. It pairs the two halves of a head.
+
+    A model that rotates `part` of each head must move that part's halves to the start of each half.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     own_type = layer_type if layer_type in config.rope_parameters else None
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    kind = parameters.get("rope_type", "default")
-    if kind in SCALINGS:
-        # LongRoPE chooses its factors by the longest context, since cached keys cannot be rotated again.
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=positions, layer_type=own_type)
-    elif kind == "default":
-        size = int(head_size * parameters.get("partial_rotary_factor", 1))
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
-    else:
+    kind, head_size = parameters.get("rope_type", "default"), head_size_of(config)
+    size = int(head_size * parameters.get("partial_rotary_factor", 1))
+    if kind not in (*SCALINGS, "default"):
         raise ConfigError(f"RoPE scaling of type {kind} is not supported")
-    angles = torch.arange(positions, device=device).float()[:, None] * frequencies.to(device)
+    if unknown := parameters.keys() - PARAMETERS:
+        raise ConfigError(f"the RoPE parameter {min(unknown)} is not supported")
+    if size != head_size and not part:
+        raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
+    if kind == "default":
+        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    else:  # LongRoPE chooses its factors by the longest context, since cached keys cannot be rotated again
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context, layer_type=own_type)
+    if kind == "yarn":  # transformers ignores it; YaRN's own code and vLLM do not
+        gain *= parameters.get("attn_factor", 1)
+    angles = torch.arange(context, device=source.device).float()[:, None] * frequencies.to(source.device)
     rest = 0, head_size // 2 - len(frequencies)
     return torch.cat([F.pad(angles.cos() * gain, rest, value=1), F.pad(angles.sin() * gain, rest)], dim=1)
 

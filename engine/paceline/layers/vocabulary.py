@@ -21,6 +21,10 @@ class Vocabulary:
         self._shard = shard = source.shard
         packed, own = packs_weights(source), shard.covering(size)
         self._own = held_range(own)
+        # As in transformers, what is stored outranks the config: two matrices, or one under either name.
+        tied = tied and not source.checkpoint.differ(f"{embedding}.weight", f"{head}.weight")
+        if tied and f"{embedding}.weight" not in source and f"{head}.weight" in source:
+            embedding = head
         if not (packed and source.config.quantization == "int8"):
             source = source.unrounded
         if not shard.stage or (tied and shard.is_last):

@@ -10,8 +10,15 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.layers.attention import CacheSpec
 from paceline.layers.latent import LatentAttention
-from paceline.layers.linear import load_gated_linear, load_linear
-from paceline.layers.mlp import FeedForward, Mlp, activation_named, load_experts, load_router, mixture_from
+from paceline.layers.linear import load_linear
+from paceline.layers.mlp import (
+    FeedForward,
+    activation_named,
+    load_experts,
+    load_mlp,
+    load_router,
+    mixture_from,
+)
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -73,27 +80,16 @@ class DeepseekV2Block(LlamaBlock):
         config, source = self.config, self.source / "mlp"
         if self.index < config.first_k_dense_replace:
             return super().load_mlp()
-        count, inner, activation = (
-            config.n_routed_experts,
-            config.moe_intermediate_size,
-            activation_named(config.hidden_act),
-        )
-        shared, bias = source / "shared_experts", self.has_bias("mlp")
-        width = self.share(inner * config.n_shared_experts)
+        count, inner = config.n_routed_experts, config.moe_intermediate_size
+        width, bias = inner * config.n_shared_experts, self.has_bias("mlp")
         return SharedAndRouted(
-            Mlp(
-                load_gated_linear(shared, self.hidden, width, "gate_proj", "up_proj", bias),
-                load_linear(shared, width, {"down_proj": self.hidden}, bias),
-                activation,
-            ),
+            load_mlp(source / "shared_experts", self.hidden, width, config.hidden_act, bias),
             mixture_from(
                 source,
                 load_router(source, "gate", self.hidden, count, float32=True),
-                load_experts(
-                    source / "experts", count, self.hidden, inner, "gate_proj", "up_proj", "down_proj"
-                ),
+                load_experts(source / "experts", count, self.hidden, inner),
                 self.routing(),
-                activation,
+                activation_named(config.hidden_act),
             ),
         )
 

@@ -44,10 +44,8 @@ class Eagle3:
         if not all(0 <= tap < layers for tap in self.taps):
             raise ConfigError(f"the EAGLE-3 head reads layers {self.taps}, but the model has {layers}")
         self.fuse = load_linear(source, len(self.taps) * target.config.hidden_size, {"fc": hidden})
-        size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-        cos_sin = cos_sin_table(config, "full_attention", size, context, source.device)
         block = source / ("midlayer" if "midlayer.hidden_norm.weight" in source else "layers.0")
-        self.block = Eagle3Block(config, block, 0, cos_sin, None)
+        self.block = Eagle3Block(config, block, 0, cos_sin_table(config, source, context), None)
         self.attentions = [self.block.attention]
         self.norm = Norm(source.tensor("norm.weight", hidden), config.rms_norm_eps)
         self.embed = target.vocabulary.embed

@@ -2,27 +2,23 @@
 
 import logging
 from functools import partial
-from importlib.metadata import entry_points
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.models import FAMILIES, Family
+from paceline.weights.entry_points import load_plugin
 from paceline.weights.model_config import ModelConfig
 
 log = logging.getLogger("paceline")
 
-PLUGINS = "paceline.models"
-
 
 def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
     """Refuses an architecture that nothing can run, before any weights are fetched."""
-    architectures, plugins = config.architectures or [], entry_points(group=PLUGINS)
+    architectures = config.architectures or []
     for architecture in architectures if settings.model_impl != "transformers" else ():
-        for plugin in plugins.select(name=architecture):
-            try:
-                return plugin.load()
-            except Exception as error:  # importing it may raise anything
-                raise ConfigError(f"the plugin {plugin.value} for {architecture} fails: {error!r}") from error
+        if plugin := load_plugin("paceline.models", architecture):
+            return plugin
         if architecture in FAMILIES:
+            _check_causal(config.get_text_config())
             return FAMILIES[architecture]
     named = ", ".join(architectures or [config.model_type])
     if settings.model_impl == "paceline":
@@ -39,3 +35,9 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
         ) from reason
     log.warning("%s runs on transformers' code, which is slower than paceline's own families", named)
     return partial(Fallback, findings)
+
+
+def _check_causal(config: ModelConfig) -> None:
+    for name, causal in {"is_causal": True, "use_bidirectional_attention": False}.items():
+        if (value := getattr(config, name, None)) not in (causal, None):
+            raise ConfigError(f"a decoder with {name} {value} is not supported")

@@ -6,6 +6,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm
@@ -25,8 +26,6 @@ class Gemma3Block(LlamaBlock):
         return load_norm(self.source, name, size or self.hidden, self.config.rms_norm_eps)
 
     def adjust(self) -> None:
-        if self.config.use_bidirectional_attention:
-            raise ConfigError("use_bidirectional_attention is not supported")
         self.attention.scale = self.config.query_pre_attn_scalar**-0.5
         # Here the norm that Llama puts before its MLP does follow attention, as its name says.
         self.attended_norm, self.mlp_norm = self.mlp_norm, self.norm("pre_feedforward_layernorm")
@@ -48,6 +47,11 @@ class Gemma2Block(Gemma3Block):
 
 class Gemma3(Llama):
     block = Gemma3Block
+
+    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
+        if source.dtype == torch.float16:
+            raise ConfigError(f"{config.model_type} overflows in float16; use --dtype bfloat16")
+        super().__init__(config, source, context)
 
     def load_norm(self, source: Source) -> Norm:
         return load_norm(source, "norm", self.config.hidden_size, self.config.rms_norm_eps)

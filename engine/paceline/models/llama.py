@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.layers.attention import Attention, CacheSpec
 from paceline.layers.batch import Batch
-from paceline.layers.linear import Linear, load_gated_linear, load_linear
-from paceline.layers.mlp import FeedForward, Mlp, activation_named
+from paceline.layers.linear import Linear, load_linear
+from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.rope import cos_sin_table
 from paceline.layers.vocabulary import Vocabulary
 from paceline.weights.model_config import ModelConfig
@@ -62,38 +63,53 @@ class LlamaBlock:
         return load_linear(self.source / "self_attn", self.hidden, outputs, self.has_bias("qkv"))
 
     def load_mlp(self) -> FeedForward:
-        source, bias = self.source / "mlp", self.has_bias("mlp")
-        inner = self.share(self.config.intermediate_size)
-        return Mlp(
-            load_gated_linear(source, self.hidden, inner, "gate_proj", "up_proj", bias),
-            load_linear(source, inner, {"down_proj": self.hidden}, bias),
-            activation_named(getattr(self.config, "hidden_activation", None) or self.config.hidden_act),
+        config = self.config
+        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        return load_mlp(
+            self.source / "mlp", self.hidden, config.intermediate_size, activation, self.has_bias("mlp")
         )
 
 
 class Llama:
     block = LlamaBlock
+    rotates_part = False  # whether its block can follow a partial_rotary_factor
 
-    def __init__(self, config: ModelConfig, source: Source, context: int, trunk: str = "model") -> None:
+    def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str = "model") -> None:
         self.config, hidden = config, config.hidden_size
-        head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-        window = getattr(config, "sliding_window", None)
+        window = (
+            getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+        )
         every_layer = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
         kinds = getattr(config, "layer_types", None) or every_layer
         windows = {"sliding_attention": window, "full_attention": None}
-        tables = {kind: cos_sin_table(config, kind, head_size, context, source.device) for kind in set(kinds)}
+        if unknown := set(kinds) - windows.keys():
+            raise ConfigError(
+                f"layer_types has {min(unknown)}, which is not supported for {config.model_type}"
+            )
+        tables = {
+            kind: cos_sin_table(config, source, context, kind, self.rotates_part) for kind in set(kinds)
+        }
 
-        self.vocabulary = Vocabulary(
-            source, config.vocab_size, hidden, f"{trunk}.embed_tokens", "lm_head", config.tie_word_embeddings
+        # A decoder that was saved without its head has no prefix.
+        trunk = (
+            source if f"{prefix}.norm.weight" not in source and "norm.weight" in source else source / prefix
         )
-        layers, own = source / trunk / "layers", source.shard.layers(len(kinds))
+        self.vocabulary = Vocabulary(
+            source,
+            config.vocab_size,
+            hidden,
+            f"{trunk.prefix}embed_tokens",
+            "lm_head",
+            config.tie_word_embeddings,
+        )
+        layers, own = trunk / "layers", source.shard.layers(len(kinds))
         self.blocks = [
             self.block(config, layers / index, index, tables[kind], windows[kind])
             for index, kind in enumerate(kinds)
             if index in own
         ]
         layers.skip_all(*(index for index in range(len(kinds)) if index not in own))
-        self.norm = self.load_norm(source / trunk)
+        self.norm = self.load_norm(trunk)
         self.attentions = [block.attention for block in self.blocks]
 
     def load_norm(self, source: Source) -> Norm:

@@ -4,6 +4,8 @@ from paceline.layers.mlp import FeedForward, activation_named, load_experts, loa
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.routing import Routing
 
+NAMES = "w1", "w3", "w2"
+
 
 class MixtralBlock(LlamaBlock):
     def load_mlp(self) -> FeedForward:
@@ -11,7 +13,7 @@ class MixtralBlock(LlamaBlock):
         return mixture_from(
             source,
             load_router(source, "gate", self.hidden, count),
-            load_experts(source / "experts", count, self.hidden, config.intermediate_size, "w1", "w3", "w2"),
+            load_experts(source / "experts", count, self.hidden, config.intermediate_size, NAMES),
             Routing(config.num_experts_per_tok),
             activation_named(config.hidden_act),
         )

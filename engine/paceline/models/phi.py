@@ -53,3 +53,4 @@ class Phi3Block(LlamaBlock):
 
 class Phi3(Llama):
     block = Phi3Block
+    rotates_part = True

@@ -23,7 +23,7 @@ class Qwen3MoeBlock(Qwen3Block):
         return mixture_from(
             source,
             load_router(source, "gate", self.hidden, config.num_experts),
-            load_experts(source / "experts", *sizes, "gate_proj", "up_proj", "down_proj"),
+            load_experts(source / "experts", *sizes),
             Routing(config.num_experts_per_tok, config.norm_topk_prob),
             activation_named(config.hidden_act),
         )

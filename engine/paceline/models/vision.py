@@ -20,12 +20,11 @@ MOST_IMAGE_TOKENS = 16384  # what Qwen's processor makes of the largest image
 
 
 class VisionLlama(Llama):
-    def __init__(self, config: ModelConfig, source: Source, context: int, trunk: str) -> None:
+    def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str) -> None:
         text = config.text_config
         # Which of the two configs says so depends on the transformers that wrote them.
-        tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
-        text.tie_word_embeddings = tied and "lm_head.weight" not in source
-        super().__init__(text, source, context, trunk)
+        text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
+        super().__init__(text, source, context, prefix)
 
     def embed(self, batch: Batch) -> Tensor:
         assert batch.inserts

@@ -2,19 +2,16 @@
 
 import json
 from hashlib import sha256
-from pathlib import Path
 
 import torch
 
 from paceline.config import EngineConfig
 from paceline.version import __version__
-from paceline.weights.gguf.header import is_gguf
+from paceline.weights.checkpoint import stored_tensors
 from paceline.weights.model_config import read_fields
-from paceline.weights.safetensors import safetensors_of
 
 SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
 SAMPLE_BYTES = 1 << 16
-SAMPLES = 256  # of a GGUF file
 
 
 def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
@@ -35,15 +32,6 @@ def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
 def _sample_weights(config: EngineConfig) -> str:
     """A part of every tensor tells two fine-tunes apart, wherever their files lie."""
     digest = sha256()
-    if is_gguf(config.model):
-        size = Path(config.model).stat().st_size
-        with Path(config.model).open("rb") as file:
-            for sample in range(SAMPLES):
-                file.seek(size * sample // SAMPLES)
-                digest.update(file.read(SAMPLE_BYTES))
-    else:
-        for name, tensor in sorted(safetensors_of(config).items()):
-            digest.update(
-                name.encode() + tensor().flatten().view(torch.uint8)[:SAMPLE_BYTES].numpy().tobytes()
-            )
+    for name, tensor in sorted(stored_tensors(config).items()):
+        digest.update(name.encode() + tensor().flatten().view(torch.uint8)[:SAMPLE_BYTES].numpy().tobytes())
     return digest.hexdigest()

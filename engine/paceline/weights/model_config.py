@@ -1,33 +1,41 @@
 """A model's settings, read through transformers so that old and new key names mean the same."""
 
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.weights.files import find_folder, read_json
 from paceline.weights.formats import find_format
 from paceline.weights.gguf.config import config_fields
 from paceline.weights.gguf.header import Header, is_gguf
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 
+# With sentence-transformers' files, so that one request to the Hub fetches all.
+SETTINGS = ["config.json", "tokenizer_config.json", "modules.json", "*sentence_*.json", "?_*/config.json"]
+PARTS = ("text_config", "vision_config")
+ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+
+@cache
+def settings_folder(model: str, revision: str | None) -> Path:
+    """A GGUF file stands for itself, and so holds none of them."""
+    return Path(model) if is_gguf(model) else find_folder(model, revision, SETTINGS)
+
 
 def read_fields(config: EngineConfig) -> dict[str, Any]:
-    from transformers import PreTrainedConfig
-
-    try:
-        if is_gguf(config.model):
-            fields = config_fields(Header(Path(config.model)))
-        else:
-            fields, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision)
-    except ConfigError:
-        raise
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the config of {config.model}: {error}") from error
+    if is_gguf(config.model):
+        fields = config_fields(Header(Path(config.model)))
+    elif not (fields := read_json(settings_folder(config.model, config.revision) / "config.json")):
+        raise ConfigError(f"{config.model} has no config.json, or an empty one")
     # Overrides go in before parsing, so that they too may use either generation of key names.
-    fields = _overridden(fields, config.hf_overrides)
-    if inner := (fields.get("text_config") or {}).get("quantization_config"):
-        fields.setdefault("quantization_config", inner)
+    fields = _overridden(fields, deepcopy(config.hf_overrides))
+    if isinstance(text := fields.get("text_config"), dict) and text.get("quantization_config"):
+        fields.setdefault("quantization_config", text["quantization_config"])
     return fields
 
 
@@ -41,30 +49,62 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     kind = _config_class(config, fields)
     find_format(config, fields.get("quantization_config"))  # to refuse it before any download
     try:
-        return kind.from_dict(fields)
+        model = kind.from_dict(fields)
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
+    for name in SIZES:
+        if getattr(model.get_text_config(), name, None) == 0:
+            raise ConfigError(f"the config of {config.model} is not valid: {name} is 0")
+    return model
+
+
+def contexts_of(text: ModelConfig) -> tuple[int, int | None]:
+    """The most tokens that a decoder takes, and fewer to give it by default."""
+    longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
+    rope = getattr(text, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "yarn":  # Qwen's configs keep the length from before it
+        longest = max(longest, int(original * (rope.get("factor") or 1)))
+    if dual := getattr(text, "dual_chunk_attention_config", None):  # within a chunk it is plain attention
+        longest = min(longest, dual["chunk_size"])
+    # LongRoPE's long factors would also serve, and harm, short requests.
+    return longest, original if rope.get("rope_type") == "longrope" else None
 
 
 def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     result = fields | overrides
-    for part in ("text_config", "vision_config"):
+    for part in PARTS:
         if isinstance(fields.get(part), dict) and isinstance(overrides.get(part), dict):
             result[part] = _overridden(fields[part], overrides[part])
-    if "rope_theta" in overrides and result.get("rope_parameters"):
-        result["rope_parameters"] = result["rope_parameters"] | {"rope_theta": result["rope_theta"]}
-    return result
+    return _with_rope(result, fields, overrides) if ROPE_KEYS & overrides.keys() else result
+
+
+def _with_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A new scaling keeps the base, and the reverse. Left to itself, transformers would lose one."""
+    stored = fields.get("rope_parameters") or {}
+    if "rope_parameters" in overrides:
+        result.pop("rope_scaling", None)
+    elif any(isinstance(each, dict) for each in stored.values()):
+        raise ConfigError("this model's RoPE differs from layer to layer, so override rope_parameters")
+    elif "rope_scaling" in overrides:
+        result.pop("rope_parameters", None)
+    elif stored:
+        result["rope_parameters"] = stored | {"rope_theta": overrides["rope_theta"]}
+    kept = {name: stored[name] for name in ("rope_theta", "partial_rotary_factor") if name in stored}
+    return result | {name: overrides.get(name, value) for name, value in kept.items()}
 
 
 def _config_class(config: EngineConfig, fields: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    if fields.get("model_type") in CONFIG_MAPPING:
+    if str(fields.get("model_type")) in CONFIG_MAPPING:
         return CONFIG_MAPPING[fields["model_type"]]
     remote = (fields.get("auto_map") or {}).get("AutoConfig")
     if not remote:
-        raise ConfigError(f"{config.model} has no config.json with a model_type that transformers knows")
+        raise ConfigError(
+            f"{config.model} has the model_type {fields.get('model_type')}, which transformers does not know"
+        )
     if not config.trust_remote_code:
         raise ConfigError(f"{config.model} needs code of its own; --trust-remote-code runs it")
     try:

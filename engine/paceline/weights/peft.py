@@ -11,6 +11,7 @@ from safetensors import SafetensorError, deserialize
 
 from paceline.config import ConfigError
 from paceline.messages import Adapter, EngineInfo
+from paceline.weights.files import find_folder, read_json, unreadable
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -69,14 +70,14 @@ def name_in_blocks(name: str) -> str | None:
 def read_adapter(path: str, info: EngineInfo, most_rank: int) -> Adapter:
     """From a folder, or the Hugging Face repository of that name."""
     try:
-        folder = _find_folder(path)
-        settings = _read_settings(_read(folder / SETTINGS))
+        folder = find_folder(path, None, [SETTINGS, TENSORS])
+        settings = _read_settings(read_json(_present(folder / SETTINGS)))
         if (rank := max([settings.r, *(settings.rank_pattern or {}).values()])) > most_rank:
             raise ConfigError(f"it has rank {rank}, and max_lora_rank is {most_rank}")
-        tensors = _read(folder / TENSORS)
+        tensors = _present(folder / TENSORS).read_bytes()
         targets = _match(settings, dict(deserialize(tensors)), info)
     except SafetensorError as error:
-        raise ConfigError(f"the adapter {path} has a damaged {TENSORS}: {error}") from None
+        raise unreadable(folder / TENSORS, f"it is truncated or damaged ({error})") from None
     except (ConfigError, OSError, re.error) as error:
         raise ConfigError(f"the adapter {path} cannot be used: {error}") from None
     key = sha256(tensors)
@@ -84,35 +85,20 @@ def read_adapter(path: str, info: EngineInfo, most_rank: int) -> Adapter:
     return Adapter(key.hexdigest(), tensors, targets)
 
 
-def _find_folder(path: str) -> Path:
-    if "\0" not in path and Path(path).is_dir():
-        return Path(path)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(path, allow_patterns=[SETTINGS, TENSORS]))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ConfigError(f"it is neither a folder nor a Hugging Face model within reach: {cause}") from None
-
-
-def _read(path: Path) -> bytes:
+def _present(path: Path) -> Path:
     if not path.is_file():
         raise ConfigError(f"it has no {path.name}")
-    return path.read_bytes()
+    return path
 
 
-def _read_settings(text: bytes) -> Settings:
-    try:
-        given = msgspec.json.decode(text, type=dict[str, Any])
-        others = given.keys() - _HARMLESS - set(Settings.__struct_fields__)
-        on = sorted(name for name in others if given[name])
-        settings = None if on else msgspec.convert(given, Settings)
-    except (RecursionError, ValueError) as error:
-        raise ConfigError(f"its {SETTINGS} is invalid or not supported: {error}") from None
-    if not settings:
+def _read_settings(given: dict[str, Any]) -> Settings:
+    others = given.keys() - _HARMLESS - set(Settings.__struct_fields__)
+    if on := sorted(name for name in others if given[name]):
         raise ConfigError(f"its {SETTINGS} sets {', '.join(on)}, which paceline does not support")
-    return settings
+    try:
+        return msgspec.convert(given, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"its {SETTINGS} is invalid or not supported: {error}") from None
 
 
 def _names(patterns: str | list[str], module: str) -> bool:

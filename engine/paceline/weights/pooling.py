@@ -1,17 +1,26 @@
 """Whether a model pools, and how: from its architecture, sentence-transformers' files and the settings."""
 
-import json
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.files import find_folder, read_json
+from paceline.weights.model_config import ModelConfig, settings_folder
 
-FILES = ["modules.json", "*sentence_*.json", "?_*/config.json", "?_Dense/model.safetensors"]
+log = logging.getLogger("paceline")
+
 MODES = {"cls": "CLS", "cls_token": "CLS", "mean": "MEAN", "mean_tokens": "MEAN", "lasttoken": "LAST"}
 ALIASES = {"seq_pooling_type": "pooling_type", "normalize": "use_activation"}
+# What the Transformer and Dense modules may say of these, besides nothing.
+PLAIN: dict[str, tuple[str, ...]] = {
+    "transformer_task": ("feature-extraction",),
+    "module_input_name": ("sentence_embedding",),
+    "module_output_name": ("token_embeddings", "sentence_embedding"),
+    **dict.fromkeys(("use_residual", "processing_kwargs", "config_args", "config_kwargs"), ()),
+}
 
 
 @dataclass
@@ -38,8 +47,8 @@ def read_pooling(config: EngineConfig, model: ModelConfig, is_encoder: bool) -> 
             cause = f"{architecture} only pools" if must_pool else "convert and pooler_config are for pooling"
             raise ConfigError(f"runner is generate, but {cause}")
         return None
-    folder = _folder(config)
-    modules = _read(folder / "modules.json")
+    folder = settings_folder(config.model, config.revision)
+    modules = read_json(folder / "modules.json", list)
     if not (must_pool or asked or modules):
         return None
     if config.batch_invariant or config.model_impl == "transformers":
@@ -49,13 +58,20 @@ def read_pooling(config: EngineConfig, model: ModelConfig, is_encoder: bool) -> 
         raise ConfigError(f"convert is classify, but {architecture} has no classifier")
     if config.convert != "embed" and re.search("ForToken|ForQuestion|ForMultiple", architecture):
         raise ConfigError(f"the architecture {architecture} is not supported")
+    if any(name.startswith("AutoModel") for name in getattr(model, "auto_map", None) or ()):
+        raise ConfigError(
+            f"{config.model} has code of its own, which may not attend or pool as {model.model_type} does; "
+            """if it does, --hf-overrides '{"auto_map": null}' runs it"""
+        )
 
     settings = PoolingSettings("embed", "CLS" if is_encoder else "LAST")
-    settings.context = _read(folder / "sentence_bert_config.json").get("max_seq_length")
+    settings.context = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
     if classifies and config.convert != "embed":
         _as_classifier(settings, model, folder)
     elif modules:
         _follow_modules(settings, modules, folder)
+    if settings.dense:
+        find_folder(config.model, config.revision, ["?_Dense/model.safetensors"])
     _override(settings, config.pooler_config)
     if settings.method == "CLS" and not is_encoder:
         raise ConfigError("CLS pooling is not supported for a decoder, whose first token sees no other")
@@ -67,7 +83,7 @@ def _as_classifier(settings: PoolingSettings, model: ModelConfig, folder: Path) 
     settings.task, settings.activation = "classify", "sigmoid" if independent else "softmax"
     settings.activated = model.problem_type != "regression"
     if named := (
-        _read(folder / "config_sentence_transformers.json").get("activation_fn")
+        read_json(folder / "config_sentence_transformers.json").get("activation_fn")
         or getattr(model, "sentence_transformers", {}).get("activation_fn")
         or getattr(model, "sbert_ce_default_activation_function", None)
     ):
@@ -85,15 +101,30 @@ def _follow_modules(settings: PoolingSettings, modules: Any, folder: Path) -> No
         ) from error
     if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", " ".join(kinds)) or first != folder:
         raise ConfigError(f"modules.json lists {', '.join(kinds)}, which is not supported")
-    fields = _read(pooling / "config.json")
+    fields = read_json(pooling / "config.json")
     modes = [key.removeprefix("pooling_mode_") for key, on in fields.items() if "_mode_" in key and on]
     mode = str(fields.get("pooling_mode") or " and ".join(modes))
     if mode not in MODES:
         raise ConfigError(f"the pooling mode {mode!r} in {pooling / 'config.json'} is not supported")
     settings.method, settings.activated = MODES[mode], kinds[-1] == "Normalize"
     for dense in rest[: kinds.count("Dense")]:
-        named = _read(dense / "config.json").get("activation_function", "Tanh")
+        named = _read_module(dense / "config.json").get("activation_function", "Tanh")
         settings.dense.append((dense / "model.safetensors", _activation(named, "identity", "tanh", "relu")))
+    if "message" in (_read_module(folder / "sentence_bert_config.json").get("modality_config") or ()):
+        raise ConfigError(f"the model in {folder} takes chat messages, which is not supported for pooling")
+    # Newer versions of sentence-transformers keep the length with the tokenizer alone.
+    settings.context = settings.context or read_json(folder / "tokenizer_config.json").get("model_max_length")
+    usage = read_json(folder / "config_sentence_transformers.json")
+    if prompt := (usage.get("prompts") or {}).get(usage.get("default_prompt_name")):
+        log.warning("sentence-transformers starts this model's inputs with %r; paceline does not", prompt)
+
+
+def _read_module(path: Path) -> dict[str, Any]:
+    fields = read_json(path)
+    for name, plain in PLAIN.items():
+        if fields.get(name) and fields[name] not in plain:
+            raise ConfigError(f"{name} {fields[name]} in {path} is not supported")
+    return fields
 
 
 def _override(settings: PoolingSettings, overrides: dict[str, Any]) -> None:
@@ -116,21 +147,3 @@ def _activation(path: str, *supported: str) -> str:
     if (name := str(path).rpartition(".")[2].lower()) not in supported:
         raise ConfigError(f"the activation {path} is not supported")
     return name
-
-
-def _folder(config: EngineConfig) -> Path:
-    if Path(config.model).exists() or ":" in config.model or config.model.endswith(".gguf"):
-        return Path(config.model)  # a GGUF file has none of these beside it
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(config.model, revision=config.revision, allow_patterns=FILES))
-    except OSError as error:
-        raise ConfigError(f"cannot download the settings of {config.model}: {error}") from error
-
-
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{path} cannot be read as JSON: {error}") from error

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.adapters import AdapterSlots
-from paceline.weights.checkpoint import Checkpoint
 from paceline.weights.matrices import Rounding, widen
 from paceline.weights.shards import Shard, cut_quantized, whole
+from paceline.weights.tensors import Checkpoint
 from paceline_kernels.quantized import Quantized, Weight
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.batch import download, upload
 from paceline.messages import Pooling
 from paceline.plan import Admission, PendingResult, Plan, StepResult
+from paceline.weights.checkpoint import map_safetensors
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source
@@ -94,10 +93,7 @@ class Pooler:
         self.size = outputs
 
     def _load_dense(self, path: Path, activation: str) -> None:
-        try:
-            tensors = {name: tensor.to(self._sums) for name, tensor in load_file(path).items()}
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from error
+        tensors = {name: tensor().to(self._sums, copy=True) for name, tensor in map_safetensors(path).items()}
         weight, bias = tensors.pop("linear.weight", None), tensors.pop("linear.bias", None)
         if tensors or weight is None or weight.shape[1:] != (self.size,):
             raise ConfigError(f"{path} must hold only a linear layer of {self.size} inputs")

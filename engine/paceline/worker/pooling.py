@@ -19,10 +19,10 @@ from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source
 from paceline.worker.base import Worker
 from paceline.worker.device_rows import DeviceRows
-from paceline.worker.graphs import GraphRecorder
 from paceline.worker.inputs import StepInputs
 from paceline.worker.pooler import Pooler
 from paceline.worker.runner import Runner
+from paceline.worker.tail import BareTail
 from paceline_kernels import ops
 from paceline_kernels.launch import compile_in_background
 from paceline_kernels.norm import Norm
@@ -72,12 +72,13 @@ class EncoderRunner(Worker):
             return self._model.forward(Prompts(ids, types, lengths, self._model.words))
 
 
-class PoolingTail:
+class PoolingTail(BareTail):
     def __init__(
         self, model: Model, pooler: Pooler, rows: DeviceRows, inputs: StepInputs, hidden: Tensor
     ) -> None:
+        super().__init__(rows, inputs)
         self._norm = model.norm  # type: ignore[attr-defined]
-        self._pooler, self._rows, self._inputs, self._hidden = pooler, rows, inputs, hidden
+        self._pooler, self._hidden = pooler, hidden
 
     def admit(self, admission: Admission) -> None:
         self._pooler.admit(admission)
@@ -89,16 +90,9 @@ class PoolingTail:
             return self._pooler.run(plan, self._normed(prompt_states), plan.counts)
         return self._pooler.run(plan, self._normed(self._hidden[:count]), np.ones(count, np.int64))
 
-    def rehearse(self, rows: int) -> Tensor:
-        self._advance(rows)
-        return self._normed(self._hidden[:rows])
-
-    def record_graphs(self, recorder: GraphRecorder) -> None:
-        """It is too short to need any."""
-
-    def _advance(self, count: int) -> None:
-        rows, counts = self._inputs.rows[:count], self._inputs.counts[:count]
-        ops.advance_rows(self._rows.state, self._rows.tokens, rows, counts, torch.zeros_like(rows))
+    def rehearse(self, tokens: int) -> None:
+        super().rehearse(tokens)
+        self._normed(self._hidden[:tokens])
 
     def _normed(self, states: Tensor) -> Tensor:
         return ops.rms_norm(states, self._norm) if isinstance(self._norm, Norm) else self._norm(states)
@@ -106,8 +100,6 @@ class PoolingTail:
 
 class PoolingRunner(Runner):
     def __init__(self, config: EngineConfig, model_config: ModelConfig, settings: PoolingSettings) -> None:
-        if not getattr(model_config, "is_causal", True):
-            raise ConfigError("a decoder with is_causal false is not supported")
         self._settings, self._model_config = settings, model_config
         # It is built as a language model whose head, being tied, needs no weights.
         head = "LMHeadModel" if model_config.model_type == "gpt2" else "ForCausalLM"
@@ -125,6 +117,11 @@ class PoolingRunner(Runner):
             every = [PromptScoring(index, count, 0) for index, count in enumerate(plan.counts.tolist())]
             plan = replace(plan, scorings=every)
         super().forward(plan)
+
+    def _open_source(self) -> Source:
+        source = super()._open_source()
+        source.checkpoint.forget("lm_head.weight")
+        return source
 
     def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> PoolingTail:
         source.skip("score.weight")

@@ -54,6 +54,8 @@ def load_weights(bridge: Bridge, source: Source) -> None:
 
     aliases = defaultdict(list)  # tied tensors have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
+        if aliases[tensor] and checkpoint.differ(*(found(min(parts[n])) for n in (aliases[tensor][0], name))):
+            tensor = nn.Parameter(tensor.detach(), False)  # what is stored outranks the config
         aliases[tensor].append(name)
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if not buffer.is_meta:  # the trial showed that such a one is never read

@@ -1,9 +1,9 @@
 """Quantised checkpoints, one file a format. The entry point group `paceline.quantization` adds more."""
 
-from importlib.metadata import entry_points
 from typing import Any
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.weights.entry_points import load_plugin
 from paceline.weights.formats.awq import Awq
 from paceline.weights.formats.base import Format
 from paceline.weights.formats.bitsandbytes import Nf4
@@ -41,12 +41,10 @@ def find_format(config: EngineConfig, settings: dict[str, Any] | None) -> Format
                 f"and only {', '.join(ROUNDINGS)} can be made while loading"
             )
         return None
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    plugins = entry_points(group="paceline.quantization")
-    if not isinstance(method, str) or method not in {*FORMATS, *plugins.names}:
-        known = ", ".join(sorted({*FORMATS, *plugins.names}))
-        raise ConfigError(f"{config.model} is quantised with {method}; paceline reads {known}")
-    kind: type[Format] = plugins[method].load() if method in plugins.names else FORMATS[method]
+    method = str(settings.get("quant_method") if isinstance(settings, dict) else None)
+    kind: type[Format] | None = load_plugin("paceline.quantization", method) or FORMATS.get(method)
+    if not kind:
+        raise ConfigError(f"{config.model} is quantised with {method}; paceline reads {', '.join(FORMATS)}")
     if asked and asked not in (method, *kind.aliases):
         raise ConfigError(f"quantization is {asked}, but {config.model} is already quantised with {method}")
     try:

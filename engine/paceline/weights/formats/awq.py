@@ -1,18 +1,14 @@
 """AWQ: 4-bit integers packed along the outputs, the even ones of each eight before the odd."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from paceline.weights.formats.base import GROUPS, Format, from_unsigned, unpack_words
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 
 class Awq(Format):

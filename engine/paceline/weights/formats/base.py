@@ -1,21 +1,18 @@
 """What a format is, and the unpacking that several share."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.weights.matrices import Reordered, Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized, pack_nibbles
 
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
-
+BLOCKS = [128, 128], [64, 64], [32, 32]
 GROUPS = tuple(1 << power for power in range(4, 13))
 
 
@@ -23,7 +20,7 @@ class Format(ABC):
     """One way to store quantised matrices. It is built from a `quantization_config`, before any download."""
 
     aliases: ClassVar[tuple[str, ...]] = ()  # other values of --quantization that mean it
-    imitation: Rounding  # gives dummy weights about the same size and speed
+    imitation: Rounding | None = None  # gives dummy weights about the same size and speed
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings

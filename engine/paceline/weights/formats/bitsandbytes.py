@@ -1,20 +1,16 @@
 """bitsandbytes' NF4: blocks run through the flattened matrix, and their scales may be quantised in turn."""
 
-from __future__ import annotations
-
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from paceline.config import ConfigError
 from paceline.weights.formats.base import Format
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import NF4, Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 STATE = "quant_state.bitsandbytes__nf4"
 

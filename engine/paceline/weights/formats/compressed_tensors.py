@@ -1,15 +1,14 @@
 """compressed-tensors, which llm-compressor writes: FP8, INT8, and integers packed into words."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from paceline.config import ConfigError
 from paceline.weights.formats.base import (
+    BLOCKS,
     GROUPS,
     Format,
     column_order,
@@ -18,10 +17,8 @@ from paceline.weights.formats.base import (
     unpack_words,
 )
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 CONTAINERS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
@@ -45,9 +42,7 @@ class CompressedTensors(Format):
             strategy = self.setting("strategy", None, "tensor", "channel", "group", "block", within=weights)
             group = self.setting("group_size", None, *GROUPS, within=weights) if strategy == "group" else None
             if strategy == "block":
-                group = self.setting("block_structure", None, [128, 128], [64, 64], [32, 32], within=weights)[
-                    1
-                ]
+                _, group = self.setting("block_structure", None, *BLOCKS, within=weights)
             rounds_inputs = bool(inputs) and self.setting("num_bits", 8, 8, within=inputs) == bits
             self.imitation = Rounding(
                 "fp8" if floats else "int4" if bits == 4 else "int8", group, rounds_inputs

@@ -1,22 +1,18 @@
 """FP8 with a scale for each tensor or block (DeepSeek, Qwen, AutoFP8), or for each row (FBGEMM)."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from paceline.weights.formats.base import Format, scaled_bytes
+from paceline.weights.formats.base import BLOCKS, Format, scaled_bytes
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 
 class Fp8(Format):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
         self.setting("fmt", "e4m3", "e4m3")
-        self.block = self.setting("weight_block_size", None, None, [128, 128], [64, 64], [32, 32])
+        self.block = self.setting("weight_block_size", None, None, *BLOCKS)
         self.imitation = Rounding("fp8", self.block and self.block[1], rounds_inputs=True)
 
     def read(self, layer: Source, *shape: int) -> Quantized | None:

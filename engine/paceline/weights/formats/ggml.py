@@ -1,9 +1,6 @@
 """GGUF's blocks. Five- and six-bit values widen to bytes, and scales of scales are multiplied out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,10 +8,8 @@ from torch import Tensor
 from paceline.weights.formats.base import Format
 from paceline.weights.gguf.header import TYPES
 from paceline.weights.matrices import Rounding, combine
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized, pack_nibbles
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 PIECE_ROWS = 4096
 

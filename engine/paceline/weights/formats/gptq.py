@@ -1,17 +1,13 @@
 """GPTQ: integers packed along the inputs, whose columns act-order shares among the groups in any order."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from paceline.weights.formats.base import GROUPS, Format, column_order, from_unsigned, unpack_words
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 
 class Gptq(Format):
@@ -22,6 +18,7 @@ class Gptq(Format):
         self.bits: int = self.setting("bits", None, 4, 8)
         self.group: int = self.setting("group_size", -1, -1, *GROUPS)
         self.setting("dynamic", None, None, {})
+        self.setting("adapter", None, None, {})  # low-rank corrections, in a file of their own
         self.setting("is_marlin_format", False, False)
         self.setting("pack_dtype", "int32", "int32")
         version = "checkpoint_format" if "checkpoint_format" in settings else "format"

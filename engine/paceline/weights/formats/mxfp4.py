@@ -1,17 +1,11 @@
 """gpt-oss's MXFP4: stacked experts in 4-bit floats, with a power of two for each 32."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
 from paceline.weights.formats.base import Format
 from paceline.weights.matrices import Rounding
+from paceline.weights.source import Source
 from paceline_kernels.quantized import Quantized
-
-if TYPE_CHECKING:
-    from paceline.weights.source import Source
 
 
 class Mxfp4(Format):

@@ -50,6 +50,8 @@ def config_fields(header: Header) -> dict[str, Any]:
     head_size = own.get("attention.key_length") or fields["hidden_size"] // heads
     if own.get("rope.dimension_count", head_size) != head_size:
         raise ConfigError(f"{header.path} rotates only part of each head, which is not supported")
+    if own.get("pooling_type", 0) > 0 or not own.get("attention.causal", True):
+        raise ConfigError(f"{header.path} holds a model that pools; from GGUF paceline reads only generators")
     ends = (header.settings.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
     return fields | {
         "model_type": model_type,

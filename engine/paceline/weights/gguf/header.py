@@ -1,4 +1,7 @@
-"""The settings and the table of tensors at the start of a GGUF file."""
+"""The settings and the table of tensors at the start of a GGUF file.
+
+The `gguf` package makes arrays of each token of the vocabulary, which would add seconds to every start.
+"""
 
 import math
 import mmap
@@ -7,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.config import ConfigError
+from paceline.weights.files import unreadable
 
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
 LENGTH = struct.Struct("<Q")
+MOST_BYTES = 64 << 20  # of a header, which bounds the work that a damaged length can cause
 # By ggml's number: a type's name, and the values and bytes in each of its blocks.
 TYPES = {
     0: ("F32", 1, 4),
@@ -44,20 +49,25 @@ class Header:
     def __init__(self, path: Path) -> None:
         self.path, self._at = path, 4
         try:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as self._data:
+            length = path.stat().st_size
+            with (
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), min(length, MOST_BYTES), access=mmap.ACCESS_READ) as self._data,
+            ):
                 if self._data[:4] != b"GGUF" or self._numbers("I")[0] not in (2, 3):
-                    raise ConfigError(f"{path} is not a little-endian GGUF file of version 2 or 3")
-                tensors, settings = self._numbers("Q", 2)
+                    raise unreadable(path, "it is not a little-endian GGUF file of version 2 or 3")
+                tensors, settings = self._count(), self._count()
                 self.settings = {self._string(): self._value(*self._numbers("I")) for _ in range(settings)}
                 self.tensors = dict(self._entry() for _ in range(tensors))
                 self.data_start = self._at + -self._at % self.settings.get("general.alignment", 32)
-                length = len(self._data)
         except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+            raise unreadable(path, error.strerror) from error
         except ConfigError:
             raise
         except (struct.error, ValueError, LookupError, ArithmeticError, TypeError, RecursionError) as error:
-            raise ConfigError(f"the header of {path} is truncated or damaged") from error
+            raise unreadable(
+                path, f"its header is truncated or damaged, or over {MOST_BYTES >> 20} MiB"
+            ) from error
         if self.settings.get("split.count", 1) > 1:
             raise ConfigError(f"{path} is one of several parts; join them with llama-gguf-split --merge")
         for name, entry in self.tensors.items():
@@ -81,15 +91,22 @@ class Header:
         self._at += struct.calcsize(layout)
         return numbers
 
+    def _count(self) -> int:
+        (count,) = LENGTH.unpack_from(self._data, self._at)
+        self._at += LENGTH.size
+        if count > len(self._data) - self._at:
+            raise ValueError("so many cannot follow")
+        return count
+
     def _string(self) -> str:
-        start = self._at + LENGTH.size
-        self._at = start + LENGTH.unpack_from(self._data, self._at)[0]
-        return self._data[start : self._at].decode(errors="replace")
+        size = self._count()
+        self._at += size
+        return self._data[self._at - size : self._at].decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
         if kind != ARRAY:
             return self._string() if kind == STRING else self._numbers(SCALARS[kind])[0]
-        (kind,), (count,) = self._numbers("I"), self._numbers("Q")
+        (kind,), count = self._numbers("I"), self._count()
         if kind in SCALARS:
             return list(self._numbers(SCALARS[kind], count))
         return [self._value(kind) for _ in range(count)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline.weights.gguf.config import FACTORS, config_fields
 from paceline.weights.gguf.header import Header
+from paceline.weights.tensors import Tensors
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -31,7 +32,7 @@ MIXTRAL = {
 }
 
 
-def gguf_tensors(header: Header) -> dict[str, Callable[[], Tensor]]:
+def gguf_tensors(header: Header) -> Tensors:
     fields, path = config_fields(header), header.path
     data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)[header.data_start :]
     names = BLOCK | MIXTRAL if fields["model_type"] == "mixtral" else BLOCK

@@ -70,9 +70,14 @@ def _tokenizer(header: Header) -> Tokenizer:
     tokenizer.add_tokens(
         [AddedToken(token, special=own == CONTROL, normalized=False) for token, own in whole]
     )
-    if header.settings.get("tokenizer.ggml.add_bos_token", split == "llama-bpe"):
-        first = header.need("tokenizer.ggml.bos_token_id")
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[tokens[first], "$A"], special_tokens=[(tokens[first], first)]
-        )
+    before, after = (
+        [header.need(f"tokenizer.ggml.{end}_token_id")]
+        if header.settings.get(f"tokenizer.ggml.add_{end}_token", usual)
+        else []
+        for end, usual in (("bos", split == "llama-bpe"), ("eos", False))
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*(tokens[id] for id in before), "$A", *(tokens[id] for id in after)],
+        special_tokens=[(tokens[id], id) for id in before + after],
+    )
     return tokenizer

@@ -1,0 +1,52 @@
+"""Find a checkpoint's folder and read its small files. No torch is imported."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from paceline.config import ConfigError
+
+
+def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The folder `name`, or the files that match `patterns` in the Hugging Face repository of that name."""
+    if "\0" not in name and Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ConfigError(
+            f"{name} is neither a folder nor a Hugging Face model within reach: {cause}"
+        ) from None
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """What an optional file holds; an empty `kind` if it is absent."""
+    if not path.exists():
+        return kind()
+    try:
+        content = json.loads(path.read_bytes(), object_hook=_with_floats)
+    except (OSError, ValueError, RecursionError) as error:
+        raise unreadable(path, f"it is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise unreadable(path, f"it must hold a JSON {'object' if kind is dict else 'list'}")
+    return content
+
+
+def unreadable(path: Path, cause: object) -> ConfigError:
+    """A cause that the file itself shows outranks what its reader made of it."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        return ConfigError(f"cannot read {path}: {error.strerror}")
+    if start.startswith(b"version https://git-lfs"):
+        cause = "it is a Git LFS pointer; `git lfs pull` fetches the real file"
+    return ConfigError(f"cannot read {path}: {cause if start else 'it is empty'}")
+
+
+def _with_floats(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as an object."""
+    return float(str(fields["__float__"])) if len(fields) == 1 and "__float__" in fields else fields
