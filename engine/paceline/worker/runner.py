@@ -11,7 +11,7 @@ from paceline.layers.cross_attention import CrossAttention, CrossSpec
 from paceline.models import Family, Model
 from paceline.models.finder import find_family
 from paceline.plan import CacheLayout, PendingResult, Plan
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, contexts_of
 from paceline.weights.source import Source
 from paceline.worker.adapters import adapter_slots
 from paceline.worker.base import Worker
@@ -36,8 +36,8 @@ class Runner(Worker):
         self, config: EngineConfig, model_config: ModelConfig, usual_context: int | None = None
     ) -> None:
         family, text = find_family(model_config, config), model_config.get_text_config()
-        longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
-        super().__init__(config, model_config, longest, usual_context)
+        longest, usual = contexts_of(text)
+        super().__init__(config, model_config, longest, usual_context or usual)
         device, dtype, limits, on_gpu = self.device, self.dtype, self.limits, self.device.type == "cuda"
         free_at_start = self._free_memory() if on_gpu else 0
         self._note("opened the device")

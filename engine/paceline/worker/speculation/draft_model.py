@@ -7,7 +7,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.layers.batch import upload
 from paceline.models.finder import find_family
 from paceline.plan import Plan
-from paceline.weights.model_config import read_model_config
+from paceline.weights.model_config import contexts_of, read_model_config
 from paceline.worker.speculation.decoder import Decoder, open_source, step_of
 from paceline.worker.speculation.drafter import Target, drafted_rows
 from paceline_kernels.rows import COMPUTED
@@ -22,8 +22,7 @@ class DraftModel(Decoder):
         if own.vocab_size != target.config.vocab_size:
             sizes = f"{own.vocab_size} tokens, and the served one {target.config.vocab_size}"
             raise ConfigError(f"the draft model {config.model} has {sizes}")
-        if own.max_position_embeddings < context:
-            longest = own.max_position_embeddings
+        if (longest := contexts_of(own)[0]) < context:
             raise ConfigError(f"the draft model {config.model} takes {longest} tokens; lower max_model_len")
         source = open_source(target, config)
         super().__init__(target, family(own, source, context), own.hidden_size, config)
