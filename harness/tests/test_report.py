@@ -163,6 +163,8 @@ def test_a_summary_is_mended_from_its_records_but_not_lost_with_them(tmp_path):
     shutil.rmtree(tmp_path / "records")
     with pytest.raises(BadInput, match="lacks passes of a/quiz"):
         invoke("report", tmp_path)
+    with pytest.raises(BadInput, match="lacks passes of a/quiz"):
+        len(paceline_bench.load(tmp_path).requests)
     assert summary.read_bytes() == whole
 
 

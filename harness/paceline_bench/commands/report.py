@@ -32,15 +32,12 @@ def report(
 
 def _summarize_again(folder: Path) -> None:
     """Mends a damaged summary, but never replaces one that knows of more passes than the records hold."""
-    from paceline_bench.results.rows import read_summary
+    from paceline_bench.report.run import load
     from paceline_bench.results.summary import summarize, write_summary
 
-    summary, passes = summarize(folder), {}
+    summary, before = summarize(folder), None
     with suppress(BadInput):
-        passes = {row.id: len(row.repeats) for row in read_summary(folder).rows}
-    if lost := [row.id for row in summary.rows if len(row.repeats) < passes.get(row.id, 0)]:
-        raise BadInput(
-            f"{folder / 'records'} lacks passes of {lost[0]} that summary.json has. "
-            "Restore them, or delete summary.json to report without them"
-        )
+        before = load(folder)
+    if before:
+        before.require_passes({row.id: len(row.repeats) for row in summary.rows})
     write_summary(folder, summary)

@@ -13,6 +13,7 @@ from paceline_bench.accuracy.stored import Question, read_questions
 from paceline_bench.compare.answers import Flips, flips_between_engines
 from paceline_bench.compare.metrics import value_of
 from paceline_bench.compare.standings import Standing, standings
+from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, share
 from paceline_bench.results.records import Record, Requests, read_records
 from paceline_bench.results.rows import Row, Summary, read_summary
@@ -80,6 +81,8 @@ class Run:
         by_cell: dict[str, list[Record]] = {}
         for record in read_records(self.folder):
             by_cell.setdefault(record.info.cell.id, []).append(record)
+        if (self.folder / "run.json").exists():  # results converted from vLLM's files have only a summary
+            self.require_passes({id: len(passes) for id, passes in by_cell.items()})
         return by_cell
 
     @cached_property
@@ -110,6 +113,14 @@ class Run:
     def ceilings_read_low(self) -> bool:
         disturbed = any(found.disturbed for found in self.ceilings.devices.values())
         return disturbed or max(self.shares.values(), default=0) > 1
+
+    def require_passes(self, held: dict[str, int]) -> None:
+        """`held` counts the records by row id. With some gone, plots and frames would show only a part."""
+        if lost := [row.id for row in self.summary.rows if held.get(row.id, 0) < len(row.repeats)]:
+            raise BadInput(
+                f"{self.folder / 'records'} lacks passes of {lost[0]} that summary.json counts: "
+                "restore them, or delete summary.json and run `bench report` to go on without them"
+            )
 
     def _flat(self, row: Row) -> dict[str, Any]:
         metrics = row.metrics

@@ -1,0 +1,1 @@
+"""Checks and tools for developers; nothing here is installed."""
