@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import signal
 import time
 
@@ -10,6 +11,8 @@ import pytest
 from paceline_bench.cli import main
 from paceline_bench.results import verdicts
 
+ROUNDS = int(os.environ.get("FAULT_ROUNDS", 1))
+"""How much longer than usual the seeded tests run; ci/harness_faults.sh sets it."""
 PATIENCE = dict.fromkeys(("LATE_MEDIAN_S", "LATE_TAIL_S", "SATURATED"), math.inf)
 """For tests of anything but the verdict on a client that fell behind."""
 

@@ -49,7 +49,7 @@ def test_the_client_says_when_it_cannot_and_then_spreads(pool, monkeypatch):
         assert 0 < bare_ttft_ms(mock.running.server.url, 4, 2) < 1000 * (time.monotonic() - began)
 
         monkeypatch.setattr(timed, "usable_cores", lambda: 2)
-        monkeypatch.setattr("paceline_bench.runner.passes.usable_cores", lambda: 2)
+        monkeypatch.setattr("paceline_bench.runner.sender.usable_cores", lambda: 2)
         monkeypatch.setattr(timed, "BUSY", 0)
         spread = mock.measure(3000, 2, qps=1e6, client_processes=None)
         assert (spread.record.info.client.processes, spread.truth["distinct_prompts"]) == (2, 6000)

@@ -78,6 +78,7 @@ def test_an_interpreter_and_a_container():
         ({"kind": "mii"}, "cannot import mii"),
         ({"kind": "vllm", "python": "${UNSET_PYTHON}"}, "environment variable UNSET_PYTHON"),
         ({"kind": "paceline", "args": {"tensor_parallel_size": 64}}, "needs 64 GPUs"),
+        ({"kind": "paceline", "args": {"-tp": 8, "-dp": "8"}}, "needs 64 GPUs"),
     ],
 )
 def test_an_engine_that_cannot_run_here_is_skipped_with_the_reason(engine, reason):

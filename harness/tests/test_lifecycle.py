@@ -87,6 +87,13 @@ def test_interleaving_restarts_even_a_lone_engine(unruly, run_rows):
     assert (unruly.starts(), row.valid) == (2, True)
 
 
+def test_a_server_on_the_cpu_is_recorded_with_no_gpus(unruly, run_rows):
+    engine = unruly(args={"data_parallel_size": 2, "device": "cpu"})
+    engine["command"][:0] = ["sh", "-c", 'exec "$0" "$1" "$2" "$3" "$4" "$5"']  # drops the flags that follow
+    (row,) = run_rows({"a": engine})
+    assert (row.valid, row.server.gpus) == (True, 0)
+
+
 def test_keys_reach_the_server_and_no_file(unruly, wire, run_rows, tmp_path, monkeypatch):
     async def echoes(asked):
         asked.answer({"error": f"bad key {asked.headers['authorization']}"}, 500)
@@ -170,7 +177,7 @@ def test_a_flooded_log_keeps_its_start_and_its_end(run_rows, tmp_path):
     flood = "print('first'); [print('x' * 99_999) for _ in range(500)]; print('last words')"
     (row,) = run_rows({"a": {"kind": "openai", "command": [sys.executable, "-c", flood, "{port}"]}})
     log = next((tmp_path / "out" / "logs").iterdir()).read_text()
-    assert log.startswith("first") and len(log) < 34 << 20
+    assert log.startswith("first") and len(log) <= 32 << 20
     assert row.problems[0].endswith("last words")
 
 

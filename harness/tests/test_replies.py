@@ -1,16 +1,21 @@
 """Reading streams from recorded stamps, so that no figure depends on the machine."""
 
+import codecs
 import itertools
 import json
 import re
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
+from busy_machine import ROUNDS
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from wire_server import delta, ending, sse, token
 
 from paceline_bench.client.replies import read_reply, server_sent_events
 from paceline_bench.client.routes import OPENAI_ROUTES
+from paceline_bench.engines.kind import find_kind, kind_names
+from paceline_bench.results.records import Sample
 
 READER = OPENAI_ROUTES["chat"].reader
 
@@ -75,21 +80,83 @@ def test_tool_calls_are_output():
     assert read((5, [call]), (9, ending(1))).times == [5]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(
-    texts=st.lists(st.text(min_size=1, max_size=4), min_size=1, max_size=5),
-    newline=st.sampled_from([b"\n", b"\r\n", b"\r"]),
-    space=st.sampled_from([b"", b" "]),
-    cut_every=st.integers(1, 40),
-)
-def test_any_legal_framing_gives_the_same_reply(texts, newline, space, cut_every):
-    events = [*map(token, texts), *ending(len(texts))[:-1]]
-    lines = [b"data:" + space + json.dumps(event, ensure_ascii=False).encode() for event in events]
-    stream = b"".join(newline.join([b": ping", b"", b"event: message", line, b"", b""]) for line in lines)
-    reply = read(*((start, stream[start : start + cut_every]) for start in range(0, len(stream), cut_every)))
+SEEDED = settings(max_examples=40 * ROUNDS**3, derandomize=True, deadline=None)
+NEWLINES = st.sampled_from([b"\n", b"\r\n", b"\r"])
+IGNORED = st.sampled_from([b": ping", b":data: 1", b"event: message", b"id: 7", b"retry: 9", b"database: x"])
+
+
+@SEEDED
+@given(texts=st.lists(st.text(min_size=1, max_size=4), min_size=1, max_size=4), data=st.data())
+def test_any_legal_framing_gives_the_same_reply(texts, data):
+    stream, whole_at = data.draw(st.sampled_from([b"", codecs.BOM_UTF8])), []
+    for event in [*map(token, texts), *ending(len(texts))[:-1]]:
+        newline, space = data.draw(NEWLINES), data.draw(st.sampled_from([b"", b" "]))
+        text = json.dumps(event, ensure_ascii=False, indent=data.draw(st.sampled_from([None, 0])))
+        lines = [b"data:" + space + line for line in text.encode().split(b"\n")]
+        lines.insert(data.draw(st.integers(0, len(lines))), data.draw(IGNORED))
+        for line in lines:
+            if line.startswith(b"data:"):
+                end = len(stream) + len(line)
+            stream += line + newline
+        whole_at.append(end)
+        stream += newline * data.draw(st.integers(1, 2))
+    cuts = sorted(data.draw(st.sets(st.integers(1, len(stream) - 1), max_size=20)))
+    reply = read(*((end, stream[start:end]) for start, end in itertools.pairwise([0, *cuts, len(stream)])))
     assert (reply.failure, reply.text, reply.output_tokens) == (None, "".join(texts), len(texts))
-    last_byte = stream.index(lines[0]) + len(lines[0]) - 1
-    assert reply.times[0] == last_byte - last_byte % cut_every
+    assert reply.times == [min(cut for cut in [*cuts, len(stream)] if cut >= end) for end in whole_at[:-2]]
+
+
+ANY_VALUE = st.recursive(
+    st.sampled_from([None, True, -1, 10**30, 0.5, 1e308]) | st.integers() | st.text(max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=1), inner, max_size=2),
+    max_leaves=3,
+)
+READERS = {route.reader for name in kind_names() for route in find_kind(name).routes.values()}
+EVERY_FIELD = {
+    "choices": [
+        {"text": "a", "token_ids": [1], "finish_reason": "length"},
+        {"delta": {"content": "a", "reasoning": "b", "tool_calls": [{"function": {"arguments": "c"}}]}},
+    ],
+    "usage": {"prompt_tokens": 1, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}},
+    "token": {"text": "a"},
+    "details": {"input_length": 1, "generated_tokens": 2},
+    "data": [0],
+    "text": "a",
+    "text_output": "a",
+    "error": None,
+}
+
+
+def with_one_replaced(node, value):
+    yield value
+    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        for changed in with_one_replaced(node[key], value):
+            (copy := node.copy())[key] = changed
+            yield copy
+
+
+def assert_fails_or_can_be_stored(data):
+    for reader in READERS:
+        body = data if reader.ends_with == "body" else sse(data)
+        if not (reply := read_reply(reader, body, [1.0], [len(body)])).failure:
+            Sample(output_text=reply.text, output_token_ids=reply.token_ids)
+            counts = np.array([reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens])
+            assert counts.dtype == int and counts.min() >= 0
+
+
+@SEEDED
+@given(ANY_VALUE)
+def test_any_value_in_any_field_fails_the_request_or_can_be_stored(value):
+    for event in with_one_replaced(EVERY_FIELD, value):
+        assert_fails_or_can_be_stored(json.dumps(event).encode())
+
+
+@SEEDED
+@given(st.lists(st.binary(max_size=6) | NEWLINES | st.sampled_from([b"data:", b"[DONE]", b"{}", b'"a"'])))
+@example([b"[" * 100_000])
+@example([b'{"choices":[{"text":"\\ud800"}],"usage":{"completion_tokens":1e999}}'])
+def test_any_bytes_fail_the_request_or_can_be_stored(pieces):
+    assert_fails_or_can_be_stored(b"".join(pieces))
 
 
 def test_an_event_may_span_lines():

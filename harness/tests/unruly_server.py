@@ -2,12 +2,15 @@
 
 Usage: unruly_server.py FOLDER MODE --port PORT. Each process notes its id in FOLDER.
 While the path in $HOLD exists, a request for `HELD_LENGTH` tokens is never answered.
+The file in $FAULT names a fault and the timed request at which it strikes, once.
 """
 
 import asyncio
+import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -34,8 +37,35 @@ if mode == "never-ready":
     time.sleep(300)
 
 
+def flood():
+    while True:
+        print("x" * 9999)
+
+
+def strike(fault):
+    print("struck by", fault, flush=True)
+    if fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "floods":
+        threading.Thread(target=flood).start()
+        time.sleep(0.5)
+    else:
+        time.sleep(300)
+
+
+fault, countdown = "", -1
+if (orders := Path(os.environ.get("FAULT", ""))).is_file():
+    fault, countdown = json.loads(orders.read_text())
+    orders.unlink()
+if fault == "never-ready":
+    strike(fault)
+
+
 class Fragile(truth_server.Job):
     def play(self, start):
+        global countdown
+        if self.limit > 2 and (countdown := countdown - 1) == -1:
+            strike(fault)
         if self.limit == FATAL_LENGTH:
             print("illegal memory access", flush=True)
             os._exit(3)

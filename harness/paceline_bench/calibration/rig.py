@@ -10,11 +10,12 @@ from typing import Any
 
 from paceline_bench.calibration import truth_server
 from paceline_bench.client.pool import ClientPool
-from paceline_bench.engines.launch import Running, start
+from paceline_bench.engines.launch import start
+from paceline_bench.engines.running import Running
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.rows import Row
 from paceline_bench.results.summary import build_row
-from paceline_bench.runner.passes import Sender
+from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import run_pass
 from paceline_bench.suite.cells import Launch, expand
 from paceline_bench.suite.schema import Engine, TimedTest

@@ -28,6 +28,8 @@ class Call(NamedTuple):
     follows: bool = False
     """The next turn of the previous call's conversation, whose slot it keeps."""
     keep_text: bool = False
+    most_bytes: int = 1 << 20
+    """A reply that is longer has run away, and would fill the memory before its time limit."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Exchange:
         self.call = call
         self.next_turn: Exchange | None = None
         self.due = self.ready = self.taken = self.sent = self.ended = nan
-        self.status = 0
+        self.status = self.received = 0
         self.complete = False
         self.failure: tuple[str, str] | None = None
         self.body = bytearray()
@@ -85,8 +87,11 @@ class Connection(asyncio.Protocol):
             return self.end(("malformed", f"not HTTP: {error}"))
         exchange.stamps.append(now)
         exchange.sizes.append(len(exchange.body))
+        exchange.received += len(data)
         if exchange.complete:
             self.end()
+        elif exchange.received > exchange.call.most_bytes:
+            self.end(("too_long", f"no end after {exchange.call.most_bytes >> 20} MiB"))
 
     def connection_lost(self, error: Exception | None) -> None:
         if (exchange := self.exchange) is None:
@@ -201,8 +206,11 @@ class Driver:
         self.finished += 1
         if not failure:
             self.last_reply = now
-        elif exchange.taken - self.last_reply > (GIVE_UP_TIMEOUTS - 1) * self.target.timeout_s:
-            self.give_up_waiting(exchange)
+        else:
+            exchange.body.clear()
+            del exchange.stamps[:], exchange.sizes[:]
+            if exchange.taken - self.last_reply > (GIVE_UP_TIMEOUTS - 1) * self.target.timeout_s:
+                self.give_up_waiting(exchange)
         if turn := exchange.next_turn:
             turn.due = now + turn.call.due
             self.loop.call_later(turn.call.due, self.take, turn, turn.due)

@@ -1,12 +1,16 @@
 """Turns stamped bytes into a reply: its tokens' times, its counts, or the cause of its failure."""
 
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import nan
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+Contents = tuple[list[str], list[Count], Count | None, Count | None, Count]
 
 
 @dataclass
@@ -51,8 +55,8 @@ class Reader:
 def server_sent_events(stream: bytes) -> Iterator[tuple[bytes, int]]:
     """Each event's data, and the offset at which that data ends."""
     data: list[bytes] = []
-    offset = end = 0
-    for line in stream.splitlines(keepends=True):
+    offset = end = len(BOM_UTF8) * stream.startswith(BOM_UTF8)
+    for line in stream[offset:].splitlines(keepends=True):
         if line.startswith(b"data:"):
             text = line.rstrip(b"\r\n")
             data.append(text[5:].removeprefix(b" "))
@@ -81,9 +85,14 @@ def read_reply(
                     message = error.get("message", error) if isinstance(error, dict) else error
                     return Reply(failure=("error_event", str(message)[:300]))
                 reader.read_event(event, at, reply)
-            except (msgspec.DecodeError, ValueError, AttributeError, LookupError, TypeError):
+            except (msgspec.DecodeError, ValueError, AttributeError, LookupError, TypeError, RecursionError):
                 cause = "malformed" if complete else "disconnected"
                 return Reply(failure=(cause, f"unreadable reply: {data[:200].decode(errors='replace')}"))
+    try:
+        counts = (reply.input_tokens, reply.output_tokens, reply.cached_tokens)
+        msgspec.convert((reply.texts, reply.token_ids, *counts), Contents)
+    except msgspec.ValidationError as error:
+        return Reply(failure=("malformed", f"a text, token id or count is wrong: {error}"))
     if reader.ends_with != "finish_event" and body and (complete or reader.ends_with == "body"):
         reply.finished_at = stamps[-1]
     if reply.finished_at is None and not reply.failure:

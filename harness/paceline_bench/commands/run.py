@@ -43,9 +43,12 @@ def run(
     folder = out or default_folder(chosen.name, resume)
     try:
         summary = run_suite(chosen, folder, resume, ray)
+        print_rows(summary.rows)
+        typer.echo(f"Report: {write_reports(folder)}")
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. Finished cells are in {folder}; --resume runs the rest.", err=True)
         raise typer.Exit(130) from None
-    print_rows(summary.rows)
-    typer.echo(f"Report: {write_reports(folder)}")
+    except OSError as error:
+        advice = f". Finished cells are in {folder}; --resume runs the rest."
+        raise OSError(f"{error}{advice if (folder / 'run.json').exists() else ''}") from None
     raise typer.Exit(exit_status(summary, strict))

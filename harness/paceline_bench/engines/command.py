@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -20,7 +21,7 @@ from paceline_bench.suite.schema import CommonArgs, Engine
 
 HOST = "127.0.0.1"
 QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
-PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+PARALLEL_SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
 
 
 @dataclass
@@ -131,10 +132,9 @@ def _docker_run(name: str, image: str, kind: Kind, env: dict[str, str], paths: l
 def gpus_needed(launch: Launch) -> int:
     if launch.engine.args.get("distributed_backend") == "gloo":  # paceline's ranks may then share one
         return 1
-    count = 1
-    for size in PARALLEL_SIZES:
-        count *= int(launch.engine.args.get(size) or 1)
-    return count
+    args = launch.engine.args
+    sizes = (str(args.get(name) or args.get(short)) for name, short in PARALLEL_SIZES.items())
+    return math.prod(int(size) or 1 for size in sizes if size.isdecimal())
 
 
 def why_not_here(launch: Launch) -> str | None:
@@ -168,15 +168,17 @@ def _numa_nodes() -> int:
     return max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
 
 
+def _python_says(python: str, expression: str) -> str:
+    """Empty if it fails there."""
+    code = f"import importlib.metadata, importlib.util; print({expression})"
+    return subprocess.run([python, "-c", code], capture_output=True, text=True).stdout.strip()
+
+
 def _has_package(python: str, package: str) -> bool:
     if python == sys.executable:
         return importlib.util.find_spec(package) is not None
-    asked = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
-    return subprocess.run([python, "-c", asked, package], capture_output=True).returncode == 0
+    return _python_says(python, f"bool(importlib.util.find_spec({package!r}))").endswith("True")
 
 
 def package_version(python: str, package: str) -> str | None:
-    asked = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
-    return (
-        subprocess.run([python, "-c", asked, package], capture_output=True, text=True).stdout.strip() or None
-    )
+    return _python_says(python, f"importlib.metadata.version({package!r})") or None

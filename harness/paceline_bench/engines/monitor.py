@@ -9,7 +9,7 @@ from statistics import fmean
 import psutil
 
 from paceline_bench.engines.counters import read_counters
-from paceline_bench.engines.launch import Running
+from paceline_bench.engines.running import Running
 
 SAMPLE_S = 0.5
 

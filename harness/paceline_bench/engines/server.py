@@ -2,16 +2,16 @@
 
 import http.client
 import json
-import urllib.error
-import urllib.request
+import time
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
 
-# No proxy: the load client connects directly, so these requests must too.
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+MOST_REPLY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,28 @@ class Server:
         timeout_s: float = 10,
     ) -> bytes:
         """One untimed request, a POST if it has a body. Any failure is a `ServerError`."""
-        request = urllib.request.Request(self.url + path, body, self.headers | {"Content-Type": content_type})
+        # Not urllib: the load client takes no proxy and follows no redirect, so these requests must not.
+        url, deadline, data = urlsplit(self.url), time.monotonic() + timeout_s, bytearray()
+        connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        headers = self.headers | {"Content-Type": content_type, "Connection": "close"}
         try:
-            with _OPENER.open(request, timeout=timeout_s) as response:
-                return response.read()
-        except urllib.error.HTTPError as error:
-            said = self.without_key(error.read(300).decode(errors="replace"))
-            raise ServerError(f"{path} answered {error.code}: {said}", error.code) from None
-        except (OSError, http.client.HTTPException) as error:
-            raise ServerError(f"{self.url}{path}: {getattr(error, 'reason', error)}") from None
+            with closing(connect(url.netloc, timeout=timeout_s)) as connection:
+                connection.request("GET" if body is None else "POST", url.path + path, body, headers)
+                with connection.getresponse() as response:
+                    while piece := response.read1(1 << 16):
+                        data += piece
+                        if len(data) > MOST_REPLY_BYTES:
+                            raise ValueError(f"the reply is longer than {MOST_REPLY_BYTES >> 20} MiB")
+                        if time.monotonic() > deadline:
+                            raise TimeoutError("timed out")
+                    if response.length:
+                        raise ValueError("the reply was cut short")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerError(self.without_key(f"{self.url}{path}: {error}")) from None
+        if response.status >= 300:
+            said = self.without_key(data.decode(errors="replace"))[:300]
+            raise ServerError(f"{path} answered {response.status}: {said}", response.status)
+        return bytes(data)
 
     def json(self, path: str, body: Any = None, timeout_s: float = 10) -> Any:
         reply = self.fetch(path, None if body is None else json.dumps(body).encode(), timeout_s=timeout_s)

@@ -29,7 +29,7 @@ def copy_log(output: IO[bytes], secrets: list[str]) -> None:
         for secret in secrets:
             line = line.replace(secret.encode(), b"***")
         with contextlib.suppress(OSError):  # A full disk must not block the server.
-            if os.fstat(1).st_size > LOG_LIMIT:
+            if os.fstat(1).st_size + len(line) > LOG_LIMIT:
                 os.ftruncate(1, LOG_HEAD)
                 os.write(1, b"\n[lines left out]\n")
             os.write(1, line)

@@ -41,7 +41,8 @@ def meets_slo(requests: Requests, slo: dict[str, float]) -> np.ndarray:
 def batch_latencies(requests: Requests) -> list[float]:
     """From the first send to the last end of each batch in which nothing failed."""
     batches = np.split(np.arange(len(requests)), np.flatnonzero(np.diff(requests.group)) + 1)
-    return [float(requests.end[b].max() - requests.sent[b].min()) for b in batches if requests.ok[b].all()]
+    ok = requests.ok
+    return [float(requests.end[b].max() - requests.sent[b].min()) for b in batches if ok[b].all()]
 
 
 def peak_concurrency(requests: Requests) -> int:

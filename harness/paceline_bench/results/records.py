@@ -39,6 +39,7 @@ class ServerFacts(BaseModel):
     ready_s: float | None = None
     """From launch to the first generated token."""
     gpus: int = 1
+    """How many it uses; 0 on a CPU."""
     command: list[str] | None = None
     env: dict[str, str] = {}
     parts: dict[str, list[str]] = {}
@@ -156,7 +157,7 @@ class PassInfo(BaseModel):
     client: ClientFacts | None = None
     skipped: str | None = None
     server_failed: bool = False
-    """The server did not start, or died; `--resume` tries such a pass again."""
+    """The server did not start, died or stopped answering; `--resume` tries such a pass again."""
     problems: list[str] = []
     notes: list[str] = []
     error_messages: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,9 @@ def export(summary: Summary, folder: Path) -> list[Path]:
     several = len({row.engine for row in rows}) > 1
     names = [_file_name(row, result, several) for row, result in zip(rows, results, strict=True)]
     folder.mkdir(parents=True, exist_ok=True)
-    written = []
+    written, uses = [], Counter(names)
     for row, result, name in zip(rows, results, names, strict=True):
-        stem = name if names.count(name) == 1 else f"{name}_{file_stem(row.id)[-6:]}"
+        stem = name if uses[name] == 1 else f"{name}_{file_stem(row.id)[-6:]}"
         commands = {
             "server_command": " ".join(row.server.command or ()),
             "client_command" if row.type == "serving" else f"{row.type}_command": summary.run.command,

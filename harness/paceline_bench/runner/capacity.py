@@ -42,22 +42,19 @@ def search_capacity(test: CapacityTest, probe: Callable[[float], Record]) -> Rec
         if share >= test.attainment and not grows and not lag:
             held, best = qps, record
         else:
-            broke, problems = (
-                qps,
-                [f"The search ended at the client's limit, not the server's. {lag}"] if lag else [],
-            )
+            broke = qps
+            problems = [f"The search ended at the client's limit, not the server's. {lag}"] if lag else []
         if held == test.max_qps or broke <= held * (1 + test.precision):
             break
         if not held and (len(probes) > MOST_HALVINGS or not record.requests.ok.any()):
             problems.append(f"No rate met the SLO, down to {qps:g} requests/s.")
             break
-        qps = (
-            qps / 2
-            if not held
-            else min(2 * held, test.max_qps)
-            if math.isinf(broke)
-            else math.sqrt(held * broke)
-        )
+        if not held:
+            qps /= 2
+        elif math.isinf(broke):
+            qps = min(2 * held, test.max_qps)
+        else:
+            qps = math.sqrt(held * broke)
     record = best or record
     record.info.problems += problems
     record.info.measured |= {"capacity_qps": held, "probes": probes}

@@ -17,7 +17,7 @@ from paceline_bench.results.provenance import hardware
 from paceline_bench.results.records import Record, write_whole
 from paceline_bench.results.rows import Hardware, Manifest
 from paceline_bench.runner.folder import other_code_notes
-from paceline_bench.runner.measure import Measurer, Pass, blank
+from paceline_bench.runner.measure import Measurer, Pass, failed
 from paceline_bench.runner.terminal import progress_bar
 from paceline_bench.suite.cells import Cell, Launch
 from paceline_bench.suite.schema import Suite
@@ -102,11 +102,11 @@ class Cluster:
                     record, files = ray.get(next(stream))
                 except (StopIteration, ray.exceptions.RayError) as ending:
                     del shares[stream]
-                    for each in owed.values():
-                        info = blank(*each)
-                        info.server.node, info.server_failed = slot.address, True
-                        info.problems = [f"The node {slot.address} gave no result: {_last_line(ending)}"]
-                        yield Record(info)
+                    problem = f"The node {slot.address} gave no result: {_last_line(ending)}"
+                    for cell, repeat in owed.values():
+                        record = failed(cell, repeat, problem)
+                        record.info.server.node = slot.address
+                        yield record
                     continue
                 for name, contents in files.items():
                     write_whole(folder / name, contents)

@@ -19,15 +19,16 @@ from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
 
 RUN_FILES = (
-    "run.json",
-    "summary.json",
-    "ceilings.json",
-    "report.md",
-    "report.html",
     "records",
     "samples",
     "logs",
+    "ceilings.json",
+    "report.md",
+    "report.html",
+    "summary.json",
+    "run.json",
 )
+"""`run.json` is moved last: a folder without one would be taken as new, and its old records as ours."""
 
 
 def default_folder(name: str, resume: bool = False) -> Path:

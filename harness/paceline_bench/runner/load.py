@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from paceline_bench.engines.kind import find_kind
-from paceline_bench.engines.launch import base_url, listed_models
+from paceline_bench.engines.launch import base_url
+from paceline_bench.engines.probes import listed_models
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import read_records

@@ -10,13 +10,15 @@ from rich.progress import Progress
 
 from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.client.pool import ClientPool
-from paceline_bench.engines.launch import Running, check_adapters, start
+from paceline_bench.engines.launch import start
+from paceline_bench.engines.probes import STILL_ANSWERS_S, check_adapters, why_lost
+from paceline_bench.engines.running import Running
 from paceline_bench.errors import NO_SUCH_ROUTE, BadInput, ServerError
 from paceline_bench.report.table import plain
 from paceline_bench.results.provenance import short_paths
 from paceline_bench.results.records import PassInfo, Record, ServerFacts
-from paceline_bench.runner.passes import Sender
 from paceline_bench.runner.preflight import reasons_to_skip
+from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.terminal import say
 from paceline_bench.runner.timed import run_pass, warm_up
 from paceline_bench.suite.cells import Cell
@@ -30,6 +32,10 @@ OPTIONAL_ENDPOINTS = ("embeddings", "rerank", "transcriptions")
 def blank(cell: Cell, repeat: int, skipped: str | None = None) -> PassInfo:
     server = ServerFacts(kind=cell.launch.engine.kind)
     return PassInfo(cell=cell.info.model_copy(), repeat=repeat, server=server, skipped=skipped)
+
+
+def failed(cell: Cell, repeat: int, problem: str) -> Record:
+    return Record(blank(cell, repeat).model_copy(update={"server_failed": True, "problems": [problem]}))
 
 
 @dataclass
@@ -46,6 +52,7 @@ class Measurer:
     def records(self, starts: list[list[Pass]]) -> Generator[Record, None, None]:
         """Closing it stops the server that is up."""
         self.bar = self.progress.add_task("", total=1)
+        self.keeps_prompts = any(test.type == "fidelity" for test in self.suite.tests)
         with self.pool:
             for passes in filter(None, starts):
                 skipped = reasons_to_skip([[cell for cell, _ in passes]])
@@ -62,7 +69,7 @@ class Measurer:
         told = record.info.model_dump(include={"server", "problems", "notes", "error_messages", "skipped"})
         told = without_secrets(told, self.secrets)
         told["server"] = short_paths(told["server"])
-        if not any(test.type == "fidelity" for test in self.suite.tests):
+        if not self.keeps_prompts:
             for sample in record.info.samples:
                 sample.prompt = sample.prompt_token_ids = None
         return Record(PassInfo(**vars(record.info) | told), record.requests)
@@ -71,7 +78,7 @@ class Measurer:
         self.progress.reset(self.bar, description=plain(text), total=1)
 
     def serve(self, passes: deque[Pass]) -> Generator[Record, None, None]:
-        """Starts one server and takes passes from the queue until it is empty or the server has died."""
+        """Starts one server and takes passes from the queue until it is empty or the server is lost."""
         first = passes[0][0]
         endpoints = (cell.info.endpoint or "completions" for cell, _ in passes)
         endpoint = min(endpoints, key=OPTIONAL_ENDPOINTS.__contains__)
@@ -81,25 +88,27 @@ class Measurer:
             with start(first.launch, endpoint, self.folder, self.secrets) as running:
                 notes: dict[str, list[str]] = {}
                 while passes:
-                    record = self.measure(running, *passes.popleft(), notes)
-                    failed = record.info.problems or record.info.error_messages
-                    if death := running.death(within_s=0.5 if failed else 0):
-                        record.info.problems.insert(0, death)
-                        record.info.server_failed = True
+                    cell, repeat = passes.popleft()
+                    record = self.measure(running, cell, repeat, notes)
+                    info, limit = record.info, getattr(cell.test, "timeout_s", STILL_ANSWERS_S)
+                    # A capacity search expects failures, and keeps only its best probe.
+                    in_doubt = info.problems or info.error_messages or cell.info.type == "capacity"
+                    if lost := why_lost(running, endpoint, limit) if in_doubt else running.death():
+                        info.problems.insert(0, lost)
+                        info.server_failed = True
                     yield record
-                    if death:
+                    if lost:
                         return
         except ServerError as error:
             # The other cells may use an endpoint that this server does have.
             lacks_route = error.status in NO_SUCH_ROUTE and endpoint in OPTIONAL_ENDPOINTS
-            for each in [each for each in passes if not lacks_route or each[0].info.endpoint == endpoint]:
-                passes.remove(each)
-                info = blank(*each)
-                if lacks_route:
-                    info.skipped = f"{first.launch.name} has no {endpoint} endpoint."
+            for cell, repeat in [passes.popleft() for _ in range(len(passes))]:
+                if not lacks_route:
+                    yield failed(cell, repeat, f"The server did not start. {error}")
+                elif cell.info.endpoint == endpoint:
+                    yield Record(blank(cell, repeat, f"{first.launch.name} has no {endpoint} endpoint."))
                 else:
-                    info.server_failed, info.problems = True, [f"The server did not start. {error}"]
-                yield Record(info)
+                    passes.append((cell, repeat))
 
     def measure(
         self, running: Running, cell: Cell, repeat: int, warm_up_notes: dict[str, list[str]]
@@ -111,7 +120,7 @@ class Measurer:
             from paceline_bench.accuracy.evaluate import collect
 
             write_if_random(cell.launch.model)  # lm-eval reads its tokenizer, even if no server of ours did
-            collect(test, running.server, info, self.folder)
+            collect(test, running.server, info, self.folder, self.suite.tokenizer)
             return Record(info)
 
         def advance(finished: int, total: int) -> None:

@@ -7,9 +7,10 @@ from paceline_bench.client.pool import check_open_files
 from paceline_bench.engines.command import why_not_here
 from paceline_bench.engines.kind import find_kind
 from paceline_bench.errors import BadInput
-from paceline_bench.runner.passes import generator
+from paceline_bench.runner.sender import generator
+from paceline_bench.suite.accuracy import AccuracyTest
 from paceline_bench.suite.cells import Cell
-from paceline_bench.suite.schema import Accuracy, Test, TimedTest
+from paceline_bench.suite.schema import Test, TimedTest
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.source import Source
 
@@ -34,7 +35,7 @@ def reasons_to_skip(groups: list[list[Cell]]) -> dict[str, str]:
 def _data_of(test: Test) -> list[Path | None]:
     if isinstance(test, TimedTest):
         return [test.workload.path]
-    if isinstance(test, Accuracy):
+    if isinstance(test, AccuracyTest):
         return [test.include_path, *(test.data_files or {}).values()]
     return [test.text_file]
 

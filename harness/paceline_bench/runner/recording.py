@@ -8,7 +8,7 @@ from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.worker import Times
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.results.records import ClientFacts, PassInfo, Record, Requests, Sample
-from paceline_bench.runner.passes import Sender, Sent, sampled
+from paceline_bench.runner.sender import Sender, Sent, sampled
 from paceline_bench.workloads.build import cache_policy
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline_bench.checkpoints.locate import write_if_random
+from paceline_bench.errors import BadInput
 from paceline_bench.results.provenance import hardware
 from paceline_bench.results.records import Record, read_record, record_path, write_record
 from paceline_bench.results.rows import Summary
@@ -28,9 +29,12 @@ def server_starts(suite: Suite, groups: list[list[Cell]]) -> list[list[Pass]]:
     ]
     if suite.order == "grouped":
         return every
+    rounds = [[list[Pass]() for _ in groups] for _ in range(suite.repeats)]
+    for place, passes in enumerate(every):
+        for cell, repeat in passes:
+            rounds[repeat][place].append((cell, repeat))
     # Every other round runs backwards, so that a drifting machine favours no engine.
-    rounds = [(repeat, every[:: -1 if repeat % 2 else 1]) for repeat in range(suite.repeats)]
-    return [[each for each in passes if each[1] == repeat] for repeat, order in rounds for passes in order]
+    return [passes for repeat, starts in enumerate(rounds) for passes in starts[:: -1 if repeat % 2 else 1]]
 
 
 def _unfinished(starts: list[list[Pass]], folder: Path, whole_cases: bool) -> list[list[Pass]]:
@@ -40,9 +44,11 @@ def _unfinished(starts: list[list[Pass]], folder: Path, whole_cases: bool) -> li
         return record_path(folder, each[0].info.id, each[1])
 
     def is_finished(each: Pass) -> bool:
-        return path(each).exists() and not (
-            (info := read_record(path(each)).info).skipped or info.server_failed
-        )
+        try:
+            info = read_record(path(each)).info
+        except (FileNotFoundError, BadInput):  # A power cut can leave a file empty.
+            return False
+        return not (info.skipped or info.server_failed)
 
     waiting = [[each for each in passes if not is_finished(each)] for passes in starts]
     if whole_cases:

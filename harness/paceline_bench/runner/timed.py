@@ -9,8 +9,8 @@ from paceline_bench.results.provenance import usable_cores
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.verdicts import client_lag
 from paceline_bench.runner.capacity import search_capacity
-from paceline_bench.runner.passes import Sender, generator
 from paceline_bench.runner.recording import make_record
+from paceline_bench.runner.sender import Sender, generator
 from paceline_bench.suite.fields import MAX_TOKENS
 from paceline_bench.suite.schema import CapacityTest, LatencyTest, Ramp, ServingTest
 from paceline_bench.suite.workload import TRACES

@@ -1,4 +1,4 @@
-"""One pass of a timed test: builds its requests, has the client send them, and collects the columns."""
+"""Builds a cell's requests for one server, and has the load client send them."""
 
 import hashlib
 import json
@@ -14,8 +14,8 @@ from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.driver import Call, Target
 from paceline_bench.client.pool import ClientPool, check_open_files
 from paceline_bench.client.worker import Cost, Outcome
-from paceline_bench.engines.launch import Running
 from paceline_bench.engines.monitor import Monitor
+from paceline_bench.engines.running import Running
 from paceline_bench.errors import BadInput
 from paceline_bench.results.provenance import usable_cores
 from paceline_bench.suite.schema import TimedTest
@@ -121,7 +121,7 @@ class Sender:
             data = (
                 f"{head}Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
             )
-            calls.append(
-                Call(data, request.at_s, request.follows, index in kept or request.json_schema is not None)
-            )
+            keep_text = index in kept or request.json_schema is not None
+            most_bytes = ((1 + len(request.documents)) << 20) + (request.output_len << 14) + 64 * len(body)
+            calls.append(Call(data, request.at_s, request.follows, keep_text, most_bytes))
         return calls

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Usage: ci/harness_faults.sh [ROUNDS [PYTEST FLAG...]]
+# The harness's tests of faults, limits and parsers at length: every moment of a run, with ROUNDS seeds each.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export FAULT_ROUNDS=${1:-3} OMP_NUM_THREADS=1
+.venv/bin/pytest -rs harness/tests/test_{run_faults,run_limits,replies}.py "${@:2}"

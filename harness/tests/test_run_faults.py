@@ -1,0 +1,140 @@
+"""Whatever strikes a run, finished passes survive, `--resume` completes it, and no server stays behind."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from busy_machine import ROUNDS, eventually
+
+from paceline_bench.engines import probes
+from paceline_bench.results.records import read_record, record_path
+from paceline_bench.runner.run import run_suite
+from paceline_bench.suite.reader import read_suite
+
+pytestmark = pytest.mark.slow
+
+REQUESTS = 3
+LENGTHS = {"x": 5, "y": 9}
+MOMENTS = [
+    # A process or a file, how many such came before it, and the passes stored by then.
+    (".xz", 1, 1),
+    ("warden", 0, 0),
+    ("run.json", 0, 0),
+    ("client.worker", 0, 0),
+    (".xz", 0, 0),
+    (".xz", 3, 3),
+    ("summary.json", 0, 4),
+    ("report.html", 0, 4),
+]
+MET = MOMENTS[: 2 if ROUNDS == 1 else None]
+
+
+@pytest.fixture
+def suite(unruly, write_suite):
+    tests = [
+        {"name": name, "timeout_s": 3, "workload": {"num_prompts": REQUESTS, "output_len": length}}
+        for name, length in LENGTHS.items()
+    ]
+    return write_suite({"a": unruly()}, *tests, repeats=2)
+
+
+def finished(out):
+    return {p: p.read_bytes() for p in out.glob("records/*.xz") if not read_record(p).info.server_failed}
+
+
+def assert_resumes(suite, out, unruly):
+    eventually(lambda: not unruly.alive())
+    before = finished(out)
+    rows = run_suite(read_suite(suite), out, resume=True).rows
+    assert [(row.status, row.metrics["completed"], row.metrics["total_output_tokens"]) for row in rows] == [
+        ("ok", 2 * REQUESTS, 2 * REQUESTS * length) for length in LENGTHS.values()
+    ]
+    assert before.items() <= finished(out).items()
+    assert not unruly.alive()
+
+
+def doomed(fault, moment, share, suite, out):
+    script = Path(__file__).with_name("doomed_bench.py")
+    return [sys.executable, script, fault, *map(str, (*moment[:2], share)), "run", suite, "--out", out]
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize(
+    ("fault", "said", "survivors"),
+    [
+        ("killed", "The server exited with status 137", 3),
+        ("stalls", "The server stopped answering", 3),
+        ("never-ready", "was not ready within 3 s", 0),
+        ("floods", None, 4),
+    ],
+)
+def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, said, survivors, seed):
+    out, at = tmp_path / "out", random.Random(seed).randrange(4 * REQUESTS)
+    (tmp_path / "fault").write_text(json.dumps([fault, at]))
+    monkeypatch.setenv("FAULT", str(tmp_path / "fault"))
+    with monkeypatch.context() as patch:
+        if fault == "never-ready":
+            patch.setattr(probes, "LAUNCH_TIMEOUT_S", 3)
+        rows = run_suite(read_suite(suite), out).rows
+    assert (len(finished(out)), unruly.alive()) == (survivors, [])
+    struck = rows[at // (2 * REQUESTS)]
+    assert (
+        (said in struck.problems[0] and f"struck by {fault}" in struck.problems[0]) if said else struck.valid
+    )
+    assert max(log.stat().st_size for log in out.glob("logs/*")) <= 32 << 20
+    assert_resumes(suite, out, unruly)
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize("moment", MET, ids=str)
+def test_the_harness_is_killed(suite, unruly, tmp_path, moment, seed):
+    out, share = tmp_path / "out", random.Random(f"{moment} {seed}").random()
+    # Its output ends only once the load client's processes have gone too.
+    ended = subprocess.run(doomed("killed", moment, share, suite, out), capture_output=True, text=True)
+    assert ended.returncode == -signal.SIGKILL and "Traceback" not in ended.stderr, ended.stderr
+    assert len(finished(out)) >= moment[2]
+    assert_resumes(suite, out, unruly)
+
+
+@pytest.mark.parametrize("moment", MET, ids=str)
+def test_the_disk_fills(suite, unruly, tmp_path, moment):
+    (disk := tmp_path / "disk").mkdir()
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=2m small disk"
+    if not shutil.which("unshare") or subprocess.run([*private, mount], cwd=tmp_path).returncode:
+        pytest.skip("this machine gives no private mount")
+    script = f'{mount} && "$@"; status=$?; cp -a disk/out out; exit $status'
+    command = [*private, script, "sh", *doomed("full", moment, 0, suite, "disk/out")]
+    env = os.environ | {"TMPDIR": str(disk)}
+    ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ended.returncode == 2 and "Traceback" not in ended.stderr, ended.stderr
+    assert "No space left on device: 'disk/out/" in ended.stderr
+    assert ("--resume" in ended.stderr) == (moment[0] != "run.json")
+    assert (len(finished(tmp_path / "out")), list(tmp_path.rglob("*.partial"))) == (moment[2], [])
+    assert_resumes(suite, tmp_path / "out", unruly)
+
+
+def test_a_record_that_a_power_cut_emptied_is_measured_again(wire, write_suite, tmp_path):
+    suite = read_suite(write_suite({"a": wire()}))
+    run_suite(suite, tmp_path)
+    record_path(tmp_path, "a/test", 0).write_bytes(b"")
+    assert run_suite(suite, tmp_path, resume=True).rows[0].valid
+
+
+def test_an_earlier_runs_records_are_not_adopted_after_a_failure_in_moving_them(
+    wire, write_suite, tmp_path, monkeypatch
+):
+    server, rename = wire(), Path.rename
+    suite = read_suite(write_suite({"a": server}))
+    run_suite(suite, tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "rename", lambda path, to: 1 / 0 if path.name == "records" else rename(path, to))
+        run_suite(suite, tmp_path)
+    run_suite(suite, tmp_path)
+    assert len(server.timed) == 2
