@@ -11,7 +11,7 @@ from paceline.frontend.link import start_engine
 from paceline.frontend.settings import FrontendConfig
 from paceline.server.flags import read_flags
 from paceline.server.processes import StartEngine, start_replicas
-from paceline.server.settings import ServerConfig
+from paceline.server.settings import BatchConfig, ServerConfig
 from paceline.version import __version__
 
 USAGE = """usage: paceline COMMAND [flags]
@@ -35,13 +35,13 @@ def serve(words: list[str], start: StartEngine) -> int:
 
 
 def run_batch(words: list[str], start: StartEngine) -> int:
-    from paceline.server import batch
-
     engine, frontend, server, files = read_flags(
-        "run-batch", words, EngineConfig, FrontendConfig, ServerConfig, batch.BatchConfig
+        "run-batch", words, EngineConfig, FrontendConfig, ServerConfig, BatchConfig
     )
     _set_up_downloads(server)
     with start_replicas(engine, server, start) as replicas:
+        from paceline.server import batch
+
         return batch.run_batch(replicas, engine, frontend, server, files)
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rich.console import Console
@@ -25,12 +25,11 @@ from paceline.frontend.link import start_engine
 from paceline.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
+    Outputs,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
-    completion_output,
     pooling_output,
-    request_output,
 )
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
@@ -38,7 +37,11 @@ from paceline.frontend.sequence import OpenSequences, Sequence
 from paceline.frontend.template import images_in
 from paceline.matchers import with_matcher
 
-Adapters = LoRARequest | list[LoRARequest | None] | None  # one for all prompts, or one for each
+Prompts = Prompt | Iterable[Prompt]
+# One for all prompts, or one for each.
+Samplings = SamplingParams | list[SamplingParams] | None
+Poolings = PoolingParams | list[PoolingParams] | None
+Adapters = LoRARequest | list[LoRARequest | None] | None
 
 
 class LLM:
@@ -47,15 +50,24 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         engine, assets = read_options(model, options)
         self._loop = start_engine(engine)
-        self.info = self._loop.info
-        self._door = Door(assets, self.info, engine.seed)
+        self._door = Door(assets, self._loop.info, engine.seed)
         self._adapters = RecentAdapters(self._door)
         self._failures: list[Exception] = []  # of logits processors
 
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its output together."""
+        return self._door.info.max_model_len
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's, in the order of its probabilities."""
+        return list(self._door.info.labels)
+
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
-        sampling_params: SamplingParams | list[SamplingParams] | None = None,
+        prompts: Prompts,
+        sampling_params: Samplings = None,
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
@@ -71,21 +83,32 @@ class LLM:
     def chat(
         self,
         messages: list[dict[str, Any]] | list[list[dict[str, Any]]],
-        sampling_params: SamplingParams | list[SamplingParams] | None = None,
+        sampling_params: Samplings = None,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
-        **options: Any,
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **others: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them. `options` are those of `ChatTemplate.render`."""
+        """Answer one conversation, or a list of them."""
+        refuse_others(others)
         self._door.require("generate")
-        render = self._door.assets.template.render
-        chosen = {name: options.pop(name) for name in inspect.signature(render).parameters if name in options}
-        refuse_others(options)
+        render = partial(
+            self._door.assets.template.render,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if several else [messages]
         prompts = [
-            {"prompt": render(each, **chosen), "multi_modal_data": {"image": images_in(each)}}
-            for each in conversations
+            {"prompt": render(each), "multi_modal_data": {"image": images_in(each)}} for each in conversations
         ]
         return self._generate(
             prompts, sampling_params, use_tqdm, lora_request, None, add_special_tokens=False
@@ -93,7 +116,7 @@ class LLM:
 
     def beam_search(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompts,
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
@@ -110,28 +133,35 @@ class LLM:
         return beam_search(self._door, token_ids, keys, params, lambda steps: self._run(steps, use_tqdm))
 
     def embed(
-        self, prompts: Prompt | Iterable[Prompt], **options: Any
+        self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        """An embedding for each prompt. `options` are `pooling_params`, its fields, and `use_tqdm`."""
+        """An embedding for each prompt. `changes` are fields of `PoolingParams`."""
         self._door.require("embed")
-        sequences = self._pool(list(map(_pooled_prompt, as_list(prompts))), **options)
+        sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, EmbeddingOutput(vector(each))) for each in sequences]
 
     def classify(
-        self, prompts: Prompt | Iterable[Prompt], **options: Any
+        self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
-        """The probability of each of `info.labels`, for each prompt. `options` are those of `embed`."""
+        """The probability of each of `labels`, for each prompt."""
         self._door.require("classify")
-        sequences = self._pool(list(map(_pooled_prompt, as_list(prompts))), **options)
+        sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, ClassificationOutput(vector(each))) for each in sequences]
 
     def score(
-        self, queries: str | list[str], documents: str | list[str], /, **options: Any
+        self,
+        queries: str | list[str],
+        documents: str | list[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **changes: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """How well each document fits the one query, or its own. `options` are those of `embed`."""
+        """How well each document fits the one query, or its own."""
         self._door.require("score")
         pairs = Pairs(self._door, queries, documents)
-        sequences = self._pool([(each, None) for each in pairs.inputs], **options)
+        sequences = self._pool([(each, None) for each in pairs.inputs], pooling_params, use_tqdm, changes)
         scores = pairs.scores(sequences)
         own = sequences[len(sequences) - len(scores) :]
         return [pooling_output(each, ScoringOutput(score)) for each, score in zip(own, scores, strict=True)]
@@ -151,15 +181,15 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        folder, trusted = self._door.tokenizer.path.parent, self._door.assets.trust_remote_code
+        folder, trusted = self._door.tokenizer.path.parent, self._door.assets.engine.trust_remote_code
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
     def _pool(
         self,
         inputs: list[tuple[Input, str | None]],  # each with its cache salt
-        pooling_params: PoolingParams | list[PoolingParams] | None = None,
-        use_tqdm: bool = True,
-        **options: Any,
+        pooling_params: Poolings,
+        use_tqdm: bool,
+        options: dict[str, Any],
     ) -> list[Sequence]:
         changes = {
             entry.name: options.pop(entry.name) for entry in fields(PoolingParams) if entry.name in options
@@ -178,7 +208,7 @@ class LLM:
     def _generate(
         self,
         prompts: list[Any],
-        params: SamplingParams | list[SamplingParams] | None,
+        params: Samplings,
         show_progress: bool,
         adapters: Adapters,
         priorities: list[int] | None,
@@ -194,11 +224,8 @@ class LLM:
         for (_, choices), key in zip(admitted, self._load_adapters(adapters, len(prompts)), strict=True):
             give_adapter(choices, key)
         self._run([sequence for _, choices in admitted for sequence in choices], show_progress)
-        tokenizer, results = self._door.tokenizer, []
-        for text, choices in admitted:
-            outputs = [completion_output(tokenizer, *pair) for pair in enumerate(choices)]
-            results.append(request_output(tokenizer, str(choices[0].request.id), text, choices, outputs))
-        return results
+        tokenizer = self._door.tokenizer
+        return [Outputs(tokenizer, str(own[0].request.id), text, own).make() for text, own in admitted]
 
     def _load_adapters(self, requests: Adapters, prompts: int) -> list[str]:
         """Each prompt's key."""
@@ -245,19 +272,19 @@ class LLM:
 
             return guarded
 
-        processors, engine = params.logits_processors, self._door.assets.engine
-        if processors and (engine.world_size > 1 or engine.distributed_executor_backend not in (None, "uni")):
+        processors = params.logits_processors
+        if processors and self._door.assets.engine.has_workers:
             raise RequestError(
                 "logits_processors cannot reach workers in other processes.", "logits_processors"
             )
         return replace(params, logits_processors=list(map(guard, processors))) if processors else params
 
 
-def _pooled_prompt(prompt: Any) -> tuple[Input, str | None]:
-    given, salt, images = read_prompt(prompt)
-    if images:
+def _pooled_prompts(prompts: Prompts) -> list[tuple[Input, str | None]]:
+    read = list(map(read_prompt, as_list(prompts)))
+    if any(images for *_, images in read):
         raise RequestError("A prompt to pool takes no images.", "prompt")
-    return given, salt
+    return [(given, salt) for given, salt, _ in read]
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:

@@ -52,7 +52,7 @@ class PacelineLM(TemplateLM):
 
     @property
     def max_length(self) -> int:
-        return self.llm.info.max_model_len
+        return self.llm.max_model_len
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:

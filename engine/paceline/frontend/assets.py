@@ -5,11 +5,11 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend.files import find_folder, read_json
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.template import ChatTemplate
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.weights.files import find_folder, read_json
 from paceline.weights.gguf.header import is_gguf
 from paceline.weights.gguf.tokenizer import write_assets
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from paceline.frontend.images import Images
     from paceline.frontend.speech import Speech
 
+_FILES = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "*.jinja"]
+_FILES += ["vocab.txt", "sentence_bert_config.json", "*processor_config.json", "chat_template.json"]
 _IMAGES = {"idefics3": "TiledImages", "smolvlm": "TiledImages", "qwen2_5_vl": "PatchedImages"}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -30,12 +32,15 @@ class Assets:
             folder = tokenizer_folder = Path(self._unpacked.name)
             write_assets(Path(engine.model), folder, tokenizer=not config.tokenizer)
         else:
-            folder = tokenizer_folder = find_folder(engine.model, engine.revision)
+            folder = tokenizer_folder = find_folder(engine.model, engine.revision, _FILES)
         if config.tokenizer or config.tokenizer_revision:
-            tokenizer_folder = find_folder(config.tokenizer or engine.model, config.tokenizer_revision)
+            tokenizer_folder = find_folder(
+                config.tokenizer or engine.model, config.tokenizer_revision, _FILES
+            )
+        if not any(folder.iterdir()):
+            raise ConfigError(f"{folder} is empty: it has no config.json")
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.lower_case = bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case"))
-        self.trust_remote_code = engine.trust_remote_code
 
         model = read_json(folder / "config.json") | engine.hf_overrides
         generation = read_json(folder / "generation_config.json")

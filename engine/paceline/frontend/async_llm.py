@@ -16,7 +16,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.client import EngineDeadError, LoopClient
 from paceline.frontend.door import Door
 from paceline.frontend.link import Link, LoopHost, start_engine
-from paceline.frontend.outputs import RequestOutput, completion_output, request_output
+from paceline.frontend.outputs import Outputs, RequestOutput
 from paceline.frontend.params import RequestError, RequestOutputKind, SamplingParams
 
 
@@ -53,7 +53,7 @@ class AsyncLLM:
         request_id = request_id or token_hex(16)
         if request_id in self._aborters:
             raise RequestError(f"request_id {request_id!r} is already in use.", "request_id")
-        kind, tokenizer = sampling_params.output_kind, self._door.tokenizer
+        kind = sampling_params.output_kind
         aborted_early = asyncio.Event()  # while its prompt is being tokenised
         self._aborters[request_id] = aborted_early.set
         try:
@@ -67,15 +67,10 @@ class AsyncLLM:
             self._aborters[request_id] = generation.abort
             if aborted_early.is_set():
                 generation.abort()
-            indices, sent = {each: index for index, each in enumerate(choices)}, dict.fromkeys(choices, 0)
+            outputs = Outputs(self._door.tokenizer, request_id, text, choices)
             async for news in generation:
-                if kind is RequestOutputKind.FINAL_ONLY and not all(each.finish_reason for each in choices):
-                    continue
-                shown = news if kind is RequestOutputKind.DELTA else choices
-                outputs = [completion_output(tokenizer, indices[each], each, sent[each]) for each in shown]
-                if kind is RequestOutputKind.DELTA:
-                    sent.update((each, len(each.texts)) for each in news)
-                yield request_output(tokenizer, request_id, text, choices, outputs)
+                if kind is not RequestOutputKind.FINAL_ONLY or all(each.finish_reason for each in choices):
+                    yield outputs.make(news if kind is RequestOutputKind.DELTA else None)
         finally:
             self._aborters.pop(request_id)()
 

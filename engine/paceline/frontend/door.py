@@ -9,7 +9,14 @@ import msgspec
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.grammar import Rules, checked_grammar, output_rules, spelled_out
-from paceline.frontend.params import MAX_SEQUENCES, RequestError, SamplingParams, check_number
+from paceline.frontend.params import (
+    INT64,
+    MAX_PROMPT_TOKENS,
+    MAX_SEQUENCES,
+    RequestError,
+    SamplingParams,
+    check_number,
+)
 from paceline.frontend.sequence import Sequence
 from paceline.frontend.tokenizer import Detokenizer
 from paceline.messages import Edits, EngineInfo, Grammar, Media, Request, Sampling
@@ -79,6 +86,10 @@ class Door:
             text, unplaced = self.with_images(prompts[0], images)
             prompts = [text]
         fitted = [self._fit(prompt, params, add_special_tokens, clip_output) for prompt in prompts]
+        if sum(map(len, fitted)) * params.n > MAX_PROMPT_TOKENS:
+            raise RequestError(
+                f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}.", "n"
+            )
         if images and self.assets.images:
             media = self.assets.images.place(fitted[0], unplaced)
         for name in ("logprobs", "prompt_logprobs"):
@@ -127,12 +138,15 @@ class Door:
         limit, keep = self.info.max_model_len, params.truncate_prompt_tokens
         wanted = 1 if params.max_tokens is None else params.max_tokens
         too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
-        if isinstance(prompt, str):
-            if keep is None and len(prompt) > limit * self.tokenizer.longest_token:
-                raise RequestError(f"{too_long} more: its prompt has {len(prompt)} characters.", "prompt")
-            prompt = self.tokenizer.encode(prompt, add_special_tokens)
         if keep == -1:
             keep = limit - (wanted if wanted < limit else 1)
+        if isinstance(prompt, str):
+            text = prompt
+            prompt, whole = self.tokenizer.encode_end(
+                text, add_special_tokens, min(keep or INT64, limit + 1), "last"
+            )
+            if not whole and len(prompt) > limit:
+                raise RequestError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
         if keep:
             prompt = prompt[-keep:]
         if not prompt:

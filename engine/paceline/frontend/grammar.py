@@ -15,6 +15,7 @@ from paceline.messages import Grammar
 Rules = list[dict[str, Any]]  # llguidance's list of grammars. The first is the root, and names the others.
 
 MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_TOOLS_BYTES = 512 * 1024
 # Space only after a separator, and little of it, so that a model cannot pad its way to the token limit.
 _JSON_STYLE = {
     "whitespace_flexible": False,
@@ -27,8 +28,10 @@ _COMPACT = {"item_separator": ",", "key_separator": ":"}
 
 
 def output_rules(asked: StructuredOutputsParams) -> Rules:
-    if len(msgspec.json.encode(asked)) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"A schema or grammar may have at most {MAX_GRAMMAR_BYTES} bytes.")
+    form = asked.json or asked.regex or asked.choice or asked.grammar or ""
+    if len(form.encode() if isinstance(form, str) else msgspec.json.encode(form)) > MAX_GRAMMAR_BYTES:
+        cause = f"A schema or grammar may have at most {MAX_GRAMMAR_BYTES} bytes."
+        raise RequestError(cause, "structured_outputs")
     if asked.regex is not None:
         # As in a schema's pattern, \d and \w are ASCII: nobody who asks for a digit means Unicode's.
         return [{"lark_grammar": f"start: /{regex_to_lark(asked.regex, 'dw') or '(?:)'}/"}]
@@ -50,6 +53,8 @@ def output_rules(asked: StructuredOutputsParams) -> Rules:
 
 def call_rules(tools: dict[str, dict[str, Any] | None], several: bool) -> Rules:
     """A call, or a list of calls, to `tools`, which maps names to the schemas of their arguments."""
+    if len(msgspec.json.encode(tools)) > MAX_TOOLS_BYTES:
+        raise RequestError(f"The schemas of forced tools may have at most {MAX_TOOLS_BYTES} bytes.", "tools")
     rules, calls = [], []
     for index, (name, schema) in enumerate(tools.items()):
         rules.append({"name": f"tool{index}"} | _json_rule(_arguments(schema or {"properties": {}}), {}))
@@ -90,12 +95,9 @@ def spelled_out(rules: Rules, added_tokens: Collection[str]) -> Rules:
 
 def checked_grammar(rules: Rules, tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> Grammar:
     """Compiles the grammar once here, so that it cannot fail to compile beside the step loop."""
-    source = msgspec.json.encode({"grammars": rules})
-    if len(source) > 2 * MAX_GRAMMAR_BYTES:
-        raise RequestError(f"The tools' schemas may have at most {MAX_GRAMMAR_BYTES} bytes.")
     if not eos_ids:
         raise RequestError("Structured output needs a model with an end-of-sequence token.")
-    grammar = Grammar(source.decode(), tokenizer_file, vocab_size, eos_ids)
+    grammar = Grammar(msgspec.json.encode({"grammars": rules}).decode(), tokenizer_file, vocab_size, eos_ids)
     try:
         problem = compile_matcher(grammar).get_error()
     except ValueError as error:

@@ -3,12 +3,18 @@
 from collections.abc import Collection
 
 
-def split_at_marker(text: str, markers: Collection[str]) -> tuple[str, str | None, str]:
+def split_at_marker(text: str, markers: Collection[str], past: int = 0) -> tuple[str, str | None, str]:
     """Split `text` around the marker that ends first, so that how it was cut into pieces does not matter.
 
-    With no marker, the last part is the end of `text` that a later piece could make into one.
+    A marker counts only if it ends beyond the first `past` characters. With none, the last part is the end of
+    `text` that a later piece could make into one.
     """
-    if found := [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
+    found = [
+        (at + len(marker), at, marker)
+        for marker in markers
+        if (at := text.find(marker, past and max(past - len(marker) + 1, 0))) >= 0
+    ]
+    if found:
         end, start, marker = min(found)
         return text[:start], marker, text[end:]
     held = len(text)

@@ -1,5 +1,6 @@
 """What the Python API returns. The names are vLLM's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -89,31 +90,43 @@ def prompt_logprob_tables(tokenizer: Tokenizer, sequence: Sequence) -> list[dict
     return [None, *(logprob_table(tokenizer, id, scores) for id, scores in scored)]
 
 
-def completion_output(
-    tokenizer: Tokenizer, index: int, sequence: Sequence, start: int = 0
-) -> CompletionOutput:
-    """One choice, from its token number `start` on."""
-    token_ids, total, tables = sequence.token_ids[start:], None, None
-    if sequence.logprobs is not None:
-        total = sum(scores.logprob for scores in sequence.logprobs)
-        tables = [
-            logprob_table(tokenizer, *pair) for pair in zip(token_ids, sequence.logprobs[start:], strict=True)
-        ]
-    text = "".join(sequence.texts[start:]) if sequence.params.detokenize else ""
-    return CompletionOutput(
-        index, text, token_ids, total, tables, sequence.finish_reason, sequence.stop_reason
-    )
+class Outputs:
+    """Makes one request's outputs. Each token is worked on once, however many outputs hold it."""
 
+    def __init__(
+        self, tokenizer: Tokenizer, request_id: str, prompt: str | None, choices: list[Sequence]
+    ) -> None:
+        self._tokenizer, self._id, self._prompt, self._first = tokenizer, request_id, prompt, choices[0]
+        self._indices = {each: index for index, each in enumerate(choices)}
+        self._sent = [0] * len(choices)
+        self._totals = [0.0] * len(choices)
+        self._tables: list[list[dict[int, Logprob]]] = [[] for _ in choices]
+        self._prompt_tables: list[dict[int, Logprob] | None] | None = None
 
-def request_output(
-    tokenizer: Tokenizer,
-    request_id: str,
-    prompt: str | None,
-    choices: list[Sequence],
-    outputs: list[CompletionOutput],
-) -> RequestOutput:
-    first = choices[0]
-    tables = prompt_logprob_tables(tokenizer, first)
-    finished = all(choice.finish_reason for choice in choices)
-    cached = first.started.cached_tokens
-    return RequestOutput(request_id, prompt, first.request.prompt, tables, outputs, finished, cached)
+    def make(self, news: Iterable[Sequence] | None = None) -> RequestOutput:
+        """Every choice from its start, or what those in `news` have gained since the last call."""
+        first, whole = self._first, news is None
+        if self._prompt_tables is None and first.started.prompt_logprobs is not None:
+            self._prompt_tables = prompt_logprob_tables(self._tokenizer, first)
+        return RequestOutput(
+            self._id,
+            self._prompt,
+            first.request.prompt,
+            self._prompt_tables,
+            [self._completion(each, whole) for each in (self._indices if news is None else news)],
+            all(each.finish_reason for each in self._indices),
+            first.started.cached_tokens,
+        )
+
+    def _completion(self, sequence: Sequence, whole: bool) -> CompletionOutput:
+        index = self._indices[sequence]
+        sent, self._sent[index] = self._sent[index], len(sequence.token_ids)
+        start, total, tables = 0 if whole else sent, None, None
+        if sequence.logprobs is not None:
+            for id, scores in zip(sequence.token_ids[sent:], sequence.logprobs[sent:], strict=True):
+                self._totals[index] += scores.logprob
+                self._tables[index].append(logprob_table(self._tokenizer, id, scores))
+            total, tables = self._totals[index], self._tables[index][start:]
+        text = "".join(sequence.texts[start:]) if sequence.params.detokenize else ""
+        ending = sequence.finish_reason, sequence.stop_reason
+        return CompletionOutput(index, text, sequence.token_ids[start:], total, tables, *ending)

@@ -10,6 +10,8 @@ from typing import Any
 MAX_SEQUENCES = 1024  # in one request: prompts times n
 MAX_INPUTS = 2048  # in one pooling request
 MAX_PROMPT_TOKENS = 2**22  # in all of a request's sequences together
+MAX_TEXT = 2**22  # characters to tokenise at once, each of which takes over 100 bytes
+MAX_MESSAGES = 2**15
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
 MAX_STOP_LENGTH = 256
@@ -93,10 +95,6 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
 
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
-
     def __post_init__(self) -> None:
         _check_kinds(self, _KINDS)
         for name, (whole, low, high) in _RANGES.items():
@@ -105,9 +103,9 @@ class SamplingParams:
                 check_number(name, value, whole, low, high)
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or at least 1.", "truncate_prompt_tokens")
-        _check_strings("stop", self.stops, MAX_STOPS)
+        _check_strings("stop", as_strings(self.stop), MAX_STOPS)
         _check_strings("bad_words", self.bad_words or [], MAX_BAD_WORDS)
-        if self.stops and not self.detokenize:
+        if self.stop and not self.detokenize:
             raise RequestError("stop needs detokenize to be true.", "stop")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens, {self.max_tokens}.", "min_tokens")
@@ -118,8 +116,7 @@ class SamplingParams:
                 "allowed_token_ids cannot be used with structured output.", "allowed_token_ids"
             )
         for name in ("logit_bias", "stop_token_ids"):
-            if len(getattr(self, name) or ()) > MAX_LISTED_IDS:
-                raise RequestError(f"{name} may hold at most {MAX_LISTED_IDS} tokens.", name)
+            check_size(name, len(getattr(self, name) or ()), MAX_LISTED_IDS, "tokens")
         for bias in (self.logit_bias or {}).values():
             check_number("logit_bias", bias, False, -math.inf, math.inf)
 
@@ -158,12 +155,21 @@ _FORM_KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
+def as_strings(given: str | list[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else given or []
+
+
 def check_number(name: str, value: float, whole: bool, low: float, high: float) -> None:
     # The built-in types come first because a check against an abstract class is slow.
     if not (isinstance(value, (int, Integral) if whole else (float, int, Real)) and low <= value <= high):
         kind = "a whole number" if whole else "a number"
         span = f"of at least {low}" if high == INT64 and abs(low) < 2 else f"from {low} to {high}"
         raise RequestError(f"{name} must be {kind} {span}, not {value!r}.", name)
+
+
+def check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise RequestError(f"{name} may hold at most {limit} {unit}, not {size}.", name)
 
 
 def _check_kinds(params: object, kinds: dict[str, tuple[type, ...]]) -> None:
@@ -174,7 +180,6 @@ def _check_kinds(params: object, kinds: dict[str, tuple[type, ...]]) -> None:
 
 
 def _check_strings(name: str, strings: list[str], limit: int) -> None:
-    if len(strings) > limit:
-        raise RequestError(f"{name} may hold at most {limit} strings, not {len(strings)}.", name)
+    check_size(name, len(strings), limit, "strings")
     if not all(isinstance(string, str) and 0 < len(string) <= MAX_STOP_LENGTH for string in strings):
         raise RequestError(f"Each string in {name} must have 1 to {MAX_STOP_LENGTH} characters.", name)

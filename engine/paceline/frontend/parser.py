@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Generator
 from dataclasses import dataclass
+from itertools import groupby
 from secrets import token_hex
 from typing import Literal, TypeVar
 
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Kind = Literal["reasoning", "content", "call"]
 
+_PIECE = 256  # characters. Long text is read in pieces, so that what is left of it is cheap to copy
 _SPACE = re.compile(r"\s*")
 _BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _NAME = re.compile(r"[\w.-]*")
@@ -62,15 +64,19 @@ class ReplyParser:
     def __init__(self, markup: Markup) -> None:
         self.calls = 0
         self._markup = markup
-        self._text, self._at, self._ended = "", 0, False
-        self._parts: list[Part] = []
+        self._text, self._ended = "", False  # what has come and is not yet read
+        self._read: list[str] = []  # what has been read as markup, and may turn out to be none
+        self._found: list[tuple[Kind, Call | None, str]] = []
         self._steps = self._reply()
 
     def feed(self, text: str, last: bool) -> list[Part]:
-        self._text, self._ended = self._text + text, last
-        next(self._steps, None)
-        parts, self._parts = self._parts, []
-        return parts
+        for start in range(0, len(text) or 1, _PIECE):
+            self._text += text[start : start + _PIECE]
+            self._ended = last and start + _PIECE >= len(text)
+            next(self._steps, None)
+        found, self._found = self._found, []
+        runs = groupby(found, lambda each: each[:2])
+        return [Part(kind, "".join([each[2] for each in run]), call) for (kind, call), run in runs]
 
     def _reply(self) -> Reading[None]:
         reasoning, tools = self._markup.reasoning, self._markup.tools
@@ -79,39 +85,46 @@ class ReplyParser:
             yield from self._copy("reasoning", [reasoning.end])
             yield from self._skip(_SPACE)
         if tools and tools.unmarked:
-            yield from self._calls(tools, marked=False)
-        while (space := (yield from self._copy("content", [tools.start] if tools else []))) is not None:
-            if tools and not (yield from self._calls(tools, marked=True)):
-                self._emit("content", space + tools.start)
+            yield from self._calls(tools, marker="")
+        while marker := (yield from self._copy("content", [tools.start] if tools else [])):
+            assert tools
+            yield from self._calls(tools, marker)
 
-    def _copy(self, kind: Kind, markers: list[str]) -> Reading[str | None]:
-        """Pass text on until a marker. Returns the space before the marker, or None at the end."""
+    def _copy(self, kind: Kind, markers: list[str]) -> Reading[str]:
+        """Pass text on until a marker. Returns that with the space before it, or nothing at the end."""
+        space: list[str] = []
         while True:
-            rest = self._text[self._at :]
-            before, marker, self._text = split_at_marker(rest, markers)
-            self._at, shown = 0, before.rstrip() if markers else before
+            before, marker, self._text = split_at_marker(self._text, markers)
             if self._ended and not marker:
-                self._text, shown = "", rest
-            self._emit(kind, shown)
-            if marker or self._ended:
-                return before[len(shown) :] if marker else None
-            self._text = before[len(shown) :] + self._text
+                self._emit(kind, "".join(space) + before + self._text)
+                self._text = ""
+                return ""
+            if shown := before.rstrip() if markers else before:
+                self._emit(kind, "".join(space) + shown)
+                space.clear()
+            space.append(before[len(shown) :])
+            if marker:
+                return "".join(space) + marker
             yield
 
-    def _calls(self, tools: ToolFormat, marked: bool) -> Reading[bool]:
-        """Read a run of calls. What turns out to be none is left to be read again as content."""
-        resume, found = self._at, False
+    def _calls(self, tools: ToolFormat, marker: str) -> Reading[None]:
+        """Read a run of calls. What turns out to be none is content, and so is a marker with no call."""
+        self._read.clear()
+        before = self.calls
         listed = yield from self._take("[")
-        while (yield from self._call(tools, marked)):
-            resume, found = self._at, True
+        while (yield from self._call(tools, marked=bool(marker))):
             yield from self._skip(_BETWEEN_CALLS)
-        self._at = resume
-        if found:
-            yield from self._skip(_BETWEEN_CALLS)
+            self._read.clear()
+        if self.calls == before:
+            self._emit("content", marker)
+        if "{" in (tried := self._since(0)):  # read once, however many markers the object holds
+            return self._emit("content", tried)
+        self._rewind(0)
+        if self.calls > before:
             for closer in filter(None, ["]" * listed, tools.end]):
                 yield from self._take(closer)
             yield from self._skip(_SPACE)
-        return found
+        return None
 
     def _call(self, tools: ToolFormat, marked: bool) -> Reading[bool]:
         if (yield from self._take("{")):
@@ -159,7 +172,7 @@ class ReplyParser:
         first = yield from self._peek()
         if first not in ("{", "[", '"'):
             return (yield from self._skip(_SCALAR))
-        start, depth, in_string = self._at, 0, False
+        start, depth, in_string = len(self._read), 0, False
         while letter := (yield from self._letter(call)):
             if letter == "\\":
                 yield from self._letter(call)
@@ -168,52 +181,56 @@ class ReplyParser:
             if not depth and not in_string:
                 break
             yield from self._skip(_IN_STRING if in_string else _IN_BRACKETS, call)
-        return self._text[start : self._at]
+        return self._since(start)
 
     def _letter(self, call: Call | None) -> Reading[str]:
-        while self._at == len(self._text) and not self._ended:
+        while not self._text and not self._ended:
             yield
-        letter = self._text[self._at : self._at + 1]
-        self._at += len(letter)
-        if call:
-            self._emit("call", letter, call)
-        return letter
+        return self._advance(1, call)
 
     def _skip(self, run: re.Pattern[str], call: Call | None = None) -> Reading[str]:
         """Read the longest run of some class of characters."""
-        start = self._at
-        while match := run.match(self._text, self._at):
-            self._at = match.end()
-            if call:
-                self._emit("call", match[0], call)
-            if self._at < len(self._text) or self._ended:
+        start = len(self._read)
+        while match := run.match(self._text):
+            self._advance(match.end(), call)
+            if self._text or self._ended:
                 break
             yield
-        return self._text[start : self._at]
+        return self._since(start)
 
     def _peek(self) -> Reading[str]:
         yield from self._skip(_SPACE)
-        return self._text[self._at : self._at + 1]
+        return self._text[:1]
 
     def _take(self, word: str) -> Reading[bool]:
         """Read `word` and the space before it, or else nothing."""
-        start = self._at
+        start = len(self._read)
         yield from self._skip(_SPACE)
-        while (ahead := self._text[self._at : self._at + len(word)]) != word:
-            if self._ended or not word.startswith(ahead):
-                self._at = start
+        while not self._text.startswith(word):
+            if self._ended or not word.startswith(self._text):
+                self._rewind(start)
                 return False
             yield
-        self._at += len(word)
+        self._advance(len(word))
         return True
 
+    def _advance(self, count: int, call: Call | None = None) -> str:
+        text, self._text = self._text[:count], self._text[count:]
+        self._read.append(text)
+        if call:
+            self._emit("call", text, call)
+        return text
+
+    def _since(self, start: int) -> str:
+        return "".join(self._read[start:])
+
+    def _rewind(self, start: int) -> None:
+        self._text = self._since(start) + self._text
+        del self._read[start:]
+
     def _emit(self, kind: Kind, text: str, call: Call | None = None) -> None:
-        if not text or (call and call.index and self._markup.one_call):
-            return
-        if self._parts and (self._parts[-1].kind, self._parts[-1].call) == (kind, call):
-            self._parts[-1].text += text
-        else:
-            self._parts.append(Part(kind, text, call))
+        if text and not (call and call.index and self._markup.one_call):
+            self._found.append((kind, call, text))
 
 
 def _string(value: str) -> str | None:

@@ -1,15 +1,21 @@
 """Embeddings, labels and scores: requests that get one vector for a whole prompt."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import hypot
 from operator import mul
 from typing import Any, Literal
 
 from paceline.frontend.door import Door, check_placing
-from paceline.frontend.params import INT64, MAX_INPUTS, RequestError, SamplingParams, check_number
+from paceline.frontend.params import (
+    INT64,
+    MAX_INPUTS,
+    MAX_PROMPT_TOKENS,
+    RequestError,
+    SamplingParams,
+    check_number,
+)
 from paceline.frontend.sequence import Sequence
 from paceline.frontend.tokenizer import Detokenizer
 from paceline.messages import Pooling, Request
@@ -38,24 +44,23 @@ class PoolingParams:
 def admit_inputs(
     door: Door, inputs: list[Input], params: PoolingParams, priority: int = 0, cache_salt: str | None = None
 ) -> list[Sequence]:
-    salt, dimensions, activation = (
-        check_placing(priority, cache_salt),
-        params.dimensions,
-        params.use_activation,
-    )
+    salt = check_placing(priority, cache_salt)
+    dimensions, activation = params.dimensions, params.use_activation
     if dimensions is not None:
         if door.info.task != "embed":
             raise RequestError("dimensions needs an embedding model.", "dimensions")
         check_number("dimensions", dimensions, True, 1, door.info.vector_size)
     pooling = Pooling(None if activation is None else bool(activation), dimensions and int(dimensions))
-    detokenizer, sequences = Detokenizer(door.tokenizer, frozenset()), []
-
-    @cache  # a query comes with each of its documents
-    def encode(text: str) -> list[int]:
-        return door.tokenizer.encode(text.lower() if door.assets.lower_case else text, False)
-
+    detokenizer, sequences, total = Detokenizer(door.tokenizer, frozenset()), [], 0
+    tokens_of = cache(partial(_text_tokens, door, params))  # a query comes with each of its documents
     for each in inputs:
-        token_ids, types = _tokens(door, each, params, encode)
+        if isinstance(each, list):
+            token_ids, types = _fit(door, params, [each], add_special_tokens=False)
+        else:
+            parts = [tokens_of(each)] if isinstance(each, str) else list(map(tokens_of, each))
+            token_ids, types = _fit(door, params, parts, params.add_special_tokens)
+        if (total := total + len(token_ids)) > MAX_PROMPT_TOKENS:
+            raise RequestError(f"The inputs may come to at most {MAX_PROMPT_TOKENS} tokens.", "input")
         request = Request(
             door.next_id(),
             token_ids,
@@ -108,34 +113,39 @@ def _cosine(one: list[float], other: list[float]) -> float:
     return sum(map(mul, one, other)) / (hypot(*one) * hypot(*other) or 1.0)
 
 
-def _tokens(
-    door: Door, given: Input, params: PoolingParams, encode: Callable[[str], list[int]]
+def _text_tokens(door: Door, params: PoolingParams, text: str) -> list[int]:
+    limit, text = door.info.max_model_len, text.lower() if door.assets.lower_case else text
+    token_ids, whole = door.tokenizer.encode_end(
+        text, False, limit, "first" if params.truncation_side == "right" else "last"
+    )
+    if not whole and params.truncate_prompt_tokens is None:
+        raise _too_long(limit, f"{len(text)} characters")
+    return token_ids
+
+
+def _too_long(limit: int, size: str | int) -> RequestError:
+    cause = f"This model's maximum context length is {limit} tokens, but an input has {size}"
+    return RequestError(f"{cause}: truncate_prompt_tokens of -1 cuts it to fit.", "input")
+
+
+def _fit(
+    door: Door, params: PoolingParams, parts: list[list[int]], add_special_tokens: bool
 ) -> tuple[list[int], list[int]]:
     """An input's token ids and their types. Truncation spares the special tokens around text."""
     tokenizer, limit, keep = door.tokenizer, door.info.max_model_len, params.truncate_prompt_tokens
-    too_long = f"This model's maximum context length is {limit} tokens, but an input has"
-    advice = "truncate_prompt_tokens of -1 cuts it to fit."
-    framed = params.add_special_tokens and not isinstance(given, list)
-    if isinstance(given, list):
-        parts = [given]
-    else:
-        texts = [given] if isinstance(given, str) else given
-        if keep is None and (size := sum(map(len, texts))) > max(limit * tokenizer.longest_token, 2**16):
-            raise RequestError(f"{too_long} {size} characters: {advice}", "input")
-        parts = list(map(encode, texts))
     if keep is not None:
-        extra = len(tokenizer.frame([[]] * len(parts))[0]) if framed else 0
+        extra = len(tokenizer.frame([[]] * len(parts), add_special_tokens)[0])
         if 0 <= keep <= extra:
             raise RequestError(
                 f"truncate_prompt_tokens must be -1 or over {extra}.", "truncate_prompt_tokens"
             )
         room = max((limit if keep == -1 else min(keep, limit)) - extra, 0)
         parts = _shortened(parts, room, params.truncation_side)
-    token_ids, types = tokenizer.frame(parts) if framed else ([id for part in parts for id in part], [0])
+    token_ids, types = tokenizer.frame(parts, add_special_tokens)
     if not token_ids:
         raise RequestError("An input is empty: it needs at least one token.", "input")
     if len(token_ids) > limit:
-        raise RequestError(f"{too_long} {len(token_ids)}: {advice}", "input")
+        raise _too_long(limit, len(token_ids))
     door.check_ids("input", token_ids)
     return token_ids, types
 

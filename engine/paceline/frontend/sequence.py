@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from paceline.frontend.markers import split_at_marker
-from paceline.frontend.params import SamplingParams
+from paceline.frontend.params import SamplingParams, as_strings
 from paceline.frontend.tokenizer import Detokenizer
 from paceline.messages import Request, Started, StepOutput, TokenLogprobs
 
@@ -28,7 +28,7 @@ class Sequence:
         self.on_token: Callable[[Sequence], None] | None = None
         self.on_finish: Callable[[Sequence], None] | None = None
         self._detokenizer = detokenizer
-        self._stops = params.stops
+        self._stops = as_strings(params.stop)
         self._held = ""  # may be the start of a stop string
 
     @property
@@ -58,10 +58,9 @@ class Sequence:
             self.texts[-1] += self._held + self._detokenizer.flush()
 
     def _before_stop(self, text: str) -> str:
-        text, stop, self._held = split_at_marker(self._held + text, self._stops)
-        while stop and len(self.token_ids) <= self.params.min_tokens:  # too early to count
-            more, next_stop, self._held = split_at_marker(stop[1:] + self._held, self._stops)
-            text, stop = text + stop[0] + more, next_stop
+        early = len(self.token_ids) <= self.params.min_tokens  # a stop string that ends here does not count
+        past = len(self._held) + (len(text) if early else 0)
+        text, stop, self._held = split_at_marker(self._held + text, self._stops, past)
         if not stop:
             return text
         self.finish_reason, self.stop_reason = "stop", stop

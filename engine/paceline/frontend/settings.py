@@ -113,6 +113,19 @@ def split_options(options: Mapping[str, Any], *kinds: type) -> list[Any]:
     ]
 
 
+def read_text(path: Path) -> str:
+    """A file that the user wrote."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeError as error:
+        raise ConfigError(f"{path} must be saved as UTF-8: {error}") from None
+    if "\0" in text:  # as in UTF-16 with no byte-order mark
+        raise ConfigError(f"{path} must be saved as UTF-8: it holds a NUL")
+    return text
+
+
 def as_json(value: Any) -> Any:
     try:
         return json.loads(value)

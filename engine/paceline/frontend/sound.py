@@ -12,6 +12,7 @@ from scipy.signal import resample_poly
 from paceline.frontend.params import RequestError
 
 MAX_SAMPLE_RATE = 384_000
+FULL_LENGTH_RATE = 48_000  # above it the limit on length shrinks, since a tiny file can unpack to gigabytes
 SEARCH_SECONDS = 5  # a window is cut within this of its end
 QUIET_SECONDS = 0.2  # longer than the silence inside a word
 
@@ -31,10 +32,12 @@ def _decode(path: Path, max_seconds: int) -> tuple[np.ndarray, int]:
         with soundfile.SoundFile(path) as file:
             if file.samplerate > MAX_SAMPLE_RATE:
                 raise RequestError(f"The audio's sample rate may be at most {MAX_SAMPLE_RATE}.", "file")
-            left = max_seconds * file.samplerate  # counted while decoding, as a header need not be true
+            # Counted while decoding, as a header need not be true.
+            left = most = max_seconds * min(file.samplerate, FULL_LENGTH_RATE)
             while len(block := file.read(2**16, "float32", always_2d=True)):
                 if (left := left - len(block)) < 0:
-                    raise RequestError(f"The audio is longer than the limit of {max_seconds} s.", "file")
+                    limit = f"{most / file.samplerate:g} s at {file.samplerate} Hz"
+                    raise RequestError(f"The audio is longer than the limit of {limit}.", "file")
                 if not (np.abs(block) <= 2**15).all():
                     raise RequestError("The audio holds samples that are far out of range.", "file")
                 blocks.append(block.mean(1))

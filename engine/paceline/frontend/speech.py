@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from paceline.config import ConfigError
-from paceline.frontend.files import read_json
 from paceline.frontend.media import as_media
 from paceline.frontend.params import RequestError
 from paceline.frontend.sound import Spectrogram, read_sound
 from paceline.frontend.timestamps import TimestampRules
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.messages import EngineInfo, Media
+from paceline.weights.files import read_json
 
 SECONDS_A_TIMESTAMP = 0.02
 
@@ -81,7 +81,7 @@ class Speech:
         if not text.strip():
             return []
         room = info.max_model_len // 2 - 1
-        token_ids = self._tokenizer.encode(" " + text.strip()[-room * self._tokenizer.longest_token :], False)
+        token_ids, _ = self._tokenizer.encode_end(" " + text.strip(), False, room, "last")
         if self.tokens.prev_sot_token_id is None or self._tokenizer.special_ids.intersection(token_ids):
             raise RequestError("prompt needs a model that takes one, and no special token in it.", "prompt")
         return [self.tokens.prev_sot_token_id, *token_ids[-room:]]

@@ -15,10 +15,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.config import ConfigError
-from paceline.frontend.files import read_json
-from paceline.frontend.params import RequestError
-from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.params import MAX_MESSAGES, RequestError, check_size
+from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.weights.files import read_json
 
 Message = dict[str, Any]
 _IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
@@ -32,8 +32,10 @@ class ChatTemplate:
         self._variables = tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
         if config.chat_template:
+            if "{" not in self.source(has_tools=False):
+                raise ConfigError(f"chat_template {config.chat_template} holds no Jinja template")
             try:
-                _compile(self._sources["default"])
+                _compile(self.source(has_tools=False))
             except jinja2.TemplateError as error:
                 raise ConfigError(f"chat_template is not valid Jinja: {error}") from None
 
@@ -55,6 +57,7 @@ class ChatTemplate:
             raise RequestError("This model has no chat template: give one with --chat-template.", "messages")
         if not messages or not isinstance(messages, list | tuple):
             raise RequestError("messages must be a list of at least one message.", "messages")
+        check_size("messages", len(messages), MAX_MESSAGES, "messages")
         if continue_final_message and add_generation_prompt:
             cause = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(cause, "continue_final_message")
@@ -85,13 +88,13 @@ def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     if override and "{" in override and not os.path.isfile(override):  # noqa: PTH113 (Path raises on long names)
         return {"default": override}
     path = Path(override) if override else tokenizer.path.with_name("chat_template.jinja")
-    if override or path.exists():
-        try:
-            return {"default": path.read_text(encoding="utf-8")}
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"chat_template {path} cannot be read: {error}") from None
-    of_processor = read_json(path.with_suffix(".json"))
-    stored = (tokenizer.config | of_processor).get("chat_template") or []
+    if path.suffix.lower() == ".json":  # such as another checkpoint's tokenizer_config.json
+        if not (stored := read_json(path).get("chat_template")):
+            raise ConfigError(f"chat_template {path} is missing, or has no key chat_template")
+    elif override or path.exists():
+        stored = read_text(path)
+    else:
+        stored = (tokenizer.config | read_json(path.with_suffix(".json"))).get("chat_template") or []
     if isinstance(stored, str):
         return {"default": stored}
     return {entry["name"]: entry["template"] for entry in stored}

@@ -4,12 +4,12 @@ import codecs
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import tokenizers
 
-from paceline.config import ConfigError
-from paceline.frontend.files import read_json
-from paceline.frontend.params import RequestError
+from paceline.frontend.params import MAX_TEXT, RequestError
+from paceline.weights.files import read_json, unreadable
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -18,6 +18,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _TOKEN_STYLE = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _WORD_PIECES = re.compile("(Distil)?BertTokenizer(Fast)?")
+_MARGIN = 256  # tokens. A cut changes how the text near it is split, so these many are not used
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -30,7 +31,7 @@ class Tokenizer:
         try:
             self._backend = self._read()
         except Exception as error:  # the library raises nothing narrower
-            raise ConfigError(f"{self.path} cannot be read: {error}") from None
+            raise unreadable(self.path, error) from None
         self._backend.no_truncation()
         self._backend.no_padding()
         self.named_tokens = {
@@ -43,8 +44,7 @@ class Tokenizer:
         self.added_tokens = [token.content for token in added.values() if token.content.strip()]
         named = {self.token_id(token) for token in self.named_tokens.values()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special or id in named)
-        vocabulary = self._backend.get_vocab()
-        self.size, self.longest_token = max(vocabulary.values()) + 1, max(map(len, vocabulary))
+        self.size = max(self._backend.get_vocab().values()) + 1
         self.pieces = _Pieces(self._backend)
 
     def _read(self) -> tokenizers.Tokenizer:
@@ -81,11 +81,25 @@ class Tokenizer:
         except (TypeError, UnicodeError):
             raise RequestError("The text holds half of a surrogate pair.", "prompt") from None
 
-    def frame(self, parts: list[list[int]]) -> tuple[list[int], list[int]]:
+    def encode_end(
+        self, text: str, add_special_tokens: bool, count: int, end: Literal["first", "last"]
+    ) -> tuple[list[int], bool]:
+        """A text's tokens, and whether they are all. Of a huge one, only the `count` at one end are made."""
+        size = max(8 * count, 2**16)
+        while size < len(text):
+            token_ids = self.encode(text[:size] if end == "first" else text[-size:], add_special_tokens)
+            if len(token_ids) >= count + _MARGIN:
+                return token_ids[:count] if end == "first" else token_ids[-count:], False
+            if size >= MAX_TEXT:
+                raise RequestError(f"Text with so few tokens may have at most {size} characters.", "prompt")
+            size = min(4 * size, MAX_TEXT)
+        return self.encode(text, add_special_tokens), True
+
+    def frame(self, parts: list[list[int]], add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """One text's tokens or a pair's, with the special tokens around them, and each token's type."""
         token_ids, types = list[int](), list[int]()
         for part, id, kind in self._frames[len(parts) - 1]:
-            added = [id] if part is None else parts[part]
+            added = [id] * add_special_tokens if part is None else parts[part]
             token_ids += added
             types += [kind] * len(added)
         return token_ids, types

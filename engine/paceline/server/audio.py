@@ -1,5 +1,6 @@
 """`/v1/audio/transcriptions` and `/v1/audio/translations`. Each window of a recording is one sequence."""
 
+import html
 import zlib
 from math import ceil
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from paceline.frontend.door import MAX_BIAS
 from paceline.frontend.outputs import LEAST_LOGPROB
-from paceline.frontend.params import INT64, RequestError, SamplingParams, check_number
+from paceline.frontend.params import INT64, RequestError, SamplingParams, as_strings, check_number
 from paceline.frontend.sequence import Sequence
 from paceline.server.reply import DONE, Reply, StreamableReply, event
 from paceline.server.schemas import Body, Json, Refused
@@ -25,7 +26,7 @@ class AudioRequest(Body, kw_only=True):
     language: str | None = None
     prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: Literal["segment"] | None = None
+    timestamp_granularities: str | list[str] | None = None
     stream: bool = False
     max_completion_tokens: int | None = None  # for each window
     temperature: float = 0.0
@@ -62,6 +63,9 @@ class Transcript(StreamableReply):
         self.streaming = body.stream
         self._timed = body.response_format not in ("json", "text")
         body.refuse_unsupported()
+        if set(as_strings(body.timestamp_granularities)) - {"segment"}:
+            cause = "timestamp_granularities may hold only segment: times of words are not supported."
+            raise RequestError(cause, "timestamp_granularities")
         if self.streaming and self._timed:
             raise RequestError(f"response_format {body.response_format} cannot be streamed.", "stream")
         if body.max_completion_tokens is not None:
@@ -180,8 +184,11 @@ def _subtitles(segments: list[Json], form: str) -> str:
         mark = "," if form == "srt" else "."
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{thousandths:03}"
 
+    def line(text: str) -> str:
+        return " ".join((html.escape(text, quote=False) if form == "vtt" else text).split())
+
     cues = [
-        f"{number}\n{clock(each['start'])} --> {clock(each['end'])}\n{' '.join(each['text'].split())}\n\n"
+        f"{number}\n{clock(each['start'])} --> {clock(each['end'])}\n{line(each['text'])}\n\n"
         for number, each in enumerate(segments, 1)
     ]
     return ("WEBVTT\n\n" if form == "vtt" else "") + "".join(cues)

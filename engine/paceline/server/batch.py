@@ -1,7 +1,6 @@
 """`paceline run-batch`: answers an OpenAI batch file without HTTP."""
 
 import asyncio
-from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, BinaryIO, Literal
@@ -14,7 +13,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.door import Door
 from paceline.frontend.params import RequestError
-from paceline.frontend.settings import FrontendConfig, option
+from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.server.adapters import check_adapter_names
 from paceline.server.app import describe, prepare
 from paceline.server.metrics import shared_cells
@@ -23,21 +22,9 @@ from paceline.server.reply import Reply, StreamableReply
 from paceline.server.routes import ROUTES, Post
 from paceline.server.schemas import Json
 from paceline.server.service import Service, open_service
-from paceline.server.settings import ServerConfig
+from paceline.server.settings import BatchConfig, ServerConfig
 
 _AT_ONCE = 4096  # enough to keep any engine full
-
-
-@dataclass(frozen=True, kw_only=True)
-class BatchConfig:
-    input_file: str = option("", "a file of requests, one JSON object a line (-i)")
-    output_file: str = option("", "where the replies go, in the same order (-o)")
-
-    def __post_init__(self) -> None:
-        if not (self.input_file and self.output_file):
-            raise ConfigError("run-batch needs --input-file and --output-file")
-        if Path(self.input_file).resolve() == Path(self.output_file).resolve():
-            raise ConfigError("--output-file would overwrite --input-file")
 
 
 class Line(msgspec.Struct):
@@ -54,12 +41,11 @@ def run_batch(
     config: ServerConfig,
     files: BatchConfig,
 ) -> int:
-    lines = _read(Path(files.input_file))
+    lines = read_lines(Path(files.input_file))
     assets = Assets(engine, frontend)
 
     async def run(door: Door, output: BinaryIO) -> int:
         async with open_service(config, door, engine.model, loop.connect(1), shared_cells(1)) as service:
-            loop.close_on_exit(service.client)
             room = asyncio.Semaphore(_AT_ONCE)
             answers = [asyncio.create_task(_answer(service, line, room)) for line in lines]
             with Progress(console=Console(stderr=True)) as progress:
@@ -76,17 +62,17 @@ def run_batch(
         raise ConfigError(f"{files.output_file} cannot be written: {error.strerror}") from None
 
 
-def _read(path: Path) -> list[Line]:
-    try:
-        texts = path.read_bytes().splitlines()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
+def read_lines(path: Path) -> list[Line]:
     lines = []
-    for number, text in enumerate(texts, 1):
+    for number, text in enumerate(read_text(path).split("\n"), 1):
         try:
             lines += [msgspec.json.decode(text, type=Line)] if text.strip() else []
         except (RecursionError, ValueError) as error:
-            raise ConfigError(f"{path}, line {number}: {error}") from None
+            raise ConfigError(
+                f"{path}, line {number} must be one request as a JSON object: {error}"
+            ) from None
+    if not lines:
+        raise ConfigError(f"{path} holds no requests")
     return lines
 
 

@@ -35,6 +35,7 @@ class ChatReply(ChoicesReply):
         last = body.messages[-1]
         echoed = body.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
         self._echo = last["content"] if echoed else ""
+        self.check_echo(self._echo)
 
     def text_fields(self, text: str) -> Json:
         return {"delta": {"content": text}, "logprobs": None}

@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
 from paceline.frontend.params import RequestError
+from paceline.frontend.sequence import Sequence
 from paceline.messages import TokenLogprobs
 from paceline.server.reply import ChoicesReply
 from paceline.server.schemas import CompletionRequest, Json
@@ -17,12 +18,12 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, service: Service, body: CompletionRequest, request_id: str) -> None:
         self._body = body
-        self._prompts = each_prompt(body.prompt, "prompt")
+        prompts = each_prompt(body.prompt, "prompt")
         params = body.sampling_params(service.door.assets, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
         sequences = service.door.admit(
-            self._prompts,
+            prompts,
             params,
             add_special_tokens=body.add_special_tokens is not False,
             priority=body.priority or 0,
@@ -30,6 +31,8 @@ class CompletionReply(ChoicesReply):
         )
         super().__init__(service, body, request_id, sequences)
         self._offsets = [0] * len(sequences)
+        self._echoes = list(map(self._as_text, prompts, sequences[:: params.n])) if body.echo else []
+        self.check_echo(*self._echoes)
 
     def text_fields(self, text: str) -> Json:
         return {"text": text, "logprobs": None}
@@ -39,7 +42,7 @@ class CompletionReply(ChoicesReply):
         choice = self.text_fields("".join(sequence.texts[start:]))
         if not start:
             if self._body.echo:
-                choice["text"] = self._prompt_text(index) + choice["text"]
+                choice["text"] = self._echoes[index // self.params.n] + choice["text"]
             if self._body.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = prompt_logprob_tables(self.tokenizer, sequence)
             if self.with_token_ids:
@@ -48,15 +51,14 @@ class CompletionReply(ChoicesReply):
             choice["logprobs"] = self._logprobs(index, start)
         return choice
 
-    def _prompt_text(self, index: int) -> str:
-        prompt = self._prompts[index // self.params.n]
+    def _as_text(self, prompt: str | list[int], sequence: Sequence) -> str:
         if isinstance(prompt, str) and self.params.truncate_prompt_tokens is None:
             return prompt
-        return self.tokenizer.decode(self.sequences[index].request.prompt)
+        return self.tokenizer.decode(sequence.request.prompt)
 
     def _prompt_offsets(self, index: int) -> list[int]:
         """Counted back from the echo's end, as a tokenizer may start with what the text does not show."""
-        end = self._offsets[index] = len(self._prompt_text(index))
+        end = self._offsets[index] = len(self._echoes[index // self.params.n])
         widths = map(self._width, reversed(self.sequences[index].request.prompt))
         return [max(end - behind, 0) for behind in accumulate(widths)][::-1]
 

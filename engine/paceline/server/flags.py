@@ -2,12 +2,13 @@
 
 import argparse
 import re
+from collections import Counter
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from paceline.config import ConfigError
-from paceline.frontend.settings import as_json, convert, split_options, without_none
+from paceline.frontend.settings import as_json, convert, read_text, split_options, without_none
 
 _SHORT = {
     "-q": "--quantization",
@@ -74,7 +75,7 @@ def read_flags(command: str, words: list[str], *kinds: type) -> list[Any]:
     types = {name: kind for settings in kinds for name, kind in get_type_hints(settings).items()}
     options = _group(words, types)
     if "config" in options:
-        options = _read_yaml(Path(str(options.pop("config")))) | options
+        options = _read_yaml(Path(str(options.pop("config"))), types) | options
     if "model" not in options:
         raise ConfigError(f"a model is needed: paceline {command} MODEL")
     return split_options(options, *kinds)
@@ -93,7 +94,7 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
             continue
         flag, equals, value = re.sub(r"^-O(\d)", r"-O=\1", word).partition("=")
         flag, _, key = flag.partition(".")  # vLLM's --flag.key value
-        name = _SHORT.get(flag, flag).lstrip("-").replace("-", "_")
+        name = _name(flag)
         if name.startswith("no_") and not equals:
             options[name.removeprefix("no_")] = False
             continue
@@ -109,20 +110,37 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
     import yaml
 
+    text, options = read_text(path), {}
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"--config {path} cannot be read: {error}") from None
-    if not isinstance(content, dict):
+        content, words, tree = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader), yaml.compose(text)
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"--config {path} is not valid YAML: {error}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict) or not all(isinstance(flag, str) for flag in content):
         raise ConfigError(f"--config {path} must map flags to values")
-    options = {str(flag).replace("-", "_"): value for flag, value in content.items() if value is not None}
-    return {
-        name.removeprefix("no_"): not value if name.startswith("no_") else value
-        for name, value in options.items()
-    }
+    given = Counter(_name(key.value).removeprefix("no_") for key, _ in tree.value)
+    if twice := [name for name, count in given.items() if count > 1]:
+        raise ConfigError(f"--config {path} sets {twice[0]} more than once")
+    for flag, value in content.items():
+        name = _name(flag)
+        if value is None:
+            continue
+        if name.startswith("no_"):
+            name, value = name.removeprefix("no_"), not convert(name, value, bool)
+        elif without_none(types.get(name)) in (str, list[str]):
+            value = words.get(
+                flag, value
+            )  # as it is written: to YAML, the key 0123 is 83 and the name 1.10 is 1.1
+        options[name] = value
+    return options
+
+
+def _name(flag: str) -> str:
+    return _SHORT.get(flag, flag).lstrip("-").replace("-", "_")
 
 
 def _help(command: str, kinds: tuple[type, ...]) -> argparse.ArgumentParser:

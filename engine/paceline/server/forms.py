@@ -1,6 +1,7 @@
 """Reads a multipart/form-data body."""
 
 import re
+from typing import Any
 
 from paceline.frontend.params import RequestError
 
@@ -10,20 +11,23 @@ _BOUNDARY = re.compile(rb'multipart/form-data\s*;.*?\bboundary="?([^";]+)', re.I
 _NAME = re.compile(rb'^content-disposition:[^\r]*?;\s*name="?([^";\r]*)', re.IGNORECASE | re.MULTILINE)
 
 
-def read_form(data: bytes, content_type: bytes) -> dict[str, str | bytes]:
-    """Each field's text, or for `file` its bytes. A field that is empty is left out."""
+def read_form(data: bytes, content_type: bytes) -> dict[str, Any]:
+    """Each field's text: a list for `name[]`, and bytes for `file`. A field that is empty is left out."""
     if not (boundary := _BOUNDARY.match(content_type)):
         raise RequestError("This route takes an upload in multipart/form-data.")
     *parts, tail = (b"\r\n" + data).split(b"\r\n--" + boundary[1], MAX_FIELDS + 1)
     if not tail.startswith(b"--"):
         raise RequestError(f"The form is cut short, or has more than {MAX_FIELDS} fields.")
-    fields: dict[str, str | bytes] = {}
+    fields: dict[str, Any] = {}
+    lists: dict[str, list[Any]] = {}
     for part in parts[1:]:
         head, _, content = part.partition(b"\r\n\r\n")
         if not (found := _NAME.search(head[:_MAX_HEAD_BYTES])):
             raise RequestError("A field of the form has no name.")
-        name = found[1].decode(errors="replace").removesuffix("[]")
+        name = found[1].decode(errors="replace")
         value = content if name == "file" else content.decode(errors="replace")
-        if value and fields.setdefault(name, value) != value:
+        if value and name.endswith("[]"):
+            lists.setdefault(name[:-2], []).append(value)
+        elif value and fields.setdefault(name, value) != value:
             raise RequestError(f"{name[:100]} may have only one value.", name[:100])
-    return fields
+    return fields | lists

@@ -10,7 +10,7 @@ from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs,
 from paceline.frontend.sequence import Sequence
 from paceline.server.completions import each_prompt
 from paceline.server.reply import Reply
-from paceline.server.schemas import Body, Json, Refused
+from paceline.server.schemas import Body, Json, Refused, RequestId
 from paceline.server.service import Service
 
 Texts = str | list[str]
@@ -27,7 +27,7 @@ class Pool(Body, kw_only=True):
     add_special_tokens: bool = True
     priority: int | None = None
     cache_salt: str | None = None
-    request_id: str | None = None
+    request_id: RequestId | None = None
     instruction: Refused = None
     max_tokens_per_query: Refused = None
     max_tokens_per_doc: Refused = None

@@ -5,11 +5,14 @@ from time import time
 
 from msgspec.json import encode
 
+from paceline.frontend.params import check_size
 from paceline.frontend.sequence import Sequence
 from paceline.server.schemas import Generate, Json, StreamOptions
 from paceline.server.service import Service
 
 DONE = b"data: [DONE]\n\n"
+MAX_ECHO = 2**24  # characters, in all of a reply's choices
+MAX_PROMPT_LOGPROBS = 2**20  # likewise, and with each token's own
 _HOLE = "\0"
 
 
@@ -53,6 +56,9 @@ class ChoicesReply(StreamableReply):
         self.streaming = bool(body.stream)
         self.tokenizer = service.door.tokenizer
         self.params = sequences[0].params
+        if self.params.prompt_logprobs is not None:
+            count = (self.params.prompt_logprobs + 1) * sum(len(each.request.prompt) for each in sequences)
+            check_size("prompt_logprobs", count, MAX_PROMPT_LOGPROBS, "entries over all tokens and choices")
         self.with_token_ids = bool(body.return_token_ids)
         as_ids = body.return_tokens_as_token_ids
         as_ids = service.config.return_tokens_as_token_ids if as_ids is None else as_ids
@@ -71,6 +77,9 @@ class ChoicesReply(StreamableReply):
         # Between its first and last chunks, a stream of text alone differs only in that text.
         self.text_only = self.params.logprobs is None and not (self.with_token_ids or self._running_usage)
         self._frames: dict[Sequence, tuple[bytes, bytes]] = {}
+
+    def check_echo(self, *texts: str) -> None:
+        check_size("echo", sum(map(len, texts)) * self.params.n, MAX_ECHO, "characters over all choices")
 
     @abstractmethod
     def choice(self, index: int, start: int) -> Json:

@@ -47,7 +47,8 @@ class ResponsesReply(StreamableReply):
         self._parser = ReplyParser(markup)
         self._with_reasoning = body.include_reasoning
         self._output: list[Json] = []
-        self._open: Part | None = None  # all of the last item's text, while it may grow
+        self._open: Part | None = None  # the last item, while it may grow
+        self._pieces: list[str] = []  # of its text
         self._events: list[Json] = []
         self._read = self._events_sent = self._reasoning_tokens = 0
         for kind in ("created", "in_progress"):
@@ -89,17 +90,18 @@ class ResponsesReply(StreamableReply):
     def _grow(self, part: Part) -> None:
         if not self._open or (self._open.kind, self._open.call) != (part.kind, part.call):
             self._close_item("completed")
-            self._open = Part(part.kind, "", part.call)
+            self._open, self._pieces = Part(part.kind, "", part.call), []
             self._output.append({"id": f"{_ITEMS[part.kind][0]}_{token_hex(12)}"})
             self._add("output_item.added", output_index=len(self._output) - 1, item=self._item("in_progress"))
             if not part.call:
                 self._add_to_item("content_part.added", part=_content(self._open))
-        self._open.text += part.text
+        self._pieces.append(part.text)
         self._add_to_item(f"{_ITEMS[part.kind][2]}.delta", delta=part.text)
 
     def _close_item(self, status: str) -> None:
         if not (part := self._open):
             return
+        part.text = "".join(self._pieces)
         done = f"{_ITEMS[part.kind][2]}.done"
         if part.call:
             self._add_to_item(done, name=part.call.name, arguments=part.text)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from paceline.frontend.door import Task
-from paceline.frontend.params import RequestError
+from paceline.frontend.params import MAX_TEXT, RequestError, check_size
 from paceline.frontend.template import images_in
 from paceline.server import adapters, audio, pooling
 from paceline.server.chat import ChatReply
@@ -29,6 +29,17 @@ from paceline.server.schemas import (
 )
 from paceline.server.service import Service
 from paceline.version import __version__
+
+_SETTLED = (
+    "device",
+    "dtype",
+    "quantization",
+    "vocab_size",
+    "max_model_len",
+    "kv_cache_tokens",
+    "task",
+    "media",
+)
 
 
 @dataclass(frozen=True)
@@ -62,9 +73,7 @@ async def health(service: Service) -> str:
 
 
 async def version(service: Service) -> Json:
-    info = msgspec.structs.asdict(service.door.info)
-    del info["adaptable"], info["adapters"]
-    return {"version": __version__, **info}
+    return {"version": __version__} | {name: getattr(service.door.info, name) for name in _SETTLED}
 
 
 async def models(service: Service) -> Json:
@@ -88,6 +97,7 @@ def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> Json:
     text = body.prompt or "" if plain else render_prompt(service, body, body.messages or [])
     if images := images_in(body.messages or []):
         text, _ = service.door.with_images(text, images)
+    check_size("prompt" if plain else "messages", len(text), MAX_TEXT, "characters")
     tokens = tokenizer.encode(text, plain if body.add_special_tokens is None else body.add_special_tokens)
     spellings = list(map(tokenizer.spelling, tokens)) if body.return_token_strs else None
     limit = service.door.info.max_model_len

@@ -2,15 +2,16 @@
 
 from dataclasses import fields
 from functools import cache
-from typing import Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.params import RequestError, SamplingParams, StructuredOutputsParams
 
 Json = dict[str, Any]
 Refused = Any  # a field that would change the result, and is not supported
+RequestId = Annotated[str, Meta(max_length=256)]  # every chunk of a stream repeats it
 
 
 class StreamOptions(Struct):
@@ -45,7 +46,8 @@ class Body(Struct, kw_only=True):
 
     def refuse_unsupported(self) -> None:
         for name in _refused_fields(type(self)):
-            if getattr(self, name):
+            value = getattr(self, name)
+            if value or (value, name) == (0, "thinking_token_budget"):  # where 0 does not mean off
                 raise RequestError(f"{name} is not supported.", name)
 
 
@@ -89,7 +91,7 @@ class Generate(Body, kw_only=True):
     guided_grammar: str | None = None
     priority: int | None = None
     cache_salt: str | None = None
-    request_id: str | None = None
+    request_id: RequestId | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     best_of: int | None = None

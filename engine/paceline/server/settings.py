@@ -1,8 +1,9 @@
-"""The HTTP server's settings."""
+"""The settings of `serve` and `run-batch`."""
 
 # ruff: noqa: RUF009 (`option` makes a field)
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from paceline.config import ConfigError
@@ -82,3 +83,15 @@ class ServerConfig:
     @property
     def trace_folder(self) -> str | None:
         return self.profiler_config.get("torch_profiler_dir")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchConfig:
+    input_file: str = option("", "a file of requests, one JSON object a line (-i)")
+    output_file: str = option("", "where the replies go, in the same order (-o)")
+
+    def __post_init__(self) -> None:
+        if not (self.input_file and self.output_file):
+            raise ConfigError("run-batch needs --input-file and --output-file")
+        if Path(self.input_file).resolve() == Path(self.output_file).resolve():
+            raise ConfigError("--output-file would overwrite --input-file")

@@ -4,19 +4,24 @@ import os
 from importlib import import_module
 from time import monotonic, time_ns
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import SpanKind
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
 from paceline.config import ConfigError
 from paceline.frontend.sequence import Sequence
 
 _PROTOCOL = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")
 if _PROTOCOL not in ("grpc", "http/protobuf"):
     raise ConfigError(f"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL must be grpc or http/protobuf, not {_PROTOCOL}")
-_exporters = import_module(f"opentelemetry.exporter.otlp.proto.{_PROTOCOL.partition('/')[0]}.trace_exporter")
+try:
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.trace import SpanKind
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    _exporters = import_module(
+        f"opentelemetry.exporter.otlp.proto.{_PROTOCOL.partition('/')[0]}.trace_exporter"
+    )
+except ImportError:
+    raise ConfigError("otlp_traces_endpoint needs an extra: pip install 'paceline[tracing]'") from None
 
 
 class Tracer:

@@ -207,6 +207,7 @@ def start_scripted(config):
     if config.max_model_len == 1:
         raise ConfigError("max_model_len 1 is too short")
     info = {"task": "embed", "vector_size": 2} if config.runner == "pooling" else {}
+    info["vocab"] = config.hf_overrides.get("vocab_size", VOCAB)
     loop = AdaptedLoop() if config.enable_lora else ScriptedLoop(config.max_model_len or CONTEXT, **info)
     loop.step_seconds = 0.005
     return loop

@@ -167,8 +167,10 @@ def test_windows_stream_in_order_and_keep_their_times(listening):
     assert transcribe(listening, data, response_format="srt").endswith(
         "3\n00:00:01,100 --> 00:00:03,000\nEnd\n\n"
     )
-    script(listening, *said)
-    assert transcribe(listening, data, response_format="vtt").startswith("WEBVTT\n\n1\n00:00:00.000 --> ")
+    script(listening, [" R&D <b>"])
+    assert transcribe(listening, response_format="vtt") == (
+        "WEBVTT\n\n1\n00:00:00.000 --> 00:00:01.000\nR&amp;D &lt;b&gt;\n\n"
+    )
 
 
 def test_refusals(listening):
@@ -177,13 +179,14 @@ def test_refusals(listening):
         (b"", {}, "required field `file`"),
         (file_of(tone(0)), {}, "is empty"),
         (file_of(tone(5.1)), {}, "limit of 5 s"),
+        (file_of(tone(2.6, 96_000), 96_000), {}, "limit of 2.5 s at 96000 Hz"),
         (file_of(tone(0.1), 10**6), {}, "sample rate"),
         (file_of(tone(0.1) * np.nan, subtype="FLOAT"), {}, "out of range"),
         (None, {"language": "elvish"}, "one of en, es"),
         (None, {"prompt": "<|es|>"}, "no special token"),
         (None, {"temperature": -1}, "temperature must be"),
-        (None, {"timestamp_granularities": ["word"]}, "timestamp_granularities"),
-        (None, {"timestamp_granularities": ["word", "segment"]}, "only one value"),
+        (None, {"timestamp_granularities": ["word"]}, "times of words are not supported"),
+        (None, {"timestamp_granularities": ["word", "segment"]}, "may hold only segment"),
         (None, {"include": ["logprobs"]}, "include is not supported"),
         (None, {"stream": True, "response_format": "srt"}, "cannot be streamed"),
     ]:

@@ -251,6 +251,7 @@ BAD_COMPLETIONS = [
     ("stream_options", [{"include_usage": True}]),
     ("suffix", ["end"]),
     ("best_of", [2]),
+    ("thinking_token_budget", [0, 5]),
     ("use_beam_search", [True]),
 ]
 BAD_MESSAGES = [

@@ -64,11 +64,12 @@ def test_pictures_come_out_as_a_viewer_shows_them():
         (data_url(file_of(PICTURE)[:60]), {}, "truncated"),
         (data_url(file_of(PICTURE, "TIFF")), {}, "none of JPEG"),
         ("data:image/png;base64,a", {}, "cannot be read"),
+        (data_url(file_of(PICTURE)).replace("A", "%41"), {}, "Only base64"),
         ("data:image/png,a", {}, "must be in base64"),
         ("picture.png", {}, "must start with"),
         (None, {}, "must be given as a URL"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_images_are_refused(url, options, cause):
     with pytest.raises(RequestError, match=cause):

@@ -64,6 +64,21 @@ def test_pairs_are_cut_and_typed_as_the_library_does(bert, side):
             assert sent == [(each.ids, each.type_ids) for each in wanted]
 
 
+def test_a_pair_keeps_its_types_without_special_tokens(bert):
+    server = bert["cross"]
+    server.tokenizer.no_truncation()
+    server.fetch("/score", {"queries": "a b", "documents": "c", "add_special_tokens": False})
+    sent, wanted = server.loop.added[-1], server.tokenizer.encode("a b", "c", add_special_tokens=False)
+    assert (sent.prompt, sent.token_types) == (wanted.ids, wanted.type_ids) == ([5, 6, 7], [0, 0, 1])
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", [5, 6]), ("left", [7, 8])])
+def test_a_huge_input_is_cut_at_the_right_end(bert, side, kept):
+    body = {"input": "a b " + "z " * 10**6 + "c d", "truncate_prompt_tokens": 4, "truncation_side": side}
+    bert["embed"].fetch("/v1/embeddings", body)
+    assert bert["embed"].loop.added[-1].prompt == [2, *kept, 3]
+
+
 def test_labels_scores_and_ranks(bert):
     _, reply, _ = bert["classify"].fetch("/classify", {"input": [[9, 1], [1, 9]]})
     assert reply["data"][1] == {"index": 1, "label": "odd", "probs": [1, 9], "num_classes": 2}
@@ -91,7 +106,7 @@ def test_labels_scores_and_ranks(bert):
         ("embed", "/v1/embeddings", {"input": [1, "a"]}, "no token id"),
         ("embed", "/v1/embeddings", {"input": ["a"] * 2049}, "1 to 2048"),
         ("embed", "/v1/embeddings", {"input": "a " * 15}, "16 tokens, but an input has 17"),
-        ("embed", "/v1/embeddings", {"input": "a" * 10**6}, "1000000 characters"),
+        ("embed", "/v1/embeddings", {"input": "a " * 500_000}, "1000000 characters"),
         ("embed", "/v1/embeddings", {"input": "a", "dimensions": 4}, "from 1 to 3"),
         ("embed", "/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "over 2"),
         ("embed", "/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype"),

@@ -2,10 +2,11 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from serving.scripted import write_tokenizer
 from tokenizers import decoders, models, normalizers
@@ -13,10 +14,13 @@ from transformers import AutoTokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
-from paceline.frontend.markers import split_at_marker
-from paceline.frontend.params import RequestError
+from paceline.frontend.params import RequestError, SamplingParams
+from paceline.frontend.sequence import Sequence
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Detokenizer, Tokenizer
+from paceline.messages import Request
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 CONVERSATION = [
     {"role": "system", "content": "Be <brief>."},
@@ -37,12 +41,25 @@ def detokenize(tokenizer, token_ids):
     return "".join(map(detokenizer.step, token_ids)) + detokenizer.flush()
 
 
-def test_any_byte_level_tokens_decode_as_the_library_does(tmp_path):
-    reference, rng = write_tokenizer(tmp_path), random.Random(0)
-    tokenizer = Tokenizer(tmp_path)
-    for _ in range(2000):
-        token_ids = rng.choices(range(280), k=8)
-        assert detokenize(tokenizer, token_ids) == reference.decode(token_ids)
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    """Ours and the library's, with tokens that start or end inside a character."""
+    folder = tmp_path_factory.mktemp("bytes")
+    content = json.loads(write_tokenizer(folder).to_str())
+    vocab = content["model"]["vocab"]
+    vocab |= {word: len(vocab) + at for at, word in enumerate(["aÃ", "©b", "ðŁ", "ĻĤðŁ", "ï¿½"])}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    return Tokenizer(folder), tokenizers.Tokenizer.from_str(json.dumps(content))
+
+
+@seeded
+@given(st.lists(st.integers(0, 280) | st.integers(262, 272) | st.text(max_size=2), max_size=12))
+def test_any_byte_level_tokens_decode_as_the_library_does(byte_level, items):
+    ours, reference = byte_level
+    token_ids = [
+        id for item in items for id in (reference.encode(item).ids if isinstance(item, str) else [item])
+    ]
+    assert detokenize(ours, token_ids) == reference.decode(token_ids)
 
 
 def test_tokens_listed_only_in_the_config(tmp_path):
@@ -66,19 +83,38 @@ def test_sentencepiece_keeps_spaces_and_joins_bytes(tmp_path):
     assert detokenize(Tokenizer(tmp_path), reference.encode(text).ids) == " " + text
 
 
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), min_size=1))
-def test_markers_are_found_however_the_text_is_cut(pieces, markers):
-    released, held, found = "", "", None
-    for piece in pieces:
-        text, found, held = split_at_marker(held + piece, markers)
-        released += text
-        if found:
-            break
-    whole = "".join(pieces)
-    heads = [whole[:end] for end in range(len(whole) + 1) if whole[:end].endswith(tuple(markers))]
-    assert released + (found or held) == (heads[0] if heads else whole)
-    assert found or not held or any(marker.startswith(held) for marker in markers)
+def plainly_stopped(pieces, stops, min_tokens):
+    """The text before the first stop string to end after `min_tokens`, that string, and the tokens used."""
+    text = ""
+    for count, piece in enumerate(pieces, 1):
+        for letter in piece:
+            text += letter
+            if count > min_tokens and (ending := [stop for stop in stops if text.endswith(stop)]):
+                return text.removesuffix(longest := max(ending, key=len)), longest, count
+    return text, None, len(pieces)
+
+
+@settings(seeded, max_examples=400)
+@given(
+    st.lists(st.text("ab", max_size=3), min_size=2),
+    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.integers(0, 2),
+    st.booleans(),
+)
+@example(["ab", "a"], ["b", "aba"], 1, False)  # one that comes too early lies inside one that counts
+def test_stop_strings_end_a_stream_as_they_would_the_whole_text(pieces, stops, min_tokens, kept):
+    params = SamplingParams(stop=stops, min_tokens=min_tokens, include_stop_str_in_output=kept)
+    detokenizer = Detokenizer(SimpleNamespace(pieces=pieces), frozenset())
+    sequence, streamed = Sequence(Request(0, [0], len(pieces)), params, detokenizer), ""
+    while not sequence.finish_reason:
+        sequence.push(len(sequence.token_ids), None)
+        streamed += sequence.texts[-1]
+        held = "".join(pieces[: len(sequence.token_ids)]).removeprefix(streamed)
+        assert sequence.finish_reason or any(stop.startswith(held) for stop in stops)
+    text, stop, count = plainly_stopped(pieces, stops, min_tokens)
+    assert streamed == sequence.text == text + (stop if stop and kept else "")
+    assert (sequence.stop_reason, len(sequence.token_ids)) == (stop, count)
+    assert sequence.finish_reason == ("stop" if stop else "length")
 
 
 @pytest.mark.parametrize("trim", ["", " | trim"])
@@ -127,5 +163,9 @@ def test_a_real_tokenizer_matches_transformers():
     ours, reference, rng = assets(name), AutoTokenizer.from_pretrained(name), random.Random(0)
     expected = reference.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     assert ours.tokenizer.encode(ours.template.render(CONVERSATION), add_special_tokens=False) == expected
+    text = " ".join(rng.choices(["the", "1234567", "ž猫🙂", "\n\n", "    ", "don't", "<|im_end|>"], k=20_000))
+    whole = ours.tokenizer.encode(text, add_special_tokens=True)
+    assert ours.tokenizer.encode_end(text, True, 5000, "first") == (whole[:5000], False)
+    assert ours.tokenizer.encode_end(text, True, 5000, "last") == (whole[-5000:], False)
     token_ids = rng.sample(range(len(reference)), len(reference))
     assert detokenize(ours.tokenizer, token_ids) == reference.decode(token_ids, skip_special_tokens=True)
