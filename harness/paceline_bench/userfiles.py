@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice, zip_longest
+from itertools import islice, starmap, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -79,9 +79,7 @@ class TableRow:
     """Spreadsheets part cells by semicolons where the comma is the decimal mark."""
 
     @classmethod
-    def of(cls, where: str, entry: Any) -> "TableRow":
-        if not isinstance(entry, dict):
-            raise BadInput(f"{where}: expected an object, but found {entry!r:.60}")
+    def of(cls, where: str, entry: dict[str, Any]) -> "TableRow":
         if len(cells := {column_key(key): value for key, value in entry.items()}) < len(entry):
             raise BadInput(f"{where}: two columns are named {repeated(map(column_key, entry))[0]}")
         return cls(where, cells)
@@ -110,19 +108,31 @@ class TableRow:
         return float(text.replace(",", "."))
 
 
+def _opening(path: Path) -> str:
+    with _opened(path) as file:
+        return file.read(4096).lstrip()[:1]
+
+
+def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON array or a JSON Lines file, after its place."""
+    with _opened(path) as file:
+        if _opening(path) == "[":
+            found = ((f"{path}, entry {n}", each) for n, each in enumerate(parse_json(file.read(), path), 1))
+        else:
+            lines = ((f"{path}, line {n}", line.rstrip()) for n, line in enumerate(file, 1))
+            found = ((where, parse_json(line, where)) for where, line in lines if line)
+        for where, entry in found:
+            if not isinstance(entry, dict):
+                raise BadInput(f"{where}: expected an object, but found {entry!r:.60}")
+            yield where, entry
+
+
 def read_table(path: Path, columns: list[str]) -> Iterator[TableRow]:
     """The rows of a JSON array, a JSON Lines file, or a CSV file whose header has these columns."""
-    with _opened(path) as file:
-        first = file.read(4096).lstrip()[:1]
-        file.seek(0)
-        if first == "[":
-            for number, entry in enumerate(parse_json(file.read(), path), 1):
-                yield TableRow.of(f"{path}, entry {number}", entry)
-        elif first == "{":
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield TableRow.of(where := f"{path}, line {number}", parse_json(line.rstrip(), where))
-        else:
+    if _opening(path) in ("[", "{"):
+        yield from starmap(TableRow.of, read_objects(path))
+    else:
+        with _opened(path) as file:
             yield from _csv_rows(path, file, columns)
 
 

@@ -67,6 +67,7 @@ CASES = [
     ("greater than 0", lambda: suite({"qps": [0] * 20_000})),
     ("is not set", lambda: suite(description="${a:-" * 100_000 + "${UNSET_NAME}")),
     ("equal to 1024", lambda: suite({"type": "accuracy", "concurrency": 1025})),
+    ("equal to 131072", lambda: suite({"type": "fidelity", "max_input_len": 131_073})),
     ("limit is 10,000,000", lambda: suite({"type": "fidelity", "concurrency": 96, "max_input_len": 99_937})),
     ("equal to 1000000", lambda: workload(num_prompts=1_000_001)),
     ("equal to 10000000", lambda: workload(input_len=10_000_001)),

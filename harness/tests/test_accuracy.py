@@ -9,6 +9,7 @@ import pytest
 from answering_server import TOKENIZER, answering, recall, write_tokenizer
 
 import paceline_bench
+from paceline_bench.errors import BadInput
 from paceline_bench.report import findings
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.schema import Suite
@@ -154,8 +155,8 @@ def test_a_tag_is_scored_over_all_its_questions(evaluate, quiz, tmp_path):
     ("change", "said"),
     [
         ({"metric": "acc,none"}, "has no metric 'acc,none'; it has 'exact_match,none'"),
-        ({"data_files": {"test": "absent.jsonl"}}, "absent.jsonl is not a file"),
-        ({"data_files": {"test": __file__}}, "must all be of one kind, out of .json"),
+        ({"data_files": {"test": "absent.jsonl"}}, "absent.jsonl: No such file"),
+        ({"data_files": {"test": __file__}}, "must be a .json, .jsonl, .parquet or .txt file"),
         ({"include_path": "absent"}, "absent is not a folder"),
     ],
 )
@@ -213,3 +214,23 @@ def test_stock_tasks_run_on_local_data(evaluate, few_stock_tasks, tmp_path):
         (mistyped,) = evaluate(server, task="gsm8").summary.rows
     assert (rows.score_metric[0], rows.score[0]) == ("exact_match,custom-extract", pytest.approx(13 / 14))
     assert "did you mean 'gsm8k'" in mistyped.problems[0]
+
+
+def test_a_tasks_data_is_read_as_it_was_written(tmp_path):
+    from paceline_bench.accuracy.task_loading import _read_split
+
+    def rows(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        return list(_read_split(tmp_path / name))
+
+    assert rows("a.jsonl", '\ufeff{"answer": "2024-01-02"}\r\n\r\n') == [{"answer": "2024-01-02"}]
+    assert rows("a.txt", "\ufeffone\r\n\r\nž\r\n") == [{"text": "one"}, {"text": "ž"}]
+    for text, cause in (
+        ('[{"a": "1", "a": "2"}]', "appears twice"),
+        ('{"a": 7}\n{"a": 7.5}', "7 would read as 7.0"),
+        ('{"a": 7}\n{"A": 8}', "spelled in two ways"),
+        ('{"a": 7}\n{"a": "x"}', "Could not convert"),
+        ("\n", "has no rows"),
+    ):
+        with pytest.raises(BadInput, match=f"a.json.*{cause}"):
+            rows("a.json", text)

@@ -15,7 +15,6 @@ from paceline_bench.checkpoints.locate import load_vocabulary, model_config, mod
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
-from paceline_bench.results.rows import Manifest, read_stored
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 
 UNSCORED = "The reference has not scored this"
@@ -26,7 +25,7 @@ def collect(
     server: Server,
     info: PassInfo,
     folder: Path,
-    tokenizer: str | None = None,
+    tokenizer: str | None,
 ) -> None:
     """Runs a test and fills in `info`. A fidelity row stays invalid until `score` has judged it."""
     samples_path(folder, info.cell.id).unlink(missing_ok=True)
@@ -34,7 +33,6 @@ def collect(
         if isinstance(test, AccuracyTest):
             from paceline_bench.accuracy.scores import run_task
 
-            tokenizer = tokenizer or read_stored(folder / "run.json", Manifest).run.suite.get("tokenizer")
             asked = replace(server, model=weights_path(tokenizer)) if tokenizer else server
             samples: Questions | Generations = run_task(test, asked, info)
         else:

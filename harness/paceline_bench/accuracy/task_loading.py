@@ -15,12 +15,11 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, repeated
 from paceline_bench.suite.accuracy import AccuracyTest
+from paceline_bench.userfiles import checked_size, read_objects, read_text
 
 BUILT_IN = Path(__file__).with_name("tasks")
-# Not CSV: `datasets` guesses its types, and the answer 7 would become "7.0".
-LOADERS = {".json": "json", ".jsonl": "json", ".parquet": "parquet", ".txt": "text"}
 
 
 def load_task(test: AccuracyTest) -> dict[str, Any]:
@@ -93,14 +92,39 @@ def _manager(include_path: Path | None, seed: int, stock: bool) -> TaskManager:
 
 
 def _local_data(files: dict[str, Path]) -> dict[str, Any]:
-    if not files:
-        return {}
-    for split, path in files.items():
-        if not path.is_file() or not path.stat().st_size:
-            raise BadInput(f"data_files.{split}: {path} is not a file, or is empty")
-    loaders = {LOADERS.get(path.suffix.lower()) for path in files.values()}
-    if len(loaders) > 1 or None in loaders:
-        raise BadInput(f"data_files must all be of one kind, out of {', '.join(LOADERS)}")
-    paths = {split: glob.escape(str(path)) for split, path in files.items()}
-    source = {"dataset_path": loaders.pop(), "dataset_name": None, "custom_dataset": None}
-    return source | {"dataset_kwargs": {"data_files": paths}}
+    splits = datasets.DatasetDict({split: _read_split(path) for split, path in files.items()})
+    return {"custom_dataset": lambda **_: splits} if splits else {}
+
+
+def _read_split(path: Path) -> datasets.Dataset:
+    """Not by `load_dataset`, which turns text into dates, keeps a byte-order mark, and names no line."""
+    checked_size(path)
+    try:
+        match path.suffix.lower():
+            case ".parquet":
+                split = datasets.Dataset.from_parquet(glob.escape(str(path)))
+            case ".txt":
+                lines = read_text(path).split("\n")
+                split = datasets.Dataset.from_dict({"text": [line for line in lines if line.strip()]})
+            case ".json" | ".jsonl":
+                split = datasets.Dataset.from_dict(_columns([row for _, row in read_objects(path)]))
+            case _:
+                raise BadInput(f"{path} must be a .json, .jsonl, .parquet or .txt file")
+    except BadInput:
+        raise
+    except Exception as error:  # `datasets` and Arrow raise many kinds
+        raise BadInput(f"{path}: {error.__cause__ or error}") from None
+    if not len(split):
+        raise BadInput(f"{path} has no rows")
+    return split
+
+
+def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    if twice := repeated(map(str.casefold, names)):
+        raise ValueError(f"the column {twice[0]} is spelled in two ways")
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    for name, values in columns.items():
+        if {int, float} <= set(map(type, values)):
+            raise ValueError(f"{name} mixes whole numbers and fractions, so 7 would read as 7.0: quote them")
+    return columns

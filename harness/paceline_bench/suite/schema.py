@@ -194,7 +194,6 @@ class CapacityTest(TimedTest):
     burstiness: Rate = 1.0
 
 
-Accuracy = AccuracyTest
 Test = Annotated[
     ServingTest | ThroughputTest | LatencyTest | CapacityTest | AccuracyTest | FidelityTest,
     Field(discriminator="type"),
