@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from test_models import TOLERANCE, prompts, worst_error
+from test_speculation import write_head
 from tiny_models import YARN, greedy, run
 
 from paceline.config import ConfigError, EngineConfig
@@ -23,7 +25,8 @@ def folder(tiny_model, tmp_path):
 
 
 def start(folder, **settings):
-    return start_engine(EngineConfig(model=str(folder), **dict(num_gpu_blocks_override=64) | settings))
+    small = dict(num_gpu_blocks_override=64, block_size=16, max_num_seqs=8, max_num_batched_tokens=128)
+    return start_engine(EngineConfig(model=str(folder), **small | settings))
 
 
 def error_of(folder, reference=None, **settings):
@@ -36,6 +39,7 @@ def rewritten(original, folder, change):
     tensors = {}
     for shard in Path(original).glob("*.safetensors"):
         tensors |= load_file(shard)
+    folder.mkdir(exist_ok=True)
     shutil.copy(Path(original, "config.json"), folder)
     save_file(change(tensors), folder / "model.safetensors")
     return folder
@@ -61,6 +65,8 @@ def rewritten(original, folder, change):
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
         ({"layer_types": ["chunked_attention"] * 3}, "layer_types has chunked_attention"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"sliding_window": -1}, "sliding_window is -1"),
+        ({"architectures": "LlamaForCausalLM"}, "architectures"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
     ],
 )
@@ -134,6 +140,16 @@ def test_a_tied_model_under_other_names(tiny_model, tmp_path, old, new):
     original = tiny_model("qwen2")
     rewritten(original, tmp_path, lambda tensors: {key.replace(old, new): tensors[key] for key in tensors})
     assert error_of(tmp_path, original) < TOLERANCE
+
+
+def test_an_eagle_head_may_bring_its_own_embedding(tiny_model, tmp_path):
+    table = torch.randn(512, 96)
+    rewritten(
+        write_head(tmp_path), tmp_path / "own", lambda tensors: tensors | {"embed_tokens.weight": table}
+    )
+    drafts = dict(method="eagle3", model=str(tmp_path / "own"), num_speculative_tokens=1)
+    loop = start(tiny_model(), device="cpu", speculative_config=drafts)
+    assert torch.equal(loop._executor._drafter.head.embed(torch.arange(512)), table)
 
 
 def test_a_window_that_is_switched_off_is_not_used(folder):

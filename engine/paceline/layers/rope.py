@@ -19,10 +19,6 @@ PARAMETERS = frozenset(
 )
 
 
-def head_size_of(config: ModelConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 def cos_sin_table(
     config: ModelConfig, source: Source, context: int, layer_type: str = "full_attention", part: bool = False
 ) -> Tensor:
@@ -34,7 +30,8 @@ def cos_sin_table(
 
     own_type = layer_type if layer_type in config.rope_parameters else None
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    kind, head_size = parameters.get("rope_type", "default"), head_size_of(config)
+    kind = parameters.get("rope_type", "default")
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     size = int(head_size * parameters.get("partial_rotary_factor", 1))
     if kind not in (*SCALINGS, "default"):
         raise ConfigError(f"RoPE scaling of type {kind} is not supported")

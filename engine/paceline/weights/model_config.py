@@ -18,7 +18,11 @@ ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the 
 SETTINGS = ["config.json", "tokenizer_config.json", "modules.json", "*sentence_*.json", "?_*/config.json"]
 PARTS = ("text_config", "vision_config")
 ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
-SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+LEAST = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1),
+    **dict.fromkeys(("intermediate_size", "sliding_window"), 0),
+}
 
 
 @cache
@@ -50,11 +54,13 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     find_format(config, fields.get("quantization_config"))  # to refuse it before any download
     try:
         model = kind.from_dict(fields)
+        if not isinstance(model.architectures or [], list):
+            raise ValueError("architectures must be a list")
+        for name, value in vars(model.get_text_config()).items():
+            if name in LEAST and isinstance(value, int) and value < LEAST[name]:
+                raise ValueError(f"{name} is {value}")
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
-    for name in SIZES:
-        if getattr(model.get_text_config(), name, None) == 0:
-            raise ConfigError(f"the config of {config.model} is not valid: {name} is 0")
     return model
 
 

@@ -50,7 +50,7 @@ class Checkpoint:
         if first not in self._tensors or second not in self._tensors:
             return False
         one, other = self._tensors[first](), self._tensors[second]()
-        return one.dtype != other.dtype or not torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+        return one.dtype != other.dtype or not torch.equal(one, other)
 
     def fill(self, target: Tensor, name: str, shape: Sequence[int]) -> None:
         """Start copying the named tensor, which has this shape, into a `target` of as many elements."""

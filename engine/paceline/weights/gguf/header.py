@@ -1,6 +1,6 @@
 """The settings and the table of tensors at the start of a GGUF file.
 
-The `gguf` package makes arrays of each token of the vocabulary, which would add seconds to every start.
+The `gguf` package makes arrays of each token of the vocabulary, which takes it many seconds at every start.
 """
 
 import math
