@@ -104,6 +104,7 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
         (GATE.replace("0.9", "0,9"), r"tasks\[0\].metrics\[0\].value"),
         (GATE.replace("limit: 20\n", ""), "limit: is required"),
         (GATE.replace("  - name", "\t- name"), "line 5 is not valid YAML"),
+        (GATE + "gen_kwargs: temperature=0,7\n", "gen_kwargs: write key=value"),
         (GATE + "rtol: no\n", "rtol should be a number"),
         (GATE.replace("limit: 20", "limit: 1.0"), "one question or all"),
         (GATE.replace("limit: 20", "limit: 1:30"), "limit: should be a valid integer"),
@@ -111,7 +112,7 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
         (GATE + "version: 2\nrtols: 1\n", "has version 2"),
         ("", "is no gate"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_gate_names_its_file_and_the_cause(tmp_path, text, said):
     (path := tmp_path / "gate.yaml").write_text(text.replace("{model}", "m"))

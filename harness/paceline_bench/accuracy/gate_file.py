@@ -9,7 +9,7 @@ import yaml
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from paceline_bench.errors import BadInput, refuse_slips, repeated
-from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, Limit
+from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, GenKwargs, Limit
 from paceline_bench.suite.fields import Environment, Name, Several, Strict
 from paceline_bench.suite.paths import resolve_paths
 from paceline_bench.suite.validation import check_tree, check_version, validate_as
@@ -42,7 +42,7 @@ class Gate(Strict):
     backend: Literal["vllm", "vllm-vlm"] = "vllm"
     apply_chat_template: bool = False
     fewshot_as_multiturn: bool = False
-    gen_kwargs: dict[str, Any] | str | None = None
+    gen_kwargs: GenKwargs = None
     max_model_len: Annotated[int, Field(ge=8)] = 4096
     batch_size: AtOnce | Literal["auto"] = "auto"
     kv_cache_dtype: str = "auto"
@@ -76,8 +76,8 @@ class _Loader(yaml.SafeLoader):
     """Refuses what YAML would let pass in silence, or expand without bound."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
+        event: Any = self.peek_event()
+        if self.check_event(yaml.AliasEvent):
             raise yaml.MarkedYAMLError(None, None, "a gate takes no aliases", event.start_mark)
         node: Any = super().compose_node(parent, index)
         if node.tag.endswith(":int") and not re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", str(node.value)):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from paceline_bench.suite.fields import MAX_TOKENS, Positive, Seconds, Strict
 from paceline_bench.suite.placement import Placement
@@ -15,6 +15,16 @@ def _unambiguous(limit: Any) -> Any:
     return limit
 
 
+def _in_pairs(settings: str) -> str:
+    """lm-eval would read `temperature=0,7` as a temperature of 0."""
+    pairs = [pair.partition("=") for pair in settings.strip().split(",") if pair]
+    names = [name for name, equals, _ in pairs if equals and name.isidentifier()]
+    if len(set(names)) < len(pairs):
+        raise ValueError("write key=value,key=value with no spaces and each key once, or else an object")
+    return settings
+
+
+GenKwargs = dict[str, Any] | Annotated[str, AfterValidator(_in_pairs)] | None
 Share = Annotated[float, Field(gt=0, lt=1)]
 Limit = Annotated[PositiveInt | Share | None, BeforeValidator(_unambiguous)]
 AtOnce = Annotated[int, Field(ge=1, le=1024)]
@@ -37,7 +47,7 @@ class AccuracyTest(Placement):
     system_instruction: str | None = None
     add_bos_token: bool = True
     """Where the tokenizer adds one."""
-    gen_kwargs: dict[str, Any] | str | None = None
+    gen_kwargs: GenKwargs = None
     max_length: Annotated[int, Field(ge=8)] = 2048
     """The context in which perplexity tasks read a text."""
     include_path: Path | None = None
