@@ -24,7 +24,7 @@ class LoopClient:
     def __init__(self, link: Link, rank: int = 0, observer: Observer | None = None) -> None:
         self.dead = False
         self.sequences = OpenSequences(lambda id: self._send(Abort(id)), observer)
-        self._rank = rank
+        self._rank, self._sentinel = rank, link.sentinel
         self._answers: deque[asyncio.Future[Answer]] = deque()
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Step | Answer).decode
@@ -33,6 +33,8 @@ class LoopClient:
         self._outbox = link.open(self._context, zmq.PUSH, "loop")
         self.events = asyncio.get_running_loop()
         self.events.add_reader(self._inbox.fileno(), self._receive)
+        if self._sentinel is not None:
+            self.events.add_reader(self._sentinel, self.close)
         self._receive()  # ZeroMQ signals only after it has been found empty
 
     def start(self, sequences: list[Sequence], streaming: bool) -> "Generation":
@@ -68,6 +70,8 @@ class LoopClient:
         while self._answers:
             self._answer(Answer())
         self.events.remove_reader(self._inbox.fileno())
+        if self._sentinel is not None:
+            self.events.remove_reader(self._sentinel)
         self._context.destroy()
 
     def _check_alive(self) -> None:

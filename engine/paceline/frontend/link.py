@@ -77,6 +77,7 @@ class Answer(msgspec.Struct, array_like=True, tag=4):
 class Link:
     folder: str  # only its owner may enter it
     ranks: int = 1  # how many front ends; a request id belongs to rank id % ranks
+    sentinel: int | None = None  # a file descriptor that can be read once the loop's process has ended
 
     def open(self, context: zmq.Context, kind: int, name: str | int) -> zmq.Socket:
         socket = context.socket(kind)

@@ -46,6 +46,8 @@ class Exchange:
         declared = int(self.headers.get(b"content-length", 0))
         while max(size, declared) <= limit:
             message = await self.receive()
+            if message["type"] == "http.disconnect":  # what came may be valid, and must not be acted on
+                raise RequestError("The request body was cut short.")
             parts.append(message.get("body", b""))
             size += len(parts[-1])
             if size <= limit and not message.get("more_body"):

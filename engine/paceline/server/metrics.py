@@ -4,7 +4,7 @@ import mmap
 from bisect import bisect_left
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -109,6 +109,8 @@ class Metrics(Observer):
         add(gauge, "num_requests_waiting", "Sequences that wait for a row.", stats.waiting)
         usage = stats.used_blocks / max(stats.total_blocks, 1)
         add(gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", usage)
+        families.append(memory := gauge("paceline:device_memory_bytes", "Held by PyTorch.", labels=labels))
+        memory.add_metric(own, stats.device_bytes)
         for name, (text, field) in _ENGINE_COUNTERS.items():
             add(counter, name, text, getattr(stats, field))
         add(counter, "prompt_tokens", "Prompt tokens.", self.total("prompt_tokens"))
@@ -129,9 +131,7 @@ class Metrics(Observer):
             buckets = list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))
             families.append(histogram := HistogramMetricFamily(f"vllm:{name}", text, labels=labels))
             histogram.add_metric(own, buckets, total)
-        registry = CollectorRegistry()
-        registry.register(_Snapshot(families))
-        return generate_latest(registry).decode()
+        return generate_latest(_Snapshot(families)).decode()
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         at, bounds = _AT[name], _HISTOGRAMS[name][1]

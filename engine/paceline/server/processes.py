@@ -1,6 +1,5 @@
 """Starts each replica's step loop in a process of its own."""
 
-import asyncio
 import gc
 import logging
 import multiprocessing
@@ -28,8 +27,6 @@ from paceline.server.settings import ServerConfig
 
 if TYPE_CHECKING:
     from paceline.core.loop import StepLoop
-    from paceline.frontend.client import LoopClient
-    from paceline.server.replica_client import ReplicaClient
 
 StartEngine = Callable[[EngineConfig], "StepLoop"]
 
@@ -87,17 +84,7 @@ class LoopProcess:
         """Have the loop serve this many front ends."""
         self._pipe.send_bytes(bytes([ranks]))
         self._pipe.recv_bytes()
-        return Link(self._folder, ranks)
-
-    def close_on_exit(self, client: "LoopClient") -> None:
-        """Fail a front end's open requests if the loop's process ends."""
-        events = asyncio.get_running_loop()
-
-        def on_exit() -> None:
-            events.remove_reader(self.process.sentinel)
-            client.close()
-
-        events.add_reader(self.process.sentinel, on_exit)
+        return Link(self._folder, ranks, self.process.sentinel)
 
     def stop(self) -> None:
         self.process.kill()
@@ -137,10 +124,6 @@ class Replicas:
             return links[0]
         held = [tokens if self._caching else 0 for tokens in self._cache_tokens]
         return ReplicaLinks(links, Router(held, ranks, self._round_robin))
-
-    def close_on_exit(self, client: "LoopClient | ReplicaClient") -> None:
-        for loop, own in zip(self._loops, getattr(client, "clients", [client]), strict=True):
-            loop.close_on_exit(own)
 
 
 @contextmanager

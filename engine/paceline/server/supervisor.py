@@ -5,11 +5,10 @@ import logging
 import os
 import resource
 import signal
-import socket
-import ssl
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from time import monotonic
 
 import uvloop
 
@@ -19,13 +18,15 @@ from paceline.frontend.door import Door
 from paceline.frontend.settings import FrontendConfig
 from paceline.messages import EngineInfo
 from paceline.server.adapters import check_adapter_names
-from paceline.server.http import http_server, listen
+from paceline.server.http import check_tls, http_server, listen
 from paceline.server.metrics import shared_cells
 from paceline.server.processes import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
 
 log = logging.getLogger("paceline")
+
+EXIT_SECONDS = 5  # after the drain; a front end that takes longer is killed
 
 
 def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, config: ServerConfig) -> int:
@@ -36,7 +37,7 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
     check_adapter_names(config, engine.model, info)
     ranks = config.api_server_count or _default_front_ends(info, engine.data_parallel_size)
     link = replicas.connect(ranks)
-    sockets = _listen(config, ranks)
+    sockets = listen(config.host, config.port, ranks)
     port = sockets[0].getsockname()[1]
     cells = shared_cells(ranks)
     _raise_open_file_limit()
@@ -46,7 +47,6 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
             other.close()
         door = Door(assets, info, engine.seed, rank, ranks)
         async with open_service(config, door, engine.model, link, cells, rank) as service:
-            replicas.close_on_exit(service.client)
             await http_server(service).serve([sockets[rank]])
 
     gc.freeze()
@@ -74,16 +74,17 @@ def _supervise(loops: list[BaseProcess], front_ends: list[BaseProcess], drain_se
         failed = ended in loops or ended.exitcode != 0
         if failed:
             log.error("%s exited with status %s: shutting down", ended.name, ended.exitcode)
+        if ended in loops:  # nothing can finish, so wait for no client that is slow to take its error
+            drain_seconds = 0
     except KeyboardInterrupt:
         log.info("Shutting down: open requests have %d s to finish", drain_seconds)
         failed = False
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for process in front_ends:
-        process.terminate()
-    for process in front_ends:
-        for _ in range(drain_seconds + 5):
-            process.join(1)
-            process.terminate()  # again, as one that was still starting has ignored it
+    deadline = monotonic() + drain_seconds + EXIT_SECONDS
+    while (left := [process for process in front_ends if process.is_alive()]) and monotonic() < deadline:
+        for process in left:
+            process.terminate()  # again and again, as one that was still starting has ignored it
+        left[0].join(1)
     return int(failed)
 
 
@@ -106,33 +107,15 @@ def _default_front_ends(info: EngineInfo, replicas: int) -> int:
 
 
 def _check_before_loading(config: ServerConfig) -> None:
-    _listen(config, 0)
-    try:
-        if config.otlp_traces_endpoint:
-            import paceline.server.tracing  # noqa: F401
-    except ImportError:
-        raise ConfigError("otlp_traces_endpoint needs an extra: pip install 'paceline[tracing]'") from None
-    try:
-        if config.ssl_certfile:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile)
-            if config.ssl_ca_certs:
-                context.load_verify_locations(config.ssl_ca_certs)
-    except OSError as error:
-        files = ", ".join(filter(None, [config.ssl_certfile, config.ssl_keyfile, config.ssl_ca_certs]))
-        raise ConfigError(f"the TLS files {files} cannot be loaded: {error}") from None
+    listen(config.host, config.port, 0)
+    check_tls(config)
+    if config.otlp_traces_endpoint:
+        import paceline.server.tracing  # noqa: F401 (which names its extra, if that is missing)
     try:
         if config.trace_folder:
             Path(config.trace_folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"torch_profiler_dir cannot be made: {error}") from None
-
-
-def _listen(config: ServerConfig, count: int) -> list[socket.socket]:
-    try:
-        return listen(config.host, config.port, count)
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from None
 
 
 def _raise_open_file_limit() -> None:

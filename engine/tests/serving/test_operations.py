@@ -110,22 +110,30 @@ def test_limits_on_body_and_queue(start_server):
     assert len(server.complete(n=3).choices) == 3
 
 
+def test_a_body_that_is_cut_short_starts_nothing(server):
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as connection:
+        connection.sendall(b'POST /v1/completions HTTP/1.1\r\nContent-Length: 99\r\n\r\n{"prompt": [9]}')
+        server.complete([10])
+        connection.shutdown(socket.SHUT_WR)
+        assert not connection.recv(1)
+    server.complete([11])
+    assert [request.prompt for request in server.loop.added] == [[10], [11]]
+
+
 def test_the_limit_on_prompt_tokens_counts_every_choice(start_server):
     with pytest.raises(openai.BadRequestError, match="4194304"):
         start_server(context=8192).complete([9] * 5000, n=1000)
 
 
 def test_a_reader_that_falls_behind_gets_its_tokens_in_fewer_chunks(start_server):
-    server, tokens = start_server(context=10_000), 1000
+    # A long name makes each chunk large: one for each token would come to 100 MB.
+    server, tokens = start_server(context=10_000, served_model_name=["x" * 100_000]), 1000
     server.loop.step_seconds = 0.0001
-    # A long id makes each chunk large: one for each token would come to 100 MB.
-    body = json.dumps(
-        {"prompt": "hi", "max_tokens": tokens, "stream": True, "request_id": "x" * 100_000}
-    ).encode()
+    body = json.dumps({"prompt": "hi", "max_tokens": tokens, "stream": True}).encode()
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as connection:
         head = b"POST /v1/completions HTTP/1.1\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body)
         connection.sendall(head + body)
-        wait_until(lambda: metrics(server)["request_success_total", "length"])
+        wait_until(lambda: server.loop.added and not server.loop.busy)
         lines = [line for line in connection.makefile("rb") if line.startswith(b"data: {")]
     assert sum(len(json.loads(line[6:])["choices"][0]["text"]) for line in lines) == tokens
     assert len(lines) < tokens / 4

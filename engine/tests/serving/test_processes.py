@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -108,6 +109,17 @@ def test_a_dead_loop_fails_open_requests_and_the_server(launch):
     assert process.wait() == 1
 
 
+def test_a_dead_loop_ends_the_server_without_waiting_for_a_stalled_client(launch):
+    process, server = launch("--shutdown-timeout", 3600)
+    children = psutil.Process(process.pid).children()
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as stalled:
+        stalled.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
+        assert server.fetch("/v1/completions", {"prompt": [scripted.CRASH]})[0] == 500
+        assert process.wait(60) == 1
+    assert have_ended(children)
+    assert "RuntimeError: the step failed" in process.stderr.read()
+
+
 def samples(server, name):
     families = text_string_to_metric_families(server.fetch("/metrics")[1])
     return [sample.value for family in families for sample in family.samples if sample.name == name]
@@ -137,7 +149,7 @@ def test_replicas_give_the_same_tokens_and_keep_their_prefixes(launch, folder):
     assert samples(server, "paceline:replica_open_sequences") == [0, 0]
     assert server.fetch("/reset_prefix_cache", b"")[0] == 200
     assert ask_all() == [0] * 6
-    assert server.fetch("/version")[1]["kv_cache_tokens"] == 2 * llm.info.kv_cache_tokens
+    assert server.fetch("/version")[1]["kv_cache_tokens"] == 2 * llm._loop.info.kv_cache_tokens
     process.terminate()
     assert process.wait() == 0
     with pytest.raises(ConfigError, match="data_parallel_size"):
@@ -191,7 +203,7 @@ def test_a_refusal_at_start_is_one_line(scripted_folder, tmp_path):
     for words, cause in [
         ([scripted_folder, "--max-model-len", 1], "too short"),
         ([scripted_folder, "--max-model-len", 1, *REPLICAS], "too short"),
-        ([tmp_path], "tokenizer.json"),
+        ([tmp_path], str(tmp_path)),
     ]:
         result = subprocess.run(command("serve", *words, "--port", 0), capture_output=True, text=True)
         assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (2, 1, True)
