@@ -200,7 +200,8 @@ def test_refusals(listening):
     for body, headers, cause in [
         (b"{}", {}, "takes an upload"),
         (b"--x\r\n\r\ncut", form, "cut short"),
-        (b"--x\r\n\r\na\r\n--x--", form, "no name"),
+        (b"--x\r\n\r\na\r\n" * 64 + b"--x--", form, "no name"),
+        (b"--x\r\n\r\na\r\n" * 65 + b"--x--", form, "more than 64 fields"),
     ]:
         assert cause in listening.fetch(path, body, headers)[1]["error"]["message"]
 

@@ -1,5 +1,6 @@
 import logging
 import shlex
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -86,6 +87,13 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
     engine, _, server = read(f"--config {path} --port 2")
     assert engine == EngineConfig(model="m", max_num_seqs=4, enable_prefix_caching=False)
     assert (server.port, server.api_key) == (2, ["k"])
+
+
+def test_tracing_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
+    monkeypatch.delitem(sys.modules, "paceline.server.tracing", raising=False)
+    with pytest.raises(ConfigError, match=r"pip install 'paceline\[tracing\]'"):
+        import paceline.server.tracing  # noqa: F401
 
 
 def test_help_lists_every_kind_of_setting(capsys):

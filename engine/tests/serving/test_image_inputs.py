@@ -16,7 +16,7 @@ from serving.pictures import data_url, file_of, noise, parts
 from serving.scripted import ScriptedLoop, threaded_server, wait_until, write_tokenizer
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend import images
+from paceline.frontend import fetching, images
 from paceline.frontend.assets import Assets
 from paceline.frontend.link import Add
 from paceline.frontend.params import RequestError
@@ -91,13 +91,14 @@ def test_local_files_come_only_from_the_allowed_folder(tmp_path):
             pixels(f"file://{tmp_path}/{name}", allowed_local_media_path=str(allowed))
 
 
-def test_remote_images_come_only_from_allowed_hosts():
+def test_remote_images_come_only_from_allowed_hosts(monkeypatch):
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            moved = {"/moved": "/a.png?v=1", "/away": f"http://localhost:{port}/never", "/loop": "/loop"}
+            moved = {"/moved": "/a.png?v=1", "/away": f"http://localhost:{port}/never", "/2": "/moved"}
+            moved |= {"/3": "/2", "/4": "/3"}
             self.send_response(302 if self.path in moved else 200 if self.path == "/a.png?v=1" else 404)
             self.send_header("Location", moved.get(self.path, ""))
             self.end_headers()
@@ -107,17 +108,20 @@ def test_remote_images_come_only_from_allowed_hosts():
         threading.Thread(target=host.serve_forever, args=[0.01], daemon=True).start()
         port, allowed = host.server_port, {"allowed_media_domains": ["127.0.0.1"]}
         url = f"http://127.0.0.1:{port}"
-        assert pixels(f"{url}/moved", **allowed) == np.asarray(PICTURE).tolist()
+        assert pixels(f"{url}/3", **allowed) == np.asarray(PICTURE).tolist()
         for target, options, cause in [
             (f"{url}/never", {}, "'127.0.0.1' is not in --allowed-media-domains"),
             (f"{url}/away", allowed, "'localhost' is not in"),
             (f"http://127.0.0.1@localhost:{port}/never", allowed, "'localhost' is not in"),
-            (f"{url}/loop", allowed, "more than 3 times"),
+            (f"{url}/4", allowed, "more than 3 times"),
             (f"{url}/gone", allowed, "status 404"),
             (f"{url}/moved", allowed | {"max_image_bytes": 50}, "limit of 50 bytes"),
         ]:
             with pytest.raises(RequestError, match=cause):
                 pixels(target, **options)
+        monkeypatch.setattr(fetching, "monotonic", iter([0, 10.1]).__next__)
+        with pytest.raises(RequestError, match="takes more than 10 s"):
+            pixels(f"{url}/moved", **allowed)
         host.shutdown()
     assert "/never" not in asked
 

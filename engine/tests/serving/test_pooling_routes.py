@@ -79,6 +79,13 @@ def test_a_huge_input_is_cut_at_the_right_end(bert, side, kept):
     assert bert["embed"].loop.added[-1].prompt == [2, *kept, 3]
 
 
+@pytest.mark.slow
+def test_text_with_few_tokens_has_a_limit_too(bert):
+    replies = [bert["embed"].fetch("/v1/embeddings", {"input": " " * size})[1] for size in (2**22, 2**22 + 1)]
+    assert replies[0]["usage"]["prompt_tokens"] == 2
+    assert "at most 4194304 characters" in replies[1]["error"]["message"]
+
+
 def test_labels_scores_and_ranks(bert):
     _, reply, _ = bert["classify"].fetch("/classify", {"input": [[9, 1], [1, 9]]})
     assert reply["data"][1] == {"index": 1, "label": "odd", "probs": [1, 9], "num_classes": 2}

@@ -92,6 +92,10 @@ def test_outputs_end_with_the_context(llm):
     assert (len(output.token_ids), output.finish_reason) == (3, "length")
     (found,) = llm.beam_search([9] * 510, BeamSearchParams(2, 4096, ignore_eos=True))
     assert [len(beam.tokens) for beam in found.sequences] == [512, 512]
+    assert (llm.max_model_len, llm.labels) == (512, [])
+    assert len(llm.beam_search([9], BeamSearchParams(10, 1))[0].sequences) == 10
+    with pytest.raises(ValueError, match=r"beam_width must be .* to 10"):
+        llm.beam_search([9], BeamSearchParams(11, 1))
     with pytest.raises(ValueError, match="512 in the prompt"):
         llm.generate([9] * 512)
 
@@ -266,11 +270,12 @@ def test_beam_search_finds_what_transformers_finds(llm, reference):
 
 
 def test_async_llm(folder, llm):
-    (expected,) = generate(llm, PROMPT, greedy())
+    (expected,) = generate(llm, PROMPT, greedy(logprobs=1))
     engine = AsyncLLM(folder, **ENGINE)
 
     async def collect(kind):
-        return [result.outputs[0] async for result in engine.generate(PROMPT, greedy(output_kind=kind))]
+        params = greedy(output_kind=kind, logprobs=1)
+        return [result.outputs[0] async for result in engine.generate(PROMPT, params)]
 
     async def collect_every_kind():
         return await asyncio.gather(*map(collect, RequestOutputKind))
@@ -288,8 +293,11 @@ def test_async_llm(folder, llm):
 
     try:
         cumulative, deltas, final = asyncio.run(collect_every_kind())
-        assert [cumulative[-1]] == final == [expected]
-        assert "".join(delta.text for delta in deltas) == expected.text
+        for outputs in (cumulative[-1:], final, deltas):
+            assert [id for each in outputs for id in each.token_ids] == expected.token_ids
+            assert [id for each in outputs for (id,) in each.logprobs] == expected.token_ids
+            assert outputs[-1].cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
+            assert "".join(each.text for each in outputs) == expected.text
         assert asyncio.run(abort()) == asyncio.run(abort_at_once()) == "abort"
     finally:
         engine.shutdown()

@@ -75,6 +75,7 @@ def test_distilbert_classifies():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     logits, _ = reference(transformers.AutoModelForSequenceClassification, name, TEXTS)
     llm = load(name)
+    assert llm.labels == ["NEGATIVE", "POSITIVE"]
     results = llm.classify(TEXTS, use_activation=False)
     np.testing.assert_allclose([each.outputs.probs for each in results], logits, atol=1e-3)
     with served(llm, name) as server:
