@@ -1,0 +1,298 @@
+"""The requests, drawn from a seed."""
+
+import json
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from ci.soak.wire import http_request
+
+Json = dict[str, Any]
+
+CONTEXT = 1024
+MOST_BODY_BYTES = 2**17
+COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+EMBEDDINGS = "/v1/embeddings"
+SERVED_ADAPTERS = 3  # from the start; the others take turns under one name
+SPARE_ADAPTER = "spare"
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    path: str
+    body: Json
+    statuses: tuple[int, ...] = (200,)
+    pattern: str | None = None  # what a finished output matches
+    raw: bytes | None = None  # sent in place of the body's request
+
+    @property
+    def request(self) -> bytes:
+        return self.raw or http_request("POST", self.path, json.dumps(self.body).encode())
+
+
+class Mix:
+    def __init__(self, seed: str, vocab_size: int, adapters: dict[str, str]) -> None:
+        """`adapters` has each one's path, by name."""
+        self.random, self._vocab_size, self._adapters = Random(seed), vocab_size, adapters
+
+    def kinds(self) -> dict[Callable[[], Case], float]:
+        """With their weights."""
+        return {
+            self.completion: 6,
+            self.chat: 4,
+            self.bulky: 0.5,
+            self.responses: 2,
+            self.scoring: 2,
+            self.structured: 2,
+            self.tools: 2,
+            self.repeated: 3,
+            self.beam_round: 1,
+            self.tokenize: 1,
+            self.query: 1,
+            self.adapter_change: 1 if self._adapters else 0,
+            self.invalid: 4,
+        }
+
+    def draw(self) -> Case:
+        kinds = self.kinds()
+        return self.random.choices(list(kinds), list(kinds.values()))[0]()
+
+    def smallest(self, sequences: int) -> Case:
+        """The least work that takes so many places in the queue, which may be full."""
+        body = {"prompt": [self._id()], "max_tokens": 2, "n": sequences, "stream": self._chance(0.5)}
+        body["stream_options"] = {"include_usage": True} if body["stream"] else None
+        return Case("smallest", COMPLETIONS, body, (200, 429))
+
+    def completion(self) -> Case:
+        prompt = self.random.choice([self._ids, self._text])
+        prompts = [prompt(), prompt()] if self._chance(0.1) else prompt()
+        body = {"prompt": prompts, **self._options()} | self._some(logprobs=self.random.randrange(21))
+        return Case("completion", COMPLETIONS, body)
+
+    def chat(self) -> Case:
+        body = {"messages": self._messages(), **self._options()}
+        if self._chance(0.2):
+            body |= {"logprobs": True, "top_logprobs": self.random.randrange(21)}
+        return Case("chat", CHAT, body)
+
+    def bulky(self) -> Case:
+        """A stream of some 600 kB, which backs up into the server if it is not read."""
+        body = {"messages": self._messages(), "n": 4, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
+        return Case("bulky", CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
+
+    def responses(self) -> Case:
+        body = self._model() | {"input": self._messages(), "stream": self._chance(0.5)}
+        return Case("responses", RESPONSES, body | {"max_output_tokens": self._length(200)})
+
+    def scoring(self) -> Case:
+        top = self.random.randrange(6)
+        asked = self.random.choice([{"echo": True, "logprobs": top}, {"prompt_logprobs": top}])
+        body = self._model() | asked | {"prompt": self._ids(), "max_tokens": self.random.choice([0, 1, 8])}
+        return Case("scoring", COMPLETIONS, body)
+
+    def structured(self) -> Case:
+        size = self.random.randrange(1, 30)
+        schema = _object(ok={"type": "boolean"}, size={"const": size})
+        asked, pattern = self.random.choice(
+            [
+                ({"regex": f"( [a-z]{{1,3}}){{{size}}}[0-9]"}, f"( [a-z]{{1,3}}){{{size}}}[0-9]"),
+                ({"choice": ["yes", "no", f"é{size}"]}, f"yes|no|é{size}"),
+                ({"grammar": f'root ::= "a{size}" ("b" | "c")+'}, f"a{size}[bc]+"),
+                ({"json": schema}, rf'\{{"ok": ?(true|false),\s*"size": ?{size}\}}'),
+            ]
+        )
+        body = self._plain() | {"structured_outputs": asked, "max_tokens": 100}
+        if self._chance(0.5):
+            return Case("structured", CHAT, body | {"messages": self._messages()}, pattern=pattern)
+        return Case("structured", COMPLETIONS, body | {"prompt": self._ids()}, pattern=pattern)
+
+    def tools(self) -> Case:
+        function = {"name": "switch", "parameters": _object(on={"type": "boolean"})}
+        tool = {"type": "function", "function": function}
+        body = self._plain() | {"messages": self._messages(), "tools": [tool], "max_tokens": 100}
+        choice = self.random.choice(["auto", "none", "required", tool])
+        pattern = None if choice in ("auto", "none") else r'(switch\{"on": ?(true|false)\})+'
+        return Case("tools", CHAT, body | {"tool_choice": choice}, pattern=pattern)
+
+    def repeated(self) -> Case:
+        """One of a few seeded requests, whose tokens must not depend on what else is running."""
+        twin = Mix(str(self.random.randrange(16)), self._vocab_size, self._adapters)
+        body = twin._model() | twin._edits() | {"prompt": twin._ids(), "max_tokens": 48, "seed": 1}
+        body |= {"temperature": twin.random.choice([0, 1]), "return_token_ids": True}
+        return Case("repeated", COMPLETIONS, body)
+
+    def beam_round(self) -> Case:
+        """What `LLM.beam_search` asks of the engine. No route searches beams."""
+        stem = self._ids()
+        body = {"prompt": [[*stem, self._id()] for _ in range(4)], "max_tokens": 1, "logprobs": 8}
+        return Case("beam round", COMPLETIONS, body)
+
+    def tokenize(self) -> Case:
+        if self._chance(0.5):
+            return Case("tokenize", "/detokenize", {"tokens": self._ids()})
+        long = self._text() * self.random.choice([1, 30])
+        body: Json = {"prompt": long} if self._chance(0.5) else {"messages": self._messages()}
+        return Case("tokenize", "/tokenize", body)
+
+    def query(self) -> Case:
+        path = self.random.choice(["/health", "/metrics", "/version", "/v1/models"])
+        method, path = ("POST", "/reset_prefix_cache") if self._chance(0.02) else ("GET", path)
+        return Case("query", path, {}, raw=http_request(method, path))
+
+    def adapter_change(self) -> Case:
+        if self._chance(0.8):
+            body = {"model": SPARE_ADAPTER, "prompt": self._ids(), "max_tokens": self._length(100)}
+            return Case("adapter change", COMPLETIONS, body, (200, 404))
+        if self._chance(0.3):
+            return Case("adapter change", "/v1/unload_lora_adapter", {"lora_name": SPARE_ADAPTER}, (200, 404))
+        paths = list(self._adapters.values())[SERVED_ADAPTERS:]
+        body = {"lora_name": SPARE_ADAPTER, "lora_path": self.random.choice(paths)}
+        return Case("adapter change", "/v1/load_lora_adapter", body | {"load_inplace": True})
+
+    def invalid(self) -> Case:
+        if self._chance(0.3):
+            raw, status = self.random.choice(_BAD_REQUESTS)
+            return Case("invalid", "", {}, (status,), raw=raw)
+        wrong = self.random.choice([*_BAD_FIELDS, {"logit_bias": {self._vocab_size: 1}}])
+        case = self.random.choice([self.completion, self.chat])()
+        return Case("invalid", case.path, case.body | wrong, (404 if "model" in wrong else 400,))
+
+    def _options(self) -> Json:
+        random, length = self.random, self._length(300)
+        some = self._some(
+            seed=random.randrange(2**63),
+            top_k=random.randrange(1, 50),
+            top_p=random.uniform(0.1, 1),
+            min_p=random.uniform(0, 0.5),
+            stop=[self._word()[: random.randrange(2, 4)], "é"],
+            stop_token_ids=[self._id() for _ in range(20)],
+            ignore_eos=True,
+            min_tokens=random.randint(0, length),
+            priority=random.randrange(-2, 3),
+            cache_salt=random.choice("ab"),
+            return_token_ids=True,
+        )
+        return self._plain() | some | self._edits() | {"max_tokens": length}
+
+    def _plain(self) -> Json:
+        body = self._model() | self._some(n=self.random.randrange(2, 5))
+        if self._chance(0.5):
+            body |= {"stream": True, "stream_options": {"include_usage": self._chance(0.7)}}
+        return body | {"temperature": self.random.choice([0, 0.7, 1.5])}
+
+    def _edits(self) -> Json:
+        if self._chance(0.7):  # many steps must have none, as an edit takes a step's tail out of its graph
+            return {}
+        random = self.random
+        return self._some(
+            repetition_penalty=random.uniform(0.5, 2),
+            frequency_penalty=random.uniform(-2, 2),
+            presence_penalty=random.uniform(-2, 2),
+            logit_bias={self._id(): random.uniform(-100, 100) for _ in range(5)},
+            bad_words=[self._word() + self._word()],
+            allowed_token_ids=[self._id() for _ in range(3)],  # which repeats, so that drafts are right
+        )
+
+    def _model(self) -> Json:
+        names = list(self._adapters)[:SERVED_ADAPTERS]
+        return self._some(model=self.random.choice(names)) if names else {}
+
+    def _ids(self) -> list[int]:
+        """Half begin with one of a few prefixes, which together overflow the device's cache."""
+        shared = Random(self.random.randrange(8)).choices(range(2, self._vocab_size), k=300)
+        return (shared if self._chance(0.5) else []) + [self._id() for _ in range(self._length(400))]
+
+    def _text(self) -> str:
+        shared = f" a{self.random.choice('bcd')}" * 200 if self._chance(0.5) else ""
+        return shared + "".join(self._word() for _ in range(self._length(100))) + self.random.choice(".é字🙂")
+
+    def _messages(self) -> list[Json]:
+        earlier = [{"role": role, "content": self._word()} for role in ("system", "user", "assistant")]
+        return [*earlier[: self.random.choice([0, 1, 3])], {"role": "user", "content": self._text()}]
+
+    def _word(self) -> str:
+        return " " + "".join(self.random.choices(string.ascii_lowercase, k=2))
+
+    def _id(self) -> int:
+        return self.random.randrange(2, self._vocab_size)
+
+    def _length(self, most: int) -> int:
+        return round(most ** self.random.random())
+
+    def _chance(self, share: float) -> bool:
+        return self.random.random() < share
+
+    def _some(self, **fields: Any) -> Json:
+        return {name: value for name, value in fields.items() if self._chance(0.25)}
+
+
+class PoolingMix(Mix):
+    """For a server that embeds."""
+
+    def kinds(self) -> dict[Callable[[], Case], float]:
+        return {self.embedding: 6, self.ranking: 2, self.tokenize: 1, self.query: 1, self.invalid: 2}
+
+    def smallest(self, sequences: int) -> Case:
+        return Case("smallest", EMBEDDINGS, {"input": [[self._id()]] * sequences}, (200, 429))
+
+    def embedding(self) -> Case:
+        inputs = [self.random.choice([self._ids, self._text])() for _ in range(self._length(4))]
+        body = self._some(use_activation=False, truncate_prompt_tokens=50, cache_salt="a", priority=1)
+        return Case("embedding", EMBEDDINGS, body | {"input": inputs})
+
+    def ranking(self) -> Case:
+        documents = [self._text() for _ in range(self._length(4))]
+        return Case("ranking", "/v1/rerank", {"query": self._text(), "documents": documents})
+
+    def invalid(self) -> Case:
+        wrong: Any = self.random.choice([[], [[-1]], [2] * (CONTEXT + 1), None, {}])
+        return Case("invalid", self.random.choice([EMBEDDINGS, COMPLETIONS]), {"input": wrong}, (400,))
+
+
+def _object(**properties: Json) -> Json:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+_BAD_FIELDS: list[Json] = [
+    {"model": "absent"},
+    {"prompt": [], "messages": []},
+    {"prompt": [-1], "messages": [{"role": "user", "content": 5}]},
+    {"prompt": None, "messages": "hi"},
+    {"max_tokens": CONTEXT},
+    {"max_tokens": -1},
+    {"max_tokens": 2**70},
+    {"min_tokens": CONTEXT},
+    {"n": 0},
+    {"n": 1025},
+    {"temperature": -1},
+    {"temperature": "hot"},
+    {"temperature": float("nan")},
+    {"top_p": 2},
+    {"repetition_penalty": 0},
+    {"stop": ["a"] * 65},
+    {"stop": "\ud800"},
+    {"logprobs": 21, "top_logprobs": 21},
+    {"stream": True, "prompt_logprobs": 1},
+    {"use_beam_search": True},
+    {"structured_outputs": {"regex": "("}},
+    {"structured_outputs": {"json": {"type": "nothing"}}},
+    {"structured_outputs": {"grammar": "root ::= absent"}},
+]
+_BAD_REQUESTS = [
+    (http_request("POST", COMPLETIONS), 400),
+    (http_request("POST", COMPLETIONS, b'{"prompt": "a'), 400),
+    (http_request("POST", COMPLETIONS, b'{"prompt": "\xff"}'), 400),
+    (http_request("POST", CHAT, b'{"messages": [{"a": ' + b"[" * 50_000), 400),
+    (http_request("POST", EMBEDDINGS, b'{"input": "a"}'), 400),
+    (http_request("POST", "/v1/audio/transcriptions", b"a"), 400),
+    (http_request("POST", "/detokenize", b'{"tokens": [-1]}'), 400),
+    (http_request("POST", RESPONSES, b'{"input": "a", "previous_response_id": "b"}'), 400),
+    (http_request("GET", "/absent"), 404),
+    (http_request("GET", COMPLETIONS), 405),
+    (http_request("POST", COMPLETIONS, b" " * (MOST_BODY_BYTES + 1)), 413),
+    (b"NOT HTTP\r\n\r\n", 400),
+]

@@ -1,0 +1,147 @@
+"""Whether a reply is what its request asked for."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ci.soak.mix import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, SPARE_ADAPTER, Case, Json
+from ci.soak.wire import Response
+
+Check = Literal[
+    "errors", "hangs", "replies", "refusals", "connections", "returned", "memory", "reach", "exit"
+]
+
+
+class Fault(Exception):
+    def __init__(self, check: Check, message: str) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+@dataclass
+class Choice:
+    """One choice, put together from its chunks."""
+
+    text: str = ""  # with each call's name and arguments
+    token_ids: list[int] = field(default_factory=list)
+    scored: int = 0  # tokens with log-probabilities
+    endings: list[str] = field(default_factory=list)
+
+    def add(self, chunk: Json) -> None:
+        require(not self.endings, "a choice went on after its end")
+        message = chunk.get("delta") or chunk.get("message") or {}
+        self.text += chunk.get("text") or message.get("content") or ""
+        for call in message.get("tool_calls", []):
+            self.text += call["function"].get("name", "") + call["function"]["arguments"]
+        self.token_ids += chunk.get("token_ids", [])
+        if scores := chunk["logprobs"]:
+            values = scores.get("token_logprobs") or [each["logprob"] for each in scores.get("content", [])]
+            self.scored += len(values)
+            require(all(-1e4 < (value or 0) <= 1e-3 for value in values), "a log-probability is out of range")
+        self.endings += filter(None, [chunk["finish_reason"]])
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Fault("replies", otherwise)
+
+
+def judge(case: Case, response: Response) -> list[Choice]:
+    """Raises a `Fault`, or returns the choices if there are any."""
+    if response.status not in case.statuses:
+        check: Check = (
+            "errors" if response.status >= 500 else "replies" if 200 in case.statuses else "refusals"
+        )
+        raise Fault(check, f"status {response.status}: {response.body[:200].decode(errors='replace')}")
+    try:
+        return _read(case, response.status, response.body.decode())
+    except (ValueError, LookupError, TypeError) as error:
+        raise Fault("replies", f"malformed: {error!r}") from None
+
+
+def _read(case: Case, status: int, text: str) -> list[Choice]:
+    if status != 200:
+        if b" HTTP/1.1" in case.request:  # otherwise uvicorn answers
+            error = json.loads(text)["error"]
+            require(error["message"] and error["code"] == status, "an error has no message or code")
+    elif case.path == RESPONSES:
+        _read_response(case.body, text)
+    elif case.path in (COMPLETIONS, CHAT):
+        return _read_choices(case, text)
+    elif case.path == EMBEDDINGS:
+        lengths = [math.hypot(*each["embedding"]) for each in json.loads(text)["data"]]
+        require(len(lengths) == len(case.body["input"]), "an embedding is missing")
+        unit = all(abs(length - 1) < 0.01 for length in lengths)
+        require(unit or "use_activation" in case.body, "an embedding is not normalised")
+    elif case.path == "/v1/rerank":
+        require(len(json.loads(text)["results"]) == len(case.body["documents"]), "a document is missing")
+    elif case.path == "/tokenize":
+        reply = json.loads(text)
+        require(reply["count"] == len(reply["tokens"]) > 0, "the count is not that of the tokens")
+    elif case.path == "/detokenize":
+        require(json.loads(text)["prompt"], "no text")
+    return []
+
+
+def _events(text: str) -> list[Json]:
+    require(text.endswith("\n\n"), "the stream ends inside an event")
+    events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+    for event in events:
+        if error := event.get("error") or event.get("response", {}).get("error"):
+            raise Fault("errors", f"an error event: {error}")
+    return events
+
+
+def _read_response(body: Json, text: str) -> None:
+    events = _events(text) if body["stream"] else []
+    reply = events[-1]["response"] if body["stream"] else json.loads(text)
+    require(reply["status"] in ("completed", "incomplete"), "the response has not ended")
+    tokens, most = reply["usage"]["output_tokens"], body["max_output_tokens"]
+    require(tokens == most or (reply["status"] == "completed" and 0 < tokens < most), "the length is wrong")
+    if events:
+        require([each["sequence_number"] for each in events] == [*range(len(events))], "an event is missing")
+        whole = "".join(part["text"] for item in reply["output"] for part in item["content"])
+        require("".join(each.get("delta", "") for each in events) == whole, "the deltas are not the text")
+
+
+def _read_choices(case: Case, text: str) -> list[Choice]:
+    body, choices = case.body, defaultdict[int, Choice](Choice)
+    chunks = _events(text) if body.get("stream") else [json.loads(text)]
+    require(not body.get("stream") or text.endswith("data: [DONE]\n\n"), "the stream has no [DONE]")
+    for chunk in chunks:
+        for own in chunk["choices"]:
+            choices[own["index"]].add(own)
+            if "prompt_logprobs" in body:
+                require(len(own["prompt_logprobs"]) == len(body["prompt"]), "a prompt token has no score")
+    prompt = body.get("prompt", "")
+    prompts = len(prompt) if isinstance(prompt, list) and not isinstance(prompt[0], int) else 1
+    require(sorted(choices) == [*range(prompts * body.get("n", 1))], "a choice is missing")
+    counts = [_count_tokens(case, choice) for choice in choices.values()]
+    if not body.get("stream") or body["stream_options"]["include_usage"]:
+        least, most = map(sum, zip(*counts, strict=True))
+        require(least <= chunks[-1]["usage"]["completion_tokens"] <= most, "the usage is wrong")
+    return list(choices.values())
+
+
+def _count_tokens(case: Case, choice: Choice) -> tuple[int, int]:
+    """Checks a choice, and gives the least and the most tokens that it can have."""
+    body = case.body
+    if body.get("model") == SPARE_ADAPTER and choice.endings == ["abort"]:  # unloaded before it was queued
+        return 0, 0
+    require(choice.endings in (["stop"], ["length"], ["tool_calls"]), f"a choice ends with {choice.endings}")
+    cut, most = choice.endings == ["length"], body["max_tokens"]
+    least = most if cut else body.get("min_tokens") or 1
+    counts = {len(choice.token_ids)} if body.get("return_token_ids") else set()
+    if "logprobs" in body:
+        counts.add(choice.scored - (len(body["prompt"]) if body.get("echo") else 0))
+    require(len(counts) < 2 and all(least <= count <= most for count in counts), "the length is wrong")
+    if case.pattern and not cut:
+        require(re.fullmatch(case.pattern, choice.text), f"{choice.text!r} breaks its grammar")
+    if not body.get("min_tokens"):
+        require(not any(stop in choice.text for stop in body.get("stop", ())), "it ran past a stop string")
+    if allowed := body.get("allowed_token_ids"):
+        require(set(choice.token_ids) <= set(allowed), "a token was not allowed")
+    return (min(counts), max(counts)) if counts else (least, most)
