@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from paceline.frontend.link import Abort, Add, Answer, Call, Link, Method, Step
-from paceline.frontend.params import MAX_PROMPT_TOKENS, RequestError
+from paceline.frontend.params import RequestError
 from paceline.frontend.sequence import Observer, OpenSequences, Sequence
 from paceline.messages import Adapter
 
@@ -39,10 +39,6 @@ class LoopClient:
 
     def start(self, sequences: list[Sequence], streaming: bool) -> "Generation":
         self._check_alive()
-        if sum(len(sequence.request.prompt) for sequence in sequences) > MAX_PROMPT_TOKENS:
-            raise RequestError(
-                f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}.", "n"
-            )
         generation = Generation(self, sequences, streaming)
         self._send(Add.of([sequence.request for sequence in sequences]))
         for sequence in sequences:
