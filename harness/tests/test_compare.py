@@ -110,6 +110,13 @@ def test_accuracy_is_compared_question_by_question(tmp_path, lost, verdict):
     assert result.failed == (lost == 12)
 
 
+def test_a_run_that_lost_its_answers_is_refused(tmp_path):
+    old, new = (MadeRun(tmp_path / name).scored("a", [name == "old"] * 9).write() for name in ("old", "new"))
+    next(new.glob("samples/*")).unlink()
+    with pytest.raises(OSError, match="new/samples/a-quiz"):
+        runs.compare_runs(old, new, 0.03)
+
+
 def test_differences_between_the_runs_are_named(tmp_path):
     def made(name, cores, torch, length):
         suite = {"tests": [{"name": "chat", "workload": {"input_len": length}}]}

@@ -77,7 +77,11 @@ def test_the_dependencies_are_what_the_source_imports():
 
 def test_every_install_command_that_we_name_works_outside_a_checkout():
     texts = (path.read_text() for path in [*SOURCES, *ROOT.glob("docs/*.md")])
-    named = {found for text in texts for found in re.findall(r"pip install (\S+\[\w+\]['\"]?)", text)}
+    named = {
+        found
+        for text in texts
+        for found in re.findall(r"pip install (\S*(?:paceline|\.)\[\w+\]['\"]?)", text)
+    }
     assert named == {f"'paceline[{extra}]'" for extra in PROJECT["optional-dependencies"] if extra != "dev"}
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import combinations
+from pathlib import Path
 from typing import Self
 
-from paceline_bench.accuracy.stored import Question
+from paceline_bench.accuracy.stored import Question, Questions, read_samples, samples_path
 from paceline_bench.compare.standings import by_case
 from paceline_bench.compare.statistics import sign_test
 from paceline_bench.results.rows import Row
@@ -64,6 +65,12 @@ class Flips:
     @property
     def first_leads(self) -> bool:
         return len(self.first_better) > len(self.second_better)
+
+
+def questions_of(row: Row, folder: Path) -> list[Question]:
+    """A valid score must have its questions: without them, a fall in accuracy would pass untested."""
+    stored = "score" in row.metrics and (row.valid or samples_path(folder, row.id).exists())
+    return read_samples(folder, row.id, Questions).questions if stored else []
 
 
 def flips_between_engines(rows: Iterable[Row], questions: dict[str, list[Question]]) -> list[Flips]:

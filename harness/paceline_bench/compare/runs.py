@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.accuracy.stored import read_questions
-from paceline_bench.compare.answers import Flips
+from paceline_bench.compare.answers import Flips, questions_of
 from paceline_bench.compare.metrics import NOTHING, describe, number, score_text, value_of
 from paceline_bench.compare.speed import Speedup
 from paceline_bench.compare.standings import unfaithful
@@ -95,7 +94,7 @@ def compare_runs(
         elif was.timed != now.timed:
             result.uncompared[key] = "one was timed in process, the other over HTTP"
         elif "score" in now.metrics and "score" in was.metrics:
-            flips = Flips.between(now, read_questions(new_folder, key), was, read_questions(old_folder, key))
+            flips = Flips.between(now, questions_of(now, new_folder), was, questions_of(was, old_folder))
             result.changes.append(_accuracy_change(flips))
         elif (now.engine, now.model) in wrong:
             result.uncompared[key] = "its engine failed the fidelity test"

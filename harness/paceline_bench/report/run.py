@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from paceline_bench.accuracy.stored import Question, read_questions
-from paceline_bench.compare.answers import Flips, flips_between_engines
+from paceline_bench.accuracy.stored import Question
+from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
 from paceline_bench.compare.metrics import value_of
 from paceline_bench.compare.standings import Standing, standings
 from paceline_bench.errors import BadInput
@@ -59,7 +59,7 @@ class Run:
         lines = [
             _keys(row) | question.model_dump()
             for row in self.summary.rows
-            for question in self.questions.get(row.id, [])
+            for question in self.questions[row.id]
         ]
         return pd.DataFrame(lines, columns=[*KEYS, *Question.model_fields])
 
@@ -87,9 +87,7 @@ class Run:
 
     @cached_property
     def questions(self) -> dict[str, list[Question]]:
-        return {
-            row.id: read_questions(self.folder, row.id) for row in self.summary.rows if "score" in row.metrics
-        }
+        return {row.id: questions_of(row, self.folder) for row in self.summary.rows}
 
     @cached_property
     def standings(self) -> list[Standing]:
