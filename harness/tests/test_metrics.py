@@ -32,7 +32,7 @@ def record(sent, first, end, tokens, cell=None, measured=None, **columns):
     arrays = {key: np.broadcast_to(value, count) for key, value in (same | given | columns).items()}
     named = {"id": "e/t", "case": "t", "engine": "e", "test_name": "t", "type": "serving", "model": "m"}
     info = records.PassInfo(
-        cell=records.CellInfo(endpoint="completions", **named | (cell or {})),
+        cell=records.CellInfo(**named | {"endpoint": "completions"} | (cell or {})),
         client=records.ClientFacts(forced_length=True),
         measured=measured or {},
     )
@@ -116,6 +116,31 @@ def test_verdicts(columns, problem, note):
     assert (row.valid, bool(row.notes)) == (not problem, bool(note))
     assert problem in "".join(row.problems)
     assert note in "".join(row.notes)
+
+
+@pytest.mark.parametrize(
+    ("columns", "name", "within", "past"),
+    [
+        ({}, "input_tokens", 12, 13),
+        ({"wanted_input": 100}, "input_tokens", 90, 89),
+        ({"wanted_input": 100, "cell": {"endpoint": "chat"}}, "input_tokens", 366, 367),
+        ({"estimated": True, "wanted_output": 100}, "output_tokens", 90, 89),
+        ({}, "ready", 0.991, 0.989),
+        ({"cell": {"swept": {"qps": "inf"}}}, "ready", 0.51, 0.49),
+    ],
+)
+def test_each_tolerance_ends_where_the_manual_says(columns, name, within, past):
+    rows = [row_of(record([1], [1.1], [2], [10], **columns | {name: value})) for value in (within, past)]
+    assert [row.valid for row in rows] == [True, False]
+
+
+def test_the_tail_of_lateness_and_the_clients_cpu_have_limits_of_their_own():
+    def is_valid(late_s, cpu_share):
+        made = record([1] * 5, 1.1, 2, 10, ready=[1, 1, 1, 1 - late_s, 1 - late_s])
+        made.info.client.cpu_share = cpu_share
+        return row_of(made).valid
+
+    assert [is_valid(0.049, 0.9), is_valid(0.051, 0.9), is_valid(0.049, 0.91)] == [True, False, False]
 
 
 def test_the_way_to_a_distant_server_is_not_lateness():

@@ -40,7 +40,7 @@ class Rig:
 
     def truth(self) -> dict[str, Any]:
         """Since it was last asked."""
-        return self.running.server.json("/truth?reset=1")
+        return self.running.server.json("/truth")
 
     def measure(self, count: int, output_len: int, **settings: Any) -> Reading:
         workload = {"num_prompts": count, "input_len": 32, "output_len": output_len}

@@ -1,7 +1,7 @@
 """A mock OpenAI-style server whose true timings are known, for checking a load generator.
 
-Routes, on 127.0.0.1 only: GET /health, /v1/models, /truth; POST /v1/completions and
-/v1/chat/completions. A prompt counts one token per word or id. Output token i is " a" and is due
+Routes, on 127.0.0.1 only: GET /v1/models, /truth; POST /v1/completions and /v1/chat/completions,
+which always stream. A prompt counts one token per word or id. Output token i is " a" and is due
 TTFT + i * ITL after its request gets a slot; timers fire up to about 1 ms late, without drift.
 Each chunk has its own write, except that a quirk-free stream a whole ITL behind sends all that is
 due in one. A stream ends with a textless finish_reason chunk, usage if asked for, and [DONE].
@@ -21,15 +21,12 @@ error-mid-stream*| half, an error object, [DONE]; HTTP 200 | failed, despite the
 drop *           | half, then the connection closes        | failed, not a short success
 stall *          | half, then silence; the slot stays held | time out, hang up, count as failed
 
-* Hits every fourth request since the last reset. Requests with max_tokens <= 2 (readiness
-probes) are neither hit nor counted towards the four, nor cut by "short". Without streaming,
-error-mid-stream is a 500, and drop and stall send nothing.
+* Hits every fourth request since the last GET /truth. Requests with max_tokens <= 2 (readiness
+probes) are neither hit nor counted towards the four, nor cut by "short".
 
-GET /truth covers the requests that arrived since the last GET /truth?reset=1 (which answers,
-then resets). requests = completed + failed + open; a client that hangs up counts as failed.
-prompt_tokens and output_tokens cover completed requests, partial_tokens the failed ones.
-peak_concurrency includes queued requests, peak_running does not. mean_ttft_ms (from arrival, so
-with queueing) and mean_tpot_ms cover completed streams, are taken at the socket writes, and are
+GET /truth covers the requests that arrived since it was last asked. requests = completed + failed +
+open; a client that hangs up counts as failed. The token counts, mean_ttft_ms (from arrival, so with
+queueing) and mean_tpot_ms cover completed requests; the times are taken at the socket writes, and are
 null with no sample. arrivals_s counts from the first arrival. With --slots N, capacity is
 N / (TTFT + (max_tokens - 1) * ITL) requests a second.
 """
@@ -46,7 +43,7 @@ from typing import Any, cast
 
 FAILURES = ("http-429", "error-mid-stream", "drop", "stall")
 FRAMINGS = ("role-first", "multi-token", "split-writes", "crlf", "ping", "no-space")
-COUNTS = ("requests", "completed", "failed", "prompt_tokens", "output_tokens", "partial_tokens")
+COUNTS = ("requests", "completed", "failed", "open", "prompt_tokens", "output_tokens")
 SSE = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 Json = dict[str, Any]
 
@@ -65,16 +62,14 @@ def prompt_tokens(body: Json, chat: bool) -> list[Any]:
         texts = [c if isinstance(c, str) else " ".join(p["text"] for p in c) for c in contents]
         return " ".join(texts).split()
     prompt = body["prompt"]
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-        (prompt,) = prompt  # A batch of one is accepted.
     return prompt.split() if isinstance(prompt, str) else [int(i) for i in prompt]
 
 
 class Truth:
-    """What happened since one reset."""
+    """What happened since the last GET /truth."""
 
     def __init__(self) -> None:
-        self.n = dict.fromkeys((*COUNTS, "open", "peak_concurrency", "peak_running"), 0)
+        self.n = dict.fromkeys(COUNTS, 0)
         self.eligible = 0
         self.prompts: set[int] = set()
         self.arrivals: list[float] = []
@@ -104,7 +99,6 @@ class Server:
         while self.queue and len(self.running) < self.slots:
             job = self.queue.popleft()
             self.running.add(job)
-            job.truth.n["peak_running"] = max(job.truth.n["peak_running"], len(self.running))
             self.loop.call_soon(self.step, job, job.play(time.monotonic()))
 
     def step(self, job: "Job", script: Iterator[float]) -> None:
@@ -122,7 +116,7 @@ class Job:
         self.limit = next(v for v in limits if v is not None)
         if type(self.limit) is not int or not 1 <= self.limit <= 1_000_000:
             raise ValueError("max_tokens must be an integer from 1 to 1000000")
-        self.stream, self.n_prompt, self.sent = bool(body.get("stream")), len(prompt), 0
+        self.n_prompt, self.sent = len(prompt), 0
         self.usage = bool((body.get("stream_options") or {}).get("include_usage"))
         quirk, truth, n = self.server.quirk, self.truth, self.truth.n
         truth.eligible += self.limit > 2
@@ -132,8 +126,7 @@ class Job:
         truth.arrivals.append(self.arrived)
         n["requests"] += 1
         n["open"] += 1
-        n["peak_concurrency"] = max(n["peak_concurrency"], n["open"])
-        kind = "chat.completion" + ".chunk" * self.stream if chat else "text_completion"
+        kind = "chat.completion.chunk" if chat else "text_completion"
         name = f"cmpl-{n['requests']}" + "✓" * (self.quirk == "split-writes")  # UTF-8 to cut.
         self.head = {"id": name, "object": kind, "created": int(time.time()), "model": "truth"}
 
@@ -143,8 +136,7 @@ class Job:
         return f"data:{space}{text}{end}{end}".encode()
 
     def body(self, finish: str | None = None, **delta: str) -> Json:
-        key = "delta" if self.stream else "message"
-        part: Json = {key: delta} if self.chat else {"text": delta.get("content", "")}
+        part: Json = {"delta": delta} if self.chat else {"text": delta.get("content", "")}
         return self.head | {"choices": [{"index": 0, **part, "finish_reason": finish}]}
 
     def play(self, start: float) -> Iterator[float]:
@@ -152,36 +144,33 @@ class Job:
         zero, itl, first, last = start + self.server.ttft, self.server.itl, 0.0, 0.0
         total = self.limit // 2 if quirk in (*FAILURES, "short") else self.limit
         thoughts = total // 2 if quirk == "reasoning" and self.chat else 0
-        if self.stream:
-            role = chunk(self.event(self.body(role="assistant", content="")))
-            ping = chunk(b": ping\n\n")
-            write(SSE + {"role-first": role, "ping": ping}.get(quirk, b""))
-            shape, data, framed = None, b"", b""
-            while self.sent < total:
-                count = min(3, total - self.sent) if quirk == "multi-token" and self.sent else 1
-                due = zero + (self.sent + count - 1) * itl
-                if shape != (new := (count, self.sent < thoughts, self.sent == 0)):
-                    delta = {"role": "assistant"} if new[2] and quirk != "role-first" else {}
-                    delta["reasoning_content" if new[1] else "content"] = " a" * count
-                    shape, data = new, self.event(self.body(**delta))
-                    framed = chunk(data)
-                if quirk == "split-writes":
-                    cut, gap = data.index("✓".encode()) + 1, min(0.002, itl / 4)
-                    for lead, piece in ((2, data[:cut]), (1, data[cut:-12])):
-                        yield due - lead * gap
-                        write(chunk(piece))
-                    framed = chunk(data[-12:])
-                elif quirk == "ping":
-                    yield due - itl / 2
-                    write(ping)
-                yield due
-                last, burst = time.monotonic(), 1
-                if self.sent and not quirk:  # Behind schedule: all due chunks share one write.
-                    burst = min(total - self.sent, 1 + int(max(0, last - due) / (itl or 1e-9)), 64)
-                write(framed * burst)
-                first, self.sent = first or last, self.sent + count * burst
-        else:
-            yield zero + (total - 1) * itl
+        role = chunk(self.event(self.body(role="assistant", content="")))
+        ping = chunk(b": ping\n\n")
+        write(SSE + {"role-first": role, "ping": ping}.get(quirk, b""))
+        shape, data, framed = None, b"", b""
+        while self.sent < total:
+            count = min(3, total - self.sent) if quirk == "multi-token" and self.sent else 1
+            due = zero + (self.sent + count - 1) * itl
+            if shape != (new := (count, self.sent < thoughts, self.sent == 0)):
+                delta = {"role": "assistant"} if new[2] and quirk != "role-first" else {}
+                delta["reasoning_content" if new[1] else "content"] = " a" * count
+                shape, data = new, self.event(self.body(**delta))
+                framed = chunk(data)
+            if quirk == "split-writes":
+                cut, gap = data.index("✓".encode()) + 1, min(0.002, itl / 4)
+                for lead, piece in ((2, data[:cut]), (1, data[cut:-12])):
+                    yield due - lead * gap
+                    write(chunk(piece))
+                framed = chunk(data[-12:])
+            elif quirk == "ping":
+                yield due - itl / 2
+                write(ping)
+            yield due
+            last, burst = time.monotonic(), 1
+            if self.sent and not quirk:  # Behind schedule: all due chunks share one write.
+                burst = min(total - self.sent, 1 + int(max(0, last - due) / (itl or 1e-9)), 64)
+            write(framed * burst)
+            first, self.sent = first or last, self.sent + count * burst
         finish = "stop" if quirk == "short" else "length"
         usage = {"prompt_tokens": self.n_prompt, "completion_tokens": total}
         usage["total_tokens"] = self.n_prompt + total
@@ -189,7 +178,7 @@ class Job:
             return
         if quirk == "drop":
             conn.transport.close()
-        elif self.stream:
+        else:
             tail: list[Json | str] = [self.body(finish)]
             tail += [self.head | {"choices": [], "usage": usage}] * self.usage
             tail = [error(500, "injected failure")] if quirk in FAILURES else tail
@@ -197,20 +186,13 @@ class Job:
             if quirk not in FAILURES:
                 self.truth.ttfts.append(first - self.arrived)
                 self.truth.tpots += [(last - first) / (total - 1)] if total > 1 else []
-        elif quirk in FAILURES:
-            conn.reply(500, error(500, "injected failure"))
-        else:
-            message = {"role": "assistant", "content": " a" * (total - thoughts)}
-            message |= {"reasoning_content": " a" * thoughts} if thoughts else {}
-            conn.reply(200, self.body(finish, **message) | {"usage": usage})
-            self.sent = total
         self.end(ok=quirk not in FAILURES)
 
     def end(self, ok: bool) -> None:
         n, server = self.truth.n, self.server
         n["open"] -= 1
         n["completed" if ok else "failed"] += 1
-        n["output_tokens" if ok else "partial_tokens"] += self.sent
+        n["output_tokens"] += self.sent * ok
         n["prompt_tokens"] += self.n_prompt * ok
         (server.running if self in server.running else server.queue).remove(self)
         server.admit()
@@ -257,8 +239,8 @@ class Connection(asyncio.Protocol):
                 self.reply(400, error(400, f"bad request: {exc!r}"))
                 self.closing = True
 
-    def route(self, request: str, body: bytearray) -> None:
-        (route, _, query), server = request.partition("?"), self.server
+    def route(self, route: str, body: bytearray) -> None:
+        server = self.server
         if route in ("POST /v1/completions", "POST /v1/chat/completions"):
             self.job = job = Job(self, json.loads(body), "chat" in route)
             server.queue.append(job)
@@ -268,11 +250,9 @@ class Connection(asyncio.Protocol):
             server.admit()
         elif route == "GET /truth":
             self.reply(200, server.truth.report())
-            server.truth = Truth() if "reset=1" in query.split("&") else server.truth
+            server.truth = Truth()
         elif route == "GET /v1/models":
             self.reply(200, {"object": "list", "data": [{"id": "truth", "object": "model"}]})
-        elif route == "GET /health":
-            self.reply(200, {"status": "ok"})
         else:
             self.reply(404, error(404, f"no route {route}"))
 

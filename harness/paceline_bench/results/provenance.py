@@ -65,7 +65,8 @@ def short_paths(value: Any) -> Any:
         for name, path in sorted(os.environ.items(), reverse=True)
         if re.match("/[^/]+/[^/]", path) and name not in ("_", "OLDPWD")
     }
-    names |= {str(Path.home()): "~", str(Path.cwd()): ".", sys.executable: "python"}
+    home = os.path.expanduser("~")  # noqa: PTH111  # Path.home raises for a user with no entry.
+    names |= {home: "~", str(Path.cwd()): ".", sys.executable: "python"}
     longest_first = "|".join(map(re.escape, sorted(names.keys() - {"/"}, key=len, reverse=True)))
     known = re.compile(rf"(?<![^\s:='])({longest_first})(?![^\s:/'])")
 

@@ -59,6 +59,10 @@ class Sender:
     on_progress: Callable[[int, int], None]
 
     @property
+    def concurrency(self) -> int | None:
+        return getattr(self.test, "concurrency", None)
+
+    @property
     def sampling(self) -> dict[str, Any]:
         greedy = {"temperature": 0} if self.running.kind.routes[self.test.endpoint].generates else {}
         return {key: value for key, value in (greedy | self.test.sampling).items() if value is not None}
@@ -70,18 +74,12 @@ class Sender:
         source = Source(workload, count, load_vocabulary(self.tokenizer), generator(self.seed), content)
         return build_requests(source, self.test.endpoint, self.running.server.capabilities.token_ids)
 
-    def send(
-        self,
-        requests: list[Request],
-        monitor: Monitor | None = None,
-        concurrency: int | None = None,
-        spread: int = 1,
-    ) -> Sent:
+    def send(self, requests: list[Request], monitor: Monitor | None = None, spread: int = 1) -> Sent:
         """Each request is due at its `at_s`. `spread` multiplies the client's processes."""
         url = urlsplit(self.running.server.url)
         tls = url.scheme == "https"
         target = Target(url.hostname or "", url.port or (443 if tls else 80), tls, self.test.timeout_s)
-        calls = self._calls(requests)
+        calls, concurrency = self._calls(requests), self.concurrency
         starts = [call.due for call in calls if not call.follows]
         at_once = min(concurrency or len(starts), len(starts) if concurrency else starts.count(0))
         qps = 0 if concurrency or not starts[-1] else len(starts) / starts[-1]

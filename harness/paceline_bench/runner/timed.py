@@ -12,7 +12,7 @@ from paceline_bench.runner.capacity import search_capacity
 from paceline_bench.runner.recording import make_record
 from paceline_bench.runner.sender import Sender, generator
 from paceline_bench.suite.fields import MAX_TOKENS
-from paceline_bench.suite.schema import CapacityTest, LatencyTest, Ramp, ServingTest
+from paceline_bench.suite.schema import CapacityTest, LatencyTest, ServingTest
 from paceline_bench.suite.workload import TRACES
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.request import Request
@@ -35,7 +35,7 @@ def warm_up(sender: Sender) -> list[str]:
         drawn = sender.requests(count, "warm-up", number, workload=workload)
         longest = MAX_TOKENS if batch_size else WARMUP_TOKENS
         requests = [replace(r, at_s=0, output_len=min(r.output_len, longest)) for r in drawn if not r.follows]
-        sent = sender.send(requests, concurrency=getattr(test, "concurrency", None))
+        sent = sender.send(requests)
         failures += [outcome.reply.failure for outcome in sent.outcomes if outcome.reply.failure]
     return [f"A warm-up request failed ({cause}): {message}" for cause, message in failures[:1]]
 
@@ -52,23 +52,18 @@ def run_pass(sender: Sender, info: PassInfo) -> Record:
     if isinstance(test, CapacityTest):
 
         def probe(qps: float) -> Record:
-            count = max(FEWEST_PROBE_REQUESTS, math.ceil(qps * test.probe_s))
-            return _open_loop(sender, info, count, qps, float(test.burstiness))
+            return _open_loop(sender, info, max(FEWEST_PROBE_REQUESTS, math.ceil(qps * test.probe_s)), qps)
 
         return search_capacity(test, probe)
-    count = test.workload.num_prompts
+    qps: float | None = math.inf
     if isinstance(test, ServingTest):
         qps = None if test.replays_trace else float(cast(float, test.qps))
-        return _open_loop(
-            sender, info, count, qps, float(test.burstiness), test.ramp, cast(int, test.concurrency)
-        )
-    return _open_loop(sender, info, count, math.inf)
+    return _open_loop(sender, info, test.workload.num_prompts, qps)
 
 
-def _schedule(
-    sender: Sender, requests: list[Request], qps: float, burstiness: float = 1, ramp: Ramp | None = None
-) -> list[Request]:
+def _schedule(sender: Sender, requests: list[Request], qps: float) -> list[Request]:
     openers = [request for request in requests if not request.follows]
+    burstiness, ramp = float(getattr(sender.test, "burstiness", 1)), getattr(sender.test, "ramp", None)
     times = arrival_times(len(openers), qps, generator(sender.seed, "arrivals"), burstiness, ramp)
     for request, at_s in zip(openers, times.tolist(), strict=True):
         request.at_s = at_s
@@ -76,28 +71,19 @@ def _schedule(
 
 
 def _open_loop(
-    sender: Sender,
-    info: PassInfo,
-    count: int | None,
-    qps: float | None,
-    burstiness: float = 1,
-    ramp: Ramp | None = None,
-    concurrency: int | None = None,
-    spread: int = 1,
+    sender: Sender, info: PassInfo, count: int | None, qps: float | None, spread: int = 1
 ) -> Record:
     """With no `qps`, a trace keeps its own times. A client that ran out of CPU tries again with more."""
     requests = sender.requests(count, qps, spread)
     if qps is not None:
-        _schedule(sender, requests, qps, burstiness, ramp)
+        _schedule(sender, requests, qps)
     monitor = Monitor(sender.running)
-    sent = sender.send(requests, monitor, concurrency, spread)
+    sent = sender.send(requests, monitor, spread)
     record = make_record(info, sender, [sent], monitor)
     processes, busiest = len(sent.costs), max(cost.cpu_share for cost in sent.costs)
-    can_spread = not sender.test.client_processes and 2 * processes <= min(
-        usable_cores(), concurrency or len(requests)
-    )
-    if can_spread and busiest > BUSY and client_lag(record):
+    room = min(usable_cores(), sender.concurrency or len(requests))
+    if not sender.test.client_processes and 2 * processes <= room and busiest > BUSY and client_lag(record):
         note = f"The pass was sent again, with new prompts: {processes} client processes were too few."
         info = info.model_copy(update={"notes": [*info.notes, note]})
-        return _open_loop(sender, info, count, qps, burstiness, ramp, concurrency, 2 * spread)
+        return _open_loop(sender, info, count, qps, 2 * spread)
     return record
