@@ -161,6 +161,17 @@ def test_history_draws_no_step_between_ways_of_timing(tmp_path):
     assert [series.steps for series in read_history(tmp_path, 0.03).series] == [{}, {}]
 
 
+def test_a_history_past_its_limit_of_plots_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline_bench.report.history_page._plot", lambda *_: None)
+    monkeypatch.setattr("paceline_bench.report.history_page.picture", lambda _: {"title": "", "source": ""})
+    made = MadeRun(tmp_path / "night", repeats=1)
+    for number in range(61):
+        made.timed("a", str(number), count=1)
+    invoke("history", made.write().parent)
+    page = (tmp_path / "history.html").read_text()
+    assert "(60 of 61)" in page and page.count("<img") == 60
+
+
 def test_history_goes_by_date_and_marks_the_commit(tmp_path):
     for night in range(8):
         about = {"started": f"2026-03-0{night + 1}T02:00:00+00:00", "commit": f"c{night}"}
