@@ -122,7 +122,8 @@ class ReplyParser:
         self._rewind(0)
         if self.calls > before:
             for closer in filter(None, ["]" * listed, tools.end]):
-                yield from self._take(closer)
+                if not (yield from self._take(closer)) and closer.startswith(self._text.lstrip()):
+                    self._text = ""  # the reply ended inside it
             yield from self._skip(_SPACE)
         return None
 

@@ -32,14 +32,14 @@ class ChatTemplate:
         self._variables = tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
         if config.chat_template:
-            if "{" not in self.source(has_tools=False):
+            if "{" not in self._source(has_tools=False):
                 raise ConfigError(f"chat_template {config.chat_template} holds no Jinja template")
             try:
-                _compile(self.source(has_tools=False))
+                _compile(self._source(has_tools=False))
             except jinja2.TemplateError as error:
                 raise ConfigError(f"chat_template is not valid Jinja: {error}") from None
 
-    def source(self, has_tools: bool) -> str:
+    def _source(self, has_tools: bool) -> str:
         return (has_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
 
     def render(
@@ -52,7 +52,7 @@ class ChatTemplate:
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> str:
-        source = chat_template or self.source(bool(tools))
+        source = chat_template or self._source(bool(tools))
         if not source:
             raise RequestError("This model has no chat template: give one with --chat-template.", "messages")
         if not messages or not isinstance(messages, list | tuple):

@@ -118,7 +118,7 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         content, words, tree = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader), yaml.compose(text)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"--config {path} is not valid YAML: {error}") from None
-    if content is None:
+    if content is None or tree is None:
         return {}
     if not isinstance(content, dict) or not all(isinstance(flag, str) for flag in content):
         raise ConfigError(f"--config {path} must map flags to values")

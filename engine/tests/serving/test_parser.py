@@ -47,6 +47,7 @@ CASES = [
     (markup("hermes"), hermes(call("f", json.dumps(BOX))), ("", "", TWO[:1])),
     (markup("hermes"), '<tool_call>{"name": "f", "arguments": {"bo', ("", "", [("f", '{"bo')])),
     (markup("hermes"), hermes(call("g", "null"), call("g", '""')), ("", "", TWO[1:] * 2)),
+    (markup("hermes"), hermes(CALLS[0]).removesuffix("call>"), ("", "", TWO[:1])),
     (markup("hermes"), 'a <tool_call>{"nam', ("", 'a <tool_call>{"nam', [])),
     (markup("hermes"), " 1 < 2 <tool_call> no <tool \n", ("", " 1 < 2 <tool_call> no <tool \n", [])),
     (markup("llama3_json"), call("f", BOX, "parameters") + "; " + CALLS[1], ("", "", TWO)),
