@@ -70,10 +70,3 @@ def read_samples(folder: Path, cell_id: str, kind: type[Stored]) -> Stored:
         return kind.model_validate_json(gzip.decompress(path.read_bytes()))
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise BadInput(f"{path} is damaged, or from a later version: {error}") from None
-
-
-def read_questions(folder: Path, cell_id: str) -> list[Question]:
-    """Empty for a row that was skipped, or failed before it had a score."""
-    return (
-        read_samples(folder, cell_id, Questions).questions if samples_path(folder, cell_id).exists() else []
-    )
