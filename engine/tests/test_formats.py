@@ -161,6 +161,7 @@ def packed(**weights):
         ({"quant_method": "aqlm"}, None, "quantised with aqlm; paceline reads awq, "),
         ({"quant_method": "gptq", "bits": 3}, None, "gptq with bits 3 is not supported"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 96}, None, "group_size 96"),
+        ({"quant_method": "awq", "group_size": 8}, None, "group_size 8"),
         (
             {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"},
             None,

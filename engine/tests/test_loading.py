@@ -156,6 +156,18 @@ def test_a_window_that_is_switched_off_is_not_used(folder):
     assert error_of(folder, hf_overrides=dict(sliding_window=8, use_sliding_window=False)) < TOLERANCE
 
 
+def test_cache_scales_for_each_head_are_refused(tiny_model, tmp_path):
+    scales = {"model.layers.0.self_attn.k_scale": torch.ones(2)}
+    with pytest.raises(ConfigError, match=r"k_scale in .* has shape \[2\]"):
+        start(rewritten(tiny_model(), tmp_path, scales.__or__), kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("name", ["/no/such/folder", "a\0b", "x" * 5000], ids=["absent", "nul", "long"])
+def test_a_path_that_is_no_folder(name):
+    with pytest.raises(ConfigError, match="no folder has that path"):
+        start(name)
+
+
 def test_gemma_refuses_float16(tiny_model):
     with pytest.raises(ConfigError, match="use --dtype bfloat16"):
         start(tiny_model("gemma3"), dtype="float16")

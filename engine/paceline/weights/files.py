@@ -1,6 +1,7 @@
 """Find a checkpoint's folder and read its small files. No torch is imported."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ from paceline.config import ConfigError
 
 def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
     """The folder `name`, or the files that match `patterns` in the Hugging Face repository of that name."""
-    if "\0" not in name and Path(name).is_dir():
+    if os.path.isdir(name):  # noqa: PTH112 (Path's raises for a name that is too long)
         return Path(name)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        is_path = isinstance(error, HFValidationError)
+        cause = "no folder has that path" if is_path else str(error).strip().splitlines()[0]
         raise ConfigError(
             f"{name} is neither a folder nor a Hugging Face model within reach: {cause}"
         ) from None

@@ -68,7 +68,7 @@ def contexts_of(text: ModelConfig) -> tuple[int, int | None]:
     """The most tokens that a decoder takes, and fewer to give it by default."""
     longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
     rope = getattr(text, "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings")
+    original = rope.get("original_max_position_embeddings", longest)
     if rope.get("rope_type") == "yarn":  # Qwen's configs keep the length from before it
         longest = max(longest, int(original * (rope.get("factor") or 1)))
     if dual := getattr(text, "dual_chunk_attention_config", None):  # within a chunk it is plain attention

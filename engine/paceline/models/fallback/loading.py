@@ -52,7 +52,7 @@ def load_weights(bridge: Bridge, source: Source) -> None:
             product = load_linear(source, linear.in_features, outputs, linear.bias is not None)
             model.set_submodule(name, ForeignLinear(product, linear))
 
-    aliases = defaultdict(list)  # tied tensors have several names
+    aliases: dict[Tensor, list[str]] = defaultdict(list)  # tied tensors have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
         if aliases[tensor] and checkpoint.differ(*(found(min(parts[n])) for n in (aliases[tensor][0], name))):
             tensor = nn.Parameter(tensor.detach(), False)  # what is stored outranks the config
