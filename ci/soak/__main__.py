@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import resource
+import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -81,4 +82,5 @@ def main(words: Sequence[str], paceline: Sequence[str] = PACELINE) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     sys.exit(main(sys.argv[1:]))
