@@ -4,6 +4,8 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable
 
+FORMAT_VERSION = 1
+"""Of suites, gates and every stored file."""
 NO_SUCH_ROUTE = (404, 405, 501)
 REFUSALS = (400, 422, *NO_SUCH_ROUTE)
 """Statuses by which a server says that it does not do what was asked."""
@@ -19,6 +21,14 @@ class ServerError(RuntimeError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+def check_version(version: object, where: object) -> None:
+    """Comes first, since a later format would otherwise be refused for its new keys."""
+    if isinstance(version, int | float) and version > FORMAT_VERSION:
+        raise BadInput(
+            f"{where} has version {version}, and this paceline reads {FORMAT_VERSION}: upgrade paceline"
+        )
 
 
 def repeated(names: Iterable[str]) -> list[str]:

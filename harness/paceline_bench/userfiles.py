@@ -39,9 +39,11 @@ def _opened(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Iterator[TextIO]:
             yield file
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise BadInput(f"{path} is not UTF-8 (near {near!r}): save it as UTF-8") from None
+    except UnicodeDecodeError:
+        # The error counts from the start of a buffer, so the place is found by reading again.
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
+            line = next((number for number, text in enumerate(file, 1) if SURROGATE.search(text)), 1)
+        raise BadInput(f"{path}, line {line} is not UTF-8: save the file as UTF-8") from None
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:

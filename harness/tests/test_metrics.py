@@ -1,11 +1,14 @@
 """Metrics and verdicts from records whose times are written out by hand."""
 
+import gzip
 import lzma
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
+from paceline_bench.accuracy.stored import Questions, read_samples, samples_path
 from paceline_bench.errors import BadInput
 from paceline_bench.results import records
 from paceline_bench.results.provenance import short_paths
@@ -158,6 +161,28 @@ def test_another_precision_is_noted_whatever_its_spelling():
     assert rows[0].notes == ["Another precision: float16, against q8_0 on c."]
 
 
+def test_a_large_sweep_gets_short_notes_that_miss_no_row():
+    one = row_of(record([0], [1], [2], [100]))
+    rows = [one.model_copy(update={"engine": f"e{number}"}, deep=True) for number in range(50)]
+    for row in rows:
+        row.server.dtype = "float16"
+    rows[25].server.dtype, rows[25].mean_output_len = "float32", 10
+    note_unequal_work(rows)
+    assert rows.pop(25).notes == [
+        "Another precision: float32, against float16 on e0, e1, e2, e3, e4, e5, and 43 more.",
+        "Unequal work: 10 output tokens a request, against 100 on e0, 100 on e1, 100 on e47, 100 on e48, "
+        "100 on e49.",
+    ]
+    assert {row.notes[1] for row in rows} == {"Unequal work: 100 output tokens a request, against 10 on e25."}
+
+
+def test_a_gap_too_long_for_a_record_is_stored_as_the_longest_and_not_as_zero(tmp_path):
+    written = record([0], [1], [5001], [2], gap_counts=[1])
+    written.requests.gaps = np.float32([5000])  # as the client gives them
+    records.write_record(tmp_path, written)
+    assert records.read_records(tmp_path)[0].requests.gaps.tolist() == [4294.967295]
+
+
 def test_a_record_survives_its_file_and_a_damaged_one_is_named(tmp_path):
     written = record([0], [1], [2], [4], gap_counts=[3], gaps=[0.000123, 0.006221, 61.5])
     records.write_record(tmp_path, written)
@@ -175,8 +200,10 @@ def test_a_newer_format_is_refused_as_such(tmp_path):
     (tmp_path / "summary.json").write_bytes(newer)
     (tmp_path / "run.json").write_bytes(newer)
     records.write_whole(records.record_path(tmp_path, "e/t", 0), lzma.compress(newer + b"\nnew columns"))
-    for read in (read_summary, summarize, records.read_records):
-        with pytest.raises(BadInput, match="has format version 2, and this paceline reads version 1"):
+    records.write_whole(samples_path(tmp_path, "e/t"), gzip.compress(newer))
+    read_answers = partial(read_samples, cell_id="e/t", kind=Questions)
+    for read in (read_summary, summarize, records.read_records, read_answers):
+        with pytest.raises(BadInput, match="has version 2, and this paceline reads 1"):
             read(tmp_path)
 
 

@@ -163,7 +163,8 @@ def test_prompt_files_as_people_save_them(tmp_path, form):
         (b'prompt\n"never closed\nhello\n', "line 2: unexpected end of data"),
         (b'{"prompt": "a"}\n{"text": "b"}\n', "line 2: prompt must be text"),
         (b'{"prompt": "a"}\n{"prompt": \n', "line 2 is not valid JSON"),
-        ("prompt\né\n".encode("utf-16"), "is not UTF-8"),
+        ("prompt\né\n".encode("utf-16"), "line 1 is not UTF-8"),
+        pytest.param(b"prompt\r" + b"hello\r" * 5000 + b"caf\xe9\r", "line 5002 is not UTF-8", id="latin-1"),
         (b"prompt\n", "must have from 1"),
     ],
 )

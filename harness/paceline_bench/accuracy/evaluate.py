@@ -1,6 +1,5 @@
 """What the runner calls: `collect` while a server is up, and `score` once all have stopped."""
 
-import json
 from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -11,7 +10,7 @@ from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.generations import generate_all
 from paceline_bench.accuracy.reference import score_sequences
 from paceline_bench.accuracy.stored import Generations, Questions, read_samples, samples_path, write_samples
-from paceline_bench.checkpoints.locate import load_vocabulary, model_config, model_file, weights_path
+from paceline_bench.checkpoints.locate import load_vocabulary, model_config, model_json, weights_path
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
@@ -110,8 +109,8 @@ def _timed(info: PassInfo, records: list[Record]) -> list[Sample]:
 
 
 def _penalises_by_default(model: str) -> bool:
-    path = model_file(weights_path(model), "generation_config.json", download=False)
-    return path is not None and json.loads(path.read_bytes()).get("repetition_penalty") not in (None, 1)
+    defaults = model_json(weights_path(model), "generation_config.json", download=False) or {}
+    return defaults.get("repetition_penalty") not in (None, 1)
 
 
 def _sentence(error: Exception) -> str:

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import ConfigDict, Field, NonNegativeInt
 
-from paceline_bench.errors import BadInput, refuse_slips, repeated
+from paceline_bench.errors import BadInput, check_version, refuse_slips, repeated
 from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, GenKwargs, Limit
 from paceline_bench.suite.fields import Environment, Name, Several, Strict
 from paceline_bench.suite.paths import resolve_paths
-from paceline_bench.suite.validation import check_tree, check_version, validate_as
+from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import read_text
 
 MAX_GATE_BYTES = 1 << 20
@@ -120,12 +120,12 @@ def parse_gate(found: Any, where: Path) -> Gate:
     if not isinstance(found, dict):
         raise BadInput(f"{where} is no gate: expected keys such as model_name and tasks")
     check_tree(found, where)
-    check_version(found, where)
+    check_version(found.get("version"), where)
     try:
         refuse_slips(map(str, found), Gate.model_fields)
     except BadInput as error:
         raise BadInput(f"{where}: {error}") from None
-    gate = validate_as(Gate, found, where)
+    gate = validate(Gate, found, where)
     if twice := repeated(task.name for task in gate.tasks):
         raise BadInput(f"{where}: task {twice[0]} appears twice; list its metrics together")
     return gate

@@ -21,7 +21,7 @@ def gate_suite(name: str, gate: Gate, engine: str, model: str | None, flags: dic
     lone_file = model if model and Path(model).is_file() else None
     named = gate.model_name if lone_file else model or gate.model_name
     document = {"name": name, "model": named, "engines": {"paceline": {"kind": "paceline"}}}
-    suite = validate(document | {"tests": tests}, f"gate {name}")
+    suite = validate(Suite, document | {"tests": tests}, f"gate {name}")
     chosen = new_engine(engine, suite)
     if chosen.url and flags:
         raise BadInput("--set and --tp-size cannot change a server that is already running")

@@ -3,12 +3,12 @@
 import gzip
 import zlib
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, PlainSerializer
 
 from paceline_bench.errors import BadInput
-from paceline_bench.results.records import file_stem, write_whole
+from paceline_bench.results.records import Stored, file_stem, parse_stored, write_whole
 from paceline_bench.suite.accuracy import FidelityLimits
 
 
@@ -53,9 +53,6 @@ class Generations(BaseModel):
     generations: list[Generation]
 
 
-Stored = TypeVar("Stored", Questions, Generations)
-
-
 def samples_path(folder: Path, cell_id: str) -> Path:
     return folder / "samples" / f"{file_stem(cell_id)}.json.gz"
 
@@ -67,6 +64,6 @@ def write_samples(folder: Path, cell_id: str, samples: Questions | Generations) 
 def read_samples(folder: Path, cell_id: str, kind: type[Stored]) -> Stored:
     path = samples_path(folder, cell_id)
     try:
-        return kind.model_validate_json(gzip.decompress(path.read_bytes()))
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise BadInput(f"{path} is damaged, or from a later version: {error}") from None
+        return parse_stored(gzip.decompress(path.read_bytes()), kind, path)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise BadInput(f"{path} is damaged: {error}") from None

@@ -18,7 +18,7 @@ from paceline_bench.results.summary import build_row
 from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import run_pass
 from paceline_bench.suite.cells import Launch, expand
-from paceline_bench.suite.schema import Engine, TimedTest
+from paceline_bench.suite.schema import Engine, Suite, TimedTest
 from paceline_bench.suite.validation import validate
 
 MODEL = "random:tiny"
@@ -51,7 +51,9 @@ class Rig:
             "client_processes": 1,
         } | settings
         engines = {"truth": {"kind": "openai", "url": self.running.server.url}}
-        (cell,) = expand(validate({"model": MODEL, "engines": engines, "tests": [test]}, "calibration"))
+        (cell,) = expand(
+            validate(Suite, {"model": MODEL, "engines": engines, "tests": [test]}, "calibration")
+        )
         assert isinstance(cell.test, TimedTest)
         sender = Sender(cell.test, self.running, self.pool, MODEL, 0, (0,), lambda finished, total: None)
         self.truth()

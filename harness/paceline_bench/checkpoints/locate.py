@@ -73,11 +73,13 @@ def model_file(model: str, name: str, download: bool = True) -> Path | None:
     return None
 
 
-def model_config(model: str, download: bool = True) -> dict[str, Any] | None:
-    if shape := random_shape(model):
-        return SHAPES[shape]
-    path = model_file(model, "config.json", download)
+def model_json(model: str, name: str, download: bool = True) -> dict[str, Any] | None:
+    path = model_file(model, name, download)
     return parse_json(read_text(path), path) if path else None
+
+
+def model_config(model: str, download: bool = True) -> dict[str, Any] | None:
+    return SHAPES[shape] if (shape := random_shape(model)) else model_json(model, "config.json", download)
 
 
 @cache

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, check_version
 
 QUALITY_TYPES = ("accuracy", "fidelity")
 TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
@@ -204,10 +204,8 @@ def parse_stored(data: bytes, model: type[Stored], path: Path) -> Stored:
         return model.model_validate_json(data)
     except ValidationError as error:
         faults = {".".join(map(str, each["loc"])): each for each in error.errors()}
-    if version := faults.get("version"):
-        raise BadInput(
-            f"{path} has format version {version['input']!r}, and this paceline reads version 1: upgrade it"
-        )
+    if "version" in faults:
+        check_version(faults["version"]["input"], path)
     where, fault = next(iter(faults.items()))
     raise BadInput(f"{path} is damaged: {where or 'its text'}: {fault['msg']}")
 
@@ -217,7 +215,7 @@ def write_record(folder: Path, record: Record) -> None:
     parts = [record.info.model_dump_json().encode()]
     if record.requests is not None:
         columns = vars(record.requests) | {name: getattr(record.requests, name).round(6) for name in TIMES}
-        microseconds = np.clip(np.rint(columns.pop("gaps") * 1e6), 0, 2**32 - 1).astype("<u4")
+        microseconds = np.clip(np.rint(columns.pop("gaps").astype(float) * 1e6), 0, 2**32 - 1).astype("<u4")
         parts.append(msgspec.json.encode({name: column.tolist() for name, column in columns.items()}))
         # Whole microseconds with like bytes side by side compress three times as well as floats.
         parts.append(microseconds.view(np.uint8).reshape(-1, 4).T.tobytes())

@@ -59,7 +59,7 @@ class Provenance(BaseModel):
     """Each model's config.json."""
     prompt_seed: int = 0
     suite: dict[str, Any] = {}
-    """As it ran, with overrides applied secrets removed and paths shortened."""
+    """As it ran, with overrides applied, secrets removed and paths shortened."""
 
 
 class Manifest(BaseModel):

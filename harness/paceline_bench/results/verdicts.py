@@ -14,6 +14,8 @@ TEMPLATE_TOKENS = {"chat": 256, "rerank": np.inf}
 """What a server's template may add to a prompt."""
 SATURATED = 0.9
 LATE_MEDIAN_S, LATE_TAIL_S = 0.01, 0.05
+MOST_NAMED = 6
+"""Engines in one note; a sweep can put thousands in a case."""
 
 
 def client_lag(record: Record) -> str | None:
@@ -110,18 +112,30 @@ def _precision(row: Row) -> str:
 
 def note_unequal_work(rows: list[Row]) -> None:
     """Tells each row of one case where the others did different work."""
+    _note_precisions(list(filter(_precision, rows)))
+    for key, what in (("mean_input_len", "prompt"), ("mean_output_len", "output")):
+        _note_lengths([(row, row.metrics[key]) for row in rows if key in row.metrics], what)
+
+
+def _note_precisions(rows: list[Row]) -> None:
     engines_at: dict[str, list[str]] = {}
-    for row in filter(_precision, rows):
+    for row in rows:
         engines_at.setdefault(_precision(row), []).append(row.engine)
-    for row in filter(_precision, rows):
+    for engines in engines_at.values():
+        if len(engines) > MOST_NAMED:
+            engines[MOST_NAMED:] = [f"and {len(engines) - MOST_NAMED} more"]
+    for row in rows:
         ours = _precision(row)
         if others := [f"{it} on {', '.join(engines)}" for it, engines in engines_at.items() if it != ours]:
             row.notes.append(f"Another precision: {ours}, against {'; '.join(others)}.")
-    for key, what in (("mean_input_len", "prompt"), ("mean_output_len", "output")):
-        lengths = {row.engine: row.metrics[key] for row in rows if key in row.metrics}
-        for row in (row for row in rows if row.engine in lengths):
-            own = lengths[row.engine]
-            others = [f"{n:.5g} on {name}" for name, n in lengths.items() if abs(n - own) > max(n, own) / 100]
-            if others:
-                against = ", ".join(others)
-                row.notes.append(f"Unequal work: {own:.5g} {what} tokens a request, against {against}.")
+
+
+def _note_lengths(lengths: list[tuple[Row, float]], what: str) -> None:
+    # A length that is far from any other is far from the least or the greatest.
+    extremes = sorted(lengths, key=lambda pair: pair[1])
+    del extremes[MOST_NAMED // 2 : -MOST_NAMED // 2]
+    for row, own in lengths:
+        if others := [
+            f"{n:.5g} on {other.engine}" for other, n in extremes if abs(n - own) > max(n, own) / 100
+        ]:
+            row.notes.append(f"Unequal work: {own:.5g} {what} tokens a request, against {', '.join(others)}.")

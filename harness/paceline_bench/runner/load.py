@@ -65,7 +65,7 @@ def suite_for(options: Options) -> Suite:
         "engines": {name: engine},
         "tests": [test | {"name": "load"}],
     }
-    suite = validate(document, "bench load")
+    suite = validate(Suite, document, "bench load")
     if "model" not in options:
         server = Server(name, base_url(str(engine["url"])), "", api_key=engine["api_key"])
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from paceline_bench.checkpoints.locate import random_shape
 from paceline_bench.engines.command import is_told_its_port
 from paceline_bench.engines.kind import find_kind, kind_names
-from paceline_bench.errors import BadInput, nearest
+from paceline_bench.errors import BadInput, check_version, nearest
 from paceline_bench.suite import vllm_files
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.overrides import (
@@ -21,7 +21,7 @@ from paceline_bench.suite.overrides import (
 )
 from paceline_bench.suite.paths import as_local, resolve_paths
 from paceline_bench.suite.schema import Engine, Suite, check_url
-from paceline_bench.suite.validation import check_tree, check_version, validate
+from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import parse_json, read_text
 
 MAX_SUITE_BYTES = 4 << 20
@@ -54,11 +54,11 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
         document = vllm_files.translate(document, path, choices.engines, choices.model)
     if not isinstance(document, dict):
         raise BadInput(f"{path}: a suite is a JSON object, or one of vLLM's lists of tests")
-    check_version(document, path)
+    check_version(document.get("version"), path)
     document.setdefault("name", path.stem)
     for key, value in unplaced:
         _set_new(document, key, value)
-    suite = validate(document, path)
+    suite = validate(Suite, document, path)
     try:
         resolve_paths(suite, path.absolute().parent)
         _choose(suite, choices)

@@ -6,10 +6,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from paceline_bench.errors import BadInput, nearest
-from paceline_bench.suite.schema import Suite
 from paceline_bench.userfiles import SURROGATE
 
-VERSION = 1
 MAX_DEPTH = 64
 MOST_SHOWN = 5
 M = TypeVar("M", bound=BaseModel)
@@ -27,17 +25,7 @@ def check_tree(node: Any, where: object, depth: int = 0) -> None:
         check_tree(child, where, depth + 1)
 
 
-def check_version(document: dict[str, Any], where: object) -> None:
-    """Comes first, since a later format would otherwise be refused for its new keys."""
-    if isinstance(version := document.get("version"), int | float) and version > VERSION:
-        raise BadInput(f"{where} has version {version}, and this paceline reads {VERSION}: upgrade paceline")
-
-
-def validate(document: Any, where: object) -> Suite:
-    return validate_as(Suite, document, where)
-
-
-def validate_as(model: type[M], document: Any, where: object) -> M:
+def validate(model: type[M], document: Any, where: object) -> M:
     try:
         return model.model_validate(document)
     except ValidationError as failure:
