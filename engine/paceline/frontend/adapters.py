@@ -39,7 +39,8 @@ def admit_adapter(door: Door, path: str) -> Adapter:
     try:
         return read_adapter(path, door.info, door.assets.engine.max_lora_rank)
     except ConfigError as error:
-        raise RequestError(f"The{str(error).removeprefix('the')}", "lora_path") from None
+        cause = str(error)
+        raise RequestError(cause[0].upper() + cause[1:], "lora_path") from None
 
 
 class RecentAdapters:

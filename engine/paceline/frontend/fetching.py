@@ -41,9 +41,8 @@ def _decode(url: str, config: FrontendConfig) -> bytes:
     head, _, content = url.partition(",")
     if not head.lower().endswith(";base64"):
         refuse_image("a data URL must be in base64")
-    return binascii.a2b_base64(
-        "".join(content.split()), strict_mode=True
-    )  # else it skips what it cannot read
+    # Unless it is strict, it skips what it cannot read.
+    return binascii.a2b_base64("".join(content.split()), strict_mode=True)
 
 
 def _read_file(url: str, config: FrontendConfig) -> bytes:

@@ -132,9 +132,7 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         if name.startswith("no_"):
             name, value = name.removeprefix("no_"), not convert(name, value, bool)
         elif without_none(types.get(name)) in (str, list[str]):
-            value = words.get(
-                flag, value
-            )  # as it is written: to YAML, the key 0123 is 83 and the name 1.10 is 1.1
+            value = words.get(flag, value)  # as it is written: to YAML, 0123 is 83 and 1.10 is 1.1
         options[name] = value
     return options
 

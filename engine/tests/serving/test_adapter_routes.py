@@ -134,7 +134,10 @@ def test_a_request_that_loses_its_adapter_on_the_way_is_aborted(lora_server, mon
 def test_bad_changes_are_refused_and_the_server_lives_on(lora_server, adapters, reference, tmp_path):
     server, good = lora_server, adapters["c"][0]
     write_adapter(tmp_path, reference, 32)
+    damaged = shutil.copytree(good, tmp_path / "damaged")
+    (damaged / "adapter_model.safetensors").write_bytes(b"half")
     refusals = [
+        (load(server, "x", damaged), 400, f"Cannot read {damaged}/adapter_model.safetensors: it is trunc"),
         (load(server, "a", tmp_path, load_inplace=True), 400, "rank 32, and max_lora_rank is 16"),
         (load(server, "x", tmp_path / "absent"), 400, "neither a folder"),
         (load(server, "x", "/a\0b"), 400, "neither a folder"),
