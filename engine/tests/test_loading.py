@@ -57,6 +57,8 @@ def rewritten(original, folder, change):
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM is not supported"),
         ({"model_type": "lama"}, "model_type"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"sliding_window": "wide"}, "sliding_window is 'wide'"),
+        ({"num_local_experts": -1}, "num_local_experts is -1"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "type dynamic"),
         ({"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "RoPE parameter extrapolation_factor"),

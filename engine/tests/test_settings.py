@@ -1,11 +1,12 @@
-"""Each limit on a setting, just past its value."""
+"""Settings that the engine chooses, and each limit on one, just past its value."""
 
 import pytest
 import torch
+from transformers import Gemma2Config, LlamaConfig
 
 from paceline.config import HOST_BYTES, ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.worker.defaults import choose_limits
+from paceline.worker.defaults import choose_dtype, choose_limits
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,11 @@ def test_rows_that_memory_cannot_hold():
     assert choose_limits(config, longest, cpu).rows == 512
     with pytest.raises(ConfigError, match="max_num_seqs 512 times max_model_len"):
         choose_limits(config, longest + 1, cpu)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(LlamaConfig, torch.float16), (Gemma2Config, torch.bfloat16)])
+def test_a_gpu_keeps_float16_unless_the_model_overflows_in_it(kind, dtype):
+    assert choose_dtype(EngineConfig(model="m"), kind(dtype="float16"), torch.device("cuda")) == dtype
 
 
 def test_a_cache_that_memory_cannot_hold(tiny_model):

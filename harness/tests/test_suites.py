@@ -335,6 +335,17 @@ def test_nothing_is_reused_without_resume_and_nothing_is_lost(wire, write_suite,
         run_suite(suite.model_copy(update={"seed": 1}), out, resume=True)
 
 
+def test_a_replayed_trace_is_not_resumed_at_another_rate(wire, write_suite, tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(
+        '{"timestamp": 0, "input_length": 16, "output_length": 4, "hash_ids": [1]}'
+    )
+    engines, test = {"a": wire()}, {"workload": {"dataset": "mooncake", "path": str(trace)}}
+    run_suite(read_suite(write_suite(engines, test, name="same")), tmp_path / "out")
+    at_once = read_suite(write_suite(engines, test | {"qps": "inf"}, name="same"))
+    with pytest.raises(BadInput, match="differs in tests"):
+        run_suite(at_once, tmp_path / "out", resume=True)
+
+
 def test_a_bad_data_file_is_found_before_anything_starts(wire, write_suite, tmp_path):
     server = wire()
     suite = write_suite(

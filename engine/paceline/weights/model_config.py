@@ -21,7 +21,8 @@ ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 LEAST = {
     **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1),
-    **dict.fromkeys(("intermediate_size", "sliding_window"), 0),
+    **dict.fromkeys(("intermediate_size", "sliding_window", "moe_intermediate_size"), 0),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"), 0),
 }
 
 
@@ -57,8 +58,9 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
         if not isinstance(model.architectures or [], list):
             raise ValueError("architectures must be a list")
         for name, value in vars(model.get_text_config()).items():
-            if name in LEAST and isinstance(value, int) and value < LEAST[name]:
-                raise ValueError(f"{name} is {value}")
+            too_small = isinstance(value, int) and value < LEAST.get(name, value)
+            if too_small or (name in LEAST and isinstance(value, str)):
+                raise ValueError(f"{name} is {value!r}")
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
     return model

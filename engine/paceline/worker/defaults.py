@@ -26,7 +26,8 @@ def choose_dtype(config: EngineConfig, model: ModelConfig, device: torch.device)
         return getattr(torch, config.dtype)
     if device.type == "cpu":
         return torch.float32
-    return torch.float16 if model.dtype == torch.float16 else torch.bfloat16
+    overflows = model.model_type.startswith("gemma")
+    return torch.float16 if model.dtype == torch.float16 and not overflows else torch.bfloat16
 
 
 def choose_context(config: EngineConfig, longest: int, usual: int | None) -> int:

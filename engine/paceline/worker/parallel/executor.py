@@ -47,9 +47,8 @@ class ParallelExecutor:
         launcher, self._socket = _open_launcher(config), open_socket(zmq.ROUTER)
         self._watch = watch = Watch(launcher, self._socket)
         self.close = weakref.finalize(self, watch.close)
-        atexit.register(
-            self.close
-        )  # before multiprocessing or Ray ends a worker, which would look like a loss
+        # Before multiprocessing or Ray ends a worker, which would look like a loss.
+        atexit.register(self.close)
         self._socket.bind(launcher.endpoint)
         secret, address = secrets.token_hex(16), self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         seats = [
