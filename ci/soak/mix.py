@@ -171,7 +171,7 @@ class Mix:
             stop_token_ids=[self._id() for _ in range(20)],
             ignore_eos=True,
             min_tokens=random.randint(0, length),
-            priority=random.randrange(-2, 3),
+            priority=random.randrange(-2, 1),  # a higher number would rightly wait out the whole round
             cache_salt=random.choice("ab"),
             return_token_ids=True,
         )
@@ -240,7 +240,7 @@ class PoolingMix(Mix):
 
     def embedding(self) -> Case:
         inputs = [self.random.choice([self._ids, self._text])() for _ in range(self._length(4))]
-        body = self._some(use_activation=False, truncate_prompt_tokens=50, cache_salt="a", priority=1)
+        body = self._some(use_activation=False, truncate_prompt_tokens=50, cache_salt="a", priority=-1)
         return Case("embedding", EMBEDDINGS, body | {"input": inputs})
 
     def ranking(self) -> Case:
