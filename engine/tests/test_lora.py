@@ -180,7 +180,8 @@ def test_on_a_quantised_base(tmp_path, name):
     source.checkpoint.wait()
     merged = write_adapter(tmp_path, model, 16, (*EVERY, "qkv_proj", "gate_up_proj"))
     dtype = "float16" if torch.cuda.is_available() else "float32"
-    check(start(config.model, [tmp_path], dtype=dtype), [model, merged], 0.03 if dtype == "float16" else 3e-3)
+    tolerance = 3e-3 if dtype == "float32" else 0.25 if "fp8" in name else 0.03  # FP8 rounds inputs on a GPU
+    check(start(config.model, [tmp_path], dtype=dtype), [model, merged], tolerance)
 
 
 def change_settings(**changes):

@@ -77,7 +77,8 @@ def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) ->
         name: lambda copy, linear=linear: linear(x, weights[copy], *neighbours)
         for name, linear in ((OURS, ops.linear), (TWIN, linear_torch))
     }
-    return Contest(entries, len(weights), product.outputs * product.depth // (1 if kind == "fp8" else 2))
+    size = product.outputs * product.depth // (1 if kind == "fp8" else 2)
+    return Contest(entries, len(weights), size, overwritten=neighbours[-1])
 
 
 def _experts(model: ModelShape, rows: int, device: torch.device) -> Contest:
