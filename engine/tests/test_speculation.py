@@ -116,7 +116,8 @@ def test_output_is_unchanged_under_batching_and_preemption(models, plain_replies
         )
         assert scores == pytest.approx(expected, abs=1e-4)
     stats = loop.stats()
-    assert stats.preemptions and stats.prefix_hit_tokens and not stats.used_blocks
+    assert stats.prefix_hit_tokens and not stats.used_blocks
+    assert stats.preemptions or adaptive  # which drafts by the clock
     assert 0 < sum(stats.accepted_drafts) < stats.draft_tokens
 
 

@@ -68,6 +68,8 @@ def default_linear_tile(rows: int, depth: int, kind: Kind, invariant: bool) -> L
         by_warp = {"16-bit": 256, "32-bit": 256, "4-bit": 1024}.get(kind, 512)
         warps = min(power_of_two(ceil_div(depth, by_warp)), 4)
         return GemvTile(4, by_warp * warps, warps)
+    if invariant and kind == "4-bit":  # tiles of other sizes unpack, and so sum, the columns in other orders
+        return cautious_tile(64, kind)
     most_rows = {"16-bit": 0, "32-bit": 0, "4-bit": 256, "widened": 256}.get(kind, rows)
     return cautious_tile(row_bucket(rows), kind) if invariant or rows <= most_rows else None
 
