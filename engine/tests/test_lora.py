@@ -178,9 +178,10 @@ def test_on_a_quantised_base(tmp_path, name):
         is_matrix, layer = weight.ndim > 1, key.removesuffix(".weight")
         weight.data = source.values(layer, *weight.shape) if is_matrix else source.tensor(key, *weight.shape)
     source.checkpoint.wait()
-    merged = write_adapter(tmp_path, model, 16, (*EVERY, "qkv_proj", "gate_up_proj"))
+    std = 0.08 if "fp8" in name else 0.05  # to stand out from the rounding of its inputs on a GPU
+    merged = write_adapter(tmp_path, model, 16, (*EVERY, "qkv_proj", "gate_up_proj"), std=std)
     dtype = "float16" if torch.cuda.is_available() else "float32"
-    tolerance = 3e-3 if dtype == "float32" else 0.25 if "fp8" in name else 0.03  # FP8 rounds inputs on a GPU
+    tolerance = 3e-3 if dtype == "float32" else 0.25 if "fp8" in name else 0.03
     check(start(config.model, [tmp_path], dtype=dtype), [model, merged], tolerance)
 
 

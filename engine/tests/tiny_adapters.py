@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 EVERY = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
-def write_adapter(folder, base, rank, targets=EVERY, seed=0, dtype=torch.float32):
+def write_adapter(folder, base, rank, targets=EVERY, seed=0, dtype=torch.float32, std=0.05):
     """Returns a copy of the model `base` with the adapter merged in."""
     model, tensors, noise = deepcopy(base), {}, torch.Generator().manual_seed(seed)
     for name, module in model.named_modules():
         if name.split(".")[-1] in targets:
             shapes = (rank, module.in_features), (module.out_features, rank)
-            down, up = (torch.randn(shape, generator=noise).mul(0.05).to(dtype) for shape in shapes)
+            down, up = (torch.randn(shape, generator=noise).mul(std).to(dtype) for shape in shapes)
             module.weight.data += 2 * up.float() @ down.float()
             tensors |= {
                 f"base_model.model.{name}.lora_{at}.weight": each

@@ -28,7 +28,7 @@ from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.experts import ExpertWeights, mix
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Weight
+from paceline_kernels.quantized import NIBBLES, Weight
 from paceline_kernels.routing import Routing, route_torch
 
 log = logging.getLogger("paceline")
@@ -164,6 +164,10 @@ def mixture_from(
 def _held_experts(source: Source, experts: Experts, activation: Activation) -> ExpertWeights | list[Mlp]:
     """Choose the method that holds these experts."""
     if isinstance(experts, ExpertWeights):
+        has_nibbles = any(getattr(part, "levels", None) in NIBBLES for part in (experts.up, experts.down))
+        if has_nibbles and source.config.batch_invariant and ops.runs_triton(source.device):
+            # Their tiles follow the batch, and 4-bit tiles of different sizes round differently.
+            raise ConfigError("batch_invariant is not supported for 4-bit experts on a GPU")
         if not packs_weights(source):
             return experts._replace(up=held(source, experts.up), down=held(source, experts.down))
         up, down, up_bias, down_bias = experts
