@@ -57,14 +57,24 @@ SECOND = (
 )
 
 
-@pytest.mark.parametrize("variant", [{}, SECOND], ids=["tiny", "large or int8"])
-def test_one_result_among_100_mixes(tiny_model, variant, request):
+@pytest.mark.parametrize(
+    ("family", "variant", "few_blocks"),
+    [
+        ("qwen2-window", {}, 48),
+        ("qwen2-window", SECOND, 48),
+        pytest.param("qwen3-moe", {"quantization": "int4"}, 24, marks=pytest.mark.slow),
+    ],
+    ids=["tiny", "large or int8", "4-bit experts"],
+)
+def test_one_result_among_100_mixes(tiny_model, family, variant, few_blocks, request):
+    model = tiny_model(family, **{"moe_intermediate_size": 96} if "moe" in family else {})
+
     def start(**settings):
         fixed = {"batch_invariant": True, "block_size": 16, "max_num_seqs": 12} | variant
-        return start_engine(EngineConfig(model=tiny_model("qwen2-window"), **fixed, **settings))
+        return start_engine(EngineConfig(model=model, **fixed, **settings))
 
     roomy = start(num_gpu_blocks_override=1024, max_num_batched_tokens=512)
-    cramped = start(num_gpu_blocks_override=48, max_num_batched_tokens=40, queue_depth=2)
+    cramped = start(num_gpu_blocks_override=few_blocks, max_num_batched_tokens=40, queue_depth=2)
     (alone,) = run(roomy, [Request(next(ids), PROMPT, 24, SAMPLING)])
     assert len(alone["logprobs"]) == 24 and len(set(alone["tokens"])) > 12
 

@@ -302,12 +302,6 @@ def test_a_gguf_file_brings_its_tokenizer_and_template():
     assert reply.prompt_token_ids[0] == 1
 
 
-def test_a_gpu_refuses_to_call_four_bit_experts_invariant(monkeypatch):
-    monkeypatch.setattr("paceline_kernels.ops.runs_triton", lambda device: True)
-    with pytest.raises(ConfigError, match="not supported for 4-bit experts"):
-        start_engine(config_of(TINY / "awq-experts", batch_invariant=True))
-
-
 def test_the_engine_reports_the_checkpoints_method():
     config = EngineConfig(
         model=str(TINY / "gguf-llama/model.gguf"), num_gpu_blocks_override=16, max_num_seqs=2

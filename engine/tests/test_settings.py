@@ -47,6 +47,11 @@ def test_a_gpu_keeps_float16_unless_the_model_overflows_in_it(kind, dtype):
     assert choose_dtype(EngineConfig(model="m"), kind(dtype="float16"), torch.device("cuda")) == dtype
 
 
+def test_a_model_that_overflows_in_float16_refuses_it():
+    with pytest.raises(ConfigError, match="gemma2 overflows in float16"):
+        choose_dtype(EngineConfig(model="m", dtype="float16"), Gemma2Config(), torch.device("cpu"))
+
+
 def test_a_cache_that_memory_cannot_hold(tiny_model):
     with pytest.raises(ConfigError, match="does not fit"):
         start_engine(EngineConfig(model=tiny_model(), num_gpu_blocks_override=2**32))

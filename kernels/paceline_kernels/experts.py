@@ -50,12 +50,13 @@ def experts_torch(
     routing: Routing,
     activation: Activation,
     residual: Tensor | None = None,
+    invariant: bool = False,
 ) -> Tensor:
-    """`logits` is [tokens, experts]. `residual` is updated in place and returned."""
+    """`logits` is [tokens, experts]. `residual` and `invariant` are as in `linear_torch`."""
 
     def run(expert: int, own: Tensor) -> Tensor:
         up, down, up_bias, down_bias = weights.of(expert)
-        inner = linear_torch(own, up, up_bias, activation=activation)
+        inner = linear_torch(own, up, up_bias, activation=activation, invariant=invariant)
         return linear_torch(inner, down, down_bias)
 
     return mix(x, logits, routing, run, residual)
@@ -168,12 +169,13 @@ def experts_triton(
     routing: Routing,
     activation: Activation,
     residual: Tensor | None = None,
+    invariant: bool = False,
     tiles: Sequence[MatmulTile] = (),
 ) -> Tensor:
     (tokens, width), experts, block = x.shape, logits.shape[1], 256 if len(x) <= 16 else 1024
     up_tile, down_tile = tiles or (
-        expert_tile(tokens, routing.chosen / experts, part, weight_kind(getattr(weights, part), x.dtype))
-        for part in ("up", "down")
+        expert_tile(tokens, routing.chosen / experts, part, weight_kind(weight, x.dtype), invariant)
+        for part, weight in (("up", weights.up), ("down", weights.down))
     )
     shares, counts, members = assignment = route_triton(logits, routing)
     if held := routing.held:

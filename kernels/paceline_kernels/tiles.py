@@ -20,6 +20,8 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 
 # A product takes the tile of the first of these that holds its rows, or of the last.
 ROW_BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 8192)
+# Tiles of other sizes may unpack, and so sum, quantised columns in other orders. Invariance takes one.
+INVARIANT_ROWS = 64
 
 LinearTile = GemvTile | MatmulTile | None  # None is cuBLAS
 # How a product runs. "fp8" and "rounded" multiply in 8 bits; "4-bit" and "widened" widen their weights to 16.
@@ -68,8 +70,8 @@ def default_linear_tile(rows: int, depth: int, kind: Kind, invariant: bool) -> L
         by_warp = {"16-bit": 256, "32-bit": 256, "4-bit": 1024}.get(kind, 512)
         warps = min(power_of_two(ceil_div(depth, by_warp)), 4)
         return GemvTile(4, by_warp * warps, warps)
-    if invariant and kind == "4-bit":  # tiles of other sizes unpack, and so sum, the columns in other orders
-        return cautious_tile(64, kind)
+    if invariant and kind == "4-bit":
+        return cautious_tile(INVARIANT_ROWS, kind)
     most_rows = {"16-bit": 0, "32-bit": 0, "4-bit": 256, "widened": 256}.get(kind, rows)
     return cautious_tile(row_bucket(rows), kind) if invariant or rows <= most_rows else None
 
@@ -121,9 +123,9 @@ def attention_planner(
 
 
 @cache
-def expert_tile(tokens: int, share: float, part: str, kind: Kind) -> MatmulTile:
+def expert_tile(tokens: int, share: float, part: str, kind: Kind, invariant: bool) -> MatmulTile:
     """By the mean number of tokens that an expert gets, when each takes this `share` of them."""
     rows, tiles = row_bucket(tokens) * share, measured().get("experts", {}).get(part)
     if not tiles or kind != "16-bit":
-        return cautious_tile(1.25 * rows, kind)
+        return cautious_tile(INVARIANT_ROWS if invariant else 1.25 * rows, kind)
     return MatmulTile(*tiles[min(tiles, key=lambda mean: abs(math.log(float(mean) / rows)))])

@@ -103,6 +103,17 @@ def test_experts(layout):
         assert error < (0.015 if not weights.up.rounds_inputs else 0.04 if layout == "int8" else 0.15)
 
 
+@pytest.mark.skipif(not ON_GPU, reason="the order of a tile's sums is a GPU's")
+@pytest.mark.parametrize("layout", ["fp8", "int4", "mxfp4", "q5_k"])
+def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
+    weights = ExpertWeights(random_weight(layout, 4, 1536, 2048), random_weight(layout, 4, 2048, 768))
+    x, logits = normal(700, 2048, dtype=HALF), normal(700, 4)
+    whole = experts_triton(x, logits, weights, Routing(2), "silu", invariant=True)
+    for tokens in (1, 13, 50, 200):
+        few = experts_triton(x[:tokens], logits[:tokens], weights, Routing(2), "silu", invariant=True)
+        assert torch.equal(few, whole[:tokens])
+
+
 @pytest.mark.skipif(not ON_GPU, reason="the tiles are a GPU's")
 @pytest.mark.parametrize("layout", ["fp8", "int4", "fp8-blocks", "int8", "q5_k"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336)])

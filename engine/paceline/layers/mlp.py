@@ -28,7 +28,7 @@ from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.experts import ExpertWeights, mix
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import NIBBLES, Weight
+from paceline_kernels.quantized import Weight
 from paceline_kernels.routing import Routing, route_torch
 
 log = logging.getLogger("paceline")
@@ -82,16 +82,18 @@ class Mixture:
     routing: Routing
     activation: Activation
     experts: ExpertWeights | list[Mlp]
+    invariant: bool
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x, experts = ops.rms_norm(x, norm) if norm else x, self.experts
+        logits, routing = self.router(x), self.routing
         if not isinstance(experts, list):
-            return ops.experts(x, self.router(x), experts, self.routing, self.activation, residual)
+            return ops.experts(x, logits, experts, routing, self.activation, residual, self.invariant)
         if not ops.runs_triton(x.device):
-            return mix(x, self.router(x), self.routing, lambda index, own: experts[index](own), residual)
+            return mix(x, logits, routing, lambda index, own: experts[index](own), residual)
         # A graph cannot wait to learn the routing, so every expert takes every token.
-        (shares, chosen), total = route_torch(self.router(x), self.routing), torch.zeros_like(x).float()
-        for index, expert in enumerate(experts, self.routing.held.start if self.routing.held else 0):
+        (shares, chosen), total = route_torch(logits, routing), torch.zeros_like(x).float()
+        for index, expert in enumerate(experts, routing.held.start if routing.held else 0):
             share = (shares * (chosen == index)).sum(1, keepdim=True)
             total += torch.where(share != 0, expert(x) * share, 0)
         return total.to(x.dtype) if residual is None else residual.add_(total)
@@ -157,17 +159,14 @@ def mixture_from(
         routing = routing._replace(held=range(shard.rank * count, (shard.rank + 1) * count))
     elif shard.rank and isinstance(experts, ExpertWeights):
         experts = experts._replace(down_bias=None)
-    mixture = Mixture(router, routing, activation, _held_experts(source, experts, activation))
+    own = _held_experts(source, experts, activation)
+    mixture = Mixture(router, routing, activation, own, source.config.batch_invariant)
     return Summed(mixture, shard) if shard.group else mixture
 
 
 def _held_experts(source: Source, experts: Experts, activation: Activation) -> ExpertWeights | list[Mlp]:
     """Choose the method that holds these experts."""
     if isinstance(experts, ExpertWeights):
-        has_nibbles = any(getattr(part, "levels", None) in NIBBLES for part in (experts.up, experts.down))
-        if has_nibbles and source.config.batch_invariant and ops.runs_triton(source.device):
-            # Their tiles follow the batch, and 4-bit tiles of different sizes round differently.
-            raise ConfigError("batch_invariant is not supported for 4-bit experts on a GPU")
         if not packs_weights(source):
             return experts._replace(up=held(source, experts.up), down=held(source, experts.down))
         up, down, up_bias, down_bias = experts

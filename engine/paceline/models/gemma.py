@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
@@ -47,11 +46,6 @@ class Gemma2Block(Gemma3Block):
 
 class Gemma3(Llama):
     block = Gemma3Block
-
-    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
-        if source.dtype == torch.float16:
-            raise ConfigError(f"{config.model_type} overflows in float16; use --dtype bfloat16")
-        super().__init__(config, source, context)
 
     def load_norm(self, source: Source) -> Norm:
         return load_norm(source, "norm", self.config.hidden_size, self.config.rms_norm_eps)

@@ -8,6 +8,7 @@ from paceline.weights.model_config import ModelConfig
 from paceline_kernels.ops import runs_triton
 
 LARGE_GPU_BYTES = 60 << 30
+OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3")  # how their model types begin
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -22,11 +23,13 @@ def choose_device(config: EngineConfig) -> torch.device:
 
 def choose_dtype(config: EngineConfig, model: ModelConfig, device: torch.device) -> torch.dtype:
     """The type of the activations and the cache."""
+    overflows = model.model_type.startswith(OVERFLOW_IN_FLOAT16)
+    if config.dtype == "float16" and overflows:
+        raise ConfigError(f"{model.model_type} overflows in float16; use --dtype bfloat16")
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if device.type == "cpu":
         return torch.float32
-    overflows = model.model_type.startswith("gemma")
     return torch.float16 if model.dtype == torch.float16 and not overflows else torch.bfloat16
 
 

@@ -38,9 +38,8 @@ def candidates(rows: float) -> list[MatmulTile]:
 
 def _run(problem: ExpertsProblem, tiles: Tiles) -> None:
     for logits in problem.logits:
-        experts_triton(
-            problem.x, logits, problem.weights, problem.routing, "silu", problem.residual, [*tiles.values()]
-        )
+        operands = problem.x, logits, problem.weights, problem.routing
+        experts_triton(*operands, "silu", problem.residual, tiles=[*tiles.values()])
 
 
 def _launch_once(tile: MatmulTile) -> None:
