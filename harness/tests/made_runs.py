@@ -3,7 +3,6 @@
 import numpy as np
 
 from paceline_bench.accuracy.stored import Question, Questions, write_samples
-from paceline_bench.compare.statistics import wilson_interval
 from paceline_bench.results.records import (
     CellInfo,
     PassInfo,
@@ -14,6 +13,7 @@ from paceline_bench.results.records import (
     write_whole,
 )
 from paceline_bench.results.rows import Manifest, Provenance
+from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.results.summary import summarize, write_summary
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from paceline_bench.accuracy.gate_file import read_gate
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.errors import BadInput
+from paceline_bench.gates.file import read_gate
 from paceline_bench.suite.cells import expand
 from paceline_bench.suite.reader import read_suite
 from paceline_bench.workloads.build import build_requests

@@ -6,9 +6,9 @@ from scipy import stats
 
 from paceline_bench.compare import runs
 from paceline_bench.compare.history import read_history
-from paceline_bench.compare.statistics import find_steps, ratio_of, sign_test, significant, wilson_interval
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
+from paceline_bench.results.statistics import find_steps, ratio_of, sign_test, significant, wilson_interval
 
 STEADY = np.array([0.02, 0.0201, 0.0199])
 
@@ -115,6 +115,15 @@ def test_a_run_that_lost_its_answers_is_refused(tmp_path):
     next(new.glob("samples/*")).unlink()
     with pytest.raises(OSError, match="new/samples/a-quiz"):
         runs.compare_runs(old, new, 0.03)
+
+
+@pytest.mark.parametrize("key", ["scores", "score_metric", "higher_is_better"])
+def test_a_score_that_lost_a_part_is_named(tmp_path, key):
+    old, new = (MadeRun(tmp_path / name).scored("a", [True] * 9).write() for name in ("old", "new"))
+    (new / "summary.json").write_text((new / "summary.json").read_text().replace(f'"{key}"', '"other"'))
+    with pytest.raises(BadInput, match=r"new/summary.json is damaged: rows.0: .*a score needs"):
+        runs.compare_runs(old, new, 0.03)
+    assert [why[:4] for why in read_history(tmp_path, 0.03).unread] == ["new:"]
 
 
 def test_differences_between_the_runs_are_named(tmp_path):

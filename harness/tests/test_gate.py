@@ -5,10 +5,10 @@ import pytest
 import yaml
 from answering_server import answering, invoke, recall, write_tokenizer
 
-from paceline_bench.accuracy.gate_checks import check_rows
-from paceline_bench.accuracy.gate_file import gate_paths, parse_gate, read_gate
-from paceline_bench.accuracy.gate_run import gate_suite
 from paceline_bench.errors import BadInput
+from paceline_bench.gates.checks import check_rows
+from paceline_bench.gates.file import gate_paths, parse_gate, read_gate
+from paceline_bench.gates.run import gate_suite
 from paceline_bench.results.rows import Row
 
 GATES = Path(__file__).parents[2] / "ci" / "gates"

@@ -11,11 +11,11 @@ import pytest
 from paceline_bench.accuracy.stored import Questions, read_samples, samples_path
 from paceline_bench.errors import BadInput
 from paceline_bench.results import records
-from paceline_bench.results.provenance import short_paths
 from paceline_bench.results.rows import read_summary
 from paceline_bench.results.summary import build_row, summarize
 from paceline_bench.results.verdicts import note_unequal_work
 from paceline_bench.runner.capacity import search_capacity
+from paceline_bench.runner.provenance import short_paths
 from paceline_bench.suite.schema import CapacityTest
 
 

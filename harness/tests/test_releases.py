@@ -10,8 +10,8 @@ from answering_server import invoke
 from public_names import public_names
 
 import paceline_bench
-from paceline_bench.accuracy.gate_file import read_gate
 from paceline_bench.accuracy.stored import Generations, read_samples
+from paceline_bench.gates.file import read_gate
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.results.rows import Hardware
 from paceline_bench.results.summary import summarize

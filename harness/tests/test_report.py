@@ -14,7 +14,7 @@ from paceline_bench.report import findings, write_reports
 from paceline_bench.report.canvas import COLOURS
 from paceline_bench.report.gallery import drawings
 from paceline_bench.report.markdown import report_markdown
-from paceline_bench.report.table import Table
+from paceline_bench.table import Table
 
 NAME = '=a|<b>$x^$ *c* @d [e](f) "g"'
 REPLY = "</pre><script>document.title = 'ran'</script>"

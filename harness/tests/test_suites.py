@@ -340,7 +340,10 @@ def test_a_replayed_trace_is_not_resumed_at_another_rate(wire, write_suite, tmp_
         '{"timestamp": 0, "input_length": 16, "output_length": 4, "hash_ids": [1]}'
     )
     engines, test = {"a": wire()}, {"workload": {"dataset": "mooncake", "path": str(trace)}}
-    run_suite(read_suite(write_suite(engines, test, name="same")), tmp_path / "out")
+    summary = run_suite(read_suite(write_suite(engines, test, name="same")), tmp_path / "out")
+    assert summary.run.suite["tests"][0]["qps"] == "trace"
+    with pytest.raises(BadInput, match='qps "trace" needs a dataset with times'):
+        read_suite(write_suite(engines, {"qps": "trace"}))
     at_once = read_suite(write_suite(engines, test | {"qps": "inf"}, name="same"))
     with pytest.raises(BadInput, match="differs in tests"):
         run_suite(at_once, tmp_path / "out", resume=True)

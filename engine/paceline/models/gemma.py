@@ -5,7 +5,6 @@ from torch import Tensor
 
 from paceline.layers.batch import Batch
 from paceline.models.llama import Llama, LlamaBlock
-from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm

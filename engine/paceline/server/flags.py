@@ -115,24 +115,26 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
 
     text, options = read_text(path), {}
     try:
-        content, words, tree = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader), yaml.compose(text)
+        tree = yaml.compose(text, yaml.SafeLoader)
+        content = tree and yaml.SafeLoader("").construct_document(tree)
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"--config {path} is not valid YAML: {error}") from None
-    if content is None or tree is None:
+    if tree is None or content is None:
         return {}
     if not isinstance(content, dict) or not all(isinstance(flag, str) for flag in content):
         raise ConfigError(f"--config {path} must map flags to values")
     given = Counter(_name(key.value).removeprefix("no_") for key, _ in tree.value)
     if twice := [name for name, count in given.items() if count > 1]:
         raise ConfigError(f"--config {path} sets {twice[0]} more than once")
-    for flag, value in content.items():
-        name = _name(flag)
+    for key, node in tree.value:
+        name, value = _name(key.value), content[key.value]
         if value is None:
             continue
         if name.startswith("no_"):
             name, value = name.removeprefix("no_"), not convert(name, value, bool)
         elif without_none(types.get(name)) in (str, list[str]):
-            value = words.get(flag, value)  # as it is written: to YAML, 0123 is 83 and 1.10 is 1.1
+            # As it is written: to YAML, 0123 is 83 and 1.10 is 1.1.
+            value = yaml.BaseLoader("").construct_document(node)
         options[name] = value
     return options
 

@@ -11,10 +11,10 @@ from paceline_bench.accuracy.asking import Unsupported
 from paceline_bench.accuracy.server_model import Exchange, ServerModel
 from paceline_bench.accuracy.stored import Question, Questions
 from paceline_bench.accuracy.task_loading import load_task, run_loaded
-from paceline_bench.compare.statistics import Interval, wilson_interval
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import PassInfo
+from paceline_bench.results.statistics import Interval, wilson_interval
 from paceline_bench.suite.accuracy import AccuracyTest
 
 RESAMPLES = 200

@@ -10,8 +10,8 @@ def calibrate(
 ) -> None:
     """Check the load client against a server of known timing. Needs two quiet cores."""
     from paceline_bench.calibration.checks import all_checks
-    from paceline_bench.results.provenance import provenance
     from paceline_bench.results.records import write_whole
+    from paceline_bench.runner.provenance import provenance
 
     run, checks = provenance("calibration"), []
     for check in all_checks():

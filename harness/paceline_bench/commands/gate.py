@@ -8,7 +8,7 @@ import typer
 from paceline_bench.errors import BadInput, repeated
 
 if TYPE_CHECKING:
-    from paceline_bench.accuracy.gate_file import Gate
+    from paceline_bench.gates.file import Gate
 
 Several = list[str] | None
 
@@ -34,18 +34,18 @@ def gate(
     task: Annotated[Several, typer.Option(help="With --record: a task of the new gate.")] = None,
 ) -> None:
     """Check accuracy against vLLM-style gate files. Exits 1 when one fails."""
-    from paceline_bench.accuracy.gate_checks import checks_table, junit_xml
-    from paceline_bench.accuracy.gate_file import gate_paths, read_gate
-    from paceline_bench.accuracy.gate_run import gate_suite, run_gate
     from paceline_bench.accuracy.task_loading import load_task
-    from paceline_bench.report.table import one_line
+    from paceline_bench.gates.checks import checks_table, junit_xml
+    from paceline_bench.gates.file import gate_paths, read_gate
+    from paceline_bench.gates.run import gate_suite, run_gate
     from paceline_bench.results.records import write_whole
     from paceline_bench.runner.folder import default_folder
     from paceline_bench.suite.overrides import parse_setting
+    from paceline_bench.table import one_line
 
     changes = {"limit": limit, "num_fewshot": num_fewshot, "include_path": include_path}
     if record:
-        from paceline_bench.accuracy.gate_record import gate_to_record, record_gate
+        from paceline_bench.gates.record import gate_to_record, record_gate
 
         found, file = gate_to_record(file, model, task or [])
         record_gate(_changed(found, changes, data_file or []), file)

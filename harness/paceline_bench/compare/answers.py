@@ -8,8 +8,8 @@ from typing import Self
 
 from paceline_bench.accuracy.stored import Question, Questions, read_samples, samples_path
 from paceline_bench.compare.standings import by_case
-from paceline_bench.compare.statistics import sign_test
 from paceline_bench.results.rows import Row
+from paceline_bench.results.statistics import sign_test
 
 Pair = tuple[Question, Question]
 
@@ -46,7 +46,7 @@ class Flips:
             mismatches.append("{:,} against {:,} prompt tokens".format(*map(sum, zip(*counts, strict=True))))
         elif any(a.prompt != b.prompt for a, b in pairs):
             mismatches.append("different prompts")
-        sign = 1 if first.metrics["scores"][first.metrics["score_metric"]]["higher_is_better"] else -1
+        sign = 1 if first.shown_score.higher_is_better else -1
         leads = [
             (sign * (a.score - b.score), (a, b))
             for a, b in pairs

@@ -6,11 +6,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline_bench.compare.metrics import Metric, describe, repeats_of, value_of
 from paceline_bench.compare.standings import unfaithful
-from paceline_bench.compare.statistics import find_steps
 from paceline_bench.errors import BadInput
+from paceline_bench.results.headlines import Metric, describe, repeats_of, value_of
 from paceline_bench.results.rows import Row, Summary, read_summary
+from paceline_bench.results.statistics import find_steps
 
 
 class Point(NamedTuple):
@@ -68,5 +68,5 @@ def read_history(folder: Path, threshold: float) -> History:
 
 def _followed(row: Row) -> dict[str, Metric]:
     if name := row.metrics.get("score_metric"):
-        return {"score": Metric(name, "", row.metrics["scores"][name]["higher_is_better"])}
+        return {"score": Metric(name, "", row.shown_score.higher_is_better)}
     return {} if row.type == "fidelity" else {name: describe(name) for name in row.headline}

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.compare.answers import Flips, questions_of
-from paceline_bench.compare.metrics import NOTHING, describe, number, score_text, value_of
 from paceline_bench.compare.speed import Speedup
 from paceline_bench.compare.standings import unfaithful
-from paceline_bench.compare.statistics import significant
 from paceline_bench.errors import BadInput
+from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.rows import Row, Summary, read_summary
+from paceline_bench.results.statistics import significant
+from paceline_bench.table import NOTHING, number
 
 OTHER_METRICS = (
     *("output_throughput", "request_goodput", "median_ttft_ms", "p99_ttft_ms"),
@@ -130,7 +131,7 @@ def _accuracy_change(flips: Flips) -> Change:
     now, metric = flips.first, flips.first.metrics["score_metric"]
     after, before = now.metrics["score"], flips.second.metrics["score"]
     fall = (before - after) / (abs(before) or 1)
-    worse_by = fall if now.metrics["scores"][metric]["higher_is_better"] else -fall
+    worse_by = fall if now.shown_score.higher_is_better else -fall
     p_value, size = flips.p_value, f"{len(flips.first_better)} gained, {len(flips.second_better)} lost"
     if not flips.shared:
         size = f"{-fall:+.1%}"

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from paceline_bench.compare.metrics import describe, repeats_of, value_of
-from paceline_bench.compare.statistics import Ratio, ratio_of, significant
+from paceline_bench.results.headlines import describe, repeats_of, value_of
 from paceline_bench.results.rows import Row
+from paceline_bench.results.statistics import Ratio, ratio_of, significant
 
 
 @dataclass

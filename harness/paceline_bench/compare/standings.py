@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from paceline_bench.compare.metrics import describe, value_of
 from paceline_bench.compare.speed import Speedup, judge_together
+from paceline_bench.results.headlines import describe, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 

@@ -11,17 +11,16 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from paceline_bench.compare.metrics import number, percent
 from paceline_bench.compare.standings import TWIN, by_case
 from paceline_bench.errors import BadInput
 from paceline_bench.kernels.contests import BARE_PRODUCT, Contest, contests
 from paceline_bench.report.ceilings import Ceilings, Device, measure_ceilings
 from paceline_bench.report.roofline import StoredCeilings
-from paceline_bench.report.table import Table
-from paceline_bench.results.provenance import provenance
 from paceline_bench.results.records import CellInfo, PassInfo, Record, write_record, write_whole
 from paceline_bench.results.rows import Manifest, Row, Summary
 from paceline_bench.results.summary import summarize, write_summary
+from paceline_bench.runner.provenance import provenance
+from paceline_bench.table import Table, number, percent
 from paceline_kernels.timing import graph_seconds
 
 MOST_ERROR = 0.03  # relative to the twin, which rounds to bfloat16 too

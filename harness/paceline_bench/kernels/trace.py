@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline_bench.errors import BadInput
-from paceline_bench.report.table import NOTHING, Table
+from paceline_bench.table import NOTHING, Table
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 STEP_WAIT = "cudaEventSynchronize"

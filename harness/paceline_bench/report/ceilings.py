@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from paceline_bench.results.provenance import usable_cores
+from paceline_bench.runner.provenance import usable_cores
 
 Device = Literal["cpu", "cuda"]
 

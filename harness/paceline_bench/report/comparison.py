@@ -1,7 +1,7 @@
 """What `bench compare` says: a conclusion, and tables."""
 
 from paceline_bench.compare.runs import Comparison
-from paceline_bench.report.table import Table, escape
+from paceline_bench.table import Table, escape
 
 
 def conclusion(found: Comparison) -> str:

@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from paceline_bench.compare.answers import Flips
-from paceline_bench.compare.metrics import NOTHING, describe, number, percent, score_text, value_of
 from paceline_bench.compare.speed import times
 from paceline_bench.compare.standings import baseline, by_case, unfaithful
-from paceline_bench.compare.statistics import significant
 from paceline_bench.report.roofline import READ_LOW
 from paceline_bench.report.run import Run
-from paceline_bench.report.table import Table
+from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
+from paceline_bench.results.statistics import significant
+from paceline_bench.table import NOTHING, Table, number, percent
 
 TIMED_COLUMNS = (
     *("output_throughput", "request_throughput", "request_goodput"),
@@ -67,8 +67,7 @@ def result_text(row: Row) -> str:
     """The result of an accuracy or fidelity row, in a few words."""
     found = row.metrics
     if "score" in found:
-        metric = found["score_metric"]
-        bounds = found["scores"][metric]["interval"]
+        metric, bounds = found["score_metric"], row.shown_score.interval
         interval = f" ({'–'.join(score_text(bound, metric) for bound in bounds)})" if bounds else ""
         return score_text(found["score"], metric) + interval
     if "mean_error" in found:

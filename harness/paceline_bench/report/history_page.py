@@ -6,12 +6,11 @@ from functools import cache
 import numpy as np
 
 from paceline_bench.compare.history import History, Series
-from paceline_bench.compare.metrics import NOTHING, number
 from paceline_bench.compare.runs import differences
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.page import picture, render
-from paceline_bench.report.table import Table
 from paceline_bench.results.rows import Summary
+from paceline_bench.table import NOTHING, Table, number
 
 MOST_PLOTS = 60
 RECENT_RUNS = 6

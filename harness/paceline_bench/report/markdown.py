@@ -4,7 +4,7 @@ import re
 
 from paceline_bench.report import findings
 from paceline_bench.report.run import Run
-from paceline_bench.report.table import Table, as_many_as_fit, escape, one_line, shortened
+from paceline_bench.table import Table, as_many_as_fit, escape, one_line, shortened
 
 
 def report_markdown(run: Run) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 
 import jinja2
 
-from paceline_bench.compare.metrics import describe
 from paceline_bench.compare.standings import Standing
 from paceline_bench.report import findings
 from paceline_bench.report.canvas import Figure, looks
 from paceline_bench.report.gallery import gallery
 from paceline_bench.report.run import Run
+from paceline_bench.results.headlines import describe
 
 MOST_FLIPS = 20
 

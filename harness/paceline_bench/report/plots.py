@@ -11,13 +11,13 @@ from typing import TypeVar
 import numpy as np
 from matplotlib import ticker
 
-from paceline_bench.compare.metrics import describe, score_text, value_of
 from paceline_bench.compare.speed import times
 from paceline_bench.compare.standings import baseline, by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import load_series, sound_rows
+from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 
@@ -210,9 +210,7 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
     for row in rows:
         found = engines[row.engine].metrics
         heights.append(y := found["score" if "score" in found else "mean_error"])
-        low, high = (
-            found["scores"][found["score_metric"]]["interval"] or (y, y) if "score" in found else (y, y)
-        )
+        low, high = ("score" in found and engines[row.engine].shown_score.interval) or (y, y)
         spread = [[max(y - low, 0)], [max(high - y, 0)]]
         axes.errorbar(
             row.metrics[speed], y, spread, markersize=8, clip_on=False, **look[row.engine]._asdict()

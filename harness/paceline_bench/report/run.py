@@ -11,10 +11,10 @@ import pandas as pd
 
 from paceline_bench.accuracy.stored import Question
 from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
-from paceline_bench.compare.metrics import value_of
 from paceline_bench.compare.standings import Standing, standings
 from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, share
+from paceline_bench.results.headlines import value_of
 from paceline_bench.results.records import Record, Requests, read_records
 from paceline_bench.results.rows import Row, Summary, read_summary
 

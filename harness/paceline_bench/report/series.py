@@ -3,9 +3,9 @@
 import json
 from collections import defaultdict
 
-from paceline_bench.compare.metrics import value_of
 from paceline_bench.compare.standings import unfaithful
 from paceline_bench.report.run import Run
+from paceline_bench.results.headlines import value_of
 from paceline_bench.results.rows import Row
 from paceline_bench.suite.workload import SWEPT_LENGTHS
 

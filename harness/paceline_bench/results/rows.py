@@ -1,12 +1,19 @@
 """The contents of `summary.json`."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
+
+
+class Score(BaseModel):
+    """How to read one metric of an accuracy test."""
+
+    interval: tuple[Any, Any] | None
+    higher_is_better: bool
 
 
 class Row(CellInfo):
@@ -27,6 +34,19 @@ class Row(CellInfo):
     @property
     def metrics(self) -> dict[str, Any]:
         return {key: value for key, value in (self.model_extra or {}).items() if key not in self.swept}
+
+    @property
+    def shown_score(self) -> Score:
+        """Of the metric that `score` holds."""
+        return Score(**self.metrics["scores"][self.metrics["score_metric"]])
+
+    @model_validator(mode="after")
+    def _score_is_whole(self) -> Self:
+        try:
+            _ = self.metrics.keys() & {"score", "score_metric"} and self.shown_score
+        except (KeyError, TypeError, ValueError):
+            raise ValueError("a score needs its score_metric, and that metric's entry in scores") from None
+        return self
 
 
 class Gpu(BaseModel):

@@ -12,11 +12,18 @@ import numpy as np
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import Requests, ServerFacts, file_stem
 from paceline_bench.results.rows import Provenance, Row, Summary
-from paceline_bench.suite.vllm_options import BACKENDS
 from paceline_bench.userfiles import parse_json, read_text
 
 Json = dict[str, Any]
 DATE = "%Y%m%d-%H%M%S"
+BACKENDS = {
+    "vllm": "completions",
+    "openai": "completions",
+    "openai-chat": "chat",
+    "openai-embeddings": "embeddings",
+    "openai-audio": "transcriptions",
+    "vllm-rerank": "rerank",
+}
 BACKEND_OF = {endpoint: backend for backend, endpoint in BACKENDS.items()}
 THROUGHPUT_KEYS = {
     "elapsed_time": "duration",

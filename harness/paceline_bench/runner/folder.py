@@ -11,11 +11,11 @@ from pathlib import Path
 
 from paceline_bench.checkpoints.locate import model_config
 from paceline_bench.errors import BadInput
-from paceline_bench.results.provenance import commit, provenance, short_paths, versions
 from paceline_bench.results.records import write_whole
 from paceline_bench.results.rows import Hardware, Manifest, Provenance, read_stored
+from paceline_bench.runner.provenance import commit, provenance, short_paths, versions
 from paceline_bench.suite.cells import Cell
-from paceline_bench.suite.schema import ServingTest, Suite
+from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
 
 RUN_FILES = (
@@ -52,9 +52,6 @@ def open_run(
     stored = without_secrets(suite.model_dump(mode="json", exclude_none=True), hidden)
     # Without defaults, so that a key added by a later release changes no digest.
     chosen = without_secrets(suite.model_dump(mode="json", exclude_defaults=True), hidden)
-    for test, fields in zip(suite.tests, chosen["tests"], strict=True):
-        if isinstance(test, ServingTest) and test.replays_trace:  # which a qps of "inf" would end
-            fields["qps"] = "trace"
     digests = {
         key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
         for key, value in chosen.items()

@@ -14,16 +14,16 @@ from paceline_bench.engines.launch import start
 from paceline_bench.engines.probes import STILL_ANSWERS_S, check_adapters, why_lost
 from paceline_bench.engines.running import Running
 from paceline_bench.errors import NO_SUCH_ROUTE, BadInput, ServerError
-from paceline_bench.report.table import plain
-from paceline_bench.results.provenance import short_paths
 from paceline_bench.results.records import PassInfo, Record, ServerFacts
 from paceline_bench.runner.preflight import reasons_to_skip
+from paceline_bench.runner.provenance import short_paths
 from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.terminal import say
 from paceline_bench.runner.timed import run_pass, warm_up
 from paceline_bench.suite.cells import Cell
 from paceline_bench.suite.schema import Suite, TimedTest
 from paceline_bench.suite.secrets import without_secrets
+from paceline_bench.table import plain
 
 Pass = tuple[Cell, int]
 OPTIONAL_ENDPOINTS = ("embeddings", "rerank", "transcriptions")

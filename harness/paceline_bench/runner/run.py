@@ -9,13 +9,13 @@ from rich.progress import Progress
 
 from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.errors import BadInput
-from paceline_bench.results.provenance import hardware
 from paceline_bench.results.records import Record, read_record, record_path, write_record
 from paceline_bench.results.rows import Summary
 from paceline_bench.results.summary import build_row, passes_of, summarize, write_summary
 from paceline_bench.runner.folder import open_run, other_code_notes, suite_secrets
 from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import reasons_to_skip, try_workloads
+from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.terminal import named_figures, progress_bar, say
 from paceline_bench.suite.cells import Cell, by_launch, expand
 from paceline_bench.suite.schema import Suite

@@ -17,7 +17,7 @@ from paceline_bench.client.worker import Cost, Outcome
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.engines.running import Running
 from paceline_bench.errors import BadInput
-from paceline_bench.results.provenance import usable_cores
+from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.suite.schema import TimedTest
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.build import build_requests

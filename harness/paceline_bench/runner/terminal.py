@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from paceline_bench.compare.metrics import number, value_of
-from paceline_bench.report.table import STYLES, Table, plain
+from paceline_bench.results.headlines import value_of
 from paceline_bench.results.rows import Row
+from paceline_bench.table import STYLES, Table, number, plain
 
 COLUMNS = {
     "completed": "done",

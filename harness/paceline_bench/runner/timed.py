@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import cast
 
 from paceline_bench.engines.monitor import Monitor
-from paceline_bench.results.provenance import usable_cores
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.verdicts import client_lag
 from paceline_bench.runner.capacity import search_capacity
+from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.runner.recording import make_record
 from paceline_bench.runner.sender import Sender, generator
 from paceline_bench.suite.fields import MAX_TOKENS
@@ -57,7 +57,7 @@ def run_pass(sender: Sender, info: PassInfo) -> Record:
         return search_capacity(test, probe)
     qps: float | None = math.inf
     if isinstance(test, ServingTest):
-        qps = None if test.replays_trace else float(cast(float, test.qps))
+        qps = None if test.qps == "trace" else float(cast(float, test.qps))
     return _open_loop(sender, info, test.workload.num_prompts, qps)
 
 

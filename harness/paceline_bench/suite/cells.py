@@ -106,7 +106,7 @@ def _variants(test: Test, launches: list[Launch]) -> Iterator[tuple[Test, dict[s
         return
     workload = test.workload
     load = {key: getattr(test, key) for key in ("qps", "concurrency", "batch_size") if hasattr(test, key)}
-    if isinstance(test, ServingTest) and (test.ramp or test.replays_trace):
+    if isinstance(test, ServingTest) and (test.ramp or test.qps == "trace"):
         del load["qps"]
     lengths = {key: value for key in SWEPT_LENGTHS if (value := getattr(workload, key))}
     if workload.counting is None and "counting" in DATASETS[workload.dataset]:
@@ -129,9 +129,7 @@ def _headline(test: Test) -> list[str]:
     if test.type in ("latency", "capacity"):
         return ["avg_latency" if test.type == "latency" else "capacity_qps"]
     generates = test.endpoint in GENERATING
-    if isinstance(test, ServingTest) and (
-        test.qps != "inf" or test.ramp or test.replays_trace or test.concurrency == 1
-    ):
+    if isinstance(test, ServingTest) and (test.qps != "inf" or test.ramp or test.concurrency == 1):
         return ["median_ttft_ms", "median_tpot_ms"] if generates else ["median_e2el_ms"]
     return ["output_throughput" if generates else "request_throughput"]
 

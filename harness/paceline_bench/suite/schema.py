@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_validator
 
-from paceline_bench.compare.metrics import check_headline
 from paceline_bench.errors import repeated
+from paceline_bench.results.headlines import check_headline
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 from paceline_bench.suite.fields import (
     MAX_CELLS,
@@ -148,7 +148,8 @@ class ServingTest(TimedTest):
     """Requests that arrive at a rate, in a closed loop, or as a trace recorded them."""
 
     type: Literal["serving"]
-    qps: Rate | Several[Rate] = "inf"
+    qps: Rate | Several[Rate] | Literal["trace"] = "inf"
+    """For a trace the default is "trace": its own times."""
     concurrency: Count | Several[Count | None] | None = None
     burstiness: Rate = 1.0
     """Gamma shape of the gaps: 1 is Poisson, less is burstier, "inf" is evenly spaced."""
@@ -158,11 +159,11 @@ class ServingTest(TimedTest):
     def _one_schedule(self) -> Self:
         if self.ramp and self.qps != "inf":
             raise ValueError("ramp and qps exclude each other")
+        if self.workload.dataset in TRACES and not self.ramp and "qps" not in self.model_fields_set:
+            self.qps = "trace"
+        if self.qps == "trace" and self.workload.dataset not in TRACES:
+            raise ValueError(f'qps "trace" needs a dataset with times: {", ".join(TRACES)}')
         return self
-
-    @property
-    def replays_trace(self) -> bool:
-        return self.workload.dataset in TRACES and not self.ramp and "qps" not in self.model_fields_set
 
 
 class ThroughputTest(TimedTest):

@@ -4,18 +4,11 @@ from typing import Any
 
 from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.errors import BadInput, nearest, repeated
+from paceline_bench.results.vllm import BACKENDS
 from paceline_bench.suite.overrides import as_value
 from paceline_bench.suite.workload import DATASETS
 
 Options = dict[str, Any]
-BACKENDS = {
-    "vllm": "completions",
-    "openai": "completions",
-    "openai-chat": "chat",
-    "openai-embeddings": "embeddings",
-    "openai-audio": "transcriptions",
-    "vllm-rerank": "rerank",
-}
 ROUTES = {route.path: name for name, route in OPENAI_ROUTES.items()} | {"/rerank": "rerank"}
 DATASET_NAMES = {name: name for name in DATASETS} | {
     "random-rerank": "random",

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from paceline_bench.errors import nearest
 from paceline_bench.results.rows import Row
+from paceline_bench.table import number, percent
 
-NOTHING = "–"
 LATENCY = re.compile(r"(mean|median|std|max|p[\d.]+)_(ttft|tpot|itl|e2el|client_wait|e2el_from_due)_ms")
 
 
@@ -80,17 +80,6 @@ def repeats_of(row: Row, name: str) -> list[float]:
     """Empty unless every repeat has a positive value: ratios rest on their logarithms."""
     values = [value_of(repeat, name) or 0.0 for repeat in row.repeats or [row.metrics]]
     return values if min(values) > 0 else []
-
-
-def number(value: float | None) -> str:
-    """At least three significant digits, and no exponent for the sizes that speeds have."""
-    if value is None:
-        return NOTHING
-    return f"{value:,.0f}" if abs(value) >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
-
-
-def percent(share: float | None) -> str:
-    return NOTHING if share is None else f"{share:.1%}"
 
 
 def score_text(value: float, metric: str) -> str:

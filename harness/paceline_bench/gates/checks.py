@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 from xml.etree import ElementTree
 
-from paceline_bench.accuracy.gate_file import Expected, Gate
-from paceline_bench.compare.statistics import Z_95
-from paceline_bench.report.table import Table, one_line
+from paceline_bench.gates.file import Expected, Gate
 from paceline_bench.results.rows import Row
+from paceline_bench.results.statistics import Z_95
+from paceline_bench.table import Table, one_line
 
 
 @dataclass

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.accuracy.gate_checks import Check, check_rows
-from paceline_bench.accuracy.gate_file import Gate
 from paceline_bench.errors import BadInput
+from paceline_bench.gates.checks import Check, check_rows
+from paceline_bench.gates.file import Gate
 from paceline_bench.report import write_reports
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.placement import check_args

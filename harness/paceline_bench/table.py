@@ -10,8 +10,7 @@ from rich import box, table
 from rich.console import Console
 from rich.text import Text
 
-from paceline_bench.compare.metrics import NOTHING
-
+NOTHING = "–"
 STYLES = {"ok": "green", "passed": "green", "skipped": "yellow", "invalid": "red", "FAILED": "red"}
 PROSE_WIDTH = 44
 """A terminal folds a column only beyond this: a figure cut to fit would be another figure."""
@@ -66,6 +65,17 @@ class Table:
             text.rstrip()
             out.print(text)
         out.print(Text(one_line(self.caption) + "\n" * bool(self.caption)))
+
+
+def number(value: float | None) -> str:
+    """At least three significant digits, and no exponent for the sizes that speeds have."""
+    if value is None:
+        return NOTHING
+    return f"{value:,.0f}" if abs(value) >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
+
+
+def percent(share: float | None) -> str:
+    return NOTHING if share is None else f"{share:.1%}"
 
 
 def plain(text: str) -> str:

@@ -8,10 +8,10 @@ import torch
 import yaml
 from lm_eval.api.registry import get_model
 
-from paceline_bench.accuracy.gate_file import Expected, Gate, parse_gate, read_gate
 from paceline_bench.accuracy.scores import task_scores
 from paceline_bench.accuracy.task_loading import load_task, run_loaded
 from paceline_bench.errors import BadInput
+from paceline_bench.gates.file import Expected, Gate, parse_gate, read_gate
 
 
 def gate_to_record(file: Path, model: str | None, tasks: list[str]) -> tuple[Gate, Path]:
