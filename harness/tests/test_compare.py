@@ -139,6 +139,43 @@ def test_differences_between_the_runs_are_named(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("old_test", "new_test", "verdict", "note"),
+    [
+        ({"workload": {"num_prompts": 8}}, {"workload": {"num_prompts": 80}}, "cannot tell", "80 against 8"),
+        ({"qps": "trace"}, {"qps": "inf"}, "cannot tell", "Not like for like: qps inf against trace."),
+        ({"workload": {"path": "a"}}, {"workload": {"path": "b", "later": 1}}, "slower", "against 100 on"),
+    ],
+)
+def test_other_work_under_one_id_gets_no_verdict(tmp_path, old_test, new_test, verdict, note):
+    old, new = (
+        MadeRun(tmp_path / name, suite={"tests": [{"name": "chat"} | test]})
+        .timed("a", tpots=STEADY * size, prompt=100 * size)
+        .write()
+        for name, test, size in (("old", old_test, 1), ("new", new_test, 2))
+    )
+    (change,) = (result := runs.compare_runs(old, new, 0.03)).changes
+    assert (change.verdict, result.failed) == (verdict, verdict == "slower") and note in change.notes[0]
+
+
+def test_an_edited_summary_is_read_as_it_stands_unless_it_contradicts_itself(tmp_path):
+    old, new = (MadeRun(tmp_path / name).timed("a").write() for name in ("old", "new"))
+    text = (path := new / "summary.json").read_text()
+    path.write_text(text.replace('"model": "m"', '"model": "n"'))
+    assert runs.compare_runs(old, new, 0.03).changes[0].notes == ["Another model: n against m."]
+    path.write_text(text.replace('"status": "ok"', '"status": "invalid"'))
+    with pytest.raises(BadInput, match=r"is damaged: rows.0: .*valid must be true exactly"):
+        runs.compare_runs(old, new, 0.03)
+
+
+def test_one_start_of_a_server_is_one_measurement_of_its_time_to_ready(tmp_path):
+    old, new = (
+        MadeRun(tmp_path / str(s)).timed("a", headline="ready_s", measured={"ready_s": s}).write()
+        for s in (10.0, 10.5)
+    )
+    assert [change.verdict for change in runs.compare_runs(old, new, 0.03).changes] == ["cannot tell"]
+
+
 def test_bad_input(tmp_path):
     old, new = (MadeRun(tmp_path / name).timed(name).write() for name in "ab")
     for words, said in (

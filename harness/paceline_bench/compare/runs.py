@@ -13,6 +13,7 @@ from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.rows import Row, Summary, read_summary
 from paceline_bench.results.statistics import significant
+from paceline_bench.results.verdicts import note_unequal_work
 from paceline_bench.table import NOTHING, number
 
 OTHER_METRICS = (
@@ -101,7 +102,7 @@ def compare_runs(
             result.uncompared[key] = "its engine failed the fidelity test"
         elif now.type != "fidelity":
             names = dict.fromkeys([*now.headline, *(OTHER_METRICS if every_metric else ())])
-            result.changes += _speed_changes(was, now, list(names))
+            result.changes += _speed_changes(was, now, list(names), _work(old, was), _work(new, now))
         if now and now.status == "invalid" and not (was and was.status == "invalid"):
             result.newly_invalid.append(now)
     for headline in (True, False):
@@ -112,7 +113,26 @@ def compare_runs(
     return result
 
 
-def _speed_changes(was: Row, now: Row, names: list[str]) -> Iterator[Change]:
+def _work(summary: Summary, row: Row) -> dict[str, Any]:
+    """What the row asked of its server. An id holds only the values that tell one row from another."""
+    test = _tests(summary).get(row.test_name, {})
+    load = {key: test.get(key) for key in ("qps", "burstiness", "ramp") if "qps" in test}
+    slo = {"slo": row.slo} if {"request_goodput", "capacity_qps"} & set(row.headline) else {}
+    return test.get("workload", {}) | load | slo | row.swept | {"endpoint": row.endpoint, "path": None}
+
+
+def _speed_notes(was: Row, now: Row) -> list[str]:
+    pair = [row.model_copy(update={"engine": "the old run", "notes": []}) for row in (was, now)]
+    note_unequal_work(pair)
+    model = [f"Another model: {now.model} against {was.model}."] if was.model != now.model else []
+    return model + pair[1].notes + was.notes + now.notes
+
+
+def _speed_changes(
+    was: Row, now: Row, names: list[str], old_work: dict[str, Any], new_work: dict[str, Any]
+) -> Iterator[Change]:
+    unlike = [f"{k} {v} against {old_work[k]}" for k, v in new_work.items() if old_work.get(k, v) != v]
+    notes = [f"Not like for like: {'; '.join(unlike)}."] * bool(unlike) + _speed_notes(was, now)
     for name in names:
         metric, before, after = describe(name), value_of(was.metrics, name), value_of(now.metrics, name)
         change = Change(now, metric.axis, number(before), number(after), NOTHING, None, 0)
@@ -122,7 +142,8 @@ def _speed_changes(was: Row, now: Row, names: list[str]) -> Iterator[Change]:
         elif metric.higher_is_better and before and after == 0:
             change.size, change.p_value, change.worse_by = "0×", 0, 1  # as when no request meets the SLO
         change.headline = name in now.headline
-        change.notes = was.notes + now.notes if name == names[0] else []
+        change.p_value = None if unlike else change.p_value
+        change.notes = notes if name == names[0] else []
         if change.headline or before or after:
             yield change
 
@@ -151,9 +172,13 @@ def differences(old: Summary, new: Summary) -> dict[str, tuple[Any, Any]]:
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def _tests(summary: Summary) -> dict[str, dict[str, Any]]:
+    return {test.get("name"): test for test in summary.run.suite.get("tests", [])}
+
+
 def _circumstances(summary: Summary) -> dict[str, Any]:
     found = summary.run.model_dump(include={"commit", "hardware", "versions", "suite"})
-    found["suite"]["tests"] = {test.get("name"): test for test in found["suite"].get("tests", [])}
+    found["suite"]["tests"] = _tests(summary)
     stable = {"version", "device", "dtype", "quantization", "gpus"}
     return found | {
         "server": {row.engine: row.server.model_dump(include=stable) for row in summary.rows if row.valid}

@@ -79,6 +79,8 @@ def value_of(metrics: dict[str, Any], name: str) -> float | None:
 def repeats_of(row: Row, name: str) -> list[float]:
     """Empty unless every repeat has a positive value: ratios rest on their logarithms."""
     values = [value_of(repeat, name) or 0.0 for repeat in row.repeats or [row.metrics]]
+    if name == "ready_s":  # Passes against one server share its start, which is one measurement.
+        values = list(dict.fromkeys(values))
     return values if min(values) > 0 else []
 
 

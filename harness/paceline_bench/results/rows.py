@@ -41,7 +41,9 @@ class Row(CellInfo):
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
 
     @model_validator(mode="after")
-    def _score_is_whole(self) -> Self:
+    def _is_consistent(self) -> Self:
+        if self.valid != (self.status == "ok"):
+            raise ValueError("valid must be true exactly when status is ok")
         try:
             _ = self.metrics.keys() & {"score", "score_metric"} and self.shown_score
         except (KeyError, TypeError, ValueError):
