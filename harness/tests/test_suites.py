@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import record_path
 from paceline_bench.results.rows import read_summary
+from paceline_bench.results.vllm import export, read_results
 from paceline_bench.runner.run import exit_status, run_suite
 from paceline_bench.suite.cells import by_launch, expand
 from paceline_bench.suite.reader import Choices, read_suite
@@ -333,6 +334,30 @@ def test_nothing_is_reused_without_resume_and_nothing_is_lost(wire, write_suite,
     assert read_summary(out / ".earlier" / "1") == summary
     with pytest.raises(BadInput, match="differs in seed"):
         run_suite(suite.model_copy(update={"seed": 1}), out, resume=True)
+
+
+def test_a_trace_and_a_ramp_come_back_from_vllms_files_as_the_same_rows(wire, write_suite, tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(
+        '{"timestamp": 0, "input_length": 16, "output_length": 4, "hash_ids": [1]}'
+    )
+    ramp = {"name": "up", "ramp": {"start_qps": 50, "end_qps": 90}}
+    replay = {"name": "day", "workload": {"dataset": "mooncake", "path": str(trace)}}
+    summary = run_suite(read_suite(write_suite({"vllm": wire()}, ramp, replay)), tmp_path / "run")
+    for row in summary.rows:
+        row.valid = True  # On a busy machine the client may be late.
+    files = export(summary, tmp_path / "files")
+    assert [path.name.split("_")[2] for path in files] == ["ramp", "trace"]
+    assert json.loads(files[0].read_text())["ramp_up_end_rps"] == 90
+    back = read_results(files, "vllm", "m")
+    assert [(row.id, row.headline) for row in back.rows] == [(row.id, row.headline) for row in summary.rows]
+
+
+@pytest.mark.parametrize(("dataset", "qps"), [("timed_trace", "trace"), ("burstgpt", [4])])
+def test_only_vllms_timed_trace_keeps_its_times_under_a_rate(tmp_path, dataset, qps):
+    client = {"dataset_name": dataset, "dataset_path": "trace"}
+    test = {"test_name": "serving_a", "qps_list": [4], "server_parameters": {"model": "m"}}
+    (path := tmp_path / "tests.json").write_text(json.dumps([test | {"client_parameters": client}]))
+    assert read_suite(path).tests[0].qps == qps
 
 
 def test_a_replayed_trace_is_not_resumed_at_another_rate(wire, write_suite, tmp_path):

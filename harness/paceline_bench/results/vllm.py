@@ -60,10 +60,13 @@ def to_vllm(row: Row, run: Provenance) -> Json:
         "model_id": row.model,
         "tokenizer_id": run.suite.get("tokenizer", row.model),
         "num_prompts": metrics["completed"] + metrics["failed"],
-        "request_rate": row.swept.get("qps", metrics.get("target_qps")),
+        "request_rate": row.swept.get("qps", metrics.get("target_qps") or "inf"),
         "burstiness": test.get("burstiness", 1.0),
         "max_concurrency": row.swept.get("concurrency"),
     }
+    if ramp := test.get("ramp"):
+        settings["ramp_up_strategy"] = ramp["shape"]
+        settings |= {f"ramp_up_{end}_rps": ramp[f"{end}_qps"] for end in ("start", "end")}
     return settings | {key: value for key, value in metrics.items() if METRIC.fullmatch(key)} | verdict
 
 
@@ -83,7 +86,7 @@ def details(requests: Requests) -> Json:
 def _file_name(row: Row, result: Json, with_engine: bool) -> str:
     name = f"{row.engine}_{row.test_name}" if with_engine else row.test_name
     if row.type == "serving":
-        name += f"_qps_{row.swept.get('qps', 'trace')}"
+        name += f"_qps_{row.swept.get('qps', 'ramp' if 'ramp_up_strategy' in result else 'trace')}"
         name += (
             f"_concurrency_{result['max_concurrency'] or result['num_prompts'] // max(1, len(row.repeats))}"
         )
@@ -129,12 +132,14 @@ def _row(result: Json, stem: str, engine: str, model: str) -> Row:
         rate, cap, sent = float(result["request_rate"]), result.get("max_concurrency"), result["num_prompts"]
         qps = "inf" if np.isinf(rate) else int(rate) if rate.is_integer() else rate
         fields["swept"] = {"qps": qps, "concurrency": cap if cap and cap < sent else None}
+        if "ramp_up_strategy" in result or "_qps_trace" in stem:  # Neither keeps to one rate.
+            del fields["swept"]["qps"]
         fields["endpoint"] = BACKENDS.get(result.get("backend", ""), "completions")
         latencies = ["median_ttft_ms", "median_tpot_ms"]
         fields |= {
             "type": "serving",
             "timed": "http",
-            "headline": ["output_throughput"] if qps == "inf" else latencies,
+            "headline": ["output_throughput"] if fields["swept"].get("qps") == "inf" else latencies,
         }
         if failed := fields.setdefault("failed", sent - result["completed"]):
             problems.append(f"{failed} of {sent} requests failed.")

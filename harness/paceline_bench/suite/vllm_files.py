@@ -97,7 +97,7 @@ def _test(entry: Options, engines: list[str], previous: Options | None) -> Optio
         server, client = spelled(entry["server_parameters"]), spelled(entry["client_parameters"])
         if client.pop("model", server["model"]) != server["model"]:
             raise BadInput("client_parameters.model differs from server_parameters.model")
-        test = client_test(client) | {"qps": entry["qps_list"]}
+        test = client_test(client | {"request_rate": entry["qps_list"]})
         test |= {"concurrency": entry["max_concurrency_list"]} if "max_concurrency_list" in entry else {}
     else:
         server = spelled(entry["parameters"])
@@ -176,5 +176,5 @@ def _nightly(entry: Options, engines: list[str], previous: Options | None) -> Op
     if "genai_perf_input_parameters" in entry:
         common |= {"backend": "openai-chat", "dataset_name": "random", "input_len": 550}
         rates = [common.get("num_prompts", 1000) if rate == "inf" else rate for rate in rates]
-    test = client_test(common | {"ignore_eos": ""})
-    return test | {"name": entry["test_name"], "model": model, "qps": rates, "engines": placed}
+    test = client_test(common | {"ignore_eos": "", "request_rate": rates})
+    return test | {"name": entry["test_name"], "model": model, "engines": placed}

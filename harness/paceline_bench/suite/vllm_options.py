@@ -123,6 +123,7 @@ def client_test(options: Options) -> Options:
     endpoint = _choice("backend", options.get("backend", "vllm"), BACKENDS)
     if route := options.get("endpoint"):
         endpoint = _choice("endpoint", route, ROUTES)
+    replays = options.get("dataset_name") == "timed_trace"
     workload = take_workload(options)
     if workload["dataset"] in ("sharegpt", "sonnet", "file", "huggingface"):
         workload["ignore_eos"] = is_on("ignore_eos", options.get("ignore_eos", False))
@@ -136,6 +137,8 @@ def client_test(options: Options) -> Options:
     if shape := options.get("ramp_up_strategy"):
         ends = {f"{end}_qps": options.get(f"ramp_up_{end}_rps") for end in ("start", "end")}
         test["ramp"] = {"shape": shape} | ends
+    if replays:  # vLLM keeps to the trace's times, whatever the rate.
+        test |= {"qps": "trace", "ramp": None}
     if limits := options.get("goodput"):
         pairs = [limit.partition(":") for limit in (limits.split() if isinstance(limits, str) else limits)]
         if not all(value for *_, value in pairs):
