@@ -53,7 +53,8 @@ def test_vllms_gates_load(public_data):
         (False, 0.54, "passed"),
         (False, 0.541, "failed"),
         (False, 0.1, "passed"),
-        (True, float("nan"), "failed"),
+        (True, None, "failed"),
+        (False, None, "failed"),
     ],
 )
 def test_the_rule_is_one_sided_and_follows_the_metric(higher_is_better, measured, outcome):

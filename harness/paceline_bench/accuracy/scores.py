@@ -91,7 +91,7 @@ def _interval(items: list[Any], aggregate: Any, value: float) -> Interval | None
         return None
     rng = random.Random(0)
     draws = [aggregate(rng.choices(items, k=len(items))) for _ in range(RESAMPLES)]
-    return Interval(*np.percentile(draws, [2.5, 97.5]).tolist())
+    return Interval(*np.percentile(draws, [2.5, 97.5]).tolist()) if np.isfinite(draws).all() else None
 
 
 def _questions(

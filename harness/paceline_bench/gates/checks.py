@@ -49,6 +49,7 @@ def _judge(check: Check, row: Row, rtol: float) -> None:
         row.metrics["questions"],
     )
     value, rises, tolerance = score["value"], score["higher_is_better"], abs(expected) * rtol
+    value = math.nan if value is None else value  # JSON stores NaN and infinity as null.
     bound = expected - tolerance if rises else expected + tolerance
     passed = value >= bound - 1e-12 if rises else value <= bound + 1e-12
     check.outcome = "passed" if passed else "failed"

@@ -1,5 +1,6 @@
 """Writes a gate from the scores of the transformers reference."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ def record_gate(gate: Gate, path: Path) -> None:
             test.task, one, run_loaded(test, one, model, gate.apply_chat_template or pictures)
         )
         wanted = [metric.name for metric in task.metrics if metric.name in scores] or scores
+        if odd := [name for name in wanted if not math.isfinite(scores[name]["value"])]:
+            raise BadInput(
+                f"{test.task} scored {scores[odd[0]]['value']} in {odd[0]}, which no gate can hold"
+            )
         task.metrics = [Expected(name=name, value=float(f"{scores[name]['value']:.4g}")) for name in wanted]
     header = "# Recorded by `bench gate --record` from transformers in float32.\n"
     document = _relative({"version": 1} | gate.model_dump(exclude_defaults=True), path.parent)
