@@ -95,6 +95,8 @@ def take_sampling(options: Options) -> Options:
 
 def take_workload(options: Options) -> Options:
     """Removes the options that describe the data, and returns them as a workload."""
+    if options.get("dataset_path") and "dataset_name" not in options:
+        raise BadInput("dataset_path needs a dataset_name, such as sharegpt or custom")
     name = options.pop("dataset_name", "random")
     dataset = _choice("dataset_name", name, DATASET_NAMES)
     workload: Options = {"dataset": dataset, "num_prompts": options.pop("num_prompts", 1000)}
@@ -130,7 +132,8 @@ def client_test(options: Options) -> Options:
     if names := options.get("lora_modules"):
         workload["adapters"] = names.split() if isinstance(names, str) else names
         workload["adapter_assignment"] = options.get("lora_assignment", "random")
-    test = {"type": "serving", "endpoint": endpoint, "workload": workload, "sampling": take_sampling(options)}
+    test: Options = {"type": "serving", "endpoint": endpoint, "workload": workload}
+    test["sampling"] = take_sampling(options)
     test |= {key: options[option] for option, key in TEST_OPTIONS.items() if option in options}
     if workload["dataset"] == "burstgpt":
         test.setdefault("qps", "inf")
