@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import record_path
 from paceline_bench.results.rows import read_summary
+from paceline_bench.results.summary import write_summary
 from paceline_bench.results.vllm import export, read_results
 from paceline_bench.runner.run import exit_status, run_suite
 from paceline_bench.suite.cells import by_launch, expand
@@ -314,6 +315,7 @@ def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
     for wrong, message in (
         ("--num-promts 2", "'num_prompts'"),
         ("--ready-check-timeout-sec x", "ready_timeout_s"),
+        ("--dataset-path chats.json", "dataset_path needs a dataset_name"),
         ("--goodput ttft=5", "such as ttft:500"),
         ("--temperature 0,7", "temperature must be a number"),
         ("--dataset-name timed_trace --timed-trace-sec-multiplier 0", "a number above 0"),
@@ -329,11 +331,15 @@ def test_nothing_is_reused_without_resume_and_nothing_is_lost(wire, write_suite,
     assert (exit_status(summary, strict=False), exit_status(summary, strict=True)) == (0, 1)
     run_suite(suite, out, resume=True)
     assert len(server.timed) == 1
+    (out / "csv").mkdir()
     run_suite(suite, out)
-    assert len(server.timed) == 2
+    assert len(server.timed) == 2 and not (out / "csv").exists()
     assert read_summary(out / ".earlier" / "1") == summary
     with pytest.raises(BadInput, match="differs in seed"):
         run_suite(suite.model_copy(update={"seed": 1}), out, resume=True)
+    write_summary(converted := tmp_path / "converted", summary)
+    run_suite(suite, converted)
+    assert read_summary(converted / ".earlier" / "1") == summary
 
 
 def test_a_trace_and_a_ramp_come_back_from_vllms_files_as_the_same_rows(wire, write_suite, tmp_path):

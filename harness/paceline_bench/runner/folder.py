@@ -22,6 +22,8 @@ RUN_FILES = (
     "records",
     "samples",
     "logs",
+    "csv",
+    "plots",
     "ceilings.json",
     "report.md",
     "report.html",
@@ -65,7 +67,7 @@ def open_run(
         if not manifest.run.hardware.is_like(machine):
             raise BadInput(f"--resume: {folder} was begun on other hardware, so its rows would not compare")
         return manifest
-    if path.exists():
+    if path.exists() or (folder / "summary.json").exists():  # Converted results have only a summary.
         _set_aside(folder)
     run = provenance(suite.name)
     run.hardware = machine
