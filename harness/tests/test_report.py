@@ -224,3 +224,10 @@ def test_the_page_works_in_a_browser(folder):
             assert {"Request timelines", "Speed against accuracy", "Provenance"} <= set(
                 page.locator("h2").all_inner_texts()
             )
+
+
+def test_a_trace_at_two_speeds_is_two_loads_of_one_workload(tmp_path):
+    tests = [{"name": f"x{n}", "workload": {"dataset": "azure", "speedup": n}} for n in (1, 2)]
+    folder = MadeRun(tmp_path, suite={"tests": tests}).timed("a", "x1").timed("a", "x2", at_once=2).write()
+    (line,) = plots.latency_against_rate(paceline_bench.load(folder)).axes[0].lines
+    assert line.get_xdata() == pytest.approx([1 / 0.3, 2 / 0.3], rel=0.01)

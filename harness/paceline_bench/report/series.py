@@ -27,7 +27,7 @@ def load_series(run: Run) -> list[list[Row]]:
     for row in sound_rows(run):
         test = tests.get(row.test_name, {"workload": {"name": row.test_name}})
         work = test.get("workload", {}) | {key: row.swept.get(key) for key in SWEPT_LENGTHS}
-        work |= {"num_prompts": None, "sampling": test.get("sampling")}
+        work |= {"num_prompts": None, "speedup": None, "sampling": test.get("sampling")}
         if value_of(row.metrics, "request_throughput"):
             series[row.model, row.endpoint, json.dumps(work, sort_keys=True)].append(row)
     return sorted((sorted(rows, key=_in_flight) for rows in series.values()), key=count_loads, reverse=True)
