@@ -21,6 +21,7 @@ from paceline.frontend.tokenizer import Detokenizer
 from paceline.messages import Pooling, Request
 
 Input = str | list[int] | tuple[str, str]
+_Text = tuple[list[int], int]  # its tokens, and its length: in characters if only one end was tokenised
 _NO_TOKENS = SamplingParams(max_tokens=0)
 
 
@@ -55,7 +56,7 @@ def admit_inputs(
     tokens_of = cache(partial(_text_tokens, door, params))  # a query comes with each of its documents
     for each in inputs:
         if isinstance(each, list):
-            token_ids, types = _fit(door, params, [each], add_special_tokens=False)
+            token_ids, types = _fit(door, params, [(each, len(each))], add_special_tokens=False)
         else:
             parts = [tokens_of(each)] if isinstance(each, str) else list(map(tokens_of, each))
             token_ids, types = _fit(door, params, parts, params.add_special_tokens)
@@ -113,14 +114,14 @@ def _cosine(one: list[float], other: list[float]) -> float:
     return sum(map(mul, one, other)) / (hypot(*one) * hypot(*other) or 1.0)
 
 
-def _text_tokens(door: Door, params: PoolingParams, text: str) -> list[int]:
+def _text_tokens(door: Door, params: PoolingParams, text: str) -> _Text:
     limit, text = door.info.max_model_len, text.lower() if door.assets.lower_case else text
     token_ids, whole = door.tokenizer.encode_end(
         text, False, limit, "first" if params.truncation_side == "right" else "last"
     )
     if not whole and params.truncate_prompt_tokens is None:
         raise _too_long(limit, f"{len(text)} characters")
-    return token_ids
+    return token_ids, len(token_ids) if whole else len(text)
 
 
 def _too_long(limit: int, size: str | int) -> RequestError:
@@ -129,10 +130,11 @@ def _too_long(limit: int, size: str | int) -> RequestError:
 
 
 def _fit(
-    door: Door, params: PoolingParams, parts: list[list[int]], add_special_tokens: bool
+    door: Door, params: PoolingParams, texts: list[_Text], add_special_tokens: bool
 ) -> tuple[list[int], list[int]]:
     """An input's token ids and their types. Truncation spares the special tokens around text."""
     tokenizer, limit, keep = door.tokenizer, door.info.max_model_len, params.truncate_prompt_tokens
+    parts = [token_ids for token_ids, _ in texts]
     if keep is not None:
         extra = len(tokenizer.frame([[]] * len(parts), add_special_tokens)[0])
         if 0 <= keep <= extra:
@@ -140,7 +142,7 @@ def _fit(
                 f"truncate_prompt_tokens must be -1 or over {extra}.", "truncate_prompt_tokens"
             )
         room = max((limit if keep == -1 else min(keep, limit)) - extra, 0)
-        parts = _shortened(parts, room, params.truncation_side)
+        parts = _shortened(texts, room, params.truncation_side)
     token_ids, types = tokenizer.frame(parts, add_special_tokens)
     if not token_ids:
         raise RequestError("An input is empty: it needs at least one token.", "input")
@@ -150,11 +152,12 @@ def _fit(
     return token_ids, types
 
 
-def _shortened(parts: list[list[int]], room: int, side: str) -> list[list[int]]:
+def _shortened(texts: list[_Text], room: int, side: str) -> list[list[int]]:
     """Of a pair, the longer text is cut first."""
+    parts, lengths = zip(*texts, strict=True)
     sizes = [room] * len(parts)
     if len(parts) == 2:
-        shorter = int(len(parts[1]) < len(parts[0]))
+        shorter = int(lengths[1] < lengths[0])
         sizes[shorter] = min(len(parts[shorter]), room // 2)
         sizes[1 - shorter] -= sizes[shorter]
     return [

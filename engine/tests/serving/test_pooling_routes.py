@@ -64,6 +64,14 @@ def test_pairs_are_cut_and_typed_as_the_library_does(bert, side):
             assert sent == [(each.ids, each.type_ids) for each in wanted]
 
 
+@pytest.mark.parametrize("sizes", [(20, 33_000), (33_000, 20), (34_000, 33_000)])
+def test_the_longer_of_a_huge_pair_gets_the_spare_token(bert, sizes):
+    server, (query, text) = bert["cross"], ("a " * sizes[0], "b " * sizes[1])
+    server.fetch("/score", {"queries": query, "documents": text, "truncate_prompt_tokens": -1})
+    kept = 7 if sizes[0] > sizes[1] else 6
+    assert server.loop.added[-1].prompt == [2, *[5] * kept, 3, *[6] * (13 - kept), 3]
+
+
 def test_a_pair_keeps_its_types_without_special_tokens(bert):
     server = bert["cross"]
     server.tokenizer.no_truncation()
