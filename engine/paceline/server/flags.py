@@ -93,7 +93,7 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
             options["model"] = word
             continue
         flag, equals, value = re.sub(r"^-O(\d)", r"-O=\1", word).partition("=")
-        flag, _, key = flag.partition(".")  # vLLM's --flag.key value
+        flag, *keys = flag.split(".")  # vLLM's --flag.key.key value
         name = _name(flag)
         if name.startswith("no_") and not equals:
             options[name.removeprefix("no_")] = False
@@ -106,8 +106,15 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
         if not values and name in types and not switch:
             raise ConfigError(f"{flag} needs a value")
         given = values[0] if len(values) == 1 else values or True
-        options[name] = convert(name, options.get(name, {}), dict) | {key: as_json(given)} if key else given
+        options[name] = _with_entry(name, options.get(name), keys, as_json(given)) if keys else given
     return options
+
+
+def _with_entry(name: str, table: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    table = convert(name, table or {}, dict)
+    return table | {keys[0]: _with_entry(name, table.get(keys[0]), keys[1:], value)}
 
 
 def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:

@@ -43,6 +43,11 @@ def test_vllm_spellings():
     assert server.host == "127.0.0.1"
 
 
+def test_dotted_keys_nest():
+    engine, *_ = read("m --hf-overrides.rope_scaling.factor 4.0 --hf-overrides.rope_scaling.rope_type=yarn")
+    assert engine.hf_overrides == {"rope_scaling": {"factor": 4.0, "rope_type": "yarn"}}
+
+
 def test_tuning_flags_get_one_notice(caplog):
     with caplog.at_level(logging.INFO, "paceline"):
         engine, *_ = read("--disable-log-requests m -O3 --cudagraph-capture-sizes 1 2 --no-async-scheduling")
