@@ -260,7 +260,8 @@ class LLM:
         """Nothing may raise inside a step, so a logits processor's error is kept until the step is over."""
 
         def guard(processor: Callable[..., Any]) -> Callable[..., Any]:
-            takes_prompt = len(inspect.signature(processor).parameters) == 3
+            parameters = inspect.signature(processor).parameters.values()
+            takes_prompt = sum(each.default is each.empty for each in parameters) == 3
 
             def guarded(prompt: list[int], output: list[int], logits: Any) -> Any:
                 try:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -199,6 +200,19 @@ def test_min_tokens(llm):
     assert (output.text, len(output.token_ids)) == ("aaa", 5)
     (output,) = generate(llm, PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4))
     assert output.token_ids == [EOS]
+
+
+def test_a_processor_may_have_settings_of_its_own(llm):
+    def only(output, logits, token=9):
+        return logits.index_fill(0, torch.tensor([token]), 1e4)
+
+    for processor, token in [
+        (only, 9),
+        (partial(only, token=10), 10),
+        (lambda prompt, output, logits, at=0: only(output, logits, prompt[at]), 11),
+    ]:
+        (result,) = llm.generate([11, 12], greedy(2, logits_processors=[processor]), use_tqdm=False)
+        assert result.outputs[0].token_ids == [token] * 2
 
 
 def test_a_failing_processor_raises_and_leaves_the_engine_usable(llm):
