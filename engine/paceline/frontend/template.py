@@ -55,6 +55,8 @@ class ChatTemplate:
         source = chat_template or self._source(bool(tools))
         if not source:
             raise RequestError("This model has no chat template: give one with --chat-template.", "messages")
+        if chat_template and "{" not in str(chat_template):  # a file's name would become the whole prompt
+            raise RequestError("chat_template must be the text of a Jinja template.", "chat_template")
         if not messages or not isinstance(messages, list | tuple):
             raise RequestError("messages must be a list of at least one message.", "messages")
         check_size("messages", len(messages), MAX_MESSAGES, "messages")
@@ -110,6 +112,10 @@ def images_in(messages: list[Message]) -> list[Any]:
         if _is_image(part)
     ]
     return [each.get("url") if isinstance(each, dict) else each for each in given]
+
+
+def text_in(message: Message) -> str:
+    return _plain_message(message, takes_images=False)["content"]
 
 
 def _plain_message(message: Message, takes_images: bool) -> Message:

@@ -133,6 +133,8 @@ class App:
 async def _stream(reply: StreamableReply, generation: Generation, exchange: Exchange) -> None:
     await exchange.begin(200, b"text/event-stream; charset=utf-8", (b"cache-control", b"no-cache"))
     send, events = exchange.send, reply.events
+    if reply.first_events:
+        await send({"type": "http.response.body", "body": reply.first_events, "more_body": True})
     try:
         async for news in generation:
             await send({"type": "http.response.body", "body": b"".join(map(events, news)), "more_body": True})

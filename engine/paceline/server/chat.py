@@ -4,6 +4,7 @@ from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
 from paceline.frontend.params import INT64, RequestError, check_number
 from paceline.frontend.parser import ReplyParser
 from paceline.frontend.sequence import Sequence
+from paceline.frontend.template import text_in
 from paceline.server.conversation import admit_conversation
 from paceline.server.reply import ChoicesReply
 from paceline.server.schemas import ChatRequest, Json
@@ -33,9 +34,11 @@ class ChatReply(ChoicesReply):
         self._announced: set[str] = set()  # the calls whose id and name have been sent
         self.text_only &= not self._parsers
         last = body.messages[-1]
-        echoed = body.echo and last["role"] == "assistant" and isinstance(last.get("content"), str)
-        self._echo = last["content"] if echoed else ""
+        self._echo = text_in(last) if body.echo and last["role"] == "assistant" else ""
         self.check_echo(self._echo)
+        # OpenAI's client counts the log-probabilities in a later choice's first chunk twice.
+        if self.streaming and params.n > 1:
+            self.open_choices({"delta": {"role": "assistant", "content": ""}, "logprobs": None})
 
     def text_fields(self, text: str) -> Json:
         return {"delta": {"content": text}, "logprobs": None}
@@ -54,7 +57,9 @@ class ChatReply(ChoicesReply):
         message = self._parse(self._parsers[index], text, sequence) if self._parsers else {"content": text}
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")
-            message |= {"role": "assistant", "content": content}
+            message |= (
+                {"content": content} if self.first_events else {"role": "assistant", "content": content}
+            )
         if self.streaming:
             choice["delta"] = message
         else:  # programs read these without asking whether they are there

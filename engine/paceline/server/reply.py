@@ -32,6 +32,7 @@ class Reply(ABC):
 
 class StreamableReply(Reply):
     streaming: bool
+    first_events = b""
 
     @abstractmethod
     def events(self, sequence: Sequence) -> bytes:
@@ -80,6 +81,14 @@ class ChoicesReply(StreamableReply):
 
     def check_echo(self, *texts: str) -> None:
         check_size("echo", sum(map(len, texts)) * self.params.n, MAX_ECHO, "characters over all choices")
+
+    def open_choices(self, fields: Json) -> None:
+        """Start the stream with a chunk of `fields` for each choice, in order."""
+        head = self._head | self.prompt_fields()
+        if self._running_usage:
+            head["usage"] = _counts(len(self.sequences[0].request.prompt), 0)
+        choices = ({"index": index, **fields, "finish_reason": None} for index in range(len(self.sequences)))
+        self.first_events = b"".join(event(head | {"choices": [choice]}) for choice in choices)
 
     @abstractmethod
     def choice(self, index: int, start: int) -> Json:

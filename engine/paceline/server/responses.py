@@ -162,6 +162,8 @@ def _as_chat_request(body: ResponsesRequest) -> None:
     if body.top_logprobs or body.n not in (None, 1):
         name = "top_logprobs" if body.top_logprobs else "n"
         raise RequestError(f"{name} is not supported on this route.", name)
+    if "message.output_text.logprobs" in (body.include or ()):
+        raise RequestError("include cannot ask for logprobs on this route.", "include")
 
     def nested(tool: Json) -> Json:
         return {"type": tool.get("type"), "function": {key: tool[key] for key in tool if key != "type"}}

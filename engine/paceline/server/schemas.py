@@ -205,6 +205,8 @@ class ResponsesRequest(Conversation, kw_only=True):
     reasoning: ReasoningOptions | None = None
     metadata: dict[str, str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
+    include: list[str] | None = None
+    prompt: Refused = None
 
     @property
     def is_slow(self) -> bool:

@@ -196,6 +196,25 @@ def test_chat_streams_join_to_the_unstreamed(server):
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "hé there"
 
 
+def test_the_client_puts_several_streamed_choices_together(server):
+    server.say("abc")
+    asked = dict(model="tiny", messages=[{"role": "user", "content": "hi"}], n=3, max_tokens=3, logprobs=True)
+    with server.client.chat.completions.stream(**asked) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [(each.index, each.message.role, each.message.content) for each in choices] == [
+        (index, "assistant", "abc") for index in range(3)
+    ]
+    assert [[entry.token for entry in each.logprobs.content] for each in choices] == [["a", "b", "c"]] * 3
+
+
+@pytest.mark.parametrize("content", ["So ", [{"type": "text", "text": "So "}]])
+def test_chat_echoes_the_message_that_it_continues(server, content):
+    server.say("ab")
+    body = {"messages": [{"role": "assistant", "content": content}], "echo": True, "max_tokens": 2}
+    body |= {"continue_final_message": True, "add_generation_prompt": False}
+    assert server.fetch("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == "So ab"
+
+
 def test_scoring_without_generating(server):
     plain = server.complete("abcd", echo=True, max_tokens=0)
     assert (plain.choices[0].text, plain.usage.completion_tokens) == ("abcd", 0)
@@ -277,9 +296,13 @@ def test_bad_requests_name_the_field_and_disturb_no_other(start_server):
     bad += [("chat/completions", "messages", messages) for messages in BAD_MESSAGES]
     bad += [("chat/completions", "top_logprobs", 2), ("chat/completions", "chat_template", "{{ 1 }}")]
     bad += [("chat/completions", "max_completion_tokens", -1), ("responses", "max_output_tokens", -1)]
+    bad += [("responses", "include", ["message.output_text.logprobs"]), ("responses", "prompt", {"id": "p"})]
     for route, name, value in bad:
-        body = {"input": "hi", "prompt": "hi", "messages": [{"role": "user", "content": "hi"}], name: value}
-        status, reply, _ = server.fetch(f"/v1/{route}", body)
+        body = {
+            "input" if route == "responses" else "prompt": "hi",
+            "messages": [{"role": "user", "content": "hi"}],
+        }
+        status, reply, _ = server.fetch(f"/v1/{route}", body | {name: value})
         assert (status, reply["error"]["param"]) == (400, name), (name, value)
     for data in (
         b"",

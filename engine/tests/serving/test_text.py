@@ -144,6 +144,8 @@ def test_a_template_that_raises_refuses_the_request(scripted_folder):
     template = assets(scripted_folder, chat_template="{{ raise_exception('roles must alternate') }}").template
     with pytest.raises(RequestError, match="roles must alternate"):
         template.render(CONVERSATION)
+    with pytest.raises(RequestError, match="the text of a Jinja template"):
+        template.render(CONVERSATION, chat_template="templates/mine.jinja")
 
 
 def test_bad_files_are_named(tmp_path):
