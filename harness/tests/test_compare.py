@@ -126,6 +126,12 @@ def test_a_score_that_lost_a_part_is_named(tmp_path, key):
     assert [why[:4] for why in read_history(tmp_path, 0.03).unread] == ["new:"]
 
 
+def test_a_run_with_nothing_valid_fails_and_the_one_that_mends_it_passes(tmp_path):
+    broken, sound = (MadeRun(tmp_path / str(failed)).timed("a", failed=failed).write() for failed in (1, 0))
+    assert runs.compare_runs(broken, broken, 0.03).failed
+    assert not runs.compare_runs(broken, sound, 0.03).failed
+
+
 def test_differences_between_the_runs_are_named(tmp_path):
     def made(name, cores, torch, length):
         suite = {"tests": [{"name": "chat", "workload": {"input_len": length}}]}

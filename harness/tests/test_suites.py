@@ -375,6 +375,10 @@ def test_a_replayed_trace_is_not_resumed_at_another_rate(wire, write_suite, tmp_
     assert summary.run.suite["tests"][0]["qps"] == "trace"
     with pytest.raises(BadInput, match='qps "trace" needs a dataset with times'):
         read_suite(write_suite(engines, {"qps": "trace"}))
+    with pytest.raises(BadInput, match="burstiness needs a rate"):
+        read_suite(write_suite(engines, test | {"burstiness": 0.5}))
+    with pytest.raises(BadInput, match='speedup needs qps "trace"'):
+        read_suite(write_suite(engines, {"qps": 2, "workload": test["workload"] | {"speedup": 2}}))
     at_once = read_suite(write_suite(engines, test | {"qps": "inf"}, name="same"))
     with pytest.raises(BadInput, match="differs in tests"):
         run_suite(at_once, tmp_path / "out", resume=True)

@@ -44,7 +44,7 @@ def refuse_others(options: dict[str, Any]) -> None:
 
 
 def as_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
@@ -56,7 +56,16 @@ def own_copy(params: Any) -> SamplingParams:
         raise RequestError(
             f"sampling_params must be a SamplingParams, not {params!r:.50}.", "sampling_params"
         )
-    return replace(params)
+    copy = replace(params)
+    copy.stop_token_ids = copy.stop_token_ids and list(map(_plain, copy.stop_token_ids))
+    copy.allowed_token_ids = copy.allowed_token_ids and list(map(_plain, copy.allowed_token_ids))
+    copy.logit_bias = copy.logit_bias and {_plain(id): bias for id, bias in copy.logit_bias.items()}
+    return copy
+
+
+def _plain(token_id: Any) -> Any:
+    """NumPy's integers become Python's, which alone pass the door."""
+    return int(token_id) if isinstance(token_id, Integral) else token_id
 
 
 def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
@@ -72,7 +81,8 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
         prompt, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
     if not isinstance(prompt, str):
         try:
-            prompt = list(map(operator.index, prompt))
+            ids: Any = None if isinstance(prompt, bytes) else prompt  # whose items are integers too
+            prompt = list(map(operator.index, ids))
         except TypeError:
             raise RequestError("A prompt must be text or a list of token ids.", "prompt") from None
     return prompt, salt, images if isinstance(images, list) else [images]

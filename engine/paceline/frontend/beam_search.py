@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from paceline.frontend.adapters import give_adapter
 from paceline.frontend.door import Door
 from paceline.frontend.outputs import Logprob, logprob_table
-from paceline.frontend.params import INT64, SamplingParams, check_number
+from paceline.frontend.params import INT64, RequestError, SamplingParams, check_number
 from paceline.frontend.sequence import Sequence
 
 
@@ -40,6 +40,8 @@ def beam_search(
     params: BeamSearchParams,
     run: Callable[[list[Sequence]], None],
 ) -> list[BeamSearchOutput]:
+    if not isinstance(params, BeamSearchParams):
+        raise RequestError(f"params must be a BeamSearchParams, not {params!r:.50}.", "params")
     width = params.beam_width
     check_number("beam_width", width, True, 1, door.assets.config.max_logprobs // 2)
     check_number("max_tokens", params.max_tokens, True, 1, INT64)

@@ -63,7 +63,11 @@ _ENGINE_HELP = {
     "kv_offloading_size": "GiB of host memory that keep blocks evicted from the KV cache",
     "kv_transfer_config": "this instance's part in a prefill and decode pair, as JSON",
 }
-_SWITCHES = ("enable_", "trust_", "async_", "disable_log_")  # how vLLM's flags that take no value begin
+# How those of vLLM's other flags that take no value begin.
+_SWITCH = re.compile(
+    "(enable|disable|trust|async|skip|use)_(?!access_log_for)|aggregate_|cudagraph_metrics|fully_sharded"
+    "|language_model_only|log_error_stack|scheduler_reserve|specialize_"
+)
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -99,7 +103,7 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
             options[name.removeprefix("no_")] = False
             continue
         values = [value] if equals else []
-        switch = types.get(name) is bool or (name not in types and name.startswith(_SWITCHES))
+        switch = types.get(name) is bool or (name not in types and _SWITCH.match(name))
         several = get_origin(types.get(name)) is list or (name not in types and "model" in options)
         while words and not (equals or switch or _FLAG.match(words[0])) and (several or not values):
             values.append(words.pop(0))

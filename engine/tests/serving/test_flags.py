@@ -43,6 +43,14 @@ def test_vllm_spellings():
     assert server.host == "127.0.0.1"
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--disable-uvicorn-access-log", "--language-model-only", "--disable-access-log-for-endpoints /health"],
+)
+def test_an_ignored_flag_may_come_before_the_model(flags):
+    assert read_flags("serve", [*flags.split(), "m"], EngineConfig)[0].model == "m"
+
+
 def test_dotted_keys_nest():
     engine, *_ = read("m --hf-overrides.rope_scaling.factor 4.0 --hf-overrides.rope_scaling.rope_type=yarn")
     assert engine.hf_overrides == {"rope_scaling": {"factor": 4.0, "rope_type": "yarn"}}

@@ -101,6 +101,13 @@ def test_outputs_end_with_the_context(llm):
         llm.generate([9] * 512)
 
 
+def test_token_ids_may_be_numpy_integers(llm):
+    nine, ten = np.array([9, 10])
+    params = SamplingParams(allowed_token_ids=[nine, ten], logit_bias={ten: 100}, stop_token_ids=[ten])
+    (output,) = llm.generate("a", params)[0].outputs
+    assert (output.token_ids, output.stop_reason) == ([10], 10)
+
+
 def test_mistaken_arguments_are_named(llm):
     for mistake, cause in [
         (lambda: SamplingParams(bad_words="word"), "bad_words must be a list"),
@@ -112,6 +119,8 @@ def test_mistaken_arguments_are_named(llm):
         (lambda: llm.generate("a", lora_request="mine"), "lora_request must be a LoRARequest"),
         (lambda: llm.generate({"prompt": "a", "cache_salt": b"b"}), "cache_salt must be"),
         (lambda: llm.generate(None), "A prompt must be"),
+        (lambda: llm.generate(b"hi"), "A prompt must be"),
+        (lambda: llm.beam_search("a", SamplingParams()), "params must be a BeamSearchParams"),
         (lambda: llm.generate("\ud800"), "surrogate"),
         (lambda: llm.chat({"role": "user", "content": "a"}), "messages must be a list"),
     ]:

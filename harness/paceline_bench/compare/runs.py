@@ -52,13 +52,15 @@ class Comparison:
     newly_invalid: list[Row]
     differences: dict[str, tuple[Any, Any]]
     threshold: float
+    has_valid_rows: bool
+    """The new run, among the rows that both have."""
 
     def regressed(self, change: Change) -> bool:
         return change.headline and change.significant and change.worse_by > self.threshold
 
     @property
     def failed(self) -> bool:
-        return bool(self.newly_invalid) or any(map(self.regressed, self.changes))
+        return not self.has_valid_rows or bool(self.newly_invalid) or any(map(self.regressed, self.changes))
 
 
 def parse_threshold(text: str) -> float:
@@ -84,7 +86,8 @@ def compare_runs(
         raise BadInput(
             f"{old_folder} and {new_folder} have no row{whose} in common; they begin with {examples}"
         )
-    result = Comparison([], {}, [], differences(old, new), threshold)
+    has_valid_rows = any(row.valid for key, row in after.items() if key in before)
+    result = Comparison([], {}, [], differences(old, new), threshold, has_valid_rows)
     wrong = unfaithful(old.rows) | unfaithful(new.rows)
     for key in before | after:
         was, now = before.get(key), after.get(key)

@@ -13,6 +13,8 @@ def conclusion(found: Comparison) -> str:
         said += f" Rows that were not compared: {len(found.uncompared)}."
     if found.newly_invalid:
         said += f" Rows that are no longer valid: {len(found.newly_invalid)}."
+    if not found.has_valid_rows:
+        said += " The new run has no valid row to compare."
     if untested:
         said += f" Cannot tell for {untested}: that takes two repeats or more of the same work in both runs."
     return said

@@ -163,6 +163,10 @@ class ServingTest(TimedTest):
             self.qps = "trace"
         if self.qps == "trace" and self.workload.dataset not in TRACES:
             raise ValueError(f'qps "trace" needs a dataset with times: {", ".join(TRACES)}')
+        if self.qps == "trace" and self.burstiness != 1:
+            raise ValueError("burstiness needs a rate in qps: a trace has gaps of its own")
+        if self.qps != "trace" and self.workload.speedup not in (None, 1):
+            raise ValueError('speedup needs qps "trace": a rate replaces the times that it would change')
         return self
 
 

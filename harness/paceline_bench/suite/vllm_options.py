@@ -141,7 +141,7 @@ def client_test(options: Options) -> Options:
         ends = {f"{end}_qps": options.get(f"ramp_up_{end}_rps") for end in ("start", "end")}
         test["ramp"] = {"shape": shape} | ends
     if replays:  # vLLM keeps to the trace's times, whatever the rate.
-        test |= {"qps": "trace", "ramp": None}
+        test |= {"qps": "trace", "ramp": None, "burstiness": 1}
     if limits := options.get("goodput"):
         pairs = [limit.partition(":") for limit in (limits.split() if isinstance(limits, str) else limits)]
         if not all(value for *_, value in pairs):
