@@ -220,14 +220,19 @@ ODD_VALUES += [
     {"format": {}},
 ]
 ODD_VALUES += [[{"type": "function", "name": "f", "function": {"name": "f"}}], [{"role": "tool", "type": []}]]
+GOOD_BODIES = {
+    "/v1/completions": {"prompt": "hi", "max_tokens": 3},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3},
+    "/v1/responses": {"input": "hi", "max_output_tokens": 3},
+    "/tokenize": {"prompt": "hi"},
+}
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize"])
+@pytest.mark.parametrize("path", GOOD_BODIES)
 def test_a_valid_request_with_odd_fields_is_never_a_server_error(server, path):
     """Random bodies rarely get past the first check, so these start from a good one."""
-    rng, names = random.Random(0), ROUTES[path].schema.__struct_fields__
-    good = {"prompt": "hi", "input": "hi", "max_tokens": 3, "max_output_tokens": 3}
-    good |= {"messages": [{"role": "user", "content": "hi"}]} if "chat" in path else {}
+    rng, names, good = random.Random(0), ROUTES[path].schema.__struct_fields__, GOOD_BODIES[path]
+    assert server.fetch(path, good)[0] == 200
     changes = [{name: value} for name in names for value in ODD_VALUES if "max_" not in name or value]
     accepted = []
     for change in changes:
