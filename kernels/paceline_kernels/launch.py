@@ -65,14 +65,18 @@ def compile_only() -> Iterator[list[Any]]:
 def compile_in_background() -> Iterator[None]:
     """Like `compile_only`, on several threads. The kernels are loaded and ready on leaving."""
     from triton import AsyncCompileMode
+    from triton.runtime import driver
 
     device = torch.cuda.current_device()
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as threads:
         with AsyncCompileMode(threads), compile_only() as compiled:
             yield
         kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in compiled}
-        # Reading `run` builds the kernel's launcher with the C compiler.
-        list(threads.map(lambda kernel: kernel.run, kernels))
+        # Triton 3.6 builds each launcher with the C compiler, and keeps it on disk. It imports them all
+        # under one module name, so one that was imported beside another may be that other: drop these.
+        list(threads.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
+    for kernel in kernels:
+        _ = kernel.run  # reading it loads the kernel and its launcher
 
 
 def pretend_gpu(architecture: int) -> None:

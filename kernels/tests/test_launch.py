@@ -1,0 +1,49 @@
+"""Kernels that were compiled in the background come out loaded, each with its own launcher."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from paceline_kernels.launch import compile_in_background, launch
+
+
+class OneModuleDriver:
+    """Imports launchers as Triton 3.6 does: into one module, where the last import wins."""
+
+    def __init__(self, kernels):
+        self.together = threading.Barrier(kernels, timeout=30)
+        self.built = set()
+
+    def launcher_cls(self, src, metadata):
+        self.module = src
+        if src not in self.built:
+            self.together.wait()  # passes only if the launchers are built side by side
+            self.built.add(src)
+        return self.module
+
+
+class Compiled:
+    def __init__(self, src, driver):
+        self.src, self.metadata, self.driver, self.launcher = src, None, driver, None
+
+    @property
+    def run(self):
+        self.launcher = self.driver.launcher_cls(self.src, self.metadata)
+        return self.launcher
+
+
+def test_launchers_built_side_by_side_are_not_swapped(monkeypatch):
+    triton = pytest.importorskip("triton")
+    names = ["attention", "product", "norm"]
+    driver = OneModuleDriver(len(names))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr("paceline_kernels.launch.is_hopper", lambda: False)
+    kernels = [Compiled(name, driver) for name in names]
+    with compile_in_background():
+        for kernel in kernels:
+            launch(SimpleNamespace(run=lambda kernel=kernel, **options: kernel), (1,))
+    assert [kernel.launcher for kernel in kernels] == names
