@@ -11,6 +11,7 @@ from public_names import public_names
 
 import paceline_bench
 from paceline_bench.accuracy.stored import Generations, read_samples
+from paceline_bench.errors import BadInput
 from paceline_bench.gates.file import read_gate
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.results.rows import Hardware
@@ -146,3 +147,15 @@ def test_the_report_gives_the_figures_that_it_gave(copy):
     for said in ("1.93× (1.02–3.66)", "81.2% (57.0%–93.4%)", "0.0215", "46.327", "≤28.1%"):
         assert said in (copy / "report.md").read_text() and said in (copy / "report.html").read_text()
     assert len((copy / "csv/requests.csv").read_text().splitlines()) == 1 + 24
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "value"),
+    [("compare", "output_throughput", -1), ("convert", "completed", None), ("convert", "endpoint", "x")],
+)
+def test_a_damaged_row_is_named(copy, tmp_path, command, key, value):
+    summary = summary_in(copy)
+    next(row for row in summary["rows"] if row["id"] == CHAT)[key] = value
+    (copy / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(BadInput, match=f"summary.json is damaged: {CHAT}"):
+        invoke(command, copy, *([FIRST / "run"] if command == "compare" else ["--out", tmp_path / "out"]))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import describe, repeats_of, value_of
 from paceline_bench.results.rows import Row
 from paceline_bench.results.statistics import Ratio, ratio_of, significant
@@ -26,6 +27,10 @@ class Speedup:
         above, below = value_of(top.metrics, metric), value_of(bottom.metrics, metric)
         if not (row.valid and other.valid and row.timed == other.timed and above and below):
             return None
+        if min(above, below) < 0:
+            raise BadInput(
+                f"summary.json is damaged: {(top if above < 0 else bottom).id} has a negative {metric}"
+            )
         return cls(
             row, other, metric, ratio_of(above / below, repeats_of(top, metric), repeats_of(bottom, metric))
         )

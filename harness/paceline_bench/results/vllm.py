@@ -96,7 +96,12 @@ def _file_name(row: Row, result: Json, with_engine: bool) -> str:
 def export(summary: Summary, folder: Path) -> list[Path]:
     """Valid rows only: vLLM's tools would show an invalid row's figures as any others."""
     rows = [row for row in summary.rows if row.valid and row.type in ("serving", "latency", "throughput")]
-    results = [to_vllm(row, summary.run) for row in rows]
+    results = []
+    for row in rows:
+        try:
+            results.append(to_vllm(row, summary.run))
+        except (KeyError, TypeError, ValueError) as error:
+            raise BadInput(f"summary.json is damaged: {row.id} cannot be converted ({error!r})") from None
     several = len({row.engine for row in rows}) > 1
     names = [_file_name(row, result, several) for row, result in zip(rows, results, strict=True)]
     folder.mkdir(parents=True, exist_ok=True)
