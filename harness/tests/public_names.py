@@ -9,7 +9,7 @@ import typer
 import paceline_bench
 from paceline_bench.cli import build_app
 
-PRIVATE_FIELDS_OF_KIND = ("routes", "prepare", "describe")
+PRIVATE_FIELDS_OF_KIND = ("routes", "prepare", "describe", "compile_notice")
 
 
 def _of_commands():

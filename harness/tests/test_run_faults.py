@@ -91,6 +91,13 @@ def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, said, 
     assert_resumes(suite, out, unruly)
 
 
+def test_only_the_pass_in_which_vllm_compiled_says_so(unruly, run_rows, tmp_path, monkeypatch):
+    (tmp_path / "fault").write_text(json.dumps(["compiles", 1]))
+    monkeypatch.setenv("FAULT", str(tmp_path / "fault"))
+    rows = run_rows({"a": unruly(kind="vllm")}, *({"name": name} for name in "xyz"))
+    assert [any("compiled a kernel" in note for note in row.notes) for row in rows] == [False, True, False]
+
+
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("moment", MET, ids=str)
 def test_the_harness_is_killed(suite, unruly, tmp_path, moment, seed):

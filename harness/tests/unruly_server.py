@@ -49,6 +49,8 @@ def strike(fault):
     elif fault == "floods":
         threading.Thread(target=flood).start()
         time.sleep(0.5)
+    elif fault == "compiles":
+        print("WARNING Triton kernel JIT compilation during inference: fused_moe_kernel.", flush=True)
     else:
         time.sleep(300)
 

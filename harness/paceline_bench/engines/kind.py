@@ -71,6 +71,8 @@ class Kind:
     """Called with the command, environment and model of a launched server, once it listens."""
     describe: Callable[[Server, str], dict[str, Any]] | None = None
     """Fields of `ServerFacts`, from the server's routes and its log."""
+    compile_notice: str | None = None
+    """What its log says when requests wait for a kernel to compile."""
 
 
 @cache

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterator
 from statistics import fmean
 
 import psutil
@@ -23,6 +24,7 @@ class Monitor:
             for process in running.processes:
                 with contextlib.suppress(psutil.Error):
                     self.tree += psutil.Process(process.warden.pid).children(recursive=True)
+        self.earlier_compiles = running.count_compiles()
         self.counts: list[dict[str, float]] = []
         self.samples: list[tuple[float, float, float]] = []
         self.seconds = self.joules = self.other_cpu_s = 0.0
@@ -78,8 +80,9 @@ class Monitor:
                 figures[name] = sum(readings[1::2]) - sum(readings[::2])
         return {name: value for name, value in figures.items() if not math.isnan(value)}
 
-    def busy_machine_note(self, client_cores: float) -> list[str]:
+    def notes(self, client_cores: float) -> Iterator[str]:
         others = self.other_cpu_s / self.seconds - client_cores
         if self.tree and self.seconds >= 1 and others > max(0.5, (psutil.cpu_count() or 1) / 4):
-            return [f"The machine was busy: other programs used about {others:.0f} of its cores."]
-        return []
+            yield f"The machine was busy: other programs used about {others:.0f} of its cores."
+        if self.running.count_compiles() > self.earlier_compiles:
+            yield "The server compiled a kernel while it was timed, and was slower for it. Raise warmup."

@@ -26,6 +26,13 @@ class Running:
         used = self.process.gpus[: self.server.facts.gpus] if self.process else []
         return list({gpu.uuid: gpu for gpu in chain(used, *(part.gpus for part in self.parts))}.values())
 
+    def count_compiles(self) -> int:
+        return sum(
+            each.process.log_text().count(each.kind.compile_notice)
+            for each in (self, *self.parts)
+            if each.process and each.kind.compile_notice
+        )
+
     def death(self, within_s: float = 0) -> str | None:
         for each in (self, *self.parts):
             if each.process and (status := each.process.exit_status(within_s)) is not None:

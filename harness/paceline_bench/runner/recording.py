@@ -92,7 +92,7 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
         forced_length=test.workload.forces_length,
     )
     info.measured |= monitor.figures()
-    info.notes += monitor.busy_machine_note(sum(cost.cpu_share for cost in last.costs))
+    info.notes += monitor.notes(sum(cost.cpu_share for cost in last.costs))
     answered = [(request, reply) for request, reply in pairs if not reply.failure]
     if structured := [_is_json(reply.text) for request, reply in answered if request.json_schema is not None]:
         info.measured["valid_json_share"] = float(np.mean(structured))

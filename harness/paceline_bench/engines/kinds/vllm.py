@@ -43,4 +43,5 @@ KIND = Kind(
     returns_token_ids=True,
     force_length=ignore_eos_and_show_it,
     describe=describe,
+    compile_notice="JIT compilation during inference",
 )
