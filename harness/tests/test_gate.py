@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 from answering_server import answering, invoke, recall, write_tokenizer
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.checks import check_rows
@@ -158,6 +159,20 @@ def test_record_never_overwrites(tmp_path):
     with pytest.raises(BadInput, match="exists"):
         invoke("gate", path, "--record", "--model", "m", "--task", "t")
     assert path.read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_record_refuses_a_score_that_is_not_a_number(tmp_path):
+    shape = GPT2Config(n_layer=1, n_embd=8, n_head=1, n_positions=2048)
+    model = GPT2LMHeadModel(shape)
+    model.transformer.ln_f.weight.data.fill_(float("nan"))
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    with pytest.raises(BadInput, match="scored nan in word_perplexity"):
+        invoke(
+            "gate", tmp_path / "gate.yaml", "--record", "--model", tmp_path, "--task", "paceline_perplexity"
+        )
+    assert not (tmp_path / "gate.yaml").exists()
 
 
 @pytest.mark.slow

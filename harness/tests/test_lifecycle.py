@@ -173,6 +173,18 @@ def test_gpu_memory_and_energy_from_a_simulated_card(unruly, run_rows, monkeypat
     assert row.metrics["joules_per_token"] == 360 / 120
 
 
+def test_gpu_memory_that_never_returns_is_awaited_for_a_minute(unruly, run_rows, monkeypatch):
+    waits = []
+    card = SimpleNamespace(
+        uuid="0", used_mib=lambda: 9000 * unruly.starts(), utilization=lambda: 0, joules=lambda: 0
+    )
+    monkeypatch.setattr(process, "visible_gpus", lambda env: [card])
+    monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))
+    (row,) = run_rows({"a": unruly()})
+    assert row.valid
+    assert sum(waits) == pytest.approx(60, abs=0.2)
+
+
 def test_a_flooded_log_keeps_its_start_and_its_end(run_rows, tmp_path):
     flood = "print('first'); [print('x' * 99_999) for _ in range(500)]; print('last words')"
     (row,) = run_rows({"a": {"kind": "openai", "command": [sys.executable, "-c", flood, "{port}"]}})

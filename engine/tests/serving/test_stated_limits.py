@@ -6,7 +6,7 @@ import re
 import resource
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
@@ -170,6 +170,20 @@ def test_the_largest_body_is_cut_to_fit_without_tokenising_it_whole(generating):
         assert re.search(r"needs more: its prompt has 1677\d+ characters", reply["error"]["message"])
     status, reply, _ = generating.fetch(COMPLETE, b"{}", {"content-length": 16 * MIB + 1})
     assert (status, "limit of 16777216 bytes" in reply["error"]["message"]) == (413, True)
+
+
+def test_the_queue_takes_its_last_sequence_and_no_more(scripted_folder):
+    with capped_server(scripted_folder) as server, ExitStack() as streams:
+
+        def hold(count):
+            create = server.client.completions.create
+            streams.enter_context(create(model="", prompt="a", max_tokens=4096, n=count, stream=True))
+
+        for count in [1024] * 63 + [1023]:
+            hold(count)
+        status, reply, _ = server.fetch(*completion(n=2))
+        assert (status, "at most 65536 sequences" in reply["error"]["message"]) == (429, True)
+        hold(1)
 
 
 def test_the_limits_of_pooling(scripted_folder):
