@@ -5,4 +5,4 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 export FAULT_ROUNDS=${1:-3} OMP_NUM_THREADS=1
-.venv/bin/pytest -rs harness/tests/test_{run_faults,run_limits,replies}.py "${@:2}"
+.venv/bin/pytest -rs harness/tests/{runner/test_run_faults,runner/test_run_limits,client/test_replies}.py "${@:2}"

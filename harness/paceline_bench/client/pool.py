@@ -27,7 +27,7 @@ def check_open_files(connections: int) -> None:
         )
 
 
-def deal(calls: list[Call], hands: int) -> list[list[int]]:
+def shard(calls: list[Call], hands: int) -> list[list[int]]:
     """The indices that each process sends. A conversation stays in one process."""
     dealt: list[list[int]] = [[] for _ in range(hands)]
     hand = -1
@@ -71,7 +71,7 @@ class ClientPool:
         on_timing: Callable[[bool], None] = lambda timing: None,
     ) -> tuple[list[Outcome], list[Cost]]:
         """One pass. `on_timing` hears when the clock starts and stops."""
-        hands = deal(calls, min(processes, concurrency or processes))
+        hands = shard(calls, min(processes, concurrency or processes))
         self._grow(len(hands))
         links = self.links[: len(hands)]
         for hand, (link, indices) in enumerate(zip(links, hands, strict=True)):

@@ -17,7 +17,7 @@ def convert(
     """Write a run as vLLM's result files, or read vLLM's result files into a run."""
     from paceline_bench.results.rows import read_summary
     from paceline_bench.results.summary import write_summary
-    from paceline_bench.results.vllm import export, read_results
+    from paceline_bench.vllm_compat.result_files import export, read_results
 
     if (out / "summary.json").exists():
         raise BadInput(f"{out} already holds a run; choose another --out")

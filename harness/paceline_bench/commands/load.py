@@ -22,9 +22,9 @@ def load(words: Annotated[list[str], typer.Argument(metavar="URL [FLAGS]", show_
     from pathlib import Path
 
     from paceline_bench.runner.folder import default_folder
-    from paceline_bench.runner.load import parse_flags, save_result, suite_for
     from paceline_bench.runner.run import exit_status, run_suite
     from paceline_bench.runner.terminal import print_latencies, print_rows
+    from paceline_bench.vllm_compat.bench_serve import parse_flags, save_result, suite_for
 
     options = parse_flags(words)
     suite = suite_for(options)

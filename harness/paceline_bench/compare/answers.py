@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from paceline_bench.accuracy.stored import Question, Questions, read_samples, samples_path
-from paceline_bench.compare.standings import by_case
+from paceline_bench.compare.rankings import by_case
 from paceline_bench.results.rows import Row
 from paceline_bench.results.statistics import sign_test
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline_bench.compare.standings import unfaithful
+from paceline_bench.compare.rankings import unfaithful
 from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import Metric, describe, repeats_of, value_of
 from paceline_bench.results.rows import Row, Summary, read_summary

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.compare.answers import Flips, questions_of
+from paceline_bench.compare.rankings import unfaithful
 from paceline_bench.compare.speed import Speedup
-from paceline_bench.compare.standings import unfaithful
 from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.rows import Row, Summary, read_summary

@@ -23,7 +23,7 @@ class Monitor:
         if not any(process.command.cleanup for process in running.processes):
             for process in running.processes:
                 with contextlib.suppress(psutil.Error):
-                    self.tree += psutil.Process(process.warden.pid).children(recursive=True)
+                    self.tree += psutil.Process(process.supervisor.pid).children(recursive=True)
         self.earlier_compiles = running.count_compiles()
         self.counts: list[dict[str, float]] = []
         self.samples: list[tuple[float, float, float]] = []

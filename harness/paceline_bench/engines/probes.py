@@ -71,7 +71,7 @@ def wait_until_ready(
             refused = error.status in FINAL_STATUSES or crashes == MOST_CRASHES
             if refused or time.monotonic() > deadline:
                 what = "refused its first request" if refused else f"was not ready within {limit:g} s"
-                log = f" {process.last_words()}" if process else ""
+                log = f" {process.log_tail()}" if process else ""
                 raise ServerError(f"The server {what}: {error}.{log}", error.status) from None
         time.sleep(POLL_S)
 
@@ -82,7 +82,7 @@ def why_lost(running: Running, endpoint: str, timeout_s: float) -> str | None:
         _ask(running.server, running.kind.routes[endpoint], _hello(), min(timeout_s, STILL_ANSWERS_S))
     except ServerError as error:
         if error.status is None or error.status >= 500:
-            log = f" {running.process.last_words()}" if running.process else ""
+            log = f" {running.process.log_tail()}" if running.process else ""
             return running.death(within_s=1) or f"The server stopped answering: {error}.{log}"
     return running.death()
 

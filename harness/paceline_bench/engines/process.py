@@ -1,4 +1,4 @@
-"""A launched server's process, kept by a warden, and its log."""
+"""A launched server's process, kept by a supervisor, and its log."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, Self, cast
 
-from paceline_bench.engines import warden
+from paceline_bench.engines import supervisor
 from paceline_bench.engines.command import HOST, Command
 from paceline_bench.engines.gpus import visible_gpus
 from paceline_bench.errors import ServerError
@@ -42,8 +42,8 @@ class ServerProcess:
         self.used_before = [gpu.used_mib() for gpu in self.gpus]
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
-            self.warden = subprocess.Popen(
-                [sys.executable, "-P", warden.__file__],
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-P", supervisor.__file__],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -55,14 +55,14 @@ class ServerProcess:
             "cleanup": self.command.cleanup,
             "secrets": self.secrets,
         }
-        self.orders = cast(IO[bytes], self.warden.stdin)
+        self.orders = cast(IO[bytes], self.supervisor.stdin)
         self.orders.write(json.dumps(orders).encode() + b"\n")
         self.orders.flush()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.orders.close()
-        self.warden.wait()
+        self.supervisor.wait()
         deadline = time.monotonic() + GPU_RETURN_S
         for gpu, before in zip(self.gpus, self.used_before, strict=True):
             while gpu.used_mib() > before + GPU_SLACK_MIB and time.monotonic() < deadline:
@@ -70,13 +70,13 @@ class ServerProcess:
 
     def exit_status(self, within_s: float = 0) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.warden.wait(within_s)
-        return self.warden.returncode
+            self.supervisor.wait(within_s)
+        return self.supervisor.returncode
 
     def log_text(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", self.log_text()[-4000:]).strip().splitlines()
         ending = "\n".join(lines[-8:])[-1200:]
         return f"Its log, logs/{self.log.name}, " + (f"ends:\n{ending}" if ending else "is empty.")

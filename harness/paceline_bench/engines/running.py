@@ -37,5 +37,5 @@ class Running:
         for each in (self, *self.parts):
             if each.process and (status := each.process.exit_status(within_s)) is not None:
                 name = "The server" if each is self else f"Its part {each.server.engine}"
-                return f"{name} exited with status {status}. {each.process.last_words()}"
+                return f"{name} exited with status {status}. {each.process.log_tail()}"
         return None

@@ -12,7 +12,7 @@ from paceline_bench.suite.placement import check_args
 from paceline_bench.suite.reader import check_engines, new_engine
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.validation import validate
-from paceline_bench.suite.vllm_files import TAKES_VLLM_FLAGS
+from paceline_bench.vllm_compat.suite_files import TAKES_VLLM_FLAGS
 
 
 def gate_suite(name: str, gate: Gate, engine: str, model: str | None, flags: dict[str, Any]) -> Suite:

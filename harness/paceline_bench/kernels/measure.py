@@ -1,4 +1,4 @@
-"""Run the contests, and store them as a run like any other: each implementation is an engine."""
+"""Run the microbenchmarks, and store them as a run like any other: each implementation is an engine."""
 
 import re
 import statistics
@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from paceline_bench.compare.standings import TWIN, by_case
+from paceline_bench.compare.rankings import REFERENCE, by_case
 from paceline_bench.errors import BadInput
-from paceline_bench.kernels.contests import BARE_PRODUCT, Contest, contests
+from paceline_bench.kernels.microbenchmarks import BARE_PRODUCT, Microbenchmark, microbenchmarks
 from paceline_bench.report.ceilings import Ceilings, Device, measure_ceilings
 from paceline_bench.report.roofline import StoredCeilings
 from paceline_bench.results.records import CellInfo, PassInfo, Record, write_record, write_whole
@@ -31,7 +31,9 @@ def measure_kernels(folder: Path, select: str) -> Summary:
     device: Device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = [
-            each for each in contests(torch.device(device)) if re.search(select, f"{each[0]}/{each[1]}")
+            each
+            for each in microbenchmarks(torch.device(device))
+            if re.search(select, f"{each[0]}/{each[1]}")
         ]
     except re.error as error:
         raise BadInput(f"--select {select!r} is not a regular expression: {error}") from None
@@ -43,13 +45,13 @@ def measure_kernels(folder: Path, select: str) -> Summary:
     run.suite = {"repeats": 1, "percentiles": []}
     torch.manual_seed(0)
     for kernel, name, build in track(chosen, "Timing", console=Console(stderr=True), transient=True):
-        contest, case = build(), f"{kernel}/{name}"
-        for engine, problems in _disagreements(contest).items():
+        benchmark, case = build(), f"{kernel}/{name}"
+        for engine, problems in _disagreements(benchmark).items():
             cell = CellInfo(
                 id=f"{engine}/{case}", case=case, engine=engine, test_name=kernel, type="kernel", model=""
             )
             cell.headline = ["time_us"]
-            figures = _figures(contest, engine, ceilings, device)
+            figures = _figures(benchmark, engine, ceilings, device)
             write_record(folder, Record(PassInfo(cell=cell, problems=problems, measured=figures)))
             cells.append(cell)
     write_whole(
@@ -72,13 +74,13 @@ def timing_table(rows: list[Row]) -> Table:
     return Table.of("Microseconds (share of the memory or compute ceiling)", lines)
 
 
-def _disagreements(contest: Contest) -> dict[str, list[str]]:
-    before = None if contest.overwritten is None else contest.overwritten.clone()
+def _disagreements(benchmark: Microbenchmark) -> dict[str, list[str]]:
+    before = None if benchmark.overwritten is None else benchmark.overwritten.clone()
 
     def result(engine: str) -> Tensor:
-        out = contest.entries[engine](0).clone()
-        if contest.overwritten is not None and before is not None:
-            contest.overwritten.copy_(before)
+        out = benchmark.entries[engine](0).clone()
+        if benchmark.overwritten is not None and before is not None:
+            benchmark.overwritten.copy_(before)
         return out
 
     def problems(engine: str) -> list[str]:
@@ -89,26 +91,29 @@ def _disagreements(contest: Contest) -> dict[str, list[str]]:
             error = float((actual != expected).float().mean())
         return [] if error <= MOST_ERROR else [f"Its result differs from the twin's by {error:.1%}."]
 
-    expected = result(TWIN)
-    return {engine: [] if engine in (TWIN, BARE_PRODUCT) else problems(engine) for engine in contest.entries}
+    expected = result(REFERENCE)
+    return {
+        engine: [] if engine in (REFERENCE, BARE_PRODUCT) else problems(engine)
+        for engine in benchmark.entries
+    }
 
 
-def _figures(contest: Contest, engine: str, ceilings: Ceilings, device: Device) -> dict[str, float]:
+def _figures(benchmark: Microbenchmark, engine: str, ceilings: Ceilings, device: Device) -> dict[str, float]:
     def every_copy() -> None:
-        for copy in range(contest.copies):
-            contest.entries[engine](copy)
+        for copy in range(benchmark.copies):
+            benchmark.entries[engine](copy)
 
     def one_copy_awaited() -> None:
-        contest.entries[engine](0)
+        benchmark.entries[engine](0)
         torch.cuda.synchronize()
 
     if device == "cpu":
-        seconds = _wall_seconds(every_copy) / contest.copies
-    elif engine == TWIN:  # a twin may wait for the device, so it runs eagerly, at the host's pace
+        seconds = _wall_seconds(every_copy) / benchmark.copies
+    elif engine == REFERENCE:  # a twin may wait for the device, so it runs eagerly, at the host's pace
         seconds = _wall_seconds(one_copy_awaited)
     else:
-        seconds = graph_seconds(every_copy, 0.03) / contest.copies
-    least = max(contest.least_bytes / ceilings.bytes_per_s, contest.operations / ceilings.flops_per_s)
+        seconds = graph_seconds(every_copy, 0.03) / benchmark.copies
+    least = max(benchmark.least_bytes / ceilings.bytes_per_s, benchmark.operations / ceilings.flops_per_s)
     return {"time_us": seconds * 1e6, "roofline_share": least / seconds}
 
 

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from paceline_bench.compare.answers import Flips
+from paceline_bench.compare.rankings import baseline, by_case, unfaithful
 from paceline_bench.compare.speed import times
-from paceline_bench.compare.standings import baseline, by_case, unfaithful
 from paceline_bench.report.roofline import READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, score_text, value_of
@@ -45,12 +45,12 @@ def answer(run: Run) -> dict[str, str]:
 
 
 def _speed_sentences(run: Run) -> dict[str, list[str]]:
-    contested = [standing for standing in run.standings if standing.leads]
+    contested = [ranking for ranking in run.rankings if ranking.leads]
     base, ratios, said = baseline(contested, run.summary.rows), defaultdict(list), {}
-    for speedup in (speedup for standing in contested for speedup in standing.over(base)):
+    for speedup in (speedup for ranking in contested for speedup in ranking.over(base)):
         ratios[speedup.row.engine].append(speedup.ratio.value)
-    for engine, entered in Counter(row.engine for standing in contested for row in standing.ranked).items():
-        wins = [standing.leads[0] for standing in contested if standing.ranked[0].engine == engine]
+    for engine, entered in Counter(row.engine for ranking in contested for row in ranking.ranked).items():
+        wins = [ranking.leads[0] for ranking in contested if ranking.ranked[0].engine == engine]
         record = f"Fastest in {len(wins)} of {entered} comparisons"
         if wins and all(win.ratio.interval is None for win in wins):
             record += " (one repeat, so untested)"
@@ -81,7 +81,7 @@ def gist(rows: list[Row]) -> list[str]:
 
 
 def ratio_caption(run: Run) -> str:
-    if any(lead.ratio.interval for standing in run.standings for lead in standing.leads):
+    if any(lead.ratio.interval for ranking in run.rankings for lead in ranking.leads):
         return "Brackets hold 95% intervals from the repeats. “Faster” allows for the number of comparisons."
     return "With one repeat, nothing tells a lead from noise."
 
@@ -97,8 +97,8 @@ def ratios_table(run: Run) -> Table:
             "Verdict": lead.verdict,
             "Notes": "; ".join(gist([lead.row, lead.other])),
         }
-        for standing in run.standings
-        for lead in standing.leads
+        for ranking in run.rankings
+        for lead in ranking.leads
     )
     return Table.of("Who is fastest", entries, ratio_caption(run))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from paceline_bench.compare.standings import Standing
+from paceline_bench.compare.rankings import Ranking
 from paceline_bench.report import findings
 from paceline_bench.report.canvas import Figure, looks
 from paceline_bench.report.gallery import gallery
@@ -37,8 +37,8 @@ def report_page(run: Run) -> str:
     sections = defaultdict(list)
     for heading, figure in gallery(run):
         sections[heading].append(picture(figure))
-    timed = [standing for standing in run.standings if standing.ranked]
-    contested = [standing for standing in timed if standing.leads or standing.left_out]
+    timed = [ranking for ranking in run.rankings if ranking.ranked]
+    contested = [ranking for ranking in timed if ranking.leads or ranking.left_out]
     return render(
         "report.html",
         run=run,
@@ -52,11 +52,11 @@ def report_page(run: Run) -> str:
     )
 
 
-def _card(standing: Standing) -> dict[str, Any]:
-    metric, values = describe(standing.metric), [row.metrics[standing.metric] for row in standing.ranked]
-    bars = zip(standing.ranked, values, [None, *standing.leads], strict=True)
+def _card(ranking: Ranking) -> dict[str, Any]:
+    metric, values = describe(ranking.metric), [row.metrics[ranking.metric] for row in ranking.ranked]
+    bars = zip(ranking.ranked, values, [None, *ranking.leads], strict=True)
     return {
-        "standing": standing,
+        "ranking": ranking,
         "metric": metric,
         "bars": [
             (row.engine, metric.text(value), f"{value / max(values):.1%}", lead) for row, value, lead in bars

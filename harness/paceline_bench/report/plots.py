@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 from matplotlib import ticker
 
+from paceline_bench.compare.rankings import baseline, by_case
 from paceline_bench.compare.speed import times
-from paceline_bench.compare.standings import baseline, by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.run import Run
@@ -45,9 +45,9 @@ def speedups(
     run: Run, against: str | None = None, engines: Iterable[str] | None = None, width: float = 7.0
 ) -> Figure:
     """The speed of `engines` (by default all) over that of `against`, in every headline metric."""
-    look, against = looks(run.summary.rows), against or baseline(run.standings, run.summary.rows)
+    look, against = looks(run.summary.rows), against or baseline(run.rankings, run.summary.rows)
     wanted = _among(look, engines or look, "engine")
-    every = [[s for s in standing.over(against) if s.row.engine in wanted] for standing in run.standings]
+    every = [[s for s in ranking.over(against) if s.row.engine in wanted] for ranking in run.rankings]
     every = [sorted(found, key=lambda s: wanted.index(s.row.engine)) for found in every if found]
     _first(every, f"valid timings of {against or 'one engine'} beside another's")
     groups, most = every[:MAX_GROUPS], max(map(len, every))

@@ -11,7 +11,7 @@ import pandas as pd
 
 from paceline_bench.accuracy.stored import Question
 from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
-from paceline_bench.compare.standings import Standing, standings
+from paceline_bench.compare.rankings import Ranking, rankings
 from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, share
 from paceline_bench.results.headlines import value_of
@@ -68,8 +68,8 @@ class Run:
         """For each headline metric, the speed of the fastest engine over each other's."""
         lines = [
             (s.row.id, s.row.case, s.metric, s.row.engine, s.other.engine, s.ratio.value, *bounds, s.verdict)
-            for standing in self.standings
-            for s in standing.leads
+            for ranking in self.rankings
+            for s in ranking.leads
             for bounds in [s.ratio.interval or (np.nan, np.nan)]
         ]
         return pd.DataFrame(
@@ -90,8 +90,8 @@ class Run:
         return {row.id: questions_of(row, self.folder) for row in self.summary.rows}
 
     @cached_property
-    def standings(self) -> list[Standing]:
-        return standings(self.summary.rows)
+    def rankings(self) -> list[Ranking]:
+        return rankings(self.summary.rows)
 
     @cached_property
     def shares(self) -> dict[str, float]:

@@ -130,7 +130,7 @@ def _connect(address: str) -> None:
     except (OSError, ValueError, OverflowError) as error:
         raise BadInput(f"--ray {address} should be the HOST:PORT of a cluster's head: {error}") from None
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Ray would kill a warden outright when the run is killed, and so leave its server running.
+    # Ray would kill a supervisor outright when the run is killed, and so leave its server running.
     gently = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
     try:
         ray.init(

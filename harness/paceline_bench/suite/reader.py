@@ -10,7 +10,6 @@ from paceline_bench.checkpoints.locate import random_shape
 from paceline_bench.engines.command import is_told_its_port
 from paceline_bench.engines.kind import find_kind, kind_names
 from paceline_bench.errors import BadInput, check_version, nearest
-from paceline_bench.suite import vllm_files
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.overrides import (
     VARIABLE,
@@ -23,6 +22,7 @@ from paceline_bench.suite.paths import as_local, resolve_paths
 from paceline_bench.suite.schema import Engine, Suite, check_url
 from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import parse_json, read_text
+from paceline_bench.vllm_compat import suite_files
 
 MAX_SUITE_BYTES = 4 << 20
 STOCK_SUITES = (Path(__file__).parents[1] / "suites", Path(__file__).parents[3] / "suites")
@@ -50,8 +50,8 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
     # A path on the command line starts at the working folder; one in the file starts at the file's.
     settings = [(key, _from_here(key, value)) for key, value in map(parse_setting, choices.settings)]
     unplaced = [setting for setting in settings if not set_everywhere(document, *setting)]
-    if vllm_files.is_vllm_suite(document):
-        document = vllm_files.translate(document, path, choices.engines, choices.model)
+    if suite_files.is_vllm_suite(document):
+        document = suite_files.translate(document, path, choices.engines, choices.model)
     if not isinstance(document, dict):
         raise BadInput(f"{path}: a suite is a JSON object, or one of vLLM's lists of tests")
     check_version(document.get("version"), path)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from paceline_bench.compare.standings import TWIN
+from paceline_bench.compare.rankings import REFERENCE
 from paceline_kernels import ops
 from paceline_kernels.activation import gated_activation_torch, gated_activation_triton
 from paceline_kernels.attention import paged_attention_torch
@@ -42,7 +42,7 @@ BLOCK_SIZE = 64
 SAMPLING = {"greedy": (0.0, 0, 1.0), "top-p": (0.8, 0, 0.9), "top-k": (0.8, 20, 0.9)}
 
 
-class Contest(NamedTuple):
+class Microbenchmark(NamedTuple):
     entries: dict[str, Callable[[int], Tensor]]  # each takes which copy of the data to work on
     copies: int  # enough of them that no cache holds the data
     least_bytes: int
@@ -50,7 +50,7 @@ class Contest(NamedTuple):
     overwritten: Tensor | None = None  # an input that the entries change
 
 
-def _linear(product: Product, rows: int, device: torch.device) -> Contest:
+def _linear(product: Product, rows: int, device: torch.device) -> Microbenchmark:
     size = 2 * product.outputs * product.depth
     weights = normal(-(-COLD_BYTES // size), product.outputs, product.depth, device=device, std=0.02)
     x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
@@ -64,40 +64,42 @@ def _linear(product: Product, rows: int, device: torch.device) -> Contest:
         ours = entry(ops.linear, weights)
     entries = {
         OURS: ours,
-        TWIN: entry(linear_torch, weights),
+        REFERENCE: entry(linear_torch, weights),
         BARE_PRODUCT: lambda copy: F.linear(x, weights[copy]),
     }
-    return Contest(entries, len(weights), size, size * rows, neighbours[-1])
+    return Microbenchmark(entries, len(weights), size, size * rows, neighbours[-1])
 
 
-def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) -> Contest:
+def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) -> Microbenchmark:
     weights = [product.weight(kind, device) for _ in range(4)]
     x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, linear=linear: linear(x, weights[copy], *neighbours)
-        for name, linear in ((OURS, ops.linear), (TWIN, linear_torch))
+        for name, linear in ((OURS, ops.linear), (REFERENCE, linear_torch))
     }
     size = product.outputs * product.depth // (1 if kind == "fp8" else 2)
-    return Contest(entries, len(weights), size, overwritten=neighbours[-1])
+    return Microbenchmark(entries, len(weights), size, overwritten=neighbours[-1])
 
 
-def _experts(model: ModelShape, rows: int, device: torch.device) -> Contest:
+def _experts(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     moe = ExpertsProblem(model, rows, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, mix=mix: mix(moe.x, moe.logits[copy], moe.weights, moe.routing, "silu")
-        for name, mix in ((OURS, ops.experts), (TWIN, experts_torch))
+        for name, mix in ((OURS, ops.experts), (REFERENCE, experts_torch))
     }
-    return Contest(entries, len(moe.logits), moe.weight_bytes, moe.operations)
+    return Microbenchmark(entries, len(moe.logits), moe.weight_bytes, moe.operations)
 
 
-def _attention(model: ModelShape, counts: list[int], contexts: list[int], device: torch.device) -> Contest:
+def _attention(
+    model: ModelShape, counts: list[int], contexts: list[int], device: torch.device
+) -> Microbenchmark:
     step, scale = AttentionProblem(model, counts, contexts, BLOCK_SIZE, device), HEAD_SIZE**-0.5
     jobs = step.jobs()
     entries = {
         OURS: lambda copy: ops.paged_attention(
             step.queries, step.caches[copy], step.tokens, scale, None, jobs
         ),
-        TWIN: lambda copy: paged_attention_torch(step.queries, step.caches[copy], step.tokens, scale),
+        REFERENCE: lambda copy: paged_attention_torch(step.queries, step.caches[copy], step.tokens, scale),
     }
     if device.type == "cuda":
         with suppress(ImportError):
@@ -105,7 +107,7 @@ def _attention(model: ModelShape, counts: list[int], contexts: list[int], device
         if counts == contexts and len(set(counts)) == 1:
             entries["cuDNN, unpaged"] = _cudnn_attention(step)
     cached = step.cache_bytes * step.queries.element_size() // 2
-    return Contest(entries, len(step.caches), cached + 2 * step.queries.nbytes, step.operations)
+    return Microbenchmark(entries, len(step.caches), cached + 2 * step.queries.nbytes, step.operations)
 
 
 def _flash_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
@@ -141,37 +143,37 @@ def _cudnn_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
     return attend
 
 
-def _rope(model: ModelShape, rows: int, device: torch.device) -> Contest:
+def _rope(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     step = AttentionProblem(model, [rows], [rows], BLOCK_SIZE, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, rope=rope: rope(step.qkv, step.caches[copy], step.tokens, step.cos_sin)
-        for name, rope in ((OURS, ops.rope_and_cache), (TWIN, rope_and_cache_torch))
+        for name, rope in ((OURS, ops.rope_and_cache), (REFERENCE, rope_and_cache_torch))
     }
-    return Contest(entries, len(step.caches), 2 * step.qkv.nbytes, overwritten=step.qkv)
+    return Microbenchmark(entries, len(step.caches), 2 * step.qkv.nbytes, overwritten=step.qkv)
 
 
-def _by_row(ours: Callable, twin: Callable, x: Tensor, argument: object, written: float) -> Contest:
+def _by_row(ours: Callable, twin: Callable, x: Tensor, argument: object, written: float) -> Microbenchmark:
     copies = x.expand(min(-(-COLD_BYTES // x.nbytes), 32), *x.shape).clone()
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, operation=operation: operation(copies[copy], argument)
-        for name, operation in ((OURS, ours), (TWIN, twin))
+        for name, operation in ((OURS, ours), (REFERENCE, twin))
     }
-    return Contest(entries, len(copies), int(x.nbytes * (1 + written)))
+    return Microbenchmark(entries, len(copies), int(x.nbytes * (1 + written)))
 
 
-def _norm(model: ModelShape, rows: int, device: torch.device) -> Contest:
+def _norm(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     norm = Norm(normal(model.hidden, device=device), 1e-5)
     return _by_row(rms_norm_triton, rms_norm_torch, normal(rows, model.hidden, device=device), norm, 1)
 
 
-def _activation(model: ModelShape, rows: int, device: torch.device) -> Contest:
+def _activation(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     x = normal(rows, 2 * model.inner, device=device)
     return _by_row(gated_activation_triton, gated_activation_torch, x, "silu", 0.5)
 
 
 def _sampling(
     model: ModelShape, rows: int, settings: tuple[float, int, float], device: torch.device
-) -> Contest:
+) -> Microbenchmark:
     state = torch.tensor([row_state(1, 0, *settings, 0, seed).tolist() for seed in range(rows)])
     state, order = state.to(device, torch.int32), torch.arange(rows, dtype=torch.int32, device=device)
     ours, twin = (
@@ -180,7 +182,7 @@ def _sampling(
     return _by_row(ours, twin, normal(rows, model.vocab, device=device, std=3), None, 0)
 
 
-def contests(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Contest]]]:
+def microbenchmarks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Microbenchmark]]]:
     """The kernel's name, the case's, and how to set it up. A CPU takes the smaller model and steps."""
     on_gpu = device.type == "cuda"
     for name in ["llama-8b", "qwen3-0.6b"] if on_gpu else ["qwen3-0.6b"]:

@@ -16,13 +16,13 @@ from paceline_bench.errors import BadInput
 from paceline_bench.results.records import record_path
 from paceline_bench.results.rows import read_summary
 from paceline_bench.results.summary import write_summary
-from paceline_bench.results.vllm import export, read_results
 from paceline_bench.runner.run import exit_status, run_suite
 from paceline_bench.suite.cells import by_launch, expand
 from paceline_bench.suite.reader import Choices, read_suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
+from paceline_bench.vllm_compat.result_files import export, read_results
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PACELINE = {"p": {"kind": "paceline"}}
 
 
@@ -150,7 +150,7 @@ def test_cells_are_the_product_of_the_sweeps_and_keep_their_ids(tmp_path_factory
 
 @pytest.mark.slow
 def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path):
-    script = Path(__file__).with_name("past_limits.py")
+    script = Path(__file__).parents[1] / "past_limits.py"
     ended = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert {line.partition(": ")[2] for line in ended.stdout.splitlines()} == {"refused"}, ended.stdout

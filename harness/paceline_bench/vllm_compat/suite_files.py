@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline_bench.errors import BadInput, refuse_slips
 from paceline_bench.suite.schema import CommonArgs
-from paceline_bench.suite.vllm_options import (
+from paceline_bench.vllm_compat.serve_options import (
     Options,
     client_test,
     is_on,

@@ -24,7 +24,7 @@ LENGTHS = {"x": 5, "y": 9}
 MOMENTS = [
     # A process or a file, how many such came before it, and the passes stored by then.
     (".xz", 1, 1),
-    ("warden", 0, 0),
+    ("supervisor", 0, 0),
     ("run.json", 0, 0),
     ("client.worker", 0, 0),
     (".xz", 0, 0),
@@ -60,7 +60,7 @@ def assert_resumes(suite, out, unruly):
 
 
 def doomed(fault, moment, share, suite, out):
-    script = Path(__file__).with_name("doomed_bench.py")
+    script = Path(__file__).parents[1] / "doomed_bench.py"
     return [sys.executable, script, fault, *map(str, (*moment[:2], share)), "run", suite, "--out", out]
 
 

@@ -12,11 +12,11 @@ from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import read_records
 from paceline_bench.results.rows import Summary
-from paceline_bench.results.vllm import details, to_vllm
 from paceline_bench.suite.overrides import as_value
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.validation import validate
-from paceline_bench.suite.vllm_options import SAMPLING, Options, client_test
+from paceline_bench.vllm_compat.result_files import details, to_vllm
+from paceline_bench.vllm_compat.serve_options import SAMPLING, Options, client_test
 
 OWN = ("base_url", "model", "api_key", "kind", "out", "label", "metadata", "result_dir", "result_filename")
 SWITCHES = re.compile(r"(save|append|ignore|disable|skip|trust|no)_.*")

@@ -12,7 +12,7 @@ from paceline_bench.gates.file import gate_paths, parse_gate, read_gate
 from paceline_bench.gates.run import gate_suite
 from paceline_bench.results.rows import Row
 
-GATES = Path(__file__).parents[2] / "ci" / "gates"
+GATES = Path(__file__).parents[3] / "ci" / "gates"
 GATE = """model_name: {model}
 tasks:
 - name: paceline_recall

@@ -9,12 +9,12 @@ from paceline_bench.results.headlines import describe, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 
-TWIN = "twin"
+REFERENCE = "twin"
 """A kernel's plain torch form. It is there to be right, not fast, so it is no baseline."""
 
 
 @dataclass
-class Standing:
+class Ranking:
     """One headline metric of one case."""
 
     case: str
@@ -47,26 +47,26 @@ def unfaithful(rows: Iterable[Row]) -> set[tuple[str, str]]:
     return {(row.engine, row.model) for row in failed if row.metrics.keys() & {"mean_error", "unanswered"}}
 
 
-def standings(rows: list[Row]) -> list[Standing]:
+def rankings(rows: list[Row]) -> list[Ranking]:
     wrong = unfaithful(rows)
     found = [
-        _standing(rivals, metric, wrong)
+        _ranking(rivals, metric, wrong)
         for rivals in by_case(row for row in rows if row.type not in QUALITY_TYPES).values()
         for metric in dict.fromkeys(metric for row in rivals for metric in row.headline)
     ]
-    judge_together([lead for standing in found for lead in standing.leads])
+    judge_together([lead for ranking in found for lead in ranking.leads])
     return found
 
 
-def baseline(found: list[Standing], rows: list[Row]) -> str | None:
+def baseline(found: list[Ranking], rows: list[Row]) -> str | None:
     """The engine that others are set against when none is named: the last of those with most timings."""
-    ranked = (row for standing in found if standing.leads for row in standing.ranked)
-    counts = Counter(row.engine for row in ranked if (row.type, row.engine) != ("kernel", TWIN))
+    ranked = (row for ranking in found if ranking.leads for row in ranking.ranked)
+    counts = Counter(row.engine for row in ranked if (row.type, row.engine) != ("kernel", REFERENCE))
     engines = [engine for engine in dict.fromkeys(row.engine for row in rows) if engine in counts]
     return max(reversed(engines), key=counts.__getitem__, default=None)
 
 
-def _standing(rivals: list[Row], metric: str, wrong: set[tuple[str, str]]) -> Standing:
+def _ranking(rivals: list[Row], metric: str, wrong: set[tuple[str, str]]) -> Ranking:
     ranked, left_out = [], {}
     for row in rivals:
         if not row.valid:
@@ -81,4 +81,4 @@ def _standing(rivals: list[Row], metric: str, wrong: set[tuple[str, str]]) -> St
             ranked.append(row)
     ranked.sort(key=lambda row: row.metrics[metric], reverse=describe(metric).higher_is_better)
     leads = [lead for other in ranked[1:] if (lead := Speedup.between(ranked[0], other, metric))]
-    return Standing(rivals[0].case, metric, ranked, leads, left_out)
+    return Ranking(rivals[0].case, metric, ranked, leads, left_out)

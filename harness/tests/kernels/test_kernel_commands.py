@@ -9,7 +9,7 @@ from answering_server import invoke
 
 import paceline_bench
 from paceline_bench.errors import BadInput
-from paceline_bench.kernels import contests, measure
+from paceline_bench.kernels import measure, microbenchmarks
 from paceline_bench.kernels.trace import StepSplit, split_trace
 from paceline_bench.report.ceilings import Ceilings
 
@@ -61,7 +61,7 @@ def test_a_trace_that_cannot_be_split_is_named(tmp_path, name, events, said):
 def time_case(tmp_path, monkeypatch):
     """One copy of the weights, on a CPU of known ceilings."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(contests, "COLD_BYTES", 1)
+    monkeypatch.setattr(microbenchmarks, "COLD_BYTES", 1)
     monkeypatch.setattr(measure, "measure_ceilings", lambda device: Ceilings("made up", 1e10, 1e11, 4))
     return lambda select=CASE: invoke("kernels", "--select", select, "--out", tmp_path)
 
@@ -69,7 +69,11 @@ def time_case(tmp_path, monkeypatch):
 def test_a_case_is_stored_and_reported(time_case, tmp_path):
     assert time_case().exit_code == 0
     rows = paceline_bench.load(tmp_path).rows
-    assert rows.engine.tolist() == [contests.OURS, contests.TWIN, contests.BARE_PRODUCT] and rows.valid.all()
+    assert (
+        rows.engine.tolist()
+        == [microbenchmarks.OURS, microbenchmarks.REFERENCE, microbenchmarks.BARE_PRODUCT]
+        and rows.valid.all()
+    )
     least_us = 2 * 1024 * 2048 / 1e10 * 1e6
     assert rows.roofline_share.tolist() == pytest.approx((least_us / rows.time_us).tolist())
     assert CASE in (tmp_path / "report.html").read_text()
@@ -79,9 +83,9 @@ def test_a_case_is_stored_and_reported(time_case, tmp_path):
 
 
 def test_a_wrong_kernel_is_invalid_and_not_ranked(time_case, tmp_path, monkeypatch):
-    sound = contests.linear_cpu
-    monkeypatch.setattr(contests, "linear_cpu", lambda *operands: 1.1 * sound(*operands))
+    sound = microbenchmarks.linear_cpu
+    monkeypatch.setattr(microbenchmarks, "linear_cpu", lambda *operands: 1.1 * sound(*operands))
     result, run = time_case(), paceline_bench.load(tmp_path)
     assert result.exit_code == 1 and "wrong result" in result.output
     assert run.rows.problems.tolist() == ["Its result differs from the twin's by 10.0%.", "", ""]
-    assert contests.OURS not in {*run.ratios.engine, *run.ratios.against}
+    assert microbenchmarks.OURS not in {*run.ratios.engine, *run.ratios.against}

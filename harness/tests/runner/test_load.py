@@ -23,7 +23,7 @@ from paceline_bench.client.worker import outcome_of
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.run import load
 from paceline_bench.results.records import read_records
-from paceline_bench.runner.load import parse_flags, suite_for
+from paceline_bench.vllm_compat.bench_serve import parse_flags, suite_for
 
 
 def test_counts_come_from_usage_or_else_are_marked_estimates(wire, run_rows, tmp_path):

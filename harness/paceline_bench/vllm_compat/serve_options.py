@@ -4,9 +4,9 @@ from typing import Any
 
 from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.errors import BadInput, nearest, repeated
-from paceline_bench.results.vllm import BACKENDS
 from paceline_bench.suite.overrides import as_value
 from paceline_bench.suite.workload import DATASETS
+from paceline_bench.vllm_compat.result_files import BACKENDS
 
 Options = dict[str, Any]
 ROUTES = {route.path: name for name, route in OPENAI_ROUTES.items()} | {"/rerank": "rerank"}
