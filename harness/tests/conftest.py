@@ -15,8 +15,8 @@ from paceline_bench.engines.launch import start
 from paceline_bench.results import verdicts
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.cells import Launch
-from paceline_bench.suite.reader import read_suite
 from paceline_bench.suite.schema import Engine
+from paceline_bench.suite_reader import read_suite
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,8 @@ def check(
     from paceline_bench.runner.folder import suite_secrets
     from paceline_bench.runner.preflight import missing_files, reasons_to_skip
     from paceline_bench.suite.cells import by_launch, expand
-    from paceline_bench.suite.reader import Choices, read_suite
     from paceline_bench.suite.secrets import without_secrets
+    from paceline_bench.suite_reader import Choices, read_suite
     from paceline_bench.table import plain
 
     chosen = read_suite(suite, Choices(select, engine or [], model, settings or []))

@@ -22,7 +22,7 @@ from paceline_bench.results.records import read_records
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.cells import expand
-from paceline_bench.suite.reader import read_suite
+from paceline_bench.suite_reader import read_suite
 
 pytestmark = pytest.mark.slow
 

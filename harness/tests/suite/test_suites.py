@@ -18,8 +18,8 @@ from paceline_bench.results.rows import read_summary
 from paceline_bench.results.summary import write_summary
 from paceline_bench.runner.run import exit_status, run_suite
 from paceline_bench.suite.cells import by_launch, expand
-from paceline_bench.suite.reader import Choices, read_suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
+from paceline_bench.suite_reader import Choices, read_suite
 from paceline_bench.vllm_compat.result_files import export, read_results
 
 ROOT = Path(__file__).parents[3]

@@ -25,7 +25,7 @@ from paceline_bench.userfiles import parse_json, read_text
 from paceline_bench.vllm_compat import suite_files
 
 MAX_SUITE_BYTES = 4 << 20
-STOCK_SUITES = (Path(__file__).parents[1] / "suites", Path(__file__).parents[3] / "suites")
+STOCK_SUITES = (Path(__file__).parent / "suites", Path(__file__).parents[2] / "suites")
 """In a wheel, and in a checkout."""
 
 
