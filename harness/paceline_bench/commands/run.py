@@ -33,22 +33,22 @@ def run(
     ] = None,
 ) -> None:
     """Launch each engine of a suite, run its tests, and write the report."""
+    from paceline_bench.outputs.folders import run_folder
     from paceline_bench.report import write_reports
-    from paceline_bench.runner.folder import default_folder
     from paceline_bench.runner.run import exit_status, run_suite
     from paceline_bench.runner.terminal import print_rows
     from paceline_bench.suite.reader import Choices, read_suite
 
     chosen = read_suite(suite, Choices(select, engine or [], model, settings or []))
-    folder = out or default_folder(chosen.name, resume)
-    try:
-        summary = run_suite(chosen, folder, resume, ray)
-        print_rows(summary.rows)
-        typer.echo(f"Report: {write_reports(folder)}")
-    except KeyboardInterrupt:
-        typer.echo(f"Interrupted. Finished cells are in {folder}; --resume runs the rest.", err=True)
-        raise typer.Exit(130) from None
-    except OSError as error:
-        advice = f". Finished cells are in {folder}; --resume runs the rest."
-        raise OSError(f"{error}{advice if (folder / 'run.json').exists() else ''}") from None
+    with run_folder(out, chosen.name, resume) as folder:
+        try:
+            summary = run_suite(chosen, folder, resume, ray)
+            print_rows(summary.rows)
+            typer.echo(f"Report: {write_reports(folder)}")
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted. Finished cells are in {folder}; --resume runs the rest.", err=True)
+            raise typer.Exit(130) from None
+        except OSError as error:
+            advice = f". Finished cells are in {folder}; --resume runs the rest."
+            raise OSError(f"{error}{advice if (folder / 'run.json').exists() else ''}") from None
     raise typer.Exit(exit_status(summary, strict))

@@ -1,45 +1,25 @@
 """Opens a run's folder: a new one, or an interrupted one."""
 
-import glob
 import hashlib
 import json
 import re
 import secrets
 import sys
-from datetime import datetime
 from pathlib import Path
 
 from paceline_bench.checkpoints.locate import model_config
 from paceline_bench.errors import BadInput
-from paceline_bench.results.records import write_whole
+from paceline_bench.outputs.files import write_whole
+from paceline_bench.outputs.folders import _new_folder, make_room
 from paceline_bench.results.rows import Hardware, Manifest, Provenance, read_stored
 from paceline_bench.runner.provenance import commit, provenance, short_paths, versions
 from paceline_bench.suite.cells import Cell
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import find_secrets, without_secrets
 
-RUN_FILES = (
-    "records",
-    "samples",
-    "logs",
-    "csv",
-    "plots",
-    "ceilings.json",
-    "report.md",
-    "report.html",
-    "summary.json",
-    "run.json",
-)
-"""`run.json` is moved last: a folder without one would be taken as new, and its old records as ours."""
 
-
-def default_folder(name: str, resume: bool = False) -> Path:
-    stem = re.sub(r"[^\w.]+", "-", name).strip("-.")
-    if not resume:
-        return Path("runs") / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}"
-    if not (earlier := sorted(Path("runs").glob(f"{glob.escape(stem)}-{'[0-9]' * 8}-*"))):
-        raise BadInput(f"--resume: there is no run of {name} under runs/; name its folder with --out")
-    return earlier[-1]
+def default_folder(name: str) -> Path:
+    return _new_folder(re.sub(r"[^\w.]+", "-", name).strip("-."))
 
 
 def suite_secrets(suite: Suite) -> list[str]:
@@ -67,8 +47,6 @@ def open_run(
         if not manifest.run.hardware.is_like(machine):
             raise BadInput(f"--resume: {folder} was begun on other hardware, so its rows would not compare")
         return manifest
-    if path.exists() or (folder / "summary.json").exists():  # Converted results have only a summary.
-        _set_aside(folder)
     run = provenance(suite.name)
     run.hardware = machine
     run.command = without_secrets(run.command, hidden)
@@ -77,6 +55,7 @@ def open_run(
     run.prompt_seed = secrets.randbits(32) if suite.prompt_seed is None else suite.prompt_seed
     run.model_configs = {model: config for model in sorted(models) if (config := model_config(model))}
     manifest = Manifest(run=run, cells=[cell.info for cell in cells], digests=digests)
+    make_room(folder)
     write_whole(path, manifest.model_dump_json(indent=1).encode())
     return manifest
 
@@ -86,13 +65,3 @@ def other_code_notes(begun: Provenance) -> list[str]:
     before, now = {"commit": begun.commit} | begun.versions, {"commit": commit()} | versions()
     changed = [f"{name} {value}" for name, value in now.items() if value != before.get(name)]
     return [f"Measured with other code than run.json names: {', '.join(changed)}."] if changed else []
-
-
-def _set_aside(folder: Path) -> None:
-    """Nothing of an earlier run is reused, and nothing is lost."""
-    earlier = folder / ".earlier"
-    aside = earlier / str(1 + len(list(earlier.glob("*"))))
-    aside.mkdir(parents=True)
-    for name in RUN_FILES:
-        if (folder / name).exists():
-            (folder / name).rename(aside / name)

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.errors import BadInput
+from paceline_bench.outputs.folders import run_folder
 from paceline_bench.results.records import Record, read_record, record_path, write_record
 from paceline_bench.results.rows import Summary
 from paceline_bench.results.summary import build_row, passes_of, summarize, write_summary
@@ -73,7 +74,12 @@ def _store(records: Iterable[Record], folder: Path, progress: Progress) -> None:
 
 
 def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str | None = None) -> Summary:
-    """Whatever ends the run, `summary.json` then holds the passes that finished."""
+    """Run a suite into `folder`. Whatever ends the run, `summary.json` then holds the finished passes."""
+    with run_folder(folder, suite.name):
+        return _run_in_locked_folder(suite, folder, resume, ray_address)
+
+
+def _run_in_locked_folder(suite: Suite, folder: Path, resume: bool, ray_address: str | None) -> Summary:
     cells, secrets = expand(suite), suite_secrets(suite)
     groups = by_launch(cells, list(suite.engines))
     # What is installed on a cluster's nodes is theirs to say.

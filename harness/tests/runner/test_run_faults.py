@@ -141,7 +141,7 @@ def test_an_earlier_runs_records_are_not_adopted_after_a_failure_in_moving_them(
     suite = read_suite(write_suite({"a": server}))
     run_suite(suite, tmp_path)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Path, "rename", lambda path, to: 1 / 0 if path.name == "records" else rename(path, to))
+        patch.setattr(Path, "rename", lambda path, to: 1 / 0 if path.suffix == ".xz" else rename(path, to))
         run_suite(suite, tmp_path)
     run_suite(suite, tmp_path)
     assert len(server.timed) == 2
