@@ -7,19 +7,19 @@ from paceline.version import __version__ as __version__
 
 # ruff: noqa: F401 (these are for type checkers; `__getattr__` imports the real ones)
 if TYPE_CHECKING:
-    from paceline.frontend.adapters import LoRARequest
+    from paceline.async_llm import AsyncLLM
     from paceline.frontend.arguments import TextPrompt, TokensPrompt
-    from paceline.frontend.async_llm import AsyncLLM
     from paceline.frontend.beam_search import BeamSearchParams
+    from paceline.frontend.lora import LoRARequest
     from paceline.frontend.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
     from paceline.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from paceline.frontend.pooling import PoolingParams
     from paceline.llm import LLM
 
 _EXPORTS = {
-    "frontend.adapters": ["LoRARequest"],
+    "frontend.lora": ["LoRARequest"],
     "frontend.arguments": ["TextPrompt", "TokensPrompt"],
-    "frontend.async_llm": ["AsyncLLM"],
+    "async_llm": ["AsyncLLM"],
     "frontend.beam_search": ["BeamSearchParams"],
     "frontend.outputs": ["CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"],
     "frontend.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],

@@ -7,10 +7,10 @@ import sys
 from dataclasses import replace
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend.link import start_engine
 from paceline.frontend.settings import FrontendConfig
+from paceline.ipc.link import start_engine
 from paceline.server.flags import read_flags
-from paceline.server.processes import StartEngine, start_replicas
+from paceline.server.processes.engines import StartEngine, start_replicas
 from paceline.server.settings import BatchConfig, ServerConfig
 from paceline.version import __version__
 
@@ -40,7 +40,7 @@ def run_batch(words: list[str], start: StartEngine) -> int:
     )
     _set_up_downloads(server)
     with start_replicas(engine, server, start) as replicas:
-        from paceline.server import batch
+        from paceline.server.openai import batch
 
         return batch.run_batch(replicas, engine, frontend, server, files)
 

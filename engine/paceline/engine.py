@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.core.loop import StepLoop
-from paceline.core.pairing import LOOPS, read_pairing
+from paceline.core.disaggregation import LOOPS, read_pairing
+from paceline.core.engine_core import EngineCore
 from paceline.core.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from paceline.worker.base import Worker
-    from paceline.worker.parallel.executor import ParallelExecutor
+    from paceline.worker.distributed.executor import ParallelExecutor
 
 log = logging.getLogger("paceline")
 
 
-def start_engine(config: EngineConfig) -> StepLoop:
+def start_engine(config: EngineConfig) -> EngineCore:
     import torch
 
     pairing = read_pairing(config.kv_transfer_config) if config.kv_transfer_config else None
@@ -36,18 +36,18 @@ def start_engine(config: EngineConfig) -> StepLoop:
         raise ConfigError(f"{config.model} reuses no prefixes, so it has no blocks to offload or transfer")
     if pairing:
         from paceline.weights.identity import identity_of
-        from paceline.worker.runner import Runner
+        from paceline.worker.model_runner import Runner
 
         assert isinstance(worker, Runner)
         half = pairing, identity_of(config, worker.limits.context)
-        loop: StepLoop = LOOPS[pairing.kv_role](
+        loop: EngineCore = LOOPS[pairing.kv_role](
             scheduler, worker, worker.depth, info, worker.host_cache, *half
         )
     else:
-        loop = StepLoop(scheduler, worker, worker.depth, info)
+        loop = EngineCore(scheduler, worker, worker.depth, info)
     loop.device_bytes = torch.cuda.memory_reserved
     if config.enable_lora:
-        from paceline.adapters import load_at_start
+        from paceline.lora_modules import load_at_start
 
         load_at_start(config, loop)
     return loop
@@ -67,15 +67,15 @@ def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
     from paceline.models.bert import ENCODERS
     from paceline.weights.model_config import read_model_config
     from paceline.weights.pooling import read_pooling
+    from paceline.worker.model_runner import Runner
     from paceline.worker.pooling import EncoderRunner, PoolingRunner
-    from paceline.worker.runner import Runner
     from paceline.worker.speculation import SpeculativeRunner
 
     model = read_model_config(config)
     is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
     pooling = read_pooling(config, model, is_encoder)
     if config.has_workers:
-        from paceline.worker.parallel.executor import ParallelExecutor
+        from paceline.worker.distributed.executor import ParallelExecutor
 
         if pooling:
             raise ConfigError(

@@ -9,7 +9,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from paceline.frontend.adapters import LoRARequest, RecentAdapters, give_adapter
 from paceline.frontend.arguments import (
     Prompt,
     admit_prompt,
@@ -20,8 +19,10 @@ from paceline.frontend.arguments import (
     refuse_others,
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
-from paceline.frontend.door import Door
-from paceline.frontend.link import start_engine
+from paceline.frontend.chat.template import images_in
+from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.lora import LoRARequest, RecentAdapters, give_adapter
+from paceline.frontend.output_processor import OpenSequences, Sequence
 from paceline.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -33,8 +34,7 @@ from paceline.frontend.outputs import (
 )
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
-from paceline.frontend.sequence import OpenSequences, Sequence
-from paceline.frontend.template import images_in
+from paceline.ipc.link import start_engine
 from paceline.matchers import with_matcher
 
 Prompts = Prompt | Iterable[Prompt]
@@ -50,19 +50,19 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         engine, assets = read_options(model, options)
         self._loop = start_engine(engine)
-        self._door = Door(assets, self._loop.info, engine.seed)
-        self._adapters = RecentAdapters(self._door)
+        self._input_processor = InputProcessor(assets, self._loop.info, engine.seed)
+        self._adapters = RecentAdapters(self._input_processor)
         self._failures: list[Exception] = []  # of logits processors
 
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its output together."""
-        return self._door.info.max_model_len
+        return self._input_processor.info.max_model_len
 
     @property
     def labels(self) -> list[str]:
         """A classifier's, in the order of its probabilities."""
-        return list(self._door.info.labels)
+        return list(self._input_processor.info.labels)
 
     def generate(
         self,
@@ -96,9 +96,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
         refuse_others(others)
-        self._door.require("generate")
+        self._input_processor.require("generate")
         render = partial(
-            self._door.assets.template.render,
+            self._input_processor.assets.template.render,
             tools=tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -125,18 +125,22 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """The `beam_width` best continuations that the search finds for each prompt."""
         refuse_others(others)
-        admitted = [admit_prompt(self._door, prompt, SamplingParams()) for prompt in as_list(prompts)]
+        admitted = [
+            admit_prompt(self._input_processor, prompt, SamplingParams()) for prompt in as_list(prompts)
+        ]
         if any(choices[0].request.media for _, choices in admitted):
             raise RequestError("beam_search takes no images.", "prompt")
         token_ids = [choices[0].request.prompt for _, choices in admitted]
         keys = self._load_adapters(lora_request, len(token_ids))
-        return beam_search(self._door, token_ids, keys, params, lambda steps: self._run(steps, use_tqdm))
+        return beam_search(
+            self._input_processor, token_ids, keys, params, lambda steps: self._run(steps, use_tqdm)
+        )
 
     def embed(
         self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """An embedding for each prompt. `changes` are fields of `PoolingParams`."""
-        self._door.require("embed")
+        self._input_processor.require("embed")
         sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, EmbeddingOutput(vector(each))) for each in sequences]
 
@@ -144,7 +148,7 @@ class LLM:
         self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """The probability of each of `labels`, for each prompt."""
-        self._door.require("classify")
+        self._input_processor.require("classify")
         sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, ClassificationOutput(vector(each))) for each in sequences]
 
@@ -159,15 +163,15 @@ class LLM:
         **changes: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document fits the one query, or its own."""
-        self._door.require("score")
-        pairs = Pairs(self._door, queries, documents)
+        self._input_processor.require("score")
+        pairs = Pairs(self._input_processor, queries, documents)
         sequences = self._pool([(each, None) for each in pairs.inputs], pooling_params, use_tqdm, changes)
         scores = pairs.scores(sequences)
         own = sequences[len(sequences) - len(scores) :]
         return [pooling_output(each, ScoringOutput(score)) for each, score in zip(own, scores, strict=True)]
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self._door.assets.sampling_defaults)
+        return SamplingParams(**self._input_processor.assets.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -181,7 +185,10 @@ class LLM:
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        folder, trusted = self._door.tokenizer.path.parent, self._door.assets.engine.trust_remote_code
+        folder, trusted = (
+            self._input_processor.tokenizer.path.parent,
+            self._input_processor.assets.engine.trust_remote_code,
+        )
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
     def _pool(
@@ -199,7 +206,7 @@ class LLM:
         if not all(isinstance(params, PoolingParams) for params in each_params):
             raise RequestError("pooling_params must be a PoolingParams, or a list of them.", "pooling_params")
         sequences = [
-            admit_inputs(self._door, [given], replace(params, **changes), cache_salt=salt)[0]
+            admit_inputs(self._input_processor, [given], replace(params, **changes), cache_salt=salt)[0]
             for (given, salt), params in zip(inputs, each_params, strict=True)
         ]
         self._run(sequences, use_tqdm)
@@ -218,13 +225,15 @@ class LLM:
         each_priority = _one_each("priority", priorities or 0, len(prompts))
         # Every prompt is checked before any starts, so a bad one leaves nothing running.
         admitted = [
-            admit_prompt(self._door, prompt, self._guarded(own_copy(own)), priority, add_special_tokens)
+            admit_prompt(
+                self._input_processor, prompt, self._guarded(own_copy(own)), priority, add_special_tokens
+            )
             for prompt, own, priority in zip(prompts, each_params, each_priority, strict=True)
         ]
         for (_, choices), key in zip(admitted, self._load_adapters(adapters, len(prompts)), strict=True):
             give_adapter(choices, key)
         self._run([sequence for _, choices in admitted for sequence in choices], show_progress)
-        tokenizer = self._door.tokenizer
+        tokenizer = self._input_processor.tokenizer
         return [Outputs(tokenizer, str(own[0].request.id), text, own).make() for text, own in admitted]
 
     def _load_adapters(self, requests: Adapters, prompts: int) -> list[str]:
@@ -274,7 +283,7 @@ class LLM:
             return guarded
 
         processors = params.logits_processors
-        if processors and self._door.assets.engine.has_workers:
+        if processors and self._input_processor.assets.engine.has_workers:
             raise RequestError(
                 "logits_processors cannot reach workers in other processes.", "logits_processors"
             )

@@ -12,10 +12,12 @@ TOKENIZERS: dict[str, str] = {}  # the contents of another machine's files, by p
 
 def with_matcher(request: Request) -> Request:
     """The request with its grammar compiled. This releases the GIL."""
-    if not (request.edits and request.edits.grammar):
+    if not (request.logits_processors and request.logits_processors.grammar):
         return request
-    edits = msgspec.structs.replace(request.edits, matcher=compile_matcher(request.edits.grammar))
-    return msgspec.structs.replace(request, edits=edits)
+    logits_processors = msgspec.structs.replace(
+        request.logits_processors, matcher=compile_matcher(request.logits_processors.grammar)
+    )
+    return msgspec.structs.replace(request, logits_processors=logits_processors)
 
 
 @lru_cache(maxsize=128)

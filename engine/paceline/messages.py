@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -30,7 +30,7 @@ class Grammar(Struct, frozen=True):
     eos_ids: tuple[int, ...]
 
 
-class Edits(Struct, frozen=True, omit_defaults=True):
+class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
     """Changes to one sequence's logits before it samples."""
 
     repetition_penalty: float = 1.0
@@ -97,11 +97,12 @@ class Request(Struct, frozen=True, omit_defaults=True):
     stop_token_ids: frozenset[int] = frozenset()
     priority: int = 0  # lower runs first
     cache_salt: str = ""
-    edits: Edits | None = None
+    logits_processors: LogitsProcessors | None = None
     media: tuple[Media, ...] = ()  # in the prompt's order
     pooling: Pooling | None = None  # for a model that pools. `max_tokens` is 1, and that token means nothing
     token_types: list[int] = []  # one for each prompt token, or none if all are 0
     adapter: str = ""  # the key of a loaded `Adapter`
+    index: int = 0  # its place among the sequences of one call, which take turns with other calls
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -118,7 +119,7 @@ class Started(Struct, frozen=True, array_like=True):
 
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs] | None  # for every prompt token but the first
-    seated_at: float | None = None  # `time.monotonic()` when it first took a row
+    scheduled_at: float | None = None  # `time.monotonic()` when it first took a row
 
 
 class StepOutput(Struct, array_like=True):
@@ -130,6 +131,7 @@ class StepOutput(Struct, array_like=True):
     started: dict[int, Started] = {}  # by request id
     finished: dict[int, FinishReason] = {}  # by request id; a stop token is the last of its `tokens`
     vectors: dict[int, bytes] = {}  # by request id, in float32; sent as a pooling request finishes
+    errors: dict[int, str] = {}  # by request id, why each that finished with "error" failed
 
 
 class EngineInfo(Struct, frozen=True):

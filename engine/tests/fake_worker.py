@@ -5,11 +5,11 @@ import socket
 
 import numpy as np
 
-from paceline.core.loop import StepLoop
-from paceline.core.pairing import LOOPS, read_pairing
+from paceline.core.disaggregation import LOOPS, read_pairing
+from paceline.core.engine_core import EngineCore
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
-from paceline.plan import StepResult
+from paceline.step import ModelRunnerOutput
 
 VOCAB = 6
 
@@ -86,7 +86,9 @@ class FakeWorker:
         assert all(readers.get(block, set()) <= {writer} for block, writer in writers.items())
         pooled = [at for at in plan.yields.nonzero()[0] if self.requests[plan.rows[at]].pooling]
         vectors = {at: bytes(self.tokens[plan.rows[at]][:-1]) for at in pooled}
-        self.result = StepResult(np.array(gains, np.int32), np.array(sampled, np.int32), vectors=vectors)
+        self.result = ModelRunnerOutput(
+            np.array(gains, np.int32), np.array(sampled, np.int32), vectors=vectors
+        )
 
     def move(self, moves):
         offsets = range(self.limits.block_size)
@@ -132,7 +134,9 @@ def fake_loop(limits, layout, depth=1, prefix_caching=True, pairing=None):
     worker = FakeWorker(limits, layout)
     parts = Scheduler(limits, layout, VOCAB, prefix_caching), worker, depth, info
     return (
-        LOOPS[pairing["kv_role"]](*parts, worker, read_pairing(pairing), {}) if pairing else StepLoop(*parts)
+        LOOPS[pairing["kv_role"]](*parts, worker, read_pairing(pairing), {})
+        if pairing
+        else EngineCore(*parts)
     )
 
 

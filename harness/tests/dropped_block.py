@@ -1,7 +1,7 @@
 """`paceline` with a planted fault: each prompt's second cache block is lost under its third."""
 
 from paceline.cli import main
-from paceline.core.block_tables import BlockTables
+from paceline.core.kv_cache.manager import BlockTables
 
 take_grants = BlockTables.take_grants
 

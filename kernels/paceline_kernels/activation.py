@@ -7,14 +7,14 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline_kernels.language import await_inputs, jit, tl
+from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch
 
 # The last is gpt-oss's: a steeper SiLU, with both halves clamped.
 Activation = Literal["silu", "gelu_tanh", "clamped_silu"]
 
 
-def gated_activation_torch(x: Tensor, activation: Activation) -> Tensor:
+def gated_activation_reference(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x[:, 0::2].float(), x[:, 1::2].float()
     if activation == "clamped_silu":
         gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
@@ -47,7 +47,7 @@ def _gated_activation(
 ) -> None:
     row, start = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
     source, target = 2 * start + tl.arange(0, 2 * BLOCK), start + tl.arange(0, BLOCK)
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     pairs = tl.load(x + row * 2 * width + source, source < 2 * width, eviction_policy="evict_first")
     gated = gate_pairs(pairs.to(tl.float32).reshape(BLOCK, 2), ACTIVATION)
     tl.store(out + row * width + target, gated, target < width)

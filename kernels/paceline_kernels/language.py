@@ -14,11 +14,11 @@ else:
 
     tl = jit = TensorDescriptor = MagicMock()
 
-__all__ = ["TensorDescriptor", "await_inputs", "jit", "prefetch_rows", "tl"]
+__all__ = ["TensorDescriptor", "jit", "pdl_wait", "prefetch_rows", "tl"]
 
 
 @jit
-def await_inputs(HOPPER: tl.constexpr) -> None:
+def pdl_wait(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, then wait for the previous one to finish.
 
     Before this call a kernel may write nothing, and read only weights and the step's metadata.

@@ -34,7 +34,7 @@ def is_hopper() -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run a kernel. On Hopper it starts while its predecessor drains; see `await_inputs`."""
+    """Run a kernel. On Hopper it starts while its predecessor drains; see `pdl_wait`."""
     hopper = is_hopper()
     compiled = _compiled.get()
     result = kernel.run(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_kernels.language import await_inputs, jit, tl
+from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import launch, power_of_two
 
 
@@ -16,7 +16,7 @@ class Norm(NamedTuple):
     eps: float
 
 
-def rms_norm_torch(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def rms_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """Normalise the last dimension. With `residual`, add `x` to it in place and normalise the sum."""
     if residual is not None:
         x = residual.add_(x)
@@ -39,7 +39,7 @@ def _rms_norm(
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     gain = tl.load(weight + column, inside).to(tl.float32)
-    await_inputs(HOPPER)
+    pdl_wait(HOPPER)
     values = tl.load(x + at, inside, 0.0)
     if residual is not None:
         values += tl.load(residual + at, inside, 0.0)

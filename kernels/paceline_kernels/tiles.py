@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import torch
 
-from paceline_kernels.attention_jobs import AttentionTile, JobPlanner
-from paceline_kernels.gemv import GemvTile
+from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
+from paceline_kernels.gemm.gemv import GemvTile
+from paceline_kernels.gemm.mainloop import MatmulTile
 from paceline_kernels.launch import ceil_div, power_of_two
-from paceline_kernels.product import MatmulTile
-from paceline_kernels.quantized import NIBBLES, Quantized, Weight
-from paceline_kernels.rounding import rounds_inputs
+from paceline_kernels.quant.activations import rounds_inputs
+from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
 
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 

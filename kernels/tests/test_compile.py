@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from paceline_kernels import tiles
-from paceline_kernels.adapters import Updates, adapted_linear_triton, add_updates_triton
-from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.drafts import accept_drafts_triton, look_up_drafts_triton
-from paceline_kernels.experts import experts_triton
+from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.attention.rope import rope_and_cache_triton
+from paceline_kernels.gemm.linear import linear_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
-from paceline_kernels.linear import linear_triton
+from paceline_kernels.lora.shrink import Updates, adapted_linear_triton, add_updates_triton
+from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.norm import Norm
-from paceline_kernels.problems import HEAD_SIZE, MODELS, AttentionProblem, ExpertsProblem, normal
-from paceline_kernels.rope import rope_and_cache_triton
-from paceline_kernels.rows import advance_rows_triton, gather_inputs_triton
-from paceline_kernels.sampling import sample_triton
+from paceline_kernels.sampling.drafts import accept_drafts_triton, look_up_drafts_triton
+from paceline_kernels.sampling.sample import sample_triton
+from paceline_kernels.slots import advance_rows_triton, gather_inputs_triton
+from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, ExpertsProblem, normal
 
 # Name, and the shared memory that one program may have.
 GPUS = {80: ("A100", 163 << 10), 89: ("L4", 99 << 10), 90: ("NVIDIA H100 80GB HBM3", 227 << 10)}

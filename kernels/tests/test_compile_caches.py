@@ -9,13 +9,13 @@ import torch
 from test_compile import GPUS, NOWHERE
 
 from paceline_kernels import tiles
-from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import latent_planner
-from paceline_kernels.latent import cache_latent_triton
+from paceline_kernels.attention.jobs import latent_planner
+from paceline_kernels.attention.mla import cache_latent_triton
+from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.launch import compile_only, pretend_gpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.problems import MODELS, AttentionProblem, normal
-from paceline_kernels.rope import rope_and_cache_triton
+from paceline_kernels.tune.problems import MODELS, AttentionProblem, normal
 
 
 def launch_latent(step, heads, shared_memory):

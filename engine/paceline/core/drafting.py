@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.core.block_tables import BlockTables
 from paceline.core.draft_length import DraftLength
-from paceline.core.rows import Rows
-from paceline.plan import Limits, Plan
+from paceline.core.kv_cache.manager import BlockTables
+from paceline.core.slots import Rows
+from paceline.step import Limits, SchedulerOutput
 
 
 class Timing(NamedTuple):
-    plan: Plan
+    plan: SchedulerOutput
     planned: float
     rows: int
     length: int
@@ -28,7 +28,7 @@ class Drafting:
         self._timings: deque[Timing] = deque()  # of the steps in flight that do nothing but decode
         self._last_length, self._last_result = 0, 0.0
 
-    def extend(self, plan: Plan) -> Plan:
+    def extend(self, plan: SchedulerOutput) -> SchedulerOutput:
         """Drafts get only the tokens, entries and blocks that nothing else needs."""
         limits, entries = self._limits, len(plan.rows)
         decoding = (plan.counts == 1) & (plan.yields == 1)
@@ -44,7 +44,7 @@ class Drafting:
         self._last_length = length
         return plan
 
-    def settle(self, plan: Plan, gains: np.ndarray, live: np.ndarray) -> None:
+    def settle(self, plan: SchedulerOutput, gains: np.ndarray, live: np.ndarray) -> None:
         """Take back the room of the drafts that were wrong, and learn from the step."""
         now = perf_counter()
         if self._length and any(each.plan is plan for each in self._timings):
@@ -64,7 +64,7 @@ class Drafting:
         if self._length and depths.any():
             self._length.record_acceptance(depths, gains)
 
-    def _add_drafts(self, plan: Plan, length: int, decoding: np.ndarray) -> Plan:
+    def _add_drafts(self, plan: SchedulerOutput, length: int, decoding: np.ndarray) -> SchedulerOutput:
         rows = self._rows
         drafts = np.minimum(length, rows.limit[plan.rows] - rows.bound[plan.rows]) * decoding
         for index in (plan.ends + drafts > self._tables.capacity[plan.rows]).nonzero()[0].tolist():
@@ -74,11 +74,11 @@ class Drafting:
         return _with_drafts(plan, drafts, self._tables) if drafts.any() else plan
 
 
-def _with_drafts(plan: Plan, drafts: np.ndarray, tables: BlockTables) -> Plan:
+def _with_drafts(plan: SchedulerOutput, drafts: np.ndarray, tables: BlockTables) -> SchedulerOutput:
     owner = np.arange(len(drafts)).repeat(drafts + 1)
     firsts = (drafts + 1).cumsum() - drafts - 1
     depths = np.arange(len(owner)) - firsts[owner]
-    return Plan(
+    return SchedulerOutput(
         *(
             plan.rows[owner],
             plan.counts[owner],

@@ -7,13 +7,13 @@ from itertools import count
 
 import numpy as np
 
-from paceline.core.adapters import AdapterTurns
-from paceline.core.block_tables import BlockTables
 from paceline.core.drafting import Drafting
-from paceline.core.rows import Rows
+from paceline.core.kv_cache.manager import BlockTables
+from paceline.core.lora import AdapterTurns
 from paceline.core.sequence import Sequence
+from paceline.core.slots import Rows
 from paceline.messages import Adapter, Request, Started, StepOutput
-from paceline.plan import Admission, CacheLayout, Limits, Plan, PromptScoring, StepResult
+from paceline.step import Admission, CacheLayout, Limits, ModelRunnerOutput, PromptScoring, SchedulerOutput
 
 
 class Scheduler:
@@ -57,7 +57,7 @@ class Scheduler:
     def load_adapter(self, adapter: Adapter, kept: Iterable[str]) -> None:
         self.adapters.load(adapter, [*kept, *(each.request.adapter for each in self.sequences.values())])
 
-    def schedule(self) -> Plan | None:
+    def schedule(self) -> SchedulerOutput | None:
         rows, preemptions = self.rows, self.preemptions
         chosen, counts = self._advance_running()
         # After a preemption there is no room to spare.
@@ -77,14 +77,14 @@ class Scheduler:
         rows.bound[chosen] += yields
         admissions, grants = [admission for admission, _ in admitted], self.tables.take_grants()
         scorings = self._scorings(chosen, counts - yields)
-        plan = Plan(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
+        plan = SchedulerOutput(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
         plan = self.drafting.extend(plan) if self.drafting else plan
         plan.moves, plan.adapter_moves = self.tables.pool.take_moves(), self.adapters.take_moves()
         if self.limits.stages > 1:
             plan.newest = rows.tokens[chosen, ends - 1]
         return plan
 
-    def update(self, plan: Plan, result: StepResult) -> StepOutput:
+    def update(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> StepOutput:
         rows = self.rows
         live = rows.epoch[plan.rows] == plan.epochs
         for index, scores in result.prompt_logprobs.items():
@@ -170,13 +170,13 @@ class Scheduler:
                     item for item in sequence.request.media if item.overlaps(computed, computed + tokens)
                 )
                 budget -= max(tokens, sum(item.length for item in reached))
-                if sequence.seated_at is None:
+                if sequence.scheduled_at is None:
                     self._count_hit(sequence, computed)
             heapq.heappop(self._waiting)
         return admitted
 
     def _count_hit(self, sequence: Sequence, computed: int) -> None:
-        sequence.seated_at, sequence.cached_tokens = time.monotonic(), computed
+        sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), computed
         asked, on_device = len(sequence.request.prompt), computed - sequence.loaded_tokens
         self.prefix_queried_tokens += asked
         self.prefix_hit_tokens += on_device
@@ -199,7 +199,9 @@ class Scheduler:
         for row in starting:
             sequence = self.rows.sequences[row]
             scores = sequence.prompt_logprobs if sequence.scores_prompt else None
-            output.started[sequence.request.id] = Started(sequence.cached_tokens, scores, sequence.seated_at)
+            output.started[sequence.request.id] = Started(
+                sequence.cached_tokens, scores, sequence.scheduled_at
+            )
             sequence.started, sequence.prompt_logprobs = True, []
 
     def _seal(self, advanced: np.ndarray, ends: np.ndarray) -> None:

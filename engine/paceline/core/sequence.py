@@ -15,7 +15,7 @@ class Sequence:
     tokens: np.ndarray  # while it holds a row, a view of that row's whole buffer
     row: int | None = None
     started: bool = False  # its first token has been reported
-    seated_at: float | None = None  # when it first took a row
+    scheduled_at: float | None = None  # when it first took a row
     cached_tokens: int = 0
     loaded_tokens: int = 0  # of its latest hit, those from the first block that was only on the host
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)

@@ -8,9 +8,9 @@ from typing import Any, NotRequired, TypedDict
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
-from paceline.frontend.door import Door
+from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import RequestError, SamplingParams
-from paceline.frontend.sequence import Sequence
 from paceline.frontend.settings import FrontendConfig, split_options
 
 
@@ -89,11 +89,15 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
 
 
 def admit_prompt(
-    door: Door, prompt: Any, params: SamplingParams, priority: int = 0, add_special_tokens: bool = True
+    input_processor: InputProcessor,
+    prompt: Any,
+    params: SamplingParams,
+    priority: int = 0,
+    add_special_tokens: bool = True,
 ) -> tuple[str | None, list[Sequence]]:
     """A prompt's text, if it came as text, and its sequences."""
     prompt, salt, images = read_prompt(prompt)
-    choices = door.admit(
+    choices = input_processor.admit(
         [prompt],
         params,
         add_special_tokens=add_special_tokens,

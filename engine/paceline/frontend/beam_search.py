@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from paceline.frontend.adapters import give_adapter
-from paceline.frontend.door import Door
+from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.lora import give_adapter
+from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import Logprob, logprob_table
 from paceline.frontend.params import INT64, RequestError, SamplingParams, check_number
-from paceline.frontend.sequence import Sequence
 
 
 @dataclass
@@ -34,7 +34,7 @@ class BeamSearchOutput:
 
 
 def beam_search(
-    door: Door,
+    input_processor: InputProcessor,
     prompts: list[list[int]],
     adapters: list[str],
     params: BeamSearchParams,
@@ -43,7 +43,7 @@ def beam_search(
     if not isinstance(params, BeamSearchParams):
         raise RequestError(f"params must be a BeamSearchParams, not {params!r:.50}.", "params")
     width = params.beam_width
-    check_number("beam_width", width, True, 1, door.assets.config.max_logprobs // 2)
+    check_number("beam_width", width, True, 1, input_processor.assets.config.max_logprobs // 2)
     check_number("max_tokens", params.max_tokens, True, 1, INT64)
     check_number("length_penalty", params.length_penalty, False, -10, 10)
     # Twice the width, so that enough candidates go on when some have ended.
@@ -54,13 +54,13 @@ def beam_search(
 
     def extend(beam: BeamSearchSequence, step: Sequence) -> list[BeamSearchSequence]:
         assert step.logprobs
-        table = logprob_table(door.tokenizer, step.token_ids[0], step.logprobs[0])
+        table = logprob_table(input_processor.tokenizer, step.token_ids[0], step.logprobs[0])
         return [
             BeamSearchSequence(
                 [*beam.tokens, id],
                 [*beam.logprobs, table],
                 beam.cum_logprob + entry.logprob,
-                finish_reason="stop" if id in door.eos_ids and not params.ignore_eos else "length",
+                finish_reason="stop" if id in input_processor.eos_ids and not params.ignore_eos else "length",
             )
             for id, entry in table.items()
         ]
@@ -74,11 +74,11 @@ def beam_search(
         searching = [
             (beams, ended, key)
             for beams, ended, key in searches
-            if beams and len(beams[0].tokens) < door.info.max_model_len
+            if beams and len(beams[0].tokens) < input_processor.info.max_model_len
         ]
         if not searching:
             break
-        steps = [door.admit([beam.tokens for beam in beams], one_token) for beams, *_ in searching]
+        steps = [input_processor.admit([beam.tokens for beam in beams], one_token) for beams, *_ in searching]
         for own, (*_, key) in zip(steps, searching, strict=True):
             give_adapter(own, key)
         run([step for own in steps for step in own])
@@ -93,5 +93,5 @@ def beam_search(
         for beams, ended, _ in searches
     ]
     for beam in (beam for output in outputs for beam in output.sequences):
-        beam.text = door.tokenizer.decode(beam.tokens)
+        beam.text = input_processor.tokenizer.decode(beam.tokens)
     return outputs

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from llguidance import gbnf_to_lark, regex_to_lark
 
+from paceline.frontend.chat.parser import Markup
 from paceline.frontend.params import RequestError, StructuredOutputsParams
-from paceline.frontend.parser import Markup
 from paceline.matchers import compile_matcher
 from paceline.messages import Grammar
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from paceline.frontend.sequence import Sequence
+from paceline.frontend.output_processor import Sequence
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.messages import TokenLogprobs
 

@@ -7,7 +7,8 @@ from math import hypot
 from operator import mul
 from typing import Any, Literal
 
-from paceline.frontend.door import Door, check_placing
+from paceline.frontend.input_processor import InputProcessor, check_placing
+from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
     INT64,
     MAX_INPUTS,
@@ -16,7 +17,6 @@ from paceline.frontend.params import (
     SamplingParams,
     check_number,
 )
-from paceline.frontend.sequence import Sequence
 from paceline.frontend.tokenizer import Detokenizer
 from paceline.messages import Pooling, Request
 
@@ -43,33 +43,39 @@ class PoolingParams:
 
 
 def admit_inputs(
-    door: Door, inputs: list[Input], params: PoolingParams, priority: int = 0, cache_salt: str | None = None
+    input_processor: InputProcessor,
+    inputs: list[Input],
+    params: PoolingParams,
+    priority: int = 0,
+    cache_salt: str | None = None,
 ) -> list[Sequence]:
     salt = check_placing(priority, cache_salt)
     dimensions, activation = params.dimensions, params.use_activation
     if dimensions is not None:
-        if door.info.task != "embed":
+        if input_processor.info.task != "embed":
             raise RequestError("dimensions needs an embedding model.", "dimensions")
-        check_number("dimensions", dimensions, True, 1, door.info.vector_size)
+        check_number("dimensions", dimensions, True, 1, input_processor.info.vector_size)
     pooling = Pooling(None if activation is None else bool(activation), dimensions and int(dimensions))
-    detokenizer, sequences, total = Detokenizer(door.tokenizer, frozenset()), [], 0
-    tokens_of = cache(partial(_text_tokens, door, params))  # a query comes with each of its documents
+    detokenizer, sequences, total = Detokenizer(input_processor.tokenizer, frozenset()), [], 0
+    tokens_of = cache(
+        partial(_text_tokens, input_processor, params)
+    )  # a query comes with each of its documents
     for each in inputs:
         if isinstance(each, list):
-            token_ids, types = _fit(door, params, [(each, len(each))], add_special_tokens=False)
+            token_ids, types = _fit(input_processor, params, [(each, len(each))], add_special_tokens=False)
         else:
             parts = [tokens_of(each)] if isinstance(each, str) else list(map(tokens_of, each))
-            token_ids, types = _fit(door, params, parts, params.add_special_tokens)
+            token_ids, types = _fit(input_processor, params, parts, params.add_special_tokens)
         if (total := total + len(token_ids)) > MAX_PROMPT_TOKENS:
             raise RequestError(f"The inputs may come to at most {MAX_PROMPT_TOKENS} tokens.", "input")
         request = Request(
-            door.next_id(),
+            input_processor.next_id(),
             token_ids,
             1,
             priority=priority,
             cache_salt=salt,
             pooling=pooling,
-            token_types=types if 0 < max(types) < door.info.token_types else [],
+            token_types=types if 0 < max(types) < input_processor.info.token_types else [],
         )
         sequences.append(Sequence(request, _NO_TOKENS, detokenizer))
     return sequences
@@ -87,7 +93,7 @@ def vector(sequence: Sequence) -> list[float]:
 class Pairs:
     """Queries and documents to score: by a cross-encoder, or by the cosine of their embeddings."""
 
-    def __init__(self, door: Door, queries: Any, documents: Any) -> None:
+    def __init__(self, input_processor: InputProcessor, queries: Any, documents: Any) -> None:
         queries, documents = ([side] if isinstance(side, str) else side for side in (queries, documents))
         for side in (queries, documents):
             if not isinstance(side, list | tuple) or not all(isinstance(text, str) for text in side):
@@ -97,7 +103,7 @@ class Pairs:
             raise RequestError(f"Give one query, or one for each document, not {counts}.", "queries")
         self.documents: list[str] = list(documents)
         self._queries = len(queries)
-        self._crossed = door.info.task == "classify"
+        self._crossed = input_processor.info.task == "classify"
         self.inputs: list[Input] = [*queries, *documents]
         if self._crossed:
             self.inputs = [(queries[at % len(queries)], text) for at, text in enumerate(documents)]
@@ -114,9 +120,12 @@ def _cosine(one: list[float], other: list[float]) -> float:
     return sum(map(mul, one, other)) / (hypot(*one) * hypot(*other) or 1.0)
 
 
-def _text_tokens(door: Door, params: PoolingParams, text: str) -> _Text:
-    limit, text = door.info.max_model_len, text.lower() if door.assets.lower_case else text
-    token_ids, whole = door.tokenizer.encode_end(
+def _text_tokens(input_processor: InputProcessor, params: PoolingParams, text: str) -> _Text:
+    limit, text = (
+        input_processor.info.max_model_len,
+        text.lower() if input_processor.assets.lower_case else text,
+    )
+    token_ids, whole = input_processor.tokenizer.encode_end(
         text, False, limit, "first" if params.truncation_side == "right" else "last"
     )
     if not whole and params.truncate_prompt_tokens is None:
@@ -130,10 +139,14 @@ def _too_long(limit: int, size: str | int) -> RequestError:
 
 
 def _fit(
-    door: Door, params: PoolingParams, texts: list[_Text], add_special_tokens: bool
+    input_processor: InputProcessor, params: PoolingParams, texts: list[_Text], add_special_tokens: bool
 ) -> tuple[list[int], list[int]]:
     """An input's token ids and their types. Truncation spares the special tokens around text."""
-    tokenizer, limit, keep = door.tokenizer, door.info.max_model_len, params.truncate_prompt_tokens
+    tokenizer, limit, keep = (
+        input_processor.tokenizer,
+        input_processor.info.max_model_len,
+        params.truncate_prompt_tokens,
+    )
     parts = [token_ids for token_ids, _ in texts]
     if keep is not None:
         extra = len(tokenizer.frame([[]] * len(parts), add_special_tokens)[0])
@@ -148,7 +161,7 @@ def _fit(
         raise RequestError("An input is empty: it needs at least one token.", "input")
     if len(token_ids) > limit:
         raise _too_long(limit, len(token_ids))
-    door.check_ids("input", token_ids)
+    input_processor.check_ids("input", token_ids)
     return token_ids, types
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.weights.adapters import TokenSlots
-from paceline_kernels.attention_jobs import AttentionJobs
-from paceline_kernels.rope import PagedTokens
+from paceline.weights.lora import TokenSlots
+from paceline_kernels.attention.jobs import AttentionJobs
+from paceline_kernels.attention.rope import PagedTokens
 
 
 class Inserts(NamedTuple):

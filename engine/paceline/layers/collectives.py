@@ -35,7 +35,7 @@ def all_gather(x: Tensor, shard: Shard, width: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Summed(Unfused):
+class RowParallelLinear(Unfused):
     """A linear layer or a mixture, of whose result each rank computes one term."""
 
     layer: Callable[[Tensor, Norm | None], Tensor]
@@ -46,7 +46,7 @@ class Summed(Unfused):
 
 
 @dataclass(frozen=True)
-class GatheredOutputs(Unfused):
+class ColumnParallelLinear(Unfused):
     """A linear layer of which each rank computes some outputs, and needs all."""
 
     layer: Linear

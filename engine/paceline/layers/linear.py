@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paceline.layers.adapted import adapted
-from paceline.layers.collectives import GatheredInputs, Summed
+from paceline.layers.collectives import GatheredInputs, RowParallelLinear
+from paceline.layers.lora import adapted
 from paceline.layers.method import Linear, Unfused
 from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
-from paceline.weights.adapters import Part
+from paceline.weights.lora import Part
 from paceline.weights.matrices import Reordered, alike, alternate, joined, kept
 from paceline.weights.shards import Scattered, Share, held_slice, whole
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Quantized, Weight, dequantize
+from paceline_kernels.quant.layout import Quantized, Weight, dequantize
 
 Join = Callable[[list[Tensor]], Tensor]  # lays the rows of several matrices out in one
 
@@ -116,7 +116,7 @@ def _load(source: Source, inputs: int, sizes: dict[str, int], places: dict[str, 
         for name, size in sizes.items()
     )
     layer = adapted(source, _read(source, inputs, sizes, places, bias), *parts)
-    return Summed(layer, source.shard) if summed else layer
+    return RowParallelLinear(layer, source.shard) if summed else layer
 
 
 def _read(

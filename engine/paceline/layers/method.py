@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gated_activation_torch
+from paceline_kernels.activation import Activation, gated_activation_reference
 from paceline_kernels.norm import Norm
 
 
@@ -34,5 +34,5 @@ class Unfused(ABC):
         residual: Tensor | None = None,
     ) -> Tensor:
         y = self.product(x, norm)
-        y = gated_activation_torch(y, activation) if activation else y
+        y = gated_activation_reference(y, activation) if activation else y
         return y if residual is None else residual.add_(y)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.collectives import Summed
+from paceline.layers.collectives import RowParallelLinear
 from paceline.layers.linear import (
     Linear,
     held,
@@ -26,10 +26,10 @@ from paceline.weights.shards import held_range
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
-from paceline_kernels.experts import ExpertWeights, mix
+from paceline_kernels.moe.fused_moe import ExpertWeights, mix
+from paceline_kernels.moe.routing import Routing, route_reference
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Weight
-from paceline_kernels.routing import Routing, route_torch
+from paceline_kernels.quant.layout import Weight
 
 log = logging.getLogger("paceline")
 
@@ -77,7 +77,7 @@ Experts: TypeAlias = ExpertWeights | list[tuple[Linear, Linear]]
 
 
 @dataclass(frozen=True)
-class Mixture:
+class FusedMoE:
     router: Router
     routing: Routing
     activation: Activation
@@ -92,7 +92,7 @@ class Mixture:
         if not ops.runs_triton(x.device):
             return mix(x, logits, routing, lambda index, own: experts[index](own), residual)
         # A graph cannot wait to learn the routing, so every expert takes every token.
-        (shares, chosen), total = route_torch(logits, routing), torch.zeros_like(x).float()
+        (shares, chosen), total = route_reference(logits, routing), torch.zeros_like(x).float()
         for index, expert in enumerate(experts, routing.held.start if routing.held else 0):
             share = (shares * (chosen == index)).sum(1, keepdim=True)
             total += torch.where(share != 0, expert(x) * share, 0)
@@ -160,8 +160,8 @@ def mixture_from(
     elif shard.rank and isinstance(experts, ExpertWeights):
         experts = experts._replace(down_bias=None)
     own = _held_experts(source, experts, activation)
-    mixture = Mixture(router, routing, activation, own, source.config.batch_invariant)
-    return Summed(mixture, shard) if shard.group else mixture
+    mixture = FusedMoE(router, routing, activation, own, source.config.batch_invariant)
+    return RowParallelLinear(mixture, shard) if shard.group else mixture
 
 
 def _held_experts(source: Source, experts: Experts, activation: Activation) -> ExpertWeights | list[Mlp]:

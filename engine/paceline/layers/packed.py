@@ -13,7 +13,7 @@ from paceline_kernels.activation import Activation
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import PackedWeight, pack, sixteen_bit_type
 from paceline_kernels.norm import Norm
-from paceline_kernels.quantized import Quantized, Weight
+from paceline_kernels.quant.layout import Quantized, Weight
 
 
 @dataclass(frozen=True)

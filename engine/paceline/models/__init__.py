@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline.layers.attention import Attention
+from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.models import (
     deepseek,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.attention import CacheSpec
-from paceline.layers.latent import LatentAttention
+from paceline.layers.attention.mla import MLAttention
+from paceline.layers.attention.paged import CacheSpec
 from paceline.layers.linear import load_linear
 from paceline.layers.mlp import (
     FeedForward,
@@ -22,8 +22,8 @@ from paceline.layers.mlp import (
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
+from paceline_kernels.moe.routing import Routing
 from paceline_kernels.norm import Norm
-from paceline_kernels.routing import Routing
 
 Choices = dict[str, tuple[object, ...]]
 LATENT_EPS = 1e-6  # whatever the config says of the other norms
@@ -48,7 +48,7 @@ class DeepseekV2Block(LlamaBlock):
         first = {"q_a_proj": rank} if rank else {"q_proj": queries}
         self.qkv = load_linear(source, self.hidden, first | {"kv_a_proj_with_mqa": latent + rotary}, bias)
         up = source.values("kv_b_proj", heads * (plain + value), latent).view(heads, -1, latent)
-        self.attention = LatentAttention(
+        self.attention = MLAttention(
             int(heads),
             CacheSpec(1, latent + rotary, window, latent),
             cos_sin,

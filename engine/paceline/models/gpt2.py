@@ -4,15 +4,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.adapted import adapted
-from paceline.layers.attention import Attention, CacheSpec
+from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
+from paceline.layers.embedding import Vocabulary
 from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import Linear, linear_from
+from paceline.layers.lora import adapted
 from paceline.layers.mlp import activation_named
 from paceline.layers.rope import unrotated_table
-from paceline.layers.vocabulary import Vocabulary
-from paceline.weights.adapters import Part
+from paceline.weights.lora import Part
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 

@@ -3,8 +3,8 @@
 from paceline.config import ConfigError
 from paceline.layers.mlp import FeedForward, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
-from paceline_kernels.experts import ExpertWeights
-from paceline_kernels.routing import Routing
+from paceline_kernels.moe.fused_moe import ExpertWeights
+from paceline_kernels.moe.routing import Routing
 
 
 class GptOssBlock(LlamaBlock):

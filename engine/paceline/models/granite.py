@@ -5,8 +5,8 @@ from torch import Tensor
 from paceline.layers.batch import Batch
 from paceline.layers.mlp import FeedForward, activation_named, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
-from paceline_kernels.experts import ExpertWeights
-from paceline_kernels.routing import Routing
+from paceline_kernels.moe.fused_moe import ExpertWeights
+from paceline_kernels.moe.routing import Routing
 
 
 class GraniteBlock(LlamaBlock):

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.attention import Attention, CacheSpec
+from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
+from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear
 from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.rope import cos_sin_table
-from paceline.layers.vocabulary import Vocabulary
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline_kernels.norm import Norm

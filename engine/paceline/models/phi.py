@@ -2,14 +2,14 @@
 
 import torch
 
-from paceline.layers.adapted import adapted
 from paceline.layers.linear import Linear, linear_from, load_linear
+from paceline.layers.lora import adapted
 from paceline.layers.mlp import FeedForward, Mlp, activation_named
 from paceline.models.llama import Llama, LlamaBlock
-from paceline.weights.adapters import Part
+from paceline.weights.lora import Part
 from paceline.weights.matrices import alternate, combine
 from paceline.weights.shards import cut, whole
-from paceline_kernels.quantized import Weight
+from paceline_kernels.quant.layout import Weight
 
 
 class Phi3Block(LlamaBlock):

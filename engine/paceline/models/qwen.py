@@ -2,7 +2,7 @@
 
 from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
 from paceline.models.llama import Llama, LlamaBlock
-from paceline_kernels.routing import Routing
+from paceline_kernels.moe.routing import Routing
 
 
 class Qwen2Block(LlamaBlock):

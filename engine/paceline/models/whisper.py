@@ -4,14 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.attention import Attention, CacheSpec
+from paceline.layers.attention.cross import CrossAttention, CrossSpec, WholeView
+from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
-from paceline.layers.cross_attention import CrossAttention, CrossSpec, WholeView
+from paceline.layers.embedding import Vocabulary
 from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import Linear, linear_from, load_linear
 from paceline.layers.rope import unrotated_table
 from paceline.layers.towers import MediaEncoder, load_tower
-from paceline.layers.vocabulary import Vocabulary
 from paceline.messages import Media
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source

@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from paceline.frontend.adapters import give_adapter
-from paceline.frontend.client import EngineDeadError, Generation
+from paceline.frontend.lora import give_adapter
 from paceline.frontend.params import RequestError
-from paceline.server.forms import read_form
-from paceline.server.reply import Reply, StreamableReply
+from paceline.ipc.client import EngineDeadError, Generation
+from paceline.server.openai.forms import read_form
+from paceline.server.openai.reply import Reply, StreamableReply
+from paceline.server.openai.schemas import Json
 from paceline.server.routes import Post, Query, routes_of
-from paceline.server.schemas import Json
 from paceline.server.service import Service
 
 log = logging.getLogger("paceline")
@@ -149,7 +149,7 @@ async def prepare(
 ) -> Reply | Json | str:
     """Read a body and run every check on it."""
     if route.task:
-        service.door.require(route.task)
+        service.input_processor.require(route.task)
     form = read_form(data, content_type) if route.takes_form else None
     try:  # as in vLLM, 8.0 and "8" are 8
         if form is None:
@@ -165,7 +165,7 @@ async def prepare(
     request_id = getattr(body, "request_id", None) or request_id
     prompt = getattr(body, "prompt", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    if body.is_slow or service.door.info.media or (has_text and len(data) > _INLINE_BYTES):
+    if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _INLINE_BYTES):
         answer = await asyncio.to_thread(route.answer, service, body, request_id)
         adapter = service.adapter_key(body.model)  # it may have been replaced meanwhile
     else:

@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.frontend.sequence import Observer, Sequence
+from paceline.frontend.output_processor import Observer, Sequence
 from paceline.messages import EngineStats
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
@@ -87,7 +87,7 @@ class Metrics(Observer):
         observe("request_params_max_tokens", sequence.request.max_tokens)
         if tokens > 1:
             observe("request_time_per_output_token_seconds", (last - first) / (tokens - 1))
-        if (seated := sequence.started.seated_at) is not None:
+        if (seated := sequence.started.scheduled_at) is not None:
             observe("request_queue_time_seconds", seated - arrived)
             observe("request_prefill_time_seconds", first - seated)
             observe("request_inference_time_seconds", last - seated)

@@ -8,17 +8,17 @@ from typing import Any
 
 import msgspec
 
-from paceline.frontend.door import Task
+from paceline.frontend.chat.template import images_in
+from paceline.frontend.input_processor import Task
 from paceline.frontend.params import MAX_TEXT, RequestError, check_size
-from paceline.frontend.template import images_in
-from paceline.server import adapters, audio, pooling
-from paceline.server.chat import ChatReply
-from paceline.server.completions import CompletionReply
-from paceline.server.conversation import render_prompt
-from paceline.server.replica_client import ReplicaClient
-from paceline.server.reply import Reply
-from paceline.server.responses import ResponsesReply
-from paceline.server.schemas import (
+from paceline.server.openai import audio, pooling
+from paceline.server.openai import lora as adapters
+from paceline.server.openai.chat import ChatReply
+from paceline.server.openai.completions import CompletionReply
+from paceline.server.openai.conversation import render_prompt
+from paceline.server.openai.reply import Reply
+from paceline.server.openai.responses import ResponsesReply
+from paceline.server.openai.schemas import (
     Body,
     ChatRequest,
     CompletionRequest,
@@ -27,6 +27,7 @@ from paceline.server.schemas import (
     ResponsesRequest,
     TokenizeRequest,
 )
+from paceline.server.processes.replica_client import ReplicaClient
 from paceline.server.service import Service
 from paceline.version import __version__
 
@@ -73,12 +74,12 @@ async def health(service: Service) -> str:
 
 
 async def version(service: Service) -> Json:
-    return {"version": __version__} | {name: getattr(service.door.info, name) for name in _SETTLED}
+    return {"version": __version__} | {name: getattr(service.input_processor.info, name) for name in _SETTLED}
 
 
 async def models(service: Service) -> Json:
     card = {"object": "model", "created": service.created, "owned_by": "paceline", "root": service.model}
-    card |= {"parent": None, "max_model_len": service.door.info.max_model_len}
+    card |= {"parent": None, "max_model_len": service.input_processor.info.max_model_len}
     cards = [{"id": name, **card} for name in service.names]
     for name, (_, path) in service.adapters.read().items():
         cards.append({"id": name, **card, "root": path, "parent": service.names[0]})
@@ -93,20 +94,20 @@ async def metrics(service: Service) -> str:
 def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
-    tokenizer, plain = service.door.tokenizer, body.messages is None
+    tokenizer, plain = service.input_processor.tokenizer, body.messages is None
     text = body.prompt or "" if plain else render_prompt(service, body, body.messages or [])
     if images := images_in(body.messages or []):
-        text, _ = service.door.with_images(text, images)
+        text, _ = service.input_processor.with_images(text, images)
     check_size("prompt" if plain else "messages", len(text), MAX_TEXT, "characters")
     tokens = tokenizer.encode(text, plain if body.add_special_tokens is None else body.add_special_tokens)
     spellings = list(map(tokenizer.spelling, tokens)) if body.return_token_strs else None
-    limit = service.door.info.max_model_len
+    limit = service.input_processor.info.max_model_len
     return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": spellings}
 
 
 def detokenize(service: Service, body: DetokenizeRequest, request_id: str) -> Json:
-    service.door.check_ids("tokens", body.tokens)
-    return {"prompt": service.door.tokenizer.decode(body.tokens)}
+    service.input_processor.check_ids("tokens", body.tokens)
+    return {"prompt": service.input_processor.tokenizer.decode(body.tokens)}
 
 
 async def openapi(service: Service) -> Json:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from paceline.frontend.client import EngineDeadError, LoopClient
-from paceline.frontend.door import Door
-from paceline.frontend.link import Link
+from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.params import RequestError
+from paceline.ipc.client import EngineClient, EngineDeadError
+from paceline.ipc.link import Link
 from paceline.messages import EngineStats
-from paceline.server.adapters import AdapterNames
 from paceline.server.metrics import Metrics
-from paceline.server.replica_client import ReplicaClient
-from paceline.server.router import ReplicaLinks
+from paceline.server.openai.lora import AdapterNames
+from paceline.server.processes.replica_client import ReplicaClient
+from paceline.server.processes.router import ReplicaLinks
 from paceline.server.settings import ServerConfig
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ LOG_SECONDS = 10
 @dataclass
 class Service:
     config: ServerConfig
-    door: Door
-    client: LoopClient | ReplicaClient
+    input_processor: InputProcessor
+    client: EngineClient | ReplicaClient
     metrics: Metrics
     model: str  # where the weights came from
     adapters: AdapterNames
@@ -62,15 +62,19 @@ class Service:
 @asynccontextmanager
 async def open_service(
     config: ServerConfig,
-    door: Door,
+    input_processor: InputProcessor,
     model: str,
     link: Link | ReplicaLinks,
     cells: "memoryview[float]",
     rank: int = 0,
 ) -> AsyncIterator[Service]:
     metrics = Metrics(cells, rank)
-    client = LoopClient(link, rank, metrics) if isinstance(link, Link) else ReplicaClient(link, rank, metrics)
-    service = Service(config, door, client, metrics, model, AdapterNames(config, door, link.folder))
+    client = (
+        EngineClient(link, rank, metrics) if isinstance(link, Link) else ReplicaClient(link, rank, metrics)
+    )
+    service = Service(
+        config, input_processor, client, metrics, model, AdapterNames(config, input_processor, link.folder)
+    )
     if config.otlp_traces_endpoint:
         from paceline.server.tracing import Tracer
 

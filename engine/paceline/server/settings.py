@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paceline.config import ConfigError
-from paceline.frontend.formats import REASONING_FORMATS, TOOL_FORMATS
+from paceline.frontend.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from paceline.frontend.settings import option
 
 

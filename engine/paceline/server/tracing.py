@@ -5,7 +5,7 @@ from importlib import import_module
 from time import monotonic, time_ns
 
 from paceline.config import ConfigError
-from paceline.frontend.sequence import Sequence
+from paceline.frontend.output_processor import Sequence
 
 _PROTOCOL = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")
 if _PROTOCOL not in ("grpc", "http/protobuf"):
@@ -48,8 +48,8 @@ class Tracer:
         }
         if first.token_ids:
             attributes["gen_ai.latency.time_to_first_token"] = first.first_token_at - first.arrived_at
-        if first.started.seated_at is not None:
-            attributes["gen_ai.latency.time_in_queue"] = first.started.seated_at - first.arrived_at
+        if first.started.scheduled_at is not None:
+            attributes["gen_ai.latency.time_in_queue"] = first.started.scheduled_at - first.arrived_at
         carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
         parent, start = TraceContextTextMapPropagator().extract(carrier), time_ns() - int(elapsed * 1e9)
         self._tracer.start_span("llm_request", parent, SpanKind.SERVER, attributes, start_time=start).end()

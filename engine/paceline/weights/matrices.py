@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from paceline_kernels.quantized import Quantized, Weight, dequantize, quantize
+from paceline_kernels.quant.layout import Quantized, Weight, dequantize, quantize
 
 PIECE_VALUES = 1 << 25  # converted at a time, which bounds the float32 temporaries
 CPU_PIECE_VALUES = 1 << 19

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.weights.matrices import Reordered
-from paceline_kernels.quantized import NIBBLES, Quantized
+from paceline_kernels.quant.layout import NIBBLES, Quantized
 
 LEAST_GROUP = 16
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.adapters import AdapterSlots
+from paceline.weights.lora import AdapterSlots
 from paceline.weights.matrices import Rounding, widen
 from paceline.weights.shards import Shard, cut_quantized, whole
 from paceline.weights.tensors import Checkpoint
-from paceline_kernels.quantized import Quantized, Weight
+from paceline_kernels.quant.layout import Quantized, Weight
 
 
 @dataclass(frozen=True)

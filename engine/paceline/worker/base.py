@@ -9,7 +9,7 @@ import torch
 
 from paceline.config import EngineConfig
 from paceline.messages import EngineInfo
-from paceline.plan import CacheLayout, Limits, PendingResult, Plan
+from paceline.step import CacheLayout, Limits, PendingResult, SchedulerOutput
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -39,7 +39,7 @@ class Worker(ABC):
         self.info = EngineInfo(device.type, dtype, vocab_size, self.limits.context, 0, method)
 
     @abstractmethod
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: SchedulerOutput) -> None: ...
 
     @abstractmethod
     def sample(self) -> PendingResult: ...

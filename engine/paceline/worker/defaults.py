@@ -3,7 +3,7 @@
 import torch
 
 from paceline.config import HOST_BYTES, ConfigError, EngineConfig
-from paceline.plan import MOST_STEP_TOKENS, Limits
+from paceline.step import MAX_STEP_TOKENS, Limits
 from paceline.weights.model_config import ModelConfig
 from paceline_kernels.ops import runs_triton
 
@@ -48,8 +48,8 @@ def choose_limits(config: EngineConfig, context: int, device: torch.device) -> L
     else:
         rows, step_tokens, block_size = 256, 2048, 64
     step_tokens, block_size = config.max_num_batched_tokens or step_tokens, config.block_size or block_size
-    if step_tokens > MOST_STEP_TOKENS:
-        raise ConfigError(f"max_num_batched_tokens must be at most {MOST_STEP_TOKENS}, not {step_tokens}")
+    if step_tokens > MAX_STEP_TOKENS:
+        raise ConfigError(f"max_num_batched_tokens must be at most {MAX_STEP_TOKENS}, not {step_tokens}")
     if block_size < 16 and runs_triton(device):
         raise ConfigError(f"block_size must be at least 16 on a GPU, not {block_size}")
     rows, slots = min(config.max_num_seqs or rows, step_tokens), config.max_loras if config.enable_lora else 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.config import HOST_BYTES, ConfigError
 from paceline.layers.batch import upload
-from paceline.plan import Moves
+from paceline.step import Moves
 from paceline.worker.kv_cache import KvCache
 
 SLAB_BYTES = 128 << 20  # a power of two, since PyTorch rounds pinned memory up to one

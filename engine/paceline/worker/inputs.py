@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.plan import Limits, Plan
-from paceline_kernels.attention_jobs import JOB_WIDTH, JobPlanner
+from paceline.step import Limits, SchedulerOutput
+from paceline_kernels.attention.jobs import JOB_WIDTH, JobPlanner
 
 
 class Shape(NamedTuple):
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 NOTHING = np.zeros(0, np.int32)
 
 
-def lay_out(plan: Plan, planner: JobPlanner | None) -> Layout:
+def lay_out(plan: SchedulerOutput, planner: JobPlanner | None) -> Layout:
     """Only Triton's attention needs a `planner`'s jobs."""
     rows, counts, ends = plan.rows, plan.counts, plan.ends
     stops = counts.cumsum()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from paceline.config import HOST_BYTES, ConfigError
-from paceline.layers.attention import Attention, CacheSpec
-from paceline_kernels.attention_jobs import JobPlanner, latent_planner
+from paceline.layers.attention.paged import Attention, CacheSpec
+from paceline_kernels.attention.jobs import JobPlanner, latent_planner
 from paceline_kernels.ops import runs_triton
 from paceline_kernels.tiles import attention_planner
 

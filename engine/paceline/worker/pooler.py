@@ -12,7 +12,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.layers.batch import download, upload
 from paceline.messages import Pooling
-from paceline.plan import Admission, PendingResult, Plan, StepResult
+from paceline.step import Admission, ModelRunnerOutput, PendingResult, SchedulerOutput
 from paceline.weights.checkpoint import map_safetensors
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.pooling import PoolingSettings
@@ -56,7 +56,7 @@ class Pooler:
     def admit(self, admission: Admission) -> None:
         self._asks[admission.row] = admission.request.pooling or Pooling()
 
-    def run(self, plan: Plan, states: Tensor, counts: np.ndarray) -> PendingResult:
+    def run(self, plan: SchedulerOutput, states: Tensor, counts: np.ndarray) -> PendingResult:
         """Each of the plan's rows has `counts` of the states."""
         x = self._pool(plan, states, counts)
         for weight, bias, activation in self._layers:
@@ -64,14 +64,14 @@ class Pooler:
         asks = {index: self._asks[plan.rows[index]] for index in plan.yields.nonzero()[0].tolist()}
         host_vectors = download(x)
 
-        def wait() -> StepResult:
+        def wait() -> ModelRunnerOutput:
             pooled = torch.from_numpy(host_vectors())
             vectors = {index: self._finish(pooled[index], ask) for index, ask in asks.items()}
-            return StepResult(plan.yields, np.zeros(len(asks), np.int32), vectors=vectors)
+            return ModelRunnerOutput(plan.yields, np.zeros(len(asks), np.int32), vectors=vectors)
 
         return wait
 
-    def _pool(self, plan: Plan, states: Tensor, counts: np.ndarray) -> Tensor:
+    def _pool(self, plan: SchedulerOutput, states: Tensor, counts: np.ndarray) -> Tensor:
         if self._settings.method != "MEAN":
             chosen = counts.cumsum() - (counts if self._settings.method == "CLS" else 1)
             return states[upload(chosen, states)].float()

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.layers.prompts import Prompts, any_shape_attention
+from paceline.layers.attention.encoder_only import Prompts, any_shape_attention
 from paceline.messages import EngineInfo
 from paceline.models import FAMILIES, Model
 from paceline.models.bert import ENCODERS, Bert, first_position
-from paceline.plan import Admission, CacheLayout, PendingResult, Plan, PromptScoring
+from paceline.step import Admission, CacheLayout, PendingResult, PromptScoring, SchedulerOutput
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source
 from paceline.worker.base import Worker
-from paceline.worker.device_rows import DeviceRows
 from paceline.worker.inputs import StepInputs
+from paceline.worker.model_runner import Runner
 from paceline.worker.pooler import Pooler
-from paceline.worker.runner import Runner
-from paceline.worker.tail import BareTail
+from paceline.worker.sampling.sampler import BareTail
+from paceline.worker.slots import DeviceRows
 from paceline_kernels import ops
 from paceline_kernels.launch import compile_in_background
 from paceline_kernels.norm import Norm
@@ -54,7 +54,7 @@ class EncoderRunner(Worker):
         self._note("loaded the weights")
 
     @torch.inference_mode()
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: SchedulerOutput) -> None:
         inputs, at = np.zeros((2, plan.counts.sum()), np.int64), 0
         for admission in plan.admissions:  # every row of the plan is one
             self._pooler.admit(admission)
@@ -83,7 +83,7 @@ class PoolingTail(BareTail):
     def admit(self, admission: Admission) -> None:
         self._pooler.admit(admission)
 
-    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult:
+    def run(self, plan: SchedulerOutput, prompt_states: Tensor) -> PendingResult:
         count = len(plan.rows)
         self._advance(count)
         if plan.scorings:
@@ -112,7 +112,7 @@ class PoolingRunner(Runner):
         super().__init__(config, model_config, settings.context)
         self.reuses_prefixes = settings.method == "LAST"
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: SchedulerOutput) -> None:
         if self._settings.method == "MEAN":  # ask the body for every token's state
             every = [PromptScoring(index, count, 0) for index, count in enumerate(plan.counts.tolist())]
             plan = replace(plan, scorings=every)

@@ -21,7 +21,7 @@ from paceline_bench.results.rows import Manifest, Row, Summary
 from paceline_bench.results.summary import summarize, write_summary
 from paceline_bench.runner.provenance import provenance
 from paceline_bench.table import Table, number, percent
-from paceline_kernels.timing import graph_seconds
+from paceline_kernels.tune.timing import graph_seconds
 
 MOST_ERROR = 0.03  # relative to the twin, which rounds to bfloat16 too
 

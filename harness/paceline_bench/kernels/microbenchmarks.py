@@ -12,14 +12,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline_bench.compare.rankings import REFERENCE
 from paceline_kernels import ops
-from paceline_kernels.activation import gated_activation_torch, gated_activation_triton
-from paceline_kernels.attention import paged_attention_torch
+from paceline_kernels.activation import gated_activation_reference, gated_activation_triton
+from paceline_kernels.attention.paged import paged_attention_reference
+from paceline_kernels.attention.rope import rope_and_cache_reference
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import pack
-from paceline_kernels.experts import experts_torch
-from paceline_kernels.linear import linear_torch
-from paceline_kernels.norm import Norm, rms_norm_torch, rms_norm_triton
-from paceline_kernels.problems import (
+from paceline_kernels.gemm.linear import linear_reference
+from paceline_kernels.moe.fused_moe import experts_reference
+from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
+from paceline_kernels.sampling.sample import sample_reference
+from paceline_kernels.slots import row_state
+from paceline_kernels.tiles import Kind
+from paceline_kernels.tune.problems import (
     COLD_BYTES,
     DECODE_STEPS,
     HEAD_SIZE,
@@ -31,10 +35,6 @@ from paceline_kernels.problems import (
     Product,
     normal,
 )
-from paceline_kernels.rope import rope_and_cache_torch
-from paceline_kernels.rows import row_state
-from paceline_kernels.sampling import sample_torch
-from paceline_kernels.tiles import Kind
 
 OURS = "paceline"
 BARE_PRODUCT = "BLAS, product alone"  # cuBLAS on a GPU; without the norm, activation or residual
@@ -64,7 +64,7 @@ def _linear(product: Product, rows: int, device: torch.device) -> Microbenchmark
         ours = entry(ops.linear, weights)
     entries = {
         OURS: ours,
-        REFERENCE: entry(linear_torch, weights),
+        REFERENCE: entry(linear_reference, weights),
         BARE_PRODUCT: lambda copy: F.linear(x, weights[copy]),
     }
     return Microbenchmark(entries, len(weights), size, size * rows, neighbours[-1])
@@ -75,7 +75,7 @@ def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) ->
     x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, linear=linear: linear(x, weights[copy], *neighbours)
-        for name, linear in ((OURS, ops.linear), (REFERENCE, linear_torch))
+        for name, linear in ((OURS, ops.linear), (REFERENCE, linear_reference))
     }
     size = product.outputs * product.depth // (1 if kind == "fp8" else 2)
     return Microbenchmark(entries, len(weights), size, overwritten=neighbours[-1])
@@ -85,7 +85,7 @@ def _experts(model: ModelShape, rows: int, device: torch.device) -> Microbenchma
     moe = ExpertsProblem(model, rows, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, mix=mix: mix(moe.x, moe.logits[copy], moe.weights, moe.routing, "silu")
-        for name, mix in ((OURS, ops.experts), (REFERENCE, experts_torch))
+        for name, mix in ((OURS, ops.experts), (REFERENCE, experts_reference))
     }
     return Microbenchmark(entries, len(moe.logits), moe.weight_bytes, moe.operations)
 
@@ -99,7 +99,9 @@ def _attention(
         OURS: lambda copy: ops.paged_attention(
             step.queries, step.caches[copy], step.tokens, scale, None, jobs
         ),
-        REFERENCE: lambda copy: paged_attention_torch(step.queries, step.caches[copy], step.tokens, scale),
+        REFERENCE: lambda copy: paged_attention_reference(
+            step.queries, step.caches[copy], step.tokens, scale
+        ),
     }
     if device.type == "cuda":
         with suppress(ImportError):
@@ -147,7 +149,7 @@ def _rope(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     step = AttentionProblem(model, [rows], [rows], BLOCK_SIZE, device)
     entries: dict[str, Callable[..., Tensor]] = {
         name: lambda copy, rope=rope: rope(step.qkv, step.caches[copy], step.tokens, step.cos_sin)
-        for name, rope in ((OURS, ops.rope_and_cache), (REFERENCE, rope_and_cache_torch))
+        for name, rope in ((OURS, ops.rope_and_cache), (REFERENCE, rope_and_cache_reference))
     }
     return Microbenchmark(entries, len(step.caches), 2 * step.qkv.nbytes, overwritten=step.qkv)
 
@@ -163,12 +165,12 @@ def _by_row(ours: Callable, twin: Callable, x: Tensor, argument: object, written
 
 def _norm(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     norm = Norm(normal(model.hidden, device=device), 1e-5)
-    return _by_row(rms_norm_triton, rms_norm_torch, normal(rows, model.hidden, device=device), norm, 1)
+    return _by_row(rms_norm_triton, rms_norm_reference, normal(rows, model.hidden, device=device), norm, 1)
 
 
 def _activation(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
     x = normal(rows, 2 * model.inner, device=device)
-    return _by_row(gated_activation_triton, gated_activation_torch, x, "silu", 0.5)
+    return _by_row(gated_activation_triton, gated_activation_reference, x, "silu", 0.5)
 
 
 def _sampling(
@@ -177,7 +179,7 @@ def _sampling(
     state = torch.tensor([row_state(1, 0, *settings, 0, seed).tolist() for seed in range(rows)])
     state, order = state.to(device, torch.int32), torch.arange(rows, dtype=torch.int32, device=device)
     ours, twin = (
-        lambda x, _, sample=sample: sample(x, state, order) for sample in (ops.sample, sample_torch)
+        lambda x, _, sample=sample: sample(x, state, order) for sample in (ops.sample, sample_reference)
     )
     return _by_row(ours, twin, normal(rows, model.vocab, device=device, std=3), None, 0)
 

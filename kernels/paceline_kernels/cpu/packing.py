@@ -19,7 +19,7 @@ from torch import Tensor
 
 from paceline_kernels.cpu.library import library
 from paceline_kernels.launch import ceil_div
-from paceline_kernels.quantized import NIBBLES, Quantized, Weight
+from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as linear.c numbers them
 LEVELS = {"int8": 3, "int4": 4, "fp8": 5, "fp4": 6, "nf4": 6}

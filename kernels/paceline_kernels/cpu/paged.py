@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline_kernels.attention_jobs import AttentionJobs
+from paceline_kernels.attention.jobs import AttentionJobs
+from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.cpu.calls import _address, _kernel
 from paceline_kernels.norm import Norm
-from paceline_kernels.rope import PagedTokens
 
 _NO_WINDOW = 1 << 31
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from paceline_kernels.problems import MODELS
 from paceline_kernels.tiles import TABLE_PATH, Kind, gpu_name, measured
 from paceline_kernels.tune import attention, experts, linear
 from paceline_kernels.tune.precompile import precompile
+from paceline_kernels.tune.problems import MODELS
 
 # The table's parts for products: their weights, whether they are batch-invariant, and the shapes to measure.
 PRODUCTS: dict[str, tuple[Kind, bool, list[str]]] = {

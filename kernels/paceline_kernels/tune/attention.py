@@ -9,10 +9,10 @@ from math import prod
 import torch
 from triton.runtime.errors import OutOfResources
 
-from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.attention_jobs import AttentionJobs, AttentionTile
-from paceline_kernels.problems import DECODE_STEPS, MODELS, PREFILL_STEPS, AttentionProblem
-from paceline_kernels.timing import graph_seconds
+from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile
+from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.tune.problems import DECODE_STEPS, MODELS, PREFILL_STEPS, AttentionProblem
+from paceline_kernels.tune.timing import graph_seconds
 
 MODEL = MODELS["llama-8b"]
 NARROW = [

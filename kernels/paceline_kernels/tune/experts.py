@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from paceline_kernels.experts import experts_triton
-from paceline_kernels.problems import MODELS, ExpertsProblem
-from paceline_kernels.product import MatmulTile
+from paceline_kernels.gemm.mainloop import MatmulTile
+from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.tiles import ROW_BUCKETS, cautious_tile
-from paceline_kernels.timing import graph_seconds
+from paceline_kernels.tune.problems import MODELS, ExpertsProblem
 from paceline_kernels.tune.search import Tiles, improve, report
+from paceline_kernels.tune.timing import graph_seconds
 
 MODEL = MODELS["qwen3-30b-a3b"]
 # Outputs, depth, warps, stages.

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline_kernels.attention import paged_attention_triton
-from paceline_kernels.gemv import GemvTile
-from paceline_kernels.linear import linear_with_tile
-from paceline_kernels.problems import (
+from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.attention.rope import rope_and_cache_triton
+from paceline_kernels.gemm.gemv import GemvTile
+from paceline_kernels.gemm.linear import linear_with_tile
+from paceline_kernels.gemm.mainloop import MatmulTile
+from paceline_kernels.tiles import ROW_BUCKETS, Kind, LinearTile, default_linear_tile
+from paceline_kernels.tune.problems import (
     COLD_BYTES,
     AttentionProblem,
     ModelShape,
     Product,
     normal,
 )
-from paceline_kernels.product import MatmulTile
-from paceline_kernels.rope import rope_and_cache_triton
-from paceline_kernels.tiles import ROW_BUCKETS, Kind, LinearTile, default_linear_tile
-from paceline_kernels.timing import graph_seconds
 from paceline_kernels.tune.search import Tiles, improve, report
+from paceline_kernels.tune.timing import graph_seconds
 
 ONE_ROW = [
     (outputs, 256 * warps * loads, warps)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from paceline.layers.attention import Attention
+from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.layers.rope import unrotated_table
 from paceline.models.fallback.bridge import AttentionCall, Bridge

@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.layers.attention import CacheSpec
+from paceline.layers.attention.paged import CacheSpec
 from paceline.models.fallback.bridge import IMPLEMENTATION, AttentionCall, Bridge, ForeignLinear
 from paceline.models.fallback.loading import stored_parts
 from paceline.weights.model_config import ModelConfig
-from paceline_kernels.attention import paged_attention_torch
-from paceline_kernels.rope import PagedTokens
+from paceline_kernels.attention.paged import paged_attention_reference
+from paceline_kernels.attention.rope import PagedTokens
 
 TOKENS = 8
 TOLERANCE = 1e-4
@@ -121,7 +121,7 @@ def _compare(bridge: Bridge, config: ModelConfig) -> Findings:
         layers.append(layer := _describe(call, names[call.module], config.max_position_embeddings))
         cache = torch.stack([call.keys, call.values]).transpose(1, 2)[None]
         options = layer.scale, layer.spec.window, (), layer.soft_cap, call.options.get("s_aux")
-        return paged_attention_torch(call.queries, cache, tokens, *options)
+        return paged_attention_reference(call.queries, cache, tokens, *options)
 
     with _CheapProducts():
         model.config._attn_implementation = "eager"

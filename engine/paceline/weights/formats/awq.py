@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.weights.formats.base import GROUPS, Format, from_unsigned, unpack_words
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized
+from paceline_kernels.quant.layout import Quantized
 
 
 class Awq(Format):

@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.weights.matrices import Reordered, Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized, pack_nibbles
+from paceline_kernels.quant.layout import Quantized, pack_nibbles
 
 BLOCKS = [128, 128], [64, 64], [32, 32]
 GROUPS = tuple(1 << power for power in range(4, 13))

@@ -10,7 +10,7 @@ from paceline.config import ConfigError
 from paceline.weights.formats.base import Format
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import NF4, Quantized
+from paceline_kernels.quant.layout import NF4, Quantized
 
 STATE = "quant_state.bitsandbytes__nf4"
 

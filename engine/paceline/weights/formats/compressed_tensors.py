@@ -18,7 +18,7 @@ from paceline.weights.formats.base import (
 )
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized
+from paceline_kernels.quant.layout import Quantized
 
 CONTAINERS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 

@@ -5,7 +5,7 @@ from typing import Any
 from paceline.weights.formats.base import BLOCKS, Format, scaled_bytes
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized
+from paceline_kernels.quant.layout import Quantized
 
 
 class Fp8(Format):

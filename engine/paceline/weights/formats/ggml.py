@@ -9,7 +9,7 @@ from paceline.weights.formats.base import Format
 from paceline.weights.gguf.header import TYPES
 from paceline.weights.matrices import Rounding, combine
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized, pack_nibbles
+from paceline_kernels.quant.layout import Quantized, pack_nibbles
 
 PIECE_ROWS = 4096
 

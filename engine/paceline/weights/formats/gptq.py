@@ -7,7 +7,7 @@ import torch
 from paceline.weights.formats.base import GROUPS, Format, column_order, from_unsigned, unpack_words
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized
+from paceline_kernels.quant.layout import Quantized
 
 
 class Gptq(Format):

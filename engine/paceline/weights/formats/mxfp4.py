@@ -5,7 +5,7 @@ import torch
 from paceline.weights.formats.base import Format
 from paceline.weights.matrices import Rounding
 from paceline.weights.source import Source
-from paceline_kernels.quantized import Quantized
+from paceline_kernels.quant.layout import Quantized
 
 
 class Mxfp4(Format):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.models import Model
-from paceline.plan import Limits, PendingResult, Plan
+from paceline.step import Limits, PendingResult, SchedulerOutput
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
-from paceline.worker.runner import Runner
+from paceline.worker.model_runner import Runner
 from paceline.worker.speculation.draft_model import DraftModel
 from paceline.worker.speculation.drafter import Drafter, Target
 from paceline.worker.speculation.eagle import Eagle
@@ -41,7 +41,7 @@ class SpeculativeRunner(Runner):
         self._drafter.observe()
         return pending
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: SchedulerOutput) -> None:
         super()._prepare(plan)
         self._drafter.propose(plan)
         self._verifier.expect(plan)

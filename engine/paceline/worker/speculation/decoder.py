@@ -10,14 +10,14 @@ import numpy as np
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.models import Model
-from paceline.plan import Plan
+from paceline.step import SchedulerOutput
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.source import Source
-from paceline.worker.body import Body
-from paceline.worker.graphs import GraphRecorder
+from paceline.worker.cuda_graphs import GraphRecorder
+from paceline.worker.forward import Body
 from paceline.worker.kv_cache import KvCache
+from paceline.worker.sampling.sampler import Tail
 from paceline.worker.speculation.drafter import Drafter, Target, drafted_rows
-from paceline.worker.tail import Tail
 
 
 class Decoder(Drafter):
@@ -40,7 +40,7 @@ class Decoder(Drafter):
         self._body = Body(model, self._rows, cache.planner(False), limits, sends, self._hidden, None)
         self._tail = Tail(model, self._rows, self._body.inputs, self._hidden)
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: SchedulerOutput) -> None:
         for depth in count(1):
             if not len(rows := drafted_rows(plan, depth)):
                 return
@@ -68,9 +68,9 @@ class Decoder(Drafter):
 
 def step_of(
     rows: np.ndarray, contexts: np.ndarray, counts: np.ndarray | None = None, depths: np.ndarray | None = None
-) -> Plan:
+) -> SchedulerOutput:
     ones = np.ones_like(rows)
-    return Plan(rows, ones if counts is None else counts, contexts, ones, ones, [], [], [], depths)
+    return SchedulerOutput(rows, ones if counts is None else counts, contexts, ones, ones, [], [], [], depths)
 
 
 def open_source(target: Target, config: EngineConfig) -> Source:

@@ -5,12 +5,12 @@ import torch
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.batch import upload
-from paceline.models.finder import find_family
-from paceline.plan import Plan
+from paceline.models.registry import find_family
+from paceline.step import SchedulerOutput
 from paceline.weights.model_config import contexts_of, read_model_config
 from paceline.worker.speculation.decoder import Decoder, open_source, step_of
 from paceline.worker.speculation.drafter import Target, drafted_rows
-from paceline_kernels.rows import COMPUTED
+from paceline_kernels.slots import COMPUTED
 
 
 class DraftModel(Decoder):
@@ -29,7 +29,7 @@ class DraftModel(Decoder):
         source.checkpoint.close()
         self._missed = np.zeros(target.limits.rows, np.int32)  # computed tokens that our cache may lack
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: SchedulerOutput) -> None:
         for admission in plan.admissions:
             self._missed[admission.row] = admission.computed
         super().propose(plan)

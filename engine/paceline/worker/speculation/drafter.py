@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from paceline.models import Model
-from paceline.plan import Limits, Plan
+from paceline.step import Limits, SchedulerOutput
 from paceline.weights.model_config import ModelConfig
-from paceline.worker.body import Body
-from paceline.worker.device_rows import DeviceRows
-from paceline.worker.graphs import GraphRecorder
+from paceline.worker.cuda_graphs import GraphRecorder
+from paceline.worker.forward import Body
 from paceline.worker.kv_cache import KvCache
+from paceline.worker.slots import DeviceRows
 
 
 class Target(NamedTuple):
@@ -32,7 +32,7 @@ class Drafter(ABC):
     """Whatever it writes is only checked, so a drafter can cost time but never change an output."""
 
     @abstractmethod
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: SchedulerOutput) -> None:
         """Write the plan's drafts into their rows, past the length. Sees every plan."""
 
     def observe(self) -> None:  # noqa: B027
@@ -45,5 +45,5 @@ class Drafter(ABC):
         pass
 
 
-def drafted_rows(plan: Plan, depth: int = 1) -> np.ndarray:
+def drafted_rows(plan: SchedulerOutput, depth: int = 1) -> np.ndarray:
     return plan.rows[:0] if plan.depths is None else plan.rows[plan.depths == depth]

@@ -10,13 +10,13 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.layers.batch import Batch
 from paceline.models.eagle3 import Eagle3
 from paceline.models.llama import Llama
-from paceline.plan import Plan
+from paceline.step import SchedulerOutput
 from paceline.weights.model_config import ModelConfig, read_fields
 from paceline.worker.speculation.decoder import Decoder, open_source
 from paceline.worker.speculation.drafter import Target
 from paceline_kernels import ops
-from paceline_kernels.rope import PagedTokens
-from paceline_kernels.rows import COMPUTED
+from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.slots import COMPUTED
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Eagle(Decoder):
         for index, layer in enumerate(self.head.taps):
             blocks[layer] = Tap(blocks[layer], self._tapped[:, index])
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: SchedulerOutput) -> None:
         self._tokens = int(plan.counts.sum())
         super().propose(plan)
 

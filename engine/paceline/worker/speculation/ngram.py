@@ -3,7 +3,7 @@
 import numpy as np
 
 from paceline.layers.batch import upload
-from paceline.plan import Plan
+from paceline.step import SchedulerOutput
 from paceline.worker.speculation.drafter import Drafter, Target, drafted_rows
 from paceline_kernels import ops
 
@@ -12,7 +12,7 @@ class Ngram(Drafter):
     def __init__(self, target: Target, longest: int) -> None:
         self._rows, self._longest, self._count = target.rows, longest, target.limits.drafts
 
-    def propose(self, plan: Plan) -> None:
+    def propose(self, plan: SchedulerOutput) -> None:
         if len(rows := drafted_rows(plan)):
             self._look_up(rows)
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from paceline.config import ConfigError
-from paceline_kernels.drafts import MOST_DRAFTS
+from paceline_kernels.sampling.drafts import MOST_DRAFTS
 
 Match = Annotated[int, Meta(ge=1, le=16)]
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from paceline.plan import PendingResult, Plan, StepResult
-from paceline.worker.graphs import GraphRecorder
+from paceline.step import ModelRunnerOutput, PendingResult, SchedulerOutput
+from paceline.worker.cuda_graphs import GraphRecorder
+from paceline.worker.sampling.sampler import Tail
 from paceline.worker.speculation.drafter import Drafter, Target
-from paceline.worker.tail import Tail
 from paceline_kernels import ops
-from paceline_kernels.drafts import REJECTED
-from paceline_kernels.rows import LENGTH
+from paceline_kernels.sampling.drafts import REJECTED
+from paceline_kernels.slots import LENGTH
 
 
 class Verifier(Tail):
@@ -24,11 +24,11 @@ class Verifier(Tail):
         self._drafter = drafter
         self._entries = torch.arange(len(target.hidden), dtype=torch.int32, device=target.hidden.device)
 
-    def expect(self, plan: Plan) -> None:
+    def expect(self, plan: SchedulerOutput) -> None:
         """The plan's drafts have been written."""
         self._editor.fetch_drafts(plan)
 
-    def run(self, plan: Plan, prompt_states: Tensor) -> PendingResult:
+    def run(self, plan: SchedulerOutput, prompt_states: Tensor) -> PendingResult:
         pending = super().run(plan, prompt_states)
         return pending if plan.depths is None else lambda: _without_rejected(pending())
 
@@ -49,7 +49,7 @@ class Verifier(Tail):
         return tokens
 
 
-def _without_rejected(result: StepResult) -> StepResult:
+def _without_rejected(result: ModelRunnerOutput) -> ModelRunnerOutput:
     kept, gains = result.tokens != REJECTED, result.gains.copy()
     gains[gains > 0] = kept
     places = kept.cumsum() - 1

@@ -1,0 +1,1 @@
+"""Which blocks of the KV cache each request holds."""

@@ -1,0 +1,1 @@
+"""The link between the front ends and the engine process."""

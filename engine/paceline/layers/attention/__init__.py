@@ -1,0 +1,1 @@
+"""Attention layers, one module for each kind of KV cache."""

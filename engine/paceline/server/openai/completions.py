@@ -1,0 +1,103 @@
+"""`/v1/completions`."""
+
+from itertools import accumulate
+from typing import Any
+
+from paceline.frontend.output_processor import Sequence
+from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
+from paceline.frontend.params import RequestError
+from paceline.messages import TokenLogprobs
+from paceline.server.openai.reply import ChoicesReply
+from paceline.server.openai.schemas import CompletionRequest, Json
+from paceline.server.service import Service
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionRequest, request_id: str) -> None:
+        self._body = body
+        prompts = each_prompt(body.prompt, "prompt")
+        params = body.sampling_params(service.input_processor.assets, logprobs=body.logprobs)
+        if body.echo and body.logprobs is not None:
+            params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
+        sequences = service.input_processor.admit(
+            prompts,
+            params,
+            add_special_tokens=body.add_special_tokens is not False,
+            priority=body.priority or 0,
+            cache_salt=body.cache_salt,
+        )
+        super().__init__(service, body, request_id, sequences)
+        self._offsets = [0] * len(sequences)
+        self._echoes = list(map(self._as_text, prompts, sequences[:: params.n])) if body.echo else []
+        self.check_echo(*self._echoes)
+
+    def text_fields(self, text: str) -> Json:
+        return {"text": text, "logprobs": None}
+
+    def choice(self, index: int, start: int) -> Json:
+        sequence = self.sequences[index]
+        choice = self.text_fields("".join(sequence.texts[start:]))
+        if not start:
+            if self._body.echo:
+                choice["text"] = self._echoes[index // self.params.n] + choice["text"]
+            if self._body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = prompt_logprob_tables(self.tokenizer, sequence)
+            if self.with_token_ids:
+                choice["prompt_token_ids"] = sequence.request.prompt
+        if sequence.logprobs is not None:
+            choice["logprobs"] = self._logprobs(index, start)
+        return choice
+
+    def _as_text(self, prompt: str | list[int], sequence: Sequence) -> str:
+        if isinstance(prompt, str) and self.params.truncate_prompt_tokens is None:
+            return prompt
+        return self.tokenizer.decode(sequence.request.prompt)
+
+    def _prompt_offsets(self, index: int) -> list[int]:
+        """Counted back from the echo's end, as a tokenizer may start with what the text does not show."""
+        end = self._offsets[index] = len(self._echoes[index // self.params.n])
+        widths = map(self._width, reversed(self.sequences[index].request.prompt))
+        return [max(end - behind, 0) for behind in accumulate(widths)][::-1]
+
+    def _width(self, token_id: int) -> int:
+        """A character counts at its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token_id))
+
+    def _logprobs(self, index: int, start: int) -> Json:
+        sequence = self.sequences[index]
+        token_ids, offsets = sequence.token_ids[start:], []
+        scores: list[TokenLogprobs | None] = [*(sequence.logprobs or [])[start:]]
+        if self._body.echo and not start:
+            token_ids, offsets = sequence.request.prompt + token_ids, self._prompt_offsets(index)
+            scores = [None, *(sequence.started.prompt_logprobs or []), *scores]
+        for id in sequence.token_ids[start:]:
+            offsets.append(self._offsets[index])
+            if not (self.params.skip_special_tokens and id in self.tokenizer.special_ids):
+                self._offsets[index] += self._width(id)
+        return {
+            "tokens": [self.token_name(id) for id in token_ids],
+            "token_logprobs": [score and max(score.logprob, LEAST_LOGPROB) for score in scores],
+            "top_logprobs": [
+                score and self._top(id, score) for id, score in zip(token_ids, scores, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token_id: int, scores: TokenLogprobs) -> dict[str, float]:
+        likeliest = list(zip(scores.top_ids, scores.top_logprobs, strict=True))[: self.params.logprobs]
+        top: dict[str, float] = {}
+        for id, logprob in [*likeliest, (token_id, scores.logprob)]:
+            top.setdefault(self.token_name(id), max(logprob, LEAST_LOGPROB))
+        return top
+
+
+def each_prompt(prompt: Any, field: str) -> list[str | list[int]]:
+    """The door finds whatever is not a token id in a list that starts with one."""
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return [prompt]
+    if any(isinstance(each, int) for each in prompt):
+        raise RequestError(f"{field} must be text, token ids, or a list of those.", field)
+    return prompt

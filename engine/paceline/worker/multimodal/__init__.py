@@ -1,0 +1,1 @@
+"""Runs the encoders of images and audio."""

@@ -1,0 +1,61 @@
+"""Runs a model's encoder of images or audio, and keeps its latest results."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.layers.attention.encoder_only import any_shape_attention
+from paceline.layers.batch import upload
+from paceline.layers.towers import MediaEncoder
+from paceline.messages import Media
+
+ENCODER_CACHE_BYTES = 512 << 20
+
+Key = tuple[str, bytes]  # a request's cache salt, and an item's own key
+
+
+class EncoderCache:
+    """Requests keep their media, so a result that was dropped too soon is simply made again."""
+
+    def __init__(self, encoder: MediaEncoder, like: Tensor, invariant: bool) -> None:
+        self._encoder, self._like = encoder, like
+        self._at_once = encoder.at_once if like.is_cuda and not invariant else 1
+        self._results: OrderedDict[Key, Tensor] = OrderedDict()  # the next to be dropped comes first
+        self._bytes = 0
+
+    def fetch(self, items: list[tuple[str, Media]]) -> list[Tensor]:
+        """The vectors of items, each with its request's cache salt."""
+        missing: dict[object, dict[Key, Media]] = {}  # by shape
+        for salt, item in items:
+            if (salt, item.key) not in self._results:
+                missing.setdefault((item.shape, item.grid), {})[salt, item.key] = item
+        for alike in missing.values():
+            keys = list(alike)
+            for first in range(0, len(keys), self._at_once):
+                self._add({key: alike[key] for key in keys[first : first + self._at_once]})
+        for salt, item in items:
+            self._results.move_to_end((salt, item.key))
+        results = [self._results[salt, item.key] for salt, item in items]
+        while self._bytes > ENCODER_CACHE_BYTES:
+            self._bytes -= self._results.popitem(last=False)[1].nbytes
+        return results
+
+    def rehearse(self) -> Tensor:
+        """Encode the most that is ever encoded together, and return one item's vectors."""
+        largest = self._encoder.largest
+        values = self._like.new_zeros(self._at_once, *largest.shape, dtype=torch.float32)
+        return self._encode(values, largest.grid)[0]
+
+    def _add(self, items: dict[Key, Media]) -> None:
+        first = next(iter(items.values()))
+        values = np.stack([np.frombuffer(item.values, np.float32) for item in items.values()])
+        encoded = self._encode(upload(values.reshape(-1, *first.shape), self._like), first.grid)
+        for key, vectors in zip(items, encoded, strict=True):
+            self._results[key] = vectors.clone()  # a view would keep its neighbours alive
+            self._bytes += vectors.nbytes
+
+    def _encode(self, values: Tensor, grid: tuple[int, ...]) -> Tensor:
+        with any_shape_attention(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self._encoder.encode(values.to(self._like.dtype), grid)

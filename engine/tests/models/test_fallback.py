@@ -1,0 +1,105 @@
+"""Models that run on code which is not ours: transformers', or a checkpoint's own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny_engines import TOLERANCE, prompts, start, worst_error
+from tiny_models import LONG_ROPE, NO_SPECIAL_IDS, greedy, run
+
+from paceline.config import ConfigError
+
+pytestmark = pytest.mark.slow
+PHI_MOE = dict(short_mscale=1.0, long_mscale=1.2, original_max_position_embeddings=8)
+SENT = prompts(1, 50, 21)
+
+
+def error_of(folder, reference=None, **settings):
+    replies = run(start(folder, max_num_batched_tokens=32, **settings), greedy(SENT, 4, logprobs=0))
+    return worst_error(reference or folder, SENT, replies)
+
+
+def renamed(original, folder, **fields):
+    shutil.copytree(original, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma2",  # windows on some layers, soft caps, a scale of its own and a tied head
+        "gpt-oss",  # sinks
+        "mixtral",  # experts that transformers renames and stacks
+        "deepseek-v3",  # values smaller than keys, and a buffer in the checkpoint
+    ],
+)
+def test_transformers_can_be_forced(tiny_model, family):
+    assert error_of(tiny_model(family), model_impl="transformers") < TOLERANCE
+
+
+def test_another_architecture_runs_with_a_notice(tiny_model, caplog):
+    folder = tiny_model("Cohere", **NO_SPECIAL_IDS)  # it scales its logits
+    assert error_of(folder) < TOLERANCE
+    assert "CohereForCausalLM runs on transformers' code, which is slower" in caplog.text
+    assert TOLERANCE < error_of(folder, quantization="int8") < 0.2
+    with pytest.raises(ConfigError, match="CohereForCausalLM is not supported; paceline runs"):
+        start(folder, model_impl="paceline")
+
+
+def test_a_checkpoint_saved_without_its_head(tiny_model, tmp_path):
+    original = tiny_model("gpt2")
+    tensors = {}
+    for shard in Path(original).glob("*.safetensors"):
+        tensors |= {name.removeprefix("transformer."): value for name, value in load_file(shard).items()}
+    shutil.copy(Path(original, "config.json"), tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert error_of(str(tmp_path), original, model_impl="transformers") < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "reason"),
+    [
+        ("Mamba", {}, "state outside attention"),
+        ("Lfm2", dict(full_attn_idxs=[1]), "state outside attention"),
+        ("MiniMax", dict(num_local_experts=2), "state outside attention"),  # linear, with no convolution
+        ("Roberta", dict(is_decoder=True), "marks positions in a way of its own"),
+        ("Falcon", dict(alibi=True), "mask or bias|does not use|fails around"),
+        ("Llama4Text", dict(attention_chunk_size=64, num_local_experts=2), "chunked"),
+        ("Gemma3Text", dict(use_bidirectional_attention=True), "bidirectional"),
+        ("XGLM", {}, "does not use transformers' attention interface"),
+        ("T5", {}, "has an encoder"),
+        ("ViT", {}, "does not generate text"),
+        ("Olmo2", dict(architectures=["Olmo2WithValueHead"]), "generates with Olmo2ForCausalLM"),
+        ("Phimoe", dict(rope_parameters=LONG_ROPE | PHI_MOE), "LongRoPE"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_from_the_config_alone(tmp_path, name, fields, reason):
+    sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=2)
+    heads = dict(num_attention_heads=4, num_key_value_heads=4)
+    config = getattr(transformers, f"{name}Config")(**sizes, **heads, **json.loads(json.dumps(fields)))
+    config.save_pretrained(tmp_path)
+    named = (config.architectures or [config.model_type])[0]
+    with pytest.raises(ConfigError, match=f"architecture {named} is not supported .*({reason})"):
+        start(str(tmp_path), model_impl="transformers", max_model_len=9)
+
+
+def test_remote_code_needs_its_flag(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    fields = dict(model_type="own", architectures=["OwnForCausalLM"], auto_map=classes)
+    folder = renamed(tiny_model(), tmp_path / "model", **fields)
+    Path(folder, "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig): model_type = 'own'\n"
+        "class OwnForCausalLM(LlamaForCausalLM): config_class = OwnConfig\n"
+    )
+    with pytest.raises(ConfigError, match="--trust-remote-code"):
+        start(folder)
+    assert not list(tmp_path.glob("modules/**/own.py"))
+    assert error_of(folder, tiny_model(), trust_remote_code=True) < TOLERANCE

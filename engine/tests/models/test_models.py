@@ -1,0 +1,87 @@
+"""The forward pass against transformers, on tiny random models. With a GPU, these run on it."""
+
+import pytest
+import torch
+from tiny_engines import CRAMPED, TOLERANCE, prompts, start, worst_error
+from tiny_models import FAMILIES, greedy, reference_logprobs, run
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from paceline.messages import Request, Sampling
+from paceline.worker.sampling.logprobs import PendingLogprobs
+
+
+@pytest.mark.parametrize("cramped", [False, True], ids=["ample", "cramped"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_transformers(tiny_model, family, cramped):
+    folder, sent = tiny_model(family), prompts(1, 7, 33, 64, 90, 41, 70)
+    groups = 3 if len(set(getattr(AutoConfig.from_pretrained(folder), "layer_types", None) or [])) > 1 else 1
+    loop = start(folder, **CRAMPED, num_gpu_blocks_override=8 * groups) if cramped else start(folder)
+    replies = run(loop, greedy(sent, 30, logprobs=0))
+    assert worst_error(folder, sent, replies) < TOLERANCE
+    # Every layer of this Mistral has a short window, which frees blocks as fast as they are needed.
+    assert (loop.stats().preemptions > 0) == (cramped and family != "mistral")
+    assert loop.stats().used_blocks == 0
+
+    # Without log-probabilities a GPU samples in a graph; with room, these are also prefix hits.
+    again = run(loop, greedy(sent, 30))
+    assert [reply["tokens"] for reply in again] == [reply["tokens"] for reply in replies]
+    if not cramped:
+        assert [reply["started"].cached_tokens for reply in again] == [0, 0, 32, 48, 80, 32, 64]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has a tile for long steps")
+def test_a_long_prompt_in_one_step(tiny_model):
+    folder, sent = tiny_model(head_dim=128, max_position_embeddings=8192), prompts(5000, 30)
+    loop = start(folder, dtype="float16", block_size=64, max_num_batched_tokens=8192)
+    assert worst_error(folder, sent, run(loop, greedy(sent, 8, logprobs=0))) < 0.03
+
+
+def test_a_wrong_rope_base_is_noticed(tiny_model):
+    folder, sent = tiny_model("qwen2"), prompts(40)
+    replies = run(start(folder, hf_overrides={"rope_theta": 2e4}), greedy(sent, 8, logprobs=0))
+    assert worst_error(folder, sent, replies) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("step_tokens", [16, 128])
+def test_prompt_logprobs_survive_chunking_and_the_prefix_cache(tiny_model, step_tokens):
+    folder, sent = tiny_model(), prompts(40, 32, 1, 17)
+    loop = start(folder, max_num_batched_tokens=step_tokens)
+    run(loop, greedy(sent, 2))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for prompt, reply in zip(sent, run(loop, greedy(sent, 2, prompt_logprobs=3)), strict=True):
+        scores = reply["started"].prompt_logprobs
+        for token, score, expected in zip(
+            prompt[1:], scores, reference_logprobs(model, prompt)[:-1], strict=True
+        ):
+            assert score.logprob == pytest.approx(expected[token].item(), abs=TOLERANCE)
+            assert score.top_ids == expected.topk(3).indices.tolist()
+            assert abs(score.rank - 1 - (expected > expected[token]).sum()) <= 1
+
+
+def test_seeded_sampling_ignores_batching_and_preemption(tiny_model):
+    requests = [
+        Request(index, prompt, 48, Sampling(temperature=0.9, top_p=0.9, top_k=index * 20, seed=index))
+        for index, prompt in enumerate(prompts(*range(50, 58)))
+    ]
+    roomy, cramped = start(tiny_model()), start(tiny_model(), **CRAMPED, num_gpu_blocks_override=24)
+    alone = [run(roomy, [request])[0]["tokens"] for request in requests]
+    assert [reply["tokens"] for reply in run(cramped, requests)] == alone
+    assert cramped.stats().preemptions > 0
+    assert len({token for tokens in alone for token in tokens}) > 100
+
+
+def test_a_request_may_fill_the_context(tiny_model):
+    folder, sent = tiny_model(), prompts(60, 64)
+    loop = start(folder, max_model_len=64, num_gpu_blocks_override=4)
+    replies = run(
+        loop, [Request(0, sent[0], 5, Sampling(logprobs=0)), Request(1, sent[1], 1, Sampling(logprobs=0))]
+    )
+    assert [len(reply["tokens"]) for reply in replies] == [5, 1]
+    assert worst_error(folder, sent, replies) < TOLERANCE
+
+
+def test_tied_tokens_are_listed_by_id_however_many_are_asked_for():
+    logits = torch.tensor([[1.0, 3, 0, 3, 3, -torch.inf, 3, 3]]).repeat(1, 40)
+    for top in (1, 3, 7):
+        (scores,) = PendingLogprobs(logits, torch.tensor([0]), [top]).read()
+        assert scores.top_ids == [1, 3, 4, 6, 7, 9, 11][:top]

@@ -1,0 +1,32 @@
+"""Engines on tiny models, and how far their log-probabilities are from transformers'."""
+
+import random
+
+import torch
+from tiny_models import reference_logprobs
+from transformers import AutoModelForCausalLM
+
+from paceline.config import EngineConfig
+from paceline.engine import start_engine
+
+TOLERANCE = 2e-4
+CRAMPED = dict(max_num_batched_tokens=16, queue_depth=2)
+
+
+def start(folder, **settings):
+    defaults = dict(dtype="float32", block_size=16, max_num_seqs=8, max_num_batched_tokens=128)
+    return start_engine(EngineConfig(model=folder, **defaults | dict(num_gpu_blocks_override=256) | settings))
+
+
+def prompts(*lengths):
+    return [random.Random(length).choices(range(512), k=length) for length in lengths]
+
+
+def worst_error(folder, prompts, replies):
+    model, errors = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = reference_logprobs(model, prompt + reply["tokens"])[len(prompt) - 1 : -1]
+        actual = torch.tensor([entry.logprob for entry in reply["logprobs"]])
+        errors.append((expected[range(len(actual)), reply["tokens"]] - actual).abs().max())
+        errors.append((expected.max(1).values - actual).abs().max())  # and they were the greedy tokens
+    return max(errors)

@@ -1,0 +1,258 @@
+"""Speculation changes how many steps an output takes, and nothing else."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+from llguidance import LLMatcher
+from safetensors.torch import load_file
+from scipy.stats import chisquare
+from tiny_eagle import HIDDEN, VOCAB, write_head
+from tiny_models import SMOLLM, greedy, reference_logprobs, run, write_tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from paceline.config import ConfigError, EngineConfig
+from paceline.engine import start_engine
+from paceline.matchers import compile_matcher
+from paceline.messages import Grammar, LogitsProcessors, Request, Sampling
+from paceline.step import Admission
+from paceline.worker.logits_processors.row import EditedRow
+
+DRAFTERS = ["ngram", "draft_model", "eagle3"]
+LAYERS = 6
+SETTINGS = dict(dtype="float32", max_num_seqs=6, max_num_batched_tokens=48, block_size=16, max_model_len=128)
+SETTINGS["kv_cache_memory_bytes"] = 1 << 26
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """With so few tokens, even a random drafter is often right. The draft model is the target, disturbed."""
+    sizes = dict(vocab_size=VOCAB, num_hidden_layers=LAYERS)
+    target = write_tiny_model(tmp_path_factory.mktemp("target"), "qwen2-window", **sizes)
+    draft, model = tmp_path_factory.mktemp("draft"), AutoModelForCausalLM.from_pretrained(target)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.01
+    model.save_pretrained(draft)
+    return dict(
+        target=target, ngram=None, draft_model=str(draft), eagle3=write_head(tmp_path_factory.mktemp("head"))
+    )
+
+
+def engine(models, method=None, settings=SETTINGS, **how):
+    how = dict(method=method, model=models.get(method), num_speculative_tokens=4, adaptive=False) | how
+    return start_engine(
+        EngineConfig(model=models["target"], speculative_config=how if method else {}, **settings)
+    )
+
+
+def varied_requests():
+    choose, requests = random.Random(0), []
+    shared = choose.choices(range(VOCAB), k=35)
+    logits_processors = [
+        None,
+        LogitsProcessors(frequency_penalty=0.05, presence_penalty=0.1, repetition_penalty=1.02),
+        LogitsProcessors(
+            min_tokens=12, bad_words=[[token, token, token] for token in range(VOCAB)], logit_bias={3: 0.5}
+        ),
+    ]
+    for index in range(12):
+        prompt = shared[: choose.choice([0, 35])] + choose.choices(range(VOCAB), k=choose.randint(1, 30))
+        scores = dict(logprobs=choose.choice([None, 2]), prompt_logprobs=0 if index == 5 else None)
+        sampling = Sampling(temperature=0.7 * (index % 2), top_p=0.9, seed=index, **scores)
+        stops = frozenset([index] if index % 4 == 0 else [])
+        length = 128 - len(prompt) if index == 7 else choose.randint(1, 40)  # one runs to the context's edge
+        requests.append(
+            Request(index, prompt, length, sampling, stops, logits_processors=logits_processors[index % 3])
+        )
+    return requests
+
+
+@pytest.fixture(scope="module")
+def plain_replies(models):
+    return run(engine(models), varied_requests())
+
+
+@pytest.mark.parametrize(
+    ("method", "depth", "adaptive"), [*((method, 2, False) for method in DRAFTERS), ("draft_model", 1, True)]
+)
+def test_output_is_unchanged_under_batching_and_preemption(models, plain_replies, method, depth, adaptive):
+    settings = SETTINGS | dict(num_gpu_blocks_override=56, queue_depth=depth)
+    loop = engine(models, method, settings, adaptive=adaptive)
+    for reply, plain in zip(run(loop, varied_requests()), plain_replies, strict=True):
+        assert (reply["tokens"], reply["finish"]) == (plain["tokens"], plain["finish"])
+        scores, expected = (
+            [each.logprob for each in [*(of["started"].prompt_logprobs or ()), *of["logprobs"]]]
+            for of in (reply, plain)
+        )
+        assert scores == pytest.approx(expected, abs=1e-4)
+    stats = loop.stats()
+    assert stats.prefix_hit_tokens and not stats.used_blocks
+    assert stats.preemptions or adaptive  # which drafts by the clock
+    assert 0 < sum(stats.accepted_drafts) < stats.draft_tokens
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_model_that_drafts_for_itself_is_always_right(models, depth):
+    """So the drafter's cache has no gap, though the prompts are long, cached, and not drafted for at once."""
+    loop = engine(models, "draft_model", SETTINGS | dict(queue_depth=depth), model=models["target"])
+    prompts = [random.Random(0).choices(range(VOCAB), k=length) for length in (100, 70, 1)]
+    requests = greedy(prompts, 20, temperature=1.0, seed=5)
+    assert [reply["tokens"] for reply in run(loop, requests)] == [
+        reply["tokens"] for reply in run(loop, requests)
+    ]
+    stats = loop.stats()
+    assert sum(stats.accepted_drafts) == stats.draft_tokens > 80
+
+
+def test_sampling_keeps_the_target_distribution(models):
+    """Of the second and third tokens together, which are the ones that drafts decide."""
+    prompt, draws = [3, 1, 4, 1, 5], 1200
+    loop = engine(models, "draft_model", SETTINGS | dict(max_num_seqs=60, max_num_batched_tokens=512))
+    requests = [
+        Request(seed, prompt, 4, Sampling(temperature=0.8, top_k=3, seed=seed)) for seed in range(draws)
+    ]
+    seen = Counter(tuple(reply["tokens"][:3]) for reply in run(loop, requests))
+    model, chances = AutoModelForCausalLM.from_pretrained(models["target"]), {(): 1.0}
+    for _ in range(3):
+        tops = {path: (reference_logprobs(model, [*prompt, *path])[-1] / 0.8).topk(3) for path in chances}
+        chances = {
+            (*path, token): chances[path] * share
+            for path, top in tops.items()
+            for token, share in zip(
+                top.indices.tolist(), top.values.double().softmax(0).tolist(), strict=True
+            )
+        }
+    assert seen.keys() <= chances.keys()
+    assert (
+        chisquare([seen[path] for path in chances], [draws * each for each in chances.values()]).pvalue > 0.01
+    )
+    stats = loop.stats()
+    assert 0.3 < sum(stats.accepted_drafts) / stats.draft_tokens < 0.95
+
+
+def eagle_logits(folder, target, tokens, count, norm_first):
+    """The logits of `count` greedy drafts, from the whole sequence each time."""
+    weights = load_file(f"{folder}/model.safetensors")
+
+    def norm(x, name):
+        return F.rms_norm(x, (HIDDEN,), weights[f"{name}.weight"], 1e-5)
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def heads(x, name, rotate):
+        x = linear(x, f"midlayer.self_attn.{name}_proj").view(len(x), -1, 16).transpose(0, 1)
+        turns = torch.arange(x.shape[1])[:, None] * 500.0 ** -(torch.arange(8) / 8) * rotate
+        turned = torch.complex(x[..., :8], x[..., 8:]) * torch.polar(torch.ones_like(turns), turns)
+        return torch.cat([turned.real, turned.imag], -1)[None]
+
+    states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+    features, following = linear(torch.cat([states[layer][0] for layer in (2, 3, 3)], 1), "fc"), tokens[1:]
+    for _ in range(count):
+        embedded, normal = (
+            target.model.embed_tokens(torch.tensor(following)),
+            norm(features, "midlayer.hidden_norm"),
+        )
+        both = torch.cat([norm(embedded, "midlayer.input_layernorm"), normal], 1)
+        qkv = (heads(both, name, rotate=name != "v") for name in "qkv")
+        attended = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+        x = (normal if norm_first else features) + linear(attended.flatten(1), "midlayer.self_attn.o_proj")
+        inner = norm(x, "midlayer.post_attention_layernorm")
+        gated = F.silu(linear(inner, "midlayer.mlp.gate_proj")) * linear(inner, "midlayer.mlp.up_proj")
+        x = x + linear(gated, "midlayer.mlp.down_proj")
+        logits = torch.full((VOCAB,), -torch.inf)
+        logits[weights["t2d"]] = linear(norm(x[-1], "norm"), "lm_head")
+        yield logits
+        features, following = torch.cat([features, x[-1:]]), [*following, int(logits.argmax())]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.inference_mode()
+def test_eagle_logits_match_a_plain_reading_of_the_checkpoint(models, tmp_path, monkeypatch, norm_first):
+    folder = write_head(tmp_path, norm_before_residual=norm_first)
+    loop = engine(models, "eagle3", SETTINGS | dict(enforce_eager=True, queue_depth=1), model=folder)
+    head, seen = loop._executor._drafter.head, []
+    logits = head.logits
+    monkeypatch.setattr(head, "logits", lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1])
+    target, tokens = (
+        AutoModelForCausalLM.from_pretrained(models["target"]),
+        random.Random(3).choices(range(VOCAB), k=60),
+    )
+    loop.add(Request(0, list(tokens), 60, Sampling(temperature=0.0)))
+    while loop.busy:
+        seen.clear()
+        gained = loop.step().tokens
+        for ours, expected in zip(
+            seen, eagle_logits(folder, target, tokens, len(seen), norm_first), strict=True
+        ):
+            torch.testing.assert_close(ours[0].cpu(), expected, atol=1e-3, rtol=0)
+        tokens += gained
+    assert loop.stats().draft_tokens > 100
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        (dict(method="medusa"), "medusa"),
+        (dict(num_speculative_tokens=0), "num_speculative_tokens"),
+        (dict(tree_size=3), "tree_size"),
+        (dict(model=None), "takes a model"),
+        (dict(method="eagle3"), "not an EAGLE-3 head"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(models, how, cause):
+    config = EngineConfig(model=models["target"], **SETTINGS)
+    how = dict(method="draft_model", model=models["draft_model"], num_speculative_tokens=2) | how
+    with pytest.raises(ConfigError, match=cause):
+        start_engine(replace(config, speculative_config=how))
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(models, tmp_path):
+    with pytest.raises(ConfigError, match="has 512 tokens, and the served one 24"):
+        engine(models, "draft_model", model=write_tiny_model(tmp_path, "llama"))
+
+
+@pytest.mark.slow
+def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
+    source = LLMatcher.grammar_from_json_schema({"type": "object"})
+    grammar = Grammar(source, hf_hub_download(SMOLLM, "tokenizer.json"), 49152, (2,))
+    logits_processors, encode = (
+        LogitsProcessors(grammar=grammar, matcher=compile_matcher(grammar)),
+        AutoTokenizer.from_pretrained(SMOLLM).encode,
+    )
+    plain, drafting = (
+        EditedRow(
+            Admission(0, Request(0, [1], 9, logits_processors=logits_processors), np.array([1]), 0),
+            logits_processors,
+        )
+        for _ in "ab"
+    )
+    for token in encode('{"a":') + encode(' ["'):
+        drafting.matcher.compute_bitmask()
+        if drafting.try_draft(*encode(' {"')):
+            drafting.matcher.compute_bitmask()
+        drafting.forget_drafts()
+        plain.append(token)
+        drafting.append(token)
+    assert drafting.matcher.compute_bitmask() == plain.matcher.compute_bitmask()
+
+
+@pytest.mark.slow
+def test_a_small_model_drafts_for_a_larger_one():
+    larger, tokenizer = SMOLLM.replace("135M", "360M"), AutoTokenizer.from_pretrained(SMOLLM)
+    questions = "What is the capital of France?", "Write a Python function that adds two numbers."
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    requests = greedy(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], 32)
+    loop = engine(dict(target=larger, draft_model=SMOLLM), "draft_model", num_speculative_tokens=3)
+    replies, stats = run(loop, requests), loop.stats()
+    del loop
+    model = AutoModelForCausalLM.from_pretrained(larger, dtype=torch.float32)
+    for request, reply in zip(requests, replies, strict=True):
+        expected = reference_logprobs(model, request.prompt + reply["tokens"]).argmax(1)
+        assert reply["tokens"] == expected[len(request.prompt) - 1 : -1].tolist()
+    assert sum(stats.accepted_drafts) / stats.draft_tokens > 0.4

@@ -1,0 +1,1 @@
+"""Paged attention, and the kernels that write its KV cache."""

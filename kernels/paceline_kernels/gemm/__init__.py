@@ -1,0 +1,1 @@
+"""Dense matrix multiplication, with the norm, activation and residual fused in."""

@@ -1,0 +1,1 @@
+"""Quantised weights and activations."""

@@ -1,0 +1,221 @@
+import numpy as np
+import pytest
+import torch
+from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
+
+from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner, latent_planner
+from paceline_kernels.attention.mla import cache_latent_reference, cache_latent_triton
+from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
+from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference, rope_and_cache_triton
+from paceline_kernels.norm import Norm
+from paceline_kernels.tiles import attention_planner, attention_tiles
+
+pytestmark = [needs_triton, pytest.mark.slow]
+SHARED_MEMORY = torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 20
+FP8 = torch.float8_e4m3fn
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs Ada")
+# Query heads, KV heads, head size, block size.
+head_shapes = pytest.mark.parametrize(
+    "shape", [(9, 3, 64, 16), (7, 1, 80, 32), (8, 2, 128, 64)], ids=["smollm", "odd", "llama"]
+)
+
+
+def paged(counts, contexts, shape, dtype):
+    """Rows in shuffled blocks. What they have not written holds large stale values."""
+    _, kv_heads, size, block_size = shape
+    width = -(-max(contexts) // block_size)
+    table = int32(np.random.default_rng(0).permutation(len(counts) * width).reshape(-1, width) + 1)
+    cache = normal(table.numel() + 1, 2, kv_heads, block_size, size, dtype=dtype)
+    for row, context in enumerate(contexts):
+        unwritten = torch.arange(context, width * block_size, device=DEVICE)
+        cache[table[row, unwritten // block_size], :, :, unwritten % block_size] = 1e4
+    positions = np.concatenate(
+        [np.arange(end - count, end) for count, end in zip(counts, contexts, strict=True)]
+    )
+    return cache, PagedTokens(int32(np.arange(len(counts)).repeat(counts)), int32(positions), table)
+
+
+def jobs_for(counts, contexts, shape, dtype, invariant=False, planner=None, **changes):
+    heads, kv_heads, size, _ = shape
+    planner = planner or JobPlanner(
+        kv_heads, heads // kv_heads, *attention_tiles(size, dtype.itemsize, invariant)
+    )
+    counts, contexts = np.array(counts), np.array(contexts)
+    firsts, single = counts.cumsum() - counts, counts == 1
+    narrow = planner.narrow_jobs(firsts[single], contexts[single] + 100)  # a bound, as under speculation
+    wide = planner.wide_jobs(firsts[~single], counts[~single], contexts[~single])
+    assert len(narrow) <= planner.most_narrow_jobs(single.sum())
+    padded = [int32(np.pad(jobs, ((0, 2), (0, 0)))) for jobs in (narrow, wide)]
+    return [
+        AttentionJobs(planner.narrow, padded[0]),
+        AttentionJobs(planner.wide._replace(**changes), padded[1]),
+    ]
+
+
+@both_types
+@head_shapes
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_cache(dtype, shape, normed):
+    heads, kv_heads, size, _ = shape
+    cache, tokens = paged([1, 5, 3], [40, 5, 66], shape, dtype)
+    qkv, cos_sin = normal(9, (heads + 2 * kv_heads) * size, dtype=dtype), normal(66, size)
+    norms = [Norm(normal(size, dtype=dtype), 1e-6) for _ in range(2 * normed)]
+    twin_cache = cache.clone()
+    expected = rope_and_cache_reference(qkv.clone(), twin_cache, tokens, cos_sin, *norms)
+    assert_rows_match(rope_and_cache_triton(qkv, cache, tokens, cos_sin, *norms), expected)
+    assert_rows_match(cache, twin_cache)
+
+
+@head_shapes
+@pytest.mark.parametrize(("dtype", "window"), [(torch.float32, None), (HALF, None), (HALF, 50)])
+def test_any_mix_of_query_lengths(dtype, shape, window):
+    counts, contexts = [1, 37, 1, 2, 1, 21], [1, 37, 300, 130, 64, 150]
+    if ON_GPU:
+        counts, contexts = [*counts, 1, 700, *[1] * 40], [*contexts, 9001, 2500, *range(500, 1500, 25)]
+    cache, tokens = paged(counts, contexts, shape, dtype)
+    queries = normal(sum(counts), shape[0] + 2, shape[2], dtype=dtype, std=2)[:, :-2]
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, window)
+    jobs = jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF)
+    for _ in range(20 if ON_GPU else 1):  # the splits race to merge
+        assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
+
+
+@pytest.mark.parametrize(
+    ("counts", "contexts", "is_long"),
+    [
+        ([8192], [8192], True),
+        ([1, 2048], [9, 2**30], True),
+        ([2048], [9000], False),
+        ([4096], [4096], False),
+        ([512] * 16, [512] * 16, False),
+    ],
+)
+def test_only_long_steps_take_the_long_tile(counts, contexts, is_long):
+    wide, long = AttentionTile(64, 32, 4, 3), AttentionTile(256, 64, 8, 3)
+    planner = JobPlanner(8, 4, wide, wide, long).for_step(np.int32(counts), np.int32(contexts))
+    assert planner.wide == (long if is_long else wide)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a measured GPU has a long tile")
+@pytest.mark.parametrize(("heads", "block_size", "window"), [(2, 64, None), (8, 64, None), (14, 16, 50)])
+def test_the_long_tile(heads, block_size, window):
+    shape, counts, contexts = (heads, 2, 128, block_size), [1, 3, 700, 2100], [70, 130, 700, 6001]
+    cache, tokens = paged(counts, contexts, shape, HALF)
+    queries, planner = (
+        normal(sum(counts), heads, 128, dtype=HALF, std=2),
+        attention_planner(*shape[:3], 2, 2, False),
+    )
+    jobs = jobs_for(counts, contexts, shape, HALF, planner=planner.for_long_steps())
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, window)
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter multiplies with NumPy, in an order of its own")
+def test_invariant_tiles_give_a_token_the_same_bits_alone_and_in_a_run():
+    shape, count, context = (8, 2, 128, 64), 40, 150
+    cache, tokens = paged([count], [context], shape, HALF)
+    queries = normal(count, 8, 128, dtype=HALF)
+    run = paged_attention_triton(
+        queries, cache, tokens, 0.1, None, jobs_for([count], [context], shape, HALF, True)
+    )
+    singles = jobs_for([1] * count, range(context - count + 1, context + 1), shape, HALF, True)
+    assert torch.equal(paged_attention_triton(queries, cache, tokens, 0.1, None, singles), run)
+
+
+def test_an_overflow_leaves_nothing_in_the_cache_that_could_spoil_its_next_owner():
+    cache, tokens = paged([2], [2], (2, 1, 64, 16), HALF)
+    qkv = torch.tensor([[torch.nan], [-torch.inf]], dtype=HALF, device=DEVICE).repeat(1, 4 * 64)
+    rope_and_cache_triton(qkv, cache, tokens, normal(2, 64))
+    jobs = jobs_for([1], [1], (2, 1, 64, 16), HALF, invariant=True)
+    jobs = [AttentionJobs(tile._replace(tma=True), table) for tile, table in jobs]
+    first = PagedTokens(tokens.rows[:1], tokens.positions[:1], tokens.block_table)
+    queries = rope_and_cache_triton(normal(1, 4 * 64, dtype=HALF), cache, first, normal(2, 64))
+    assert paged_attention_triton(queries, cache, first, 0.1, None, jobs).isfinite().all()
+
+
+@both_types
+def test_soft_cap_and_sinks(dtype):
+    shape, counts, contexts = (4, 1, 256, 16), [1, 20, 1], [2, 45, 200]
+    cache, tokens = paged(counts, contexts, shape, dtype)
+    queries, sinks = normal(22, 4, 256, dtype=dtype), normal(4, dtype=dtype, std=3)
+    options = 0.1, 150, jobs_for(counts, contexts, shape, dtype), 2.0, sinks
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, *options)
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, *options), expected)
+
+
+def test_angles_given_for_each_token():
+    cache, tokens = paged([1, 3], [40, 5], (2, 1, 64, 16), HALF)
+    qkv, table, by_position = normal(4, 4 * 64, dtype=HALF), normal(40, 64), cache.clone()
+    expected = rope_and_cache_reference(qkv, by_position, tokens, table)
+    for rope_and_cache in (rope_and_cache_reference, rope_and_cache_triton):
+        own = cache.clone()
+        assert_rows_match(
+            rope_and_cache(qkv.clone(), own, tokens, table[tokens.positions], per_token=True), expected
+        )
+        assert_rows_match(own, by_position)
+
+
+@needs_fp8
+def test_an_fp8_cache_is_scaled_and_saturates():
+    cache, tokens = paged([3], [3], (2, 1, 64, 16), HALF)
+    cache, scales = torch.zeros_like(cache, dtype=FP8), torch.tensor([0.25, 4.0], device=DEVICE)
+    # These are exact in FP8, since the interpreter does not round as a GPU does.
+    qkv = normal(3, 4 * 64, std=8).to(FP8).to(HALF)
+    qkv[qkv.abs() < 1], qkv[0, 130], qkv[1, 200] = 1, 500, -6e4
+    unrotated, twin_cache = (
+        torch.eye(2, device=DEVICE)[:1].repeat_interleave(32, 1).repeat(3, 1),
+        cache.clone(),
+    )
+    rope_and_cache_reference(qkv, twin_cache, tokens, unrotated, cache_scales=scales)
+    rope_and_cache_triton(qkv, cache, tokens, unrotated, cache_scales=scales)
+    assert torch.equal(cache.float(), twin_cache.float())
+    assert (cache.float().min(), cache.float().max()) == (-448, 448)
+    rope_and_cache_triton(qkv * torch.nan, cache, tokens, unrotated, cache_scales=scales)
+    assert cache[:, 1].float().isfinite().all()
+
+
+@needs_fp8
+@pytest.mark.parametrize(("dtype", "soft_cap"), [(torch.float32, 2.0), (HALF, None)])
+def test_attention_over_an_fp8_cache(dtype, soft_cap):
+    shape, counts, contexts = (8, 2, 128, 64), [1, 20, 1], [2, 45, 3000 if ON_GPU else 200]
+    cache, tokens = paged(counts, contexts, shape, torch.float32)
+    cache, scales = cache.clamp(-448, 448).to(FP8), torch.tensor([0.7, 3.0], device=DEVICE)
+    queries = normal(22, 8, 128, dtype=dtype)
+    options = 0.1, None, jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF), soft_cap, None
+    expected = paged_attention_reference(
+        queries.float(), cache.float() * scales.view(2, 1, 1, 1), tokens, *options
+    )
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, *options, scales), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "latent", "rotary", "interleaved"),
+    [
+        (torch.float32, 6, 40, 8, False),
+        (HALF, 16, 512, 64, True),
+        (HALF, 128 if ON_GPU else 32, 512, 64, True),
+    ],
+)
+def test_latent_attention(dtype, heads, latent, rotary, interleaved):
+    shape, counts, contexts = (heads, 1, latent + rotary, 64), [1, 3, 1], [2, 70, 150]
+    if ON_GPU:
+        counts, contexts = [*counts, 1, 300], [*contexts, 9001, 1000]
+    cache, tokens = paged(counts, contexts, shape, dtype)
+    cache, count = cache[:, :1].contiguous(), sum(counts)
+    keys = normal(count, 24 + latent + rotary, dtype=dtype)[:, 24:]
+    unrotated = normal(count, heads, 16 + rotary, dtype=dtype)[..., 16:]
+    queries = normal(count, heads, latent + rotary, dtype=dtype)
+    rest = tokens, normal(max(contexts), rotary), Norm(normal(latent, dtype=dtype), 1e-6), interleaved
+    twin_queries, twin_cache = queries.clone(), cache.clone()
+    cache_latent_reference(keys, unrotated, twin_queries[..., latent:], twin_cache, *rest)
+    cache_latent_triton(keys, unrotated, queries[..., latent:], cache, *rest)
+    assert_rows_match(queries, twin_queries)
+    assert_rows_match(cache, twin_cache)
+
+    jobs = jobs_for(
+        counts, contexts, shape, dtype, planner=latent_planner(heads, dtype.itemsize, SHARED_MEMORY)
+    )
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.07, latent=latent)
+    assert_rows_match(
+        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, latent=latent), expected
+    )

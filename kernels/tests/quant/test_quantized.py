@@ -1,0 +1,130 @@
+"""Products with quantised weights, against the same product with the weights written out."""
+
+import pytest
+import torch
+from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, needs_triton, normal
+
+from paceline_kernels.gemm.gemv import GemvTile
+from paceline_kernels.gemm.linear import linear_reference, linear_triton, linear_with_tile
+from paceline_kernels.gemm.mainloop import MatmulTile
+from paceline_kernels.moe.fused_moe import ExpertWeights, experts_reference, experts_triton
+from paceline_kernels.moe.routing import Routing
+from paceline_kernels.norm import Norm, rms_norm_reference
+from paceline_kernels.quant.activations import product_input
+from paceline_kernels.quant.layout import BYTES, NIBBLES, Quantized, dequantize, quantize
+from paceline_kernels.tiles import ROW_BUCKETS
+
+# Levels, group, offsets, whether inputs are rounded.
+LAYOUTS = {
+    "fp8": ("fp8", None, False, True),
+    "fp8-blocks": ("fp8", 128, False, True),
+    "fp8-weights": ("fp8", None, False, False),
+    "int8": ("int8", None, False, True),
+    "q6_k": ("int8", 16, False, False),
+    "q5_k": ("int8", 32, True, False),
+    "int4": ("int4", 128, False, False),
+    "awq": ("int4", 32, True, False),
+    "mxfp4": ("fp4", 32, False, False),
+    "nf4": ("nf4", 64, False, False),
+}
+layouts = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+def random_weight(layout, *shape):
+    levels, group, offsets, rounds = LAYOUTS[layout]
+    *leading, width = shape
+    if levels in NIBBLES:
+        codes, size = torch.randint(256, (*leading, width // 2), device=DEVICE).byte(), 3
+    else:
+        codes, size = quantize(normal(*shape), levels).codes, BYTES[levels][1] / 3
+    by_group = *leading, -(-width // (group or width))
+    scales = (normal(*by_group).abs() + 0.5) / size / width**0.5
+    return Quantized(
+        levels, codes, scales, group or width, normal(*by_group, std=0.02) if offsets else None, rounds
+    )
+
+
+def as_multiplied(x, norm, weight):
+    """The input that tensor cores get, in float32."""
+    codes, scales = product_input(x, norm, weight)
+    return codes.float() if scales is None else codes.float() * scales
+
+
+@pytest.mark.parametrize(
+    ("levels", "group", "error"), [("fp8", None, 0.03), ("int8", None, 0.01), ("int4", 32, 0.1)]
+)
+def test_quantizing_loses_no_more_than_the_levels_must(levels, group, error):
+    values = normal(3, 8, 80)
+    values[0, 0] = 0
+    restored = dequantize(quantize(values, levels, group))
+    assert error / 3 < (restored - values).norm() / values.norm() < error
+    assert not restored[0, 0].any()
+
+
+@needs_triton
+@pytest.mark.parametrize(("layout", "error"), [("fp8", 0.05), ("int8", 0.015)])
+def test_inputs_round_to_the_nearest_level(layout, error):
+    x, norm = normal(4, 600, dtype=HALF), Norm(normal(600, dtype=HALF), 0.1)
+    x[0] = 0
+    rounded, exact = (
+        as_multiplied(x, norm, random_weight(layout, 2, 600)),
+        rms_norm_reference(x.float(), norm),
+    )
+    assert not rounded[0].any()
+    if ON_GPU or layout == "int8":  # the interpreter misrounds FP8 at a carry
+        assert (rounded - exact).norm() / exact.norm() < error
+
+
+@pytest.mark.slow
+@needs_triton
+@layouts
+@pytest.mark.parametrize("fusion", ["activation", "residual"])
+def test_every_path_multiplies_by_the_same_weights(layout, fusion):
+    n, k = 80, 352
+    weight, bias = random_weight(layout, n, k), normal(n, dtype=HALF)
+    norm, activation = (Norm(normal(k, dtype=HALF), 1e-5), "silu") if fusion == "activation" else (None, None)
+    paths = [(1, GemvTile(32, 256, 1)), (19, MatmulTile(16, 64, 128, 4, 3, 2 if activation else 1))]
+    if not weight.rounds_inputs or (ON_GPU and layout == "fp8"):
+        paths.append((3, None))
+    for rows, tile in paths:
+        x, residual = normal(rows, k, dtype=HALF), None if activation else normal(rows, n, dtype=HALF)
+        inputs = as_multiplied(x, norm, weight if rows > 1 else x)
+        expected = linear_reference(
+            inputs, weight, bias.float(), None, activation, None if activation else residual.float()
+        )
+        assert_rows_match(linear_with_tile(x, weight, bias, norm, activation, residual, tile), expected)
+
+
+@needs_triton
+@pytest.mark.parametrize("layout", LAYOUTS if ON_GPU else ["fp8-blocks", "int8", "mxfp4"])
+def test_experts(layout):
+    weights = ExpertWeights(random_weight(layout, 3, 320, 192), random_weight(layout, 3, 192, 160))
+    for tokens in (1, 40, 400) if ON_GPU else (5,):
+        x, logits = normal(tokens, 192, dtype=HALF), normal(tokens, 3)
+        expected = experts_reference(x.float(), logits, weights, Routing(2), "silu")
+        error = (experts_triton(x, logits, weights, Routing(2), "silu") - expected).norm() / expected.norm()
+        assert error < (0.015 if not weights.up.rounds_inputs else 0.04 if layout == "int8" else 0.15)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the order of a tile's sums is a GPU's")
+@pytest.mark.parametrize("layout", ["fp8", "int4", "mxfp4", "q5_k"])
+def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
+    weights = ExpertWeights(random_weight(layout, 4, 1536, 2048), random_weight(layout, 4, 2048, 768))
+    x, logits = normal(700, 2048, dtype=HALF), normal(700, 4)
+    whole = experts_triton(x, logits, weights, Routing(2), "silu", invariant=True)
+    for tokens in (1, 13, 50, 200):
+        few = experts_triton(x[:tokens], logits[:tokens], weights, Routing(2), "silu", invariant=True)
+        assert torch.equal(few, whole[:tokens])
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the tiles are a GPU's")
+@pytest.mark.parametrize("layout", ["fp8", "int4", "fp8-blocks", "int8", "q5_k"])
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336)])
+def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(layout, n, k):
+    weight, x = random_weight(layout, n, k), normal(8189, k, dtype=HALF)
+    expected = linear_reference(as_multiplied(x, None, weight), weight)
+    assert_rows_match(linear_triton(x[:1], weight), linear_reference(x[:1].float(), weight))
+    whole = linear_triton(x, weight, invariant=True)
+    for rows in ROW_BUCKETS[1:]:
+        assert_rows_match(linear_triton(x[: rows - 3], weight), expected[: rows - 3])
+        assert torch.equal(linear_triton(x[: rows - 3], weight, invariant=True), whole[: rows - 3])
