@@ -11,12 +11,12 @@ import sys
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from paceline_bench.engines.gpus import driver_version, visible_gpus
 from paceline_bench.results.rows import Gpu, Hardware, Provenance
+from paceline_bench.suite.secrets import AllowList, short_paths
 
 PACKAGES = ("paceline", "torch", "triton", "transformers", "tokenizers", "lm-eval", "uvloop")
 
@@ -27,10 +27,10 @@ def usable_cores() -> int:
 
 def hardware() -> Hardware:
     cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cpu_name = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     sizes = [(gpu.name, gpu.total_mib()) for gpu in visible_gpus()]
     return Hardware(
-        cpu=named[1] if named else platform.processor(),
+        cpu=cpu_name[1] if cpu_name else platform.processor(),
         cores=usable_cores(),
         memory_gib=round(psutil.virtual_memory().total / 2**30, 1),
         gpus=[Gpu(name=name, memory_mib=0 if math.isnan(size) else int(size)) for name, size in sizes],
@@ -40,7 +40,7 @@ def hardware() -> Hardware:
 
 
 def commit() -> str | None:
-    """Of the checkout that the harness runs from; a copy without git says it in BENCH_COMMIT."""
+    """Return `$BENCH_COMMIT`, or else the commit of the git checkout that the harness runs from."""
     root = Path(__file__).parents[3]
     if (given := os.environ.get("BENCH_COMMIT")) or not (root / ".git").exists():
         return given
@@ -58,33 +58,14 @@ def versions() -> dict[str, str]:
     return found
 
 
-def short_paths(value: Any) -> Any:
-    """Strings at any depth, with this machine's folders as a shell would name them: `.`, `~`, `${NAME}`."""
-    names = {
-        path.rstrip("/"): f"${{{name}}}"
-        for name, path in sorted(os.environ.items(), reverse=True)
-        if re.match("/[^/]+/[^/]", path) and name not in ("_", "OLDPWD")
-    }
-    home = os.path.expanduser("~")  # noqa: PTH111  # Path.home raises for a user with no entry.
-    names |= {home: "~", str(Path.cwd()): ".", sys.executable: "python"}
-    longest_first = "|".join(map(re.escape, sorted(names.keys() - {"/"}, key=len, reverse=True)))
-    known = re.compile(rf"(?<![^\s:='])({longest_first})(?![^\s:/'])")
-
-    def shortened(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: shortened(each) for key, each in node.items()}
-        if isinstance(node, list):
-            return list(map(shortened, node))
-        return known.sub(lambda found: names[found[0]], node) if isinstance(node, str) else node
-
-    return shortened(value)
-
-
 def provenance(name: str) -> Provenance:
+    """Describe the run that starts now. Its command line is in the form that is safe to store."""
+    subcommand = sys.argv[1:2]
+    command = AllowList(public=[name, *subcommand]).command(["bench", *sys.argv[1:]])
     return Provenance(
         name=name,
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=short_paths(shlex.join(["bench", *sys.argv[1:]])),
+        command=short_paths(shlex.join(command)),
         commit=commit(),
         hardware=hardware(),
         versions=versions(),
