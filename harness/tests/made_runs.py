@@ -3,6 +3,7 @@
 import numpy as np
 
 from paceline_bench.accuracy.stored import Question, Questions, write_samples
+from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.records import (
     CellInfo,
     PassInfo,
@@ -10,8 +11,8 @@ from paceline_bench.results.records import (
     Requests,
     ServerFacts,
     write_record,
-    write_whole,
 )
+from paceline_bench.results.remarks import Remark
 from paceline_bench.results.rows import Manifest, Provenance
 from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.results.summary import summarize, write_summary
@@ -76,7 +77,11 @@ class MadeRun:
         server = ServerFacts(kind="openai", device="cpu", command=["serve", engine])
         for repeat, tpot in enumerate(tpots[: self.repeats]):
             info = PassInfo(
-                cell=cell, repeat=repeat, server=server, notes=list(notes), measured=dict(measured)
+                cell=cell,
+                repeat=repeat,
+                server=server,
+                notes=[Remark.of("made_up", note) for note in notes],
+                measured=dict(measured),
             )
             write_record(self.folder, Record(info, requests(tpot=tpot, **shape)))
         return self
@@ -98,7 +103,9 @@ class MadeRun:
     def unfaithful(self, engine):
         measured = {"mean_error": 0.5, "error_limit": 0.01, "top1_agreement": 0.6, "held_to": "bfloat16"}
         info = PassInfo(
-            cell=self.cell(engine, "fidelity", "fidelity"), measured=measured, problems=["Far off."]
+            cell=self.cell(engine, "fidelity", "fidelity"),
+            measured=measured,
+            problems=[Remark.of("far_off", "Far off.")],
         )
         write_record(self.folder, Record(info))
         return self

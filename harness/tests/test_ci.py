@@ -14,7 +14,7 @@ import yaml
 
 from paceline_bench.calibration.rig import rig
 from paceline_bench.client.pool import ClientPool
-from paceline_bench.suite.reader import read_suite
+from paceline_bench.suite_reader import read_suite
 
 ROOT = Path(__file__).parents[2]
 

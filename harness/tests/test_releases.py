@@ -131,7 +131,7 @@ def test_compare_and_history(copy, tmp_path):
 @pytest.mark.slow
 def test_resume_runs_only_the_missing_pass_and_reports(copy, monkeypatch):
     monkeypatch.setattr(Hardware, "is_like", lambda *_: True)
-    monkeypatch.setattr("paceline_bench.report.roofline.record_ceilings", lambda folder: None)
+    monkeypatch.setattr("paceline_bench.runner.ceilings.record_ceilings", lambda folder: None)
     next(copy.glob("records/plain-chat-*.2.*")).unlink()
     invoke("run", FIRST / "suite.json", "--out", copy, "--resume")  # A busy machine may spoil the new pass.
     (chat, *rest), (was, *before) = summary_in(copy)["rows"], summary_in(FIRST / "run")["rows"]

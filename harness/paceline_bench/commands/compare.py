@@ -18,8 +18,8 @@ def compare(
 ) -> None:
     """Compare two runs, with intervals. Exits 1 on a regression."""
     from paceline_bench.compare.runs import compare_runs, parse_threshold
+    from paceline_bench.outputs.files import write_whole
     from paceline_bench.report.comparison import comparison_markdown, comparison_tables, conclusion
-    from paceline_bench.results.records import write_whole
 
     old, new = (path.parent if path.name == "summary.json" else path for path in (old, new))
     result = compare_runs(old, new, parse_threshold(threshold), engine, every_metric)

@@ -12,8 +12,8 @@ def history(
     """Show each headline metric by date and commit, and mark where it stepped."""
     from paceline_bench.compare.history import read_history
     from paceline_bench.compare.runs import parse_threshold
+    from paceline_bench.outputs.files import write_whole
     from paceline_bench.report.history_page import history_page, recent_table, steps_table
-    from paceline_bench.results.records import write_whole
 
     found = read_history(folder, parse_threshold(threshold))
     for why in found.unread:

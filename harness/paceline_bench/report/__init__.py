@@ -7,8 +7,8 @@ def write_reports(folder: Path) -> Path:
     """Ends a run, on the machine where it ran: stores that machine's ceilings, then reports."""
     # Here, so that a command that prints only a table imports neither pandas nor matplotlib.
     from paceline_bench.report.export import write_pages
-    from paceline_bench.report.roofline import record_ceilings
     from paceline_bench.report.run import load
+    from paceline_bench.runner.ceilings import record_ceilings
 
     record_ceilings(folder)
     return write_pages(load(folder))

@@ -6,17 +6,19 @@ from typing import Any
 
 import pandas as pd
 
+from paceline_bench.outputs.files import refuse_foreign_report, write_report, write_whole
 from paceline_bench.report import plots
 from paceline_bench.report.gallery import gallery
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.page import report_page
 from paceline_bench.report.run import Run
-from paceline_bench.results.records import write_whole
 
 
 def write_pages(run: Run) -> Path:
-    write_whole(run.folder / "report.md", report_markdown(run).encode())
-    write_whole(run.folder / "report.html", report_page(run).encode())
+    for name in ("report.md", "report.html"):
+        refuse_foreign_report(run.folder / name)
+    write_report(run.folder / "report.md", report_markdown(run))
+    write_report(run.folder / "report.html", report_page(run))
     return run.folder / "report.html"
 
 

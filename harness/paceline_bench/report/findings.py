@@ -76,8 +76,8 @@ def result_text(row: Row) -> str:
 
 
 def gist(rows: list[Row]) -> list[str]:
-    """The rows' notes in a few words each: what comes before a colon, and once only."""
-    return list(dict.fromkeys(note.partition(": ")[0].rstrip(".") for row in rows for note in row.notes))
+    """The rows' notes in a few words each: once only."""
+    return list(dict.fromkeys(remark.short_text for row in rows for remark in row.remarks))
 
 
 def ratio_caption(run: Run) -> str:

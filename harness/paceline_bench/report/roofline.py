@@ -1,48 +1,18 @@
 """The share of the roofline: the least time that a pass could have taken here, over the time it took."""
 
 import re
-from pathlib import Path
-from subprocess import SubprocessError
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
-from paceline_bench.report.ceilings import Ceilings, Device, measure_ceilings, measure_in_subprocess
 from paceline_bench.report.model_cost import ModelCost
-from paceline_bench.results.records import Record, Requests, ServerFacts, read_records, write_whole
-from paceline_bench.results.rows import Provenance, read_stored, read_summary
+from paceline_bench.results.ceilings import Ceilings, StoredCeilings, device_of
+from paceline_bench.results.records import Record, Requests, ServerFacts
+from paceline_bench.results.rows import Provenance
 
 READ_LOW = "The machine was busy, or a row passed its measured ceilings, so the true share is lower."
 NARROW_CACHE = re.compile(r"(?:cache[-_]d?type(?:-[kv])?|-ct[kv])[= ](?:fp|int|i?q)(\d)(?!\d)", re.IGNORECASE)
 """The bits of a quantised cache, as vLLM, SGLang, llama.cpp and Ollama are told them."""
-
-
-class StoredCeilings(BaseModel):
-    version: Literal[1] = 1
-    devices: dict[str, Ceilings] = {}
-    failures: dict[str, str] = {}
-
-
-def record_ceilings(folder: Path) -> None:
-    """Measures each device that a timed row ran on. Call it when no server is running."""
-    timed = [record.info for record in read_records(folder) if record.requests is not None]
-    if not timed or any(info.server.node for info in timed):  # This machine's are not a cluster's.
-        return
-    stored, run = StoredCeilings(), read_summary(folder).run
-    devices = {_device(info.server, run) for info in timed if info.cell.model in run.model_configs}
-    for device in filter(None, devices):
-        try:
-            measure = measure_ceilings if device == "cpu" else measure_in_subprocess
-            stored.devices[device] = measure(device)
-        except (RuntimeError, MemoryError, SubprocessError) as error:
-            stored.failures[device] = str(error)
-    write_whole(folder / "ceilings.json", stored.model_dump_json(indent=1).encode())
-
-
-def read_ceilings(folder: Path) -> StoredCeilings:
-    path = folder / "ceilings.json"
-    return read_stored(path, StoredCeilings) if path.exists() else StoredCeilings()
 
 
 def share(passes: list[Record], run: Provenance, stored: StoredCeilings) -> float | None:
@@ -54,7 +24,7 @@ def share(passes: list[Record], run: Provenance, stored: StoredCeilings) -> floa
             return info.measured["roofline_share"]
         if info.measured.get("accepted_tokens"):  # its steps gave more than one token a request
             return None
-        device, config = _device(info.server, run), run.model_configs.get(info.cell.model, {})
+        device, config = device_of(info.server, run), run.model_configs.get(info.cell.model, {})
         if device not in stored.devices or requests is None or not requests.ok.any():
             continue
         try:
@@ -106,13 +76,6 @@ def _longest_chain(sent: np.ndarray, end: np.ndarray, passes: np.ndarray) -> flo
     for before, count in zip(ended.tolist(), passes[order].tolist(), strict=True):
         best.append(max(best[-1], best[before] + count))
     return best[-1]
-
-
-def _device(server: ServerFacts, run: Provenance) -> Device | None:
-    """None for a server that the run did not launch: it may be on another machine."""
-    device = server.device or ("cuda" if run.hardware.gpus else "cpu")
-    known: dict[str, Device] = {"cpu": "cpu", "cuda": "cuda"}
-    return known.get(device.partition(":")[0]) if server.command else None
 
 
 def _widths(server: ServerFacts, config: dict[str, Any]) -> tuple[float, float]:

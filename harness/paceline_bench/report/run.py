@@ -13,7 +13,8 @@ from paceline_bench.accuracy.stored import Question
 from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
 from paceline_bench.compare.rankings import Ranking, rankings
 from paceline_bench.errors import BadInput
-from paceline_bench.report.roofline import READ_LOW, StoredCeilings, read_ceilings, share
+from paceline_bench.report.roofline import READ_LOW, share
+from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.records import Record, Requests, read_records
 from paceline_bench.results.rows import Row, Summary, read_summary

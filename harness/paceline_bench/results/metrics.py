@@ -31,7 +31,7 @@ SHARES = {
 
 def meets_slo(requests: Requests, slo: dict[str, float]) -> np.ndarray:
     """A reply with no first token meets no limit on it; one with a single token meets any on TPOT."""
-    tpot = np.where(requests.output_tokens <= 1, 0, requests.tpot)
+    tpot = np.where(requests.later_tokens <= 0, 0, requests.tpot)
     seconds = {"ttft_ms": requests.ttft, "tpot_ms": tpot, "e2el_ms": requests.e2el}
     return np.logical_and.reduce(
         [requests.ok, *(seconds[name] * 1000 <= limit for name, limit in slo.items())]
@@ -185,7 +185,8 @@ def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics
     causes, counts = np.unique(np.concatenate([one.error[~one.ok] for one in passes]), return_counts=True)
     metrics["errors"] = dict(zip(causes.tolist(), counts.tolist(), strict=True))
     metrics["estimated_counts"] = sum(int((one.estimated & one.ok).sum()) for one in passes)
-    metrics["total_cached_tokens"] = sum(int(one.cached_tokens[one.ok].sum()) for one in passes)
+    if all(each.info.client.reports_cached_tokens for each in records if each.info.client):
+        metrics["total_cached_tokens"] = sum(int(one.cached_tokens[one.ok].sum()) for one in passes)
     metrics["cache_policy"] = next(
         (each.info.client.cache_policy for each in records if each.info.client), None
     )

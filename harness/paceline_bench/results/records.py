@@ -9,9 +9,11 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError, model_validator
 
-from paceline_bench.errors import BadInput, check_version
+from paceline_bench.errors import BadInput
+from paceline_bench.outputs.files import write_whole
+from paceline_bench.results.remarks import Remark
 
 QUALITY_TYPES = ("accuracy", "fidelity")
 TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
@@ -35,6 +37,8 @@ class ServerFacts(BaseModel):
     device: str | None = None
     dtype: str | None = None
     quantization: str | None = None
+    work_settings: dict[str, Any] = {}
+    """The settings that change the work, as they were applied, under vLLM's names."""
     kv_cache_tokens: int | None = None
     ready_s: float | None = None
     """From launch to the first generated token."""
@@ -88,6 +92,7 @@ class ClientFacts(BaseModel):
     prompts_as: Literal["token_ids", "text"] = "token_ids"
     cache_policy: Literal["fresh", "shared_prefixes", "repeated"] = "fresh"
     forced_length: bool = False
+    reports_cached_tokens: bool = True
 
 
 @dataclass
@@ -123,6 +128,12 @@ class Requests:
     gap_counts: np.ndarray
     gaps: np.ndarray
     """Seconds between chunks with tokens: `gap_counts[i]` of them for request i, end to end."""
+    first_chunk_tokens: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """How many tokens the first chunk held. If left out, as in version 1, it is 1 for every request."""
+
+    def __post_init__(self) -> None:
+        if not len(self.first_chunk_tokens):
+            self.first_chunk_tokens = np.ones(len(self), int)
 
     def __len__(self) -> int:
         return len(self.due)
@@ -141,8 +152,14 @@ class Requests:
 
     @property
     def tpot(self) -> np.ndarray:
-        steps = np.where(self.ok & (self.output_tokens > 1), self.output_tokens - 1, np.nan)
-        return (self.last - self.first) / steps
+        return (self.last - self.first) / np.where(
+            self.ok & (self.later_tokens > 0), self.later_tokens, np.nan
+        )
+
+    @property
+    def later_tokens(self) -> np.ndarray:
+        """How many tokens came after the first chunk."""
+        return self.output_tokens - self.first_chunk_tokens
 
     @property
     def itl(self) -> np.ndarray:
@@ -150,7 +167,7 @@ class Requests:
 
 
 class PassInfo(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     cell: CellInfo
     repeat: int = 0
     server: ServerFacts = ServerFacts()
@@ -158,13 +175,28 @@ class PassInfo(BaseModel):
     skipped: str | None = None
     server_failed: bool = False
     """The server did not start, died or stopped answering; `--resume` tries such a pass again."""
-    problems: list[str] = []
-    notes: list[str] = []
+    problems: list[Remark | str] = []
+    notes: list[Remark | str] = []
     error_messages: dict[str, str] = {}
     """The first message for each cause of failure."""
     measured: dict[str, Any] = {}
     """Figures that the columns do not give: memory, energy, a capacity, an accuracy."""
     samples: list[Sample] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_version_1(cls, stored: Any) -> Any:
+        """Version 1 stored problems and notes as bare sentences."""
+        if not isinstance(stored, dict) or stored.get("version") != 1:
+            return stored
+        return (
+            stored
+            | {"version": 2}
+            | {
+                key: [Remark.from_version_1(str(each)) for each in stored.get(key, [])]
+                for key in ("problems", "notes")
+            }
+        )
 
 
 @dataclass
@@ -183,18 +215,6 @@ def record_path(folder: Path, cell_id: str, repeat: int) -> Path:
     return folder / "records" / f"{file_stem(cell_id)}.{repeat}.xz"
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Leaves the old file or the new one, whenever the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
-
-
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -204,8 +224,12 @@ def parse_stored(data: bytes, model: type[Stored], path: Path) -> Stored:
         return model.model_validate_json(data)
     except ValidationError as error:
         faults = {".".join(map(str, each["loc"])): each for each in error.errors()}
-    if "version" in faults:
-        check_version(faults["version"]["input"], path)
+    if "version" in faults:  # Checked first, since a later format would be refused for its new keys.
+        version, latest = faults["version"]["input"], model.model_fields["version"].default
+        if isinstance(version, int | float) and version > latest:
+            raise BadInput(
+                f"{path} has version {version}, and this paceline reads {latest}: upgrade paceline"
+            )
     where, fault = next(iter(faults.items()))
     raise BadInput(f"{path} is damaged: {where or 'its text'}: {fault['msg']}")
 
@@ -226,7 +250,7 @@ def write_record(folder: Path, record: Record) -> None:
 def _requests(line: bytes, planes: bytes) -> Requests:
     stored = msgspec.json.decode(line)
     stored["gaps"] = np.frombuffer(planes, np.uint8).reshape(4, -1).T.copy().view("<u4").ravel() / 1e6
-    names = (column.name for column in fields(Requests))
+    names = (column.name for column in fields(Requests) if column.name in stored)
     return Requests(**{name: np.asarray(stored[name], float if name in TIMES else None) for name in names})
 
 
@@ -240,7 +264,30 @@ def read_record(path: Path) -> Record:
         raise BadInput(f"{path} is damaged: {error}") from None
 
 
+def passes_of(test_type: str, repeats: int) -> int:
+    """Return how many passes a cell of this type has. Only timed tests are repeated."""
+    return 1 if test_type in QUALITY_TYPES else repeats
+
+
+class _PlannedPasses(BaseModel):
+    """The part of `run.json` that says which records a run has."""
+
+    version: Literal[1] = 1
+    cells: list[CellInfo]
+    repeats: int = Field(validation_alias=AliasPath("run", "suite", "repeats"))
+
+
 def read_records(folder: Path) -> list[Record]:
-    """Every pass of a run, by cell id and then by repeat."""
-    records = map(read_record, (folder / "records").glob("*.xz"))
-    return sorted(records, key=lambda record: (record.info.cell.id, record.info.repeat))
+    """Read the finished passes of the cells that `run.json` lists, by cell id and then by repeat.
+
+    Any other file in `records/`, such as a copy that a file manager left, is not part of the run.
+    """
+    if not (manifest := folder / "run.json").exists():  # Results converted from vLLM's have no records.
+        return []
+    planned = parse_stored(manifest.read_bytes(), _PlannedPasses, manifest)
+    paths = (
+        record_path(folder, cell.id, repeat)
+        for cell in sorted(planned.cells, key=lambda cell: cell.id)
+        for repeat in range(passes_of(cell.type, planned.repeats))
+    )
+    return [read_record(path) for path in paths if path.exists()]

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
+from paceline_bench.results.remarks import Remark
 
 
 class Score(BaseModel):
@@ -27,6 +28,8 @@ class Row(CellInfo):
     valid: bool
     problems: list[str] = []
     notes: list[str] = []
+    remarks: list[Remark] = []
+    """Every problem and note with its code and details. `problems` and `notes` hold only their texts."""
     server: ServerFacts = ServerFacts()
     repeats: list[dict[str, Any]] = []
     """Each repeat's own metrics."""
@@ -40,6 +43,16 @@ class Row(CellInfo):
         """Of the metric that `score` holds."""
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
 
+    def add_note(self, note: Remark) -> None:
+        self.notes.append(note.text)
+        self.remarks.append(note)
+
+    @model_validator(mode="after")
+    def _migrate_bare_sentences(self) -> Self:
+        """Release 0.1.0 stored no `remarks`."""
+        self.remarks = self.remarks or list(map(Remark.from_version_1, self.problems + self.notes))
+        return self
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.valid != (self.status == "ok"):
@@ -49,6 +62,18 @@ class Row(CellInfo):
         except (KeyError, TypeError, ValueError):
             raise ValueError("a score needs its score_metric, and that metric's entry in scores") from None
         return self
+
+
+def status_fields(problems: list[Remark], notes: list[Remark], skipped: bool = False) -> dict[str, Any]:
+    """Return the fields of a `Row` that follow from its problems and notes."""
+    status = "invalid" if problems else "skipped" if skipped else "ok"
+    return {
+        "status": status,
+        "valid": status == "ok",
+        "problems": [problem.text for problem in problems],
+        "notes": [note.text for note in notes],
+        "remarks": problems + notes,
+    }
 
 
 class Gpu(BaseModel):
@@ -79,6 +104,8 @@ class Provenance(BaseModel):
     versions: dict[str, str] = {}
     model_configs: dict[str, dict[str, Any]] = {}
     """Each model's config.json."""
+    data_digests: dict[str, str] = {}
+    """By test name, a digest of the contents of the files that the test reads."""
     prompt_seed: int = 0
     suite: dict[str, Any] = {}
     """As it ran, with overrides applied, secrets removed and paths shortened."""

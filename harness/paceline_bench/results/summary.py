@@ -5,35 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.errors import BadInput
+from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.metrics import cell_metrics
 from paceline_bench.results.records import (
     QUALITY_TYPES,
     CellInfo,
     Record,
+    passes_of,
     read_record,
     record_path,
-    write_whole,
 )
-from paceline_bench.results.rows import Manifest, Row, Summary, read_stored
-from paceline_bench.results.verdicts import judge, note_unequal_work
-
-
-def passes_of(test_type: str, repeats: int) -> int:
-    return 1 if test_type in QUALITY_TYPES else repeats
+from paceline_bench.results.remarks import Remark, distinct
+from paceline_bench.results.rows import Manifest, Row, Summary, read_stored, status_fields
+from paceline_bench.results.verdicts import check_pass, note_unequal_work
 
 
 def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: list[float]) -> Row:
     ran = [record for record in records if not record.info.skipped]
-    verdicts = list(map(judge, ran))
-    problems, notes = (
-        list(dict.fromkeys(each for verdict in verdicts for each in verdict[side])) for side in (0, 1)
-    )
+    checked = list(map(check_pass, ran))
+    problems = distinct(problem for found, _ in checked for problem in found)
+    notes = distinct(note for _, found in checked for note in found)
     if records and not ran:
-        notes = [str(records[0].info.skipped)]
+        notes = [Remark.of("skipped", str(records[0].info.skipped))]
     elif len(ran) < passes:
-        problems.append(
-            f"The run ended after {len(ran)} of this cell's {passes} passes; --resume finishes it."
-        )
+        text = f"The run ended after {len(ran)} of this cell's {passes} passes; --resume finishes it."
+        problems.append(Remark.of("unfinished", text, finished=len(ran), passes=passes))
     fields: dict[str, Any] = cell.swept | (cell_metrics(ran, percentiles) if ran else {})
     fields |= cell.model_dump()
     if ran:
@@ -43,11 +39,9 @@ def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: l
         if cell.type in QUALITY_TYPES:  # No user chose these, and a fidelity test may score no text.
             fields["headline"] = [key for key in fields["headline"] if key in fields]
         if not problems and (unknown := [key for key in fields["headline"] if key not in fields]):
-            notes.append(f"There is no figure for the headline {', '.join(unknown)}.")
-    status = "invalid" if problems else "ok" if ran else "skipped"
-    return Row.model_validate(
-        fields | {"status": status, "valid": status == "ok", "problems": problems, "notes": notes}
-    )
+            text = f"There is no figure for the headline {', '.join(unknown)}."
+            notes.append(Remark.of("headline_not_measured", text, metrics=unknown))
+    return Row.model_validate(fields | status_fields(problems, notes, skipped=not ran))
 
 
 def summarize(folder: Path) -> Summary:

@@ -1,4 +1,4 @@
-"""Whether a pass can be believed. A problem makes its row invalid; a note stands beside its figures."""
+"""Checks whether a pass can be believed. A problem makes its row invalid; a note stands beside it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,102 +7,137 @@ import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, rate_of
 from paceline_bench.results.records import DTYPES, GENERATING, PassInfo, Record, Requests
+from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
 from paceline_bench.results.rows import Row
 
 PROMPT_TOLERANCE = 0.1
 TEMPLATE_TOKENS = {"chat": 256, "rerank": np.inf}
-"""What a server's template may add to a prompt."""
+"""By endpoint, how many tokens a server's template may add to a prompt."""
 SATURATED = 0.9
+"""A client process that uses more than this share of a core cannot keep time."""
 LATE_MEDIAN_S, LATE_TAIL_S = 0.01, 0.05
-MOST_NAMED = 6
-"""Engines in one note; a sweep can put thousands in a case."""
+"""The limits on the median and the p90 of the send delay."""
+MAX_NAMED_ENGINES = 6
+"""A note names no more engines than this, since a sweep can put thousands in one case."""
 
 
-def client_lag(record: Record) -> str | None:
-    """Says how the client fell behind, if it did."""
+def client_lag(record: Record) -> Remark | None:
+    """Return a problem if the load client fell behind its schedule or ran out of CPU."""
     requests, client = record.requests, record.info.client
     if requests is None or client is None:
         return None
-    # The way to a distant server takes time, but connecting for longer than that is falling behind too.
+    # Reaching a distant server takes time. Only connecting for over twice the usual time is a delay.
     connecting = np.nan_to_num(requests.sent - requests.taken)
-    late = requests.taken - requests.ready + np.maximum(0, connecting - 2 * client.connect_s)
-    median, tail = np.nanpercentile(late, [50, 90])
+    delay = requests.taken - requests.ready + np.maximum(0, connecting - 2 * client.connect_s)
+    median, p90 = np.nanpercentile(delay, [50, 90]).tolist()
     duration, scheduled = np.nanmax(requests.end), is_scheduled(requests, record)
-    if scheduled and (median > LATE_MEDIAN_S or tail > LATE_TAIL_S):
+    if scheduled and (median > LATE_MEDIAN_S or p90 > LATE_TAIL_S):
         how = f"it sent {rate_of(requests.sent) or 0:.1f} requests/s of a target of "
-        how += f"{rate_of(requests.due):.1f}, a tenth of them over {tail * 1000:.0f} ms late"
-    elif not scheduled and tail > max(LATE_TAIL_S, 0.25 * duration):
-        how = f"sending took {tail:.2f} s of {duration:.2f}"
+        how += f"{rate_of(requests.due):.1f}, with a p90 send delay of {p90 * 1000:.0f} ms"
+    elif not scheduled and p90 > max(LATE_TAIL_S, 0.25 * duration):
+        how = f"the p90 send delay was {p90:.2f} s, in a pass of {duration:.2f} s"
     elif client.cpu_share > SATURATED and duration > 0.5:
         how = f"it used {client.cpu_share:.0%} of a core"
     else:
         return None
-    if np.percentile(connecting, 90) > tail / 2 > 0.005:
+    if np.percentile(connecting, 90) > p90 / 2 > 0.005:
         how += ", mostly in opening connections, which a server may also be slow to accept"
-    return f"The load was limited by the client, which fell behind: {how}."
+    text = f"The load was limited by the client, which fell behind: {how}."
+    return Remark.of(CLIENT_LIMITED, text, p90_send_delay_s=p90, cpu_share=client.cpu_share)
 
 
-def _against(odd: np.ndarray, got: np.ndarray, wanted: np.ndarray) -> str:
-    return f"{got[odd].mean():.5g} tokens against {wanted[odd].mean():.5g}"
+def _length_remark(code: str, text: str, affected: np.ndarray, got: np.ndarray, wanted: np.ndarray) -> Remark:
+    """Make a remark on the `affected` requests. `text` has blanks for their count and mean lengths."""
+    count, mean, wanted_mean = (
+        int(affected.sum()),
+        float(got[affected].mean()),
+        float(wanted[affected].mean()),
+    )
+    text = text.format(count=count, lengths=f"{mean:.5g} tokens against {wanted_mean:.5g}")
+    return Remark.of(code, text, requests=count, tokens=mean, wanted_tokens=wanted_mean)
 
 
-def _wrong_prompts(info: PassInfo, requests: Requests, far: bool) -> Iterator[str]:
+def _prompt_length_remarks(info: PassInfo, requests: Requests, *, past_tolerance: bool) -> Iterator[Remark]:
+    """Report the prompts that the server counted differently, either past the tolerance or within it."""
     counted, sent = requests.input_tokens, requests.wanted_input
-    room, template = np.maximum(2, PROMPT_TOLERANCE * sent), TEMPLATE_TOKENS.get(info.cell.endpoint or "", 0)
-    is_far = (counted < sent - room) | (counted > sent + room + template)
-    odd = requests.ok & (sent > 0) & (is_far if far else ~is_far & (counted != sent) & (not template))
-    if odd.any():
-        lengths = _against(odd, counted, sent)
-        yield f"The server counted another length for {odd.sum()} prompts: {lengths} sent."
+    tolerance = np.maximum(2, PROMPT_TOLERANCE * sent)
+    template = TEMPLATE_TOKENS.get(info.cell.endpoint or "", 0)
+    far = (counted < sent - tolerance) | (counted > sent + tolerance + template)
+    near = ~far & (counted != sent) & (not template)
+    affected = requests.ok & (sent > 0) & (far if past_tolerance else near)
+    if affected.any():
+        text = "The server counted another length for {count} prompts: {lengths} sent."
+        yield _length_remark("prompt_length_differs", text, affected, counted, sent)
 
 
-def _problems(info: PassInfo, requests: Requests) -> Iterator[str]:
+def _problems(info: PassInfo, requests: Requests) -> Iterator[Remark]:
     for cause, count in Counter(requests.error[~requests.ok].tolist()).most_common():
         message = info.error_messages.get(cause, "").strip()
-        yield f"{count} of {len(requests)} requests failed ({cause}): {message}"
+        text = f"{count} of {len(requests)} requests failed ({cause}): {message}"
+        yield Remark.of("requests_failed", text, cause=cause, requests=count)
     got, wanted = requests.output_tokens, requests.wanted_output
     checked = requests.ok & (wanted > 0)
-    # Counting a reply's text again can merge or split a few tokens.
+    # Tokenising a reply's text again can merge or split a few tokens.
     slack = np.where(requests.estimated, np.maximum(2, 0.1 * wanted), 0)
     shorter = checked & (got < wanted - slack) & bool(info.client and info.client.forced_length)
-    for odd, how in ((shorter, "shorter"), (checked & (got > wanted + slack), "longer")):
-        if odd.any():
-            which = f"{odd.sum()} of {requests.ok.sum()} outputs were {how} than asked for"
-            yield f"{which}, so the work is unequal: {_against(odd, got, wanted)}."
-    yield from _wrong_prompts(info, requests, far=True)
+    longer = checked & (got > wanted + slack)
+    for affected, how in ((shorter, "shorter"), (longer, "longer")):
+        if affected.any():
+            text = f"{{count}} of {requests.ok.sum()} outputs were {how} than asked for, "
+            text += "so the work is unequal: {lengths}."
+            yield _length_remark(f"outputs_{how}", text, affected, got, wanted)
+    yield from _prompt_length_remarks(info, requests, past_tolerance=True)
 
 
-def _notes(info: PassInfo, requests: Requests) -> Iterator[str]:
+def _notes(info: PassInfo, requests: Requests) -> Iterator[Remark]:
     if not (ok := requests.ok).any() or info.client is None:
         return
-    yield from _wrong_prompts(info, requests, far=False)
+    yield from _prompt_length_remarks(info, requests, past_tolerance=False)
     if requests.estimated[ok].any():
-        yield "Token counts are estimates from the tokenizer: the server reported no usage."
+        text = "Token counts are estimates from the tokenizer: the server reported no usage."
+        yield Remark.of("token_counts_estimated", text)
     if info.cell.endpoint == "completions":
         if info.client.prompts_as == "text":
-            yield "Prompts were sent as text: the server takes no token ids."
-        cached = requests.cached_tokens[ok].sum() / max(1, requests.input_tokens[ok].sum())
+            yield Remark.of(
+                "prompts_sent_as_text", "Prompts were sent as text: the server takes no token ids."
+            )
+        cached = float(requests.cached_tokens[ok].sum() / max(1, requests.input_tokens[ok].sum()))
         if info.client.cache_policy == "fresh" and cached > 0.25:
-            yield f"The prompts were meant to be new, but the server had {cached:.0%} of their tokens cached."
+            text = (
+                f"The prompts were meant to be new, but the server had {cached:.0%} of their tokens cached."
+            )
+            yield Remark.of("fresh_prompts_were_cached", text, cached_share=cached)
     if info.cell.endpoint in GENERATING:
-        if silent := np.isnan(requests.first[ok]).sum():
-            yield f"{silent} replies had no text, and so have no TTFT or TPOT."
-        # The finish reason may follow a lone chunk in a packet of its own.
-        span = np.where(requests.gap_counts, 0, 0.05 * requests.e2el)
-        whole = ((requests.output_tokens > 8) & (requests.last - requests.first <= span))[ok]
-        if whole.mean() > 0.5:
-            yield f"{whole.sum()} replies came in one piece, so their TTFT and TPOT say nothing of streaming."
-    if (connecting := np.percentile((requests.sent - requests.taken)[ok], 90)) > 0.1:
-        yield f"A tenth of the requests took over {connecting * 1000:.0f} ms to connect, outside any latency."
+        yield from _streaming_notes(requests)
+    if (connect_s := float(np.percentile((requests.sent - requests.taken)[ok], 90))) > 0.1:
+        text = f"At p90, a request took {connect_s * 1000:.0f} ms to connect. TTFT and E2EL leave that out."
+        yield Remark.of("slow_connections", text, p90_connect_s=connect_s)
 
 
-def judge(record: Record) -> tuple[list[str], list[str]]:
-    """The problems and the notes of one pass."""
+def _streaming_notes(requests: Requests) -> Iterator[Remark]:
+    if empty := int(np.isnan(requests.first[requests.ok]).sum()):
+        text = f"{empty} replies had no text, and so have no TTFT or TPOT."
+        yield Remark.of("empty_replies", text, requests=empty)
+    # The finish reason may follow a single chunk a moment later, in a packet of its own.
+    moment = np.where(requests.gap_counts, 0, 0.05 * requests.e2el)
+    unstreamed = ((requests.output_tokens > 8) & (requests.last - requests.first <= moment))[requests.ok]
+    if unstreamed.mean() > 0.5:
+        count = int(unstreamed.sum())
+        text = f"{count} replies came in one piece, so their TTFT and TPOT say nothing of streaming."
+        yield Remark.of("replies_not_streamed", text, requests=count)
+
+
+def check_pass(record: Record) -> tuple[list[Remark], list[Remark]]:
+    """Return the problems and the notes of one pass: those it stores, and those its requests show."""
     info, requests = record.info, record.requests
-    if requests is None:
-        return info.problems, info.notes
-    problems = [*info.problems, *_problems(info, requests), *filter(None, [client_lag(record)])]
-    return problems, [*info.notes, *_notes(info, requests)]
+    problems, notes = (
+        [Remark.from_version_1(each) if isinstance(each, str) else each for each in stored]
+        for stored in (info.problems, info.notes)
+    )
+    if requests is not None:
+        problems += [*_problems(info, requests), *filter(None, [client_lag(record)])]
+        notes += _notes(info, requests)
+    return problems, notes
 
 
 def _precision(row: Row) -> str:
@@ -111,7 +146,7 @@ def _precision(row: Row) -> str:
 
 
 def note_unequal_work(rows: list[Row]) -> None:
-    """Tells each row of one case where the others did different work."""
+    """Add a note to each row of one case whose precision or mean lengths differ from another's."""
     _note_precisions(list(filter(_precision, rows)))
     for key, what in (("mean_input_len", "prompt"), ("mean_output_len", "output")):
         _note_lengths([(row, row.metrics[key]) for row in rows if key in row.metrics], what)
@@ -122,20 +157,21 @@ def _note_precisions(rows: list[Row]) -> None:
     for row in rows:
         engines_at.setdefault(_precision(row), []).append(row.engine)
     for engines in engines_at.values():
-        if len(engines) > MOST_NAMED:
-            engines[MOST_NAMED:] = [f"and {len(engines) - MOST_NAMED} more"]
+        if len(engines) > MAX_NAMED_ENGINES:
+            engines[MAX_NAMED_ENGINES:] = [f"and {len(engines) - MAX_NAMED_ENGINES} more"]
     for row in rows:
         ours = _precision(row)
         if others := [f"{it} on {', '.join(engines)}" for it, engines in engines_at.items() if it != ours]:
-            row.notes.append(f"Another precision: {ours}, against {'; '.join(others)}.")
+            text = f"Another precision: {ours}, against {'; '.join(others)}."
+            row.add_note(Remark.of("another_precision", text, precision=ours))
 
 
 def _note_lengths(lengths: list[tuple[Row, float]], what: str) -> None:
-    # A length that is far from any other is far from the least or the greatest.
+    # A length that is far from any other is far from the shortest or the longest.
     extremes = sorted(lengths, key=lambda pair: pair[1])
-    del extremes[MOST_NAMED // 2 : -MOST_NAMED // 2]
+    del extremes[MAX_NAMED_ENGINES // 2 : -MAX_NAMED_ENGINES // 2]
     for row, own in lengths:
-        if others := [
-            f"{n:.5g} on {other.engine}" for other, n in extremes if abs(n - own) > max(n, own) / 100
-        ]:
-            row.notes.append(f"Unequal work: {own:.5g} {what} tokens a request, against {', '.join(others)}.")
+        others = [f"{n:.5g} on {other.engine}" for other, n in extremes if abs(n - own) > max(n, own) / 100]
+        if others:
+            text = f"Unequal work: {own:.5g} {what} tokens a request, against {', '.join(others)}."
+            row.add_note(Remark.of(f"unequal_{what}_lengths", text, tokens=own))

@@ -1,89 +1,104 @@
-"""The four timed tests: serving, throughput, latency and capacity."""
+"""Generates the load of a timed test: its warm-up, its arrival times and its timed requests."""
 
 import math
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass, field, replace
 
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.results.records import PassInfo, Record
+from paceline_bench.results.remarks import Remark
 from paceline_bench.results.verdicts import client_lag
-from paceline_bench.runner.capacity import search_capacity
 from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.runner.recording import make_record
 from paceline_bench.runner.sender import Sender, generator
-from paceline_bench.suite.fields import MAX_TOKENS
-from paceline_bench.suite.schema import CapacityTest, LatencyTest, ServingTest
 from paceline_bench.suite.workload import TRACES
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.request import Request
 
 WARMUP_TOKENS = 8
-FEWEST_PROBE_REQUESTS = 16
-BUSY = 0.5
+BUSY_CLIENT = 0.5
 """A client that fell behind on less of a core than this was starved, and more processes would not help."""
 
 
-def warm_up(sender: Sender) -> list[str]:
-    """Untimed requests with prompts of their own. Returns notes."""
-    test, failures = sender.test, []
-    workload = test.workload.model_copy(update={"fresh": True, "adapter_assignment": "round-robin"})
-    batch_size = getattr(test, "batch_size", None)
-    for number in range(test.warmup if batch_size else min(1, test.warmup)):
-        count = batch_size or (
-            1 if workload.dataset in TRACES else max(test.warmup, len(workload.adapter_names))
-        )
-        drawn = sender.requests(count, "warm-up", number, workload=workload)
-        longest = MAX_TOKENS if batch_size else WARMUP_TOKENS
-        requests = [replace(r, at_s=0, output_len=min(r.output_len, longest)) for r in drawn if not r.follows]
-        sent = sender.send(requests)
-        failures += [outcome.reply.failure for outcome in sent.outcomes if outcome.reply.failure]
-    return [f"A warm-up request failed ({cause}): {message}" for cause, message in failures[:1]]
+@dataclass
+class SenderLoad:
+    """The `LoadGenerator` for one pass: it sends through `sender`, and makes its records from `info`."""
+
+    sender: Sender
+    info: PassInfo
+    warm_up_notes: list[Remark] = field(default_factory=list)
+
+    def warm_up(self, batch_size: int | None = None) -> None:
+        """Send untimed requests. They have prompts of their own, so that they fill no cache."""
+        test = self.sender.test
+        workload = test.workload.model_copy(update={"fresh": True, "adapter_assignment": "round-robin"})
+        if batch_size:
+            rounds, count = test.warmup, batch_size
+        else:
+            rounds = min(1, test.warmup)
+            count = 1 if workload.dataset in TRACES else max(test.warmup, len(workload.adapter_names))
+        for number in range(rounds):
+            drawn = self.sender.requests(count, "warm-up", number, workload=workload)
+            requests = [replace(request, at_s=0) for request in drawn if not request.follows]
+            self._send_untimed(requests if batch_size else _with_short_outputs(requests))
+
+    def send(self, num_requests: int | None, qps: float | None, spread: int = 1) -> Record:
+        """Time one stream of requests. If the client ran out of CPU, try again with twice the processes."""
+        sender = self.sender
+        requests = sender.requests(num_requests, qps, spread)
+        if qps is not None:
+            self._schedule(requests, qps)
+        self._fill_prefix_cache(requests)
+        monitor = Monitor(sender.running)
+        sent = sender.send(requests, monitor, spread)
+        record = make_record(self.info, sender, [sent], monitor)
+        record.info.notes += self.warm_up_notes
+        processes, busiest = len(sent.costs), max(cost.cpu_share for cost in sent.costs)
+        max_processes = min(usable_cores(), sender.test.max_concurrency or len(requests))
+        may_grow = not sender.test.client_processes and 2 * processes <= max_processes
+        if may_grow and busiest > BUSY_CLIENT and client_lag(record):
+            text = f"The pass was sent again, with new prompts: {processes} client processes were too few."
+            notes = [*self.info.notes, Remark.of("pass_sent_again", text, processes=processes)]
+            again = replace(self, info=self.info.model_copy(update={"notes": notes}))
+            return again.send(num_requests, qps, 2 * spread)
+        return record
+
+    def send_batches(self, batch_size: int, iterations: int) -> Record:
+        def batch(number: int) -> list[Request]:
+            return self._schedule(self.sender.requests(batch_size, "batch", number), math.inf)
+
+        self._fill_prefix_cache(batch(0))
+        monitor = Monitor(self.sender.running)
+        sent = [self.sender.send(batch(number), monitor) for number in range(iterations)]
+        record = make_record(self.info, self.sender, sent, monitor)
+        record.info.notes += self.warm_up_notes
+        return record
+
+    def _schedule(self, requests: list[Request], qps: float) -> list[Request]:
+        """Set the arrival time of each conversation's first request."""
+        first_turns = [request for request in requests if not request.follows]
+        random = generator(self.sender.seed, "arrivals")
+        times = arrival_times(len(first_turns), qps, random, *self.sender.test.arrival_shape())
+        for request, at_s in zip(first_turns, times.tolist(), strict=True):
+            request.at_s = at_s
+        return requests
+
+    def _fill_prefix_cache(self, requests: list[Request]) -> None:
+        """`fresh: false` asks for a warm prefix cache, so its prompts are sent once before they are timed."""
+        if not self.sender.test.workload.fresh:
+            self._send_untimed(_with_short_outputs(requests))
+
+    def _send_untimed(self, requests: list[Request]) -> None:
+        for outcome in self.sender.send(requests).outcomes:
+            if outcome.reply.failure and not self.warm_up_notes:
+                cause, message = outcome.reply.failure
+                text = f"A warm-up request failed ({cause}): {message}"
+                self.warm_up_notes.append(Remark.of("warm_up_failed", text, cause=cause))
 
 
 def run_pass(sender: Sender, info: PassInfo) -> Record:
-    test = sender.test
-    if isinstance(test, LatencyTest):
-        monitor, size = Monitor(sender.running), cast(int, test.batch_size)
-        batches = [
-            sender.send(_schedule(sender, sender.requests(size, "batch", number), math.inf), monitor)
-            for number in range(test.iterations)
-        ]
-        return make_record(info, sender, batches, monitor)
-    if isinstance(test, CapacityTest):
-
-        def probe(qps: float) -> Record:
-            return _open_loop(sender, info, max(FEWEST_PROBE_REQUESTS, math.ceil(qps * test.probe_s)), qps)
-
-        return search_capacity(test, probe)
-    qps: float | None = math.inf
-    if isinstance(test, ServingTest):
-        qps = None if test.qps == "trace" else float(cast(float, test.qps))
-    return _open_loop(sender, info, test.workload.num_prompts, qps)
+    """Time one pass, with no warm-up."""
+    return sender.test.measure(SenderLoad(sender, info))
 
 
-def _schedule(sender: Sender, requests: list[Request], qps: float) -> list[Request]:
-    openers = [request for request in requests if not request.follows]
-    burstiness, ramp = float(getattr(sender.test, "burstiness", 1)), getattr(sender.test, "ramp", None)
-    times = arrival_times(len(openers), qps, generator(sender.seed, "arrivals"), burstiness, ramp)
-    for request, at_s in zip(openers, times.tolist(), strict=True):
-        request.at_s = at_s
-    return requests
-
-
-def _open_loop(
-    sender: Sender, info: PassInfo, count: int | None, qps: float | None, spread: int = 1
-) -> Record:
-    """With no `qps`, a trace keeps its own times. A client that ran out of CPU tries again with more."""
-    requests = sender.requests(count, qps, spread)
-    if qps is not None:
-        _schedule(sender, requests, qps)
-    monitor = Monitor(sender.running)
-    sent = sender.send(requests, monitor, spread)
-    record = make_record(info, sender, [sent], monitor)
-    processes, busiest = len(sent.costs), max(cost.cpu_share for cost in sent.costs)
-    room = min(usable_cores(), sender.concurrency or len(requests))
-    if not sender.test.client_processes and 2 * processes <= room and busiest > BUSY and client_lag(record):
-        note = f"The pass was sent again, with new prompts: {processes} client processes were too few."
-        info = info.model_copy(update={"notes": [*info.notes, note]})
-        return _open_loop(sender, info, count, qps, 2 * spread)
-    return record
+def _with_short_outputs(requests: list[Request]) -> list[Request]:
+    return [replace(request, output_len=min(request.output_len, WARMUP_TOKENS)) for request in requests]

@@ -1,12 +1,13 @@
 """The `accuracy` and `fidelity` tests of a suite."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from paceline_bench.results.records import Record
+from paceline_bench.suite.base import BaseTest, PassRunner
 from paceline_bench.suite.fields import MAX_TOKENS, Positive, Seconds, Strict
-from paceline_bench.suite.placement import Placement
 
 
 def _unambiguous(limit: Any) -> Any:
@@ -31,7 +32,7 @@ AtOnce = Annotated[int, Field(ge=1, le=1024)]
 Length = Annotated[int, Field(ge=1, le=131_072)]
 
 
-class AccuracyTest(Placement):
+class AccuracyTest(BaseTest):
     """One lm-eval task or group, asked of every engine."""
 
     type: Literal["accuracy"]
@@ -58,6 +59,15 @@ class AccuracyTest(Placement):
     timeout_s: Seconds = 600
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
 
+    def row_endpoint(self) -> str:
+        return self.endpoint
+
+    def input_files(self) -> list[Path]:
+        return [path for path in (self.include_path, *(self.data_files or {}).values()) if path]
+
+    def run(self, runner: PassRunner) -> Record:
+        return runner.ask_questions(self)
+
 
 class FidelityLimits(Strict):
     """What an engine that is less exact on purpose, such as a quantised one, must still meet."""
@@ -67,7 +77,7 @@ class FidelityLimits(Strict):
     perplexity_ratio: Annotated[float, Field(ge=1)] | None = None
 
 
-class FidelityTest(Placement):
+class FidelityTest(BaseTest):
     """An engine's log-probabilities beside those of transformers in float32, for the same tokens."""
 
     type: Literal["fidelity"]
@@ -91,6 +101,8 @@ class FidelityTest(Placement):
     timeout_s: Seconds = 600
     seed: NonNegativeInt = 0
 
+    scored_afterwards: ClassVar[bool] = True
+
     @model_validator(mode="after")
     def _lengths_fit(self) -> Self:
         if self.min_input_len > self.max_input_len:
@@ -99,3 +111,12 @@ class FidelityTest(Placement):
         if tokens > MAX_TOKENS:
             raise ValueError(f"its requests hold up to {tokens:,} tokens, and the limit is {MAX_TOKENS:,}")
         return self
+
+    def engine_names(self) -> list[str]:
+        return [*super().engine_names(), *(name.partition("[")[0] for name in self.limits)]
+
+    def input_files(self) -> list[Path]:
+        return [self.text_file] if self.text_file else []
+
+    def run(self, runner: PassRunner) -> Record:
+        return runner.collect_generations(self)

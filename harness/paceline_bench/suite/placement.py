@@ -1,4 +1,4 @@
-"""Where a test runs: its engines, and their settings for it."""
+"""The settings of an engine that a test may override."""
 
 import re
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from paceline_bench.errors import repeated
-from paceline_bench.suite.fields import Environment, Name, Several, Strict, as_list
+from paceline_bench.suite.fields import Environment, Name, Strict, as_list
 
 
 def check_args(args: dict[str, Any]) -> dict[str, Any]:
@@ -28,12 +28,5 @@ class EngineSettings(Strict):
     args: Annotated[dict[str, Any], AfterValidator(check_args)] = {}
     """Flags, as `max_num_seqs: 8`. `true` and `""` give a bare flag; `false` gives `--no-flag`."""
     env: Environment = {}
-
-
-class Placement(Strict):
-    """What every test has: its name, and the servers that it runs on."""
-
-    name: Name
-    model: Name | Several[Name] | None = None
-    engines: Several[Name] | dict[Name, EngineSettings] | None = None
-    """Limits the test to these engines; as an object, also changes their settings for it."""
+    skip: str | None = None
+    """A reason not to run this engine. Its rows are skipped, and give the reason."""

@@ -5,24 +5,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_validator
 
-from paceline_bench.errors import repeated
+from paceline_bench.errors import nearest, repeated
 from paceline_bench.results.headlines import check_headline
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 from paceline_bench.suite.fields import (
     MAX_CELLS,
     AdapterCount,
-    Count,
     Name,
     Positive,
-    Rate,
     Seconds,
     Several,
     Strict,
 )
-from paceline_bench.suite.placement import EngineSettings, Placement, check_args
-from paceline_bench.suite.workload import TRACES, Workload
-
-Endpoint = Literal["completions", "chat", "embeddings", "rerank", "transcriptions"]
+from paceline_bench.suite.placement import EngineSettings, check_args
+from paceline_bench.suite.timed import CapacityTest, LatencyTest, ServingTest, ThroughputTest
+from paceline_bench.suite.timed import Ramp as Ramp
+from paceline_bench.suite.timed import TimedTest as TimedTest
 
 
 def check_url(url: str) -> str:
@@ -95,110 +93,6 @@ class Engine(Process):
         return self
 
 
-class Slo(Strict):
-    ttft_ms: Positive | None = None
-    tpot_ms: Positive | None = None
-    e2el_ms: Positive | None = None
-
-    @model_validator(mode="after")
-    def _limits_something(self) -> Self:
-        if not (self.ttft_ms or self.tpot_ms or self.e2el_ms):
-            raise ValueError("needs a limit: ttft_ms, tpot_ms or e2el_ms")
-        return self
-
-
-class Ramp(Strict):
-    start_qps: Positive
-    end_qps: Positive
-    shape: Literal["linear", "exponential"] = "linear"
-
-
-class TimedTest(Placement):
-    workload: Workload = Field(default_factory=Workload)
-    endpoint: Endpoint = "completions"
-    sampling: dict[str, Any] = {}
-    """Fields for each request's body, such as `temperature` (0 by default) and `top_p`; null drops one."""
-    slo: Slo | None = None
-    timeout_s: Seconds = 600
-    """For one request."""
-    warmup: Annotated[int, Field(ge=0, le=10_000)] = 2
-    """Short untimed requests before the first pass; for `latency`, whole batches."""
-    headline: Several[str] | None = None
-    """The metrics that ratios and regression verdicts rest on."""
-    client_processes: Annotated[int, Field(ge=1, le=256)] | None = None
-    """By default, as many as the load needs."""
-
-    @model_validator(mode="after")
-    def _endpoint_fits_workload(self) -> Self:
-        workload, endpoint = self.workload, self.endpoint
-        if (workload.dataset == "audio") != (endpoint == "transcriptions"):
-            raise ValueError('dataset "audio" and endpoint "transcriptions" go together')
-        if workload.images and endpoint != "chat":
-            raise ValueError('images need endpoint "chat"')
-        if workload.documents > 1 and endpoint not in ("embeddings", "rerank"):
-            raise ValueError('documents need endpoint "embeddings" or "rerank"')
-        if "request_goodput" in (self.headline or ()) and not self.slo:
-            raise ValueError("headline request_goodput needs an slo")
-        if taken := {"model", "prompt", "messages", "stream", "max_tokens", "n"} & set(self.sampling):
-            raise ValueError(f"sampling cannot set {', '.join(sorted(taken))}")
-        return self
-
-
-class ServingTest(TimedTest):
-    """Requests that arrive at a rate, in a closed loop, or as a trace recorded them."""
-
-    type: Literal["serving"]
-    qps: Rate | Several[Rate] | Literal["trace"] = "inf"
-    """For a trace the default is "trace": its own times."""
-    concurrency: Count | Several[Count | None] | None = None
-    burstiness: Rate = 1.0
-    """Gamma shape of the gaps: 1 is Poisson, less is burstier, "inf" is evenly spaced."""
-    ramp: Ramp | None = None
-
-    @model_validator(mode="after")
-    def _one_schedule(self) -> Self:
-        if self.ramp and self.qps != "inf":
-            raise ValueError("ramp and qps exclude each other")
-        if self.workload.dataset in TRACES and not self.ramp and "qps" not in self.model_fields_set:
-            self.qps = "trace"
-        if self.qps == "trace" and self.workload.dataset not in TRACES:
-            raise ValueError(f'qps "trace" needs a dataset with times: {", ".join(TRACES)}')
-        if self.qps == "trace" and self.burstiness != 1:
-            raise ValueError("burstiness needs a rate in qps: a trace has gaps of its own")
-        if self.qps != "trace" and self.workload.speedup not in (None, 1):
-            raise ValueError('speedup needs qps "trace": a rate replaces the times that it would change')
-        return self
-
-
-class ThroughputTest(TimedTest):
-    """Every request at once."""
-
-    type: Literal["throughput"]
-
-
-class LatencyTest(TimedTest):
-    """One batch at a time, each timed as a whole."""
-
-    type: Literal["latency"]
-    batch_size: Count | Several[Count] = 8
-    iterations: Annotated[int, Field(ge=1, le=10_000)] = 10
-
-
-class CapacityTest(TimedTest):
-    """The highest rate that meets the SLO without a growing queue."""
-
-    type: Literal["capacity"]
-    slo: Slo
-    attainment: Annotated[float, Field(gt=0, le=1)] = 0.95
-    """The share of requests that must meet the SLO."""
-    start_qps: Positive = 1
-    max_qps: Positive = 10_000
-    probe_s: Annotated[float, Field(gt=0, le=3600)] = 20
-    """How long each rate is tried."""
-    precision: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
-    burstiness: Rate = 1.0
-
-
 Test = Annotated[
     ServingTest | ThroughputTest | LatencyTest | CapacityTest | AccuracyTest | FidelityTest,
     Field(discriminator="type"),
@@ -216,8 +110,12 @@ class Suite(Strict):
     args: CommonArgs = CommonArgs()
     engines: Annotated[dict[Name, Engine], Field(min_length=1, max_length=256)]
     tests: Annotated[list[Test], Field(min_length=1, max_length=MAX_CELLS)]
+    baseline: Name | None = None
+    """The engine that ratios are drawn against. By default, the last of those with the most timings."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
-    order: Literal["grouped", "interleaved"] = "grouped"
+    """Passes of each timed test. An interval needs two or more."""
+    order: Literal["grouped", "interleaved"] = "interleaved"
+    """`interleaved` restarts each server for each repeat. `grouped` starts it once: no interval."""
     seed: NonNegativeInt = 0
     """Fixes lengths and arrival times."""
     prompt_seed: NonNegativeInt | None = None
@@ -229,13 +127,14 @@ class Suite(Strict):
     def _tests_are_placed(self) -> Self:
         if twice := repeated(test.name for test in self.tests):
             raise ValueError(f"two tests are named {twice[0]!r}")
+        if self.baseline and self.baseline.partition("[")[0] not in self.engines:
+            raise ValueError(f"baseline {self.baseline!r} is no engine{nearest(self.baseline, self.engines)}")
         for test in self.tests:
             if not (test.model or self.model):
                 raise ValueError(f"test {test.name!r} has no model, and neither has the suite")
-            for headline in getattr(test, "headline", None) or ():
+            for headline in test.headline_metrics():
                 check_headline(headline, self.percentiles)
-            limited = [name.partition("[")[0] for name in getattr(test, "limits", ())]
-            for engine in (*(test.engines or ()), *limited):
+            for engine in test.engine_names():
                 if engine not in self.engines:
                     known = ", ".join(self.engines)
                     raise ValueError(f"test {test.name!r} names engine {engine!r}; the engines are {known}")

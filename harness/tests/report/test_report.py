@@ -53,7 +53,7 @@ def test_neither_an_invalid_row_nor_a_wrong_engine_wins(run):
         f"Fastest in 2 of 2 comparisons. 2.00× the speed of {NAME}. Accuracy (quiz): 75.0%"
     )
     assert "Failed the fidelity test" in said["wrong"] and "2 of 2 rows invalid" in said["broken"]
-    assert "Sent as text" in findings.ratios_table(run).lines[0][-1]
+    assert "Made up" in findings.ratios_table(run).lines[0][-1]
 
 
 def test_flips_are_counted_each_way(run):
@@ -107,7 +107,7 @@ def test_names_and_replies_stay_text(folder):
     parts = [child for token in tokens for child in token.children or []]
     assert {part.type for part in parts} == {"text", "strong_open", "strong_close"}
     assert NAME in [part.content.replace("\u200b", "") for part in parts]
-    assert tokens[-1].content == "bench run '```.json'\n"
+    assert tokens[-2].content == "bench run '```.json'\n"
     page = (folder / "report.html").read_text()
     assert "<script" not in page and "<b>$" not in page and "&lt;script&gt;" in page
     with (folder / "csv" / "samples.csv").open(encoding="utf-8-sig") as file:

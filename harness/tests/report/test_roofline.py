@@ -9,10 +9,11 @@ from made_runs import MadeRun, requests
 
 import paceline_bench
 from paceline_bench.report import roofline
-from paceline_bench.report.ceilings import Ceilings, measure_ceilings
 from paceline_bench.report.findings import timings_table
 from paceline_bench.report.model_cost import ModelCost
+from paceline_bench.results.ceilings import Ceilings
 from paceline_bench.results.records import ServerFacts
+from paceline_bench.runner import ceilings
 
 LLAMA_8B = {
     **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
@@ -98,8 +99,8 @@ def test_every_valid_row_gets_its_share_from_the_folder(tmp_path, monkeypatch):
     made = MadeRun(tmp_path, model_configs={"m": LLAMA_8B})
     made.timed("a", tpots=[0.01] * 3, ttft=0.01).timed("b", failed=1)
     made.timed("c", measured={"accepted_tokens": 9}).write()
-    monkeypatch.setattr(roofline, "measure_ceilings", lambda device: H100)
-    roofline.record_ceilings(tmp_path)
+    monkeypatch.setattr(ceilings, "measure_ceilings", lambda device: H100)
+    ceilings.record_ceilings(tmp_path)
     share, *others = paceline_bench.load(tmp_path).rows.roofline_share
     assert share == pytest.approx(STEP_BYTES / 3e12 / 0.01, rel=0.002) and np.isnan(others).tolist() == [
         True,
@@ -110,14 +111,14 @@ def test_every_valid_row_gets_its_share_from_the_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("tpot", "shown"), [(0.01, "50.1%"), (0.004, "≤125.2%")])
 def test_a_row_above_the_ceilings_shows_that_they_read_low(tmp_path, monkeypatch, tpot, shown):
     MadeRun(tmp_path, model_configs={"m": LLAMA_8B}).timed("a", tpots=[tpot] * 3, ttft=tpot).write()
-    monkeypatch.setattr(roofline, "measure_ceilings", lambda device: H100)
-    roofline.record_ceilings(tmp_path)
+    monkeypatch.setattr(ceilings, "measure_ceilings", lambda device: H100)
+    ceilings.record_ceilings(tmp_path)
     assert shown in timings_table(paceline_bench.load(tmp_path)).lines[0]
 
 
 @pytest.mark.slow
 def test_this_cpu_is_measured():
-    found = measure_ceilings("cpu")
+    found = ceilings.measure_ceilings("cpu")
     assert 1e8 < found.bytes_per_s < 1e13 and 1e8 < found.flops_per_s < 1e14
 
 
@@ -126,7 +127,7 @@ def test_this_cpu_is_measured():
 def test_the_gpu_read_kernel_reads_every_value():
     code = """
 import torch
-from paceline_bench.report.read_stream import BLOCK, read_stream
+from paceline_bench.runner.read_stream import BLOCK, read_stream
 values = torch.randn(3 * BLOCK)
 torch.testing.assert_close(read_stream(values), values.view(3, -1).sum(1), atol=1e-3, rtol=0)
 """

@@ -4,6 +4,7 @@ import gzip
 import lzma
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,8 @@ from paceline_bench.results import records
 from paceline_bench.results.rows import read_summary
 from paceline_bench.results.summary import build_row, summarize
 from paceline_bench.results.verdicts import note_unequal_work
-from paceline_bench.runner.capacity import search_capacity
 from paceline_bench.runner.provenance import short_paths
-from paceline_bench.suite.schema import CapacityTest
+from paceline_bench.suite.timed import CapacityTest
 
 
 def record(sent, first, end, tokens, cell=None, measured=None, **columns):
@@ -180,30 +180,36 @@ def test_a_gap_too_long_for_a_record_is_stored_as_the_longest_and_not_as_zero(tm
     written = record([0], [1], [5001], [2], gap_counts=[1])
     written.requests.gaps = np.float32([5000])  # as the client gives them
     records.write_record(tmp_path, written)
-    assert records.read_records(tmp_path)[0].requests.gaps.tolist() == [4294.967295]
+    assert records.read_record(records.record_path(tmp_path, "e/t", 0)).requests.gaps.tolist() == [
+        4294.967295
+    ]
 
 
 def test_a_record_survives_its_file_and_a_damaged_one_is_named(tmp_path):
     written = record([0], [1], [2], [4], gap_counts=[3], gaps=[0.000123, 0.006221, 61.5])
     records.write_record(tmp_path, written)
-    (read,) = records.read_records(tmp_path)
+    read = records.read_record(path := records.record_path(tmp_path, "e/t", 0))
     assert read.info == written.info
     for name, column in vars(written.requests).items():
         assert getattr(read.requests, name).tolist() == column.tolist()
-    records.record_path(tmp_path, "e/t", 0).write_bytes(b"PK\x03\x04 cut short")
+    path.write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(BadInput, match="is damaged"):
-        records.read_records(tmp_path)
+        records.read_record(path)
 
 
 def test_a_newer_format_is_refused_as_such(tmp_path):
-    newer = b'{"version": 2, "something": "else"}'
+    newer = b'{"version": 3, "something": "else"}'
     (tmp_path / "summary.json").write_bytes(newer)
     (tmp_path / "run.json").write_bytes(newer)
     records.write_whole(records.record_path(tmp_path, "e/t", 0), lzma.compress(newer + b"\nnew columns"))
     records.write_whole(samples_path(tmp_path, "e/t"), gzip.compress(newer))
     read_answers = partial(read_samples, cell_id="e/t", kind=Questions)
-    for read in (read_summary, summarize, records.read_records, read_answers):
-        with pytest.raises(BadInput, match="has version 2, and this paceline reads 1"):
+
+    def read_pass(folder):
+        return records.read_record(records.record_path(folder, "e/t", 0))
+
+    for read in (read_summary, summarize, records.read_records, read_pass, read_answers):
+        with pytest.raises(BadInput, match=r"has version 3, and this paceline reads [12]"):
             read(tmp_path)
 
 
@@ -234,10 +240,12 @@ def test_capacity_of_a_simulated_queue(limit, ttft_ms):
         return record(order / qps, first, first + 0.1, 4, {"slo": {"ttft_ms": ttft_ms}})
 
     test = CapacityTest(name="t", type="capacity", slo={"ttft_ms": ttft_ms})
-    assert search_capacity(test, probe).info.measured["capacity_qps"] == pytest.approx(limit, rel=0.06)
+    assert test.measure(SimpleNamespace(send=lambda count, qps: probe(qps))).info.measured[
+        "capacity_qps"
+    ] == pytest.approx(limit, rel=0.06)
 
 
 def test_no_capacity_is_a_problem():
     test = CapacityTest(name="t", type="capacity", slo={"ttft_ms": 1})
-    found = search_capacity(test, lambda qps: record([0], [1], [2], 4, {"slo": {"ttft_ms": 1}}))
+    found = test.measure(SimpleNamespace(send=lambda *_: record([0], [1], [2], 4, {"slo": {"ttft_ms": 1}})))
     assert "No rate met the SLO" in row_of(found).problems[0]

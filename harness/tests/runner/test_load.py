@@ -23,7 +23,6 @@ from paceline_bench.client.worker import outcome_of
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.run import load
 from paceline_bench.results.records import read_records
-from paceline_bench.vllm_compat.bench_serve import parse_flags, suite_for
 
 
 def test_counts_come_from_usage_or_else_are_marked_estimates(wire, run_rows, tmp_path):
@@ -54,12 +53,12 @@ def test_prompts_are_fresh_in_every_pass_and_the_same_for_every_engine(wire, run
     rows = run_rows({"one": one, "other": other}, test, repeats=3)
     prompts = [sorted(asked.body["prompt"] for asked in server.timed) for server in (one, other)]
     assert prompts[0] == prompts[1]
-    assert len({tuple(prompt[:4]) for prompt in prompts[0]}) == 2 * (3 * 6 + 2)
+    assert len({tuple(prompt[:4]) for prompt in prompts[0]}) == 2 * 3 * (6 + 2)
     assert {
         (r.metrics["cache_policy"], r.metrics["max_client_processes"], r.metrics["completed"]) for r in rows
     } == {("fresh", 2, 18)}
     run_rows({"one": one}, test)
-    assert not any(asked.body["prompt"] in prompts[0] for asked in one.timed[40:])
+    assert not any(asked.body["prompt"] in prompts[0] for asked in one.timed[48:])
 
 
 def test_waiting_in_the_client_is_reported_apart(wire, run_rows, tmp_path):
@@ -239,7 +238,7 @@ def test_a_conversation_waits_for_each_reply_and_keeps_its_history(wire, run_row
 
 def test_priorities_schemas_and_images_reach_the_server(wire, run_rows, tmp_path):
     async def json_for_some(asked):
-        asked.send(token("{}" if asked.body["priority"] else "{"), *ending(1, reason="stop"))
+        asked.send(token("{}" if asked.body["priority"] else "{"), *ending(1, reason="length"))
 
     server = wire(json_for_some)
     workload = {"num_prompts": 12, "priorities": [0, 5], "json_schema": {"type": "object"}, "images": 2}
@@ -269,9 +268,6 @@ def test_every_engine_gets_the_same_adapters_or_is_not_timed(wire, run_rows, tmp
     assert "does not list the adapter sql" in rows[2].problems[0]
     kept = read_records(tmp_path / "out")[0].info.samples
     assert [sample.greedy for sample in kept] == [name == "wire" for name in sent[3::3]]
-    flags = parse_flags(["--model", "m", "--lora-modules", "sql", "poems", "--lora-assignment", assignment])
-    given = suite_for(flags).tests[0].workload
-    assert (given.adapters, given.adapter_assignment) == (names[1:], assignment)
 
 
 def test_rates_come_from_what_the_server_counted_while_timed(wire, run_rows, tmp_path):
@@ -292,7 +288,7 @@ def test_rates_come_from_what_the_server_counted_while_timed(wire, run_rows, tmp
 
     server = wire(counting)
     test = {"warmup": 1, "workload": {"num_prompts": 3}}
-    counted, silent = run_rows({"counts": server, "silent": wire()}, test, repeats=2)
+    counted, silent = run_rows({"counts": server, "silent": wire()}, test, repeats=2, order="grouped")
     keys = ("drafts", "prefix_cache_hit_rate", "acceptance_rate", "mean_accepted_length")
     assert [counted.metrics[key] for key in keys] == [12, 0.25, 0.625, 3.5]
     assert not set(keys) & set(silent.metrics)

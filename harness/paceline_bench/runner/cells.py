@@ -1,0 +1,120 @@
+"""Expands a suite's sweeps into cells: one test, with one value for each setting, on one server."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from paceline_bench.engines.kind import find_kind
+from paceline_bench.errors import BadInput, repeated
+from paceline_bench.results.records import CellInfo
+from paceline_bench.suite.fields import MAX_CELLS, T, as_list
+from paceline_bench.suite.launch import Launch
+from paceline_bench.suite.placement import EngineSettings
+from paceline_bench.suite.schema import Suite, Test
+from paceline_bench.suite.workload import Spread
+
+
+@dataclass
+class Cell:
+    info: CellInfo
+    launch: Launch
+    test: Test
+    """With no lists left to sweep."""
+    tokenizer: str
+    seed: int
+    """Fixes the lengths and arrival times of a timed test."""
+
+
+def _within_limit(items: Iterable[T]) -> list[T]:
+    if len(found := list(itertools.islice(items, MAX_CELLS + 1))) > MAX_CELLS:
+        raise BadInput(f"the suite has more than {MAX_CELLS:,} cells: shorten its lists, or split it")
+    return found
+
+
+def _combinations(axes: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    combined = _within_limit(itertools.product(*map(as_list, axes.values())))
+    return (dict(zip(axes, values, strict=True)) for values in combined)
+
+
+def _label(values: dict[str, Any]) -> str:
+    shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+    return ",".join(f"{key}={value}" for key, value in shown.items())
+
+
+def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, dict[str, Any]]]:
+    for name in (name for name in suite.engines if test.engines is None or name in test.engines):
+        engine = suite.engines[name]
+        own = test.engines[name] if isinstance(test.engines, dict) else EngineSettings()
+        # Where there are parts, a process with a command of its own may be a proxy, and no model server.
+        common = suite.args.model_dump(exclude_none=True)
+        parts = engine.parts and {
+            key: part.model_copy(update={"args": ({} if part.command else common) | part.args})
+            for key, part in engine.parts.items()
+        }
+        for swept in _combinations(engine.sweep):
+            args = ({} if parts and engine.command else common) | engine.args | own.args | swept
+            settings = {} if engine.url else {"args": args, "env": engine.env | own.env, "parts": parts}
+            merged = engine.model_copy(
+                update=settings
+                | {"model": own.model or engine.model, "skip": own.skip or engine.skip, "sweep": {}}
+            )
+            yield Launch(f"{name}[{_label(swept)}]" if swept else name, merged, model), swept
+
+
+def _plain(value: Any) -> Any:
+    """Return a swept value as a row stores it."""
+    if isinstance(value, Spread):
+        shape = "lognormal({:g},{:g}):".format(*value.lognormal) if value.lognormal else ""
+        return f"{shape}{value.min}-{value.max}"
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _cells(suite: Suite, test: Test) -> Iterator[Cell]:
+    models = test.model or suite.model or []
+    for model in as_list(models):
+        if not (launches := _within_limit(_launches(suite, test, model))):
+            return
+        may_stop_early = any(find_kind(launch.engine.kind).force_length is None for launch, _ in launches)
+        for point in _combinations(test.axes()):
+            single = test.at(point, may_stop_early)
+            load = single.load()
+            tokenizer = (load.tokenizer if load else None) or suite.tokenizer or model
+            seed = load.seed if load and load.seed is not None else suite.seed
+            values = {key: _plain(value) for key, value in point.items()}
+            naming = {key: values[key] for key in test.naming_axes() if values[key] not in (None, "inf")}
+            named = ({"model": model} if isinstance(models, list) else {}) | naming
+            case = f"{test.name}/{_label(named)}" if named else test.name
+            for launch, engine_values in launches:
+                info = CellInfo(
+                    id=f"{launch.name}/{case}",
+                    case=case,
+                    engine=launch.name,
+                    test_name=test.name,
+                    type=test.type,
+                    model=model,
+                    endpoint=test.row_endpoint(),
+                    swept=values | engine_values,
+                    headline=single.headline_metrics(),
+                    slo=test.slo_limits(),
+                    price_per_hour=launch.engine.price_per_hour or suite.price_per_hour,
+                )
+                yield Cell(info, launch, single, tokenizer, seed)
+
+
+def expand(suite: Suite) -> list[Cell]:
+    cells = _within_limit(cell for test in suite.tests for cell in _cells(suite, test))
+    if twice := repeated(cell.info.id for cell in cells):
+        raise BadInput(f"{twice[0]} would run twice: a list holds a value twice. Use `repeats`")
+    return cells
+
+
+def by_launch(cells: list[Cell], engine_order: list[str]) -> list[list[Cell]]:
+    """Cells that share a server, an engine at a time."""
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        settings = json.dumps(cell.launch.engine.model_dump(mode="json"), sort_keys=True)
+        groups.setdefault(repr((cell.launch.name, cell.launch.model, settings)), []).append(cell)
+    place = {name: index for index, name in enumerate(engine_order)}
+    return sorted(groups.values(), key=lambda group: place.get(group[0].launch.name.split("[")[0], 0))
