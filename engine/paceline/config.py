@@ -1,10 +1,11 @@
 """The engine's settings. Field names are vLLM's flags; None means "choose for this model and device"."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
-HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+from paceline.host import available_memory
+
+HOST_BYTES = available_memory()
 _MOST = {
     "tensor_parallel_size": 256,
     "pipeline_parallel_size": 256,
@@ -38,6 +39,8 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    long_prefill_token_threshold: int = 0
+    scheduling_policy: Literal["priority", "fcfs"] = "priority"
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
@@ -80,6 +83,8 @@ class EngineConfig:
                 raise ConfigError(f"{name} must be at least 1, not {value}")
             if value is not None and value > _MOST.get(name, value):
                 raise ConfigError(f"{name} must be at most {_MOST[name]}, not {value}")
+        if (threshold := self.long_prefill_token_threshold) < 0:
+            raise ConfigError(f"long_prefill_token_threshold must be at least 0, not {threshold}")
         if self.block_size is not None and self.block_size.bit_count() != 1:
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -116,10 +121,10 @@ class EngineConfig:
         if self.host_cache_bytes and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
         local = self.distributed_executor_backend != "ray"
-        if local and self.host_cache_bytes * self.data_parallel_size >= HOST_BYTES:
+        if local and self.host_cache_bytes * self.data_parallel_size >= available_memory():
             raise ConfigError(
                 f"kv_offloading_size, once for each replica, must fit in the host's memory "
-                f"of {HOST_BYTES / 2**30:.0f} GiB"
+                f"of {available_memory() / 2**30:.0f} GiB"
             )
         if self.kv_transfer_config and (self.has_workers or self.data_parallel_size > 1):
             raise ConfigError(

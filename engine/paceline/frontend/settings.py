@@ -69,11 +69,11 @@ IGNORED = frozenset(
     disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
     enable_dbo enable_flashinfer_autotune enable_prompt_tokens_details enable_request_id_headers
     fully_sharded_loras guided_decoding_backend ir_op_priority kernel_config language_model_only
-    linear_backend log_error_stack long_prefill_token_threshold max_cudagraph_capture_size max_log_len
+    linear_backend log_error_stack max_cudagraph_capture_size max_log_len
     max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
     mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode
     prefix_caching_hash_algo renderer_num_workers root_path safetensors_load_strategy
-    scheduler_reserve_full_isl scheduling_policy skip_mm_profiling specialize_active_lora stream_interval
+    scheduler_reserve_full_isl skip_mm_profiling specialize_active_lora stream_interval
     swap_space use_tqdm_on_load uvicorn_log_level watermark
     """.split()  # noqa: SIM905
 )

@@ -39,6 +39,8 @@ _ENGINE_HELP = {
     "max_model_len": "the most tokens in a prompt and its output together",
     "max_num_seqs": "the most sequences in a step",
     "max_num_batched_tokens": "the most tokens in a step",
+    "long_prefill_token_threshold": "the most prompt tokens of one request in a shared step; 0 is no cap",
+    "scheduling_policy": "admit requests by priority, or in order of arrival whatever their priority",
     "block_size": "tokens in a block of the KV cache",
     "num_gpu_blocks_override": "size of the KV cache in blocks",
     "kv_cache_memory_bytes": "size of the KV cache in bytes",

@@ -7,6 +7,7 @@ import sys
 import psutil
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.host import available_cores
 
 
 def replica_environments(config: EngineConfig) -> list[dict[str, str]]:
@@ -38,5 +39,5 @@ def count_gpus() -> int:
 def _count_threads() -> int:
     if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(given)
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    usable = available_cores()
     return min(usable, psutil.cpu_count(logical=False) or usable)

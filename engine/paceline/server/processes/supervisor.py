@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import resource
 import signal
 from multiprocessing.connection import wait
@@ -16,6 +15,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.settings import FrontendConfig
+from paceline.host import available_cores
 from paceline.messages import EngineInfo
 from paceline.server.http import check_tls, http_server, listen
 from paceline.server.metrics import shared_cells
@@ -103,7 +103,7 @@ def _default_front_ends(info: EngineInfo, replicas: int) -> int:
     """A GPU can outrun one front end. A CPU cannot, and needs its cores for the model."""
     if info.device.startswith("cpu"):
         return 1
-    return max(1, min(4 * replicas, 64, len(os.sched_getaffinity(0)) // 3))
+    return max(1, min(4 * replicas, 64, available_cores() // 3))
 
 
 def _check_before_loading(config: ServerConfig) -> None:
