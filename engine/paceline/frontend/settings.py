@@ -34,6 +34,9 @@ class FrontendConfig:
     tokenizer: str | None = option(None, "name or folder of the tokenizer, if not the model's")
     tokenizer_revision: str | None = option(None, "branch, tag or commit of the tokenizer")
     chat_template: str | None = option(None, "a Jinja chat template, or the path of one")
+    chat_template_content_format: Literal["auto", "string", "openai"] = option(
+        "auto", "how the chat template is given a message's content: as a string, or as OpenAI's parts"
+    )
     default_chat_template_kwargs: dict[str, Any] = option({}, "variables for the chat template, as JSON")
     generation_config: str = option("auto", "sampling defaults: auto (the model's), vllm (none) or a folder")
     override_generation_config: dict[str, Any] = option({}, "sampling defaults of your own, as JSON")
@@ -63,7 +66,7 @@ class FrontendConfig:
 IGNORED = frozenset(
     """
     aggregate_engine_logging all2all_backend async_scheduling attention_backend attention_config
-    chat_template_content_format compilation_config cudagraph_capture_sizes cudagraph_metrics
+    compilation_config cudagraph_capture_sizes cudagraph_metrics
     disable_access_log_for_endpoints disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
     disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
