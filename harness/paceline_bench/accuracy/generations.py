@@ -19,7 +19,7 @@ from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
 from paceline_bench.suite.accuracy import FidelityTest
-from paceline_bench.userfiles import read_table, read_text
+from paceline_bench.userfiles import read_objects, read_text
 
 PASSAGE = Path(__file__).parent / "tasks" / "passage.txt"
 WINDOW = 512
@@ -50,7 +50,7 @@ def generate_all(test: FidelityTest, server: Server, notes: list[str]) -> list[G
 def _text_ids(test: FidelityTest, tokenizer: Tokenizer) -> list[int]:
     path = test.text_file or PASSAGE
     if path.suffix.lower() == ".jsonl":
-        text = "\n\n".join("\n".join(map(str, row.cells.values())) for row in read_table(path, []))
+        text = "\n\n".join("\n".join(map(str, entry.values())) for _, entry in read_objects(path))
     else:
         text = read_text(path)
     ids = tokenizer.encode(text[:MAX_TEXT_CHARS], add_special_tokens=False).ids

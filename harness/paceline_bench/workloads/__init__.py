@@ -1,1 +1,1 @@
-"""What to send, and when."""
+"""Workloads: the requests that a timed test sends, and their arrival times."""

@@ -1,11 +1,12 @@
-"""From a workload to the requests of one pass."""
+"""Builds the requests of one pass from a workload."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from paceline_bench.errors import BadInput
 from paceline_bench.suite.workload import Workload
-from paceline_bench.workloads import media, synthetic, texts, traces
+from paceline_bench.workloads import conversations, media, synthetic, texts, traces
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.source import Source
 
@@ -13,7 +14,7 @@ BUILDERS: dict[str, Callable[[Source], list[Request]]] = {
     "random": synthetic.random_prompts,
     "shared_prefix": synthetic.random_prompts,
     "long_documents": synthetic.random_prompts,
-    "multi_turn": synthetic.conversations,
+    "multi_turn": synthetic.multi_turn,
     "sharegpt": texts.sharegpt,
     "sonnet": texts.sonnet,
     "file": texts.user_file,
@@ -26,7 +27,10 @@ BUILDERS: dict[str, Callable[[Source], list[Request]]] = {
 
 
 def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Request]:
-    """The same requests for every server; `token_ids` only decides whether they are also written as text."""
+    """Build the requests of one pass. They are the same for every server.
+
+    `token_ids` says that the server takes prompts as token ids, so that they need no text.
+    """
     workload = source.workload
     texts_each = {"embeddings": workload.documents, "rerank": workload.documents + 1}.get(endpoint, 1)
     workload.check_count(source.count or 1)
@@ -34,34 +38,54 @@ def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Reque
     if not source.count:
         workload.check_count(len(requests) // texts_each)
     for request in requests:
+        if request.messages and workload.dataset != "multi_turn":
+            _fit_conversation(request, request.messages, endpoint)
         if token_ids and endpoint == "completions":
             request.text = None
         elif request.text is None and not request.audio:
             request.text = source.vocabulary.decode(request.token_ids)
-        if workload.priorities:
-            request.priority = int(source.shape.choice(workload.priorities))
-        if workload.json_schema is not None and source.shape.random() < workload.structured_ratio:
-            request.json_schema = workload.json_schema
-        if workload.images:
-            request.images = [
-                media.picture(source.content, workload.image_size) for _ in range(workload.images)
-            ]
-            request.input_len = 0
+        _add_options(request, source)
     if endpoint in ("embeddings", "rerank"):
         groups = (requests[start : start + texts_each] for start in range(0, len(requests), texts_each))
-        requests = [_pooled(group, has_query=endpoint == "rerank") for group in groups]
-    if names := workload.adapter_names:
-        place, at_random = -1, workload.adapter_assignment == "random"
-        for request in requests:
-            if not request.follows:  # A conversation stays with its adapter.
-                place = int(source.shape.integers(len(names))) if at_random else place + 1
-            request.adapter = names[place % len(names)]
+        requests = [_pooling_request(group, has_query=endpoint == "rerank") for group in groups]
+    _assign_adapters(requests, source)
     return requests
 
 
-def _pooled(group: list[Request], has_query: bool) -> Request:
+def cache_policy(workload: Workload) -> Literal["fresh", "shared_prefixes", "repeated"]:
+    """Return how much of a workload's prompts a server's prefix cache is meant to hold."""
+    if not workload.fresh or (workload.dataset == "audio" and workload.path):
+        return "repeated"
+    shares_prefixes = workload.prefix_len or workload.dataset in ("multi_turn", "mooncake")
+    return "shared_prefixes" if shares_prefixes else "fresh"
+
+
+def _fit_conversation(request: Request, messages: list[conversations.Message], endpoint: str) -> None:
+    """Check that the endpoint can carry a user's conversation, and unset a length that cannot be known."""
+    has_media = conversations.has_media(messages)
+    if has_media and endpoint != "chat":
+        raise BadInput('a conversation holds an image or other media, which needs endpoint "chat"')
+    # Chat templates differ in what they write for tools and earlier replies, and some drop old reasoning.
+    if endpoint == "chat" and (has_media or request.tools or len(messages) > 2):
+        request.input_len = 0
+
+
+def _add_options(request: Request, source: Source) -> None:
+    workload = source.workload
+    if workload.priorities:
+        request.priority = int(source.shape_rng.choice(workload.priorities))
+    if workload.json_schema is not None and source.shape_rng.random() < workload.structured_ratio:
+        request.json_schema = workload.json_schema
+    if workload.images:
+        size = workload.image_size
+        request.images = [media.random_image(source.content_rng, size) for _ in range(workload.images)]
+        request.input_len = 0
+
+
+def _pooling_request(group: list[Request], has_query: bool) -> Request:
+    """Merge prompts into one embeddings or rerank request. For rerank, the first is the query."""
     documents = group[1:] if has_query and len(group) > 1 else group
-    query_len = group[0].input_len * has_query
+    query_len = group[0].input_len if has_query else 0
     return replace(
         group[0],
         output_len=0,
@@ -70,8 +94,10 @@ def _pooled(group: list[Request], has_query: bool) -> Request:
     )
 
 
-def cache_policy(workload: Workload) -> Literal["fresh", "shared_prefixes", "repeated"]:
-    if not workload.fresh or (workload.dataset == "audio" and workload.path):
-        return "repeated"
-    shares = workload.prefix_len or workload.dataset in ("multi_turn", "mooncake")
-    return "shared_prefixes" if shares else "fresh"
+def _assign_adapters(requests: list[Request], source: Source) -> None:
+    names = source.workload.adapter_names
+    at_random, index = source.workload.adapter_assignment == "random", -1
+    for request in requests if names else ():
+        if not request.follows:  # A conversation stays with its adapter.
+            index = int(source.shape_rng.integers(len(names))) if at_random else index + 1
+        request.adapter = names[index % len(names)]

@@ -1,4 +1,4 @@
-"""Pictures and sound. Each is drawn anew, since servers cache media by its contents."""
+"""Images and audio for requests. Each is generated anew, since servers cache media by its contents."""
 
 import base64
 import io
@@ -13,13 +13,15 @@ import numpy as np
 from paceline_bench.errors import BadInput
 from paceline_bench.userfiles import checked_size
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_size
+from paceline_bench.workloads.source import Source, check_total_tokens
 
 SAMPLE_RATE = 16_000
+# Audio counts towards the limit on a pass's tokens by the memory that it takes.
+SAMPLES_PER_TOKEN, FILE_BYTES_PER_TOKEN = 4, 8
 
 
-def picture(rng: np.random.Generator, size: tuple[int, int]) -> str:
-    """Smooth patches of colour, which compress about as a photograph does."""
+def random_image(rng: np.random.Generator, size: tuple[int, int]) -> str:
+    """Return a JPEG data URL of smooth patches of colour, which compress about as a photograph does."""
     from PIL import Image
 
     patches = Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8))
@@ -29,6 +31,7 @@ def picture(rng: np.random.Generator, size: tuple[int, int]) -> str:
 
 
 def tones(rng: np.random.Generator, seconds: float) -> Request:
+    """Return a transcription request for a WAV clip whose pitch changes five times a second."""
     pitches = np.repeat(rng.uniform(100, 1000, int(seconds * 5) + 1), SAMPLE_RATE // 5)
     phase = 2 * np.pi * np.cumsum(pitches[: int(seconds * SAMPLE_RATE)]) / SAMPLE_RATE
     buffer = io.BytesIO()
@@ -39,16 +42,21 @@ def tones(rng: np.random.Generator, seconds: float) -> Request:
 
 
 def audio(source: Source) -> list[Request]:
-    """The user's WAV files in turn, or else tones."""
+    """Cycle through the user's WAV files, or generate tones if the workload names none."""
     path, count, seconds = source.workload.path, cast(int, source.count), cast(float, source.workload.audio_s)
     if path is None:
-        check_size(int(count * seconds * SAMPLE_RATE) // 4)
-        return [tones(source.content, seconds) for _ in range(count)]
-    files = sorted(path.glob("*.[wW][aA][vV]"))[:count] if path.is_dir() else [path]
+        check_total_tokens(int(count * seconds * SAMPLE_RATE) // SAMPLES_PER_TOKEN)
+        return [tones(source.content_rng, seconds) for _ in range(count)]
+    files = wav_files(path)[:count]
     if not files:
         raise BadInput(f"{path} has no .wav file")
-    check_size(sum(map(checked_size, files)) * count // len(files) // 8)
+    check_total_tokens(sum(map(checked_size, files)) * count // len(files) // FILE_BYTES_PER_TOKEN)
     return [replace(clip) for clip in islice(cycle(map(_clip, files)), count)]
+
+
+def wav_files(path: Path) -> list[Path]:
+    """Return the file itself, or the WAV files of a folder, without hidden ones such as `._clip.wav`."""
+    return sorted(path.glob("[!.]*.[wW][aA][vV]")) if path.is_dir() else [path]
 
 
 def _clip(file: Path) -> Request:

@@ -1,4 +1,4 @@
-"""What every data set draws on."""
+"""The inputs from which every data set builds its requests: settings, a vocabulary and random numbers."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -13,45 +13,50 @@ from paceline_bench.workloads.request import Request
 MAX_PASS_TOKENS = 200_000_000
 
 
-def check_size(tokens: int) -> None:
+def check_total_tokens(tokens: int) -> None:
+    """Refuse a pass that is too large, before its prompts are built."""
     if tokens > MAX_PASS_TOKENS:
         raise BadInput(
-            f"the prompts hold {tokens:,} tokens, and a pass at most {MAX_PASS_TOKENS:,}: lower num_prompts"
+            f"the prompts hold {tokens:,} tokens, and a pass may hold {MAX_PASS_TOKENS:,}: lower num_prompts"
         )
 
 
 @dataclass
 class Source:
     workload: Workload
-    """With one value for each length."""
+    """With its sweeps expanded, so that each length has one value."""
     count: int | None
+    """How many prompts to build. None means every row of a file."""
     vocabulary: Vocabulary
-    shape: np.random.Generator
-    """Draws what must be the same in every pass: lengths, rows, order."""
-    content: np.random.Generator
+    shape_rng: np.random.Generator
+    """Draws what must be the same in every pass: lengths, rows and their order."""
+    content_rng: np.random.Generator
     """Draws what must be new in every pass: the tokens."""
 
-    def lengths(self, length: object, count: int) -> list[int]:
-        spread, ratio = cast(Length, length), self.workload.range_ratio or 0
-        if isinstance(spread, int):
-            least, most = max(1, int(spread * (1 - ratio))), int(np.ceil(spread * (1 + ratio)))
-            spread = Spread.model_construct(min=least, max=most)
-        if spread.lognormal is None:
-            return self.shape.integers(spread.min, spread.max + 1, count).tolist()
-        return (
-            self.shape.lognormal(*spread.lognormal, count).clip(spread.min, spread.max).astype(int).tolist()
-        )
+    def sample_lengths(self, length: object, count: int) -> list[int]:
+        """Draw `count` lengths from a distribution, or around a fixed length by `range_ratio`."""
+        distribution, ratio = cast(Length, length), self.workload.range_ratio or 0
+        if isinstance(distribution, int):
+            least, most = max(1, int(distribution * (1 - ratio))), int(np.ceil(distribution * (1 + ratio)))
+            distribution = Spread.model_construct(min=least, max=most)
+        if distribution.lognormal is None:
+            return self.shape_rng.integers(distribution.min, distribution.max + 1, count).tolist()
+        lengths = self.shape_rng.lognormal(*distribution.lognormal, count)
+        return lengths.clip(distribution.min, distribution.max).astype(int).tolist()
 
-    def words(self, length: int) -> np.ndarray:
-        return self.vocabulary.random(self.content, length)
+    def random_words(self, length: int) -> np.ndarray:
+        return self.vocabulary.random_words(self.content_rng, length)
 
-    def own_words(self, length: int) -> np.ndarray:
-        """The end of a prompt: the part that no other request shares."""
-        words = self.words(length)
-        if self.workload.counting and (room := min(length - 2, len(self.vocabulary.count))) > 0:
-            words[-room:] = self.vocabulary.count[:room]
+    def random_suffix(self, length: int) -> np.ndarray:
+        """Draw the end of a prompt, which no other request shares. With `counting`, it ends in a count."""
+        words = self.random_words(length)
+        if self.workload.counting:
+            count_len = min(length - 2, len(self.vocabulary.counting_ids))
+            if count_len > 0:
+                words[-count_len:] = self.vocabulary.counting_ids[:count_len]
         return words
 
     def request(self, output_len: int, *parts: np.ndarray, at_s: float = 0) -> Request:
-        ids = self.vocabulary.marked(*parts)
-        return Request(ids, output_len, input_len=len(ids), at_s=at_s)
+        """Make a request whose prompt is `parts` joined, with the tokenizer's special tokens."""
+        token_ids = self.vocabulary.with_special_tokens(*parts)
+        return Request(token_ids, output_len, input_len=len(token_ids), at_s=at_s)

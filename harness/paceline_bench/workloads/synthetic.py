@@ -1,50 +1,58 @@
 """Prompts of random words."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_size
+from paceline_bench.workloads.source import Source, check_total_tokens
 
 
-def _lengths(source: Source, count: int) -> tuple[list[int], list[int], int]:
-    """The words of each prompt, the outputs' lengths, and the words of a prefix."""
-    workload, added = source.workload, source.vocabulary.added
-    if isinstance(workload.input_len, int) and workload.input_len <= added:
-        raise BadInput(f"input_len must exceed {added}, the number of tokens that this tokenizer adds")
-    inputs = [max(1, length - added) for length in source.lengths(workload.input_len, count)]
-    prefix_len = cast(int, workload.prefix_len)
-    check_size(sum(inputs) + count * prefix_len)
-    return inputs, source.lengths(workload.output_len, count), prefix_len
+class Lengths(NamedTuple):
+    suffixes: list[int]
+    """The words of each prompt, without its prefix and the tokenizer's special tokens."""
+    outputs: list[int]
+    prefix: int
+
+
+def _sample_lengths(source: Source, count: int) -> Lengths:
+    workload, special = source.workload, source.vocabulary.num_special_tokens
+    if isinstance(workload.input_len, int) and workload.input_len <= special:
+        raise BadInput(f"input_len must exceed {special}, the number of tokens that this tokenizer adds")
+    suffixes = [max(1, length - special) for length in source.sample_lengths(workload.input_len, count)]
+    prefix = cast(int, workload.prefix_len)
+    check_total_tokens(sum(suffixes) + count * prefix)
+    return Lengths(suffixes, source.sample_lengths(workload.output_len, count), prefix)
 
 
 def random_prompts(source: Source) -> list[Request]:
-    """Each prompt follows one of the prefixes, which are used equally often and in random order."""
+    """Build prompts that each begin with one of the prefixes, used equally often and in random order."""
     count = cast(int, source.count)
-    inputs, outputs, prefix_len = _lengths(source, count)
-    prefixes = [source.words(prefix_len) for _ in range(min(count, source.workload.num_prefixes or 1))]
+    lengths = _sample_lengths(source, count)
+    num_prefixes = min(count, source.workload.num_prefixes or 1)
+    prefixes = [source.random_words(lengths.prefix) for _ in range(num_prefixes)]
+    choices = source.shape_rng.permutation(count) % num_prefixes
     return [
-        source.request(output, prefixes[place % len(prefixes)], source.own_words(length))
-        for place, length, output in zip(source.shape.permutation(count), inputs, outputs, strict=True)
+        source.request(output_len, prefixes[choice], source.random_suffix(suffix_len))
+        for choice, suffix_len, output_len in zip(choices, lengths.suffixes, lengths.outputs, strict=True)
     ]
 
 
-def conversations(source: Source) -> list[Request]:
-    """The earlier replies in a history are scripted, so that every engine gets the same prompts."""
+def multi_turn(source: Source) -> list[Request]:
+    """Build one request for each turn. Earlier replies are scripted, so all engines get the same prompts."""
     workload, decode = source.workload, source.vocabulary.decode
     turns = cast(int, workload.turns)
-    inputs, outputs, prefix_len = _lengths(source, cast(int, source.count) * turns)
-    check_size((sum(inputs) + sum(outputs)) * turns // 2)
-    system = source.words(prefix_len)
+    lengths = _sample_lengths(source, cast(int, source.count) * turns)
+    check_total_tokens((sum(lengths.suffixes) + sum(lengths.outputs)) * turns // 2)
+    system = source.random_words(lengths.prefix)
     requests: list[Request] = []
-    for index, (length, output) in enumerate(zip(inputs, outputs, strict=True)):
+    for index, (question_len, output_len) in enumerate(zip(lengths.suffixes, lengths.outputs, strict=True)):
         if index % turns == 0:
             history: list[np.ndarray] = [system]
-            messages = [{"role": "system", "content": decode(system)}] if prefix_len else []
-        question, answer = source.own_words(length), source.words(output)
-        request = source.request(output, *history, question)
+            messages = [{"role": "system", "content": decode(system)}] if lengths.prefix else []
+        question, answer = source.random_suffix(question_len), source.random_words(output_len)
+        request = source.request(output_len, *history, question)
         request.messages = [*messages, {"role": "user", "content": decode(question)}]
         if index % turns:
             request.follows, request.at_s = True, workload.think_s or 0

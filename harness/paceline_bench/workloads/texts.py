@@ -1,5 +1,6 @@
 """Prompts of real text: ShareGPT, a poem's lines, the user's file, a Hugging Face data set."""
 
+import json
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
@@ -10,142 +11,169 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
-from paceline_bench.userfiles import SURROGATE, TableRow, column_key, read_table, read_text
+from paceline_bench.suite.workload import Workload
+from paceline_bench.userfiles import SURROGATE, read_text
+from paceline_bench.workloads import conversations
+from paceline_bench.workloads.csv_files import column_key
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_size
+from paceline_bench.workloads.source import Source, check_total_tokens
+from paceline_bench.workloads.tables import TableRow, read_table
 
-TAG_WORDS = 3
+SALT_WORDS = 3
+"""Random words in front of real text, so that no prefix cache has seen it."""
+CHARS_PER_TOKEN = 4
 DEFAULT_OUTPUT_LEN = 256
-LIMIT_COLUMNS = ("output_tokens", "output_len", "max_tokens")
-INSTRUCTION = "Pick as many lines as you can from these poem lines:\n"
+OUTPUT_LEN_COLUMNS = ("output_tokens", "output_len", "max_tokens")
+SONNET_INSTRUCTION = "Pick as many lines as you can from these poem lines:\n"
 
 
-class Entry(NamedTuple):
+class Prompt(NamedTuple):
     text: str
     output_len: int
+    messages: list[conversations.Message] | None = None
+    """Set if the prompt is a conversation; `text` is then its turns, joined."""
+    tools: list[Any] | None = None
 
 
-def _requests(source: Source, entries: list[Entry]) -> list[Request]:
-    """Cycles through the entries. Each round opens with words of its own, so no cache has seen it."""
-    count, vocabulary = source.count or len(entries), source.vocabulary
-    check_size(sum(len(entry.text) for entry in entries) * count // len(entries) // 4)
-    texts: list[str] = []
-    while len(texts) < count:
-        tag = vocabulary.decode(source.words(TAG_WORDS)) + "\n" if source.workload.fresh else ""
-        texts += [tag + entry.text for entry in entries[: count - len(texts)]]
-    fixed = source.workload.output_len
-    outputs = (
-        source.lengths(fixed, count)
-        if fixed
-        else [entries[n % len(entries)].output_len for n in range(count)]
-    )
-    requests = [source.request(*pair) for pair in zip(outputs, vocabulary.encode(texts), strict=True)]
-    for request, text in zip(requests, texts, strict=True):
-        request.text = text
+def _requests(source: Source, prompts: list[Prompt]) -> list[Request]:
+    """Make `source.count` requests by cycling through the prompts, with a new salt for each cycle."""
+    count, vocabulary = source.count or len(prompts), source.vocabulary
+    characters = sum(len(prompt.text) for prompt in prompts) * count // len(prompts)
+    check_total_tokens(characters // CHARS_PER_TOKEN)
+    salted: list[tuple[str, Prompt]] = []
+    while len(salted) < count:
+        salt = vocabulary.decode(source.random_words(SALT_WORDS)) + "\n" if source.workload.fresh else ""
+        salted += [(salt, prompt) for prompt in prompts[: count - len(salted)]]
+    if source.workload.output_len:
+        output_lens = source.sample_lengths(source.workload.output_len, count)
+    else:
+        output_lens = [prompt.output_len for _, prompt in salted]
+    texts = [salt + prompt.text for salt, prompt in salted]
+    requests = []
+    for index, token_ids in enumerate(vocabulary.encode(texts)):
+        salt, prompt = salted[index]
+        request = source.request(output_lens[index], token_ids)
+        request.text, request.tools = texts[index], prompt.tools
+        if prompt.messages:
+            request.messages = conversations.with_prefix(prompt.messages, salt)
+        requests.append(request)
     return requests
 
 
-def _turns(row: TableRow, column: str, leave_out: tuple[str, ...] = ()) -> list[str]:
-    """The first two turns of a conversation, in ShareGPT's form or OpenAI's."""
-    try:
-        turns = (turn for turn in row.get(column) if turn.get("from", turn.get("role")) not in leave_out)
-        return [turn.get("value", turn.get("content")) + "" for turn in islice(turns, 2)]
-    except (TypeError, AttributeError):
-        raise row.refuse(column, 'a list of turns such as {"value": "..."}') from None
-
-
 @lru_cache(maxsize=1)
-def _exchanges(path: Path, modified_ns: int) -> list[list[str]]:
-    found = (_turns(row, "conversations") for row in read_table(path, ["conversations"]))
-    return [turns for turns in found if len(turns) == 2 and not any(map(SURROGATE.search, turns))]
+def _first_two_turns(path: Path, modified_ns: int) -> list[list[str]]:
+    """Return the first two texts of each ShareGPT conversation. `modified_ns` is part of the cache's key."""
+    pairs = []
+    for row in read_table(path, ["conversations"]):
+        messages = conversations.read_messages(row, "conversations")
+        texts = [conversations.message_text(message) for message in messages[:2]]
+        if len(texts) == 2 and not any(map(SURROGATE.search, texts)):
+            pairs.append(texts)
+    return pairs
 
 
 def sharegpt(source: Source) -> list[Request]:
-    """vLLM's rule: the first turn is the prompt, and the second gives the output's length."""
+    """Sample as vLLM does: the first turn is the prompt, and the second gives the output's length."""
     workload = source.workload
     path = cast(Path, workload.path)
-    exchanges, entries = _exchanges(path, path.is_file() and path.stat().st_mtime_ns), []
-    for index in source.shape.permutation(len(exchanges)):
-        prompt, answer = map(len, source.vocabulary.encode(exchanges[index]))
-        answer = workload.output_len if isinstance(workload.output_len, int) else answer
+    pairs = _first_two_turns(path, path.is_file() and path.stat().st_mtime_ns)
+    prompts = []
+    for index in source.shape_rng.permutation(len(pairs)):
+        input_len, output_len = map(len, source.vocabulary.encode(pairs[index]))
+        if isinstance(workload.output_len, int):
+            output_len = workload.output_len
         if (
-            4 <= prompt <= 1024
-            and prompt + answer + 2 * TAG_WORDS <= 2048
-            and (answer >= 4 or workload.output_len)
+            4 <= input_len <= 1024
+            and input_len + output_len + 2 * SALT_WORDS <= 2048
+            and (output_len >= 4 or workload.output_len)
         ):
-            entries.append(Entry(exchanges[index][0], answer))
-        if len(entries) == source.count:
+            prompts.append(Prompt(pairs[index][0], output_len))
+        if len(prompts) == source.count:
             break
-    if not entries:
-        raise BadInput(f"{workload.path} has no conversation of two turns with 4 to 1024 tokens in the first")
-    return _requests(source, entries)
+    if not prompts:
+        raise BadInput(f"{path} has no conversation of two turns with 4 to 1024 tokens in the first")
+    return _requests(source, prompts)
 
 
 def sonnet(source: Source) -> list[Request]:
-    """An instruction and the file's first lines, which are shared, then random lines up to the length."""
+    """Build prompts from a shared prefix (an instruction and the file's first lines) and random lines."""
     workload, vocabulary, count = source.workload, source.vocabulary, cast(int, source.count)
-    lines = [
-        line.rstrip() + "\n" for line in read_text(cast(Path, workload.path)).splitlines() if line.strip()
-    ]
+    text = read_text(cast(Path, workload.path))
+    lines = [line.rstrip() + "\n" for line in text.splitlines() if line.strip()]
     if not lines:
         raise BadInput(f"{workload.path} has no text")
-    instruction, *encoded = vocabulary.encode([INSTRUCTION, *lines])
-    tag = source.words(TAG_WORDS if workload.fresh else 0)
-    prefix = np.resize(np.concatenate([tag, instruction, *encoded]), cast(int, workload.prefix_len))
-    inputs, sizes = source.lengths(workload.input_len, count), np.array(list(map(len, encoded)))
-    shortest = max(1, sizes.min())
-    check_size(sum(inputs))
+    instruction, *line_ids = vocabulary.encode([SONNET_INSTRUCTION, *lines])
+    salt = source.random_words(SALT_WORDS if workload.fresh else 0)
+    prefix = np.resize(np.concatenate([salt, instruction, *line_ids]), cast(int, workload.prefix_len))
+    input_lens = source.sample_lengths(workload.input_len, count)
+    output_lens = source.sample_lengths(workload.output_len, count)
+    check_total_tokens(sum(input_lens))
+    line_lens = np.array(list(map(len, line_ids)))
+    shortest = max(1, line_lens.min())
     requests = []
-    for length, output in zip(inputs, source.lengths(workload.output_len, count), strict=True):
-        if (room := length - len(prefix) - vocabulary.added) < 1:
-            raise BadInput(f"sonnet's input_len {length} leaves no room after prefix_len {len(prefix)}")
-        picks = source.content.integers(len(encoded), size=room // shortest + 1)
-        drawn = [encoded[n] for n in picks[: sizes[picks].cumsum().searchsorted(room) + 1]]
-        own = np.concatenate([source.words(TAG_WORDS if len(prefix) < TAG_WORDS else 0), *drawn])
-        requests.append(source.request(output, prefix, own[:room]))
+    for input_len, output_len in zip(input_lens, output_lens, strict=True):
+        suffix_len = input_len - len(prefix) - vocabulary.num_special_tokens
+        if suffix_len < 1:
+            raise BadInput(f"sonnet's input_len {input_len} leaves no room after prefix_len {len(prefix)}")
+        picks = source.content_rng.integers(len(line_ids), size=suffix_len // shortest + 1)
+        needed = line_lens[picks].cumsum().searchsorted(suffix_len) + 1
+        own_salt = source.random_words(SALT_WORDS if len(prefix) < SALT_WORDS else 0)
+        suffix = np.concatenate([own_salt, *(line_ids[pick] for pick in picks[:needed])])
+        requests.append(source.request(output_len, prefix, suffix[:suffix_len]))
     return requests
 
 
-def _entries(rows: Iterable[TableRow], column: str, name: object) -> list[Entry]:
-    entries = []
-    for row in rows:
-        text = row.get(column)
-        if isinstance(text, list):
-            text = next(iter(_turns(row, column, leave_out=("system", "developer"))), None)
-        if not isinstance(text, str):
-            raise row.refuse(column, f"text (the columns are {', '.join(row.cells)})")
-        if SURROGATE.search(text):
-            raise BadInput(f"{row.where}: {column} holds half of a Unicode character")
-        limit = next((key for key in LIMIT_COLUMNS if column_key(key) in row.cells), None)
-        entries.append(Entry(text, row.count(limit, 1, MAX_TOKENS) if limit else DEFAULT_OUTPUT_LEN))
-    if not 0 < len(entries) <= MAX_REQUESTS:
-        raise BadInput(f"{name} must have from 1 to {MAX_REQUESTS:,} prompts")
-    return entries
-
-
 def user_file(source: Source) -> list[Request]:
+    """Send the rows of the user's file, in order."""
     path, column = cast(Path, source.workload.path), cast(str, source.workload.prompt_column)
     rows = islice(read_table(path, [column]), source.count or MAX_REQUESTS + 1)
-    return _requests(source, _entries(rows, column, path))
+    return _requests(source, _prompts(rows, column, path))
 
 
-@lru_cache(maxsize=1)
+def hugging_face(source: Source) -> list[Request]:
+    """Send the first rows of a Hugging Face data set."""
+    return _requests(source, hub_prompts(source.workload, source.count))
+
+
+def hub_prompts(workload: Workload, count: int | None) -> list[Prompt]:
+    entries = _hub_rows(workload.name, workload.subset, workload.split, workload.path, count)
+    rows = (TableRow.from_object(f"{workload.name}, row {n}", entry) for n, entry in enumerate(entries, 1))
+    return _prompts(rows, cast(str, workload.prompt_column), workload.name)
+
+
+@lru_cache(maxsize=8)
 def _hub_rows(
     name: str, subset: str | None, split: str, path: Path | None, count: int
 ) -> list[dict[str, Any]]:
     import datasets
 
     try:
-        files = path and {split: str(path)}
-        return list(
-            datasets.load_dataset(name, subset, split=split, data_files=files, streaming=True).take(count)
-        )
+        data_files = path and {split: str(path)}
+        dataset = datasets.load_dataset(name, subset, split=split, data_files=data_files, streaming=True)
+        return list(dataset.take(count))
     except (OSError, ValueError) as error:
         raise BadInput(f"data set {name} cannot be loaded: {error}") from None
 
 
-def hugging_face(source: Source) -> list[Request]:
-    workload = source.workload
-    found = _hub_rows(workload.name, workload.subset, workload.split, workload.path, source.count)
-    rows = (TableRow.of(f"{workload.name}, row {number}", row) for number, row in enumerate(found, 1))
-    return _requests(source, _entries(rows, cast(str, workload.prompt_column), workload.name))
+def _prompts(rows: Iterable[TableRow], column: str, origin: object) -> list[Prompt]:
+    prompts = [_prompt(row, column) for row in rows]
+    if not 0 < len(prompts) <= MAX_REQUESTS:
+        raise BadInput(f"{origin} must have from 1 to {MAX_REQUESTS:,} prompts")
+    return prompts
+
+
+def _prompt(row: TableRow, column: str) -> Prompt:
+    text, messages, tools = row.get(column), None, None
+    if isinstance(text, list):
+        messages = conversations.without_final_reply(conversations.read_messages(row, column))
+        if not messages:
+            raise row.error(column, "a conversation with a turn that the assistant can reply to")
+        tools = row.get("tools") if isinstance(row.get("tools"), list) else None
+        text = conversations.as_plain_text(messages, tools)
+    if not isinstance(text, str):
+        raise row.error(column, f"text (the columns are {', '.join(row.cells)})")
+    if SURROGATE.search(text) or (messages and SURROGATE.search(json.dumps(messages, ensure_ascii=False))):
+        raise BadInput(f"{row.where}: {column} holds half of a Unicode character")
+    len_column = next((name for name in OUTPUT_LEN_COLUMNS if column_key(name) in row.cells), None)
+    output_len = row.integer(len_column, 1, MAX_TOKENS) if len_column else DEFAULT_OUTPUT_LEN
+    return Prompt(text, output_len, messages, tools or None)

@@ -2,7 +2,6 @@
 
 import heapq
 import re
-from datetime import UTC, datetime
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -11,23 +10,26 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
-from paceline_bench.userfiles import TableRow, read_table
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_size
+from paceline_bench.workloads.source import Source, check_total_tokens
+from paceline_bench.workloads.tables import TableRow, read_table
 
-CHECKED_FOR_ORDER = 1000
+ROWS_CHECKED_FOR_ORDER = 1000
+# With the year first, the order of day and month is not in doubt. Without seconds, the timing is lost.
+YEAR_FIRST_WITH_SECONDS = re.compile(r"\d{4}[-/.](0?[1-9]|1[0-2])[-/.]\d\d?[ T]+\d\d?:\d\d:\d\d.{0,30}")
 
 
-class Format(NamedTuple):
+class TraceFormat(NamedTuple):
     input_column: str
     output_column: str
-    seconds_per_unit: float
+    seconds_per_unit: float | None
+    """None if the timestamps are dates."""
 
 
 FORMATS = {
-    "azure": Format("ContextTokens", "GeneratedTokens", 1),
-    "burstgpt": Format("Request tokens", "Response tokens", 1),
-    "mooncake": Format("input_length", "output_length", 0.001),
+    "azure": TraceFormat("ContextTokens", "GeneratedTokens", seconds_per_unit=None),
+    "burstgpt": TraceFormat("Request tokens", "Response tokens", seconds_per_unit=1),
+    "mooncake": TraceFormat("input_length", "output_length", seconds_per_unit=0.001),
 }
 
 
@@ -36,41 +38,49 @@ class Arrival(NamedTuple):
     input_len: int
     output_len: int
     hash_ids: list[int | str]
+    """One id for each block of the prompt. Requests share the blocks whose ids are equal."""
     where: str
 
 
-def _seconds(row: TableRow, dataset: str) -> float:
-    if dataset != "azure":
-        return row.number("timestamp") * FORMATS[dataset].seconds_per_unit
+def _date_in_seconds(row: TableRow) -> float:
+    import pandas as pd  # Slow to import, and only this format needs it.
+
     text = str(row.get("timestamp")).strip()
+    error = "a time such as 2023-11-16 18:15:46.68, with the year first and with seconds"
+    if not YEAR_FIRST_WITH_SECONDS.fullmatch(text):
+        raise row.error("timestamp", error)
     try:
-        # With the year first, no order of day and month is in doubt; without seconds, the timing is lost.
-        year, month, day, rest = re.findall(
-            r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)[ T]+(\d\d?:\d\d:\d\d.*)", text
-        )[0]
-        moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2} {'0' * (rest[1] == ':')}{rest}")
-    except (IndexError, ValueError):
-        raise row.refuse("timestamp", "a time such as 2023-11-16 18:15:46.68, year first") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return pd.Timestamp(text).timestamp()
+    except ValueError:
+        raise row.error("timestamp", error) from None
 
 
 def _arrival(row: TableRow, dataset: str) -> Arrival:
+    trace_format = FORMATS[dataset]
     hash_ids = row.get("hash_ids") if dataset == "mooncake" else []
     if not (isinstance(hash_ids, list) and all(isinstance(id_, int | str) for id_ in hash_ids)):
-        raise row.refuse("hash_ids", "a list of whole numbers or strings")
-    input_len, output_len = (row.count(column, 0, MAX_TOKENS) for column in FORMATS[dataset][:2])
-    return Arrival(_seconds(row, dataset), input_len, output_len, hash_ids, row.where)
+        raise row.error("hash_ids", "a list of whole numbers or strings")
+    unit = trace_format.seconds_per_unit
+    return Arrival(
+        input_len=row.integer(trace_format.input_column, 0, MAX_TOKENS),
+        output_len=row.integer(trace_format.output_column, 0, MAX_TOKENS),
+        at_s=row.number("timestamp") * unit if unit else _date_in_seconds(row),
+        hash_ids=hash_ids,
+        where=row.where,
+    )
 
 
 def read_trace(path: Path, dataset: str, count: int | None) -> list[Arrival]:
-    """The earliest `count` rows, in order. Rows with no tokens are failed requests, and are left out."""
-    rows = read_table(path, ["timestamp", *FORMATS[dataset][:2]])
-    served = (each for row in rows if (each := _arrival(row, dataset)).input_len and each.output_len)
+    """Return the earliest `count` requests, in order. Rows with no tokens failed, and are left out."""
+    trace_format = FORMATS[dataset]
+    rows = read_table(path, ["timestamp", trace_format.input_column, trace_format.output_column])
+    every_arrival = (_arrival(row, dataset) for row in rows)
+    served = (arrival for arrival in every_arrival if arrival.input_len and arrival.output_len)
     wanted = count or MAX_REQUESTS + 1
-    start = list(islice(served, wanted + CHECKED_FOR_ORDER))
-    # Public traces have millions of rows, so the rest is read only if the start is out of order.
-    in_order = all(one.at_s <= after.at_s for one, after in pairwise(start))
-    arrivals = heapq.nsmallest(wanted, start if in_order else chain(start, served), lambda each: each.at_s)
+    head = list(islice(served, wanted + ROWS_CHECKED_FOR_ORDER))
+    # Public traces have millions of rows, so the rest is read only if the first rows are out of order.
+    in_order = all(earlier.at_s <= later.at_s for earlier, later in pairwise(head))
+    arrivals = heapq.nsmallest(wanted, head if in_order else chain(head, served), key=lambda each: each.at_s)
     if not 0 < len(arrivals) <= MAX_REQUESTS:
         raise BadInput(
             f"{path} must have from 1 to {MAX_REQUESTS:,} requests; num_prompts takes the first ones"
@@ -81,25 +91,28 @@ def read_trace(path: Path, dataset: str, count: int | None) -> list[Arrival]:
 
 
 def replay(source: Source) -> list[Request]:
+    """Build random prompts with the trace's lengths and times. Blocks with equal ids get equal tokens."""
     workload = source.workload
     arrivals = read_trace(cast(Path, workload.path), workload.dataset, source.count)
-    check_size(sum(arrival.input_len for arrival in arrivals))
-    outputs = [arrival.output_len for arrival in arrivals]
+    check_total_tokens(sum(arrival.input_len for arrival in arrivals))
+    output_lens = [arrival.output_len for arrival in arrivals]
     if workload.output_len:
-        outputs = source.lengths(workload.output_len, len(arrivals))
-    block_len, blocks = workload.block_len or 1, dict[int | str, np.ndarray]()
-    check_size(len({id_ for arrival in arrivals for id_ in arrival.hash_ids}) * block_len)
+        output_lens = source.sample_lengths(workload.output_len, len(arrivals))
+    block_len = workload.block_len or 1
+    check_total_tokens(len({id_ for arrival in arrivals for id_ in arrival.hash_ids}) * block_len)
+    blocks: dict[int | str, np.ndarray] = {}
     requests = []
-    for arrival, output in zip(arrivals, outputs, strict=True):
+    for arrival, output_len in zip(arrivals, output_lens, strict=True):
         if arrival.hash_ids and abs(len(arrival.hash_ids) * block_len - arrival.input_len) >= block_len:
             raise BadInput(
                 f"{arrival.where}: {len(arrival.hash_ids)} hash_ids for {arrival.input_len} tokens are not "
                 f"blocks of {block_len}; set block_len (in vLLM, timed_trace_chunk_hash_size) to the trace's"
             )
-        length = max(1, arrival.input_len - source.vocabulary.added)
+        length = max(1, arrival.input_len - source.vocabulary.num_special_tokens)
         hash_ids = arrival.hash_ids[: -(-length // block_len)]
-        blocks |= {id_: source.words(block_len) for id_ in hash_ids if id_ not in blocks}
-        shared = np.concatenate([source.words(0), *(blocks[id_] for id_ in hash_ids)])[:length]
+        blocks |= {id_: source.random_words(block_len) for id_ in hash_ids if id_ not in blocks}
+        prefix = np.concatenate([source.random_words(0), *(blocks[id_] for id_ in hash_ids)])[:length]
+        suffix = source.random_suffix(length - len(prefix))
         at_s = (arrival.at_s - arrivals[0].at_s) / (workload.speedup or 1)
-        requests.append(source.request(output, shared, source.own_words(length - len(shared)), at_s=at_s))
+        requests.append(source.request(output_len, prefix, suffix, at_s=at_s))
     return requests

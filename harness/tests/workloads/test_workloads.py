@@ -54,7 +54,7 @@ def trained(style):
 
 
 def assert_prompts_survive_as_text(vocabulary):
-    for length, counting in ((128, False), (128, True), (vocabulary.added + 1, True)):
+    for length, counting in ((128, False), (128, True), (vocabulary.num_special_tokens + 1, True)):
         for request in build(vocabulary, num_prompts=200, input_len=length, counting=counting):
             assert request.text.strip()
             assert vocabulary.tokenizer.encode(request.text).ids == request.token_ids.tolist()
@@ -130,7 +130,7 @@ PROMPT_FILES = {
     "chat": json.dumps(
         [
             {
-                "prompt": [{"role": "system", "content": "x"}, {"role": "user", "content": text}],
+                "prompt": [{"role": "user", "content": text}, {"role": "assistant", "content": "x"}],
                 "max_tokens": n,
             }
             for text, n in (("a, b; c", 5), ("ž\nd", 7))
@@ -156,7 +156,10 @@ def test_prompt_files_as_people_save_them(tmp_path, form):
         (b"prompt,output_tokens\nhello,\n", "line 2: output_tokens must be a whole number"),
         (b"prompt,output_tokens\nhello,0\n", "a whole number from 1"),
         (b"prompt,output_tokens\nfirst line\nsecond line,5\n", "line 2: output_tokens must be"),
-        (b"Prompt,,\nprompt,output_tokens,\nhello,5,\n", "line 2 has more cells than the header on line 1"),
+        (b"prompt,output_tokens\nhello,5\nTotal,9\n", "line 3 looks like a row of totals"),
+        (b'{"prompt": [{"role": "assistant", "content": "a"}]}', "a turn that the assistant can reply to"),
+        (b'{"prompt": [1, 2]}', "line 1: prompt must be a list of turns"),
+        (b'{"prompt": [{"content": [{"type": "image_url"}]}]}', 'needs endpoint "chat"'),
         (b"prompt\nDear Sir,\n", "line 2 has more cells"),
         (b'{"prompt": "a", "Prompt": "b"}', "line 1: two columns are named prompt"),
         (b'{"prompt": "\\ud83d"}', "line 1: prompt holds half of a Unicode character"),
@@ -274,7 +277,10 @@ def test_a_trace_with_other_blocks_is_refused(tmp_path, blocks, block_len):
         build(dataset="mooncake", path=path, block_len=block_len)
 
 
-@pytest.mark.parametrize("time", ["01/02/2024 10:00:00", "2024-02-01 10:00", "15:46.7"])
+@pytest.mark.parametrize(
+    "time",
+    ["01/02/2024 10:00:00", "2024/13/01 10:00:00", "2024-02-30 10:00:00", "2024-02-01 10:00", "15:46.7"],
+)
 def test_a_doubtful_time_is_refused(tmp_path, time):
     (path := tmp_path / "trace.csv").write_text(f"TIMESTAMP,ContextTokens,GeneratedTokens\n{time},1,1\n")
     with pytest.raises(BadInput, match="line 2: timestamp must be a time such as"):
