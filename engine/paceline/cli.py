@@ -29,7 +29,7 @@ def serve(words: list[str], start: StartEngine) -> int:
         server = replace(server, api_key=[key])
     _set_up_downloads(server)
     with start_replicas(engine, server, start) as replicas:
-        from paceline.server import supervisor  # imported while the model loads
+        from paceline.server.processes import supervisor  # imported while the model loads
 
         return supervisor.serve(replicas, engine, frontend, server)
 
