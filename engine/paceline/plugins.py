@@ -7,7 +7,7 @@ from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import load_linear
 from paceline.layers.mlp import load_mlp
 from paceline.layers.rope import cos_sin_table
-from paceline.models import Model
+from paceline.models.interfaces import Model
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.formats.base import Format
 from paceline.weights.source import Source

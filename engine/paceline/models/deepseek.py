@@ -19,6 +19,7 @@ from paceline.layers.mlp import (
     load_router,
     mixture_from,
 )
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -108,7 +109,7 @@ class DeepseekV3Block(DeepseekV2Block):
         )
 
 
-class DeepseekV2(Llama):
+class DeepseekV2(Llama, SupportsParallelism):
     block = DeepseekV2Block
     # What a config may say of its experts, where transformers' own code never looks.
     choices: ClassVar[Choices] = {
@@ -129,6 +130,6 @@ class DeepseekV2(Llama):
             source.checkpoint.skip_matching(rf"^model\.layers\.{config.num_hidden_layers + extra}\.")
 
 
-class DeepseekV3(DeepseekV2):
+class DeepseekV3(DeepseekV2, SupportsParallelism):
     block = DeepseekV3Block
     choices: ClassVar[Choices] = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}

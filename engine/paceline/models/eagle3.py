@@ -4,6 +4,8 @@ The features of a known token are three of the served model's hidden states, fus
 block's own output.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,8 @@ from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear
 from paceline.layers.rope import cos_sin_table
-from paceline.models.llama import Llama, LlamaBlock
+from paceline.models.interfaces import SupportsAuxHiddenStates
+from paceline.models.llama import LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -34,8 +37,10 @@ class Eagle3Block(LlamaBlock):
 
 
 class Eagle3:
-    def __init__(self, config: ModelConfig, source: Source, target: Llama, rows: int, context: int) -> None:
-        hidden, vocab, layers = config.hidden_size, target.config.vocab_size, len(target.blocks)
+    def __init__(
+        self, config: ModelConfig, source: Source, target: SupportsAuxHiddenStates, rows: int, context: int
+    ) -> None:
+        hidden, vocab, layers = config.hidden_size, target.config.vocab_size, target.config.num_hidden_layers
         options = vars(config) | (getattr(config, "eagle_config", None) or {})
         for name in ("norm_before_fc", "fc_norm", "norm_output"):
             if options.get(name):
@@ -48,7 +53,7 @@ class Eagle3:
         self.block = Eagle3Block(config, block, 0, cos_sin_table(config, source, context), None)
         self.attentions = [self.block.attention]
         self.norm = Norm(source.tensor("norm.weight", hidden), config.rms_norm_eps)
-        self.embed = target.vocabulary.embed
+        self.embed: Callable[[Tensor], Tensor] = target.embed_tokens
         if "embed_tokens.weight" in source and source.config.load_format != "dummy":
             table = source.tensor("embed_tokens.weight", vocab, hidden)
             self.embed = lambda ids: table.index_select(0, ids)

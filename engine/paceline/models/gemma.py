@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from paceline.layers.batch import Batch
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -43,7 +44,7 @@ class Gemma2Block(Gemma3Block):
         self.attention.soft_cap = self.config.attn_logit_softcapping
 
 
-class Gemma3(Llama):
+class Gemma3(Llama, SupportsParallelism):
     block = Gemma3Block
 
     def load_norm(self, source: Source) -> Norm:
@@ -59,5 +60,5 @@ class Gemma3(Llama):
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
-class Gemma2(Gemma3):
+class Gemma2(Gemma3, SupportsParallelism):
     block = Gemma2Block

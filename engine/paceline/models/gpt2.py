@@ -12,6 +12,7 @@ from paceline.layers.linear import Linear, linear_from
 from paceline.layers.lora import adapted
 from paceline.layers.mlp import activation_named
 from paceline.layers.rope import unrotated_table
+from paceline.models.interfaces import SupportsLoRA
 from paceline.weights.lora import Part
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -43,7 +44,7 @@ class Gpt2Block:
         return self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"), residual=x)
 
 
-class Gpt2:
+class Gpt2(SupportsLoRA):
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         if activation_named(config.activation_function) != "gelu_tanh":
             raise ConfigError(f"the activation {config.activation_function} is not supported in GPT-2")
@@ -64,6 +65,9 @@ class Gpt2:
         for block in self.blocks:
             x = block(x, batch)
         return batch.keep_wanted(x)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(self.norm(hidden))

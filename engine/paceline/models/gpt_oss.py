@@ -2,6 +2,7 @@
 
 from paceline.config import ConfigError
 from paceline.layers.mlp import FeedForward, load_router, mixture_from
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import Routing
@@ -31,5 +32,5 @@ class GptOssBlock(LlamaBlock):
         return mixture_from(source, router, weights, Routing(config.num_experts_per_tok), "clamped_silu")
 
 
-class GptOss(Llama):
+class GptOss(Llama, SupportsParallelism):
     block = GptOssBlock

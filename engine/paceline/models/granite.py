@@ -4,6 +4,7 @@ from torch import Tensor
 
 from paceline.layers.batch import Batch
 from paceline.layers.mlp import FeedForward, activation_named, load_router, mixture_from
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import Routing
@@ -31,7 +32,7 @@ class GraniteMoeBlock(GraniteBlock):
         return mixture_from(source, router, weights, routing, activation_named(config.hidden_act))
 
 
-class Granite(Llama):
+class Granite(Llama, SupportsParallelism):
     block = GraniteBlock
 
     def embed(self, batch: Batch) -> Tensor:
@@ -41,5 +42,5 @@ class Granite(Llama):
         return super().logits(hidden).div_(self.config.logits_scaling)
 
 
-class GraniteMoe(Granite):
+class GraniteMoe(Granite, SupportsParallelism):
     block = GraniteMoeBlock

@@ -1,5 +1,7 @@
 """Llama, whose block and decoder the other families vary by overriding a method."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from paceline.config import ConfigError
@@ -9,8 +11,10 @@ from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear
 from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.rope import cos_sin_table
+from paceline.models.interfaces import SupportsLoRA, SupportsParallelism
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
+from paceline_kernels import ops
 from paceline_kernels.norm import Norm
 
 
@@ -70,7 +74,7 @@ class LlamaBlock:
         )
 
 
-class Llama:
+class Llama(SupportsLoRA, SupportsParallelism):
     block = LlamaBlock
     rotates_part = False  # whether its block can follow a partial_rotary_factor
 
@@ -111,18 +115,35 @@ class Llama:
         layers.skip_all(*(index for index in range(len(kinds)) if index not in own))
         self.norm = self.load_norm(trunk)
         self.attentions = [block.attention for block in self.blocks]
+        self._is_last_stage = source.shard.is_last
+        self._aux_buffers: list[tuple[int, Tensor]] = []  # a block's index, and where its input is copied
 
     def load_norm(self, source: Source) -> Norm:
         return Norm(source.tensor("norm.weight", self.config.hidden_size), self.config.rms_norm_eps)
 
+    def embed_tokens(self, ids: Tensor) -> Tensor:
+        return self.vocabulary.embed(ids)
+
     def embed(self, batch: Batch) -> Tensor:
-        return self.vocabulary.embed(batch.ids)
+        return self.embed_tokens(batch.ids)
+
+    def record_aux_hidden_states(self, layers: Sequence[int], out: Tensor) -> None:
+        self._aux_buffers = [(layer, out[:, column]) for column, layer in enumerate(layers)]
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed(batch)
-        for block in self.blocks:
-            x = block(x, batch, last=block is self.blocks[-1])
+        return self.forward_stage(batch, None)
+
+    def forward_stage(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        x = self.embed(batch) if hidden is None else hidden
+        for index, block in enumerate(self.blocks):
+            for layer, buffer in self._aux_buffers:
+                if layer == index:
+                    buffer[: len(x)] = x
+            x = block(x, batch, last=self._is_last_stage and block is self.blocks[-1])
         return x
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return ops.rms_norm(hidden, self.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(hidden, norm=self.norm)

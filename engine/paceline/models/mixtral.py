@@ -1,6 +1,7 @@
 """Mixtral is Llama with a mixture of experts in each block."""
 
 from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.moe.routing import Routing
 
@@ -19,5 +20,5 @@ class MixtralBlock(LlamaBlock):
         )
 
 
-class Mixtral(Llama):
+class Mixtral(Llama, SupportsParallelism):
     block = MixtralBlock

@@ -5,6 +5,7 @@ import torch
 from paceline.layers.linear import Linear, linear_from, load_linear
 from paceline.layers.lora import adapted
 from paceline.layers.mlp import FeedForward, Mlp, activation_named
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.lora import Part
 from paceline.weights.matrices import alternate, combine
@@ -51,6 +52,6 @@ class Phi3Block(LlamaBlock):
         return Part(name, (stored, self.hidden), rows=cut(torch.arange(stored), [outputs])[order])
 
 
-class Phi3(Llama):
+class Phi3(Llama, SupportsParallelism):
     block = Phi3Block
     rotates_part = True

@@ -1,6 +1,7 @@
 """Qwen2 is Llama with a bias on its queries, keys and values. Qwen3 normalises each query and key head."""
 
 from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
+from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.moe.routing import Routing
 
@@ -29,13 +30,13 @@ class Qwen3MoeBlock(Qwen3Block):
         )
 
 
-class Qwen2(Llama):
+class Qwen2(Llama, SupportsParallelism):
     block = Qwen2Block
 
 
-class Qwen3(Llama):
+class Qwen3(Llama, SupportsParallelism):
     block = Qwen3Block
 
 
-class Qwen3Moe(Llama):
+class Qwen3Moe(Llama, SupportsParallelism):
     block = Qwen3MoeBlock

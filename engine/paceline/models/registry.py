@@ -4,11 +4,46 @@ import logging
 from functools import partial
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models import FAMILIES, Family
+from paceline.models import (
+    deepseek,
+    gemma,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mixtral,
+    phi,
+    qwen,
+    vision,
+    whisper,
+)
+from paceline.models.interfaces import Family
 from paceline.weights.entry_points import load_plugin
 from paceline.weights.model_config import ModelConfig
 
 log = logging.getLogger("paceline")
+
+FAMILIES: dict[str, Family] = {
+    "DeepseekV2ForCausalLM": deepseek.DeepseekV2,
+    "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
+    "Gemma2ForCausalLM": gemma.Gemma2,
+    "Gemma3ForCausalLM": gemma.Gemma3,
+    "GPT2LMHeadModel": gpt2.Gpt2,
+    "GptOssForCausalLM": gpt_oss.GptOss,
+    "GraniteForCausalLM": granite.Granite,
+    "GraniteMoeForCausalLM": granite.GraniteMoe,
+    "Idefics3ForConditionalGeneration": vision.SmolVlm,
+    "LlamaForCausalLM": llama.Llama,
+    "MistralForCausalLM": llama.Llama,
+    "MixtralForCausalLM": mixtral.Mixtral,
+    "Phi3ForCausalLM": phi.Phi3,
+    "Qwen2_5_VLForConditionalGeneration": vision.Qwen25Vl,
+    "Qwen2ForCausalLM": qwen.Qwen2,
+    "Qwen3ForCausalLM": qwen.Qwen3,
+    "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
+    "SmolVLMForConditionalGeneration": vision.SmolVlm,
+    "WhisperForConditionalGeneration": whisper.Whisper,
+}
 
 
 def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
