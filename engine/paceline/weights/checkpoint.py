@@ -23,7 +23,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
         return Checkpoint(config.model, stored_tensors(config), format, rounding)
     if format and not format.imitation:
         raise ConfigError(f"load_format dummy cannot imitate {format.settings['quant_method']}")
-    return RandomCheckpoint(config.seed, format.imitation if format else rounding)
+    return RandomCheckpoint(config.seed or 0, format.imitation if format else rounding)
 
 
 def stored_tensors(config: EngineConfig) -> Tensors:

@@ -19,7 +19,7 @@ def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
     parts = {
         "version": __version__,
         "config": fields,
-        "weights": config.seed if config.load_format == "dummy" else _sample_weights(config),
+        "weights": (config.seed or 0) if config.load_format == "dummy" else _sample_weights(config),
         "max_model_len": "long_factor" in str(fields) and context,  # LongRoPE picks its angles by it
         **{name: getattr(config, name) for name in SETTINGS},
     }
