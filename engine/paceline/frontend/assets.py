@@ -59,7 +59,7 @@ class Assets:
 
 
 def _images(family: str, folder: Path, tokenizer: Tokenizer, config: FrontendConfig) -> "Images":
-    from paceline.frontend import images  # brings in Pillow and transformers
+    from paceline.frontend.multimodal import images  # brings in Pillow and transformers
 
     return getattr(images, _IMAGES[family])(folder, tokenizer, config)
 

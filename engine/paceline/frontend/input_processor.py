@@ -38,7 +38,9 @@ _TASKS: dict[Task, str] = {
 
 
 class InputProcessor:
-    def __init__(self, assets: Assets, info: EngineInfo, seed: int, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(
+        self, assets: Assets, info: EngineInfo, seed: int | None, rank: int = 0, ranks: int = 1
+    ) -> None:
         """`ranks` front ends share one step loop, so each takes every `ranks`th request id."""
         self.assets = assets
         self.tokenizer = assets.tokenizer
@@ -47,7 +49,8 @@ class InputProcessor:
         if info.task == "embed" or (info.task == "classify" and info.vector_size == 1):
             self._tasks.append("score")
         self.next_id = itertools.count(rank, ranks).__next__
-        self._seeds = random.Random(f"{seed} {rank}")
+        # The system's generator has no state, so a restart, a replica or a fork cannot repeat another's seeds.
+        self._seeds = random.SystemRandom() if seed is None else random.Random(f"{seed} {rank}")
         self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
         self._token_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
 
@@ -119,6 +122,7 @@ class InputProcessor:
                 salt,
                 logits_processors,
                 media,
+                index=len(sequences),
             )
             sequences.append(Sequence(request, params, Detokenizer(self.tokenizer, hidden)))
         return sequences

@@ -1,5 +1,6 @@
 """The front end's record of each sequence: its tokens, its text and why it ended."""
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from time import monotonic
 
@@ -24,6 +25,7 @@ class Sequence:
         self.started = _NOT_STARTED
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
+        self.error: str | None = None  # why it failed, if `finish_reason` is "error"
         self.arrived_at = self.first_token_at = self.last_token_at = monotonic()
         self.on_token: Callable[[Sequence], None] | None = None
         self.on_finish: Callable[[Sequence], None] | None = None
@@ -83,7 +85,13 @@ class Observer:
 class OpenSequences(dict[int, Sequence]):
     """The sequences that the step loop is working on, by request id."""
 
-    def __init__(self, abort: Callable[[int], None], observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        abort: Callable[[int], None],
+        observer: Observer | None = None,
+        event_loop: AbstractEventLoop | None = None,
+    ) -> None:
+        self._event_loop = event_loop
         self._abort = abort
         self._observer = observer or Observer()
 
@@ -117,6 +125,7 @@ class OpenSequences(dict[int, Sequence]):
         for id, reason in output.finished.items():
             if sequence := find(id):
                 sequence.finish(reason)
+                sequence.error = output.errors.get(id)
                 self._close(sequence)
         self._observer.stepped(now, previous_times)
 

@@ -76,6 +76,7 @@ def admit_inputs(
             cache_salt=salt,
             pooling=pooling,
             token_types=types if 0 < max(types) < input_processor.info.token_types else [],
+            index=len(sequences),
         )
         sequences.append(Sequence(request, _NO_TOKENS, detokenizer))
     return sequences
