@@ -39,18 +39,20 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    enable_chunked_prefill: bool = True
     long_prefill_token_threshold: int = 0
     scheduling_policy: Literal["priority", "fcfs"] = "priority"
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    cpu_kvcache_space: float | None = None
     gpu_memory_utilization: float = 0.92
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     batch_invariant: bool = False
     queue_depth: int | None = None
     speculative_config: dict[str, Any] = field(default_factory=dict)
-    seed: int = 0
+    seed: int | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
@@ -89,9 +91,9 @@ class EngineConfig:
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ConfigError(f"gpu_memory_utilization must be in (0, 1], not {self.gpu_memory_utilization}")
-        if self.kv_offloading_size is not None and not 0 < self.kv_offloading_size < 2**20:
-            size = self.kv_offloading_size
-            raise ConfigError(f"kv_offloading_size must be a positive number of GiB, not {size}")
+        for name in ("kv_offloading_size", "cpu_kvcache_space"):
+            if (size := getattr(self, name)) is not None and not 0 < size < 2**20:
+                raise ConfigError(f"{name} must be a positive number of GiB, not {size}")
         self._check_together()
 
     @property

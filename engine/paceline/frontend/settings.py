@@ -46,6 +46,8 @@ class FrontendConfig:
     limit_mm_per_prompt: dict[str, int] = option({"image": _MAX_IMAGES}, "the most images in a prompt")
     max_image_bytes: int = option(16 * 2**20, "the largest image file")
     max_image_pixels: int = option(2**26, "the most pixels in an image")
+    image_fetch_timeout: float = option(10.0, "seconds that fetching an image may take")
+    media_url_allow_redirects: bool = option(True, "let an image's URL redirect to another allowed URL")
     mm_processor_kwargs: dict[str, Any] = option({}, "changes to the image processor's sizes, as JSON")
 
     def __post_init__(self) -> None:
@@ -69,7 +71,7 @@ IGNORED = frozenset(
     compilation_config cudagraph_capture_sizes cudagraph_metrics
     disable_access_log_for_endpoints disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
     disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
-    disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
+    disable_uvicorn_access_log enable_auto_tool_choice
     enable_dbo enable_flashinfer_autotune enable_prompt_tokens_details enable_request_id_headers
     fully_sharded_loras guided_decoding_backend ir_op_priority kernel_config language_model_only
     linear_backend log_error_stack max_cudagraph_capture_size max_log_len
