@@ -19,9 +19,13 @@ __all__ = ["TensorDescriptor", "jit", "pdl_wait", "prefetch_rows", "tl"]
 
 @jit
 def pdl_wait(HOPPER: tl.constexpr) -> None:
-    """Let the next kernel start, then wait for the previous one to finish.
+    """Let the next kernel start, then wait until all earlier kernels have finished and flushed their writes.
 
-    Before this call a kernel may write nothing, and read only weights and the step's metadata.
+    Under programmatic dependent launch, the code before this call can run ahead of any number of earlier
+    kernels, back to the last ordinary launch (`launch(..., pdl=False)`, or any of PyTorch's). So that code
+    may write nothing, and may read only what was complete before that launch began: weights, and the step's
+    metadata (positions, request slots, block tables, attention jobs and LoRA slots). Whoever writes metadata
+    on the device must follow that kernel with an ordinary launch. A prefetch into L2 is safe for any address.
     """
     if HOPPER:
         gdc_launch_dependents()

@@ -1,16 +1,15 @@
 """Launching kernels, and compiling them without running them."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any
 
 import torch
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+from paceline_kernels.gpu import INTERPRETED as INTERPRETED  # OLD NAME
+from paceline_kernels.gpu import is_hopper
 
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
 
@@ -23,31 +22,20 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-@cache
-def is_hopper() -> bool:
-    """Whether kernels may use dependent launch and bulk prefetch."""
-    if INTERPRETED:
-        return False
-    from triton.runtime import driver
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **arguments: Any) -> None:
+    """Run a Triton kernel, with its arguments and Triton's launch options given by keyword.
 
-    return driver.active.get_current_target().arch >= 90
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run a kernel. On Hopper it starts while its predecessor drains; see `pdl_wait`."""
+    On Hopper it uses programmatic dependent launch (PDL), so it may start while earlier kernels still run:
+    see `pdl_wait`. With `pdl=False` it is an ordinary launch, and so a full barrier: neither this kernel nor
+    any later one starts until every earlier kernel has finished.
+    """
     hopper = is_hopper()
     compiled = _compiled.get()
     result = kernel.run(
-        *args, grid=grid, warmup=compiled is not None, HOPPER=hopper, launch_pdl=hopper, **options
+        *args, grid=grid, warmup=compiled is not None, HOPPER=hopper, launch_pdl=hopper and pdl, **arguments
     )
     if compiled is not None:
         compiled.append(result)
-
-
-@cache
-def arrival_counters(device: torch.device) -> torch.Tensor:
-    """Counters by which the last of several programs learns that it must merge. It zeroes them again."""
-    return torch.zeros(1 << 16, dtype=torch.int32, device=device)
 
 
 @contextmanager
@@ -77,22 +65,3 @@ def compile_in_background() -> Iterator[None]:
         list(threads.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
     for kernel in kernels:
         _ = kernel.run  # reading it loads the kernel and its launcher
-
-
-def pretend_gpu(architecture: int) -> None:
-    """Make this process compile for a GPU that it does not have, such as 90 for an H100."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    class AbsentGpu:
-        def get_current_target(self) -> GPUTarget:
-            return GPUTarget("cuda", architecture, 32)
-
-        def get_current_device(self) -> int:
-            return architecture  # Triton keeps one cache a device
-
-        def get_current_stream(self, device: int) -> int:
-            return 0
-
-    driver.set_active(AbsentGpu())
-    is_hopper.cache_clear()

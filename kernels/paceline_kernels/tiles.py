@@ -1,22 +1,20 @@
 """Which tile each shape runs with. `tiles.json` holds the measured ones, and `tune` writes it."""
 
-import json
 import math
 from bisect import bisect_left
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
+from paceline_kernels.attention.tiles import attention_planner, attention_tiles  # noqa: F401 OLD NAME
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.mainloop import MatmulTile
+from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import ceil_div, power_of_two
 from paceline_kernels.quant.activations import rounds_inputs
 from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
-
-TABLE_PATH = Path(__file__).with_name("tiles.json")
+from paceline_kernels.tile_table import measured_tiles
 
 # A product takes the tile of the first of these that holds its rows, or of the last.
 ROW_BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 8192)
@@ -40,14 +38,8 @@ def weight_kind(weight: Weight, dtype: torch.dtype) -> Kind:
     return "4-bit" if weight.levels in NIBBLES else "widened"
 
 
-def gpu_name() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-
-
-@cache
 def measured() -> dict[str, Any]:
-    """This GPU's part of the table: empty where it was never tuned."""
-    return json.loads(TABLE_PATH.read_text()).get(gpu_name(), {})
+    return measured_tiles(current_gpu())
 
 
 def row_bucket(rows: int) -> int:
@@ -91,35 +83,6 @@ def linear_tile(rows: int, outputs: int, depth: int, kind: Kind, invariant: bool
     if fields is None:
         return None
     return GemvTile(*fields) if len(fields) == len(GemvTile._fields) else MatmulTile(*fields)
-
-
-def attention_tiles(
-    head_size: int, element_size: int, invariant: bool
-) -> tuple[AttentionTile, AttentionTile]:
-    """The narrow and the wide tile. Invariance needs one order of summing, so one tile and no splits."""
-    tiles = measured().get("attention")
-    if tiles and head_size <= 128 and element_size == 2:
-        names = ("invariant", "invariant") if invariant else ("narrow", "wide")
-        return AttentionTile(*tiles[names[0]]), AttentionTile(*tiles[names[1]])
-    pairs = 64 if element_size == 2 else 16  # float32 has no tensor cores, and large tiles spill
-    wide = AttentionTile(pairs, 64 if head_size * element_size <= 256 else 16, warps=4, stages=2)
-    return (wide if invariant else wide._replace(pairs=16, split_programs=512, split_keys=128)), wide
-
-
-def attention_planner(
-    heads: int, kv_heads: int, head_size: int, element_size: int, cached_size: int, invariant: bool
-) -> JobPlanner:
-    """For queries of `element_size` bytes a number, and a cache of `cached_size`."""
-    aligned = head_size * cached_size % 16 == 0  # as the copy engine needs
-    narrow, wide = (
-        tile._replace(tma=tile.tma and aligned)
-        for tile in attention_tiles(head_size, element_size, invariant)
-    )
-    long = measured().get("attention", {}).get("long")
-    as_measured = (head_size, element_size, cached_size) == (128, 2, 2) and not invariant
-    return JobPlanner(
-        kv_heads, heads // kv_heads, narrow, wide, AttentionTile(*long) if long and as_measured else None
-    )
 
 
 @cache

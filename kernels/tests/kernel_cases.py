@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline_kernels.launch import INTERPRETED
+from paceline_kernels.gpu import INTERPRETED
 
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -11,7 +11,8 @@ from paceline_kernels import tiles
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.gemm.linear import linear_triton
-from paceline_kernels.launch import compile_only, pretend_gpu
+from paceline_kernels.gpu import H100, L4, pretend_gpu
+from paceline_kernels.launch import compile_only
 from paceline_kernels.lora.shrink import Updates, adapted_linear_triton, add_updates_triton
 from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.norm import Norm
@@ -67,10 +68,9 @@ def test_compiles(architecture):
 
 if __name__ == "__main__":
     architecture = int(sys.argv[1])
-    name, shared_memory = GPUS[architecture]
-    shared_memory = shared_memory if architecture == 90 else GPUS[89][1]  # Ada takes Ampere's tiles
-    pretend_gpu(architecture)
-    tiles.gpu_name = lambda: name
+    gpu = H100 if architecture == 90 else L4._replace(architecture=80)
+    shared_memory = gpu.shared_memory
+    pretend_gpu(gpu)
     assert bool(tiles.measured()) == (architecture == 90)
     with compile_only() as kernels:
         launch_everything(MODELS["llama-8b"])

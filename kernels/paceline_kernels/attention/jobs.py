@@ -1,10 +1,10 @@
 """Divide a step's attention into jobs of similar cost.
 
-A job is four int32s: first token, token count, split, splits. It runs once for each KV head. A count of 0
-is padding, so a CUDA graph can launch a fixed number of jobs.
+A job is four int32s: its first query token, its number of query tokens, its split-KV index, and its number of
+splits. One program runs it for each KV head. A job of no tokens is padding, so a CUDA graph can launch a
+fixed number of jobs.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,98 +14,177 @@ from torch import Tensor
 from paceline_kernels.launch import ceil_div, power_of_two
 
 JOB_WIDTH = 4
-LONG_STEP = 2048  # a long step has more tokens than this, and they see more keys than this on average
+# A step is long if it has more tokens than this, and they attend to more keys than this on average.
+LONG_STEP = 2048
 
 
 class AttentionTile(NamedTuple):
-    pairs: int  # (token, head) pairs
-    keys: int
-    warps: int
-    stages: int
-    split_programs: int = 0  # if set, long contexts are split until about this many programs run
-    split_keys: int = 0  # but into no shorter parts than this
-    prefetching: int = 0  # so many programs send their first block to L2 while the queries are awaited
-    tma: bool = False  # load with Hopper's copy engine
-    registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
+    """The tiling and launch options of the attention kernel."""
+
+    block_m: int  # rows of queries, each one head of one token
+    block_n: int  # keys in one iteration
+    num_warps: int
+    num_stages: int
+    split_programs: int = 0  # if set, split-KV cuts long contexts until about this many programs run
+    min_split_keys: int = 0  # but into no parts shorter than this
+    prefetch_programs: int = 0  # this many programs prefetch their first keys into L2 before `pdl_wait`
+    tma: bool = False  # load keys and values with Hopper's tensor memory accelerator
+    max_registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
+    decode_tokens: int = 1  # the most query tokens in one decode job; the planner sets it
 
 
 class AttentionJobs(NamedTuple):
+    """One launch of the attention kernel."""
+
     tile: AttentionTile
-    table: Tensor
+    table: Tensor  # [jobs, JOB_WIDTH]
 
 
 @dataclass(frozen=True)
 class JobPlanner:
-    """Rows that advance by one token take the narrow tile, and the others the wide one."""
+    """Makes the tables of decode jobs and prefill jobs for layers of one shape.
 
-    kv_heads: int
-    group: int
-    narrow: AttentionTile
-    wide: AttentionTile
-    long: AttentionTile | None = None  # if set, it is the wide tile of long steps
+    Its methods describe sequences by three arrays: `query_starts`, the index in the step of each one's first
+    token; `query_lens`, its number of tokens in the step; and `seq_lens`, its length after the step. The
+    kernel reads true lengths from the device, so `seq_lens` only balance the work and may be upper bounds.
+    """
 
-    def __post_init__(self) -> None:
-        for name in ("narrow", "wide"):
-            tile = getattr(self, name)
-            object.__setattr__(self, name, tile._replace(pairs=max(tile.pairs, power_of_two(self.group))))
+    num_kv_heads: int
+    group_size: int  # query heads for each KV head
+    decode_tile: AttentionTile
+    prefill_tile: AttentionTile
+    long_prefill_tile: AttentionTile | None = None  # if set, it replaces `prefill_tile` in long steps
+    max_decode_len: int = 1
+
+    @classmethod
+    def create(
+        cls,
+        num_kv_heads: int,
+        group_size: int,
+        decode_tile: AttentionTile,
+        prefill_tile: AttentionTile,
+        long_prefill_tile: AttentionTile | None = None,
+        max_decode_len: int = 1,
+    ) -> "JobPlanner":
+        """Return a planner whose tiles are grown to hold a token's heads, and a decode run if they can."""
+
+        def holding_a_token(tile: AttentionTile) -> AttentionTile:
+            return tile._replace(block_m=max(tile.block_m, power_of_two(group_size)))
+
+        decode_tile, prefill_tile = holding_a_token(decode_tile), holding_a_token(prefill_tile)
+        block_m = min(power_of_two(group_size * max_decode_len), prefill_tile.block_m)
+        if block_m > decode_tile.block_m:
+            decode_tile = _grow(decode_tile, block_m, prefill_tile)
+        decode_tokens = min(max_decode_len, decode_tile.block_m // group_size)
+        return cls(
+            num_kv_heads=num_kv_heads,
+            group_size=group_size,
+            decode_tile=decode_tile._replace(decode_tokens=decode_tokens),
+            prefill_tile=prefill_tile,
+            long_prefill_tile=long_prefill_tile and holding_a_token(long_prefill_tile),
+            max_decode_len=max_decode_len,
+        )
 
     @property
-    def _extra_splits(self) -> int:
-        return self.narrow.split_programs // self.kv_heads
+    def tokens_per_prefill_job(self) -> int:
+        return self.prefill_tile.block_m // self.group_size
 
-    @property
-    def tokens_a_wide_job(self) -> int:
-        return self.wide.pairs // self.group
-
-    def for_step(self, counts: np.ndarray, contexts: np.ndarray) -> "JobPlanner":
-        tokens = counts.sum()
-        is_long = tokens > LONG_STEP and counts @ (contexts - counts / 2) > LONG_STEP * tokens
+    def for_step(self, query_lens: np.ndarray, seq_lens: np.ndarray) -> "JobPlanner":
+        """Return the planner for this step: `for_long_steps()` if it is long, and otherwise this one."""
+        num_tokens = query_lens.sum()
+        is_long = num_tokens > LONG_STEP and query_lens @ (seq_lens - query_lens / 2) > LONG_STEP * num_tokens
         return self.for_long_steps() if is_long else self
 
     def for_long_steps(self) -> "JobPlanner":
-        return replace(self, wide=self.long) if self.long else self
+        return replace(self, prefill_tile=self.long_prefill_tile) if self.long_prefill_tile else self
 
-    def most_narrow_jobs(self, rows: int) -> int:
-        return rows + self._extra_splits
+    def max_decode_jobs(self, num_tokens: int) -> int:
+        """Return a bound on the decode jobs of any step with this many decode tokens."""
+        return num_tokens + self._extra_splits
 
-    def narrow_jobs(self, firsts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-        """Jobs for single tokens, the longest first. `contexts` only balances, so it may overestimate."""
-        order = np.argsort(-contexts)
-        splits = np.ones(len(order), np.int32)
+    def decode_jobs(
+        self, query_starts: np.ndarray, query_lens: np.ndarray, seq_lens: np.ndarray
+    ) -> np.ndarray:
+        """Return the jobs for runs of up to `max_decode_len` tokens, the longest context first.
+
+        All the tokens of a job share one pass over their context. The jobs that are split come first, and
+        there are at most twice `_extra_splits` of them, which bounds the kernel's scratch memory.
+        """
+        if self.max_decode_len > self.decode_tile.decode_tokens:
+            sequence, offsets, job_lens = _cut(query_lens, self.decode_tile.decode_tokens)
+            query_starts, query_lens, seq_lens = (
+                query_starts[sequence] + offsets,
+                job_lens,
+                seq_lens[sequence],
+            )
+        order = np.argsort(-seq_lens)
+        num_splits = np.ones(len(order), np.int32)
         if self._extra_splits:
-            part = max(ceil_div(int(contexts.sum()), self._extra_splits), self.narrow.split_keys)
-            splits = (contexts[order] + (part - 1)) // part
-        owner, split = _expand(splits)
-        jobs = np.ones((len(owner), JOB_WIDTH), np.int32)
-        jobs[:, 0], jobs[:, 2], jobs[:, 3] = firsts[order[owner]], split, splits[owner]
+            split_keys = max(
+                ceil_div(int(seq_lens.sum()), self._extra_splits), self.decode_tile.min_split_keys
+            )
+            num_splits = (seq_lens[order] + (split_keys - 1)) // split_keys
+        owner, split = _expand(num_splits)
+        run = order[owner]
+        jobs = np.empty((len(run), JOB_WIDTH), np.int32)
+        jobs[:, 0] = query_starts[run]
+        jobs[:, 1] = query_lens[run] if self.max_decode_len > 1 else 1
+        jobs[:, 2] = split
+        jobs[:, 3] = num_splits[owner]
         return jobs
 
-    def wide_jobs(self, firsts: np.ndarray, counts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-        """Jobs for runs of tokens, the longest context first."""
-        size = self.tokens_a_wide_job
-        owner, index = _expand((counts + (size - 1)) // size)
-        left = counts[owner] - index * size
-        jobs = np.zeros((len(owner), JOB_WIDTH), np.int32)
-        jobs[:, 0], jobs[:, 1], jobs[:, 3] = firsts[owner] + index * size, np.minimum(left, size), 1
-        return jobs[np.argsort(left - contexts[owner])]
+    def prefill_jobs(
+        self, query_starts: np.ndarray, query_lens: np.ndarray, seq_lens: np.ndarray
+    ) -> np.ndarray:
+        """Return the jobs for runs of any length, the longest context first. None of them is split."""
+        sequence, offsets, job_lens = _cut(query_lens, self.tokens_per_prefill_job)
+        jobs = np.zeros((len(sequence), JOB_WIDTH), np.int32)
+        jobs[:, 0] = query_starts[sequence] + offsets
+        jobs[:, 1] = job_lens
+        jobs[:, 3] = 1
+        first_positions = (seq_lens - query_lens)[sequence] + offsets
+        return jobs[np.argsort(-first_positions)]
+
+    @property
+    def _extra_splits(self) -> int:
+        """The most jobs that split-KV adds to a step."""
+        return self.decode_tile.split_programs // self.num_kv_heads
+
+    # OLD NAMES
+    narrow = property(lambda self: self.decode_tile)
+    wide = property(lambda self: self.prefill_tile)
+    tokens_a_wide_job = tokens_per_prefill_job
+    most_narrow_jobs = max_decode_jobs
+    wide_jobs = prefill_jobs
+
+    def narrow_jobs(self, firsts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        return self.decode_jobs(firsts, firsts, contexts)
 
 
-def latent_group(heads: int) -> int:
-    """How many of the heads that share a latent cache one program takes."""
-    return math.gcd(heads, 16)
+def latent_planner(heads: int, element_size: int, shared_memory: int = 0) -> JobPlanner:  # OLD NAME
+    from paceline_kernels.attention.tiles import mla_planner
+
+    return mla_planner(heads, element_size)
 
 
-def latent_planner(heads: int, element_size: int, shared_memory: int = 0) -> JobPlanner:
-    """Its tiles hold latents of 512 + 64 without spilling, and give each warp keys of its own."""
-    small = AttentionTile(16, 32, warps=4, stages=2) if element_size == 2 else AttentionTile(16, 16, 8, 1)
-    wide = (
-        AttentionTile(32, 64, warps=8, stages=2) if element_size == 2 and shared_memory > 128 << 10 else small
-    )
-    group = latent_group(heads)
-    return JobPlanner(heads // group, group, small._replace(split_programs=512, split_keys=128), wide)
+def _grow(decode_tile: AttentionTile, block_m: int, prefill_tile: AttentionTile) -> AttentionTile:
+    """Give a decode tile more rows. As large as the prefill tile, it takes that tile's options too."""
+    if block_m == prefill_tile.block_m:
+        return prefill_tile._replace(
+            split_programs=decode_tile.split_programs, min_split_keys=decode_tile.min_split_keys
+        )
+    # A warp holds the accumulators of 16 rows without spilling.
+    return decode_tile._replace(block_m=block_m, num_warps=max(decode_tile.num_warps, block_m // 16))
+
+
+def _cut(query_lens: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut runs into pieces of up to `size` tokens. Return each piece's run, offset within it, and length."""
+    sequence, index = _expand((query_lens + (size - 1)) // size)
+    offsets = index * size
+    return sequence, offsets, np.minimum(query_lens[sequence] - offsets, size)
 
 
 def _expand(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For sizes [2, 3], return the owners [0, 0, 1, 1, 1] and the places within them [0, 1, 0, 1, 2]."""
+    """For sizes [2, 3], return the owners [0, 0, 1, 1, 1] and the indices within them [0, 1, 0, 1, 2]."""
     owner = np.arange(len(sizes)).repeat(sizes)
     return owner, np.arange(len(owner)) - (sizes.cumsum() - sizes)[owner]

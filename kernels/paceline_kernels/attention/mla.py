@@ -32,7 +32,7 @@ def cache_latent_reference(
     low, high = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(keys.dtype)
     out.copy_(rotated[:, :-1])
-    blocks = tokens.block_table[tokens.rows, tokens.positions // block_size]
+    blocks = tokens.block_table[tokens.request_slots, tokens.positions // block_size]
     entries = torch.cat([rms_norm_reference(keys[:, :latent], norm), rotated[:, -1]], dim=-1)
     cache[blocks, 0, 0, tokens.positions % block_size] = entries
 

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, for any mix of query lengths."""
+"""Causal attention over the paged KV cache, for any mix of decode and prefill."""
 
 from __future__ import annotations
 
@@ -8,14 +8,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paceline_kernels.attention.jobs import AttentionJobs, latent_group
+from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.attention.tiles import mla_group_size
 from paceline_kernels.language import TensorDescriptor, jit, pdl_wait, prefetch_rows, tl
-from paceline_kernels.launch import arrival_counters, ceil_div, launch, power_of_two
+from paceline_kernels.launch import ceil_div, launch, power_of_two
+from paceline_kernels.workspace import current_workspace
 
 # Below any score, yet finite: a query that has seen only masked keys must not subtract infinities.
 NO_SCORE = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
+# A row of split-KV's partial results is its output and then its log-sum-exp, padded to 16 bytes.
+LSE_WIDTH = tl.constexpr(4)
 
 
 def paged_attention_reference(
@@ -28,70 +32,91 @@ def paged_attention_reference(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     cache_scales: Tensor | None = None,
-    latent: int = 0,
+    kv_lora_rank: int = 0,
+    chunk_size: int | None = None,
+    latent: int = 0,  # OLD NAME
 ) -> Tensor:
-    """Return [tokens, heads * head size]. A token sees itself and the `window` - 1 tokens before it, or all.
+    """Attend `queries`, [tokens, heads, head size], to the cache. Return [tokens, heads * head size].
 
-    `jobs` tells the kernel how to divide the work; the result does not depend on it. Scores approach
-    `soft_cap` along a tanh. `sinks` gives each head one more score, whose value is zero.
-    `cache_scales` multiply an FP8 cache's keys and values. A latent cache has one part and one head:
-    the first `latent` numbers of each key are also its value, and the result has that many a head.
+    A token attends to itself and to every earlier token of its sequence, unless one of these limits it:
+    `window`, a sliding window that counts the token itself, or `chunk_size`, chunked local attention, where
+    it sees only the tokens with its own `position // chunk_size`.
+
+    `jobs` tell the Triton kernel how to divide the work; the result does not depend on them. `soft_cap`
+    bounds the scores with a tanh. `sinks` give each head one more score, whose value is zero. `cache_scales`
+    multiply an FP8 cache's keys and values. With `kv_lora_rank` this is MLA: the cache holds only keys, of
+    one KV head, and the first `kv_lora_rank` elements of a key are also its value.
     """
+    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
     block_size = cache.shape[3]
-    rows, counts = (column.tolist() for column in tokens.rows.unique_consecutive(return_counts=True))
+    slots, query_lens = (
+        each.tolist() for each in tokens.request_slots.unique_consecutive(return_counts=True)
+    )
+    sequences = zip(slots, queries.split(query_lens), tokens.positions.split(query_lens), strict=True)
     outputs = []
-    for row, own, positions in zip(rows, queries.split(counts), tokens.positions.split(counts), strict=True):
-        reach = window or int(positions[-1]) + 1
-        start, end = max(int(positions[0]) - reach + 1, 0), int(positions[-1]) + 1
-        blocks = cache[tokens.block_table[row, start // block_size : ceil_div(end, block_size)]]
-        context = blocks.permute(1, 2, 0, 3, 4).flatten(2, 3).narrow(2, start % block_size, end - start)
-        distance = positions[:, None] - torch.arange(start, end, device=cache.device)
-        context = context.float() if cache_scales is None else context.float() * cache_scales.view(2, 1, 1, 1)
-        keys, values = (context[0], context[0, ..., :latent]) if latent else context
-        scores = torch.einsum("tkgd,knd->kgtn", own.float().unflatten(1, (len(keys), -1)), keys) * scale
+    for slot, seq_queries, positions in sequences:
+        first_visible = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
+        if chunk_size:
+            first_visible = first_visible.maximum(positions - positions % chunk_size)
+        start, end = int(first_visible[0]), int(positions[-1]) + 1
+        key_positions = torch.arange(start, end, device=cache.device)
+        visible = (key_positions >= first_visible[:, None]) & (key_positions <= positions[:, None])
+
+        blocks = cache[tokens.block_table[slot, start // block_size : ceil_div(end, block_size)]]
+        context = (
+            blocks.permute(1, 2, 0, 3, 4).flatten(2, 3).narrow(2, start % block_size, end - start).float()
+        )
+        if cache_scales is not None:
+            context = context * cache_scales.view(2, 1, 1, 1)
+        keys, values = (context[0], context[0, ..., :kv_lora_rank]) if kv_lora_rank else context
+
+        # t: token, k: KV head, g: query head of its group, n: key, d: element of a head.
+        grouped_queries = seq_queries.float().unflatten(1, (len(keys), -1))
+        scores = torch.einsum("tkgd,knd->kgtn", grouped_queries, keys) * scale
         if soft_cap:
             scores = (scores / soft_cap).tanh() * soft_cap
-        scores = scores.masked_fill((distance < 0) | (distance >= reach), -torch.inf)
-        log_mass = scores.logsumexp(-1, keepdim=True)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        lse = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
-            log_mass = log_mass.logaddexp(sinks.float().view(len(keys), -1, 1, 1))
-        outputs.append(torch.einsum("kgtn,knd->tkgd", (scores - log_mass).exp(), values).flatten(1))
+            lse = lse.logaddexp(sinks.float().view(len(keys), -1, 1, 1))
+        outputs.append(torch.einsum("kgtn,knd->tkgd", (scores - lse).exp(), values).flatten(1))
     return torch.cat(outputs).to(queries.dtype)
 
 
 @jit
 def _merge_splits(
     partials: tl.tensor,
-    splits: tl.tensor,
-    stride: tl.tensor,
-    GROUP: tl.constexpr,
-    BG: tl.constexpr,
-    BD: tl.constexpr,
+    num_splits: tl.tensor,
+    split_stride: tl.tensor,
+    num_rows: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """Average the splits' outputs, each weighted by its share of the softmax."""
-    BS: tl.constexpr = max(4096 // (BG * BD), 1)
-    head, d = tl.arange(0, BG)[None, :, None], tl.arange(0, BD)[None, None, :]
-    peak = tl.full((1, BG, 1), NO_SCORE, tl.float32)
-    mass, total = tl.zeros((1, BG, 1), tl.float32), tl.zeros((1, BG, BD), tl.float32)
-    for first in range(0, splits, BS):
-        split = first + tl.arange(0, BS)[:, None, None]
-        part, inside = partials + split * stride + head * (BD + 4), (split < splits) & (head < GROUP)
-        log_mass = tl.load(part + BD, inside, NO_SCORE, cache_modifier=".cg")
-        outputs = tl.load(part + d, inside, 0.0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(log_mass, 0, keep_dims=True))
-        weights, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 0, keep_dims=True)
-        total = total * decay + tl.sum(weights * outputs, 0, keep_dims=True)
-        peak = new_peak
-    return (total / mass).reshape(BG, BD)
+    """Average the splits' outputs by their shares of the softmax, BLOCK_S splits at a time."""
+    row, d = tl.arange(0, BLOCK_R)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
+    row_max = tl.full((1, BLOCK_R, 1), NO_SCORE, tl.float32)
+    row_sum, acc = tl.zeros((1, BLOCK_R, 1), tl.float32), tl.zeros((1, BLOCK_R, BLOCK_D), tl.float32)
+    for first_split in range(0, num_splits, BLOCK_S):
+        split = first_split + tl.arange(0, BLOCK_S)[:, None, None]
+        partial = partials + split * split_stride + row * (BLOCK_D + LSE_WIDTH)
+        mask = (split < num_splits) & (row < num_rows)
+        lse = tl.load(partial + BLOCK_D, mask, NO_SCORE, cache_modifier=".cg")
+        outputs = tl.load(partial + d, mask, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(lse, 0, keep_dims=True))
+        weights, rescale = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 0, keep_dims=True)
+        acc = acc * rescale + tl.sum(weights * outputs, 0, keep_dims=True)
+        row_max = new_max
+    return (acc / row_sum).reshape(BLOCK_R, BLOCK_D)
 
 
 @jit
 def _paged_attention(
     queries: tl.tensor,
     cache: tl.tensor,
-    pages: tl.tensor,
-    rows: tl.tensor,
+    cache_descriptor: tl.tensor,
+    request_slots: tl.tensor,
     positions: tl.tensor,
     block_table: tl.tensor,
     jobs: tl.tensor,
@@ -102,117 +127,149 @@ def _paged_attention(
     cache_scales: tl.tensor,
     scale: tl.tensor,
     query_stride: tl.tensor,
-    table_width: tl.tensor,
-    prefetching: tl.tensor,
+    table_stride: tl.tensor,
+    prefetch_programs: tl.tensor,
     WINDOW: tl.constexpr,
-    CAP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    D: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BG: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BD: tl.constexpr,
-    BR: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    MLA_ROPE_SIZE: tl.constexpr,
+    DECODE_TOKENS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A latent key is D + ROTARY numbers. KV_HEADS then counts groups of heads, which all read that key."""
-    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    first, count = tl.load(jobs + 4 * job), tl.load(jobs + 4 * job + 1)
-    split, splits = tl.load(jobs + 4 * job + 2), tl.load(jobs + 4 * job + 3)
-    if count == 0:
+    """FlashAttention over a paged cache, with split-KV. One program runs one job for one KV head.
+
+    The tile's BLOCK_M rows are the job's (token, query head) pairs, which all share their keys. The program
+    walks its part of the context BLOCK_N keys at a time, never across a cache block, with an online softmax
+    in base 2. A split job stores its output and log-sum-exp in `partials`, and the last split to arrive
+    merges them.
+
+    Under MLA a key has HEAD_SIZE + MLA_ROPE_SIZE elements, of which the first HEAD_SIZE are also its value.
+    NUM_KV_HEADS then counts groups of query heads, which all read the same key.
+    """
+    MLA: tl.constexpr = MLA_ROPE_SIZE > 0
+    job, kv_head = tl.program_id(0) // NUM_KV_HEADS, tl.program_id(0) % NUM_KV_HEADS
+    first_token, num_tokens = tl.load(jobs + 4 * job), tl.load(jobs + 4 * job + 1)
+    split, num_splits = tl.load(jobs + 4 * job + 2), tl.load(jobs + 4 * job + 3)
+    if num_tokens == 0:
         if job == 0:  # the next kernel waits for this one alone, so it must not end before its predecessor
             pdl_wait(HOPPER)
         return
-    blocks = block_table + tl.load(rows + first) * table_width
-    first_position = tl.load(positions + first)
-    end = first_position + count
-    low = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0) // BN * BN
-    share = tl.cdiv(tl.cdiv(end - low, BN), splits) * BN
-    low += split * share
-    high = tl.minimum(low + share, end)
-    block = tl.load(blocks + low // BLOCK_SIZE, low < high, 0)
 
-    # A tile's rows are (token, head) pairs: the heads of a group share their keys.
-    pair, n, d = tl.arange(0, BM), tl.arange(0, BN), tl.arange(0, BD)[None, :]
-    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
-    live = (token < count)[:, None] & (d < D)
+    # This split's keys are [kv_start, kv_end).
+    blocks = block_table + tl.load(request_slots + first_token) * table_stride
+    first_position = tl.load(positions + first_token)
+    seq_len = first_position + num_tokens
+    kv_start = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
+    if CHUNK_SIZE is not None:
+        kv_start = tl.maximum(kv_start, first_position // CHUNK_SIZE * CHUNK_SIZE // BLOCK_N * BLOCK_N)
+    split_keys = tl.cdiv(tl.cdiv(seq_len - kv_start, BLOCK_N), num_splits) * BLOCK_N
+    kv_start += split * split_keys
+    kv_end = tl.minimum(kv_start + split_keys, seq_len)
+    block = tl.load(blocks + kv_start // BLOCK_SIZE, kv_start < kv_end, 0)
+
+    row, n, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)[None, :]
+    token, head = row // GROUP_SIZE, kv_head * GROUP_SIZE + row % GROUP_SIZE
+    query_mask = (token < num_tokens)[:, None] & (d < HEAD_SIZE)
     position = (first_position + token)[:, None]
-    token = (first + token).to(tl.int64)
-    if HOPPER and not ROTARY and partials is not None and (tl.program_id(0) < prefetching) & (low < high):
-        line = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + low % BLOCK_SIZE
-        width = tl.minimum(share, BLOCK_SIZE - low % BLOCK_SIZE) * D
-        prefetch_rows(cache + line.to(tl.int64) * D, KV_HEADS * BLOCK_SIZE * D, 2, width, 2, 32)
+    token = (first_token + token).to(tl.int64)
+    VALUE_ROWS: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE  # from a key's row of the cache to its value's
+    if HOPPER and not MLA and partials is not None:  # noqa: SIM102 (Triton folds only the outer one)
+        if (tl.program_id(0) < prefetch_programs) & (kv_start < kv_end):
+            cache_row = (block * 2 * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + kv_start % BLOCK_SIZE
+            width = tl.minimum(split_keys, BLOCK_SIZE - kv_start % BLOCK_SIZE) * HEAD_SIZE
+            prefetch_rows(cache + cache_row.to(tl.int64) * HEAD_SIZE, VALUE_ROWS * HEAD_SIZE, 2, width, 2, 32)
     pdl_wait(HOPPER)
-    query = queries + (token * query_stride + head * (D + ROTARY))[:, None]
-    q = tl.load(query + d, live, 0.0)
-    if ROTARY:
-        r = tl.arange(0, BR)[None, :]
-        rotary_q = tl.load(query + D + r, (pair // GROUP < count)[:, None] & (r < ROTARY), 0.0)
+    query = queries + (token * query_stride + head * (HEAD_SIZE + MLA_ROPE_SIZE))[:, None]
+    q = tl.load(query + d, query_mask, 0.0)
+    if MLA:
+        r = tl.arange(0, BLOCK_ROPE)[None, :]
+        q_rope = tl.load(
+            query + HEAD_SIZE + r, (row // GROUP_SIZE < num_tokens)[:, None] & (r < MLA_ROPE_SIZE), 0.0
+        )
     if cache_scales is not None:
         key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
 
-    peak = tl.full((BM,), NO_SCORE, tl.float32)
-    mass, total = tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32)
+    row_max = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
+    row_sum, acc = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
-    for start in range(low, high, BN):
-        line = (block if ROTARY else block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
-        # Read a step ahead, so that the loads below never wait for it.
-        block = tl.load(blocks + (start + BN) // BLOCK_SIZE, start + BN < high, 0)
-        if pages is not None:  # this reads past the context, where the cache is stale but finite
-            keys, values = pages.load([line, 0]), pages.load([line + KV_HEADS * BLOCK_SIZE, 0])
-        elif ROTARY:
-            tile = cache + (line.to(tl.int64) + n[:, None]) * (D + ROTARY)
-            keys = tl.load(tile + d, (start + n < high)[:, None] & (d < D), 0.0)
-            rotary_keys = tl.load(tile + D + r, (start + n < high)[:, None] & (r < ROTARY), 0.0)
-            values = keys
+        row_max, row_sum = tl.where(split == 0, sink, row_max), tl.where(split == 0, 1.0, row_sum)
+    for start in range(kv_start, kv_end, BLOCK_N):
+        cache_row = (block if MLA else block * 2 * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
+        # Read the block table one iteration ahead, so that the loads below never wait for it.
+        block = tl.load(blocks + (start + BLOCK_N) // BLOCK_SIZE, start + BLOCK_N < kv_end, 0)
+        if cache_descriptor is not None:  # this reads past the context, where the cache is stale but finite
+            k, v = cache_descriptor.load([cache_row, 0]), cache_descriptor.load([cache_row + VALUE_ROWS, 0])
+        elif MLA:
+            keys = cache + (cache_row.to(tl.int64) + n[:, None]) * (HEAD_SIZE + MLA_ROPE_SIZE)
+            k = tl.load(keys + d, (start + n < kv_end)[:, None] & (d < HEAD_SIZE), 0.0)
+            k_rope = tl.load(keys + HEAD_SIZE + r, (start + n < kv_end)[:, None] & (r < MLA_ROPE_SIZE), 0.0)
+            v = k
         else:
-            tile = cache + line.to(tl.int64) * D + (n[:, None] * D + d)
-            written = (start + n < high)[:, None] & (d < D)
-            keys, values = (
-                tl.load(tile, written, 0.0),
-                tl.load(tile + KV_HEADS * BLOCK_SIZE * D, written, 0.0),
-            )
+            keys = cache + cache_row.to(tl.int64) * HEAD_SIZE + (n[:, None] * HEAD_SIZE + d)
+            written = (start + n < kv_end)[:, None] & (d < HEAD_SIZE)
+            k, v = tl.load(keys, written, 0.0), tl.load(keys + VALUE_ROWS * HEAD_SIZE, written, 0.0)
         if cache_scales is not None:
-            keys, values = keys.to(q.dtype), values.to(q.dtype)
-        scores = tl.dot(q, keys.T, input_precision="ieee")
-        if ROTARY:
-            scores = tl.dot(rotary_q, rotary_keys.T, scores, input_precision="ieee")
+            k, v = k.to(q.dtype), v.to(q.dtype)
+        scores = tl.dot(q, k.T, input_precision="ieee")
+        if MLA:
+            scores = tl.dot(q_rope, k_rope.T, scores, input_precision="ieee")
         if cache_scales is not None:
             scores *= key_scale
-        if CAP is not None:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        if SOFT_CAP is not None:
+            scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
         if WINDOW is not None:
             scores = tl.where(position - (start + n)[None, :] < WINDOW, scores, -float("inf"))
-        if start + BN - 1 > first_position:
+        if CHUNK_SIZE is not None:
+            scores = tl.where(
+                (start + n)[None, :] >= position // CHUNK_SIZE * CHUNK_SIZE, scores, -float("inf")
+            )
+        if start + BLOCK_N - 1 > first_position:  # earlier keys need no causal mask
             scores = tl.where((start + n)[None, :] <= position, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        p, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        row_max = new_max
 
-    mass = tl.maximum(mass, 1e-30)  # a split may be empty
-    total *= ((1 if cache_scales is None else value_scale) / mass)[:, None]
-    if partials is None or splits == 1:
-        tl.store(out + ((token * KV_HEADS * GROUP + head) * D)[:, None] + d, total, live)
+    row_sum = tl.maximum(row_sum, 1e-30)  # a split may hold no key that this row sees
+    acc *= ((1 if cache_scales is None else value_scale) / row_sum)[:, None]
+    if partials is None or num_splits == 1:
+        tl.store(out + ((token * NUM_KV_HEADS * GROUP_SIZE + head) * HEAD_SIZE)[:, None] + d, acc, query_mask)
     else:
-        SIZE: tl.constexpr = GROUP * (BD + 4)
-        own = partials + tl.program_id(0) * SIZE + pair * (BD + 4)
-        tl.store(own[:, None] + d, total, (pair < GROUP)[:, None])
-        tl.store(own + BD, peak + tl.log2(mass), pair < GROUP)
+        PARTIAL_SIZE: tl.constexpr = DECODE_TOKENS * GROUP_SIZE * (BLOCK_D + LSE_WIDTH)
+        num_rows = GROUP_SIZE if DECODE_TOKENS == 1 else num_tokens * GROUP_SIZE
+        partial = partials + tl.program_id(0) * PARTIAL_SIZE + row * (BLOCK_D + LSE_WIDTH)
+        tl.store(partial[:, None] + d, acc, (row < num_rows)[:, None])
+        tl.store(partial + BLOCK_D, row_max + tl.log2(row_sum), row < num_rows)
         tl.debug_barrier()
-        leader = (job - split) * KV_HEADS + kv_head
-        if tl.atomic_add(arrivals + leader, 1) == splits - 1:
-            tl.store(arrivals + leader, 0)
-            merged = _merge_splits(partials + leader * SIZE, splits, KV_HEADS * SIZE, GROUP, BG, BD)
-            member = tl.arange(0, BG)[:, None]
-            at = ((first.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member) * D + d
-            tl.store(out + at, merged, (member < GROUP) & (d < D))
+        first_program = (job - split) * NUM_KV_HEADS + kv_head
+        if tl.atomic_add(arrivals + first_program, 1) == num_splits - 1:
+            tl.store(arrivals + first_program, 0)
+            merged = _merge_splits(
+                partials + first_program * PARTIAL_SIZE,
+                num_splits,
+                split_stride=NUM_KV_HEADS * PARTIAL_SIZE,
+                num_rows=num_rows,
+                BLOCK_S=MERGE_SPLITS,
+                BLOCK_R=MERGE_ROWS,
+                BLOCK_D=BLOCK_D,
+            )
+            merged_row = tl.arange(0, MERGE_ROWS)[:, None]
+            out_row = (first_token.to(tl.int64) * NUM_KV_HEADS + kv_head) * GROUP_SIZE + merged_row
+            if DECODE_TOKENS > 1:  # the other KV heads' rows lie between one token's and the next's
+                out_row += merged_row // GROUP_SIZE * ((NUM_KV_HEADS - 1) * GROUP_SIZE)
+            tl.store(out + (out_row * HEAD_SIZE + d), merged, (merged_row < num_rows) & (d < HEAD_SIZE))
 
 
 def paged_attention_triton(
@@ -225,33 +282,73 @@ def paged_attention_triton(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     cache_scales: Tensor | None = None,
-    latent: int = 0,
+    kv_lora_rank: int = 0,
+    chunk_size: int | None = None,
+    latent: int = 0,  # OLD NAME
 ) -> Tensor:
-    count, heads, key_size = queries.shape
-    _, _, kv_heads, block_size, _ = cache.shape
-    kv_heads, head_size = (heads // latent_group(heads), latent) if latent else (kv_heads, key_size)
-    rotary = key_size - head_size
-    group, padded_size = heads // kv_heads, max(power_of_two(head_size), 16)
-    out = queries.new_empty(count, heads * head_size)
+    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
+    num_tokens, num_heads, key_size = queries.shape
+    _, _, num_kv_heads, block_size, head_size = cache.shape
+    if kv_lora_rank:
+        num_kv_heads, head_size = num_heads // mla_group_size(num_heads), kv_lora_rank
+    group_size, block_d = num_heads // num_kv_heads, max(power_of_two(head_size), 16)
+    out = queries.new_empty(num_tokens, num_heads * head_size)
     for tile, table in jobs:
-        programs = len(table) * kv_heads
-        partials = arrivals = None
+        num_programs, block_n = len(table) * num_kv_heads, min(tile.block_n, block_size)
+        split_rows = tile.decode_tokens * group_size
+        merge_rows = power_of_two(split_rows)
+        merge_elements = 4096 * min(tile.num_warps, power_of_two(tile.decode_tokens))
+        partials = arrivals = cache_descriptor = None
         if tile.split_programs:
-            partials = queries.new_empty(programs, group, padded_size + 4, dtype=torch.float32)
-            arrivals = arrival_counters(queries.device)
-        keys = min(tile.keys, block_size)
-        pages = (
-            TensorDescriptor.from_tensor(cache.view(-1, head_size), [keys, padded_size]) if tile.tma else None
-        )
+            split_programs = min(num_programs, 2 * tile.split_programs)  # see `JobPlanner.decode_jobs`
+            partials = queries.new_empty(
+                split_programs, split_rows, block_d + LSE_WIDTH.value, dtype=torch.float32
+            )
+            arrivals = current_workspace(queries.device).arrivals
+        if tile.tma:
+            cache_descriptor = TensorDescriptor.from_tensor(cache.view(-1, head_size), [block_n, block_d])
         launch(
             _paged_attention,
-            (programs,),
-            *(queries, cache, pages, *tokens, table, out, partials, arrivals, sinks, cache_scales),
-            *(scale * LOG2_E.value, queries.stride(0), tokens.block_table.shape[1], tile.prefetching),
-            *(window, soft_cap and soft_cap / scale, kv_heads, group, block_size, head_size, rotary),
-            *(power_of_two(group), tile.pairs, keys, padded_size, max(power_of_two(rotary), 16)),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            maxnreg=tile.registers or None,
+            (num_programs,),
+            # Inputs and output.
+            queries=queries,
+            query_stride=queries.stride(0),
+            cache=cache,
+            cache_descriptor=cache_descriptor,
+            cache_scales=cache_scales,
+            out=out,
+            # Where the tokens are, and how the work is divided.
+            request_slots=tokens.request_slots,
+            positions=tokens.positions,
+            block_table=tokens.block_table,
+            table_stride=tokens.block_table.shape[1],
+            jobs=table,
+            # Scores and masks.
+            scale=scale * LOG2_E.value,
+            sinks=sinks,
+            SOFT_CAP=soft_cap and soft_cap / scale,
+            WINDOW=window,
+            CHUNK_SIZE=chunk_size,
+            # Shapes.
+            NUM_KV_HEADS=num_kv_heads,
+            GROUP_SIZE=group_size,
+            BLOCK_SIZE=block_size,
+            HEAD_SIZE=head_size,
+            MLA_ROPE_SIZE=key_size - head_size,
+            # Split-KV.
+            partials=partials,
+            arrivals=arrivals,
+            DECODE_TOKENS=tile.decode_tokens,
+            MERGE_ROWS=merge_rows,
+            MERGE_SPLITS=max(merge_elements // (merge_rows * block_d), 1),
+            # Tiling.
+            BLOCK_M=tile.block_m,
+            BLOCK_N=block_n,
+            BLOCK_D=block_d,
+            BLOCK_ROPE=max(power_of_two(key_size - head_size), 16),
+            prefetch_programs=tile.prefetch_programs,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            maxnreg=tile.max_registers or None,
         )
     return out

@@ -97,7 +97,7 @@ typedef struct {
     Paged paged;
     const float *queries, *sinks;
     float *out;
-    long window;
+    long window, chunk_size;
     double scale, soft_cap;
 } Attention;
 
@@ -166,6 +166,11 @@ INLINE void fetch_share(const float *const span[SPAN], long query, long share, l
         for (long d = 0; d < size; d += 16) __builtin_prefetch(span[i] + d);
 }
 
+// The first position that a query at `position` attends to.
+INLINE long first_visible(const Attention *call, long position) {
+    return most(position + 1 - call->window, position - position % call->chunk_size);
+}
+
 // One run of tokens, for the query heads that share one KV head.
 static void attend(const void *job, long index) {
     const Runs *runs = job;
@@ -174,7 +179,7 @@ static void attend(const void *job, long index) {
     long run = index / p->kv_heads, kv_head = index % p->kv_heads, size = p->head_size;
     long group = p->heads / p->kv_heads;
     long token = runs->run_starts[run], tokens = runs->run_starts[run + 1] - token, count = tokens * group;
-    long low = most(p->positions[token] + 1 - call->window, 0), high = p->positions[token] + tokens;
+    long low = first_visible(call, p->positions[token]), high = p->positions[token] + tokens;
     // Spans start at fixed positions, so that a key meets the same lane in any run.
     long origin = low / SPAN * SPAN, width = ceil_div(high - origin, SPAN) * SPAN;
 
@@ -201,7 +206,7 @@ static void attend(const void *job, long index) {
     for (long q = 0; q < count; q++) {
         long own = token + q / group, end = p->positions[own] + 1;
         views[q].at = (own * p->heads + kv_head * group + q % group) * size;
-        views[q].from = most(end - call->window, 0) - origin, views[q].to = end - origin;
+        views[q].from = first_visible(call, end - 1) - origin, views[q].to = end - origin;
         memset(call->out + views[q].at, 0, 4 * size);
     }
 

@@ -20,12 +20,11 @@ from paceline_kernels.norm import Norm
 Result = TypeVar("Result")
 
 _Leader = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_NO_WINDOW = 1 << 31
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3}  # linear.c's
 
 
 @cache
-def _kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
+def c_kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
     function, pack = library()[name], Struct(f"{integers}q{floats}d").pack
 
     def call(*fields: float) -> None:
@@ -35,7 +34,7 @@ def _kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
     return call
 
 
-def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     if tensor is None:
         return 0
     if tensor.dtype is not dtype or not tensor.is_contiguous():
@@ -73,9 +72,9 @@ def linear_cpu(
         raise ValueError(f"the input or residual does not fit a weight of {weight.outputs} x {weight.inputs}")
     out = x.new_empty((rows, width)) if residual is None else residual
     gain, eps = norm or (None, 0.0)
-    _kernel("linear", 16, 1)(
+    c_kernel("linear", 16, 1)(
         *weight.fields,
-        *(_address(x), _address(bias), _address(gain), _address(out)),
+        *(address(x), address(bias), address(gain), address(out)),
         *(rows, _ACTIVATIONS[activation], residual is not None, eps),
     )
     return out
@@ -84,12 +83,12 @@ def linear_cpu(
 def embed_cpu(ids: Tensor, table: PackedWeight) -> Tensor:
     ids, count = ids.int().contiguous(), ids.numel()
     out = torch.empty(count, table.inputs, dtype=torch.float32)
-    _kernel("embed", 12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
+    c_kernel("embed", 12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def sample_cpu(logits: Tensor, state: Tensor, rows: Tensor) -> Tensor:
     logits, tokens = logits.contiguous(), torch.empty_like(rows)
-    indices = _address(state, torch.int32), _address(rows, torch.int32)
-    _kernel("sample", 7)(_address(logits), *indices, tokens.data_ptr(), state.shape[1], *logits.shape)
+    indices = address(state, torch.int32), address(rows, torch.int32)
+    c_kernel("sample", 7)(address(logits), *indices, tokens.data_ptr(), state.shape[1], *logits.shape)
     return tokens

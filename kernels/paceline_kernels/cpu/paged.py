@@ -1,4 +1,4 @@
-"""The C kernels that write and read the paged cache, with the signatures of their twins."""
+"""The C kernels that write and read the paged KV cache, with the signatures of their references."""
 
 from collections.abc import Sequence
 
@@ -7,18 +7,30 @@ from torch import Tensor
 
 from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.rope import PagedTokens
-from paceline_kernels.cpu.calls import _address, _kernel
+from paceline_kernels.cpu.calls import address, c_kernel
 from paceline_kernels.norm import Norm
 
-_NO_WINDOW = 1 << 31
+_UNLIMITED = 1 << 31  # a window or chunk that holds every position
 
 
-def _paged(cache: Tensor, scales: Tensor | None, tokens: PagedTokens) -> tuple[int, ...]:
-    """attention.c's Paged, up to its counts of heads and tokens."""
-    rows, positions, table = tokens
-    indices = _address(rows, torch.int32), _address(positions, torch.int32), _address(table, torch.int32)
-    stored = torch.float32 if scales is None else torch.float8_e4m3fn
-    return _address(cache, stored), _address(scales), *indices, table.shape[1], *cache.shape[1:]
+def _paged_cache(
+    cache: Tensor, scales: Tensor | None, tokens: PagedTokens, num_heads: int, num_kv_heads: int
+) -> tuple[int, ...]:
+    """Return the fields of `PagedCache` in attention.c."""
+    _, num_parts, _, block_size, head_size = cache.shape
+    return (
+        address(cache, torch.float32 if scales is None else torch.float8_e4m3fn),
+        address(scales),
+        address(tokens.request_slots, torch.int32),
+        address(tokens.positions, torch.int32),
+        address(tokens.block_table, torch.int32),
+        tokens.block_table.shape[1],
+        num_parts,
+        num_kv_heads,
+        block_size,
+        head_size,
+        num_heads,
+    )
 
 
 def rope_and_cache_cpu(
@@ -30,15 +42,26 @@ def rope_and_cache_cpu(
     key_norm: Norm | None = None,
     cache_scales: Tensor | None = None,
     per_token: bool = False,
+    queries_only: bool = False,
 ) -> Tensor:
-    qkv, (count, width), (_, _, kv_heads, _, head_size) = qkv.contiguous(), qkv.shape, cache.shape
-    heads = width // head_size - 2 * kv_heads
-    queries = qkv.new_empty((count, heads, head_size))
-    (query_gain, query_eps), (key_gain, key_eps) = query_norm or (None, 0.0), key_norm or (None, 0.0)
-    _kernel("rope_and_cache", 18, 2)(
-        *_paged(cache, cache_scales, tokens),
-        *(heads, count, _address(qkv), _address(cos_sin), _address(query_gain), _address(key_gain)),
-        *(queries.data_ptr(), per_token, query_eps, key_eps),
+    qkv = qkv.contiguous()
+    (num_tokens, width), head_size = qkv.shape, cache.shape[4]
+    num_kv_heads = 0 if queries_only else cache.shape[2]
+    num_heads = width // head_size - 2 * num_kv_heads
+    queries = qkv.new_empty((num_tokens, num_heads, head_size))
+    query_norm_weight, query_eps = query_norm or (None, 0.0)
+    key_norm_weight, key_eps = key_norm or (None, 0.0)
+    c_kernel("rope_and_cache", integers=18, floats=2)(
+        *_paged_cache(cache, cache_scales, tokens, num_heads, num_kv_heads),
+        num_tokens,
+        address(qkv),
+        address(cos_sin),
+        address(query_norm_weight),
+        address(key_norm_weight),
+        queries.data_ptr(),
+        per_token,
+        query_eps,
+        key_eps,
     )
     return queries
 
@@ -53,13 +76,23 @@ def paged_attention_cpu(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     cache_scales: Tensor | None = None,
-    latent: int = 0,
+    kv_lora_rank: int = 0,
+    chunk_size: int | None = None,
+    latent: int = 0,  # OLD NAME
 ) -> Tensor:
-    queries, (count, heads, head_size) = queries.contiguous(), queries.shape
-    out = queries.new_empty((count, heads * head_size))
-    _kernel("paged_attention", 16, 2)(
-        *_paged(cache, cache_scales, tokens),
-        *(heads, count, _address(queries), _address(sinks), out.data_ptr()),
-        *(window or _NO_WINDOW, scale, soft_cap or 0),
+    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
+    queries = queries.contiguous()
+    num_tokens, num_heads, head_size = queries.shape
+    out = queries.new_empty((num_tokens, num_heads * head_size))
+    c_kernel("paged_attention", integers=17, floats=2)(
+        *_paged_cache(cache, cache_scales, tokens, num_heads, cache.shape[2]),
+        num_tokens,
+        address(queries),
+        address(sinks),
+        out.data_ptr(),
+        window or _UNLIMITED,
+        chunk_size or _UNLIMITED,
+        scale,
+        soft_cap or 0,
     )
-    return out.view(count, heads, -1)[..., :latent].flatten(1) if latent else out
+    return out.view(num_tokens, num_heads, -1)[..., :kv_lora_rank].flatten(1) if kv_lora_rank else out

@@ -12,12 +12,13 @@ from torch import Tensor
 from paceline_kernels.activation import Activation, gate_pairs
 from paceline_kernels.gemm.mainloop import MatmulTile, tile_product, tiled_operands
 from paceline_kernels.language import TensorDescriptor, jit, pdl_wait, prefetch_rows, tl
-from paceline_kernels.launch import arrival_counters, ceil_div, launch
+from paceline_kernels.launch import ceil_div, launch
 from paceline_kernels.lora.expand import Update, finish_update, start_update
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.activations import product_input
 from paceline_kernels.quant.dequantize import Scaling
 from paceline_kernels.quant.layout import Weight
+from paceline_kernels.workspace import current_workspace
 
 
 @jit
@@ -150,7 +151,7 @@ def matmul_triton(
     partials = arrivals = None
     if tile.splits > 1:
         partials = x.new_empty(programs, tile.rows, tile.outputs, dtype=torch.float32)
-        arrivals = arrival_counters(x.device)
+        arrivals = current_workspace(x.device).arrivals
     prefetch = min(tile.prefetch, k // tile.splits) // 256 * 256
     launch(
         _matmul,

@@ -12,10 +12,11 @@ from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.mainloop import MatmulTile
 from paceline_kernels.gemm.matmul import finish_tile, matmul_triton
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
-from paceline_kernels.launch import arrival_counters, ceil_div, launch, power_of_two
+from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.lora.expand import Update, finish_update, start_update
 from paceline_kernels.quant.layout import Weight
 from paceline_kernels.tiles import linear_tile, weight_kind
+from paceline_kernels.workspace import current_workspace
 
 NO_SLOT = -1
 
@@ -161,7 +162,7 @@ def _update(x: Tensor, slots: Tensor, updates: Updates, tile: UpdateTile) -> Upd
     launch(
         _project_down,
         (ceil_div(m, tile.rows), count, splits * ceil_div(ranks, band)),
-        *(x, slots, updates.down, low, partials, arrival_counters(x.device), m),
+        *(x, slots, updates.down, low, partials, current_workspace(x.device).arrivals, m),
         *(k, ranks, share, tile.rows, band, depth),
         num_stages=tile.stages,
     )

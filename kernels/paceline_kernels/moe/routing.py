@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
-from paceline_kernels.launch import arrival_counters, launch, power_of_two
+from paceline_kernels.launch import launch, power_of_two
+from paceline_kernels.workspace import current_workspace
 
 
 class Routing(NamedTuple):
@@ -115,7 +116,9 @@ def route_triton(logits: Tensor, routing: Routing) -> Assignment:
     size, padded_groups = experts // routing.groups, power_of_two(routing.groups)
     out = Assignment(
         logits.new_empty(tokens, routing.chosen, dtype=torch.float32),
-        arrival_counters(logits.device)[:experts],  # zeroing them here would break the chain of launches
+        current_workspace(logits.device).arrivals[
+            :experts
+        ],  # zeroing them here would break the chain of launches
         logits.new_empty(experts, tokens, dtype=torch.int32),
     )
     launch(

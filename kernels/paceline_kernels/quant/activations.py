@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from paceline_kernels.gpu import INTERPRETED, is_hopper
 from paceline_kernels.language import jit, pdl_wait, tl
-from paceline_kernels.launch import INTERPRETED, ceil_div, is_hopper, launch, power_of_two
+from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.norm import Norm, rms_norm_triton
 from paceline_kernels.quant.dequantize import Scaling, kernel_operands, weights_of
 from paceline_kernels.quant.layout import BYTES, Quantized, Weight

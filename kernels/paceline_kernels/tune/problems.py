@@ -9,11 +9,12 @@ from torch import Tensor
 from paceline_kernels.activation import Activation
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.attention.tiles import attention_planner
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import Routing
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Weight, quantize
-from paceline_kernels.tiles import Kind, attention_planner
+from paceline_kernels.tiles import Kind
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
@@ -110,9 +111,9 @@ class AttentionProblem:
     def jobs(self, planner: JobPlanner | None = None) -> list[AttentionJobs]:
         planner = (planner or self.planner()).for_step(self.counts, self.contexts)
         firsts, single = self.counts.cumsum() - self.counts, self.counts == 1
-        narrow = planner.narrow_jobs(firsts[single], self.contexts[single])
-        wide = planner.wide_jobs(firsts[~single], self.counts[~single], self.contexts[~single])
-        tables = (planner.narrow, narrow), (planner.wide, wide)
+        narrow = planner.decode_jobs(firsts[single], self.counts[single], self.contexts[single])
+        wide = planner.prefill_jobs(firsts[~single], self.counts[~single], self.contexts[~single])
+        tables = (planner.decode_tile, narrow), (planner.prefill_tile, wide)
         return [AttentionJobs(tile, self._upload(table)) for tile, table in tables if len(table)]
 
     def _upload(self, values: np.ndarray) -> Tensor:

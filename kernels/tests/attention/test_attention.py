@@ -3,15 +3,14 @@ import pytest
 import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
 
-from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner, latent_planner
+from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.mla import cache_latent_reference, cache_latent_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference, rope_and_cache_triton
+from paceline_kernels.attention.tiles import attention_planner, attention_tiles, mla_planner
 from paceline_kernels.norm import Norm
-from paceline_kernels.tiles import attention_planner, attention_tiles
 
-pytestmark = [needs_triton, pytest.mark.slow]
-SHARED_MEMORY = torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 20
+pytestmark = [needs_triton, pytest.mark.slow, pytest.mark.gpu]
 FP8 = torch.float8_e4m3fn
 needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs Ada")
 # Query heads, KV heads, head size, block size.
@@ -35,20 +34,21 @@ def paged(counts, contexts, shape, dtype):
     return cache, PagedTokens(int32(np.arange(len(counts)).repeat(counts)), int32(positions), table)
 
 
-def jobs_for(counts, contexts, shape, dtype, invariant=False, planner=None, **changes):
+def jobs_for(counts, contexts, shape, dtype, invariant=False, planner=None, max_decode_len=1, **changes):
+    """Padded decode and prefill jobs. `changes` apply to the prefill tile."""
     heads, kv_heads, size, _ = shape
-    planner = planner or JobPlanner(
-        kv_heads, heads // kv_heads, *attention_tiles(size, dtype.itemsize, invariant)
-    )
+    tiles = attention_tiles(size, dtype.itemsize, invariant)
+    planner = planner or JobPlanner.create(kv_heads, heads // kv_heads, *tiles, max_decode_len=max_decode_len)
     counts, contexts = np.array(counts), np.array(contexts)
-    firsts, single = counts.cumsum() - counts, counts == 1
-    narrow = planner.narrow_jobs(firsts[single], contexts[single] + 100)  # a bound, as under speculation
-    wide = planner.wide_jobs(firsts[~single], counts[~single], contexts[~single])
-    assert len(narrow) <= planner.most_narrow_jobs(single.sum())
-    padded = [int32(np.pad(jobs, ((0, 2), (0, 0)))) for jobs in (narrow, wide)]
+    starts, is_decode = counts.cumsum() - counts, counts <= planner.max_decode_len
+    upper_bounds = contexts[is_decode] + 100  # as under speculation
+    decode = planner.decode_jobs(starts[is_decode], counts[is_decode], upper_bounds)
+    prefill = planner.prefill_jobs(starts[~is_decode], counts[~is_decode], contexts[~is_decode])
+    assert len(decode) <= planner.max_decode_jobs(counts[is_decode].sum())
+    padded = [int32(np.pad(jobs, ((0, 2), (0, 0)))) for jobs in (decode, prefill)]
     return [
-        AttentionJobs(planner.narrow, padded[0]),
-        AttentionJobs(planner.wide._replace(**changes), padded[1]),
+        AttentionJobs(planner.decode_tile, padded[0]),
+        AttentionJobs(planner.prefill_tile._replace(**changes), padded[1]),
     ]
 
 
@@ -81,6 +81,51 @@ def test_any_mix_of_query_lengths(dtype, shape, window):
 
 
 @pytest.mark.parametrize(
+    ("shape", "max_decode_len", "mask"),
+    [
+        ((8, 2, 128, 64), 4, {}),  # the decode tile already holds the run
+        ((9, 3, 64, 16), 7, {"window": 130}),  # it grows
+        ((14, 2, 64, 32), 11, {"chunk_size": 200}),  # the run overflows the largest tile
+    ],
+)
+def test_decode_runs_of_drafts(shape, max_decode_len, mask):
+    # 258 leaves the last split only keys that the run's first tokens may not see; 202 crosses a chunk.
+    counts = [max_decode_len, 1, 2, 20, max_decode_len, 3]
+    contexts = [258, 140, 2, 30, 202, 9001 if ON_GPU else 70]
+    cache, tokens = paged(counts, contexts, shape, HALF)
+    queries, sinks = normal(sum(counts), shape[0], shape[2], dtype=HALF, std=2), normal(shape[0], dtype=HALF)
+    jobs = jobs_for(counts, contexts, shape, HALF, max_decode_len=max_decode_len)
+    _, num_tokens, _, num_splits = jobs[0].table.T
+    assert ((num_tokens > 1) & (num_splits > 1)).any()
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, sinks=sinks, **mask)
+    for _ in range(20 if ON_GPU else 1):  # the splits race to merge
+        actual = paged_attention_triton(queries, cache, tokens, 0.1, jobs=jobs, sinks=sinks, **mask)
+        assert_rows_match(actual, expected)
+
+
+def test_chunked_local_attention_in_prefill_and_decode():
+    shape, counts, contexts = (4, 2, 64, 16), [1, 1, 60], [40, 41, 130]
+    cache, tokens = paged(counts, contexts, shape, HALF)
+    queries, jobs = normal(62, 4, 64, dtype=HALF, std=2), jobs_for(counts, contexts, shape, HALF)
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, chunk_size=40)
+    cache[tokens.block_table[1:, :2]] = torch.nan  # blocks before the chunk are freed
+    assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, jobs=jobs, chunk_size=40), expected)
+
+
+@pytest.mark.parametrize("rope_and_cache", [rope_and_cache_reference, rope_and_cache_triton])
+def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(rope_and_cache):
+    cache, tokens = paged([1, 3], [40, 5], (6, 2, 64, 16), HALF)
+    qkv, cos_sin, norm = normal(4, 10 * 64, dtype=HALF), normal(40, 64), Norm(normal(64, dtype=HALF), 1e-6)
+    expected, before = (
+        rope_and_cache_reference(qkv, cache.clone(), tokens, cos_sin, norm, norm),
+        cache.clone(),
+    )
+    queries = rope_and_cache(qkv[:, : 6 * 64].contiguous(), cache, tokens, cos_sin, norm, queries_only=True)
+    assert_rows_match(queries, expected)
+    assert torch.equal(cache, before)
+
+
+@pytest.mark.parametrize(
     ("counts", "contexts", "is_long"),
     [
         ([8192], [8192], True),
@@ -93,7 +138,7 @@ def test_any_mix_of_query_lengths(dtype, shape, window):
 def test_only_long_steps_take_the_long_tile(counts, contexts, is_long):
     wide, long = AttentionTile(64, 32, 4, 3), AttentionTile(256, 64, 8, 3)
     planner = JobPlanner(8, 4, wide, wide, long).for_step(np.int32(counts), np.int32(contexts))
-    assert planner.wide == (long if is_long else wide)
+    assert planner.prefill_tile == (long if is_long else wide)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only a measured GPU has a long tile")
@@ -128,7 +173,7 @@ def test_an_overflow_leaves_nothing_in_the_cache_that_could_spoil_its_next_owner
     rope_and_cache_triton(qkv, cache, tokens, normal(2, 64))
     jobs = jobs_for([1], [1], (2, 1, 64, 16), HALF, invariant=True)
     jobs = [AttentionJobs(tile._replace(tma=True), table) for tile, table in jobs]
-    first = PagedTokens(tokens.rows[:1], tokens.positions[:1], tokens.block_table)
+    first = PagedTokens(tokens.request_slots[:1], tokens.positions[:1], tokens.block_table)
     queries = rope_and_cache_triton(normal(1, 4 * 64, dtype=HALF), cache, first, normal(2, 64))
     assert paged_attention_triton(queries, cache, first, 0.1, None, jobs).isfinite().all()
 
@@ -212,10 +257,8 @@ def test_latent_attention(dtype, heads, latent, rotary, interleaved):
     assert_rows_match(queries, twin_queries)
     assert_rows_match(cache, twin_cache)
 
-    jobs = jobs_for(
-        counts, contexts, shape, dtype, planner=latent_planner(heads, dtype.itemsize, SHARED_MEMORY)
-    )
-    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.07, latent=latent)
+    jobs = jobs_for(counts, contexts, shape, dtype, planner=mla_planner(heads, dtype.itemsize))
+    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.07, kv_lora_rank=latent)
     assert_rows_match(
-        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, latent=latent), expected
+        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, kv_lora_rank=latent), expected
     )

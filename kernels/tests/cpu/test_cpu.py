@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from paceline_kernels.attention.paged import paged_attention_reference
@@ -24,7 +25,7 @@ COMPILERS = ["cc", "cc -mno-avx"] if platform.machine() == "x86_64" else ["cc"]
 
 def forget_library():
     library._attempt.cache_clear()
-    calls._kernel.cache_clear()
+    calls.c_kernel.cache_clear()
 
 
 @pytest.fixture(scope="module", params=COMPILERS)
@@ -139,7 +140,7 @@ def paged(spans):
 
 def attend_singly(queries, cache, tokens, *options):
     outputs = []
-    for query, row, position in zip(queries, tokens.rows, tokens.positions, strict=True):
+    for query, row, position in zip(queries, tokens.request_slots, tokens.positions, strict=True):
         token = PagedTokens(row[None], position[None], tokens.block_table)
         outputs.append(paged_attention_cpu(query[None], cache, token, *options))
     return torch.cat(outputs)
@@ -164,7 +165,7 @@ def test_rope_and_attention(vectors, heads, kv_heads, size, block_size, window, 
 
     for spans in ([(0, 1), (0, 100), (0, 15), (0, 33)], [(1, 2), (100, 101), (15, 50), (33, 36)]):
         tokens = PagedTokens(*paged(spans), table)
-        qkv = torch.randn(len(tokens.rows), (heads + 2 * kv_heads) * size)
+        qkv = torch.randn(len(tokens.request_slots), (heads + 2 * kv_heads) * size)
         queries = rope_and_cache_cpu(qkv, cache, tokens, cos_sin, *norms)
         assert_close(queries, rope_and_cache_reference(qkv, twin_cache, tokens, cos_sin, *norms))
         assert_close(cache, twin_cache, equal_nan=True)
@@ -174,6 +175,58 @@ def test_rope_and_attention(vectors, heads, kv_heads, size, block_size, window, 
             assert_close(together, paged_attention_reference(queries, cache, tokens, *options))
             alone = calls.with_team(partial(attend_singly, queries, cache, tokens, *options))
             assert torch.equal(alone, together)
+
+
+def attend_densely(queries, keys, values, visible):
+    """PyTorch's own attention over one sequence, whose arguments are [tokens, heads, head size]."""
+    heads_first = (each.transpose(0, 1) for each in (queries, keys, values))
+    attended = F.scaled_dot_product_attention(*heads_first, visible, scale=0.2, enable_gqa=True)
+    return attended.transpose(0, 1).flatten(1)
+
+
+def unrotated(positions, size):
+    return torch.cat([torch.ones(positions, size // 2), torch.zeros(positions, size // 2)], 1)
+
+
+IMPLEMENTATIONS = pytest.mark.parametrize(
+    ("rope_and_cache", "attention"),
+    [(rope_and_cache_cpu, paged_attention_cpu), (rope_and_cache_reference, paged_attention_reference)],
+    ids=["c", "reference"],
+)
+
+
+@IMPLEMENTATIONS
+@pytest.mark.parametrize("chunk_size", [1, 12, 32])
+def test_chunked_local_attention(vectors, rope_and_cache, attention, chunk_size):
+    cache, table = torch.full((7, 2, 2, 8, 16), torch.nan), torch.randperm(7)[None].int()
+    tokens, qkv = PagedTokens(*paged([(0, 50)]), table), torch.randn(50, 8, 16)
+    queries = rope_and_cache(qkv.flatten(1), cache, tokens, unrotated(50, 16))
+    chunks = torch.arange(50) // chunk_size
+    expected = attend_densely(*qkv.split([4, 2, 2], 1), (chunks[:, None] == chunks).tril())
+    assert_close(attention(queries, cache, tokens, 0.2, chunk_size=chunk_size), expected)
+
+    cache[table[0, :4]] = torch.nan  # blocks before the chunk are freed
+    last = PagedTokens(*paged([(45, 50)]), table)
+    assert_close(attention(queries[45:], cache, last, 0.2, chunk_size=chunk_size), expected[45:])
+
+
+@IMPLEMENTATIONS
+def test_a_sequence_reads_blocks_that_another_writes_in_the_same_step(vectors, rope_and_cache, attention):
+    # The reader comes first in the step, and its first 16 tokens are the writer's.
+    cache, table = torch.full((4, 2, 2, 8, 16), torch.nan), torch.tensor([[0, 1, 3], [0, 1, 2]]).int()
+    tokens, qkv = PagedTokens(*paged([(16, 21), (0, 19)]), table), torch.randn(24, 8, 16)
+    queries = rope_and_cache(qkv.flatten(1), cache, tokens, unrotated(21, 16))
+    whole_reader, causal = torch.cat([qkv[5:21], qkv[:5]]), torch.ones(21, 21).bool().tril()
+    expected = attend_densely(*whole_reader.split([4, 2, 2], 1), causal)[16:]
+    assert_close(attention(queries, cache, tokens, 0.2)[:5], expected)
+
+
+def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(vectors):
+    cache, tokens = torch.zeros(1, 2, 2, 8, 16), PagedTokens(*paged([(2, 7)]), torch.zeros(1, 1).int())
+    qkv, cos_sin, norm = torch.randn(5, 8 * 16), torch.randn(7, 16), Norm(torch.rand(16), 1e-6)
+    queries = rope_and_cache_cpu(qkv[:, :64], cache, tokens, cos_sin, norm, queries_only=True)
+    assert not cache.any()
+    assert_close(queries, rope_and_cache_reference(qkv, cache, tokens, cos_sin, norm, norm))
 
 
 @pytest.mark.parametrize("vocabulary", [3, 1001])

@@ -1,0 +1,84 @@
+"""Choose attention's decode and prefill tiles, from the table where it has them and otherwise by rule."""
+
+import math
+
+from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
+from paceline_kernels.gpu import current_gpu
+from paceline_kernels.tile_table import measured_tiles
+
+
+def attention_tiles(
+    head_size: int, element_size: int, invariant: bool
+) -> tuple[AttentionTile, AttentionTile]:
+    """Return the decode tile and the prefill tile.
+
+    Batch invariance needs one order of summation, so it takes the same tile for both, with no split-KV.
+    """
+    measured = measured_tiles(current_gpu()).get("attention")
+    if measured and head_size <= 128 and element_size == 2:
+        decode, prefill = ("invariant", "invariant") if invariant else ("decode", "prefill")
+        return AttentionTile(**measured[decode]), AttentionTile(**measured[prefill])
+    prefill_tile = AttentionTile(
+        block_m=64 if element_size == 2 else 16,  # float32 has no tensor cores, and its large tiles spill
+        block_n=64 if head_size * element_size <= 256 else 16,
+        num_warps=4,
+        num_stages=2,
+    )
+    return (prefill_tile if invariant else _decode_tile(prefill_tile)), prefill_tile
+
+
+def attention_planner(
+    num_heads: int,
+    num_kv_heads: int,
+    head_size: int,
+    element_size: int,
+    cache_element_size: int,
+    invariant: bool,
+    max_decode_len: int = 1,
+) -> JobPlanner:
+    """Return the planner for layers whose queries and cache have elements of so many bytes.
+
+    `max_decode_len` is the longest run of query tokens that decode attention is given: 1 plus the drafts.
+    """
+    tma_aligned = head_size * cache_element_size % 16 == 0
+    decode_tile, prefill_tile = (
+        tile._replace(tma=tile.tma and tma_aligned)
+        for tile in attention_tiles(head_size, element_size, invariant)
+    )
+    long_tile = measured_tiles(current_gpu()).get("attention", {}).get("long prefill")
+    as_measured = (head_size, element_size, cache_element_size) == (128, 2, 2) and not invariant
+    return JobPlanner.create(
+        num_kv_heads=num_kv_heads,
+        group_size=num_heads // num_kv_heads,
+        decode_tile=decode_tile,
+        prefill_tile=prefill_tile,
+        long_prefill_tile=AttentionTile(**long_tile) if long_tile and as_measured else None,
+        max_decode_len=max_decode_len,
+    )
+
+
+def mla_group_size(num_heads: int) -> int:
+    """Return how many query heads one program takes under MLA, where all heads share one KV head."""
+    return math.gcd(num_heads, 16)
+
+
+def mla_planner(num_heads: int, element_size: int, max_decode_len: int = 1) -> JobPlanner:
+    """Return the planner for MLA. Its tiles hold keys of 512 + 64 elements without spilling registers."""
+    if element_size == 2:
+        small = AttentionTile(block_m=16, block_n=32, num_warps=4, num_stages=2)
+    else:
+        small = AttentionTile(block_m=16, block_n=16, num_warps=8, num_stages=1)
+    large = AttentionTile(block_m=32, block_n=64, num_warps=8, num_stages=2)
+    large_fits = element_size == 2 and current_gpu().shared_memory > 128 << 10
+    group_size = mla_group_size(num_heads)
+    return JobPlanner.create(
+        num_kv_heads=num_heads // group_size,
+        group_size=group_size,
+        decode_tile=_decode_tile(small),
+        prefill_tile=large if large_fits else small,
+        max_decode_len=max_decode_len,
+    )
+
+
+def _decode_tile(tile: AttentionTile) -> AttentionTile:
+    return tile._replace(block_m=16, split_programs=512, min_split_keys=128)
