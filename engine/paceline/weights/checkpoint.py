@@ -6,10 +6,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.files import find_folder, read_json, unreadable
+from paceline.weights.files import read_json, unreadable
 from paceline.weights.formats import ROUNDINGS, find_format
 from paceline.weights.gguf.header import Header, is_gguf
 from paceline.weights.gguf.tensors import gguf_tensors
+from paceline.weights.hub import fetch_files
 from paceline.weights.model_config import read_fields
 from paceline.weights.tensors import Checkpoint, RandomCheckpoint, Tensors
 
@@ -41,7 +42,7 @@ def map_safetensors(path: Path) -> Tensors:
 
 
 def _shards(config: EngineConfig) -> list[Path]:
-    folder = find_folder(config.model, config.revision, [SINGLE, INDEX])
+    folder = fetch_files(config.model, config.revision, ["config.json", SINGLE, INDEX])
     if (folder / SINGLE).exists():  # as in transformers, it outranks an index that an earlier save left
         return [folder / SINGLE]
     if not (folder / INDEX).exists():
@@ -53,5 +54,5 @@ def _shards(config: EngineConfig) -> list[Path]:
     if not isinstance(files, dict):
         raise unreadable(folder / INDEX, "it has no weight_map")
     names = sorted(set(map(str, files.values())))
-    folder = find_folder(config.model, config.revision, names)
+    folder = fetch_files(config.model, config.revision, [INDEX, *names])
     return [folder / name for name in names]

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.files import find_folder, read_json
+from paceline.weights.files import read_json
 from paceline.weights.formats import find_format
 from paceline.weights.gguf.config import config_fields
 from paceline.weights.gguf.header import Header, is_gguf
+from paceline.weights.hub import fetch_files
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 
-# With sentence-transformers' files, so that one request to the Hub fetches all.
-SETTINGS = ["config.json", "tokenizer_config.json", "modules.json", "*sentence_*.json", "?_*/config.json"]
 PARTS = ("text_config", "vision_config")
 ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 LEAST = {
@@ -27,15 +26,15 @@ LEAST = {
 
 
 @cache
-def settings_folder(model: str, revision: str | None) -> Path:
-    """A GGUF file stands for itself, and so holds none of them."""
-    return Path(model) if is_gguf(model) else find_folder(model, revision, SETTINGS)
+def _config_path(model: str, revision: str | None) -> Path:
+    """Cached, because the config is read several times during a start and each would ask the Hub."""
+    return fetch_files(model, revision, ["config.json"]) / "config.json"
 
 
 def read_fields(config: EngineConfig) -> dict[str, Any]:
     if is_gguf(config.model):
         fields = config_fields(Header(Path(config.model)))
-    elif not (fields := read_json(settings_folder(config.model, config.revision) / "config.json")):
+    elif not (fields := read_json(_config_path(config.model, config.revision))):
         raise ConfigError(f"{config.model} has no config.json, or an empty one")
     # Overrides go in before parsing, so that they too may use either generation of key names.
     fields = _overridden(fields, deepcopy(config.hf_overrides))

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, deserialize
 
 from paceline.config import ConfigError
 from paceline.messages import Adapter, EngineInfo
-from paceline.weights.files import find_folder, read_json, unreadable
+from paceline.weights.files import read_json, unreadable
+from paceline.weights.hub import fetch_files
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -70,7 +71,7 @@ def name_in_blocks(name: str) -> str | None:
 def read_adapter(path: str, info: EngineInfo, most_rank: int) -> Adapter:
     """From a folder, or the Hugging Face repository of that name."""
     try:
-        folder = find_folder(path, None, [SETTINGS, TENSORS])
+        folder = fetch_files(path, None, [SETTINGS, TENSORS])
         settings = _read_settings(read_json(_present(folder / SETTINGS)))
         if (rank := max([settings.r, *(settings.rank_pattern or {}).values()])) > most_rank:
             raise ConfigError(f"it has rank {rank}, and max_lora_rank is {most_rank}")

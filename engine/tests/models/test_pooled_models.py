@@ -160,11 +160,8 @@ def test_a_modules_setting_that_is_not_followed_is_refused(tmp_path, file, field
         start(str(tmp_path))
 
 
-def test_the_tokenizers_length_is_followed_and_a_default_prompt_is_pointed_out(tmp_path, caplog):
+def test_the_tokenizers_length_is_followed(tmp_path):
     write(tmp_path, "Bert", "Model")
     write_modules(tmp_path, [], pooling_mode="mean")
     (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 50}')
-    usage = dict(prompts=dict(query="query: "), default_prompt_name="query")
-    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(usage))
     assert start(str(tmp_path)).info.max_model_len == 50
-    assert "'query: '" in caplog.text

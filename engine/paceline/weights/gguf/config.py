@@ -3,6 +3,7 @@
 from typing import Any
 
 from paceline.config import ConfigError
+from paceline.weights.gguf.end_tokens import end_token_ids
 from paceline.weights.gguf.header import Header
 
 FAMILIES = {
@@ -52,7 +53,6 @@ def config_fields(header: Header) -> dict[str, Any]:
         raise ConfigError(f"{header.path} rotates only part of each head, which is not supported")
     if own.get("pooling_type", 0) > 0 or not own.get("attention.causal", True):
         raise ConfigError(f"{header.path} holds a model that pools; from GGUF paceline reads only generators")
-    ends = (header.settings.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
     return fields | {
         "model_type": model_type,
         "architectures": [f"{name}ForCausalLM"],
@@ -64,7 +64,7 @@ def config_fields(header: Header) -> dict[str, Any]:
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
         "rope_parameters": _rope(header, own) | {"rope_theta": own.get("rope.freq_base", 1e4)},
         "bos_token_id": header.settings.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": [id for id in ends if id is not None],
+        "eos_token_id": end_token_ids(header),
         "quantization_config": {"quant_method": "gguf"},
     }
 

@@ -1,0 +1,149 @@
+"""Find a model's files in a local folder, on the Hugging Face Hub, or in the Hub's cache. Imports no torch.
+
+Files are requested by name. Nothing lists the repository, so a mirror that only serves files works, and so
+does a cache that holds only the files that we read.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http import HTTPStatus
+from pathlib import Path
+
+from paceline.config import ConfigError
+
+log = logging.getLogger("paceline")
+
+DOWNLOAD_THREADS = 8
+
+
+def fetch_files(model: str, revision: str | None, names: Sequence[str]) -> Path:
+    """Return a folder that holds those of the named files that `model` has.
+
+    A local folder is returned as it is. A Hub repository must have at least one of the files, so put the
+    one that is most certain to exist first. If the Hub cannot be used, the cached files are.
+    """
+    if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return Path(model)
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        first = next((name for name in names if _is_on_hub(model, revision, name)), None)
+    except HFValidationError:
+        raise _not_found(model, "no folder has that path") from None
+    except Exception as error:  # the HTTP client's errors share no base class with the Hub's
+        return _cached_folder(model, revision, names, error)
+    if first is None:
+        raise _not_found(model, f"the Hub has no {names[0]} under that name")
+    try:
+        return _download(model, revision, names[names.index(first) :])
+    except Exception as error:
+        raise ConfigError(f"cannot download {model}: {_first_line(error.__cause__ or error)}") from None
+
+
+def _is_on_hub(model: str, revision: str | None, name: str) -> bool:
+    """Ask the Hub itself. `hf_hub_download` would hide a failure behind the cache, or retry for long."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        url = hf_hub_url(model, name, revision=revision)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except HfHubHTTPError as error:
+        if _means_no_such_file(error):
+            return False
+        raise
+    return True
+
+
+def _download(model: str, revision: str | None, names: Sequence[str]) -> Path:
+    """Download the first file, which must exist, and then the others from the same commit."""
+    from huggingface_hub import hf_hub_download
+
+    first, *others = names
+    folder = _snapshot_of(hf_hub_download(model, first, revision=revision), first)
+    with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+        list(threads.map(partial(_download_if_present, model, folder.name), others))
+    return folder
+
+
+def _download_if_present(model: str, commit: str, name: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(model, name, revision=commit)
+    except OSError as error:
+        # A mirror's plain 404 arrives as the cause of another error.
+        if not (_means_no_such_file(error) or _means_no_such_file(error.__cause__)):
+            raise
+
+
+def _means_no_such_file(error: BaseException | None) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
+    return (
+        isinstance(error, HfHubHTTPError)
+        and not isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
+        and error.response.status_code == HTTPStatus.NOT_FOUND
+    )
+
+
+def _cached_folder(model: str, revision: str | None, names: Sequence[str], hub_error: Exception) -> Path:
+    """Return the cached snapshot, unless it is known to lack a file that the repository has."""
+    from huggingface_hub import try_to_load_from_cache
+
+    # The cache gives a path, a marker for a file that the Hub said it lacks, or None if it cannot tell.
+    cached = {name: try_to_load_from_cache(model, name, revision=revision) for name in names}
+    folders = [_snapshot_of(path, name) for name, path in cached.items() if isinstance(path, str)]
+    if not folders:
+        raise _explain(model, hub_error) from None
+    unknown = [name for name, path in cached.items() if path is None]
+    listing = _cached_listing(model, revision) if unknown else set()
+    if listing is None:
+        log.warning("the Hub cannot be used, so %s is taken to have no %s", model, ", ".join(unknown))
+    elif missing := [name for name in unknown if name in listing]:
+        raise ConfigError(
+            f"the cached copy of {model} lacks {', '.join(missing)}, "
+            f"and the Hub cannot be used: {_first_line(hub_error)}"
+        ) from None
+    return folders[0]
+
+
+def _cached_listing(model: str, revision: str | None) -> set[str] | None:
+    """Return the names of all the repository's files, if an earlier download left a list of them."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return {file.path for file in get_cached_repo_tree(model, revision=revision)}
+    except CachedRepoTreeNotFoundError:
+        return None
+
+
+def _snapshot_of(path: str, name: str) -> Path:
+    """Return the snapshot folder, which is named after its commit, from the path of the file `name` in it."""
+    return Path(path).parents[name.count("/")]
+
+
+def _explain(model: str, error: Exception) -> ConfigError:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        return ConfigError(
+            f"{model} is a gated model: request access on its Hugging Face page, "
+            "and set HF_TOKEN to a token of the account that was given access"
+        )
+    if isinstance(error, RepositoryNotFoundError):
+        return _not_found(model, "the Hub has no public model of that name, and a private one needs HF_TOKEN")
+    return _not_found(model, _first_line(error))
+
+
+def _not_found(model: str, cause: str) -> ConfigError:
+    return ConfigError(f"{model} is neither a folder nor a Hugging Face model within reach: {cause}")
+
+
+def _first_line(error: BaseException) -> str:
+    """The Hub's messages go on with advice for its own API. Some network errors have no text."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
