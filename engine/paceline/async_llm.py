@@ -17,7 +17,9 @@ from paceline.frontend.lora import LoRARequest, RecentAdapters, give_adapter
 from paceline.frontend.outputs import Outputs, RequestOutput
 from paceline.frontend.params import RequestError, RequestOutputKind, SamplingParams
 from paceline.ipc.client import EngineClient, EngineDeadError
-from paceline.ipc.link import EngineCoreProc, Link, start_engine
+from paceline.ipc.engine_proc import EngineCoreProc
+from paceline.ipc.launch import start_engine
+from paceline.ipc.link import Link
 
 
 class AsyncLLM:

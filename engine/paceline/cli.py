@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.settings import FrontendConfig
-from paceline.ipc.link import start_engine
+from paceline.ipc.launch import start_engine
 from paceline.server.flags import read_flags
 from paceline.server.processes.engines import StartEngine, start_replicas
 from paceline.server.settings import BatchConfig, ServerConfig

@@ -34,7 +34,7 @@ from paceline.frontend.outputs import (
 )
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
-from paceline.ipc.link import start_engine
+from paceline.ipc.launch import start_engine
 from paceline.matchers import with_matcher
 
 Prompts = Prompt | Iterable[Prompt]

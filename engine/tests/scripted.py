@@ -19,8 +19,10 @@ from paceline import cli
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
-from paceline.frontend.settings import FrontendConfig, split_options
-from paceline.ipc.link import EngineCoreProc, Link
+from paceline.frontend.options import split_options
+from paceline.frontend.settings import FrontendConfig
+from paceline.ipc.engine_proc import EngineCoreProc
+from paceline.ipc.link import Link
 from paceline.messages import EngineInfo, EngineStats, Started, StepOutput, TokenLogprobs
 from paceline.server.http import http_server, listen
 from paceline.server.metrics import shared_cells

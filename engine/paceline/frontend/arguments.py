@@ -9,9 +9,10 @@ from typing import Any, NotRequired, TypedDict
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.options import split_options
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import RequestError, SamplingParams
-from paceline.frontend.settings import FrontendConfig, split_options
+from paceline.frontend.settings import FrontendConfig
 
 
 class TextPrompt(TypedDict):

@@ -9,7 +9,8 @@ import zmq
 
 from paceline.frontend.output_processor import Observer, OpenSequences, Sequence
 from paceline.frontend.params import RequestError
-from paceline.ipc.link import Abort, Add, Answer, Call, Link, Method, Step
+from paceline.ipc.link import Link
+from paceline.ipc.protocol import Abort, Add, Answer, Call, Method, Step
 from paceline.messages import Adapter
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)

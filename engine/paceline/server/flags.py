@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from paceline.config import ConfigError
-from paceline.frontend.settings import as_json, convert, read_text, split_options, without_none
+from paceline.frontend.options import as_json, convert, split_options, without_none
+from paceline.frontend.settings import read_text
 
 _SHORT = {
     "-q": "--quantization",

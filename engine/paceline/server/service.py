@@ -15,8 +15,8 @@ from paceline.frontend.params import RequestError
 from paceline.ipc.client import EngineClient, EngineDeadError
 from paceline.ipc.link import Link
 from paceline.messages import EngineStats
+from paceline.server.lora_registry import AdapterNames
 from paceline.server.metrics import Metrics
-from paceline.server.openai.lora import AdapterNames
 from paceline.server.processes.replica_client import ReplicaClient
 from paceline.server.processes.router import ReplicaLinks
 from paceline.server.settings import ServerConfig

@@ -15,7 +15,7 @@ from typing import is_typeddict
 import paceline
 from paceline import cli
 from paceline.frontend import beam_search, outputs
-from paceline.frontend.settings import IGNORED, ONLY_AT
+from paceline.frontend.options import IGNORED, ONLY_AT
 from paceline.server import flags, routes
 
 PROMISED = Path(__file__).with_name("public_surface.txt")

@@ -22,7 +22,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.frontend.params import RequestError
 from paceline.messages import StepOutput
-from paceline.server.openai.lora import check_adapter_names
+from paceline.server.lora_registry import check_adapter_names
 from paceline.server.settings import ServerConfig
 
 pytestmark = pytest.mark.slow

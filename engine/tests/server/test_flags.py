@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend.settings import IGNORED, ONLY_AT, FrontendConfig
+from paceline.frontend.options import IGNORED, ONLY_AT
+from paceline.frontend.settings import FrontendConfig
 from paceline.server.flags import read_flags
 from paceline.server.openai.schemas import ChatRequest, CompletionRequest, ResponsesRequest
 from paceline.server.settings import ServerConfig

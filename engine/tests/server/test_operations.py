@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 from scripted import wait_until
 
-from paceline.ipc import link
+from paceline.ipc import engine_proc
 from paceline.server import service, terminal
 from paceline.server.routes import ROUTES
 
@@ -140,8 +140,8 @@ def test_a_reader_that_falls_behind_gets_its_tokens_in_fewer_chunks(start_server
 
 
 def test_a_compiling_grammar_holds_up_no_other_request(server, monkeypatch):
-    compile, may_finish = link._compile, threading.Event()
-    monkeypatch.setattr(link, "_compile", lambda requests: may_finish.wait() and compile(requests))
+    compile, may_finish = engine_proc._compile, threading.Event()
+    monkeypatch.setattr(engine_proc, "_compile", lambda requests: may_finish.wait() and compile(requests))
     fields = {"model": "tiny", "prompt": "hi", "stream": True, "extra_body": {"guided_regex": "[a-z]+"}}
     try:
         waiting = server.client.completions.create(**fields)

@@ -15,8 +15,8 @@ from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.server.app import describe, prepare
+from paceline.server.lora_registry import check_adapter_names
 from paceline.server.metrics import shared_cells
-from paceline.server.openai.lora import check_adapter_names
 from paceline.server.openai.reply import Reply, StreamableReply
 from paceline.server.openai.schemas import Json
 from paceline.server.processes.engines import Replicas

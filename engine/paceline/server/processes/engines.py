@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.ipc.link import EngineCoreProc, Link
+from paceline.ipc.engine_proc import EngineCoreProc
+from paceline.ipc.link import Link
 from paceline.messages import EngineInfo
 from paceline.server.processes.devices import replica_environments
 from paceline.server.processes.router import ReplicaLinks, Router

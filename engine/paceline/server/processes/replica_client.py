@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.frontend.output_processor import Observer, Sequence
 from paceline.ipc.client import EngineClient, EngineDeadError, Generation
-from paceline.ipc.link import Method
+from paceline.ipc.protocol import Method
 from paceline.server.processes.router import ReplicaLinks, Tally
 
 

@@ -18,8 +18,8 @@ from paceline.frontend.settings import FrontendConfig
 from paceline.host import available_cores
 from paceline.messages import EngineInfo
 from paceline.server.http import check_tls, http_server, listen
+from paceline.server.lora_registry import check_adapter_names
 from paceline.server.metrics import shared_cells
-from paceline.server.openai.lora import check_adapter_names
 from paceline.server.processes.engines import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
