@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from paceline_bench.accuracy.asking import Unsupported
+from paceline_bench.accuracy.completions import Unsupported
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.generations import generate_all
 from paceline_bench.accuracy.reference import score_sequences

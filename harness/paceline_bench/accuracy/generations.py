@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tokenizers import Tokenizer
 
-from paceline_bench.accuracy.asking import (
+from paceline_bench.accuracy.completions import (
     Unsupported,
     complete,
     echo,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline_bench.accuracy.asking import Unsupported
+from paceline_bench.accuracy.completions import Unsupported
 from paceline_bench.accuracy.server_model import Exchange, ServerModel
 from paceline_bench.accuracy.stored import Question, Questions
 from paceline_bench.accuracy.task_loading import load_task, run_loaded

@@ -16,7 +16,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import AutoTokenizer
 
-from paceline_bench.accuracy.asking import Unsupported, complete, echo, in_parallel, require_echo
+from paceline_bench.accuracy.completions import Unsupported, complete, echo, in_parallel, require_echo
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
 from paceline_bench.suite.accuracy import AccuracyTest

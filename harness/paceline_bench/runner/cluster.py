@@ -15,7 +15,7 @@ from paceline_bench.engines.command import gpus_needed
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import Record, write_whole
 from paceline_bench.results.rows import Hardware, Manifest
-from paceline_bench.runner.folder import other_code_notes
+from paceline_bench.runner.manifest import other_code_notes
 from paceline_bench.runner.measure import Measurer, Pass, failed
 from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.terminal import progress_bar

@@ -13,7 +13,7 @@ from paceline_bench.outputs.folders import run_folder
 from paceline_bench.results.records import Record, read_record, record_path, write_record
 from paceline_bench.results.rows import Summary
 from paceline_bench.results.summary import build_row, passes_of, summarize, write_summary
-from paceline_bench.runner.folder import open_run, other_code_notes, suite_secrets
+from paceline_bench.runner.manifest import open_run, other_code_notes, suite_secrets
 from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import reasons_to_skip, try_workloads
 from paceline_bench.runner.provenance import hardware
