@@ -1,1 +1,1 @@
-"""Whether an engine is right: lm-eval tasks, fidelity to a float32 reference, and gates."""
+"""Tests of whether an engine is right: lm-eval tasks, and fidelity to a float32 reference."""

@@ -1,118 +1,147 @@
-"""What the runner calls: `collect` while a server is up, and `score` once all have stopped."""
+"""The runner's entry points: `collect_*` while a server is up, and `score_fidelity` once all have stopped."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 from paceline_bench.accuracy.completions import Unsupported
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.generations import generate_all
 from paceline_bench.accuracy.reference import score_sequences
-from paceline_bench.accuracy.stored import Generations, Questions, read_samples, samples_path, write_samples
+from paceline_bench.accuracy.stored import Generations, Questions, read_samples, write_samples
 from paceline_bench.checkpoints.locate import load_vocabulary, model_config, model_json, weights_path
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
+from paceline_bench.results.remarks import NOT_SCORED, Remark, has_code
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
 
-UNSCORED = "The reference has not scored this"
+
+def collect(test: Any, server: Server, info: PassInfo, folder: Path, tokenizer: str | None) -> None:
+    if test.scored_afterwards:
+        return collect_generations(test, server, info, folder)
+    return collect_answers(test, server, info, folder, tokenizer)
 
 
-def collect(
-    test: AccuracyTest | FidelityTest,
-    server: Server,
-    info: PassInfo,
-    folder: Path,
-    tokenizer: str | None,
+def collect_answers(
+    test: AccuracyTest, server: Server, info: PassInfo, folder: Path, tokenizer: str | None
 ) -> None:
-    """Runs a test and fills in `info`. A fidelity row stays invalid until `score` has judged it."""
-    samples_path(folder, info.cell.id).unlink(missing_ok=True)
-    try:
-        if isinstance(test, AccuracyTest):
-            from paceline_bench.accuracy.scores import run_task
+    """Run an accuracy test: put its scores in `info`, and store its questions in the run's folder."""
 
-            asked = replace(server, model=weights_path(tokenizer)) if tokenizer else server
-            samples: Questions | Generations = run_task(test, asked, info)
-        else:
-            samples = Generations(
-                reference=info.cell.model,
-                limits=test.limits.get(info.cell.engine)
-                or test.limits.get(info.cell.engine.partition("[")[0]),
-                timed_samples=test.timed_samples,
-                generations=generate_all(test, server, info.notes),
-            )
-            info.problems.append(f"{UNSCORED} yet.")
+    def run() -> Questions:
+        from paceline_bench.accuracy.scores import run_task  # lm-eval is slow to import.
+
+        return run_task(test, replace(server, model=weights_path(tokenizer)) if tokenizer else server, info)
+
+    _store_samples_or_failure(run, info, folder)
+
+
+def collect_generations(test: FidelityTest, server: Server, info: PassInfo, folder: Path) -> None:
+    """Store a server's generations for a fidelity test. Its row is invalid until `score_fidelity` has run."""
+
+    def run() -> Generations:
+        engine_without_sweep = info.cell.engine.partition("[")[0]
+        generations = Generations(
+            reference=info.cell.model,
+            limits=test.limits.get(info.cell.engine) or test.limits.get(engine_without_sweep),
+            timed_samples=test.timed_samples,
+            generations=generate_all(test, server, info.notes),
+        )
+        info.problems.append(Remark.of(NOT_SCORED, "The reference has not scored this yet."))
+        return generations
+
+    _store_samples_or_failure(run, info, folder)
+
+
+def _store_samples_or_failure(
+    run: Callable[[], Questions | Generations], info: PassInfo, folder: Path
+) -> None:
+    try:
+        samples = run()
     except Unsupported as reason:
         info.skipped = _sentence(reason)
     except BadInput as error:
-        info.problems.append(_sentence(error))
+        info.problems.append(Remark.of("test_could_not_run", _sentence(error)))
     except ServerError as error:
-        info.problems.append(_sentence(error))
+        info.problems.append(Remark.of("request_failed", _sentence(error)))
         info.measured["unanswered"] = True
-    except Exception as error:  # a reply of an unforeseen shape must not end the run
-        info.problems.append(f"The test failed: {error!r}.")
+    except Exception as error:  # A reply of an unforeseen shape must not end the whole run.
+        info.problems.append(Remark.of("test_failed", f"The test failed: {error!r}."))
     else:
         write_samples(folder, info.cell.id, samples)
 
 
-def score(folder: Path) -> None:
-    """Judges every fidelity record that waits for it, loading each reference model once."""
+def score_fidelity(folder: Path) -> None:
+    """Judge every fidelity record that is waiting for the reference, loading each model once."""
     records = read_records(folder)
-    waiting = defaultdict(list)
+    waiting_by_model = defaultdict(list)
     for record in records:
-        if any(problem.startswith(UNSCORED) for problem in record.info.problems):
-            waiting[record.info.cell.model].append(record.info)
-    for infos in waiting.values():
+        if has_code(record.info.problems, NOT_SCORED):
+            waiting_by_model[record.info.cell.model].append(record.info)
+    for model, waiting in waiting_by_model.items():
         try:
-            judged = _judge(folder, [info.model_copy(deep=True) for info in infos], records)
-        except Exception as error:  # whatever it was, the timed rows must still be written
-            judged = [info.model_copy(update={"problems": [f"{UNSCORED}: {error}"]}) for info in infos]
+            judged = _judge(folder, model, [info.model_copy(deep=True) for info in waiting], records)
+        except Exception as error:  # Whatever it was, the timed rows must still be reported.
+            problem = Remark.of(NOT_SCORED, f"The reference has not scored this: {error}")
+            judged = [info.model_copy(update={"problems": [problem]}) for info in waiting]
         for info in judged:
             write_record(folder, Record(info))
 
 
-def _judge(folder: Path, infos: list[PassInfo], records: list[Record]) -> list[PassInfo]:
+def _judge(folder: Path, model: str, passes: list[PassInfo], records: list[Record]) -> list[PassInfo]:
     checks = []
-    for info in infos:
-        stored = read_samples(folder, info.cell.id, Generations)
-        info.problems = [problem for problem in info.problems if not problem.startswith(UNSCORED)]
-        # A server that states no dtype is taken to run in the checkpoint's.
-        config = model_config(stored.reference) or {}
-        named = (info.server.dtype, config.get("dtype"), config.get("torch_dtype"), "float32")
-        dtype = next(DTYPES[name] for name in (str(name).lower() for name in named) if name in DTYPES)
-        timed = _timed(info, records)
-        if timed and _penalises_by_default(stored.reference):
-            info.notes.append("Timed replies were not checked: the model asks for a repetition penalty.")
-            timed = []
-        tokenizer = load_vocabulary(stored.reference).tokenizer
-        checks.append(FidelityCheck(info, stored, tokenizer, dtype, timed))
-    reference = score_sequences(
-        weights_path(stored.reference), chain.from_iterable(check.sequences() for check in checks)
-    )
+    for info in passes:
+        info.problems = [problem for problem in info.problems if problem.code != NOT_SCORED]
+        timed_replies = _timed_replies(info, records)
+        if timed_replies and _has_default_repetition_penalty(model):
+            note = "Timed replies were not checked: the model asks for a repetition penalty."
+            info.notes.append(Remark.of("timed_replies_not_checked", note))
+            timed_replies = []
+        check = FidelityCheck(
+            info=info,
+            stored=read_samples(folder, info.cell.id, Generations),
+            tokenizer=load_vocabulary(model).tokenizer,
+            dtype=_server_dtype(info, model),
+            timed=timed_replies,
+        )
+        checks.append(check)
+    sequences = chain.from_iterable(check.sequences() for check in checks)
+    reference = score_sequences(weights_path(model), sequences)
     for check in checks:
         check.judge(reference)
-    return infos
+    return passes
 
 
-def _timed(info: PassInfo, records: list[Record]) -> list[Sample]:
-    """The engine's timed replies, taken from each of its cells in turn."""
+def _server_dtype(info: PassInfo, model: str) -> str:
+    """Return the dtype that the server states, or else the checkpoint's."""
+    config = model_config(model) or {}
+    candidates = (info.server.dtype, config.get("dtype"), config.get("torch_dtype"))
+    names = (str(candidate).lower() for candidate in candidates)
+    return next((DTYPES[name] for name in names if name in DTYPES), "float32")
 
-    def served(one: PassInfo) -> tuple[object, ...]:
-        return one.cell.engine, one.cell.model, one.server.dtype, one.server.quantization
+
+def _timed_replies(info: PassInfo, records: list[Record]) -> list[Sample]:
+    """Return the replies that the same engine gave in timed tests, taking from each of its cells in turn."""
+
+    def setup(of: PassInfo) -> tuple[object, ...]:
+        return of.cell.engine, of.cell.model, of.server.dtype, of.server.quantization
 
     by_cell: dict[str, list[Sample]] = defaultdict(list)
     for other in (record.info for record in records):
-        if served(other) == served(info) and other.cell.endpoint == "completions":
+        if setup(other) == setup(info) and other.cell.endpoint == "completions":
             by_cell[other.cell.id] += other.samples
     return [sample for turn in zip_longest(*by_cell.values()) for sample in turn if sample]
 
 
-def _penalises_by_default(model: str) -> bool:
+def _has_default_repetition_penalty(model: str) -> bool:
     defaults = model_json(weights_path(model), "generation_config.json", download=False) or {}
     return defaults.get("repetition_penalty") not in (None, 1)
 
 
 def _sentence(error: Exception) -> str:
+    """Word an error as a sentence. Only an article is capitalised, since other openings may be paths."""
     text = str(error).rstrip(".")
     return f"{text[0].upper()}{text[1:]}." if text.startswith(("the ", "a ")) else f"{text}."

@@ -1,4 +1,4 @@
-"""The half of the fidelity test that needs the server: generate, and keep the log-probabilities."""
+"""The fidelity test's first half: has the server generate and score tokens, with log-probabilities."""
 
 import random
 from pathlib import Path
@@ -9,24 +9,26 @@ from tokenizers import Tokenizer
 from paceline_bench.accuracy.completions import (
     Unsupported,
     complete,
-    echo,
     in_parallel,
-    require_echo,
+    prompt_logprobs,
     require_finite,
+    require_prompt_logprobs,
 )
 from paceline_bench.accuracy.stored import Generation
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
+from paceline_bench.results.remarks import Remark
 from paceline_bench.suite.accuracy import FidelityTest
 from paceline_bench.userfiles import read_objects, read_text
 
 PASSAGE = Path(__file__).parent / "tasks" / "passage.txt"
-WINDOW = 512
+MAX_WINDOW_TOKENS = 512
 MAX_TEXT_CHARS = 500_000
 
 
-def generate_all(test: FidelityTest, server: Server, notes: list[str]) -> list[Generation]:
+def generate_all(test: FidelityTest, server: Server, notes: list[Remark]) -> list[Generation]:
+    """Generate one request at a time, then many at once, and then score the text. May add to `notes`."""
     if not server.capabilities.token_ids:
         raise Unsupported("the server takes no token ids, which the fidelity test needs")
     tokenizer = load_vocabulary(server.model).tokenizer
@@ -37,14 +39,14 @@ def generate_all(test: FidelityTest, server: Server, notes: list[str]) -> list[G
         tokens, logprobs = _generate(test, server, prompt)
         return Generation(group=group, context=prompt, tokens=tokens, logprobs=logprobs)
 
-    found = [generate("alone", prompt) for prompt in prompts[: test.alone]]
-    found += in_parallel(lambda p: generate("batched", p), prompts[test.alone :], test.concurrency)
+    generations = [generate("alone", prompt) for prompt in prompts[: test.alone]]
+    generations += in_parallel(lambda p: generate("batched", p), prompts[test.alone :], test.concurrency)
     if text := text[: test.perplexity_tokens]:
         try:
-            found += _read_text(test, server, text)
+            generations += _score_text(test, server, text)
         except Unsupported as reason:
-            notes.append(f"No perplexity: {reason}.")
-    return found
+            notes.append(Remark.of("no_perplexity", f"No perplexity: {reason}."))
+    return generations
 
 
 def _text_ids(test: FidelityTest, tokenizer: Tokenizer) -> list[int]:
@@ -59,8 +61,11 @@ def _text_ids(test: FidelityTest, tokenizer: Tokenizer) -> list[int]:
     return ids
 
 
-def _prompts(test: FidelityTest, text: list[int], vocabulary: int) -> list[list[int]]:
-    """Each group runs from the longest prompt to the shortest, so both span several cache blocks."""
+def _prompts(test: FidelityTest, text: list[int], vocab_size: int) -> list[list[int]]:
+    """Return the prompts to send alone, and then those to send at once: slices of the text, or random ids.
+
+    Each group starts with the longest prompt, so that even a group of one spans several cache blocks.
+    """
     rng, spread = random.Random(test.seed), test.max_input_len - test.min_input_len
     lengths = [
         test.max_input_len - spread * index // max(count - 1, 1)
@@ -68,11 +73,13 @@ def _prompts(test: FidelityTest, text: list[int], vocabulary: int) -> list[list[
         for index in range(count)
     ]
     if not text:
-        return [rng.choices(range(vocabulary), k=length) for length in lengths]
-    return [text[(start := rng.randint(0, len(text) - length)) : start + length] for length in lengths]
+        return [rng.choices(range(vocab_size), k=length) for length in lengths]
+    starts = [rng.randint(0, len(text) - length) for length in lengths]
+    return [text[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
 
 def _generate(test: FidelityTest, server: Server, prompt: list[int]) -> tuple[list[int], list[float]]:
+    """Generate greedily, and return the token ids with their log-probabilities."""
     body: dict[str, Any] = {"prompt": prompt, "max_tokens": test.output_len, "temperature": 0, "logprobs": 1}
     if server.capabilities.ignore_eos:
         body["ignore_eos"] = True
@@ -99,13 +106,15 @@ def _generate(test: FidelityTest, server: Server, prompt: list[int]) -> tuple[li
     return tokens, logprobs
 
 
-def _read_text(test: FidelityTest, server: Server, text: list[int]) -> list[Generation]:
-    require_echo(server, text[0], test.timeout_s)
-    found = []
-    for start in range(0, len(text) - 1, window := min(WINDOW, test.max_input_len + test.output_len - 2)):
+def _score_text(test: FidelityTest, server: Server, text: list[int]) -> list[Generation]:
+    """Score the text in windows that are no longer than the test's other requests."""
+    require_prompt_logprobs(server, text[0], test.timeout_s)
+    generations = []
+    window = min(MAX_WINDOW_TOKENS, test.max_input_len + test.output_len - 2)
+    for start in range(0, len(text) - 1, window):
         context, tokens = text[start : start + 1], text[start + 1 : start + 1 + window]
-        logprobs, top_texts, _ = echo(server, context, tokens, test.timeout_s)
-        found.append(
+        logprobs, top_texts, _ = prompt_logprobs(server, context, tokens, test.timeout_s)
+        generations.append(
             Generation(group="text", context=context, tokens=tokens, logprobs=logprobs, top_texts=top_texts)
         )
-    return found
+    return generations

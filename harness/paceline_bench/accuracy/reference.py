@@ -1,4 +1,4 @@
-"""Scores token ids with transformers, in a process of its own so that its memory is returned."""
+"""The fidelity test's reference: scores token ids with transformers, in a child process."""
 
 import pickle
 import subprocess
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 BATCH_TOKENS = 2048
 
 
-class Sequence(NamedTuple):
+class TokenSequence(NamedTuple):
     """Tokens to score after a context, in one dtype."""
 
     context: tuple[int, ...]
@@ -23,8 +23,8 @@ class Sequence(NamedTuple):
         return len(self.context) + len(self.tokens)
 
 
-class Scored(NamedTuple):
-    """For each token: its log-probability, and the likeliest token in its place with its own."""
+class ReferenceLogprobs(NamedTuple):
+    """For each token: its log-probability, and the id and log-probability of the top token there."""
 
     logprobs: list[float]
     top_ids: list[int]
@@ -32,39 +32,45 @@ class Scored(NamedTuple):
 
 
 class ScoringError(RuntimeError):
-    pass
+    """The reference's process failed."""
 
 
-def score_sequences(model: str, sequences: Iterable[Sequence]) -> dict[Sequence, Scored]:
+def score_sequences(model: str, sequences: Iterable[TokenSequence]) -> dict[TokenSequence, ReferenceLogprobs]:
+    """Score the sequences in a child process, so that the model's memory is freed when it is done."""
     with tempfile.TemporaryDirectory() as scratch:
-        exchange = Path(scratch, "job.pickle")
-        exchange.write_bytes(pickle.dumps((model, set(sequences))))
-        command = [sys.executable, "-c", f"import {__name__} as m; m._serve_job()", str(exchange)]
+        job_file = Path(scratch, "job.pickle")
+        job_file.write_bytes(pickle.dumps((model, set(sequences))))
+        command = [sys.executable, "-c", f"import {__name__} as m; m._serve_job()", str(job_file)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             last_line = done.stderr.strip().rpartition("\n")[2]
             raise ScoringError(last_line or f"its process ended with status {done.returncode}")
-        return pickle.loads(exchange.read_bytes())
+        return pickle.loads(job_file.read_bytes())
 
 
 def _serve_job() -> None:
-    exchange = Path(sys.argv[1])
-    exchange.write_bytes(pickle.dumps(score_in_this_process(*pickle.loads(exchange.read_bytes()))))
+    """In the child: read the job from its file, and write the scores back to it."""
+    job_file = Path(sys.argv[1])
+    job_file.write_bytes(pickle.dumps(score_in_this_process(*pickle.loads(job_file.read_bytes()))))
 
 
-def score_in_this_process(name: str, sequences: set[Sequence]) -> dict[Sequence, Scored]:
+def score_in_this_process(name: str, sequences: set[TokenSequence]) -> dict[TokenSequence, ReferenceLogprobs]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.set_float32_matmul_precision("highest")
     device = {0: "cpu", 1: "cuda"}.get(torch.cuda.device_count(), "auto")
-    stored = str(AutoConfig.from_pretrained(name, trust_remote_code=False).dtype).removeprefix("torch.")
-    # The checkpoint's own dtype widens to float32 without loss, so it goes last and saves a load.
-    dtypes = sorted({s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == stored))
-    scored: dict[Sequence, Scored] = {}
+    checkpoint_dtype = str(AutoConfig.from_pretrained(name, trust_remote_code=False).dtype).removeprefix(
+        "torch."
+    )
+    # The checkpoint's own dtype widens to float32 without loss, so these two come last and share one load.
+    dtypes = sorted(
+        {s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == checkpoint_dtype)
+    )
+    scored: dict[TokenSequence, ReferenceLogprobs] = {}
     model: Any = None
-    for before, dtype in zip([None, *dtypes], dtypes, strict=False):
-        if before == stored and dtype == "float32":
+    for previous_dtype, dtype in zip([None, *dtypes], dtypes, strict=False):
+        if previous_dtype == checkpoint_dtype and dtype == "float32":
             model.float()
         else:
             del model
@@ -77,8 +83,9 @@ def score_in_this_process(name: str, sequences: set[Sequence]) -> dict[Sequence,
     return scored
 
 
-def _batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
-    batch: list[Sequence] = []
+def _batches(sequences: Iterable[TokenSequence]) -> Iterator[list[TokenSequence]]:
+    """Group sequences of like length into batches of at most `BATCH_TOKENS` padded tokens."""
+    batch: list[TokenSequence] = []
     for sequence in sorted(sequences, key=lambda s: (s.length, s)):
         if batch and (len(batch) + 1) * sequence.length > BATCH_TOKENS:
             yield batch
@@ -87,7 +94,7 @@ def _batches(sequences: Iterable[Sequence]) -> Iterator[list[Sequence]]:
     yield batch
 
 
-def _score_batch(model: Any, batch: list[Sequence]) -> Iterator[tuple[Sequence, Scored]]:
+def _score_batch(model: Any, batch: list[TokenSequence]) -> Iterator[tuple[TokenSequence, ReferenceLogprobs]]:
     import torch
 
     width = max(s.length for s in batch)
@@ -100,4 +107,4 @@ def _score_batch(model: Any, batch: list[Sequence]) -> Iterator[tuple[Sequence, 
         logprobs = row[start : start + len(sequence.tokens)].float().log_softmax(-1)
         chosen = logprobs.gather(1, torch.tensor(sequence.tokens, device=logprobs.device)[:, None])
         top = logprobs.max(-1)
-        yield sequence, Scored(chosen[:, 0].tolist(), top.indices.tolist(), top.values.tolist())
+        yield sequence, ReferenceLogprobs(chosen[:, 0].tolist(), top.indices.tolist(), top.values.tolist())

@@ -1,13 +1,14 @@
-"""A running server as an lm-eval model.
+"""An lm-eval model that sends its requests to a running server.
 
-lm-eval's own `local-completions` drops the start of a long question without a word, does not cut a
-reply at its stop strings, and keeps neither finish reasons nor token counts, so it cannot show that
-two servers were asked the same thing.
+lm-eval's own `local-completions` silently truncates a long question, does not cut a reply at its stop
+strings, and keeps neither finish reasons nor token counts. It therefore cannot show that two servers
+were asked the same thing.
 """
 
 import base64
 import io
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lm_eval.api.instance import Instance
@@ -16,33 +17,50 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import AutoTokenizer
 
-from paceline_bench.accuracy.completions import Unsupported, complete, echo, in_parallel, require_echo
+from paceline_bench.accuracy import tool_calls
+from paceline_bench.accuracy.completions import (
+    Unsupported,
+    complete,
+    in_parallel,
+    prompt_logprobs,
+    require_prompt_logprobs,
+)
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
 from paceline_bench.suite.accuracy import AccuracyTest
 
 DEFAULT_MAX_TOKENS = 256
+MAX_STOP_STRINGS = 4  # OpenAI's limit
 
 
-class Exchange(NamedTuple):
-    cut: bool
+class ReplyInfo(NamedTuple):
+    """What lm-eval does not keep about the reply to one question."""
+
+    truncated: bool
+    """Whether the reply reached `max_tokens` before a stop string."""
     max_tokens: int
     sent_tokens: int | None
-    """By our tokenizer; None where the server builds the prompt."""
+    """The prompt's length by our tokenizer; None on the chat route, where the server builds the prompt."""
     counted_tokens: int | None
+    """The prompt's length in the server's `usage`."""
+    text_with_calls: str | None
+    """The whole reply, if it held tool calls."""
 
 
 class ServerModel(TemplateLM):
     MULTIMODAL = True
-    tokenizer_name = ""  # a key of lm-eval's request cache, which is never used
+    tokenizer_name = ""  # lm-eval needs it as a key of its request cache, which we never use.
 
-    def __init__(self, test: AccuracyTest, server: Server, chat_route: bool) -> None:
+    def __init__(
+        self, test: AccuracyTest, server: Server, chat_route: bool, target_of: Callable[[Instance], str]
+    ) -> None:
         super().__init__()
-        self.test, self.server, self.chat_route = test, server, chat_route
+        self.test, self.server, self.chat_route, self.target_of = test, server, chat_route, target_of
         self.tokenizer: Any = (
             None if chat_route else AutoTokenizer.from_pretrained(server.model, trust_remote_code=False)
         )
-        self.exchanges: dict[tuple[str, int], Exchange] = {}
+        self.replies: dict[tuple[str, int], ReplyInfo] = {}
+        """By task name and document id."""
 
     @property
     def eot_token_id(self) -> int:
@@ -61,7 +79,7 @@ class ServerModel(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if self.chat_route:
+        if self.chat_route:  # lm-eval wants a string, so `_generate` gets the messages as JSON.
             return json.dumps(chat_history, ensure_ascii=False)
         if not self.tokenizer.chat_template:
             raise BadInput(f"apply_chat_template is set, but {self.server.model} has no chat template")
@@ -85,7 +103,7 @@ class ServerModel(TemplateLM):
         if body["temperature"]:
             body.setdefault("seed", self.test.seed + number)
         if stops:
-            body["stop"] = stops[:4]  # OpenAI's limit; all of them are applied to the reply below
+            body["stop"] = stops[:MAX_STOP_STRINGS]  # All of them are applied to the reply below.
         images = media[0].get("visual", []) if media else []
         ids = None if self.chat_route else self.tok_encode(context)
         if ids is None:
@@ -96,18 +114,29 @@ class ServerModel(TemplateLM):
             choice, usage = complete(self.server, body, self.test.timeout_s)
         except ServerError as error:
             if images and error.status in REFUSALS:
-                raise Unsupported(f"the server refused a picture ({error})") from None
+                raise Unsupported(f"the server refused an image ({error})") from None
             raise ServerError(f"question {request.doc_id} of {request.task_name} failed: {error}") from None
-        text = whole = (choice.get("message", {}).get("content") if ids is None else choice.get("text")) or ""
+        message = choice.get("message", {}) if self.chat_route else {"content": choice.get("text")}
+        text = content = message.get("content") or message.get("refusal") or ""
         for stop in stops:
             text = text.partition(stop)[0]
-        cut = choice.get("finish_reason") == "length" and text == whole
-        exchange = Exchange(cut, max_tokens, None if ids is None else len(ids), usage.get("prompt_tokens"))
-        self.exchanges[request.task_name, request.doc_id] = exchange
+        truncated = choice.get("finish_reason") == "length" and text == content
+        if calls := tool_calls.calls_in_message(message):
+            text = "\n".join(filter(None, [text.strip(), tool_calls.as_text(calls)]))
+        self.replies[request.task_name, request.doc_id] = ReplyInfo(
+            truncated=truncated,
+            max_tokens=max_tokens,
+            sent_tokens=None if ids is None else len(ids),
+            counted_tokens=usage.get("prompt_tokens"),
+            text_with_calls=text if calls else None,
+        )
+        # The task compares strings, so the calls that it expects reach it in its own spelling.
+        if calls and tool_calls.describes(target := self.target_of(request), calls):
+            return target
         return text
 
     def _as_text(self, context: str) -> str:
-        """Without a template's BOS, if the server's tokenizer will add its own."""
+        """Return the prompt without a template's BOS, if the server's tokenizer will add its own."""
         adds_bos = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
         return context.removeprefix(self.tokenizer.bos_token) if adds_bos else context
 
@@ -115,13 +144,15 @@ class ServerModel(TemplateLM):
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        require_echo(self.server, self.eot_token_id, self.test.timeout_s)
+        require_prompt_logprobs(self.server, self.eot_token_id, self.test.timeout_s)
 
-        def ask(request: tuple[Any, list[int], list[int]]) -> tuple[float, bool]:
-            found = echo(self.server, request[1], request[2], self.test.timeout_s)
-            return sum(found.logprobs), found.logprobs == found.top_logprobs
+        def score(request: tuple[Any, list[int], list[int]]) -> tuple[float, bool]:
+            _, context, continuation = request
+            scored = prompt_logprobs(self.server, context, continuation, self.test.timeout_s)
+            is_greedy = scored.logprobs == scored.top_logprobs
+            return sum(scored.logprobs), is_greedy
 
-        return in_parallel(ask, requests, self.test.concurrency)
+        return in_parallel(score, requests, self.test.concurrency)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         # A request also holds the token before its window, and one that is generated.
@@ -140,7 +171,7 @@ class ServerModel(TemplateLM):
 
 
 def _with_images(messages: list[dict[str, Any]], images: list[Any]) -> list[dict[str, Any]]:
-    """Puts the pictures before the last question, in place of its `<image>` marks."""
+    """Put the images in front of the last question, and remove its `<image>` placeholders."""
     if not images:
         return messages
     last = max(index for index, message in enumerate(messages) if message["role"] == "user")

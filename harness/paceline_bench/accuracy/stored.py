@@ -1,4 +1,4 @@
-"""What the accuracy and fidelity tests keep beside a run's records: every question and reply."""
+"""The files under a run's `samples/`: every question and reply of its accuracy and fidelity tests."""
 
 import gzip
 import zlib
@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, PlainSerializer
 
 from paceline_bench.errors import BadInput
-from paceline_bench.results.records import Stored, file_stem, parse_stored, write_whole
+from paceline_bench.outputs.files import write_whole
+from paceline_bench.results.records import Stored, file_stem, parse_stored
 from paceline_bench.suite.accuracy import FidelityLimits
 
 
@@ -19,12 +20,13 @@ class Question(BaseModel):
     prompt: str
     target: str
     reply: str
-    """As generated; for a log-likelihood task, the values."""
+    """The generated text, and then any tool calls as JSON. For a log-likelihood task, the values."""
     answer: str
     """What the task's filter took from the reply."""
     score: float | None
     """None where a metric has no value for one question, as with perplexity."""
     cut: bool
+    """Whether the reply reached the token limit."""
     prompt_tokens: int | None
 
 
@@ -37,17 +39,19 @@ class Generation(BaseModel):
     """Tokens after a context, with the log-probabilities that a server gave them."""
 
     group: Literal["alone", "batched", "text"]
+    """Generated one request at a time, generated in a batch, or given as a text to score."""
     context: list[int]
     tokens: list[int]
     logprobs: list[Annotated[float, PlainSerializer(lambda value: round(value, 7))]]
-    """Further digits are noise in float32, and would be a quarter of the file."""
+    """Rounded: further digits are noise in float32, and would take a quarter of the file."""
     top_texts: list[str] = []
-    """For `text`, where the tokens were given: the token that the server would have chosen."""
+    """Only for `text`: at each position, the text of the token that the server would have chosen."""
 
 
 class Generations(BaseModel):
     version: Literal[1] = 1
     reference: str
+    """The model that the generations are checked against."""
     limits: FidelityLimits | None
     timed_samples: int
     generations: list[Generation]

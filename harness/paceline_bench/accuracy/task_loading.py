@@ -1,13 +1,14 @@
-"""Finds an lm-eval task, gives it its data and settings, and runs it on any lm-eval model."""
+"""Loads an lm-eval task with a test's data and settings, and evaluates it on any lm-eval model."""
 
 import difflib
 import functools
 import glob
+import io
 import logging
 import random
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import numpy as np
@@ -23,15 +24,15 @@ BUILT_IN = Path(__file__).with_name("tasks")
 
 
 def load_task(test: AccuracyTest) -> dict[str, Any]:
-    """lm-eval's `{"tasks": ..., "groups": ...}`."""
+    """Load the test's task, group or tag. The result is lm-eval's `{"tasks": ..., "groups": ...}`."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
-    manager = _manager_of(test)
+    manager = _manager_with_task(test)
     index, data = manager.task_index, _local_data(test.data_files or {})
     try:
-        # Only the factory passes settings down to every task of a group or a tag under its own name.
+        # The public `load` cannot override the data of every task in a group or a tag; the factory can.
         loaded = manager.load(manager._factory.build(index[test.task], overrides=data, registry=index))
-    except Exception as error:  # a task runs its own code and that of `datasets`
+    except Exception as error:  # A task runs its own code and that of `datasets`, which may raise anything.
         cause = error.__cause__ or error
         hint = "" if test.data_files else " Where the hub is out of reach, give data_files."
         if isinstance(error, KeyError):
@@ -45,20 +46,20 @@ def load_task(test: AccuracyTest) -> dict[str, Any]:
     for task in loaded["tasks"].values():
         if gen_kwargs and task.get_config("output_type") == "generate_until":
             task.set_config(key="generation_kwargs", value=gen_kwargs, update=True)
-        # As in lm-eval, a task that states zero examples keeps to it.
-        own = task.get_config("num_fewshot")
-        task.set_config(
-            key="num_fewshot", value=(own or 0) if test.num_fewshot is None or own == 0 else test.num_fewshot
-        )
+        # As in lm-eval, a task that is defined with zero examples keeps zero.
+        task_default = task.get_config("num_fewshot")
+        keeps_default = test.num_fewshot is None or task_default == 0
+        task.set_config(key="num_fewshot", value=(task_default or 0) if keeps_default else test.num_fewshot)
         task.set_fewshot_seed(test.seed)
     return loaded
 
 
-def run_loaded(test: AccuracyTest, loaded: dict[str, Any], model: Any, templated: bool) -> dict[str, Any]:
+def evaluate_task(test: AccuracyTest, loaded: dict[str, Any], model: Any, templated: bool) -> dict[str, Any]:
+    """Run what `load_task` returned on a model, and return lm-eval's results with their samples."""
     random.seed(0)
     np.random.seed(test.seed)
-    # Its progress bar has no switch, and would tear the run's own.
-    with mock.patch("lm_eval.api.task.tqdm", lambda documents, **_: documents):
+    # lm-eval's progress bar cannot be turned off, and would be drawn over the run's own.
+    with redirect_stderr(io.StringIO()):
         return evaluate(
             model,
             loaded,
@@ -70,13 +71,13 @@ def run_loaded(test: AccuracyTest, loaded: dict[str, Any], model: Any, templated
         )
 
 
-def _manager_of(test: AccuracyTest) -> TaskManager:
+def _manager_with_task(test: AccuracyTest) -> TaskManager:
     if test.include_path and not test.include_path.is_dir():
         raise BadInput(f"include_path {test.include_path} is not a folder")
-    # Indexing lm-eval's thousands of tasks is slow, so a task that stands alone goes without them.
-    manager = _manager(test.include_path, test.seed, stock=False)
+    # Indexing lm-eval's thousands of tasks is slow, so they are left out if the task is found without them.
+    manager = _manager(test.include_path, test.seed, with_stock_tasks=False)
     if test.task not in manager.all_subtasks + manager.all_tags:
-        manager = _manager(test.include_path, test.seed, stock=True)
+        manager = _manager(test.include_path, test.seed, with_stock_tasks=True)
     if test.task not in manager.all_tasks:
         near = difflib.get_close_matches(test.task, manager.all_tasks, n=1)
         raise BadInput(
@@ -86,18 +87,21 @@ def _manager_of(test: AccuracyTest) -> TaskManager:
 
 
 @functools.cache
-def _manager(include_path: Path | None, seed: int, stock: bool) -> TaskManager:
+def _manager(include_path: Path | None, seed: int, with_stock_tasks: bool) -> TaskManager:
     folders = [BUILT_IN, *filter(None, [include_path])]
-    return TaskManager(include_path=folders, include_defaults=stock, metadata={"paceline_seed": seed})
+    return TaskManager(
+        include_path=folders, include_defaults=with_stock_tasks, metadata={"paceline_seed": seed}
+    )
 
 
 def _local_data(files: dict[str, Path]) -> dict[str, Any]:
+    """Return the task settings that replace its data set with local files, one for each split."""
     splits = datasets.DatasetDict({split: _read_split(path) for split, path in files.items()})
     return {"custom_dataset": lambda **_: splits} if splits else {}
 
 
 def _read_split(path: Path) -> datasets.Dataset:
-    """Not by `load_dataset`, which turns text into dates, keeps a byte-order mark, and names no line."""
+    """Read a data file ourselves: `load_dataset` turns text into dates, and its errors name no line."""
     checked_size(path)
     try:
         match path.suffix.lower():
@@ -112,7 +116,7 @@ def _read_split(path: Path) -> datasets.Dataset:
                 raise BadInput(f"{path} must be a .json, .jsonl, .parquet or .txt file")
     except BadInput:
         raise
-    except Exception as error:  # `datasets` and Arrow raise many kinds
+    except Exception as error:  # `datasets` and Arrow raise many kinds.
         raise BadInput(f"{path}: {error.__cause__ or error}") from None
     if not len(split):
         raise BadInput(f"{path} has no rows")
@@ -120,6 +124,7 @@ def _read_split(path: Path) -> datasets.Dataset:
 
 
 def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Turn rows into columns, and refuse those that Arrow would change or split."""
     names = dict.fromkeys(name for row in rows for name in row)
     if twice := repeated(map(str.casefold, names)):
         raise ValueError(f"the column {twice[0]} is spelled in two ways")

@@ -51,6 +51,17 @@ def with_prefix(messages: list[Message], prefix: str) -> list[Message]:
     return [messages[0] | {"content": prefixed}, *messages[1:]]
 
 
+def with_images(messages: list[Message], images: list[dict[str, Any]]) -> list[Message]:
+    """Return the conversation with these content parts in front of its last user message."""
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not users:
+        return [*messages, {"role": "user", "content": images}]
+    last = messages[users[-1]]
+    content = last["content"] or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [*messages[: users[-1]], last | {"content": [*images, *parts]}, *messages[users[-1] + 1 :]]
+
+
 def has_media(messages: list[Message]) -> bool:
     contents = (message["content"] for message in messages if isinstance(message["content"], list))
     return any("text" not in part for content in contents for part in content)

@@ -53,7 +53,7 @@ def quiz(tmp_path):
     return task
 
 
-def test_h16_nothing_saved_is_reused(evaluate):
+def test_nothing_saved_is_reused(evaluate):
     with answering() as right, answering(lambda _: " 1.") as wrong:
         assert evaluate(right).rows.score.tolist() == [1]
         assert evaluate(wrong).rows.score.tolist() == [0]
@@ -63,7 +63,7 @@ def test_h16_nothing_saved_is_reused(evaluate):
     assert run.samples.reply.tolist() == [" 1"] * 12
 
 
-def test_h14_a_long_question_arrives_whole_and_a_cut_answer_is_marked(evaluate, quiz):
+def test_a_long_question_arrives_whole_and_a_cut_answer_is_marked(evaluate, quiz):
     long = " a" * 3000
     replies = {long: "yes", "essay": {"text": "so far", "finish_reason": "length"}}
     replies["runs on"] = {"text": "yesEND and more", "finish_reason": "length"}
@@ -75,14 +75,14 @@ def test_h14_a_long_question_arrives_whole_and_a_cut_answer_is_marked(evaluate, 
     assert "1 at 256 tokens" in findings.accuracy_table(run).lines[0]
 
 
-def test_h14_a_server_that_shortens_questions_is_invalid(evaluate):
+def test_a_server_that_shortens_questions_is_invalid(evaluate):
     with answering(count=lambda tokens: min(tokens, 64)) as server:
         (row,) = evaluate(server).summary.rows
     assert not row.valid and "shortened 12 questions" in row.problems[0]
 
 
 @pytest.mark.parametrize("added", [1, 30])
-def test_h15_servers_that_see_other_prompts_are_not_like_for_like(evaluate, added):
+def test_servers_that_see_other_prompts_are_not_like_for_like(evaluate, added):
     with answering() as plain, answering(count=lambda tokens: tokens + added) as templating:
         run = evaluate(plain, templating)
     assert run.rows.prompt_tokens.diff()[1] == 12 * added
@@ -92,12 +92,42 @@ def test_h15_servers_that_see_other_prompts_are_not_like_for_like(evaluate, adde
     assert "not like for like" in findings.answer(run)["e1"]
 
 
-def test_h10_reasoning_is_not_scored(evaluate):
+def test_reasoning_is_not_scored(evaluate):
     def answer(prompt):
         return {"message": {"reasoning_content": recall(prompt), "content": None}}
 
     with answering(answer) as thinker, answering() as plain:
         assert evaluate(thinker, plain, endpoint="chat").rows.score.tolist() == [0, 1]
+
+
+def calling(name, arguments, content=None):
+    call = {"id": "c1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"message": {"content": content, "tool_calls": [call]}, "finish_reason": "tool_calls"}
+
+
+def test_a_tool_call_is_kept_and_scored(evaluate, quiz):
+    call = {"name": "weather", "arguments": {"city": "END", "days": 2}}
+    targets = {
+        json.dumps(call): 1,
+        json.dumps([call], indent=1, sort_keys=True): 1,
+        f"<tool_call>\n{json.dumps(call, separators=',:')}\n</tool_call>": 1,
+        "weather(days=2, city='END')": 1,
+        json.dumps(call).replace("2", "3"): 0,
+        json.dumps(call).replace("weather", "time"): 0,
+        json.dumps([call, call]): 0,
+        "": 0,
+    }
+    with answering(lambda _: calling("weather", '{"city":"END","days":2}')) as server:
+        run = evaluate(server, endpoint="chat", **quiz(*(("?", target) for target in targets)))
+    assert run.samples.reply.tolist() == [json.dumps(call)] * len(targets)
+    assert run.samples.score.tolist() == list(targets.values())
+
+
+def test_text_before_a_broken_tool_call_is_kept_too(evaluate, quiz):
+    with answering(lambda _: calling("weather", '{"ci', content="Looking.")) as server:
+        run = evaluate(server, endpoint="chat", **quiz(("?", "weather()")))
+    assert run.samples.reply[0] == "Looking.\n" + json.dumps({"name": "weather", "arguments": '{"ci'})
+    assert run.samples.score[0] == 0
 
 
 def test_examples_and_the_template_reach_the_server(evaluate):

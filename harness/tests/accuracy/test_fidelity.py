@@ -6,7 +6,7 @@ from made_runs import MadeRun
 
 import paceline_bench
 from paceline_bench.accuracy.fidelity import FidelityCheck
-from paceline_bench.accuracy.reference import Scored, Sequence, score_in_this_process
+from paceline_bench.accuracy.reference import ReferenceLogprobs, TokenSequence, score_in_this_process
 from paceline_bench.accuracy.stored import Generation, Generations
 from paceline_bench.compare.rankings import unfaithful
 from paceline_bench.results.records import PassInfo, Record, Sample
@@ -41,7 +41,7 @@ def judged(alone=0.0, batched=0.0, text=0.0, dtype="bfloat16", limits=None, time
 
     def scored(sequence):
         off, count = 0.01 * (sequence.dtype == "bfloat16"), len(sequence.tokens)
-        return Scored(
+        return ReferenceLogprobs(
             [(-1 if token == A else -5) + off for token in sequence.tokens], [top] * count, [-1] * count
         )
 
@@ -56,7 +56,10 @@ def test_the_limit_is_twice_the_references_own_error_with_a_floor():
 
 def test_a_fault_at_batch_1_is_not_averaged_away():
     info = judged(alone=0.1)
-    assert info.measured["mean_error"] < info.measured["error_limit"] and "one at a time" in info.problems[0]
+    assert (
+        info.measured["mean_error"] < info.measured["error_limit"]
+        and "one at a time" in info.problems[0].text
+    )
 
 
 def test_a_test_that_scores_no_text_gets_no_note_about_perplexity():
@@ -69,13 +72,15 @@ def test_a_test_that_scores_no_text_gets_no_note_about_perplexity():
 def test_stated_limits_replace_it():
     limits = FidelityLimits(mean_error=0.2, top1_agreement=0.93, perplexity_ratio=1.04)
     assert not judged(0.1, 0.1, 0.03, limits=limits).problems
-    assert judged(text=0.05, limits=limits).problems == ["Perplexity is 1.051 times float32's, above 1.04."]
-    assert judged(limits=limits, top=B).problems == ["Top-1 agreement is 0.0%, below 93.0%."]
+    (perplexity,) = judged(text=0.05, limits=limits).problems
+    assert perplexity.text == "Perplexity is 1.051 times float32's, above 1.04."
+    (agreement,) = judged(limits=limits, top=B).problems
+    assert agreement.text == "Top-1 agreement is 0.0%, below 93.0%."
 
 
 def test_an_engine_that_is_wrong_only_when_timed_fails():
     assert judged(timed=[" a" * 20]).measured["timed_top1_agreement"] == 1
-    assert "10 of 20 tokens sampled from the timed tests" in judged(timed=[" a b" * 10]).problems[0]
+    assert "10 of 20 tokens sampled from the timed tests" in judged(timed=[" a b" * 10]).problems[0].text
 
 
 def test_text_that_hides_its_tokens_is_not_held_against_an_engine():
@@ -128,7 +133,7 @@ def test_batched_scoring_equals_a_plain_forward_pass(tmp_path):
     )
     LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
     exact = [
-        Sequence(tuple(range(1, context + 1)), tuple(range(20, 20 + n)))
+        TokenSequence(tuple(range(1, context + 1)), tuple(range(20, 20 + n)))
         for context, n in ((1, 9), (30, 2), (7, 7))
     ]
     scored = score_in_this_process(str(tmp_path), {*exact, rough := exact[0]._replace(dtype="bfloat16")})

@@ -13,7 +13,7 @@ FACTS = 8
 
 
 def recall(paceline_seed: int = 1234, **_: Any) -> dict[str, Dataset]:
-    """Eight things have a code each, and one is asked for again."""
+    """Make questions that give eight things a four-digit code each, and then ask for one of the codes."""
     rng = random.Random(paceline_seed)
 
     def question() -> dict[str, Any]:
@@ -35,6 +35,7 @@ def recall(paceline_seed: int = 1234, **_: Any) -> dict[str, Dataset]:
 
 
 def passage(**_: Any) -> dict[str, Dataset]:
+    """Split the built-in passage into documents of three paragraphs, for perplexity."""
     paragraphs = Path(__file__).with_name("passage.txt").read_text(encoding="utf-8").split("\n\n")
     texts = ["\n\n".join(paragraphs[start : start + 3]) for start in range(0, len(paragraphs), 3)]
     return {"test": Dataset.from_dict({"text": texts})}
