@@ -1,4 +1,4 @@
-"""Finds what is missing or wrong before any server starts."""
+"""Finds what is missing or wrong in a suite before any server starts."""
 
 from pathlib import Path
 
@@ -7,16 +7,14 @@ from paceline_bench.client.pool import check_open_files
 from paceline_bench.engines.command import why_not_here
 from paceline_bench.engines.kind import find_kind
 from paceline_bench.errors import BadInput
+from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import generator
-from paceline_bench.suite.accuracy import AccuracyTest
-from paceline_bench.suite.cells import Cell
-from paceline_bench.suite.schema import Test, TimedTest
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.source import Source
 
 
 def reasons_to_skip(groups: list[list[Cell]]) -> dict[str, str]:
-    """By cell id."""
+    """Return, by cell id, why each cell that cannot run here is skipped. A group shares one server."""
     reasons = {}
     for group in groups:
         launch = group[0].launch
@@ -32,41 +30,39 @@ def reasons_to_skip(groups: list[list[Cell]]) -> dict[str, str]:
     return reasons
 
 
-def _data_of(test: Test) -> list[Path | None]:
-    if isinstance(test, TimedTest):
-        return [test.workload.path]
-    if isinstance(test, AccuracyTest):
-        return [test.include_path, *(test.data_files or {}).values()]
-    return [test.text_file]
-
-
 def missing_files(cells: list[Cell]) -> list[str]:
-    """Looks only at this machine."""
-    data = [path for cell in cells for path in _data_of(cell.test)]
-    missing = [
-        f"The data file {path} does not exist." for path in dict.fromkeys(data) if path and not path.exists()
-    ]
+    """Return a sentence for each data file and model that is not on this machine. Uses no network."""
+    paths = dict.fromkeys(path for cell in cells for path in cell.test.input_files())
+    missing = [f"The data file {path} does not exist." for path in paths if not path.exists()]
     for model in dict.fromkeys(name for cell in cells for name in (cell.launch.weights, cell.tokenizer)):
         if not Path(weights_path(model)).exists() and model_config(model, download=False) is None:
             missing.append(f"The model {model} is not on this machine.")
     return missing
 
 
-def try_workloads(cells: list[Cell], seed: int) -> None:
-    """Builds each workload once, so that a bad file is not found after a server's slow start."""
-    for cell in {cell.tokenizer + repr(getattr(cell.test, "workload", "")): cell for cell in cells}.values():
-        if isinstance(test := cell.test, TimedTest):
-            count = getattr(test, "batch_size", test.workload.num_prompts)
-            workload = test.workload.model_copy(update={"images": 0})
-            try:
-                source = Source(
-                    workload, count, load_vocabulary(cell.tokenizer), generator(seed), generator()
-                )
-                build_requests(source, "completions", token_ids=True)
-            except BadInput as error:
-                raise BadInput(f"test {test.name}: {error}") from None
+def check_workloads(cells: list[Cell]) -> None:
+    """Build each workload once, so that a bad file is found now and not after a server's slow start."""
+    built = set()
     for cell in cells:
-        if isinstance(test := cell.test, TimedTest) and (concurrency := cell.info.swept.get("concurrency")):
-            check_open_files(
-                min(concurrency, test.workload.num_prompts or concurrency) // (test.client_processes or 1)
+        if not (load := cell.test.load()):
+            continue
+        if load.connections:
+            check_open_files(load.connections)
+        # Generating images is slow and cannot fail, and only the chat route changes what a file may hold.
+        workload = load.workload.model_copy(update={"images": 0})
+        endpoint = "chat" if cell.info.endpoint == "chat" else "completions"
+        key = (cell.tokenizer, repr(workload), load.num_requests, endpoint)
+        if key in built:
+            continue
+        built.add(key)
+        try:
+            source = Source(
+                workload=workload,
+                count=load.num_requests,
+                vocabulary=load_vocabulary(cell.tokenizer),
+                shape_rng=generator(cell.seed),
+                content_rng=generator(),
             )
+            build_requests(source, endpoint, token_ids=True)
+        except BadInput as error:
+            raise BadInput(f"test {cell.test.name}: {error}") from None

@@ -11,9 +11,9 @@ from busy_machine import eventually
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.cells import Launch
-from paceline_bench.suite.reader import read_suite
+from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Engine
+from paceline_bench.suite_reader import read_suite
 
 pytest.importorskip("ray")
 from paceline_bench.runner.cluster import slots_of

@@ -15,7 +15,7 @@ from busy_machine import ROUNDS, eventually
 from paceline_bench.engines import probes
 from paceline_bench.results.records import read_record, record_path
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.reader import read_suite
+from paceline_bench.suite_reader import read_suite
 
 pytestmark = pytest.mark.slow
 
