@@ -1,1 +1,1 @@
-"""Accuracy gates: their files, running one as a suite, and recording one from the reference."""
+"""Accuracy gates: files of expected scores, which `bench gate` checks an engine against or records."""

@@ -1,4 +1,4 @@
-"""vLLM's lm-eval gate files and their lists, with a few keys of our own."""
+"""Reads vLLM's lm-eval gate files, and its lists of them. A gate may also have a few keys of our own."""
 
 import os
 import re
@@ -18,26 +18,29 @@ from paceline_bench.userfiles import read_text
 MAX_GATE_BYTES = 1 << 20
 
 
-class Expected(Strict):
+class ExpectedScore(Strict):
     name: str
+    """As `metric,filter`."""
     value: float
 
 
 class GateTask(Strict):
     name: Name
-    metrics: Several[Expected]
+    metrics: Several[ExpectedScore]
     data_files: dict[str, Path] | None = None
 
 
 class Gate(Strict):
-    # vLLM adds keys for its own insides, which must not stop a file from running here.
+    """A model, some lm-eval tasks, and the scores that the model is expected to reach in them."""
+
+    # vLLM keeps adding keys for its own internals, which must not stop a file from running here.
     model_config = ConfigDict(extra="allow", protected_namespaces=())
 
     version: Literal[1] = 1
     model_name: Name
     tasks: Several[GateTask]
-    limit: Limit
-    num_fewshot: NonNegativeInt | None
+    limit: Limit = None
+    num_fewshot: NonNegativeInt | None = None
     rtol: Annotated[float, Field(ge=0, lt=1)] = 0.08
     backend: Literal["vllm", "vllm-vlm"] = "vllm"
     apply_chat_template: bool = False
@@ -46,8 +49,10 @@ class Gate(Strict):
     max_model_len: Annotated[int, Field(ge=8)] = 4096
     batch_size: AtOnce | Literal["auto"] = "auto"
     kv_cache_dtype: str = "auto"
-    enforce_eager: bool = True
+    enforce_eager: bool = False
+    """vLLM's default is true, which would leave untested the CUDA graphs that serve."""
     trust_remote_code: bool = False
+    """Has no effect: only the user's `--trust-remote-code` may turn it on."""
     moe_backend: str | None = None
     env_vars: Environment | None = None
     required_gpu_arch: list[str] | None = None
@@ -55,6 +60,7 @@ class Gate(Strict):
     include_path: Path | None = None
 
     def test(self, task: GateTask) -> AccuracyTest:
+        """Return the accuracy test that measures one of the gate's tasks."""
         return AccuracyTest(
             name=task.name,
             type="accuracy",
@@ -72,8 +78,8 @@ class Gate(Strict):
         )
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses what YAML would let pass in silence, or expand without bound."""
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses duplicate keys and aliases (which can expand without bound), and reads no octal numbers."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event: Any = self.peek_event()
@@ -81,14 +87,14 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(None, None, "a gate takes no aliases", event.start_mark)
         node: Any = super().compose_node(parent, index)
         if node.tag.endswith(":int") and not re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", str(node.value)):
-            node.tag = self.DEFAULT_SCALAR_TAG  # Or 0250 would be octal, and 1:30 ninety.
+            node.tag = self.DEFAULT_SCALAR_TAG  # YAML would read 0250 as octal, and 1:30 as ninety.
         if node.id == "mapping" and (twice := repeated(str(key.value) for key, _ in node.value)):
             raise yaml.MarkedYAMLError(None, None, f"the key {twice[0]!r} appears twice", node.start_mark)
         return node
 
 
 def gate_paths(path: Path) -> list[Path]:
-    """The gate itself, or those that a `.txt` list names."""
+    """Return the gates that a `.txt` list names, or else the path itself."""
     if path.suffix.lower() != ".txt":
         return [path]
     paths = []
@@ -102,30 +108,32 @@ def gate_paths(path: Path) -> list[Path]:
     return paths
 
 
-def read_gate(path: Path) -> Gate:
+def read_gate(path: Path, default_model: str | None = None) -> Gate:
+    """Read a gate, whose paths start at its folder. `default_model` serves if the file names no model."""
     text = read_text(path, MAX_GATE_BYTES)
     try:
-        document = yaml.load(text, _Loader)
+        document = yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise BadInput(f"{path}, line {line} is not valid YAML: {error.problem}") from None
     except Exception as error:  # PyYAML lets through what `int`, `date` and others raise.
         raise BadInput(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    gate = parse_gate(document, path)
+    borrows_model = default_model and isinstance(document, dict) and "model_name" not in document
+    gate = parse_gate(document | {"model_name": default_model} if borrows_model else document, path)
     resolve_paths(gate, path.absolute().parent)
     return gate
 
 
-def parse_gate(found: Any, where: Path) -> Gate:
-    if not isinstance(found, dict):
-        raise BadInput(f"{where} is no gate: expected keys such as model_name and tasks")
-    check_tree(found, where)
-    check_version(found.get("version"), where)
+def parse_gate(document: Any, where: Path) -> Gate:
+    if not isinstance(document, dict):
+        raise BadInput(f"{where} is not a gate: expected keys such as model_name and tasks")
+    check_tree(document, where)
+    check_version(document.get("version"), where)
     try:
-        refuse_slips(map(str, found), Gate.model_fields)
+        refuse_slips(map(str, document), Gate.model_fields)
     except BadInput as error:
         raise BadInput(f"{where}: {error}") from None
-    gate = validate(Gate, found, where)
+    gate = validate(Gate, document, where)
     if twice := repeated(task.name for task in gate.tasks):
         raise BadInput(f"{where}: task {twice[0]} appears twice; list its metrics together")
     return gate

@@ -1,4 +1,4 @@
-"""Writes a gate from the scores of the transformers reference."""
+"""`bench gate --record`: writes a gate whose expected scores are those of transformers in float32."""
 
 import math
 import os
@@ -10,66 +10,68 @@ import yaml
 from lm_eval.api.registry import get_model
 
 from paceline_bench.accuracy.scores import task_scores
-from paceline_bench.accuracy.task_loading import load_task, run_loaded
+from paceline_bench.accuracy.task_loading import evaluate_task, load_task
 from paceline_bench.errors import BadInput
-from paceline_bench.gates.file import Expected, Gate, parse_gate, read_gate
+from paceline_bench.gates.file import ExpectedScore, Gate, parse_gate, read_gate
+from paceline_bench.outputs.files import refuse_existing, write_new
 
 
 def gate_to_record(file: Path, model: str | None, tasks: list[str]) -> tuple[Gate, Path]:
-    """The gate to measure, and the new file for it."""
+    """Return the gate to measure, and the path of the new file for it."""
     if file.exists() and not tasks:
-        gate, file = read_gate(file), file.with_suffix(".recorded.yaml")
+        gate, file = read_gate(file, default_model=model), file.with_suffix(".recorded.yaml")
         gate.model_name = model or gate.model_name
     elif model and tasks:
         unmeasured = [{"name": name, "metrics": [{"name": "", "value": 0}]} for name in tasks]
-        gate = parse_gate(
-            {"model_name": model, "tasks": unmeasured, "limit": None, "num_fewshot": None}, file
-        )
+        gate = parse_gate({"model_name": model, "tasks": unmeasured}, file)
     else:
         raise BadInput("--record needs --model and --task, or a gate to measure again")
-    if file.exists():
-        raise BadInput(f"{file} exists; --record writes only a new file")
+    refuse_existing(file)
     return gate, file
 
 
-def record_gate(gate: Gate, path: Path) -> None:
-    """Writes `gate` to a new file, with the scores of lm-eval's own `hf` model in float32."""
+def record_gate(gate: Gate, path: Path, trust_remote_code: bool) -> Path:
+    """Measure a gate with lm-eval's own `hf` model, write it to a new file, and return the file's path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     tests = list(map(gate.test, gate.tasks))
     loaded = list(map(load_task, tests))
-    pictures = gate.backend == "vllm-vlm"
+    has_images = gate.backend == "vllm-vlm"
     try:
-        model = get_model("hf-multimodal" if pictures else "hf")(
+        model = get_model("hf-multimodal" if has_images else "hf")(
             pretrained=gate.model_name,
             dtype="float32",
             device="cuda" if torch.cuda.is_available() else "cpu",
             batch_size=8 if gate.batch_size == "auto" else gate.batch_size,
             max_length=gate.max_model_len - 2,
-            trust_remote_code=gate.trust_remote_code,
+            trust_remote_code=trust_remote_code,
         )
     except (OSError, ValueError) as error:
         raise BadInput(f"transformers could not load {gate.model_name}: {error}") from None
+    # The server will be asked for plain greedy decoding, whatever the model's own defaults are.
     model.model.generation_config.repetition_penalty = 1.0
-    for task, test, one in zip(gate.tasks, tests, loaded, strict=True):
-        scores = task_scores(
-            test.task, one, run_loaded(test, one, model, gate.apply_chat_template or pictures)
-        )
+    for task, test, loaded_task in zip(gate.tasks, tests, loaded, strict=True):
+        results = evaluate_task(test, loaded_task, model, templated=gate.apply_chat_template or has_images)
+        scores = task_scores(test.task, loaded_task, results)
         wanted = [metric.name for metric in task.metrics if metric.name in scores] or scores
-        if odd := [name for name in wanted if not math.isfinite(scores[name]["value"])]:
+        if not_finite := [name for name in wanted if not math.isfinite(scores[name]["value"])]:
             raise BadInput(
-                f"{test.task} scored {scores[odd[0]]['value']} in {odd[0]}, which no gate can hold"
+                f"{test.task} scored {scores[not_finite[0]]['value']} in {not_finite[0]}; no gate is written"
             )
-        task.metrics = [Expected(name=name, value=float(f"{scores[name]['value']:.4g}")) for name in wanted]
+        task.metrics = [
+            ExpectedScore(name=name, value=float(f"{scores[name]['value']:.4g}")) for name in wanted
+        ]
     header = "# Recorded by `bench gate --record` from transformers in float32.\n"
-    document = _relative({"version": 1} | gate.model_dump(exclude_defaults=True), path.parent)
+    required_by_vllm = gate.model_dump(include={"limit", "num_fewshot"})
+    document = {"version": 1} | gate.model_dump(exclude_defaults=True) | required_by_vllm
+    document = _with_relative_paths(document, path.parent)
     if Path(gate.model_name).is_dir():
         document["model_name"] = os.path.relpath(gate.model_name, path.parent)
-    path.write_text(header + yaml.safe_dump(document, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return write_new(path, (header + yaml.safe_dump(document, sort_keys=False, allow_unicode=True)).encode())
 
 
-def _relative(node: Any, folder: Path) -> Any:
+def _with_relative_paths(node: Any, folder: Path) -> Any:
     if isinstance(node, dict):
-        return {key: _relative(value, folder) for key, value in node.items()}
+        return {key: _with_relative_paths(value, folder) for key, value in node.items()}
     if isinstance(node, list):
-        return [_relative(value, folder) for value in node]
+        return [_with_relative_paths(value, folder) for value in node]
     return os.path.relpath(node, folder) if isinstance(node, Path) else node

@@ -90,9 +90,10 @@ def make_room(folder: Path) -> None:
         return
     for name in REPORTS:
         refuse_foreign_report(folder / name)
-    if not holds_run(folder):
+    unsigned = [path.relative_to(folder) for path in files if path.name not in REPORTS]
+    if unsigned and not holds_run(folder):
         raise BadInput(
-            f"{folder} holds no run, yet it has {files[0].relative_to(folder)}, a name that a run writes: "
+            f"{folder} holds no run, yet it has {unsigned[0]}, a name that a run writes: "
             "move that file or choose another folder"
         )
     numbers = [int(path.name) for path in (folder / ".earlier").glob("*") if path.name.isdecimal()]

@@ -1,3 +1,6 @@
+import importlib.util
+import json
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -39,10 +42,8 @@ def test_vllms_gates_load(public_data):
     engine = suites["NVIDIA-Nemotron-3-Nano-30B-A3B-FP8"].engines["vllm"]
     assert engine.env["VLLM_FLASHINFER_MOE_BACKEND"] == "throughput"
     assert (engine.args["kv_cache_dtype"], engine.args["max_model_len"]) == ("fp8", 262144)
-    assert (
-        "enforce_eager" not in engine.args
-        and suites["DeepSeek-V2-Lite-Chat"].engines["vllm"].args["enforce_eager"]
-    )
+    for suite in suites.values():
+        assert suite.engines["vllm"].args.keys().isdisjoint({"enforce_eager", "trust_remote_code"})
 
 
 @pytest.mark.parametrize(
@@ -85,16 +86,88 @@ def test_a_list_runs_every_gate_and_writes_junit(tmp_path):
     assert "20 questions are too few to detect a drop of 8%; that takes 67" in result.output
 
 
-@pytest.mark.parametrize(
-    ("change", "outcome"), [(("_recall", "_perplexity"), "skipped"), (("match,number", "match"), "error")]
-)
-def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
+@pytest.mark.parametrize("change", [("_recall", "_perplexity"), ("match,number", "match")])
+def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change):
     (path := tmp_path / "gate.yaml").write_text(
         GATE.format(model=write_tokenizer(tmp_path / "m")).replace(*change)
     )
     with answering() as server:
         assert invoke("gate", path, "--engine", server.url, "--out", tmp_path).exit_code == 1
-    assert outcomes(tmp_path / "junit.xml") == [outcome]
+    assert outcomes(tmp_path / "junit.xml") == ["error"]
+
+
+def test_a_skipped_gate_fails_its_list(tmp_path):
+    gate = GATE.format(model=write_tokenizer(tmp_path / "model"))
+    (tmp_path / "runs.yaml").write_text(gate)
+    (tmp_path / "needs logprobs.yaml").write_text(gate.replace("_recall", "_perplexity"))
+    (tmp_path / "list.txt").write_text("runs.yaml\nneeds logprobs.yaml\n")
+    with answering() as server:
+        result = invoke("gate", tmp_path / "list.txt", "--engine", server.url, "--out", tmp_path / "out")
+    assert result.exit_code == 1 and "no log-probabilities" in result.output
+    assert outcomes(tmp_path / "out" / "junit.xml") == ["passed", "error"]
+
+
+def test_an_interrupted_list_leaves_no_junit_file_that_passes(tmp_path):
+    gate = GATE.format(model=write_tokenizer(tmp_path / "model"))
+    for name in "ab":
+        (tmp_path / f"{name}.yaml").write_text(gate)
+    (tmp_path / "list.txt").write_text("a.yaml\nb.yaml\n")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "2-b").write_text("A file, where the second gate needs its folder.")
+    with answering() as server, pytest.raises((BadInput, OSError)):
+        invoke("gate", tmp_path / "list.txt", "--engine", server.url, "--out", tmp_path / "out")
+    assert outcomes(tmp_path / "out" / "junit.xml") == ["passed", "error"]
+
+
+def test_the_command_line_may_give_what_a_gate_leaves_out(tmp_path):
+    (path := tmp_path / "gate.yaml").write_text(GATE[GATE.index("tasks") : GATE.index("limit")])
+    options = ["--model", write_tokenizer(tmp_path / "model"), "--limit", 3, "--out", tmp_path / "out"]
+    with answering() as server:
+        assert invoke("gate", path, "--engine", server.url, *options).exit_code == 0
+    assert len(server.asked) == 3
+    assert read_gate(path, default_model="m").limit is None
+
+
+@pytest.fixture
+def server_args(tmp_path):
+    """Returns the flags that `bench gate` gives vLLM. It is not installed, so no server starts."""
+
+    def args(more_keys, *options):
+        (path := tmp_path / "gate.yaml").write_text(
+            GATE.format(model=write_tokenizer(tmp_path / "m")) + more_keys
+        )
+        invoke("gate", path, "--engine", "vllm", "--out", tmp_path / "out", *options)
+        return json.loads((tmp_path / "out" / "run.json").read_text())["run"]["suite"]["engines"]["vllm"][
+            "args"
+        ]
+
+    if importlib.util.find_spec("vllm") or shutil.which("vllm"):
+        pytest.skip("vLLM is installed, and would be started")
+    return args
+
+
+def test_a_gate_tests_the_default_path_unless_it_asks_for_another(server_args):
+    assert "enforce_eager" not in server_args("")
+    assert server_args("enforce_eager: true\n")["enforce_eager"]
+
+
+def test_only_the_flag_lets_a_gate_run_remote_code(server_args):
+    assert "trust_remote_code" not in server_args("trust_remote_code: true\n")
+    assert server_args("trust_remote_code: true\n", "--trust-remote-code")["trust_remote_code"]
+
+
+@pytest.mark.parametrize("variable", ["PYTHONPATH", "LD_PRELOAD", "HF_ENDPOINT"])
+def test_a_gates_environment_loads_no_code_without_the_flag(server_args, variable):
+    with pytest.raises(BadInput, match=f"sets {variable}.*--trust-remote-code"):
+        server_args(f"env_vars:\n  {variable}: elsewhere\n")
+
+
+def test_a_cache_dtype_is_applied_or_refused():
+    gate = parse_gate(yaml.safe_load(GATE.format(model="m") + "kv_cache_dtype: fp8\n"), Path())
+    with pytest.raises(BadInput, match="cannot pass to sglang"):
+        gate_suite("g", gate, "sglang", None, {})
+    suite = gate_suite("g", gate, "sglang", None, {"kv-cache-dtype": "fp8_e4m3"})
+    assert suite.engines["sglang"].args["kv_cache_dtype"] == "fp8_e4m3"
 
 
 @pytest.mark.parametrize(
@@ -104,7 +177,7 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
         (GATE + "limit: 5\n", "'limit' appears twice"),
         (GATE + "rtol: 8\n", "rtol: should be less than 1"),
         (GATE.replace("0.9", "0,9"), r"tasks\[0\].metrics\[0\].value"),
-        (GATE.replace("limit: 20\n", ""), "limit: is required"),
+        (GATE.replace("model_name: {model}\n", ""), "model_name: is required"),
         (GATE.replace("  - name", "\t- name"), "line 5 is not valid YAML"),
         (GATE + "gen_kwargs: temperature=0,7\n", "gen_kwargs: write key=value"),
         (GATE + "rtol: no\n", "rtol should be a number"),
@@ -112,7 +185,7 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change, outcome):
         (GATE.replace("limit: 20", "limit: 1:30"), "limit: should be a valid integer"),
         (GATE + "when: 2024-13-01\n", "is not valid YAML"),
         (GATE + "version: 2\nrtols: 1\n", "has version 2"),
-        ("", "is no gate"),
+        ("", "is not a gate"),
     ],
     ids=range(13),
 )
