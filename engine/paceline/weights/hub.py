@@ -37,10 +37,11 @@ def fetch_files(model: str, revision: str | None, names: Sequence[str]) -> Path:
         return _cached_folder(model, revision, names, error)
     if first is None:
         raise _not_found(model, f"the Hub has no {names[0]} under that name")
-    try:
-        return _download(model, revision, names[names.index(first) :])
-    except Exception as error:
-        raise ConfigError(f"cannot download {model}: {_first_line(error.__cause__ or error)}") from None
+    # One file fixes the commit, so that a push during the download cannot mix two versions.
+    folder = _snapshot_of(_download(model, revision, first), first)
+    with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+        list(threads.map(partial(_download_if_present, model, folder.name), names[names.index(first) + 1 :]))
+    return folder
 
 
 def _is_on_hub(model: str, revision: str | None, name: str) -> bool:
@@ -58,25 +59,23 @@ def _is_on_hub(model: str, revision: str | None, name: str) -> bool:
     return True
 
 
-def _download(model: str, revision: str | None, names: Sequence[str]) -> Path:
-    """Download the first file, which must exist, and then the others from the same commit."""
+def _download(model: str, revision: str | None, name: str) -> str:
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    first, *others = names
-    folder = _snapshot_of(hf_hub_download(model, first, revision=revision), first)
-    with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-        list(threads.map(partial(_download_if_present, model, folder.name), others))
-    return folder
+    try:
+        return hf_hub_download(model, name, revision=revision)
+    except Exception as error:
+        # This error says only that the cache could not stand in for the request that failed.
+        cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+        raise ConfigError(f"cannot download {name} of {model}: {_first_line(cause)}") from cause
 
 
 def _download_if_present(model: str, commit: str, name: str) -> None:
-    from huggingface_hub import hf_hub_download
-
     try:
-        hf_hub_download(model, name, revision=commit)
-    except OSError as error:
-        # A mirror's plain 404 arrives as the cause of another error.
-        if not (_means_no_such_file(error) or _means_no_such_file(error.__cause__)):
+        _download(model, commit, name)
+    except ConfigError as error:
+        if not _means_no_such_file(error.__cause__):
             raise
 
 
@@ -98,7 +97,7 @@ def _cached_folder(model: str, revision: str | None, names: Sequence[str], hub_e
     cached = {name: try_to_load_from_cache(model, name, revision=revision) for name in names}
     folders = [_snapshot_of(path, name) for name, path in cached.items() if isinstance(path, str)]
     if not folders:
-        raise _explain(model, hub_error) from None
+        raise _explain(model, revision, hub_error) from None
     unknown = [name for name, path in cached.items() if path is None]
     listing = _cached_listing(model, revision) if unknown else set()
     if listing is None:
@@ -127,8 +126,8 @@ def _snapshot_of(path: str, name: str) -> Path:
     return Path(path).parents[name.count("/")]
 
 
-def _explain(model: str, error: Exception) -> ConfigError:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+def _explain(model: str, revision: str | None, error: Exception) -> ConfigError:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     if isinstance(error, GatedRepoError):
         return ConfigError(
@@ -137,6 +136,8 @@ def _explain(model: str, error: Exception) -> ConfigError:
         )
     if isinstance(error, RepositoryNotFoundError):
         return _not_found(model, "the Hub has no public model of that name, and a private one needs HF_TOKEN")
+    if isinstance(error, RevisionNotFoundError):
+        return ConfigError(f"{model} has no revision {revision or 'main'}")
     return _not_found(model, _first_line(error))
 
 

@@ -7,8 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from test_formats import TINY, errors
-from test_loading import error_of, start
+from tiny_checkpoints import QUANTIZED, logprob_error, quantized_errors, start_small
 from tiny_engines import TOLERANCE
 from tiny_models import NO_SPECIAL_IDS
 
@@ -77,22 +76,24 @@ def test_a_name_keeps_its_parameters_and_members(name):
 def test_the_docs_model_matches_transformers(tiny_model, install, code):
     folder = tiny_model("SeedOss", head_dim=16, **NO_SPECIAL_IDS)
     with pytest.raises(ConfigError, match="SeedOssForCausalLM is not supported"):
-        start(folder, model_impl="paceline")
+        start_small(folder, model_impl="paceline")
     install("models.md", code)
-    assert error_of(folder, model_impl="paceline") < TOLERANCE
+    assert logprob_error(folder, model_impl="paceline") < TOLERANCE
 
 
 def test_the_docs_format_matches_its_library(install):
     settings = dict(device="cpu", hf_overrides={"quantization_config": {"quant_method": "rows"}})
     with pytest.raises(ConfigError, match="quantised with rows"):
-        errors(TINY / "compressed-int8", **settings)
+        quantized_errors(QUANTIZED / "compressed-int8", **settings)
     install("quantization.md", *snippets("quantization.md", "python"))
-    assert errors(TINY / "compressed-int8", **settings).mean() < 3e-4
+    assert quantized_errors(QUANTIZED / "compressed-int8", **settings).mean() < 3e-4
     with pytest.raises(ConfigError, match="dummy cannot imitate rows"):
-        errors(TINY / "compressed-int8", load_format="dummy", **settings)
+        quantized_errors(QUANTIZED / "compressed-int8", load_format="dummy", **settings)
 
 
 def test_a_plugin_that_cannot_be_imported_is_named(install):
     install("quantization.md", "import absent")
     with pytest.raises(ConfigError, match=r"the plugin rows:Rows for rows fails.*absent"):
-        errors(TINY / "compressed-int8", hf_overrides={"quantization_config": {"quant_method": "rows"}})
+        quantized_errors(
+            QUANTIZED / "compressed-int8", hf_overrides={"quantization_config": {"quant_method": "rows"}}
+        )

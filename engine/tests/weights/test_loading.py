@@ -6,43 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from tiny_checkpoints import logprob_error, rewritten, start_small
 from tiny_eagle import write_head
-from tiny_engines import TOLERANCE, prompts, worst_error
+from tiny_engines import TOLERANCE
 from tiny_models import YARN, greedy, run
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.engine import start_engine
 from paceline.weights.model_config import read_model_config
 
-SENT = prompts(40)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model(), tmp_path / "model"))
-
-
-def start(folder, **settings):
-    small = dict(num_gpu_blocks_override=64, block_size=16, max_num_seqs=8, max_num_batched_tokens=128)
-    return start_engine(EngineConfig(model=str(folder), **small | settings))
-
-
-def error_of(folder, reference=None, **settings):
-    replies = run(start(folder, dtype="float32", **settings), greedy(SENT, 4, logprobs=0))
-    return worst_error(reference or folder, SENT, replies)
-
-
-def rewritten(original, folder, change):
-    """A copy in one file, with other tensors."""
-    tensors = {}
-    for shard in Path(original).glob("*.safetensors"):
-        tensors |= load_file(shard)
-    folder.mkdir(exist_ok=True)
-    shutil.copy(Path(original, "config.json"), folder)
-    save_file(change(tensors), folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -74,7 +51,7 @@ def rewritten(original, folder, change):
 )
 def test_a_config_that_does_not_fit(folder, overrides, message):
     with pytest.raises(ConfigError, match=message):
-        start(folder, hf_overrides=overrides)
+        start_small(folder, hf_overrides=overrides)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +68,7 @@ def test_a_config_that_does_not_fit(folder, overrides, message):
 )
 def test_settings_that_cannot_work(folder, settings, message):
     with pytest.raises(ConfigError, match=message):
-        start(folder, **settings)
+        start_small(folder, **settings)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +91,7 @@ def test_a_damaged_file_is_named(folder, name, damage, cause):
     if damage:
         (folder / name).write_bytes(damage(data))
     with pytest.raises(ConfigError, match=cause) as refusal:
-        start(folder)
+        start_small(folder)
     assert name in str(refusal.value)
 
 
@@ -122,26 +99,26 @@ def test_a_damaged_file_is_named(folder, name, damage, cause):
 def test_a_byte_order_mark_and_a_path_of_any_letters(folder, tiny_model, encoding):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding, newline="\r\n")
-    assert error_of(folder.rename(folder.with_name("模型 é: [1]")), tiny_model()) < TOLERANCE
+    assert logprob_error(folder.rename(folder.with_name("模型 é: [1]")), tiny_model()) < TOLERANCE
 
 
 def test_one_file_outranks_the_shards_of_an_earlier_save(folder, tiny_model):
     rewritten(tiny_model(), folder, lambda tensors: {name: -value for name, value in tensors.items()})
-    assert error_of(folder) < TOLERANCE
+    assert logprob_error(folder) < TOLERANCE
 
 
 @pytest.mark.parametrize("model_impl", ["paceline", pytest.param("transformers", marks=pytest.mark.slow)])
 def test_a_stored_head_outranks_a_config_that_ties_it(tiny_model, tmp_path, model_impl):
     rewritten(tiny_model(), tmp_path, dict)
     tied = dict(model_impl=model_impl, hf_overrides=dict(tie_word_embeddings=True))
-    assert error_of(tmp_path, **tied) < TOLERANCE
+    assert logprob_error(tmp_path, **tied) < TOLERANCE
 
 
 @pytest.mark.parametrize("old, new", [("model.embed_tokens", "lm_head"), ("model.", "")])
 def test_a_tied_model_under_other_names(tiny_model, tmp_path, old, new):
     original = tiny_model("qwen2")
     rewritten(original, tmp_path, lambda tensors: {key.replace(old, new): tensors[key] for key in tensors})
-    assert error_of(tmp_path, original) < TOLERANCE
+    assert logprob_error(tmp_path, original) < TOLERANCE
 
 
 def test_an_eagle_head_may_bring_its_own_embedding(tiny_model, tmp_path):
@@ -150,29 +127,29 @@ def test_an_eagle_head_may_bring_its_own_embedding(tiny_model, tmp_path):
         write_head(tmp_path), tmp_path / "own", lambda tensors: tensors | {"embed_tokens.weight": table}
     )
     drafts = dict(method="eagle3", model=str(tmp_path / "own"), num_speculative_tokens=1)
-    loop = start(tiny_model(), device="cpu", speculative_config=drafts)
+    loop = start_small(tiny_model(), device="cpu", speculative_config=drafts)
     assert torch.equal(loop._executor._drafter.head.embed(torch.arange(512)), table)
 
 
 def test_a_window_that_is_switched_off_is_not_used(folder):
-    assert error_of(folder, hf_overrides=dict(sliding_window=8, use_sliding_window=False)) < TOLERANCE
+    assert logprob_error(folder, hf_overrides=dict(sliding_window=8, use_sliding_window=False)) < TOLERANCE
 
 
 def test_cache_scales_for_each_head_are_refused(tiny_model, tmp_path):
     scales = {"model.layers.0.self_attn.k_scale": torch.ones(2)}
     with pytest.raises(ConfigError, match=r"k_scale in .* has shape \[2\]"):
-        start(rewritten(tiny_model(), tmp_path, scales.__or__), kv_cache_dtype="fp8")
+        start_small(rewritten(tiny_model(), tmp_path, scales.__or__), kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize("name", ["/no/such/folder", "a\0b", "x" * 5000], ids=["absent", "nul", "long"])
 def test_a_path_that_is_no_folder(name):
     with pytest.raises(ConfigError, match="no folder has that path"):
-        start(name)
+        start_small(name)
 
 
 def test_gemma_refuses_float16(tiny_model):
     with pytest.raises(ConfigError, match="use --dtype bfloat16"):
-        start(tiny_model("gemma3"), dtype="float16")
+        start_small(tiny_model("gemma3"), dtype="float16")
 
 
 def test_yarns_attn_factor_scales_the_rotation(tiny_model, tmp_path):
@@ -181,13 +158,15 @@ def test_yarns_attn_factor_scales_the_rotation(tiny_model, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"]["attention_factor"] = 1.0
     (folder / "config.json").write_text(json.dumps(config))
-    assert error_of(folder, hf_overrides=dict(rope_scaling=YARN | dict(attn_factor=0.87824885))) < TOLERANCE
+    assert (
+        logprob_error(folder, hf_overrides=dict(rope_scaling=YARN | dict(attn_factor=0.87824885))) < TOLERANCE
+    )
 
 
 def test_longrope_takes_its_long_factors_only_when_the_context_needs_them(tiny_model):
     folder = tiny_model("phi4-mini", original_max_position_embeddings=32)
-    assert start(folder).info.max_model_len == 32
-    assert error_of(folder, max_model_len=64) < TOLERANCE
+    assert start_small(folder).info.max_model_len == 32
+    assert logprob_error(folder, max_model_len=64) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -199,7 +178,7 @@ def test_longrope_takes_its_long_factors_only_when_the_context_needs_them(tiny_m
 )
 def test_the_longest_context_follows_the_config(folder, overrides, longest):
     with pytest.raises(ConfigError, match=f"the model takes {longest} tokens"):
-        start(folder, hf_overrides=overrides, max_model_len=longest + 1)
+        start_small(folder, hf_overrides=overrides, max_model_len=longest + 1)
 
 
 LINEAR = dict(rope_type="linear", factor=2.0)
@@ -226,23 +205,23 @@ def test_a_rope_override_changes_only_what_it_names(tmp_path, stored, overrides,
 
 
 def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(folder, caplog):
-    assert start(folder, num_gpu_blocks_override=4, block_size=16).info.max_model_len == 64
+    assert start_small(folder, num_gpu_blocks_override=4, block_size=16).info.max_model_len == 64
     assert "max_model_len is that, not 256" in caplog.text
 
 
 def test_dummy_weights_need_only_a_config_and_follow_the_seed(folder):
     for path in folder.glob("model*"):
         path.unlink()
-    loops = [start(folder, load_format="dummy", seed=seed) for seed in (0, 0, 1)]
+    loops = [start_small(folder, load_format="dummy", seed=seed) for seed in (0, 0, 1)]
     first, same, other = (run(loop, greedy([[1, 2, 3]], 4, logprobs=0))[0]["logprobs"] for loop in loops)
     assert first == same != other
 
 
 def test_rope_keys_from_before_transformers_5_mean_the_same(folder):
     request = greedy([list(range(60))], 2, logprobs=0)
-    expected = run(start(folder), request)[0]["logprobs"]
+    expected = run(start_small(folder), request)[0]["logprobs"]
     config = json.loads((folder / "config.json").read_text())
     scaling = config.pop("rope_parameters")
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     (folder / "config.json").write_text(json.dumps(config))
-    assert run(start(folder), request)[0]["logprobs"] == expected
+    assert run(start_small(folder), request)[0]["logprobs"] == expected
