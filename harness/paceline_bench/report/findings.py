@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from paceline_bench.compare.answers import Flips
 from paceline_bench.compare.rankings import baseline, by_case, unfaithful
 from paceline_bench.compare.speed import times
-from paceline_bench.report.roofline import READ_LOW
+from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
@@ -148,7 +148,7 @@ def timings_table(run: Run) -> Table:
         caption += "Latencies run from the send, and leave out any wait in the client. "
     if run.shares:
         caption += "Roofline: the least time that this machine allows for the work, over the time taken. "
-        caption += READ_LOW if below else ""
+        caption += CEILINGS_READ_LOW if below else ""
     return Table.of("Timings", (entry(row) for row in rows if row.status != "skipped"), caption)
 
 

@@ -13,7 +13,7 @@ from paceline_bench.accuracy.stored import Question
 from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
 from paceline_bench.compare.rankings import Ranking, rankings
 from paceline_bench.errors import BadInput
-from paceline_bench.report.roofline import READ_LOW, share
+from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.records import Record, Requests, read_records
@@ -97,7 +97,7 @@ class Run:
     @cached_property
     def shares(self) -> dict[str, float]:
         valid = {row.id: self.records.get(row.id, []) for row in self.summary.rows if row.valid}
-        found = {id: share(records, self.summary.run, self.ceilings) for id, records in valid.items()}
+        found = {id: roofline_share(records, self.summary.run, self.ceilings) for id, records in valid.items()}
         return {id: value for id, value in found.items() if value is not None}
 
     @cached_property
@@ -124,7 +124,7 @@ class Run:
     def _flat(self, row: Row) -> dict[str, Any]:
         metrics = row.metrics
         figures = {k: v for k, v in metrics.items() if isinstance(v, str) or value_of(metrics, k) is not None}
-        at_most = [READ_LOW] if self.ceilings_read_low and row.id in self.shares else []
+        at_most = [CEILINGS_READ_LOW] if self.ceilings_read_low and row.id in self.shares else []
         swept = {name: np.inf if value == "inf" else value for name, value in row.swept.items()}
         return (
             _keys(row)
