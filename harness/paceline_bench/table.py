@@ -9,11 +9,12 @@ from typing import Literal, Self
 from rich import box, table
 from rich.console import Console
 from rich.text import Text
+from tabulate import tabulate
 
 NOTHING = "–"
 STYLES = {"ok": "green", "passed": "green", "skipped": "yellow", "invalid": "red", "FAILED": "red"}
 PROSE_WIDTH = 44
-"""A terminal folds a column only beyond this: a figure cut to fit would be another figure."""
+"""A terminal wraps only the columns that are wider than this, so that no number is ever cut."""
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Table:
 
     @classmethod
     def of(cls, title: str, entries: Iterable[dict[str, str]], caption: str = "") -> Self:
-        """Has a column for each key that holds something."""
+        """Make a table with a line for each entry, and a column for each key that has a value in any."""
         found = list(entries)
         keys = dict.fromkeys(key for entry in found for key in entry)
         headers = [key for key in keys if any(entry.get(key, "") not in ("", NOTHING) for entry in found)]
@@ -37,12 +38,21 @@ class Table:
         columns = zip(*self.lines, strict=True)
         return [all(re.match(r"[\d–≤]|$", cell) and len(cell) < 30 for cell in column) for column in columns]
 
-    def markdown(self, most_chars: int) -> str:
+    def markdown(self, max_chars: int) -> str:
         if not self.lines:
             return ""
-        rule = "|" + "|".join("--:" if right else "---" for right in self.numeric) + "|"
-        body = as_many_as_fit(list(map(_markdown_line, self.lines)), most_chars)
-        parts = [f"## {escape(self.title)}", "", _markdown_line(self.headers), rule, body]
+        headers, *lines = ([escape(shortened(cell)) for cell in line] for line in (self.headers, *self.lines))
+        sides = ["right" if right else "left" for right in self.numeric]
+        padded = tabulate(lines, headers, tablefmt="pipe", colalign=sides, disable_numparse=True)
+        # Padding to the widest cell would use up the room that a pull request's comment has.
+        header, rule, *body = re.sub(" +", " ", padded).split("\n")
+        parts = [
+            f"## {escape(self.title)}",
+            "",
+            header,
+            re.sub("-+", "--", rule),
+            as_many_as_fit(body, max_chars),
+        ]
         return "\n".join([*parts, "", escape(self.caption)]).rstrip() + "\n\n"
 
     def print(self) -> None:
@@ -57,7 +67,7 @@ class Table:
         for line in lines[1:]:
             shown.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in line))
         out = Console(soft_wrap=True)
-        # A log is searched, so its lines should stay whole.
+        # People search logs, so a line is not wrapped unless it goes to a terminal.
         room = max(out.width if out.is_terminal else 200, sum(min(each, PROSE_WIDTH) + 3 for each in widths))
         out.print(Text(one_line(self.title), "bold"))
         for parts in out.render_lines(shown, out.options.update_width(room), pad=False):
@@ -68,7 +78,7 @@ class Table:
 
 
 def number(value: float | None) -> str:
-    """At least three significant digits, and no exponent for the sizes that speeds have."""
+    """Write a number with at least three significant digits, and a large one without an exponent."""
     if value is None:
         return NOTHING
     return f"{value:,.0f}" if abs(value) >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
@@ -79,7 +89,7 @@ def percent(share: float | None) -> str:
 
 
 def plain(text: str) -> str:
-    """Names and servers' messages are no terminal commands."""
+    """Remove control characters, so that a name or a server's message cannot command the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "", text)
 
 
@@ -88,7 +98,7 @@ def one_line(text: str) -> str:
 
 
 def escape(text: str) -> str:
-    """Keeps text from becoming markup, a link, an emoji or a mention on GitHub."""
+    """Escape text so that GitHub does not read it as markup, a link, an emoji or a mention."""
     text = re.sub(
         r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[\w+-]*[a-z][\w+-]*:)|(?<=www)\.|^[-+]",
         r"\\\g<0>",
@@ -97,14 +107,11 @@ def escape(text: str) -> str:
     return text.replace("@", "@&#8203;")
 
 
-def shortened(text: str, most_chars: int = 400) -> str:
-    return text if len(text) <= most_chars else f"{text[:most_chars]}…"
+def shortened(text: str, max_chars: int = 400) -> str:
+    return text if len(text) <= max_chars else f"{text[:max_chars]}…"
 
 
-def as_many_as_fit(lines: list[str], most_chars: int) -> str:
-    count = sum(total <= most_chars for total in accumulate(len(line) + 1 for line in lines))
+def as_many_as_fit(lines: list[str], max_chars: int) -> str:
+    """Join the lines that fit in `max_chars`, and say how many more there are."""
+    count = sum(total <= max_chars for total in accumulate(len(line) + 1 for line in lines))
     return "\n".join(lines[:count] + ([f"\nAnd {len(lines) - count:,} more."] if lines[count:] else []))
-
-
-def _markdown_line(cells: list[str]) -> str:
-    return "| " + " | ".join(escape(shortened(cell)) for cell in cells) + " |"

@@ -80,7 +80,7 @@ class MadeRun:
                 cell=cell,
                 repeat=repeat,
                 server=server,
-                notes=[Remark.of("made_up", note) for note in notes],
+                notes=list(map(Remark.from_version_1, notes)),
                 measured=dict(measured),
             )
             write_record(self.folder, Record(info, requests(tpot=tpot, **shape)))
@@ -100,7 +100,7 @@ class MadeRun:
         write_samples(self.folder, cell.id, Questions(questions=questions))
         return self
 
-    def unfaithful(self, engine):
+    def failed_fidelity(self, engine):
         measured = {"mean_error": 0.5, "error_limit": 0.01, "top1_agreement": 0.6, "held_to": "bfloat16"}
         info = PassInfo(
             cell=self.cell(engine, "fidelity", "fidelity"),

@@ -32,10 +32,11 @@ def leaves(value, path=()):
 
 
 def assert_holds_all_of(now, stored):
-    """Keys may be added, and notes reworded."""
+    """Keys may be added, and notes reworded. A row's rates were once a mean of its repeats' rates."""
     found = dict(leaves(now))
     for path, value in leaves(stored):
-        if "notes" not in path:
+        was_mean_rate = len(path) == 3 and path[0] == "rows" and path[2].endswith(("_throughput", "_goodput"))
+        if "notes" not in path and not was_mean_rate:
             assert found[path] == (pytest.approx(value) if isinstance(value, float) else value), path
 
 
@@ -97,11 +98,10 @@ def test_the_frames_have_their_columns_and_values():
     assert rows.mean_error["int8/fidelity"] == pytest.approx(0.0215, 3e-3)
     assert run.requests.groupby("engine").tpot_ms.median().round(1).to_dict() == {"plain": 73.6, "int8": 38.1}
     assert run.samples.groupby("engine").score.sum().to_dict() == {"plain": 13, "int8": 14}
-    assert run.ratios[["ratio", "low", "high"]].round(2).values.tolist() == [
-        [1.71, 0.92, 3.18],
-        [1.93, 1.02, 3.66],
-    ]
-    assert "| recall | plain | int8 | 0 | 1 | 16 | 1 | no clear difference |" in report_markdown(run)
+    # Its three repeats shared one start of each server, which gives no interval.
+    assert run.ratios.ratio.round(2).tolist() == [1.71, 1.93] and run.ratios.low.isna().all()
+    said = "| recall | plain (float32) | int8 (float32 with int8) | 0 | 1 | 16 | 1 | no clear difference |"
+    assert said in report_markdown(run)
 
 
 def test_the_fidelity_samples_open():
@@ -144,7 +144,7 @@ def test_resume_runs_only_the_missing_pass_and_reports(copy, monkeypatch):
 @pytest.mark.slow
 def test_the_report_gives_the_figures_that_it_gave(copy):
     assert invoke("report", copy, "--csv").exit_code == 0
-    for said in ("1.93× (1.02–3.66)", "81.2% (57.0%–93.4%)", "0.0215", "46.327", "≤28.1%"):
+    for said in ("1.93×", "81.2% (57.0%–93.4%)", "0.0215", "46.327", "≤28.1%"):
         assert said in (copy / "report.md").read_text() and said in (copy / "report.html").read_text()
     assert len((copy / "csv/requests.csv").read_text().splitlines()) == 1 + 24
 

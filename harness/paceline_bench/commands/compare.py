@@ -11,21 +11,26 @@ def compare(
         str, typer.Option(help="The smallest worsening that counts as a regression.")
     ] = "3%",
     engine: Annotated[str | None, typer.Option(help="Only this engine's rows.")] = None,
+    select: Annotated[str, typer.Option(metavar="REGEX", help="Only tests whose name matches.")] = "",
     every_metric: Annotated[
-        bool, typer.Option("--all", help="Also show metrics that are no headline.")
+        bool, typer.Option("--all", help="Also show the metrics that are not headlines.")
     ] = False,
     markdown: Annotated[Path | None, typer.Option(help="Also write the result to this file.")] = None,
 ) -> None:
-    """Compare two runs, with intervals. Exits 1 on a regression."""
-    from paceline_bench.compare.runs import compare_runs, parse_threshold
-    from paceline_bench.outputs.files import write_whole
-    from paceline_bench.report.comparison import comparison_markdown, comparison_tables, conclusion
+    """Compare two runs, with intervals. Exits 1 on a regression, or if a row vanished or became invalid."""
+    from paceline_bench.compare.regression import check_regression, parse_threshold
+    from paceline_bench.outputs.files import refuse_foreign_report, write_report
+    from paceline_bench.report.regression import conclusion, regression_markdown, regression_tables
 
-    old, new = (path.parent if path.name == "summary.json" else path for path in (old, new))
-    result = compare_runs(old, new, parse_threshold(threshold), engine, every_metric)
-    for table in comparison_tables(result):
-        table.print()
-    print(conclusion(result))
     if markdown:
-        write_whole(markdown, comparison_markdown(result).encode())
-    raise typer.Exit(int(result.failed))
+        refuse_foreign_report(markdown)
+    old, new = (path.parent if path.name == "summary.json" else path for path in (old, new))
+    check = check_regression(
+        old, new, parse_threshold(threshold), engine=engine, select=select, every_metric=every_metric
+    )
+    for table in regression_tables(check):
+        table.print()
+    print(conclusion(check))
+    if markdown:
+        write_report(markdown, regression_markdown(check))
+    raise typer.Exit(int(check.failed))

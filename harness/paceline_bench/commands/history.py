@@ -11,14 +11,15 @@ def history(
 ) -> None:
     """Show each headline metric by date and commit, and mark where it stepped."""
     from paceline_bench.compare.history import read_history
-    from paceline_bench.compare.runs import parse_threshold
-    from paceline_bench.outputs.files import write_whole
+    from paceline_bench.compare.regression import parse_threshold
+    from paceline_bench.outputs.files import refuse_foreign_report, write_report
     from paceline_bench.report.history_page import history_page, recent_table, steps_table
 
+    refuse_foreign_report(page := out or folder / "history.html")
     found = read_history(folder, parse_threshold(threshold))
     for why in found.unread:
         typer.echo(f"Left out {why}", err=True)
     for table in (recent_table(found), steps_table(found)):
         table.print()
-    write_whole(page := out or folder / "history.html", history_page(found).encode())
+    write_report(page, history_page(found))
     print(page)

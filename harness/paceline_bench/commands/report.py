@@ -17,21 +17,25 @@ def report(
     ] = None,
 ) -> None:
     """Write report.md and report.html again from a run's stored records."""
+    from paceline_bench.outputs.folders import lock_folder
     from paceline_bench.report import export
     from paceline_bench.report.run import load
 
     for folder in folders:
-        if (folder / "run.json").exists():  # results converted from vLLM's files have only a summary
-            _summarize_again(folder)
-        print(export.write_pages(run := load(folder)))
-        if csv:
-            print(export.write_csv(run))
-        if plots:
-            print(export.write_plots(run, plots))
+        if not (folder / "run.json").exists():
+            load(folder)  # Refuses a folder that holds no run. One converted from vLLM's has only a summary.
+        with lock_folder(folder):
+            if (folder / "run.json").exists():
+                _summarize_again(folder)
+            print(export.write_pages(run := load(folder)))
+            if csv:
+                print(export.write_csv(run))
+            if plots:
+                print(export.write_plots(run, plots))
 
 
 def _summarize_again(folder: Path) -> None:
-    """Mends a damaged summary, but never replaces one that knows of more passes than the records hold."""
+    """Derive `summary.json` again, unless it counts passes whose records have been lost."""
     from paceline_bench.report.run import load
     from paceline_bench.results.summary import summarize, write_summary
 

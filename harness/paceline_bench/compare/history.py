@@ -1,72 +1,102 @@
-"""Each headline metric over a folder of runs, and where it stepped."""
+"""Follows each headline metric through a folder of runs, and finds where it stepped to a new level."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline_bench.compare.rankings import unfaithful
+from paceline_bench.compare.comparable import why_not_comparable, why_unusable
+from paceline_bench.compare.measurement import Measurement, measurements
 from paceline_bench.errors import BadInput
-from paceline_bench.results.headlines import Metric, describe, repeats_of, value_of
+from paceline_bench.results.headlines import Metric, describe
 from paceline_bench.results.rows import Row, Summary, read_summary
 from paceline_bench.results.statistics import find_steps
 
 
 class Point(NamedTuple):
-    place: int
-    """Of its run, by date."""
-    row: Row
+    run_index: int
+    """In `History.runs`."""
+    measurement: Measurement
     value: float
-    repeats: list[float]
+    samples: list[float]
 
 
 @dataclass
 class Series:
-    suite: str
+    """One metric of one row, on one machine and with the same work throughout."""
+
+    name: str
+    """The suite's name, and the machine's if the history has several."""
     metric: Metric
-    points: list[Point]
-    steps: dict[int, float]
-    """By the index of the first point of a new level: the factor by which the metric moved."""
+    points: list[Point] = field(default_factory=list)
+    steps: dict[int, float] = field(default_factory=dict)
+    """By the index of the first point at a new level, the factor by which the metric moved."""
+
+    @property
+    def row(self) -> Row:
+        return self.points[0].measurement.row
 
 
 @dataclass
 class History:
     runs: list[Summary]
+    """The earliest first."""
     series: list[Series]
     unread: list[str]
+    """Each folder that could not be read, with the reason."""
 
 
 def read_history(folder: Path, threshold: float) -> History:
-    runs, unread = [], []
+    runs, unread = _read_runs(folder)
+    sides = [(index, side) for index, summary in enumerate(runs) for side in measurements(summary)]
+    machines = list(dict.fromkeys(side.machine for _, side in sides))
+    by_row: dict[tuple[object, ...], list[Series]] = defaultdict(list)
+    for index, side in sides:
+        name = side.run.name
+        if len(machines) > 1:
+            name += f" on machine {1 + machines.index(side.machine)} ({side.run.hardware.short_text})"
+        for metric, point in _points(index, side):
+            candidates = by_row[name, metric, side.row.id]
+            comparable = (
+                each for each in candidates if not why_not_comparable(side, each.points[-1].measurement)
+            )
+            if not (series := next(comparable, None)):
+                candidates.append(series := Series(name, metric))
+            series.points.append(point)
+    found = [series for candidates in by_row.values() for series in candidates]
+    for series in found:
+        quiet = [index for index, point in enumerate(series.points) if not point.measurement.disturbance]
+        steps = find_steps([series.points[index].samples for index in quiet], threshold)
+        series.steps = {quiet[index]: factor for index, factor in steps.items()}
+    return History(runs, found, unread)
+
+
+def _read_runs(folder: Path) -> tuple[list[Summary], list[str]]:
+    dated: dict[str, tuple[float, Summary]] = {}
+    unread = []
     for path in sorted(path for path in folder.glob("*/summary.json") if not path.parent.is_symlink()):
         try:
             summary = read_summary(path.parent)
-            runs.append((datetime.fromisoformat(summary.run.started).timestamp(), summary))
+            started = datetime.fromisoformat(summary.run.started).timestamp()
         except ValueError as error:
             unread.append(f"{path.parent.name}: {error}")
-    if not runs:
+        else:  # Keyed by its contents, so that a copy of a run's folder does not count as a second run.
+            dated[summary.model_dump_json()] = started, summary
+    if not dated:
         raise BadInput(unread[0] if unread else f"{folder} holds no runs: no folder in it has a summary.json")
-    ordered = [summary for _, summary in sorted(runs, key=lambda run: run[0])]
-    points = defaultdict(list)
-    for place, summary in enumerate(ordered):
-        wrong = unfaithful(summary.rows)
-        for row in summary.rows:
-            counts = row.valid and (row.type == "accuracy" or (row.engine, row.model) not in wrong)
-            for name, metric in _followed(row).items():
-                if counts and (value := value_of(row.metrics, name)) is not None:
-                    # A score of zero has no logarithm, yet it is the step that matters most.
-                    repeats = repeats_of(row, name) or [max(value, 1e-9)]
-                    key = summary.run.name, metric, row.id, row.model, row.timed
-                    points[key].append(Point(place, row, value, repeats))
-    series = [
-        Series(suite, metric, found, find_steps([point.repeats for point in found], threshold))
-        for (suite, metric, *_), found in points.items()
-    ]
-    return History(ordered, series, unread)
+    return [summary for _, summary in sorted(dated.values(), key=lambda run: run[0])], unread
 
 
-def _followed(row: Row) -> dict[str, Metric]:
-    if name := row.metrics.get("score_metric"):
-        return {"score": Metric(name, "", row.shown_score.higher_is_better)}
-    return {} if row.type == "fidelity" else {name: describe(name) for name in row.headline}
+def _points(run_index: int, side: Measurement) -> Iterator[tuple[Metric, Point]]:
+    row = side.row
+    if why_unusable(side) or row.type == "fidelity":
+        return
+    followed = {name: describe(name) for name in row.headline}
+    if "score" in row.metrics:
+        followed = {"score": Metric(row.metrics["score_metric"], "", row.shown_score.higher_is_better)}
+    for name, metric in followed.items():
+        if (value := side.value(name)) is not None:
+            # A score of zero has no logarithm, yet it is the step that matters most.
+            yield metric, Point(run_index, side, value, side.samples(name) or [max(value, 1e-9)])

@@ -3,15 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from paceline_bench.compare.answers import Flips
-from paceline_bench.compare.rankings import baseline, by_case, unfaithful
-from paceline_bench.compare.speed import times
+from paceline_bench.compare.comparison import Comparison, times
+from paceline_bench.compare.measurement import failed_fidelity
+from paceline_bench.compare.rankings import by_case, named_baseline
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
-from paceline_bench.results.statistics import significant
 from paceline_bench.table import NOTHING, Table, number, percent
 
 TIMED_COLUMNS = (
@@ -23,16 +22,20 @@ SERVER_COLUMNS = (
     *("peak_memory_mib", "peak_gpu_memory_mib"),
     *("prefix_cache_hit_rate", "external_cache_hit_rate", "acceptance_rate", "mean_accepted_length"),
 )
-CUT = "{cut_answers} at {max_answer_tokens} tokens"
 
 
-def answer(run: Run) -> dict[str, str]:
-    """For each engine, a few sentences: where it leads, by how much, and how right it is."""
+def engine_summaries(run: Run) -> dict[str, str]:
+    """Return a few sentences for each engine: where it leads, by how much, and how accurate it is."""
     rows, said, speeds = run.summary.rows, {}, _speed_sentences(run)
-    unlike = {row.id for flips in run.flips if flips.mismatches for row in (flips.first, flips.second)}
+    unlike = {
+        row.id
+        for each in run.accuracy_comparisons
+        if not each.comparable
+        for row in (each.row, each.baseline)
+    }
     for engine in dict.fromkeys(row.engine for row in rows):
         own, parts = [row for row in rows if row.engine == engine], speeds.get(engine, [])
-        if unfaithful(own):
+        if failed_fidelity(own):
             parts.append("Failed the fidelity test, so its speed is not ranked")
         for row in [row for row in own if row.type in QUALITY_TYPES and row.valid][:4]:
             name = row.type.capitalize() + (f" ({row.case})" if row.case != row.type else "")
@@ -46,65 +49,98 @@ def answer(run: Run) -> dict[str, str]:
 
 def _speed_sentences(run: Run) -> dict[str, list[str]]:
     contested = [ranking for ranking in run.rankings if ranking.leads]
-    base, ratios, said = baseline(contested, run.summary.rows), defaultdict(list), {}
-    for speedup in (speedup for ranking in contested for speedup in ranking.over(base)):
-        ratios[speedup.row.engine].append(speedup.ratio.value)
-    for engine, entered in Counter(row.engine for ranking in contested for row in ranking.ranked).items():
-        wins = [ranking.leads[0] for ranking in contested if ranking.ranked[0].engine == engine]
-        record = f"Fastest in {len(wins)} of {entered} comparisons"
-        if wins and all(win.ratio.interval is None for win in wins):
-            record += " (one repeat, so untested)"
-        elif unclear := sum(not win.significant for win in wins):
-            record += f" ({unclear} within the noise)"
-        said[engine] = [record]
-        if ratios[engine]:
-            bounds = dict.fromkeys(times(pick(ratios[engine])) for pick in (min, max))
-            said[engine].append(f"{' to '.join(bounds)} the speed of {base}")
+    said: dict[str, list[str]] = defaultdict(list)
+    for engine, entered in Counter(row.engine for ranking in contested for row in ranking.rows).items():
+        wins = [ranking.leads[0] for ranking in contested if ranking.rows[0].engine == engine]
+        verdicts = Counter(win.verdict for win in wins)
+        doubts = [
+            f"{verdicts[verdict]} {words}"
+            for verdict, words in (("cannot tell", "untested"), ("no clear difference", "within the noise"))
+            if verdicts[verdict]
+        ]
+        said[engine].append(
+            f"Fastest in {len(wins)} of {entered} comparisons" + f" ({', '.join(doubts)})" * bool(doubts)
+        )
+    ratios = defaultdict(list)
+    for each in (each for ranking in contested for each in ranking.against(run.baseline)):
+        if each.ratio:
+            ratios[each.row.engine, *each.labels].append(each.ratio.value)
+    for (engine, label, baseline), values in ratios.items():
+        bounds = " to ".join(dict.fromkeys(map(times, (min(values), max(values)))))
+        said[engine].append(
+            (f"{label} has " if label != engine else "") + f"{bounds} the speed of {baseline}"
+        )
+    for engine, count in Counter(engine for engine, _, _ in _unranked(run)).items():
+        said[engine].append(f"Left out of {count} comparisons")
     return said
 
 
+def _unranked(run: Run) -> Iterator[tuple[str, str, str]]:
+    """Yield the engine, the case and the reason, for each sound row that a ranking leaves out."""
+    wrong = failed_fidelity(run.summary.rows)
+    sound = {(r.engine, r.case) for r in run.summary.rows if r.valid and (r.engine, r.model) not in wrong}
+    for ranking in run.rankings:
+        for engine, why in ranking.left_out.items():
+            if (engine, ranking.case) in sound:
+                yield engine, ranking.case, why
+
+
 def result_text(row: Row) -> str:
-    """The result of an accuracy or fidelity row, in a few words."""
+    """Return the result of an accuracy or fidelity row in a few words."""
     found = row.metrics
     if "score" in found:
         metric, bounds = found["score_metric"], row.shown_score.interval
         interval = f" ({'–'.join(score_text(bound, metric) for bound in bounds)})" if bounds else ""
         return score_text(found["score"], metric) + interval
     if "mean_error" in found:
-        return f"{'passed' if row.valid else 'failed'}, top-1 agreement {percent(found['top1_agreement'])}"
+        return (
+            f"{'passed' if row.valid else 'failed'}, top-1 agreement {percent(found.get('top1_agreement'))}"
+        )
     return NOTHING
 
 
-def gist(rows: list[Row]) -> list[str]:
-    """The rows' notes in a few words each: once only."""
+def short_notes(rows: list[Row]) -> list[str]:
+    """Return each distinct note of the rows in a few words."""
     return list(dict.fromkeys(remark.short_text for row in rows for remark in row.remarks))
 
 
 def ratio_caption(run: Run) -> str:
-    if any(lead.ratio.interval for ranking in run.rankings for lead in ranking.leads):
-        return "Brackets hold 95% intervals from the repeats. “Faster” allows for the number of comparisons."
-    return "With one repeat, nothing tells a lead from noise."
+    shown = [each for ranking in run.rankings for each in ranking.ratios]
+    said = []
+    if any(each.ratio and each.ratio.interval for each in shown):
+        said.append("Brackets hold 95% intervals. A verdict allows for the number of comparisons.")
+    if reasons := dict.fromkeys(each.obstacle.text for each in shown if each.obstacle):
+        said.append(f"A ratio without brackets has no interval: {'; '.join(reasons)}.")
+    return " ".join(said)
 
 
 def ratios_table(run: Run) -> Table:
+    baseline = named_baseline(run.summary)
     entries = (
         {
-            "Test": lead.row.case,
-            "Metric": describe(lead.metric).axis,
-            "Fastest": f"{lead.row.engine}: {number(lead.row.metrics[lead.metric])}",
-            "Against": f"{lead.other.engine}: {number(lead.other.metrics[lead.metric])}",
-            "Speed ratio": lead.text,
-            "Verdict": lead.verdict,
-            "Notes": "; ".join(gist([lead.row, lead.other])),
+            "Test": each.row.case,
+            "Metric": each.described.axis,
+            "Engine" if baseline else "Fastest": f"{each.labels[0]}: {each.value_text(each.row)}",
+            "Against": f"{each.labels[1]}: {each.value_text(each.baseline)}",
+            "Speed ratio": each.ratio_text,
+            "Verdict": each.verdict,
+            "Notes": "; ".join(short_notes([each.row, each.baseline])),
         }
         for ranking in run.rankings
-        for lead in ranking.leads
+        for each in ranking.ratios
     )
-    return Table.of("Who is fastest", entries, ratio_caption(run))
+    return Table.of(
+        f"Speed against {baseline}" if baseline else "Who is fastest", entries, ratio_caption(run)
+    )
+
+
+def unranked_table(run: Run) -> Table:
+    lines = [list(line) for line in dict.fromkeys(_unranked(run))]
+    return Table("Not compared", ["Engine", "Test", "Why"], lines, "These rows are valid, but get no ratio.")
 
 
 def problems_table(run: Run) -> Table:
-    """Rows with the same trouble, such as a server that did not start, share a line."""
+    """List the invalid and skipped rows. Those with one cause, such as a failed start, share a line."""
     cases: dict[tuple[str, str, str], list[str]] = {}
     for row in sorted((row for row in run.summary.rows if not row.valid), key=lambda row: row.status):
         cases.setdefault((row.engine, row.status, " ".join(row.problems or row.notes)), []).append(row.case)
@@ -121,6 +157,14 @@ def _case_by_case(run: Run) -> list[Row]:
 
 def _figures(row: Row, names: Iterable[str]) -> dict[str, str]:
     return {describe(name).axis: number(value_of(row.metrics, name)) for name in names}
+
+
+def _filled(template: str, row: Row) -> str:
+    """Fill in a template from a row's metrics, or return a dash if one of them is missing."""
+    try:
+        return template.format_map({key: value for key, value in row.metrics.items() if value is not None})
+    except KeyError:
+        return NOTHING
 
 
 def timings_table(run: Run) -> Table:
@@ -168,12 +212,12 @@ def accuracy_table(run: Run) -> Table:
             "Test": row.case,
             "Engine": row.engine,
             "Score": result_text(row) if row.valid else "invalid",
-            "Metric": f"{found['task']}: {found['score_metric']}",
-            "Questions": number(found["questions"]),
-            "Cut answers": CUT.format_map(found) if "cut_answers" in found else NOTHING,
+            "Metric": f"{found.get('task', row.test_name)}: {found['score_metric']}",
+            "Questions": number(found.get("questions")),
+            "Cut answers": _filled("{cut_answers} at {max_answer_tokens} tokens", row),
             "Prompt tokens": number(found.get("prompt_tokens")),
-            "Route": found["asked_through"],
-            "Chat template": found["chat_template"],
+            "Route": found.get("asked_through") or NOTHING,
+            "Chat template": found.get("chat_template") or NOTHING,
         }
         for row in _case_by_case(run)
         if "score" in (found := row.metrics)
@@ -181,24 +225,28 @@ def accuracy_table(run: Run) -> Table:
     return Table.of("Accuracy", entries, "Brackets hold 95% intervals over the questions.")
 
 
-def flips_table(run: Run) -> Table:
-    def entry(flips: Flips, clear: bool) -> dict[str, str]:
-        leader = flips.first if flips.first_leads else flips.second
-        verdict = f"{leader.engine} is more accurate" if clear else "no clear difference"
-        return {
-            "Test": flips.first.case,
-            "A": flips.first.engine,
-            "B": flips.second.engine,
-            "Only A right": str(len(flips.first_better)),
-            "Only B right": str(len(flips.second_better)),
-            "Of": str(flips.shared),
-            "p": NOTHING if flips.p_value is None else f"{min(1, 2 * flips.p_value):.2g}",
-            "Verdict": f"not like for like: {'; '.join(flips.mismatches)}" if flips.mismatches else verdict,
-        }
+def discordant_pairs_table(run: Run) -> Table:
+    def verdict(comparison: Comparison) -> str:
+        if comparison.obstacle:
+            return comparison.obstacle.text
+        leader = comparison.baseline if comparison.worse_by > 0 else comparison.row
+        return f"{leader.engine} is more accurate" if comparison.significant else comparison.verdict
 
-    found = [flips for flips in run.flips if flips.shared or flips.mismatches]
-    entries = map(entry, found, significant([flips.p_value for flips in found]))
-    return Table.of("Question by question", entries, "p is McNemar's exact test, two-sided.")
+    entries = (
+        {
+            "Test": each.row.case,
+            "A": each.labels[0],
+            "B": each.labels[1],
+            "Only A right": str(len(answers.gained)),
+            "Only B right": str(len(answers.lost)),
+            "Of": str(answers.scored),
+            "p": NOTHING if each.p_value is None else f"{each.p_value:.2g}",
+            "Verdict": verdict(each),
+        }
+        for each in run.accuracy_comparisons
+        if (answers := each.answers) and (answers.scored or not each.comparable)
+    )
+    return Table.of("Question by question", entries, "p is McNemar's exact test on the discordant pairs.")
 
 
 def fidelity_table(run: Run) -> Table:
@@ -208,14 +256,14 @@ def fidelity_table(run: Run) -> Table:
             "Test": row.case,
             "Engine": row.engine,
             "Verdict": "passed" if row.valid else "failed",
-            "Held to": found["held_to"],
+            "Held to": _filled("{held_to}", row),
             "Mean error": number(found["mean_error"]),
-            "Limit": number(found["error_limit"]),
-            "Top-1, generated": percent(found["top1_agreement"]),
+            "Limit": number(found.get("error_limit")),
+            "Top-1, generated": percent(found.get("top1_agreement")),
             "Top-1, timed replies": percent(found.get("timed_top1_agreement")),
             "Top-1, text": percent(found.get("text_top1_agreement")),
-            "Perplexity": f"{found['perplexity']:.3f}" if "perplexity" in found else NOTHING,
-            "Over float32's": f"{found['perplexity_ratio']:.3f}×" if "perplexity" in found else NOTHING,
+            "Perplexity": _filled("{perplexity:.3f}", row),
+            "Over float32's": _filled("{perplexity_ratio:.3f}×", row),
         }
 
     caption = "Against transformers in float32, on the same tokens. The error is in log-probability."
@@ -242,7 +290,7 @@ def servers_table(run: Run) -> Table:
             "Version": f"{server.kind} {server.version or ''}",
             "Model": row.model,
             "Node": server.node or "",
-            "Precision": " ".join(filter(None, (server.dtype, server.quantization))),
+            "Precision": server.precision,
             "Ready (s)": number(server.ready_s),
             "KV tokens": number(server.kv_cache_tokens),
             "Started as": " ".join(server.command or [server.url or ""]),

@@ -11,12 +11,12 @@ from paceline_bench.report.run import Run
 from paceline_bench.report.series import count_loads, load_series, sound_rows
 from paceline_bench.results.records import QUALITY_TYPES
 
-MOST_OF_A_KIND = 12
+MAX_PLOTS_IN_SECTION = 12
 Section = list[Callable[[], Figure]]
 
 
 def gallery(run: Run) -> Iterator[tuple[str, Figure]]:
-    """Each figure with the heading of its section."""
+    """Yield each figure with the heading of its section."""
     for heading, section in drawings(run).items():
         for draw in section:
             with suppress(plots.NothingToPlot):
@@ -44,5 +44,5 @@ def drawings(run: Run) -> dict[str, Section]:
 
 
 def _within_limit(heading: str, section: Section) -> tuple[str, Section]:
-    shown = f" ({MOST_OF_A_KIND} of {len(section)})" if len(section) > MOST_OF_A_KIND else ""
-    return heading + shown, section[:MOST_OF_A_KIND]
+    shown = f" ({MAX_PLOTS_IN_SECTION} of {len(section)})" if len(section) > MAX_PLOTS_IN_SECTION else ""
+    return heading + shown, section[:MAX_PLOTS_IN_SECTION]

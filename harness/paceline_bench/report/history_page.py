@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 
 from paceline_bench.compare.history import History, Series
-from paceline_bench.compare.runs import differences
+from paceline_bench.compare.regression import differences
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.page import picture, render
 from paceline_bench.results.rows import Summary
 from paceline_bench.table import NOTHING, Table, number
 
-MOST_PLOTS = 60
+MAX_PLOTS = 60
 RECENT_RUNS = 6
 
 
@@ -23,15 +23,15 @@ def steps_table(history: History) -> Table:
 
     def entry(series: Series, index: int, factor: float) -> dict[str, str]:
         before, after = series.points[index - 1 : index + 1]
-        old, new = history.runs[before.place], history.runs[after.place]
+        old, new = history.runs[before.run_index], history.runs[after.run_index]
         return {
             "Date": new.run.started[:10],
             "Commits": f"{_commit(old)}..{_commit(new)}",
-            "Row": f"{series.suite}: {after.row.id}",
+            "Row": f"{series.name}: {series.row.id}",
             "Metric": series.metric.axis,
             "Step": f"{factor - 1:+.1%}" if factor < 100 else "up from about zero",
             "Is": "better" if (factor > 1) == series.metric.higher_is_better else "worse",
-            "Also changed": also_changed(before.place, after.place),
+            "Also changed": also_changed(before.run_index, after.run_index),
         }
 
     entries = [entry(series, *step) for series in history.series for step in series.steps.items()]
@@ -43,11 +43,11 @@ def recent_table(history: History) -> Table:
     lines = []
     for series in history.series:
         cells = {
-            point.place: number(point.value) + (" (step)" if index in series.steps else "")
+            point.run_index: number(point.value) + (" (step)" if index in series.steps else "")
             for index, point in enumerate(series.points)
         }
         values = [cells.get(place, NOTHING) for place in range(first, len(history.runs))]
-        lines.append([f"{series.suite}: {series.points[0].row.id}", series.metric.axis, *values])
+        lines.append([f"{series.name}: {series.row.id}", series.metric.axis, *values])
     headers = [f"{run.run.started[:10]} {_commit(run)}" for run in history.runs[first:]]
     return Table("The latest runs", ["Row", "Metric", *headers], lines)
 
@@ -56,21 +56,21 @@ def history_page(history: History) -> str:
     look = looks(row for run in history.runs for row in run.rows)
     together = defaultdict(list)
     for series in sorted(history.series, key=lambda series: not series.steps):
-        row = series.points[0].row
-        together[series.suite, row.case, row.model, series.metric].append(series)
-    pictures = [picture(_plot(history, found, look)) for found in list(together.values())[:MOST_PLOTS]]
-    shown = f" ({MOST_PLOTS} of {len(together)})" if len(together) > MOST_PLOTS else ""
+        row = series.row
+        together[series.name, row.case, row.model, series.metric].append(series)
+    pictures = [picture(_plot(history, found, look)) for found in list(together.values())[:MAX_PLOTS]]
+    shown = f" ({MAX_PLOTS} of {len(together)})" if len(together) > MAX_PLOTS else ""
     tables = {"steps": steps_table(history), "recent": recent_table(history)}
     return render("history.html", history=history, pictures=pictures, shown=shown, **tables)
 
 
 @styled
 def _plot(history: History, together: list[Series], look: dict[str, Look]) -> Figure:
-    figure = new_figure(f"{together[0].suite}: {together[0].points[0].row.case}", 3.2)
+    figure = new_figure(f"{together[0].name}: {together[0].row.case}", 3.2)
     axes = figure.subplots()
     for series in together:
-        own = look[series.points[0].row.engine]
-        places, values = [p.place for p in series.points], [p.value for p in series.points]
+        own = look[series.row.engine]
+        places, values = [p.run_index for p in series.points], [p.value for p in series.points]
         axes.plot(places, values, markersize=4 if len(places) < 60 else 0, linewidth=1, **own._asdict())
         for index, factor in series.steps.items():
             axes.axvline(
@@ -79,12 +79,12 @@ def _plot(history: History, together: list[Series], look: dict[str, Look]) -> Fi
             label, height = f"{factor - 1:+.0%}" if factor < 100 else "up", max(values[index - 1 : index + 1])
             axes.annotate(label, (between, height), (3, 7), textcoords="offset points", weight="bold")
     fit_scale(axes, "y", [1.08 * point.value for series in together for point in series.points])
-    places = sorted({point.place for series in together for point in series.points})
+    places = sorted({point.run_index for series in together for point in series.points})
     ticks = sorted({places[round(index)] for index in np.linspace(0, len(places) - 1, 4)})
     labels = [f"{history.runs[place].run.started[:10]}\n{_commit(history.runs[place])}" for place in ticks]
     axes.set_xticks(ticks, labels, fontsize=8.5)
     axes.set_ylabel(together[0].metric.axis)
-    add_legend(figure, {(name := series.points[0].row.engine): look[name] for series in together})
+    add_legend(figure, {(name := series.row.engine): look[name] for series in together})
     return figure
 
 

@@ -11,13 +11,14 @@ def report_markdown(run: Run) -> str:
     about = run.summary.run
     said = [
         f"- **{escape(shortened(engine, 80))}**: {escape(shortened(text))}"
-        for engine, text in findings.answer(run).items()
+        for engine, text in findings.engine_summaries(run).items()
     ]
     tables = [
         (findings.ratios_table(run), 12_000),
-        (findings.problems_table(run), 6_000),
+        (findings.problems_table(run), 5_000),
+        (findings.unranked_table(run), 1_000),
         (findings.accuracy_table(run), 4_000),
-        (findings.flips_table(run), 3_000),
+        (findings.discordant_pairs_table(run), 3_000),
         (findings.fidelity_table(run), 3_000),
         (findings.timings_table(run), 12_000),
         (findings.resources_table(run), 2_000),
@@ -28,6 +29,6 @@ def report_markdown(run: Run) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`*", command))))
     return (
         f"# {escape(shortened(about.name, 200))}\n\n{as_many_as_fit(said, 6_000)}\n\n"
-        + "".join(table.markdown(most_chars) for table, most_chars in tables)
+        + "".join(table.markdown(max_chars) for table, max_chars in tables)
         + f"To repeat this run (the HTML report has the plots):\n\n{fence}sh\n{command}\n{fence}\n"
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from paceline_bench.compare.comparison import engine_labels
 from paceline_bench.compare.rankings import Ranking
 from paceline_bench.report import findings
 from paceline_bench.report.canvas import Figure, looks
@@ -14,7 +15,7 @@ from paceline_bench.report.gallery import gallery
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe
 
-MOST_FLIPS = 20
+MAX_DISCORDANT_PAIRS = 20
 
 
 def render(template: str, **values: Any) -> str:
@@ -47,18 +48,27 @@ def report_page(run: Run) -> str:
         colours={engine: look.color for engine, look in looks(run.summary.rows).items()},
         cards=list(map(_card, contested or timed)),
         sections=sections,
-        most_flips=MOST_FLIPS,
+        max_pairs=MAX_DISCORDANT_PAIRS,
         suite=json.dumps(run.summary.run.suite, indent=1, ensure_ascii=False),
     )
 
 
 def _card(ranking: Ranking) -> dict[str, Any]:
-    metric, values = describe(ranking.metric), [row.metrics[ranking.metric] for row in ranking.ranked]
-    bars = zip(ranking.ranked, values, [None, *ranking.leads], strict=True)
-    return {
-        "ranking": ranking,
-        "metric": metric,
-        "bars": [
-            (row.engine, metric.text(value), f"{value / max(values):.1%}", lead) for row, value, lead in bars
-        ],
+    """Return what the page shows for one ranking: a bar for each engine, with its ratio below."""
+    metric, rows = describe(ranking.metric), ranking.rows
+    longest = max((row.metrics[ranking.metric] for row in rows), default=1)
+    # A lead stands under the engine that is led. A ratio to the baseline stands under its own engine.
+    ratios = {
+        (each.baseline if ranking.ratios is ranking.leads else each.row).id: each for each in ranking.ratios
     }
+    bars = [
+        {
+            "engine": row.engine,
+            "label": label,
+            "value": metric.text(row.metrics[ranking.metric]),
+            "width": f"{row.metrics[ranking.metric] / longest:.1%}",
+            "ratio": ratios.get(row.id),
+        }
+        for row, label in zip(rows, engine_labels(rows), strict=True)
+    ]
+    return {"ranking": ranking, "metric": metric, "bars": bars}

@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 from matplotlib import ticker
 
-from paceline_bench.compare.rankings import baseline, by_case
-from paceline_bench.compare.speed import times
+from paceline_bench.compare.comparison import times
+from paceline_bench.compare.rankings import by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
 from paceline_bench.report.run import Run
@@ -45,17 +45,21 @@ def speedups(
     run: Run, against: str | None = None, engines: Iterable[str] | None = None, width: float = 7.0
 ) -> Figure:
     """The speed of `engines` (by default all) over that of `against`, in every headline metric."""
-    look, against = looks(run.summary.rows), against or baseline(run.rankings, run.summary.rows)
+    look, against = looks(run.summary.rows), against or run.baseline
     wanted = _among(look, engines or look, "engine")
-    every = [[s for s in ranking.over(against) if s.row.engine in wanted] for ranking in run.rankings]
+    every = [[s for s in ranking.against(against) if s.row.engine in wanted] for ranking in run.rankings]
     every = [sorted(found, key=lambda s: wanted.index(s.row.engine)) for found in every if found]
     _first(every, f"valid timings of {against or 'one engine'} beside another's")
     groups, most = every[:MAX_GROUPS], max(map(len, every))
-    title = f"Speed over {against}" + (f" ({len(groups)} of {len(every)})" if every[MAX_GROUPS:] else "")
+    baseline_label = max((s.labels[1] for found in groups for s in found), key=len)
+    title = f"Speed over {baseline_label}" + (
+        f" ({len(groups)} of {len(every)})" if every[MAX_GROUPS:] else ""
+    )
     figure = new_figure(title, 1.1 + len(groups) * max(0.48, 0.24 * most + 0.1), width)
     axes, thickness, reach = figure.subplots(), 0.8 / max(most, 1.3), 1.0
     for place, found in enumerate(groups):
         for index, speedup in enumerate(found):
+            assert speedup.ratio
             value, interval, _ = speedup.ratio
             y = place + thickness * (index - (len(found) - 1) / 2)
             axes.barh(y, value, 0.92 * thickness, color=look[speedup.row.engine].color)
@@ -75,7 +79,7 @@ def speedups(
     axes.set(xlim=(0, 1.22 * reach), ylim=(len(groups) - 0.5, -0.5), xlabel="Times as fast (more is better)")
     axes.axvline(1, color=GREY, linestyle="--", linewidth=1)
     axes.grid(False, axis="y")
-    add_legend(figure, {s.row.engine: look[s.row.engine] for found in groups for s in found})
+    add_legend(figure, {s.labels[0]: look[s.row.engine] for found in groups for s in found})
     return figure
 
 

@@ -1,4 +1,4 @@
-"""A run's folder, opened."""
+"""Opens a run's folder, and gives its contents as pandas frames."""
 
 import os
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from paceline_bench.accuracy.stored import Question
-from paceline_bench.compare.answers import Flips, flips_between_engines, questions_of
-from paceline_bench.compare.rankings import Ranking, rankings
+from paceline_bench.compare.comparison import Comparison
+from paceline_bench.compare.paired_answers import read_answers
+from paceline_bench.compare.rankings import Ranking, accuracy_comparisons, baseline_engine, rankings
 from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
@@ -20,6 +21,10 @@ from paceline_bench.results.records import Record, Requests, read_records
 from paceline_bench.results.rows import Row, Summary, read_summary
 
 KEYS = ["id", "case", "engine", "test_name", "valid"]
+RATIO_COLUMNS = [
+    *("id", "case", "metric", "engine", "against", "ratio", "low", "high", "verdict"),
+    *("precision", "against_precision"),
+]
 REQUEST_COLUMNS = [
     *("repeat", "due_s", "sent_s", "end_s", "wait_ms", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms"),
     *("input_tokens", "output_tokens", "error"),
@@ -66,16 +71,9 @@ class Run:
 
     @cached_property
     def ratios(self) -> pd.DataFrame:
-        """For each headline metric, the speed of the fastest engine over each other's."""
-        lines = [
-            (s.row.id, s.row.case, s.metric, s.row.engine, s.other.engine, s.ratio.value, *bounds, s.verdict)
-            for ranking in self.rankings
-            for s in ranking.leads
-            for bounds in [s.ratio.interval or (np.nan, np.nan)]
-        ]
-        return pd.DataFrame(
-            lines, columns=["id", "case", "metric", "engine", "against", "ratio", "low", "high", "verdict"]
-        )
+        """One line for each engine against the suite's baseline, or for the fastest against each other."""
+        lines = [_ratio_line(each) for ranking in self.rankings for each in ranking.ratios]
+        return pd.DataFrame(lines, columns=RATIO_COLUMNS)
 
     @cached_property
     def records(self) -> dict[str, list[Record]]:
@@ -88,21 +86,27 @@ class Run:
 
     @cached_property
     def questions(self) -> dict[str, list[Question]]:
-        return {row.id: questions_of(row, self.folder) for row in self.summary.rows}
+        return {row.id: read_answers(row, self.folder) for row in self.summary.rows}
 
     @cached_property
     def rankings(self) -> list[Ranking]:
-        return rankings(self.summary.rows)
+        return rankings(self.summary)
+
+    @cached_property
+    def baseline(self) -> str | None:
+        return baseline_engine(self.summary, self.rankings)
 
     @cached_property
     def shares(self) -> dict[str, float]:
         valid = {row.id: self.records.get(row.id, []) for row in self.summary.rows if row.valid}
-        found = {id: roofline_share(records, self.summary.run, self.ceilings) for id, records in valid.items()}
+        found = {
+            id: roofline_share(records, self.summary.run, self.ceilings) for id, records in valid.items()
+        }
         return {id: value for id, value in found.items() if value is not None}
 
     @cached_property
-    def flips(self) -> list[Flips]:
-        return flips_between_engines(self.summary.rows, self.questions)
+    def accuracy_comparisons(self) -> list[Comparison]:
+        return accuracy_comparisons(self.summary, self.questions)
 
     @cached_property
     def ceilings(self) -> StoredCeilings:
@@ -114,7 +118,7 @@ class Run:
         return disturbed or max(self.shares.values(), default=0) > 1
 
     def require_passes(self, held: dict[str, int]) -> None:
-        """`held` counts the records by row id. With some gone, plots and frames would show only a part."""
+        """Refuse a run that has lost records. `held` says how many each row still has."""
         if lost := [row.id for row in self.summary.rows if held.get(row.id, 0) < len(row.repeats)]:
             raise BadInput(
                 f"{self.folder / 'records'} lacks passes of {lost[0]} that summary.json counts: "
@@ -144,6 +148,25 @@ def load(folder: str | os.PathLike[str]) -> Run:
 
 def _keys(row: Row) -> dict[str, Any]:
     return {key: getattr(row, key) for key in KEYS}
+
+
+def _ratio_line(comparison: Comparison) -> dict[str, Any]:
+    assert comparison.ratio
+    row, baseline = comparison.row, comparison.baseline
+    low, high = comparison.ratio.interval or (np.nan, np.nan)
+    return {
+        "id": row.id,
+        "case": row.case,
+        "metric": comparison.metric,
+        "engine": row.engine,
+        "against": baseline.engine,
+        "ratio": comparison.ratio.value,
+        "low": low,
+        "high": high,
+        "verdict": comparison.verdict,
+        "precision": row.server.precision,
+        "against_precision": baseline.server.precision,
+    }
 
 
 def _request_columns(requests: Requests) -> dict[str, np.ndarray]:

@@ -1,9 +1,9 @@
-"""Which rows belong in one plot."""
+"""Chooses the rows that belong in one plot."""
 
 import json
 from collections import defaultdict
 
-from paceline_bench.compare.rankings import unfaithful
+from paceline_bench.compare.measurement import failed_fidelity
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.rows import Row
@@ -11,8 +11,8 @@ from paceline_bench.suite.workload import SWEPT_LENGTHS
 
 
 def sound_rows(run: Run) -> list[Row]:
-    """The timed rows whose speed counts."""
-    wrong = unfaithful(run.summary.rows)
+    """Return the valid timed rows of the engines that did not fail the fidelity test."""
+    wrong = failed_fidelity(run.summary.rows)
     return [
         r
         for r in run.summary.rows
@@ -21,7 +21,7 @@ def sound_rows(run: Run) -> list[Row]:
 
 
 def load_series(run: Run) -> list[list[Row]]:
-    """Rows that differ only in engine and load, even across tests. The longest series first."""
+    """Group the rows that differ only in engine and load, even across tests. Most loads come first."""
     tests = {test["name"]: test for test in run.summary.run.suite.get("tests", [])}
     series = defaultdict(list)
     for row in sound_rows(run):
@@ -38,5 +38,5 @@ def count_loads(rows: list[Row]) -> int:
 
 
 def _in_flight(row: Row) -> float:
-    """Little's law: one measure of load for rates and caps alike."""
+    """Return a measure of load, by Little's law, that orders rates and concurrency limits alike."""
     return row.metrics["request_throughput"] * (value_of(row.metrics, "mean_e2el_ms") or 1)

@@ -5,7 +5,6 @@ import re
 from typing import Any, NamedTuple
 
 from paceline_bench.errors import nearest
-from paceline_bench.results.rows import Row
 from paceline_bench.table import number, percent
 
 LATENCY = re.compile(r"(mean|median|std|max|p[\d.]+)_(ttft|tpot|itl|e2el|client_wait|e2el_from_due)_ms")
@@ -74,14 +73,6 @@ def check_headline(name: str, percentiles: list[float]) -> None:
 def value_of(metrics: dict[str, Any], name: str) -> float | None:
     value = metrics.get(name)
     return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def repeats_of(row: Row, name: str) -> list[float]:
-    """Empty unless every repeat has a positive value: ratios rest on their logarithms."""
-    values = [value_of(repeat, name) or 0.0 for repeat in row.repeats or [row.metrics]]
-    if name == "ready_s":  # Passes against one server share its start, which is one measurement.
-        values = list(dict.fromkeys(values))
-    return values if min(values) > 0 else []
 
 
 def score_text(value: float, metric: str) -> str:

@@ -20,8 +20,13 @@ COUNTED = (
     "draft_tokens",
     "accepted_tokens",
 )
-"""By the server or its GPUs. A row has one only if every pass has."""
+"""The totals that the server or its GPUs count. A row has one only if every pass has it."""
 SUMMED = ("duration", "completed", "failed", "total_input_tokens", "total_output_tokens", "audio_s", *COUNTED)
+PER_SECOND = (
+    *("request_throughput", "output_throughput", "total_token_throughput", "request_goodput"),
+    "gpu_utilization",
+)
+"""Over repeats, each pass's value counts in proportion to its duration, which gives total over total."""
 SHARES = {
     "prefix_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries"),
     "external_cache_hit_rate": ("external_cache_hits", "external_cache_queries"),
@@ -29,17 +34,22 @@ SHARES = {
 }
 
 
-def meets_slo(requests: Requests, slo: dict[str, float]) -> np.ndarray:
-    """A reply with no first token meets no limit on it; one with a single token meets any on TPOT."""
+def meets_slo(requests: Requests, record: Record) -> np.ndarray:
+    """Return which requests met every limit of their cell's SLO, their wait in the client included.
+
+    A reply with no first token meets no limit on TTFT. One with a single chunk meets any limit on TPOT.
+    """
+    # In a closed loop a request arrives when a slot is free. On a schedule it arrives when it is due.
+    waited = requests.sent - (requests.due if is_scheduled(requests, record) else requests.ready)
     tpot = np.where(requests.later_tokens <= 0, 0, requests.tpot)
-    seconds = {"ttft_ms": requests.ttft, "tpot_ms": tpot, "e2el_ms": requests.e2el}
+    seconds = {"ttft_ms": waited + requests.ttft, "tpot_ms": tpot, "e2el_ms": waited + requests.e2el}
     return np.logical_and.reduce(
-        [requests.ok, *(seconds[name] * 1000 <= limit for name, limit in slo.items())]
+        [requests.ok, *(seconds[name] * 1000 <= limit for name, limit in record.info.cell.slo.items())]
     )
 
 
 def batch_latencies(requests: Requests) -> list[float]:
-    """From the first send to the last end of each batch in which nothing failed."""
+    """Return the seconds from first send to last end, for each batch in which nothing failed."""
     batches = np.split(np.arange(len(requests)), np.flatnonzero(np.diff(requests.group)) + 1)
     ok = requests.ok
     return [float(requests.end[b].max() - requests.sent[b].min()) for b in batches if ok[b].all()]
@@ -52,7 +62,7 @@ def peak_concurrency(requests: Requests) -> int:
 
 
 def peak_output_rate(requests: Requests) -> float:
-    """The most tokens in any whole second of the pass, each reply's spread evenly over its chunks."""
+    """Return the most tokens in any whole second. A reply's tokens are spread evenly over its chunks."""
     seen = requests.ok & ~np.isnan(requests.first)
     gaps = np.split(requests.gaps, np.cumsum(requests.gap_counts)[:-1])
     times = [requests.first[n] + np.concatenate([[0], gaps[n].cumsum()]) for n in np.flatnonzero(seen)]
@@ -62,12 +72,13 @@ def peak_output_rate(requests: Requests) -> float:
 
 
 def rate_of(times: np.ndarray) -> float | None:
-    """Requests a second, counted from the start of the pass."""
+    """Return how many of these events there were in a second, counted from the start of the pass."""
     times = times[~np.isnan(times)]
     return float(len(times) / times.max()) if len(times) and times.max() > 0 else None
 
 
 def is_scheduled(requests: Requests, record: Record) -> bool:
+    """Return whether the requests had arrival times, and were not all due at once."""
     cell = record.info.cell
     return (
         cell.type in ("serving", "capacity")
@@ -113,9 +124,7 @@ def _totals(record: Record, requests: Requests) -> Metrics:
         "request_throughput": completed / duration,
         "output_throughput": outputs / duration,
         "total_token_throughput": (inputs + outputs) / duration,
-        "request_goodput": int(meets_slo(requests, info.cell.slo).sum()) / duration
-        if info.cell.slo
-        else None,
+        "request_goodput": int(meets_slo(requests, record).sum()) / duration if info.cell.slo else None,
         "max_concurrent_requests": peak_concurrency(requests),
         "max_output_tokens_per_s": peak_output_rate(requests),
     }
@@ -137,6 +146,21 @@ def _merged(key: str, values: list[Any]) -> Any:
     if key.startswith(("max_", "peak_")):
         return max(values)
     return values[0] if len(set(values)) == 1 else fmean(values)
+
+
+def _pooled_rates(each: list[Metrics]) -> Metrics:
+    """Return the rates of several passes as if they were one. A plain mean would favour the fast ones."""
+
+    def column(key: str) -> np.ndarray:
+        return np.array([one.get(key) for one in each], float)
+
+    duration, completed = column("duration"), column("completed")
+    sent = completed + column("failed")
+    pooled = {key: np.average(column(key), weights=duration) for key in PER_SECOND}
+    pooled |= {key: sent.sum() / (sent / column(key)).sum() for key in ("target_qps", "achieved_qps")}
+    if completed.any():
+        pooled["valid_json_share"] = np.average(column("valid_json_share"), weights=completed)
+    return {key: float(value) for key, value in pooled.items() if np.isfinite(value)}
 
 
 def _derived(metrics: Metrics, price_per_hour: float | None) -> Metrics:
@@ -161,7 +185,7 @@ def _derived(metrics: Metrics, price_per_hour: float | None) -> Metrics:
 
 
 def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics:
-    """Over repeats, counts are summed, latencies pooled and rates averaged."""
+    """Return a cell's metrics over its repeats: counts are summed, and latencies and rates are pooled."""
     cell, server = records[0].info.cell, records[0].info.server
     passes = [record.requests for record in records if record.requests is not None]
     each = [
@@ -176,6 +200,8 @@ def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics
     }
     if not passes:
         return {key: value for key, value in metrics.items() if value is not None}
+    if len(passes) == len(each) > 1:
+        metrics |= _pooled_rates(each)
     for key in COUNTED:
         if any(key not in one for one in each):
             metrics.pop(key, None)

@@ -52,7 +52,22 @@ class ServerFacts(BaseModel):
     """The address of the cluster's node that it ran on."""
     url: str | None = None
     log: str | None = None
-    """Relative to the run's folder."""
+    """Relative to the run's folder. Each start of a server has a log of its own."""
+
+    @property
+    def standard_dtype(self) -> str | None:
+        return DTYPES.get((self.dtype or "").lower(), self.dtype)
+
+    @property
+    def precision(self) -> str:
+        """As a label says it, such as "bfloat16 with fp8". It is empty if the server said nothing."""
+        kv_cache = self.work_settings.get("kv_cache_dtype")
+        parts = (
+            self.standard_dtype,
+            self.quantization,
+            kv_cache not in (None, "auto") and f"{kv_cache} KV cache",
+        )
+        return " with ".join(part for part in parts if part)
 
 
 class CellInfo(BaseModel):

@@ -57,11 +57,17 @@ class Row(CellInfo):
     def _is_consistent(self) -> Self:
         if self.valid != (self.status == "ok"):
             raise ValueError("valid must be true exactly when status is ok")
-        try:
-            _ = self.metrics.keys() & {"score", "score_metric"} and self.shown_score
-        except (KeyError, TypeError, ValueError):
-            raise ValueError("a score needs its score_metric, and that metric's entry in scores") from None
+        if self.metrics.keys() & {"score", "score_metric"} and not self._has_whole_score():
+            raise ValueError("a score needs its value, its score_metric, and that metric's entry in scores")
         return self
+
+    def _has_whole_score(self) -> bool:
+        try:
+            return bool(self.shown_score) and (
+                not self.valid or isinstance(self.metrics["score"], int | float)
+            )
+        except (KeyError, TypeError, ValueError):
+            return False
 
 
 def status_fields(problems: list[Remark], notes: list[Remark], skipped: bool = False) -> dict[str, Any]:
@@ -89,8 +95,12 @@ class Hardware(BaseModel):
     driver: str | None = None
     platform: str = ""
 
+    @property
+    def short_text(self) -> str:
+        return ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus)) or f"{self.cores} cores of {self.cpu}"
+
     def is_like(self, other: "Hardware") -> bool:
-        """Like machines report slightly different memory."""
+        """Compare everything but the memory, which like machines report slightly differently."""
         return self == other.model_copy(update={"memory_gib": self.memory_gib})
 
 

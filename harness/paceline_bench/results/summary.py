@@ -35,13 +35,23 @@ def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: l
     if ran:
         fields["server"] = ran[0].info.server
         fields["headline"] = ran[0].info.cell.headline
-        fields["repeats"] = [cell_metrics([record], percentiles) for record in ran]
+        fields["repeats"] = _repeats(ran, percentiles)
         if cell.type in QUALITY_TYPES:  # No user chose these, and a fidelity test may score no text.
             fields["headline"] = [key for key in fields["headline"] if key in fields]
         if not problems and (unknown := [key for key in fields["headline"] if key not in fields]):
             text = f"There is no figure for the headline {', '.join(unknown)}."
             notes.append(Remark.of("headline_not_measured", text, metrics=unknown))
     return Row.model_validate(fields | status_fields(problems, notes, skipped=not ran))
+
+
+def _repeats(records: list[Record], percentiles: list[float]) -> list[dict[str, Any]]:
+    """Return each pass's own metrics, with the number of its server's start if the harness launched it."""
+    logs = list(dict.fromkeys(record.info.server.log for record in records))
+    return [
+        cell_metrics([record], percentiles) | ({"start": logs.index(log)} if log else {})
+        for record in records
+        for log in [record.info.server.log]
+    ]
 
 
 def summarize(folder: Path) -> Summary:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, rate_of
-from paceline_bench.results.records import DTYPES, GENERATING, PassInfo, Record, Requests
+from paceline_bench.results.records import GENERATING, PassInfo, Record, Requests
 from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
 from paceline_bench.results.rows import Row
 
@@ -140,14 +140,9 @@ def check_pass(record: Record) -> tuple[list[Remark], list[Remark]]:
     return problems, notes
 
 
-def _precision(row: Row) -> str:
-    dtype = DTYPES.get((row.server.dtype or "").lower(), row.server.dtype)
-    return " with ".join(filter(None, (dtype, row.server.quantization)))
-
-
 def note_unequal_work(rows: list[Row]) -> None:
     """Add a note to each row of one case whose precision or mean lengths differ from another's."""
-    _note_precisions(list(filter(_precision, rows)))
+    _note_precisions([row for row in rows if row.server.precision])
     for key, what in (("mean_input_len", "prompt"), ("mean_output_len", "output")):
         _note_lengths([(row, row.metrics[key]) for row in rows if key in row.metrics], what)
 
@@ -155,12 +150,12 @@ def note_unequal_work(rows: list[Row]) -> None:
 def _note_precisions(rows: list[Row]) -> None:
     engines_at: dict[str, list[str]] = {}
     for row in rows:
-        engines_at.setdefault(_precision(row), []).append(row.engine)
+        engines_at.setdefault(row.server.precision, []).append(row.engine)
     for engines in engines_at.values():
         if len(engines) > MAX_NAMED_ENGINES:
             engines[MAX_NAMED_ENGINES:] = [f"and {len(engines) - MAX_NAMED_ENGINES} more"]
     for row in rows:
-        ours = _precision(row)
+        ours = row.server.precision
         if others := [f"{it} on {', '.join(engines)}" for it, engines in engines_at.items() if it != ours]:
             text = f"Another precision: {ours}, against {'; '.join(others)}."
             row.add_note(Remark.of("another_precision", text, precision=ours))

@@ -39,7 +39,7 @@ def search_capacity(
     while True:
         record = probe(qps)
         assert record.requests is not None
-        share = float(meets_slo(record.requests, record.info.cell.slo).mean())
+        share = float(meets_slo(record.requests, record).mean())
         lag, grows = client_lag(record), queue_grows(record.requests)
         probes.append({"qps": qps, "attainment": share, "queue_grows": grows, "client_behind": bool(lag)})
         if share >= attainment and not grows and not lag:

@@ -4,11 +4,11 @@ from answering_server import invoke
 from made_runs import MadeRun
 from scipy import stats
 
-from paceline_bench.compare import runs
+from paceline_bench.compare import regression
 from paceline_bench.compare.history import read_history
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
-from paceline_bench.results.statistics import find_steps, ratio_of, sign_test, significant, wilson_interval
+from paceline_bench.results.statistics import find_steps, holm, mcnemar_test, welch_ratio
 
 STEADY = np.array([0.02, 0.0201, 0.0199])
 
@@ -16,27 +16,23 @@ STEADY = np.array([0.02, 0.0201, 0.0199])
 def test_the_statistics_agree_with_scipy():
     a, b = [10.0, 11, 10.4, 9.7], [8.0, 9.5, 8.8]
     ratio, welch = (
-        ratio_of(stats.gmean(a) / stats.gmean(b), a, b),
+        welch_ratio(stats.gmean(a) / stats.gmean(b), a, b),
         stats.ttest_ind(np.log(a), np.log(b), equal_var=False),
     )
     assert ratio.interval == pytest.approx(tuple(np.exp(welch.confidence_interval())))
-    assert 2 * ratio.p_value == pytest.approx(welch.pvalue)
-    assert wilson_interval(7 / 40, 40) == pytest.approx(
-        tuple(stats.binomtest(7, 40).proportion_ci(method="wilson"))
-    )
-    assert 2 * sign_test(2, 11) == pytest.approx(stats.binomtest(2, 13).pvalue)
-    p_values = [0.011, 0.001, None, 0.02, 0.5, 0.03]
-    assert significant(p_values, sides=1) == [True, True, False, False, False, False]
-    assert significant(p_values) == [False, True, False, False, False, False]
+    assert ratio.p_value == pytest.approx(welch.pvalue)
+    assert mcnemar_test(2, 11) == pytest.approx(2 * (1 + 13 + 78) / 2**13)
+    assert holm([0.012, 0.002, None, 0.02, 0.5, 0.021]) == [True, True, False, False, False, False]
 
 
 @pytest.mark.parametrize(
     ("metric", "change", "least", "most"),
     [
         ("median_tpot_ms", 1, 0, 0.05),
-        ("median_tpot_ms", 1.1, 0.9, 1),
+        ("median_tpot_ms", 1.1, 0.85, 1),
+        ("median_tpot_ms", 1.15, 0.99, 1),
         ("output_throughput", 1, 0, 0.05),
-        ("output_throughput", 1 / 1.1, 0.9, 1),
+        ("output_throughput", 1 / 1.1, 0.85, 1),
     ],
 )
 def test_alarms_with_3_percent_noise_5_repeats_and_5_comparisons(monkeypatch, metric, change, least, most):
@@ -51,9 +47,10 @@ def test_alarms_with_3_percent_noise_5_repeats_and_5_comparisons(monkeypatch, me
             rows.append(Row(**names, **figures, type="serving", status="ok", valid=True, headline=[metric]))
         return Summary(run=Provenance(name="", started=""), rows=rows)
 
-    monkeypatch.setattr(runs, "read_summary", simulate)
-    results = [runs.compare_runs(1, change, 0.03) for _ in range(500)]
-    share = np.mean([r.failed if change == 1 else r.regressed(r.changes[0]) for r in results])
+    monkeypatch.setattr(regression, "read_summary", simulate)
+    results = [regression.check_regression(1, change, 0.03) for _ in range(500)]
+    called_different = [any(each.significant for each in result.comparisons) for result in results]
+    share = np.mean(called_different if change == 1 else [r.regressed(r.comparisons[0]) for r in results])
     print(f"{metric} changed by {change:.3f}: alarms in {share:.1%}")
     assert least <= share <= most
 
@@ -63,7 +60,7 @@ def test_alarms_with_3_percent_noise_5_repeats_and_5_comparisons(monkeypatch, me
     [
         (1.15, 3, [], "slower: REGRESSION", 1),
         (1.15, 3, ["--threshold", "20"], "slower", 0),
-        (1.025, 3, [], "slower", 0),
+        (1.025, 3, [], "no clear difference", 0),
         (0.8, 3, [], "faster", 0),
         (1.002, 3, [], "no clear difference", 0),
         (2, 1, [], "cannot tell", 0),
@@ -87,17 +84,17 @@ def test_only_headline_metrics_set_the_exit_status(tmp_path):
 def test_a_row_that_became_invalid_fails_and_gets_no_ratio(tmp_path):
     old = MadeRun(tmp_path / "old").timed("a").timed("b").write()
     new = MadeRun(tmp_path / "new").timed("a").timed("b", tpots=STEADY / 2, failed=1).write()
-    result = runs.compare_runs(old, new, 0.03)
-    assert result.failed and [change.row.engine for change in result.changes] == ["a"]
+    result = regression.check_regression(old, new, 0.03)
+    assert result.failed and [change.row.engine for change in result.comparisons] == ["a"]
     assert "http_500" in result.uncompared["b/chat"]
-    assert not runs.compare_runs(old, new, 0.03, engine="a").failed
+    assert not regression.check_regression(old, new, 0.03, engine="a").failed
 
 
 def test_the_speed_of_a_wrong_engine_is_neither_compared_nor_followed(tmp_path):
     old = MadeRun(tmp_path / "old").timed("a").write()
-    new = MadeRun(tmp_path / "new").timed("a", tpots=STEADY / 2).unfaithful("a").write()
-    result = runs.compare_runs(old, new, 0.03)
-    assert result.failed and not result.changes and "fidelity" in result.uncompared["a/chat"]
+    new = MadeRun(tmp_path / "new").timed("a", tpots=STEADY / 2).failed_fidelity("a").write()
+    result = regression.check_regression(old, new, 0.03)
+    assert result.failed and not result.comparisons and "fidelity" in result.uncompared["a/chat"]
     assert [point.value for point in read_history(tmp_path, 0.03).series[0].points] == [pytest.approx(20)]
 
 
@@ -105,8 +102,9 @@ def test_the_speed_of_a_wrong_engine_is_neither_compared_nor_followed(tmp_path):
 def test_accuracy_is_compared_question_by_question(tmp_path, lost, verdict):
     old = MadeRun(tmp_path / "old").scored("a", [0] + [1] * 39).write()
     new = MadeRun(tmp_path / "new").scored("a", [1] * (40 - lost) + [0] * lost).write()
-    result = runs.compare_runs(old, new, 0.03)
-    assert (result.changes[0].size, result.changes[0].verdict) == (f"1 gained, {lost} lost", verdict)
+    result = regression.check_regression(old, new, 0.03)
+    (found,) = result.comparisons
+    assert (len(found.answers.gained), len(found.answers.lost), found.verdict) == (1, lost, verdict)
     assert result.failed == (lost == 12)
 
 
@@ -114,7 +112,7 @@ def test_a_run_that_lost_its_answers_is_refused(tmp_path):
     old, new = (MadeRun(tmp_path / name).scored("a", [name == "old"] * 9).write() for name in ("old", "new"))
     next(new.glob("samples/*")).unlink()
     with pytest.raises(OSError, match="new/samples/a-quiz"):
-        runs.compare_runs(old, new, 0.03)
+        regression.check_regression(old, new, 0.03)
 
 
 @pytest.mark.parametrize("key", ["scores", "score_metric", "higher_is_better"])
@@ -122,14 +120,14 @@ def test_a_score_that_lost_a_part_is_named(tmp_path, key):
     old, new = (MadeRun(tmp_path / name).scored("a", [True] * 9).write() for name in ("old", "new"))
     (new / "summary.json").write_text((new / "summary.json").read_text().replace(f'"{key}"', '"other"'))
     with pytest.raises(BadInput, match=r"new/summary.json is damaged: rows.0: .*a score needs"):
-        runs.compare_runs(old, new, 0.03)
+        regression.check_regression(old, new, 0.03)
     assert [why[:4] for why in read_history(tmp_path, 0.03).unread] == ["new:"]
 
 
 def test_a_run_with_nothing_valid_fails_and_the_one_that_mends_it_passes(tmp_path):
     broken, sound = (MadeRun(tmp_path / str(failed)).timed("a", failed=failed).write() for failed in (1, 0))
-    assert runs.compare_runs(broken, broken, 0.03).failed
-    assert not runs.compare_runs(broken, sound, 0.03).failed
+    assert regression.check_regression(broken, broken, 0.03).failed
+    assert not regression.check_regression(broken, sound, 0.03).failed
 
 
 def test_differences_between_the_runs_are_named(tmp_path):
@@ -138,7 +136,9 @@ def test_differences_between_the_runs_are_named(tmp_path):
         about = {"hardware": Hardware(cores=cores), "versions": {"torch": torch}, "suite": suite}
         return MadeRun(tmp_path / name, **about).timed("a").write()
 
-    assert runs.compare_runs(made("old", 2, "2.11", 64), made("new", 8, "2.13", 32), 0.03).differences == {
+    assert regression.check_regression(
+        made("old", 2, "2.11", 64), made("new", 8, "2.13", 32), 0.03
+    ).differences == {
         "hardware.cores": (2, 8),
         "versions.torch": ("2.11", "2.13"),
         "suite.tests.chat.workload.input_len": (64, 32),
@@ -146,32 +146,39 @@ def test_differences_between_the_runs_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old_test", "new_test", "verdict", "note"),
+    ("old_test", "new_test", "prompt", "reason"),
     [
-        ({"workload": {"num_prompts": 8}}, {"workload": {"num_prompts": 80}}, "cannot tell", "80 against 8"),
-        ({"qps": "trace"}, {"qps": "inf"}, "cannot tell", "Not like for like: qps inf against trace."),
-        ({"workload": {"path": "a"}}, {"workload": {"path": "b", "later": 1}}, "slower", "against 100 on"),
+        ({"workload": {"num_prompts": 8}}, {"workload": {"num_prompts": 80}}, 100, "80 against 8"),
+        ({"qps": "trace"}, {"qps": "inf"}, 100, "not like for like: qps inf against trace"),
+        ({}, {}, 200, "200 prompt tokens a request against 100"),
+        ({"workload": {"path": "a"}}, {"workload": {"path": "b", "later": 1}}, 100, None),
     ],
 )
-def test_other_work_under_one_id_gets_no_verdict(tmp_path, old_test, new_test, verdict, note):
+def test_other_work_under_one_id_gets_no_verdict(tmp_path, old_test, new_test, prompt, reason):
     old, new = (
         MadeRun(tmp_path / name, suite={"tests": [{"name": "chat"} | test]})
-        .timed("a", tpots=STEADY * size, prompt=100 * size)
+        .timed("a", tpots=tpots, prompt=length)
         .write()
-        for name, test, size in (("old", old_test, 1), ("new", new_test, 2))
+        for name, test, tpots, length in (
+            ("old", old_test, STEADY, 100),
+            ("new", new_test, 2 * STEADY, prompt),
+        )
     )
-    (change,) = (result := runs.compare_runs(old, new, 0.03)).changes
-    assert (change.verdict, result.failed) == (verdict, verdict == "slower") and note in change.notes[0]
+    (found,) = (result := regression.check_regression(old, new, 0.03)).comparisons
+    assert (found.verdict, result.failed) == (("cannot tell", False) if reason else ("slower", True))
+    assert reason in found.obstacle.text if reason else found.ratio
 
 
 def test_an_edited_summary_is_read_as_it_stands_unless_it_contradicts_itself(tmp_path):
     old, new = (MadeRun(tmp_path / name).timed("a").write() for name in ("old", "new"))
     text = (path := new / "summary.json").read_text()
     path.write_text(text.replace('"model": "m"', '"model": "n"'))
-    assert runs.compare_runs(old, new, 0.03).changes[0].notes == ["Another model: n against m."]
+    assert regression.check_regression(old, new, 0.03).comparisons[0].obstacle.details == {
+        "differences": ["model n against m"]
+    }
     path.write_text(text.replace('"status": "ok"', '"status": "invalid"'))
     with pytest.raises(BadInput, match=r"is damaged: rows.0: .*valid must be true exactly"):
-        runs.compare_runs(old, new, 0.03)
+        regression.check_regression(old, new, 0.03)
 
 
 def test_one_start_of_a_server_is_one_measurement_of_its_time_to_ready(tmp_path):
@@ -179,7 +186,9 @@ def test_one_start_of_a_server_is_one_measurement_of_its_time_to_ready(tmp_path)
         MadeRun(tmp_path / str(s)).timed("a", headline="ready_s", measured={"ready_s": s}).write()
         for s in (10.0, 10.5)
     )
-    assert [change.verdict for change in runs.compare_runs(old, new, 0.03).changes] == ["cannot tell"]
+    assert [change.verdict for change in regression.check_regression(old, new, 0.03).comparisons] == [
+        "cannot tell"
+    ]
 
 
 def test_bad_input(tmp_path):
@@ -232,7 +241,7 @@ def test_history_goes_by_date_and_marks_the_commit(tmp_path):
     (tmp_path / "damaged").mkdir()
     (tmp_path / "damaged" / "summary.json").write_text("{")
     (series,) = read_history(tmp_path, 0.03).series
-    assert [point.place for point in series.points] == [0, 1, 3, 4, 5, 6, 7]
+    assert [point.run_index for point in series.points] == [0, 1, 3, 4, 5, 6, 7]
     assert series.steps == {4: pytest.approx(1.2)}
     result = invoke("history", tmp_path)
     assert "Left out damaged" in result.output

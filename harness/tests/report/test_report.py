@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
             NAME, case, SLOW, at_once=at_once, notes=["Sent as text."]
         )
         made.timed("wrong", case, (0.001,) * 3, at_once=at_once).timed("broken", case, (0.002,) * 3, failed=2)
-    made.scored("quick", [1] * 30 + [0] * 10).scored(NAME, [1] * 18 + [0] * 21 + [1], REPLY).unfaithful(
+    made.scored("quick", [1] * 30 + [0] * 10).scored(NAME, [1] * 18 + [0] * 21 + [1], REPLY).failed_fidelity(
         "wrong"
     )
     assert invoke("report", made.write(), "--csv").exit_code == 0
@@ -48,16 +48,16 @@ def test_neither_an_invalid_row_nor_a_wrong_engine_wins(run):
     }
     assert run.ratios.ratio.tolist() == pytest.approx([2, 2])
     assert (run.ratios.low < 2).all() and (run.ratios.high > 2).all()
-    said = findings.answer(run)
+    said = findings.engine_summaries(run)
     assert said["quick"].startswith(
         f"Fastest in 2 of 2 comparisons. 2.00× the speed of {NAME}. Accuracy (quiz): 75.0%"
     )
     assert "Failed the fidelity test" in said["wrong"] and "2 of 2 rows invalid" in said["broken"]
-    assert "Made up" in findings.ratios_table(run).lines[0][-1]
+    assert "Sent as text" in findings.ratios_table(run).lines[0][-1]
 
 
-def test_flips_are_counted_each_way(run):
-    assert findings.flips_table(run).lines == [
+def test_discordant_pairs_are_counted_each_way(run):
+    assert findings.discordant_pairs_table(run).lines == [
         ["quiz", "quick", NAME, "12", "1", "40", "0.0034", "quick is more accurate"]
     ]
 
@@ -71,7 +71,9 @@ def test_an_engine_that_was_started_twice_shows_both_starts(tmp_path):
 
 def test_one_repeat_cannot_tell(tmp_path):
     run = paceline_bench.load(MadeRun(tmp_path, repeats=1).timed("a").timed("b", tpots=SLOW).write())
-    assert run.ratios.verdict.tolist() == ["cannot tell"] and "untested" in findings.answer(run)["a"]
+    assert (
+        run.ratios.verdict.tolist() == ["cannot tell"] and "untested" in findings.engine_summaries(run)["a"]
+    )
 
 
 def test_frames_are_tidy_and_agree_with_the_summary(run):
@@ -135,7 +137,7 @@ def test_markdown_fits_a_comment_however_long_the_names(tmp_path):
 def test_plots_past_their_limits_say_what_they_leave_out(tmp_path):
     made = MadeRun(tmp_path, repeats=1)
     for number in range(21):
-        made.timed("a", str(number), count=121, output=2).timed("b", str(number), count=1)
+        made.timed("a", str(number), count=121, output=2).timed("b", str(number), count=1, output=2)
     run = paceline_bench.load(made.write())
     assert plots.speedups(run).get_suptitle() == "Speed over b (20 of 21)"
     assert plots.timeline(run).axes[0].get_title("left") == "a, 1 request in 2"

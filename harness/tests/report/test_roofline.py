@@ -9,6 +9,7 @@ from made_runs import MadeRun, requests
 
 import paceline_bench
 from paceline_bench.report import roofline
+from paceline_bench.report.element_sizes import ElementSizes, element_sizes
 from paceline_bench.report.findings import timings_table
 from paceline_bench.report.model_cost import ModelCost
 from paceline_bench.results.ceilings import Ceilings
@@ -25,7 +26,9 @@ TOKEN_BYTES = 131072
 
 
 def least(**shape):
-    return roofline.least_seconds(requests(**shape), ModelCost.from_config(LLAMA_8B), H100, (2, 2))
+    return roofline.least_seconds(
+        requests(**shape), ModelCost.from_config(LLAMA_8B), H100, ElementSizes(2, 2, 2, 2)
+    )
 
 
 def test_requests_share_a_step_only_when_they_overlap():
@@ -54,24 +57,42 @@ def test_a_window_caps_the_keys():
     assert cost.keys_seen(np.array(6)) == 16 * (1 + 2 + 3 + 4 + 4 + 4) + 16 * 21
 
 
+def test_a_step_reads_the_experts_that_its_batch_is_routed_to():
+    cost = ModelCost.from_config(LLAMA_8B | {"num_local_experts": 16, "num_experts_per_tok": 2})
+    rng = np.random.default_rng(0)
+    for batch in (1, 4, 32):
+        routed = rng.random((2000, batch, 16)).argsort()[..., :2]
+        experts = np.mean([len(np.unique(step)) for step in routed])
+        assert cost.mlp_weights_read(batch) == pytest.approx(experts * 32 * 3 * 4096 * 14336, rel=0.01)
+
+
+def quantised(method, **settings):
+    return {"quantization_config": {"quant_method": method} | settings}
+
+
 @pytest.mark.parametrize(
-    ("server", "config", "widths"),
+    ("server", "config", "sizes"),
     [
-        ({"dtype": "float32"}, {}, (2, 4)),
-        ({"dtype": "float32"}, {"torch_dtype": "float32"}, (4, 4)),
-        ({"quantization": "int8"}, {}, (1, 2)),
-        ({"command": ["serve", "--kv-cache-dtype", "fp8_e4m3"]}, {}, (2, 1)),
-        ({"command": ["serve", "--kv-cache-dtype=auto"]}, {}, (2, 2)),
-        ({"command": ["llama-server", "--cache-type-k", "q4_0"]}, {}, (2, 0.5)),
-        ({"env": {"OLLAMA_KV_CACHE_TYPE": "q8_0"}}, {}, (2, 1)),
-        ({"dtype": "q8_0"}, {}, (1, 2)),
-        ({"dtype": "iq4_xs"}, {}, (0.5, 2)),
-        ({"quantization": "Q4_K_M"}, {}, (0.5, 2)),
-        ({}, {"quantization_config": {"quant_method": "gptq", "bits": 3}}, (0.375, 2)),
+        ({"dtype": "float32"}, {}, (2, 2, 2, 4)),
+        ({"dtype": "float32"}, {"torch_dtype": "float32"}, (4, 4, 4, 4)),
+        ({"quantization": "int8"}, {}, (1, 1, 2, 2)),
+        ({"quantization": "int8", "kind": "paceline", "device": "cpu"}, {}, (1, 1, 1, 2)),
+        ({"command": ["serve", "--kv-cache-dtype", "fp8_e4m3"]}, {}, (2, 2, 2, 1)),
+        ({"command": ["serve", "--kv-cache-dtype=auto"]}, {}, (2, 2, 2, 2)),
+        ({"command": ["llama-server", "--cache-type-k", "q4_0"]}, {}, (2, 2, 2, 0.5)),
+        ({"env": {"OLLAMA_KV_CACHE_TYPE": "q8_0"}}, {}, (2, 2, 2, 1)),
+        ({"dtype": "q8_0"}, {}, (1, 1, 1, 2)),
+        ({"dtype": "iq4_xs"}, {}, (0.5, 0.5, 0.5, 2)),
+        ({"quantization": "Q4_K_M"}, {}, (0.5, 0.5, 0.5, 2)),
+        ({"quantization": "gguf", "command": ["serve", "llama-Q6_K.gguf"]}, {}, (0.75, 0.75, 0.75, 2)),
+        ({"quantization": "compressed-tensors"}, {}, None),
+        ({}, quantised("gptq", bits=3), (0.375, 0.375, 2, 2)),
+        ({}, quantised("gptq", bits=4, lm_head=True), (0.5, 0.5, 0.5, 2)),
+        ({}, quantised("mxfp4", modules_to_not_convert=["model.layers.*.self_attn"]), (2, 0.5, 2, 2)),
     ],
 )
-def test_widths(server, config, widths):
-    assert roofline._widths(ServerFacts(**server), LLAMA_8B | config) == widths
+def test_the_bytes_of_attention_mlp_head_and_cache(server, config, sizes):
+    assert element_sizes(ServerFacts(**server), LLAMA_8B | config) == sizes
 
 
 @pytest.mark.parametrize(
@@ -90,7 +111,7 @@ def test_widths(server, config, widths):
 def test_weights_match_the_published_sizes(public_data, model, published_active, embedding_is_counted):
     path = public_data / "model-configs" / model / "config.json"
     cost = ModelCost.from_config(json.loads(path.read_text()))
-    assert cost.layer_weights + cost.head_weights * (1 + embedding_is_counted) == pytest.approx(
+    assert cost.active_weights + cost.lm_head_weights * (1 + embedding_is_counted) == pytest.approx(
         published_active, rel=0.02
     )
 

@@ -82,14 +82,24 @@ def test_each_definition():
     assert (row.status, row.metrics["errors"]) == ("invalid", {"timeout": 1})
 
 
-def test_repeats_sum_counts_pool_latencies_and_average_rates():
+def test_repeats_sum_counts_pool_latencies_and_rates():
     row = row_of(record([0], [0.1], [1], [10]), record([0, 0, 0], [0.2, 0.3, 0.4], [2, 2, 2], [10] * 3))
     assert [row.metrics[key] for key in ("completed", "median_ttft_ms", "output_throughput")] == [
         4,
         250,
-        12.5,
+        pytest.approx(40 / 3),
     ]
     assert [each["output_throughput"] for each in row.repeats] == [10, 15]
+
+
+@pytest.mark.parametrize(("qps", "goodput"), [(10, 1 / 3), ("inf", 1)])
+@pytest.mark.parametrize("slo", [{"ttft_ms": 200}, {"e2el_ms": 1100}])
+def test_goodput_counts_the_wait_of_a_request_that_was_due(qps, goodput, slo):
+    """Three requests share one slot. In a closed loop, none exists before the slot is free."""
+    due = [0, 0.1, 0.2] if qps == 10 else 0
+    cell = {"slo": slo, "swept": {"qps": qps}}
+    row = row_of(record([0, 1, 2], [0.1, 1.1, 2.1], [1, 2, 3], 4, cell, due=due))
+    assert row.metrics["request_goodput"] == pytest.approx(goodput)
 
 
 def test_a_latency_test_times_whole_batches():

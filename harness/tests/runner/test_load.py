@@ -361,3 +361,31 @@ def test_latency_batches_do_not_overlap(wire, run_rows):
     )
     assert len(row.metrics["latencies"]) == 3
     assert min(row.metrics["latencies"]) > 0.045
+
+
+@pytest.mark.parametrize("test", [{}, {"type": "latency", "batch_size": 2, "iterations": 1}])
+def test_a_test_of_a_warm_cache_times_no_cold_pass(wire, run_rows, test):
+    seen = set()
+
+    async def caching(asked):
+        prompt = tuple(asked.body["prompt"])
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": 8}
+        usage["prompt_tokens_details"] = {"cached_tokens": len(prompt) * (prompt in seen)}
+        seen.add(prompt)
+        asked.send(*[token()] * 8, {"choices": [{"finish_reason": "length"}], "usage": usage}, b"[DONE]")
+
+    (row,) = run_rows(
+        {"a": wire(caching)}, test | {"workload": {"num_prompts": 2, "fresh": False}}, repeats=2
+    )
+    assert [repeat["total_cached_tokens"] for repeat in row.repeats] == [2 * 16, 2 * 16]
+
+
+def test_the_tokens_of_the_first_chunk_do_not_shorten_tpot(wire, run_rows, tmp_path):
+    async def in_eights(asked):
+        asked.send(token(" a" * 8))
+        await asyncio.sleep(0.08)
+        asked.send(token(" a" * 8), *ending(16))
+
+    (row,) = run_rows({"a": wire(in_eights)}, {"workload": {"output_len": 16}})
+    requests = read_records(tmp_path / "out")[0].requests
+    assert row.metrics["mean_tpot_ms"] == pytest.approx(1000 * (requests.last - requests.first)[0] / 8)

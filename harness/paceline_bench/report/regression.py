@@ -1,0 +1,74 @@
+"""What `bench compare` prints: a conclusion, and tables."""
+
+from paceline_bench.compare.comparison import Comparison
+from paceline_bench.compare.regression import RegressionCheck, is_headline
+from paceline_bench.table import NOTHING, Table, escape
+
+
+def conclusion(check: RegressionCheck) -> str:
+    headlines = check.headlines
+    count = sum(map(check.regressed, headlines))
+    said = f"{count or 'None'} of {len(headlines)} headline metrics regressed "
+    said += f"by more than {100 * check.threshold:g}%."
+    if check.uncompared:
+        said += f" Rows that were not compared: {len(check.uncompared)}."
+    if check.newly_invalid:
+        said += f" Rows that are no longer valid: {len(check.newly_invalid)}."
+    if check.vanished:
+        said += f" Rows that vanished: {len(check.vanished)}, such as {check.vanished[0]}."
+    if not check.has_valid_rows:
+        said += " The new run has no valid row to compare."
+    if obstacles := [each.obstacle for each in headlines if each.obstacle and not each.significant]:
+        reasons = dict.fromkeys(obstacle.short_text.lower() for obstacle in obstacles)
+        said += f" Cannot tell for {len(obstacles)}: {', '.join(reasons)}."
+    return said
+
+
+def regression_tables(check: RegressionCheck) -> list[Table]:
+    changes = (
+        {
+            "Row": each.row.id,
+            "Metric": each.described.axis + ("" if is_headline(each) else " *"),
+            "Old": each.value_text(each.baseline),
+            "New": each.value_text(each.row),
+            "Change": _change_text(each),
+            "Verdict": each.verdict + (": REGRESSION" if check.regressed(each) else ""),
+            "Notes": _notes_text(each),
+        }
+        for each in check.comparisons
+    )
+    caption = "Brackets hold 95% intervals."
+    if len(check.headlines) < len(check.comparisons):
+        caption += " * Not a headline metric: it does not set the exit status."
+    differences = [[key, str(old), str(new)] for key, (old, new) in check.differences.items()]
+    return [
+        Table("What differs between the runs", ["Setting", "Old", "New"], differences),
+        Table.of("Changes", changes, caption),
+        Table("Not compared", ["Row", "Why"], [list(pair) for pair in check.uncompared.items()]),
+    ]
+
+
+def regression_markdown(check: RegressionCheck) -> str:
+    tables = "".join(table.markdown(18_000) for table in regression_tables(check))
+    return f"**{escape(conclusion(check))}**\n\n{tables}"
+
+
+def _change_text(comparison: Comparison) -> str:
+    answers = comparison.answers
+    if not comparison.comparable or not (answers or comparison.ratio):
+        return NOTHING
+    if not answers:
+        text = f"{comparison.ratio_text} as fast"
+    elif answers.scored:
+        text = f"{len(answers.gained)} gained, {len(answers.lost)} lost"
+    else:
+        text = f"{abs(comparison.worse_by):.1%} {'worse' if comparison.worse_by > 0 else 'better'}"
+    label, baseline_label = comparison.labels
+    return text if label == baseline_label else f"{text}: {label} against {baseline_label}"
+
+
+def _notes_text(comparison: Comparison) -> str:
+    notes = comparison.baseline.notes + comparison.row.notes if is_headline(comparison) else []
+    if obstacle := comparison.obstacle:
+        notes.insert(0, f"{obstacle.text[0].upper()}{obstacle.text[1:]}.")
+    return " ".join(dict.fromkeys(notes))

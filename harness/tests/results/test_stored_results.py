@@ -1,0 +1,75 @@
+"""The published runs in results/ open whole, and only a run's own records are read."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from answering_server import invoke
+from made_runs import MadeRun
+
+import paceline_bench
+from paceline_bench.results.summary import summarize
+
+RESULTS = Path(__file__).parents[3] / "results"
+RELEASED = [
+    *("cpu-formats", "cpu-peers", "cpu-replicas", "cpu-speculation", "example", "h100-0.6b", "h100-30b"),
+    *("h100-8b", "h100-features", "h100-kernels", "h100-offload", "h100-parallel", "h100-quantized"),
+]
+POOLED = {"request_throughput", "output_throughput", "total_token_throughput", "gpu_utilization"}
+"""Release 0.1.0 stored these as the mean over a row's repeats. They are now total over total."""
+
+
+def assert_holds(found, stored, where):
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(found[key], value, f"{where}.{key}")
+    elif isinstance(stored, list):
+        for index, (one, other) in enumerate(zip(found, stored, strict=True)):
+            assert_holds(one, other, f"{where}[{index}]")
+    else:
+        assert found == (pytest.approx(stored) if isinstance(stored, float) else stored), where
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_published_run_opens_with_every_stored_measurement(name):
+    stored = json.loads((RESULTS / name / "summary.json").read_text())
+    run = paceline_bench.load(RESULTS / name)
+    assert_holds(run.summary.model_dump(mode="json"), stored, name)
+    assert run.rows.id.tolist() == [row["id"] for row in stored["rows"]]
+    assert len(run.requests) == sum(row.get("completed", 0) + row.get("failed", 0) for row in stored["rows"])
+    assert len(run.samples) == sum(row.get("questions", 0) for row in stored["rows"])
+    assert (run.ratios.ratio > 0).all()
+
+    for derived, row in zip(
+        summarize(RESULTS / name).model_dump(mode="json")["rows"], stored["rows"], strict=True
+    ):
+        assert len(derived["notes"]) == len(row["notes"])
+        corrected = POOLED & row.keys() if len(row["repeats"]) > 1 else set()
+        assert_holds(derived, {key: row[key] for key in row.keys() - corrected - {"notes"}}, row["id"])
+        for key in corrected:
+            total = sum(repeat[key] * repeat["duration"] for repeat in row["repeats"])
+            assert derived[key] == pytest.approx(total / row["duration"])
+
+
+def test_files_beside_a_runs_records_are_not_read(tmp_path):
+    folder = MadeRun(tmp_path / "run").timed("a").write()
+    record = next(folder.glob("records/*.0.xz"))
+    record.with_name(f"._{record.name}").write_bytes(b"\x00\x05\x16\x07 macOS's metadata")
+    shutil.copy(record, record.with_name(f"{record.stem} (1).xz"))
+    other = MadeRun(tmp_path / "other", repeats=4).timed("a", tpots=[0.5] * 4).write()
+    shutil.copy(next(other.glob("records/*.3.xz")), folder / "records")
+    assert len(paceline_bench.load(folder).requests) == 3 * 8
+    assert invoke("report", folder).exit_code == 0
+
+
+def test_the_roofline_shares_of_the_published_runs():
+    """FP8 keeps a 16-bit LM head, and a batch of two hundred tokens reads nearly every expert."""
+    for name, row, share in (
+        ("h100-8b", "paceline/single/concurrency=1", 0.92),
+        ("h100-quantized", "paceline-fp8/single/concurrency=1", 0.82),
+        ("h100-30b", "paceline/single/concurrency=1", 0.60),
+        ("h100-30b", "paceline/chat", 0.70),
+    ):
+        shares = paceline_bench.load(RESULTS / name).rows.set_index("id").roofline_share
+        assert shares[row] == pytest.approx(share, abs=0.005)
