@@ -1,4 +1,4 @@
-"""`bench`: each module of `commands/` defines one command, as a function of the module's name."""
+"""The `bench` command. Each module of `commands/` defines a subcommand, in a function named after it."""
 
 import importlib
 import pkgutil
@@ -22,13 +22,14 @@ def build_app() -> typer.Typer:
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         command = getattr(module, found.name)
-        summary = command.__doc__.partition("\n")[0]  # whole: click would cut it to the width of a line
+        # Passed explicitly, since click would shorten the docstring to fit on one line.
+        summary = command.__doc__.partition("\n")[0]
         app.command(found.name, short_help=summary, **getattr(module, "SETTINGS", {}))(command)
     return app
 
 
 def main() -> None:
-    # Unwinding as on Ctrl-C stops the servers and summarises the finished cells.
+    # SIGTERM is handled like Ctrl-C, so that servers are stopped and finished passes summarised.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         build_app()(prog_name="bench")

@@ -1,18 +1,18 @@
-"""The failures that `bench` reports in a sentence, with no traceback."""
+"""The errors that `bench` reports in one sentence with no traceback, and helpers that word them."""
 
 import difflib
 from collections import Counter
 from collections.abc import Iterable
 
 FORMAT_VERSION = 1
-"""Of suites, gates and every stored file."""
+"""The latest version of suites, gates and stored files that this release reads."""
 NO_SUCH_ROUTE = (404, 405, 501)
 REFUSALS = (400, 422, *NO_SUCH_ROUTE)
-"""Statuses by which a server says that it does not do what was asked."""
+"""The HTTP statuses by which a server says that it does not support a request."""
 
 
 class BadInput(ValueError):
-    """A file, field or option that the user must mend. Exit status 2."""
+    """A file, field or option that the user must correct. `bench` exits with status 2."""
 
 
 class ServerError(RuntimeError):
@@ -24,7 +24,7 @@ class ServerError(RuntimeError):
 
 
 def check_version(version: object, where: object) -> None:
-    """Comes first, since a later format would otherwise be refused for its new keys."""
+    """Refuse a later format. Call it before validation, which would only complain of the new keys."""
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise BadInput(
             f"{where} has version {version}, and this paceline reads {FORMAT_VERSION}: upgrade paceline"
@@ -32,18 +32,19 @@ def check_version(version: object, where: object) -> None:
 
 
 def repeated(names: Iterable[str]) -> list[str]:
+    """Return the names that occur more than once."""
     return [name for name, uses in Counter(names).items() if uses > 1]
 
 
 def refuse_slips(keys: Iterable[str], known: Iterable[str]) -> None:
-    """For vLLM's formats, which gain keys: one close to a known key is a slip, and any other may pass."""
+    """Refuse a key that is close to a known one. Other unknown keys pass, since vLLM's formats gain keys."""
     for key in sorted(set(keys).difference(known := list(known))):
         if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
             raise BadInput(f"unknown key {key!r}; did you mean {close[0]!r}?")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Return the end of a message about an unknown name: the closest known name, or else all of them."""
     known = list(known)
     close = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1)
     return f"; did you mean {close[0]!r}?" if close else f"; the choices are {', '.join(known)}"

@@ -15,7 +15,6 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from transformers import AutoTokenizer
 
 from paceline_bench.accuracy import tool_calls
 from paceline_bench.accuracy.completions import (
@@ -25,6 +24,7 @@ from paceline_bench.accuracy.completions import (
     prompt_logprobs,
     require_prompt_logprobs,
 )
+from paceline_bench.checkpoints.locate import load_transformers_tokenizer
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
 from paceline_bench.suite.accuracy import AccuracyTest
@@ -56,9 +56,7 @@ class ServerModel(TemplateLM):
     ) -> None:
         super().__init__()
         self.test, self.server, self.chat_route, self.target_of = test, server, chat_route, target_of
-        self.tokenizer: Any = (
-            None if chat_route else AutoTokenizer.from_pretrained(server.model, trust_remote_code=False)
-        )
+        self.tokenizer: Any = None if chat_route else load_transformers_tokenizer(server.model)
         self.replies: dict[tuple[str, int], ReplyInfo] = {}
         """By task name and document id."""
 

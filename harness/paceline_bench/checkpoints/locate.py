@@ -1,4 +1,4 @@
-"""What a suite's `model` stands for: a Hugging Face name, a folder, or `random:SHAPE`."""
+"""Finds the files of a suite's `model`, which is a Hugging Face name, a folder, or `random:SHAPE`."""
 
 import fcntl
 import os
@@ -11,10 +11,27 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from paceline_bench.checkpoints.hub import HubUnavailable, fetch_beside, hub_file
 from paceline_bench.checkpoints.shapes import SHAPES, word_tokenizer
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.userfiles import parse_json, read_text
+
+TOKENIZER_SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+OLDER_VOCABULARY_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 
 
 def cache_folder() -> Path:
@@ -22,6 +39,7 @@ def cache_folder() -> Path:
 
 
 def random_shape(model: str) -> str | None:
+    """Return the SHAPE of `random:SHAPE`, or None for any other model."""
     if not model.startswith("random:"):
         return None
     if (shape := model.removeprefix("random:").lower()) not in SHAPES:
@@ -30,7 +48,7 @@ def random_shape(model: str) -> str | None:
 
 
 def weights_path(model: str) -> str:
-    """What a server is told to load. Writes nothing."""
+    """Return the name or folder that a server is told to load. `write_if_random` creates a random one."""
     return str(cache_folder() / f"random-{shape}") if (shape := random_shape(model)) else model
 
 
@@ -41,7 +59,7 @@ def adapters_path(model: str, count: int, rank: int) -> Path:
 
 
 def write_if_random(model: str, *adapters: int) -> None:
-    """The checkpoint; or, given their count and rank, its adapters."""
+    """Write a `random:` model to the cache, unless it is there. Given a count and a rank, write adapters."""
     folder = adapters_path(model, *adapters) if adapters else Path(weights_path(model))
     if not (shape := random_shape(model)) or folder.exists():
         return
@@ -61,20 +79,18 @@ def write_if_random(model: str, *adapters: int) -> None:
 
 
 def model_file(model: str, name: str, download: bool = True) -> Path | None:
+    """Return a file of a model's folder or repository, or None if it has none. May raise `HubUnavailable`."""
     if Path(model).exists():
         return path if (path := Path(model) / name).exists() else None
-    from huggingface_hub import hf_hub_download
-
-    for local_only in (True, False) if download else (True,):
-        try:
-            return Path(hf_hub_download(model, name, local_files_only=local_only))
-        except (OSError, ValueError):
-            continue
-    return None
+    return hub_file(model, name, download)
 
 
 def model_json(model: str, name: str, download: bool = True) -> dict[str, Any] | None:
-    path = model_file(model, name, download)
+    """Return one of a model's JSON files, or None if it cannot be had: only a server may know the model."""
+    try:
+        path = model_file(model, name, download)
+    except HubUnavailable:
+        return None
     return parse_json(read_text(path), path) if path else None
 
 
@@ -86,16 +102,51 @@ def model_config(model: str, download: bool = True) -> dict[str, Any] | None:
 def load_vocabulary(model: str) -> Vocabulary:
     if shape := random_shape(model):
         return Vocabulary(word_tokenizer(SHAPES[shape]["vocab_size"]))
-    if path := model_file(model, "tokenizer.json"):
-        try:
-            return Vocabulary(Tokenizer.from_file(str(path)))
-        except Exception as error:  # The library raises nothing narrower.
-            raise BadInput(f"{path} is not a tokenizer: {error}") from None
-    if not model_file(model, "tokenizer_config.json"):
-        raise BadInput(
-            f"no tokenizer was found for {model}: it is neither a model's folder nor a Hugging Face model "
-            "within reach. Check the name, or give a `tokenizer`"
-        )
-    from transformers import AutoTokenizer  # Slow to import, but it converts older tokenizer files.
+    path = _tokenizer_file(model)
+    if path.name != "tokenizer.json":  # transformers is slow to import, but it converts older formats.
+        return Vocabulary(load_transformers_tokenizer(model).backend_tokenizer)
+    try:
+        return Vocabulary(Tokenizer.from_file(str(path)))
+    except Exception as error:  # The library raises nothing narrower.
+        raise BadInput(f"{path} is not a tokenizer: {error}") from None
 
-    return Vocabulary(AutoTokenizer.from_pretrained(model).backend_tokenizer)
+
+def tokenizer_folder(model: str) -> str:
+    """Return a local folder with a model's tokenizer. Given a name, transformers would list its files."""
+    path = _tokenizer_file(model)
+    if not Path(model).exists():
+        vocabularies = () if path.name == "tokenizer.json" else OLDER_VOCABULARY_FILES
+        fetch_beside(model, path, [*TOKENIZER_SETTINGS_FILES, *vocabularies])
+    return str(path.parent)
+
+
+def load_transformers_tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = tokenizer_folder(model)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise BadInput(f"the tokenizer of {model} did not load: {error}") from None
+
+
+def _tokenizer_file(model: str) -> Path:
+    """Return a model's `tokenizer.json`, or its `tokenizer_config.json` if it has only an older format."""
+    unavailable = None
+    try:
+        path = model_file(model, "tokenizer.json") or model_file(model, "tokenizer_config.json")
+    except HubUnavailable as error:  # The cache may hold an older format.
+        unavailable = error
+        has_older_format = any(_is_cached(model, name) for name in OLDER_VOCABULARY_FILES)
+        path = model_file(model, "tokenizer_config.json", download=False) if has_older_format else None
+    if path is None:
+        reason = unavailable or f"{model} has neither tokenizer.json nor tokenizer_config.json"
+        raise BadInput(f"no tokenizer was found: {reason}. A suite may also name another `tokenizer`")
+    return path
+
+
+def _is_cached(model: str, name: str) -> bool:
+    try:
+        return hub_file(model, name, download=False) is not None
+    except HubUnavailable:
+        return False

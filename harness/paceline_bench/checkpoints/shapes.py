@@ -1,4 +1,4 @@
-"""The shapes that `random:SHAPE` names, and the tokenizer that goes with them."""
+"""The model configs that `random:SHAPE` names, and the tokenizer that goes with them."""
 
 import itertools
 import string
@@ -10,14 +10,16 @@ SPECIAL_TOKENS = ["<s>", "</s>"]
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def _config(family: str, layers: int, hidden: int, heads: tuple[int, int], **more: Any) -> dict[str, Any]:
+def _config(
+    family: str, *, layers: int, hidden: int, heads: int, kv_heads: int, **more: Any
+) -> dict[str, Any]:
     return {
         "architectures": [family.title().replace("_", "") + "ForCausalLM"],
         "model_type": family,
         "num_hidden_layers": layers,
         "hidden_size": hidden,
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
         "head_dim": 128,
         "hidden_act": "silu",
         "attention_bias": False,
@@ -31,19 +33,47 @@ def _config(family: str, layers: int, hidden: int, heads: tuple[int, int], **mor
 
 _LLAMA = {"rms_norm_eps": 1e-5, "rope_theta": 500_000.0}
 _QWEN = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "vocab_size": 151_936}
-_EXPERTS = {
+_MOE = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
 SHAPES = {
-    "tiny": _config("llama", 2, 128, (4, 2), intermediate_size=256, vocab_size=2048, head_dim=32, **_LLAMA),
-    "llama-8b": _config("llama", 32, 4096, (32, 8), intermediate_size=14336, vocab_size=128_256, **_LLAMA),
-    "qwen3-0.6b": _config(
-        "qwen3", 28, 1024, (16, 8), intermediate_size=3072, tie_word_embeddings=True, **_QWEN
+    "tiny": _config(
+        "llama",
+        layers=2,
+        hidden=128,
+        heads=4,
+        kv_heads=2,
+        intermediate_size=256,
+        vocab_size=2048,
+        head_dim=32,
+        **_LLAMA,
     ),
-    "qwen3-30b-a3b": _config("qwen3_moe", 48, 2048, (32, 4), intermediate_size=6144, **_QWEN | _EXPERTS),
+    "llama-8b": _config(
+        "llama",
+        layers=32,
+        hidden=4096,
+        heads=32,
+        kv_heads=8,
+        intermediate_size=14336,
+        vocab_size=128_256,
+        **_LLAMA,
+    ),
+    "qwen3-0.6b": _config(
+        "qwen3",
+        layers=28,
+        hidden=1024,
+        heads=16,
+        kv_heads=8,
+        intermediate_size=3072,
+        tie_word_embeddings=True,
+        **_QWEN,
+    ),
+    "qwen3-30b-a3b": _config(
+        "qwen3_moe", layers=48, hidden=2048, heads=32, kv_heads=4, intermediate_size=6144, **_QWEN | _MOE
+    ),
 }
 
 
@@ -52,7 +82,7 @@ def random_adapter_names(count: int) -> list[str]:
 
 
 def word_tokenizer(size: int) -> Tokenizer:
-    """Byte-level BPE whose further tokens are " a" to " zzzz", so that nearly every id is visible text."""
+    """Build a byte-level BPE tokenizer of the words " a" to " zzzz", so nearly every id is visible text."""
     tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     spellings = (
         letters for n in range(1, 5) for letters in itertools.product(string.ascii_lowercase, repeat=n)

@@ -1,4 +1,4 @@
-"""Writes a random checkpoint or its adapters, in a process of its own that frees the GPU as it ends."""
+"""Writes a random checkpoint or its adapters, as a child process so that the GPU is freed afterwards."""
 
 import json
 import os
@@ -18,16 +18,16 @@ from paceline_bench.checkpoints.shapes import (
     word_tokenizer,
 )
 
-Sizes = dict[str, tuple[int, ...]]
+TensorShapes = dict[str, tuple[int, ...]]
 EMBEDDING = "model.embed_tokens.weight"
 ADAPTER_SEED = 1000
-"""Beyond the seeds of a checkpoint's shards."""
+"""The first adapter's seed. It is larger than that of any shard of a checkpoint."""
 
 
-def layer_sizes(config: dict[str, Any], layer: int) -> Sizes:
-    hidden, head = config["hidden_size"], config["head_dim"]
-    query, key = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    sizes: Sizes = {
+def layer_shapes(config: dict[str, Any], layer: int) -> TensorShapes:
+    hidden, head_dim = config["hidden_size"], config["head_dim"]
+    query, key = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    shapes: TensorShapes = {
         "input_layernorm": (hidden,),
         "post_attention_layernorm": (hidden,),
         "self_attn.q_proj": (query, hidden),
@@ -36,40 +36,41 @@ def layer_sizes(config: dict[str, Any], layer: int) -> Sizes:
         "self_attn.o_proj": (hidden, query),
     }
     if config["model_type"] != "llama":
-        sizes |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
+        shapes |= {"self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,)}
     if experts := config.get("num_experts", 0):
-        sizes["mlp.gate"] = (experts, hidden)
-    inner = config["moe_intermediate_size" if experts else "intermediate_size"]
+        shapes["mlp.gate"] = (experts, hidden)
+    intermediate = config["moe_intermediate_size" if experts else "intermediate_size"]
     for mlp in [f"mlp.experts.{expert}" for expert in range(experts)] or ["mlp"]:
-        sizes[f"{mlp}.gate_proj"] = sizes[f"{mlp}.up_proj"] = (inner, hidden)
-        sizes[f"{mlp}.down_proj"] = (hidden, inner)
-    return {f"model.layers.{layer}.{name}.weight": size for name, size in sizes.items()}
+        shapes[f"{mlp}.gate_proj"] = shapes[f"{mlp}.up_proj"] = (intermediate, hidden)
+        shapes[f"{mlp}.down_proj"] = (hidden, intermediate)
+    return {f"model.layers.{layer}.{name}.weight": shape for name, shape in shapes.items()}
 
 
-def shard_sizes(config: dict[str, Any]) -> list[Sizes]:
+def shard_shapes(config: dict[str, Any]) -> list[TensorShapes]:
+    """Return the tensors of each file: the embedding, the final norm with the LM head, then each layer."""
     table = (config["vocab_size"], config["hidden_size"])
-    head: Sizes = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
-    layers = [layer_sizes(config, layer) for layer in range(config["num_hidden_layers"])]
-    return [{EMBEDDING: table}, {"model.norm.weight": table[1:]} | head, *layers]
+    lm_head: TensorShapes = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
+    layers = [layer_shapes(config, layer) for layer in range(config["num_hidden_layers"])]
+    return [{EMBEDDING: table}, {"model.norm.weight": table[1:]} | lm_head, *layers]
 
 
-def write_shard(path: Path, sizes: Sizes, seed: int, embedding_std: float = 0.02) -> None:
+def write_shard(path: Path, shapes: TensorShapes, seed: int, embedding_std: float = 0.02) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     generator = torch.Generator(device).manual_seed(seed)
     tensors = {}
-    for name, size in sizes.items():
-        tensor = torch.ones(size, dtype=torch.bfloat16, device=device)
-        if len(size) > 1:
+    for name, shape in shapes.items():
+        tensor = torch.ones(shape, dtype=torch.bfloat16, device=device)
+        if len(shape) > 1:
             tensor.normal_(std=embedding_std if name == EMBEDDING else 0.02, generator=generator)
         tensors[name] = tensor.cpu()
     save_file(tensors, path, metadata={"format": "pt"})
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
-    # Wide random layers wash out a small embedding, and experts then get uneven shares of the tokens.
+    # Wide random layers drown out a small embedding, and MoE routing would then favour a few experts.
     embedding_std = 4.0 if config["hidden_size"] >= 2048 else 0.02
-    sizes = shard_sizes(config)
-    shards = {f"model-{n:05}-of-{len(sizes):05}.safetensors": shard for n, shard in enumerate(sizes, 1)}
+    shapes = shard_shapes(config)
+    shards = {f"model-{n:05}-of-{len(shapes):05}.safetensors": shard for n, shard in enumerate(shapes, 1)}
     with ThreadPoolExecutor(min(12, os.cpu_count() or 1)) as threads:
         writing = [
             threads.submit(write_shard, folder / file, shard, seed, embedding_std)
@@ -96,21 +97,24 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
 
 
 def write_adapters(config: dict[str, Any], folder: Path, count: int, rank: int) -> None:
-    """In PEFT's layout, on every projection but the experts'. B is not zero, so each changes the output."""
-    sizes: Sizes = {}
-    for shard in shard_sizes(config):
-        for name, size in shard.items():
+    """Write LoRA adapters in PEFT's layout, on every projection but the experts'.
+
+    Their B matrices are not zero, so each adapter changes the output.
+    """
+    shapes: TensorShapes = {}
+    for shard in shard_shapes(config):
+        for name, shape in shard.items():
             if name.endswith("_proj.weight") and ".experts." not in name:
                 module = f"base_model.model.{name.removesuffix('.weight')}"
-                sizes |= {
-                    f"{module}.lora_A.weight": (rank, size[1]),
-                    f"{module}.lora_B.weight": (size[0], rank),
+                shapes |= {
+                    f"{module}.lora_A.weight": (rank, shape[1]),
+                    f"{module}.lora_B.weight": (shape[0], rank),
                 }
-    targets = sorted({name.split(".")[-3] for name in sizes})
+    targets = sorted({name.split(".")[-3] for name in shapes})
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
     for number, name in enumerate(random_adapter_names(count)):
         (folder / name).mkdir(exist_ok=True)
-        write_shard(folder / name / "adapter_model.safetensors", sizes, ADAPTER_SEED + number)
+        write_shard(folder / name / "adapter_model.safetensors", shapes, ADAPTER_SEED + number)
         (folder / name / "adapter_config.json").write_text(json.dumps(settings | {"target_modules": targets}))
 
 

@@ -11,6 +11,7 @@ from lm_eval.api.registry import get_model
 
 from paceline_bench.accuracy.scores import task_scores
 from paceline_bench.accuracy.task_loading import evaluate_task, load_task
+from paceline_bench.checkpoints.locate import tokenizer_folder
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.file import ExpectedScore, Gate, parse_gate, read_gate
 from paceline_bench.outputs.files import refuse_existing, write_new
@@ -39,6 +40,8 @@ def record_gate(gate: Gate, path: Path, trust_remote_code: bool) -> Path:
     try:
         model = get_model("hf-multimodal" if has_images else "hf")(
             pretrained=gate.model_name,
+            # A processor, or a tokenizer with code of its own, needs files whose names we do not know.
+            tokenizer=None if has_images or trust_remote_code else tokenizer_folder(gate.model_name),
             dtype="float32",
             device="cuda" if torch.cuda.is_available() else "cpu",
             batch_size=8 if gate.batch_size == "auto" else gate.batch_size,

@@ -1,4 +1,4 @@
-"""The `workload` of a test: what its requests hold."""
+"""The schema of a test's `workload`, which says what its requests hold."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -37,21 +37,21 @@ class Spread(Strict):
 
 Length = Tokens | Spread
 PrefixLength = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
-NEEDED: Any = object()
+REQUIRED: Any = object()
 _SYNTHETIC = {"num_prompts": 100, "input_len": 1024, "output_len": 128, "range_ratio": 0, "counting": None}
-_COLUMNS = {"path": NEEDED, "num_prompts": None, "output_len": None, "prompt_column": "prompt"}
-_TRACE = {"path": NEEDED, "num_prompts": None, "output_len": None, "speedup": 1, "counting": None}
+_PROMPT_FILE = {"path": REQUIRED, "num_prompts": None, "output_len": None, "prompt_column": "prompt"}
+_TRACE = {"path": REQUIRED, "num_prompts": None, "output_len": None, "speedup": 1, "counting": None}
 # The keys that each data set reads, with their defaults.
 DATASETS: dict[str, dict[str, Any]] = {
     "random": _SYNTHETIC | {"prefix_len": 0},
     "shared_prefix": _SYNTHETIC | {"input_len": 256, "prefix_len": 256, "num_prefixes": 10},
     "long_documents": _SYNTHETIC | {"input_len": 32, "prefix_len": 8192, "num_prefixes": 8},
     "multi_turn": _SYNTHETIC | {"input_len": 64, "prefix_len": 0, "turns": 4, "think_s": 0},
-    "sharegpt": {"path": NEEDED, "num_prompts": 100, "output_len": None},
-    "sonnet": {"path": NEEDED, "num_prompts": 100, "input_len": 550, "output_len": 150, "prefix_len": 200},
-    "file": _COLUMNS,
-    "huggingface": _COLUMNS
-    | {"num_prompts": 100, "name": NEEDED, "path": None, "subset": None, "split": "train"},
+    "sharegpt": {"path": REQUIRED, "num_prompts": 100, "output_len": None},
+    "sonnet": {"path": REQUIRED, "num_prompts": 100, "input_len": 550, "output_len": 150, "prefix_len": 200},
+    "file": _PROMPT_FILE,
+    "huggingface": _PROMPT_FILE
+    | {"num_prompts": 100, "name": REQUIRED, "path": None, "subset": None, "split": "train"},
     "azure": _TRACE,
     "burstgpt": _TRACE,
     "mooncake": _TRACE | {"block_len": 512},
@@ -116,7 +116,7 @@ class Workload(Strict):
             if getattr(self, key) is not None:
                 if key not in defaults:
                     raise ValueError(f"dataset {self.dataset} takes no {key}; it takes {', '.join(defaults)}")
-            elif defaults.get(key) is NEEDED:
+            elif defaults.get(key) is REQUIRED:
                 raise ValueError(f"dataset {self.dataset} needs {key}")
             else:
                 self.__dict__[key] = defaults.get(key)
@@ -124,19 +124,21 @@ class Workload(Strict):
         return self
 
     def check_count(self, count: int) -> None:
+        """Refuse a pass of `count` requests or conversations if it would be too large to build."""
         if (prompts := count * (self.turns or 1) * self.documents) > MAX_REQUESTS:
-            raise BadInput(f"that makes {prompts:,} prompts, and a pass holds at most {MAX_REQUESTS:,}")
+            raise BadInput(f"the workload has {prompts:,} prompts, and a pass may hold {MAX_REQUESTS:,}")
         if (pixels := prompts * self.images * self.image_size[0] * self.image_size[1]) > MAX_PASS_PIXELS:
-            raise BadInput(f"that makes {pixels:,} pixels, and a pass holds at most {MAX_PASS_PIXELS:,}")
+            raise BadInput(f"the workload has {pixels:,} pixels, and a pass may hold {MAX_PASS_PIXELS:,}")
 
     @property
     def adapter_names(self) -> list[str | None]:
-        return (
-            [*random_adapter_names(self.adapters)] if isinstance(self.adapters, int) else self.adapters or []
-        )
+        if isinstance(self.adapters, int):
+            return [*random_adapter_names(self.adapters)]
+        return self.adapters or []
 
     @property
     def forces_length(self) -> bool:
+        """Whether every output must reach its full length, with EOS ignored."""
         if self.ignore_eos is not None:
             return self.ignore_eos
         return self.dataset not in ("file", "huggingface", "audio") and self.json_schema is None
