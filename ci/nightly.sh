@@ -1,40 +1,66 @@
 #!/usr/bin/env bash
-# Runs a suite, compares it with the run before, and publishes the reports.
+# Runs a suite, compares it with its baselines, and publishes the reports.
 #
 #   ci/nightly.sh SUITE HISTORY SITE [options of `bench run`]
 #
-# HISTORY keeps one folder a run. SITE gets index.html, history.html and summary.md.
+# HISTORY keeps one folder for each run, and two files that each name a baseline: `accepted`, the
+# last run that someone accepted, and `passed`, the last night that passed. A night that fails
+# changes neither, so a regression fails every night until it is mended, or accepted with ACCEPT=1.
+# SITE gets index.html, history.html and summary.md.
 # BENCH names the command, THRESHOLD the smallest regression, and ENGINE the one engine to judge.
-# Exits 1 on a regression or an invalid row, and 2 on bad input.
+# Exits 1 on a regression or on a row that is invalid or has vanished, and 2 on bad input.
 set -euo pipefail
 
 if (($# < 3)); then
   echo "usage: $0 SUITE HISTORY SITE [options of bench run]" >&2
   exit 2
 fi
-suite=$1 history=$2 site=$3 bench=${BENCH:-bench} threshold=${THRESHOLD:-3%}
+suite=$1 history=$2 site=$3 bench=${BENCH:-bench} threshold=${THRESHOLD:-3%} accept=${ACCEPT:-0}
 shift 3
 mkdir -p -- "$history" "$site"
 
-# Folders are named by their time, so the last that has a report is the latest finished run.
-previous=
-for report in "$history"/[0-9]*/report.html; do
-  if [[ -f $report ]]; then previous=${report%/*}; fi
-done
+# A history from release 0.1.0 names no baseline. Its latest finished run becomes the accepted one.
+if [[ ! -f $history/accepted ]]; then
+  : > "$history/accepted"
+  for report in "$history"/[0-9]*/report.html; do
+    if [[ -f $report ]]; then basename -- "${report%/*}" > "$history/accepted"; fi
+  done
+fi
+touch -- "$history/passed"
 
-tonight=$history/$(date -u +%Y%m%dT%H%M%SZ)
+while name=$(date -u +%Y%m%dT%H%M%SZ); [[ -e $history/$name ]]; do sleep 1; done
+tonight=$history/$name
+mkdir -- "$tonight"
 status=0
 "$bench" run "$suite" --out "$tonight" "$@" || status=$?
 if [[ ! -f $tonight/report.html ]]; then exit $((status ? status : 1)); fi
 
-echo "This is the first run, so there is nothing to compare it with." > "$tonight/compare.md"
-if [[ -n $previous ]]; then
-  echo "This run could not be compared with the one before." > "$tonight/compare.md"
-  "$bench" compare "$previous" "$tonight" --threshold "$threshold" --markdown "$tonight/compare.md" \
-    ${ENGINE:+--engine "$ENGINE"} || status=$?
+: > "$site/summary.md"
+while read -r baseline; do
+  compared=0 page=$tonight/compare-$baseline.md
+  "$bench" compare "$history/$baseline" "$tonight" --threshold "$threshold" --markdown "$page" \
+    ${ENGINE:+--engine "$ENGINE"} < /dev/null || compared=$?
+  if ((compared > status)) && [[ $accept != 1 ]]; then status=$compared; fi
+  {
+    printf '# Against the run %s\n\n' "$baseline"
+    if [[ -f $page ]]; then cat -- "$page"; else echo "The two runs could not be compared."; fi
+    echo
+  } >> "$site/summary.md"
+done < <(sort -u -- "$history/accepted" "$history/passed")
+
+# Nothing can be told against a disturbed run, so it is never a baseline.
+if grep -qE '"code": "(machine_busy|kernel_compiled)"' -- "$tonight/summary.json"; then
+  printf 'This run was disturbed, so it does not become a baseline.\n\n' | tee -a -- "$site/summary.md"
+  if [[ $accept == 1 ]]; then status=$((status ? status : 1)); fi
+elif ((status == 0)); then
+  echo "$name" > "$history/passed"
+  if [[ $accept == 1 || ! -s $history/accepted ]]; then
+    echo "$name" > "$history/accepted"
+    printf 'This run is now the accepted baseline.\n\n' >> "$site/summary.md"
+  fi
 fi
 
 cp -- "$tonight/report.html" "$site/index.html"
-{ cat -- "$tonight/compare.md"; echo; cat -- "$tonight/report.md"; } > "$site/summary.md"
+cat -- "$tonight/report.md" >> "$site/summary.md"
 "$bench" history "$history" --threshold "$threshold" --out "$site/history.html"
 exit "$status"

@@ -4,6 +4,10 @@ on:
   schedule:
     - cron: "17 2 * * *"
   workflow_dispatch:
+    inputs:
+      accept:
+        description: Accept this run as the new baseline
+        type: boolean
 
 permissions:
   contents: read
@@ -29,6 +33,7 @@ jobs:
       - run: ci/nightly.sh ci/nightly.json runs/history runs/site
         env:
           BENCH: .venv/bin/bench
+          ACCEPT: ${{ inputs.accept && '1' || '0' }}
           THRESHOLD: ${{ vars.BENCH_RUNNER && '3%' || '25%' }}
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}

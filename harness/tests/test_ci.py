@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shlex
@@ -101,3 +102,31 @@ def test_the_nightly_script_catches_a_slowdown_of_the_mock_and_passes_a_rerun(tm
     assert (first, again, slower) == (0, 0, 1)
     assert "None of 1 headline metrics regressed" in unchanged and "slower: REGRESSION" in said
     assert "3 runs" in (site / "history.html").read_text() and (site / "index.html").exists()
+
+
+def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path):
+    """A stand-in for `bench` runs at the speed that the night names, and fails a comparison if it fell."""
+    (bench := tmp_path / "bench").write_text(
+        """#!/bin/sh
+        case $1 in
+          run) mkdir -p "$4"; for file in speed report.html report.md; do echo $SPEED > "$4/$file"; done
+               echo "$REMARK" > "$4/summary.json";;
+          compare) [ -s "$2/speed" ] && [ $(($(cat "$3/speed") + 3)) -ge $(cat "$2/speed") ];;
+        esac"""
+    )
+    (date := tmp_path / "date").write_text("#!/bin/sh\necho $NIGHT")
+    for script in (bench, date):
+        script.chmod(0o755)
+    nights = itertools.count(10)
+
+    def night(speed, **more):
+        env = {"BENCH": str(bench), "SPEED": str(speed), "NIGHT": str(next(nights))} | more
+        env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        command = [ROOT / "ci/nightly.sh", "suite", tmp_path / "history", tmp_path / "site"]
+        return subprocess.run(command, env=env).returncode
+
+    assert [night(100), night(80), night(80), night(100)] == [0, 1, 1, 0]
+    assert [night(80), night(80, ACCEPT="1"), night(80)] == [1, 0, 0]
+    assert [night(78), night(76)] == [0, 1], "small steps add up against the accepted run"
+    assert [night(120), night(100)] == [0, 1], "a gain is kept"
+    assert [night(200, REMARK='"code": "machine_busy"'), night(120)] == [0, 0]
