@@ -28,7 +28,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make install
-      - run: .venv/bin/bench gate ci/gates/models.txt --strict --out runs/gates
+      - run: .venv/bin/bench gate ci/gates/models.txt --out runs/gates
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

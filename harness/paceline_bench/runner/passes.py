@@ -58,16 +58,16 @@ class ServerPass:
             return Record(info)
         return record
 
-    def ask_questions(self, test: AccuracyTest) -> Record:
-        from paceline_bench.accuracy.evaluate import collect
+    def collect_answers(self, test: AccuracyTest) -> Record:
+        from paceline_bench.accuracy.evaluate import collect_answers
 
-        write_if_random(self.cell.launch.model)  # lm-eval reads its tokenizer, even if we launched no server
-        collect(test, self.running.server, self.info, self.folder, self.suite_tokenizer)
+        write_if_random(self.cell.launch.model)  # Its tokenizer is needed, even if we launched no server.
+        collect_answers(test, self.running.server, self.info, self.folder, self.suite_tokenizer)
         return Record(self.info)
 
     def collect_generations(self, test: FidelityTest) -> Record:
-        from paceline_bench.accuracy.evaluate import collect
+        from paceline_bench.accuracy.evaluate import collect_generations
 
         write_if_random(self.cell.launch.model)
-        collect(test, self.running.server, self.info, self.folder, self.suite_tokenizer)
+        collect_generations(test, self.running.server, self.info, self.folder)
         return Record(self.info)

@@ -66,7 +66,7 @@ class AccuracyTest(BaseTest):
         return [path for path in (self.include_path, *(self.data_files or {}).values()) if path]
 
     def run(self, runner: PassRunner) -> Record:
-        return runner.ask_questions(self)
+        return runner.collect_answers(self)
 
 
 class FidelityLimits(Strict):

@@ -42,7 +42,7 @@ class PassRunner(Protocol):
     def time_load(self, test: Any) -> Record:
         """Hand a `LoadGenerator` to a timed test."""
 
-    def ask_questions(self, test: Any) -> Record:
+    def collect_answers(self, test: Any) -> Record:
         """Run an accuracy test's lm-eval task."""
 
     def collect_generations(self, test: Any) -> Record:
