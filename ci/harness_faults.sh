@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Usage: ci/harness_faults.sh [ROUNDS [PYTEST FLAG...]]
-# The harness's tests of faults, limits and parsers at length: every moment of a run, with ROUNDS seeds each.
+# Runs the long form of the harness's tests of faults, limits and parsers: a fault at every point of a run,
+# with ROUNDS seeds each.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

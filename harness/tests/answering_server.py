@@ -1,4 +1,4 @@
-"""An OpenAI-style server in this process whose answers a test scripts, and a way to call `bench`."""
+"""An in-process OpenAI-style server whose answers a test scripts, and `invoke`, which calls `bench`."""
 
 import json
 import re
@@ -19,7 +19,7 @@ class Listener(ThreadingHTTPServer):
 
 
 def invoke(*words):
-    """Bad input is raised; `cli.main` is what turns it into exit status 2."""
+    """Run `bench` in this process. `BadInput` is raised, since only `cli.main` turns it into status 2."""
     return CliRunner().invoke(build_app(), list(map(str, words)), catch_exceptions=False)
 
 
@@ -33,14 +33,18 @@ def write_tokenizer(folder):
 
 
 def recall(prompt):
-    """The right answer to a question of `paceline_recall`."""
+    """Return the right answer to a question of `paceline_recall`."""
     thing = re.findall(r"Remember: the code of the (\w+) is", prompt)[-1]
     return " " + re.findall(rf"The code of the {thing} is (\d+)", prompt)[-1] + "."
 
 
 @contextmanager
 def answering(answer=recall, count=lambda tokens: tokens):
-    """`answer` maps a prompt's text to a reply's text, to fields of its choice, or to an HTTP status."""
+    """Start a server. Its `asked` lists the bodies of the requests that it got.
+
+    `answer` maps a prompt's text to the reply's text, to the fields of the reply's choice, or to an HTTP
+    status. `count` maps a prompt's true length to the one that the server reports.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *_):
@@ -66,10 +70,10 @@ def answering(answer=recall, count=lambda tokens: tokens):
                     200, f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\ndata: [DONE]\n\n"
                 )
             server.asked.append(body | {"text": TOKENIZER.decode(ids, False)})
-            said = "" if body.get("echo") else answer(TOKENIZER.decode(ids, False))
-            if isinstance(said, int):
-                return self.send(said, json.dumps({"error": {"message": "no"}}))
-            fields = said if isinstance(said, dict) else {"text": said, "message": {"content": said}}
+            reply = "" if body.get("echo") else answer(TOKENIZER.decode(ids, False))
+            if isinstance(reply, int):
+                return self.send(reply, json.dumps({"error": {"message": "no"}}))
+            fields = reply if isinstance(reply, dict) else {"text": reply, "message": {"content": reply}}
             usage["prompt_tokens"] = count(len(ids))
             self.send(200, json.dumps({"choices": [{"finish_reason": "stop"} | fields], "usage": usage}))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
 from paceline_bench.accuracy.completions import Unsupported
 from paceline_bench.accuracy.fidelity import FidelityCheck
@@ -18,12 +17,6 @@ from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
 from paceline_bench.results.remarks import NOT_SCORED, Remark, has_code
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
-
-
-def collect(test: Any, server: Server, info: PassInfo, folder: Path, tokenizer: str | None) -> None:
-    if test.scored_afterwards:
-        return collect_generations(test, server, info, folder)
-    return collect_answers(test, server, info, folder, tokenizer)
 
 
 def collect_answers(

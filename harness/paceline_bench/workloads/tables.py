@@ -10,6 +10,10 @@ from paceline_bench.errors import BadInput, repeated
 from paceline_bench.userfiles import first_character, open_text, read_objects
 from paceline_bench.workloads.csv_files import column_key, read_csv
 
+GROUPED_BY_COMMAS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
+GROUPED_BY_SPACES = re.compile(r"[1-9]\d{0,2}([\s']\d{3})+([.,]\d+)?")
+
 
 @dataclass(frozen=True)
 class TableRow:
@@ -38,19 +42,28 @@ class TableRow:
         return BadInput(f"{self.where}: {column} must be {expected}, but is {found}")
 
     def integer(self, column: str, least: int, most: int) -> int:
-        # "7.0" and "7,00" pass. "1.000" and "1,000" do not: a spreadsheet may mean one or a thousand.
-        digits = re.fullmatch(r"(\d{1,18})([.,]00?)?", str(self.get(column)).strip())
+        text = self._without_digit_spaces(column)
+        # "1,500" can only be a whole number if its comma groups thousands, but "1,000" may be one.
+        grouped = GROUPED_BY_POINTS if self.decimal_comma else GROUPED_BY_COMMAS
+        if grouped.fullmatch(text) and not re.fullmatch(r"\d+[.,]000", text):
+            text = re.sub("[.,]", "", text)
+        digits = re.fullmatch(r"(\d{1,18})([.,]00?)?", text)
         if not (digits and least <= int(digits[1]) <= most):
             raise self.error(column, f"a whole number from {least} to {most}, with no separators")
         return int(digits[1])
 
     def number(self, column: str) -> float:
-        text = str(self.get(column)).strip()
+        text = self._without_digit_spaces(column)
         ambiguous = r"[1-9]\d{0,2}[.,]\d{3}" if self.decimal_comma else r"[1-9]\d{0,2},\d{3}"
         # "1.70016E+12" does not pass: it is a long number that a spreadsheet has rounded.
         if not re.fullmatch(r"\d{1,18}([.,]\d+)?(e-\d+)?", text, re.I) or re.fullmatch(ambiguous, text):
             raise self.error(column, "a number such as 1500 or 1.5, with no thousands separator")
         return float(text.replace(",", "."))
+
+    def _without_digit_spaces(self, column: str) -> str:
+        """Return a cell's text without the spaces or apostrophes that group thousands, as in `1 500`."""
+        text = str(self.get(column)).strip()
+        return re.sub(r"[\s']", "", text) if GROUPED_BY_SPACES.fullmatch(text) else text
 
 
 def read_table(path: Path, columns: list[str]) -> Iterator[TableRow]:

@@ -15,8 +15,15 @@ from paceline_bench.workloads.source import Source, check_total_tokens
 from paceline_bench.workloads.tables import TableRow, read_table
 
 ROWS_CHECKED_FOR_ORDER = 1000
-# With the year first, the order of day and month is not in doubt. Without seconds, the timing is lost.
-YEAR_FIRST_WITH_SECONDS = re.compile(r"\d{4}[-/.](0?[1-9]|1[0-2])[-/.]\d\d?[ T]+\d\d?:\d\d:\d\d.{0,30}")
+# Dates whose order of day and month is not in doubt, as that of 01/02/2024 is. Without seconds, a trace's
+# timing is lost.
+DATE_AND_TIME = re.compile(
+    r"""( \d{4} [-/.] (0?[1-9]|1[0-2]) [-/.] \d\d?                     # 2023-11-16
+        | (?P<day_first> \d\d? \. (0?[1-9]|1[0-2]) \. \d{4} )          # 16.11.2023
+        | (\d\d? [-\ ] [A-Za-z]{3,9} | [A-Za-z]{3,9} \ \d\d?,?) [-\ ] \d{4}  # 16 Nov 2023, Nov 16, 2023
+        ) [\ T]+ \d\d?:\d\d:\d\d .{0,30}""",
+    re.VERBOSE,
+)
 
 
 class TraceFormat(NamedTuple):
@@ -46,13 +53,14 @@ def _date_in_seconds(row: TableRow) -> float:
     import pandas as pd  # Slow to import, and only this format needs it.
 
     text = str(row.get("timestamp")).strip()
-    error = "a time such as 2023-11-16 18:15:46.68, with the year first and with seconds"
-    if not YEAR_FIRST_WITH_SECONDS.fullmatch(text):
-        raise row.error("timestamp", error)
+    expected = "a time such as 2023-11-16 18:15:46.68, with the year first and with seconds"
+    if not (form := DATE_AND_TIME.fullmatch(text)):
+        raise row.error("timestamp", expected)
     try:
-        return pd.Timestamp(text).timestamp()
+        moment = pd.to_datetime(text, dayfirst=True) if form["day_first"] else pd.Timestamp(text)
+        return moment.timestamp()
     except ValueError:
-        raise row.error("timestamp", error) from None
+        raise row.error("timestamp", expected) from None
 
 
 def _arrival(row: TableRow, dataset: str) -> Arrival:

@@ -182,7 +182,7 @@ def test_a_tag_is_scored_over_all_its_questions(evaluate, quiz, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"metric": "acc,none"}, "has no metric 'acc,none'; it has 'exact_match,none'"),
         ({"data_files": {"test": "absent.jsonl"}}, "absent.jsonl: No such file"),
@@ -190,10 +190,10 @@ def test_a_tag_is_scored_over_all_its_questions(evaluate, quiz, tmp_path):
         ({"include_path": "absent"}, "absent is not a folder"),
     ],
 )
-def test_a_wrong_setting_is_named(evaluate, quiz, change, said):
+def test_a_wrong_setting_is_named(evaluate, quiz, change, message):
     with answering(lambda _: "yes") as server:
         (row,) = evaluate(server, **quiz(("a", "yes")) | change).summary.rows
-    assert said in row.problems[0]
+    assert message in row.problems[0]
 
 
 @pytest.fixture
@@ -212,7 +212,7 @@ def few_stock_tasks(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_stock_tasks_run_on_local_data(evaluate, few_stock_tasks, tmp_path):
-    """lm-eval's own chartqa, with pictures through the chat route, and its mmlu_pro group."""
+    """lm-eval's own chartqa, with images through the chat route, and its mmlu_pro group."""
     import datasets
     from PIL import Image
 

@@ -8,7 +8,7 @@ import paceline_bench
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.reference import ReferenceLogprobs, TokenSequence, score_in_this_process
 from paceline_bench.accuracy.stored import Generation, Generations
-from paceline_bench.compare.rankings import unfaithful
+from paceline_bench.compare.measurement import failed_fidelity
 from paceline_bench.results.records import PassInfo, Record, Sample
 from paceline_bench.results.summary import build_row
 from paceline_bench.runner.run import run_suite
@@ -20,7 +20,10 @@ A, B = TOKENIZER.encode(" a b").ids
 
 
 def judged(alone=0.0, batched=0.0, text=0.0, dtype="bfloat16", limits=None, timed=(), top=A):
-    """The reference gives token A -1 and any other -5; in bfloat16 it is off by 0.01."""
+    """Judge a server with these errors in each group of requests, and return its pass.
+
+    The reference gives token A a log-probability of -1 and any other -5. In bfloat16 it is off by 0.01.
+    """
     generations = [
         Generation(
             group=group,
@@ -69,7 +72,7 @@ def test_a_test_that_scores_no_text_gets_no_note_about_perplexity():
     assert (row.headline, row.notes) == (["mean_error", "top1_agreement"], [])
 
 
-def test_stated_limits_replace_it():
+def test_stated_limits_replace_the_references():
     limits = FidelityLimits(mean_error=0.2, top1_agreement=0.93, perplexity_ratio=1.04)
     assert not judged(0.1, 0.1, 0.03, limits=limits).problems
     (perplexity,) = judged(text=0.05, limits=limits).problems
@@ -112,14 +115,16 @@ def test_a_failure_to_score_loses_nothing_and_passes_nothing(tmp_path, monkeypat
     assert rows[2].problems == ["The reference has not scored this: out of memory"]
 
 
-@pytest.mark.parametrize(("logprob", "count", "said"), [(None, 64, "no finite"), (-1, 1, "1 tokens of 64")])
-def test_an_engine_that_sends_nothing_to_judge_is_not_ranked(tmp_path, monkeypatch, logprob, count, said):
-    monkeypatch.setenv("BENCH_CACHE", str(tmp_path.parent / "first use"))  # No launched server wrote it.
+@pytest.mark.parametrize(
+    ("logprob", "count", "message"), [(None, 64, "no finite"), (-1, 1, "1 tokens of 64")]
+)
+def test_an_engine_that_sends_nothing_to_judge_is_not_ranked(tmp_path, monkeypatch, logprob, count, message):
+    monkeypatch.setenv("BENCH_CACHE", str(tmp_path.parent / "first use"))  # No server has written it yet.
     with answering(lambda _: {"logprobs": {"content": [{"id": A, "logprob": logprob}] * count}}) as server:
         engines = {"e": {"kind": "openai", "url": server.url}}
         suite = {"model": "random:tiny", "engines": engines, "tests": [{"name": "f", "type": "fidelity"}]}
         (row,) = run_suite(Suite.model_validate(suite), tmp_path).rows
-    assert said in row.problems[0] and unfaithful([row]) == {("e", "random:tiny")}
+    assert message in row.problems[0] and failed_fidelity([row]) == {("e", "random:tiny")}
 
 
 @pytest.mark.slow

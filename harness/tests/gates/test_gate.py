@@ -171,7 +171,7 @@ def test_a_cache_dtype_is_applied_or_refused():
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         (GATE + "rtoll: 0.01\n", "unknown key 'rtoll'; did you mean 'rtol'"),
         (GATE + "limit: 5\n", "'limit' appears twice"),
@@ -189,9 +189,9 @@ def test_a_cache_dtype_is_applied_or_refused():
     ],
     ids=range(13),
 )
-def test_a_bad_gate_names_its_file_and_the_cause(tmp_path, text, said):
+def test_a_bad_gate_names_its_file_and_the_cause(tmp_path, text, message):
     (path := tmp_path / "gate.yaml").write_text(text.replace("{model}", "m"))
-    with pytest.raises(BadInput, match=f"gate.yaml.*{said}"):
+    with pytest.raises(BadInput, match=f"gate.yaml.*{message}"):
         read_gate(path)
 
 

@@ -18,6 +18,7 @@ from paceline_bench.suite_reader import read_suite
 pytest.importorskip("ray")
 from paceline_bench.runner.cluster import slots_of
 
+# A test whose replies a server with `HOLD` keeps back for as long as that file exists.
 HELD = {"workload": {"output_len": 14}}
 
 
@@ -37,7 +38,9 @@ def test_a_killed_run_leaves_no_server_on_a_node(ray_cluster, unruly, write_suit
 
 
 @pytest.mark.slow
-def test_a_suite_is_spread_and_a_lost_node_is_made_up_for(ray_cluster, unruly, write_suite, tmp_path):
+def test_a_suite_is_spread_and_resume_repeats_the_case_of_a_lost_node(
+    ray_cluster, unruly, write_suite, tmp_path
+):
     (hold := tmp_path / "hold").touch()
     engines = {"a": unruly(), "b": unruly(env={"HOLD": str(hold)})}
     suite, out = write_suite(engines, {"name": "x"}, {"name": "y"} | HELD), tmp_path / "out"
@@ -60,6 +63,14 @@ def test_a_suite_is_spread_and_a_lost_node_is_made_up_for(ray_cluster, unruly, w
     assert f"The node {worker} gave no result" in rows[3].problems[0]
     assert all("still running" in (out / row.server.log).read_text() for row in rows[:3])
     assert worker in (out / "report.html").read_text() and not (out / "ceilings.json").exists()
+
+    # A resumed run that dies before the case is whole again has replaced nothing.
+    before, starts = {path: path.read_bytes() for path in out.glob("records/*.xz")}, unruly.starts()
+    with bench(ray_cluster, suite, "--out", out, "--resume") as run:
+        eventually(lambda: unruly.starts() == starts + 2 or run.poll() is not None)
+        run.kill()
+    eventually(lambda: not unruly.alive())
+    assert {path: path.read_bytes() for path in out.glob("records/*.xz")} == before
 
     hold.unlink()
     assert bench(ray_cluster, suite, "--out", out, "--resume").wait() == 0

@@ -1,4 +1,4 @@
-"""Whatever strikes a run, finished passes survive, `--resume` completes it, and no server stays behind."""
+"""After any fault, a run's finished passes survive, `--resume` completes it, and no server is left."""
 
 import json
 import os
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.slow
 
 REQUESTS = 3
 LENGTHS = {"x": 5, "y": 9}
-MOMENTS = [
-    # A process or a file, how many such came before it, and the passes stored by then.
+FAULT_POINTS = [
+    # The process or file at which the fault comes, how many matches it skips, and the passes stored by then.
     (".xz", 1, 1),
     ("supervisor", 0, 0),
     ("run.json", 0, 0),
@@ -32,7 +32,7 @@ MOMENTS = [
     ("summary.json", 0, 4),
     ("report.html", 0, 4),
 ]
-MET = MOMENTS[: 2 if ROUNDS == 1 else None]
+TESTED_POINTS = FAULT_POINTS[: 2 if ROUNDS == 1 else None]
 
 
 @pytest.fixture
@@ -44,29 +44,29 @@ def suite(unruly, write_suite):
     return write_suite({"a": unruly()}, *tests, repeats=2)
 
 
-def finished(out):
+def finished_records(out):
     return {p: p.read_bytes() for p in out.glob("records/*.xz") if not read_record(p).info.server_failed}
 
 
 def assert_resumes(suite, out, unruly):
     eventually(lambda: not unruly.alive())
-    before = finished(out)
+    before = finished_records(out)
     rows = run_suite(read_suite(suite), out, resume=True).rows
     assert [(row.status, row.metrics["completed"], row.metrics["total_output_tokens"]) for row in rows] == [
         ("ok", 2 * REQUESTS, 2 * REQUESTS * length) for length in LENGTHS.values()
     ]
-    assert before.items() <= finished(out).items()
+    assert before.items() <= finished_records(out).items()
     assert not unruly.alive()
 
 
-def doomed(fault, moment, share, suite, out):
-    script = Path(__file__).parents[1] / "doomed_bench.py"
-    return [sys.executable, script, fault, *map(str, (*moment[:2], share)), "run", suite, "--out", out]
+def bench_with_fault(fault, point, share, suite, out):
+    script = Path(__file__).parents[1] / "faulty_bench.py"
+    return [sys.executable, script, fault, *map(str, (*point[:2], share)), "run", suite, "--out", out]
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize(
-    ("fault", "said", "survivors"),
+    ("fault", "message", "survivors"),
     [
         ("killed", "The server exited with status 137", 3),
         ("stalls", "The server stopped answering", 3),
@@ -74,7 +74,7 @@ def doomed(fault, moment, share, suite, out):
         ("floods", None, 4),
     ],
 )
-def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, said, survivors, seed):
+def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, message, survivors, seed):
     out, at = tmp_path / "out", random.Random(seed).randrange(4 * REQUESTS)
     (tmp_path / "fault").write_text(json.dumps([fault, at]))
     monkeypatch.setenv("FAULT", str(tmp_path / "fault"))
@@ -82,10 +82,12 @@ def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, said, 
         if fault == "never-ready":
             patch.setattr(probes, "LAUNCH_TIMEOUT_S", 3)
         rows = run_suite(read_suite(suite), out).rows
-    assert (len(finished(out)), unruly.alive()) == (survivors, [])
-    struck = rows[at // (2 * REQUESTS)]
+    assert (len(finished_records(out)), unruly.alive()) == (survivors, [])
+    affected = rows[at // (2 * REQUESTS)]
     assert (
-        (said in struck.problems[0] and f"struck by {fault}" in struck.problems[0]) if said else struck.valid
+        (message in affected.problems[0] and f"struck by {fault}" in affected.problems[0])
+        if message
+        else affected.valid
     )
     assert max(log.stat().st_size for log in out.glob("logs/*")) <= 32 << 20
     assert_resumes(suite, out, unruly)
@@ -99,31 +101,33 @@ def test_only_the_pass_in_which_vllm_compiled_says_so(unruly, run_rows, tmp_path
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
-@pytest.mark.parametrize("moment", MET, ids=str)
-def test_the_harness_is_killed(suite, unruly, tmp_path, moment, seed):
-    out, share = tmp_path / "out", random.Random(f"{moment} {seed}").random()
+@pytest.mark.parametrize("point", TESTED_POINTS, ids=str)
+def test_the_harness_is_killed(suite, unruly, tmp_path, point, seed):
+    out, share = tmp_path / "out", random.Random(f"{point} {seed}").random()
     # Its output ends only once the load client's processes have gone too.
-    ended = subprocess.run(doomed("killed", moment, share, suite, out), capture_output=True, text=True)
+    ended = subprocess.run(
+        bench_with_fault("killed", point, share, suite, out), capture_output=True, text=True
+    )
     assert ended.returncode == -signal.SIGKILL and "Traceback" not in ended.stderr, ended.stderr
-    assert len(finished(out)) >= moment[2]
+    assert len(finished_records(out)) >= point[2]
     assert_resumes(suite, out, unruly)
 
 
-@pytest.mark.parametrize("moment", MET, ids=str)
-def test_the_disk_fills(suite, unruly, tmp_path, moment):
+@pytest.mark.parametrize("point", TESTED_POINTS, ids=str)
+def test_the_disk_fills(suite, unruly, tmp_path, point):
     (disk := tmp_path / "disk").mkdir()
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=2m small disk"
     if not shutil.which("unshare") or subprocess.run([*private, mount], cwd=tmp_path).returncode:
         pytest.skip("this machine gives no private mount")
     script = f'{mount} && "$@"; status=$?; cp -a disk/out out; exit $status'
-    command = [*private, script, "sh", *doomed("full", moment, 0, suite, "disk/out")]
+    command = [*private, script, "sh", *bench_with_fault("full", point, 0, suite, "disk/out")]
     env = os.environ | {"TMPDIR": str(disk)}
     ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert ended.returncode == 2 and "Traceback" not in ended.stderr, ended.stderr
     assert "No space left on device: 'disk/out/" in ended.stderr
-    assert ("--resume" in ended.stderr) == (moment[0] != "run.json")
-    assert (len(finished(tmp_path / "out")), list(tmp_path.rglob("*.partial"))) == (moment[2], [])
+    assert ("--resume" in ended.stderr) == (point[0] != "run.json")
+    assert (len(finished_records(tmp_path / "out")), list(tmp_path.rglob("*.partial"))) == (point[2], [])
     assert_resumes(suite, tmp_path / "out", unruly)
 
 

@@ -1,4 +1,4 @@
-"""The limits of the running side, just past their values, and its growth with the job."""
+"""Tests the limits of a run just past their values, and how its cost grows with the size of the job."""
 
 import asyncio
 import resource
@@ -17,7 +17,7 @@ from paceline_bench.errors import ServerError
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner import sender
 
-at_length = pytest.mark.skipif(ROUNDS == 1, reason="ci/harness_faults.sh runs it")
+long_check = pytest.mark.skipif(ROUNDS == 1, reason="ci/harness_faults.sh runs it")
 ENDLESS = {
     "events": (b"HTTP/1.1 200 OK\r\n\r\n", sse(token()) * 1000),
     "one line": (b"HTTP/1.1 200 OK\r\n\r\ndata: ", b"a" * 65536),
@@ -26,7 +26,7 @@ ENDLESS = {
 }
 
 
-async def pour(asked, head, piece, pause_s=0):
+async def send_forever(asked, head, piece, pause_s=0):
     asked.writer.write(head)
     while not asked.writer.is_closing():
         asked.writer.write(piece)
@@ -35,7 +35,7 @@ async def pour(asked, head, piece, pause_s=0):
 
 
 def capped_load(url, out, *flags, open_files=1024):
-    """The row of a `bench load` in which each process has 1 GiB of data and a minute of CPU."""
+    """Run `bench load` with 1 GiB of data and a minute of CPU a process. Return its row, or its error."""
 
     def cap():
         limits = {resource.RLIMIT_DATA: 1 << 30, resource.RLIMIT_CPU: 60, resource.RLIMIT_NOFILE: open_files}
@@ -52,13 +52,15 @@ def capped_load(url, out, *flags, open_files=1024):
 @pytest.mark.slow
 def test_replies_that_never_end_fail_within_a_cap_on_memory(wire, tmp_path):
     ways = [*ENDLESS.values()] * 8
-    row = capped_load(wire(lambda asked: pour(asked, *ways.pop())).url, tmp_path, "--num-prompts", len(ways))
+    row = capped_load(
+        wire(lambda asked: send_forever(asked, *ways.pop())).url, tmp_path, "--num-prompts", len(ways)
+    )
     assert row.metrics["errors"] == {"too_long": 32}
 
 
-@at_length
+@long_check
 def test_a_first_reply_that_never_ends_fails_within_a_cap_on_memory(wire, tmp_path):
-    server = wire(probes=lambda asked: pour(asked, *ENDLESS["one line"]))
+    server = wire(probes=lambda asked: send_forever(asked, *ENDLESS["one line"]))
     row = capped_load(server.url, tmp_path, "--num-prompts", 1, "--ready-check-timeout-sec", 10)
     assert "The server did not start" in row.problems[0]
 
@@ -75,21 +77,21 @@ def test_a_reply_is_read_up_to_its_limit(wire, run_rows, beyond, errors):
 
 
 @pytest.mark.parametrize(
-    ("head", "pause_s", "timeout_s", "said"),
+    ("head", "pause_s", "timeout_s", "message"),
     [
         (ENDLESS["one line"][0], 0, 60, "longer than 1 MiB"),
         (ENDLESS["one line"][0], 0.02, 0.1, "timed out"),
         (ENDLESS["a header"][0], 0, 60, "header line"),
     ],
 )
-def test_an_untimed_reply_that_never_ends_is_given_up(wire, monkeypatch, head, pause_s, timeout_s, said):
+def test_an_untimed_reply_that_never_ends_is_given_up(wire, monkeypatch, head, pause_s, timeout_s, message):
     monkeypatch.setattr(handle, "MOST_REPLY_BYTES", 1 << 20)
-    server = wire(probes=lambda asked: pour(asked, head, b"a" * 4096, pause_s))
-    with pytest.raises(ServerError, match=said):
+    server = wire(probes=lambda asked: send_forever(asked, head, b"a" * 4096, pause_s))
+    with pytest.raises(ServerError, match=message):
         handle.Server("a", server.url, "m").fetch("/v1/completions", b"{}", timeout_s=timeout_s)
 
 
-@at_length
+@long_check
 def test_more_replies_than_fit_in_memory_wait_on_disk(wire, tmp_path):
     async def large(asked):
         asked.write(b":" * 1_000_000 + b"\n")
@@ -99,7 +101,7 @@ def test_more_replies_than_fit_in_memory_wait_on_disk(wire, tmp_path):
     assert (row.valid, row.metrics["total_output_tokens"]) == (True, 8800)
 
 
-@at_length
+@long_check
 def test_concurrency_is_served_up_to_the_limit_on_open_files(wire, tmp_path):
     url, flags = wire().url, ("--num-prompts", 200, "--max-concurrency")
     assert capped_load(url, tmp_path, *flags, 64, open_files=128).valid
@@ -108,7 +110,7 @@ def test_concurrency_is_served_up_to_the_limit_on_open_files(wire, tmp_path):
     )
 
 
-@at_length
+@long_check
 @pytest.mark.parametrize(
     ("load", "processes"),
     [({"concurrency": 160}, 1), ({"concurrency": 161}, 2), ({"qps": 499}, 1), ({"qps": 501}, 2)],
@@ -119,7 +121,7 @@ def test_another_client_process_starts_past_its_share(wire, run_rows, monkeypatc
     assert row.metrics["max_client_processes"] == processes
 
 
-@at_length
+@long_check
 @pytest.mark.parametrize(
     "job",
     [

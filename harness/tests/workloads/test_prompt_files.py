@@ -64,6 +64,14 @@ def test_a_csv_file_gives_its_prompts_as_written(read, form):
     assert [request.text for request in read(text)] == prompts
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "number"), [(",", '"1,500"'), (";", "1.500"), (";", "1\xa0500"), (",", "1'500")]
+)
+def test_thousands_are_read_where_they_are_not_in_doubt(read, delimiter, number):
+    (request,) = read(f"prompt{delimiter}max_tokens\na{delimiter}{number}\n")
+    assert request.output_len == 1500
+
+
 def test_a_conversation_reaches_the_chat_route_whole(wire, run_rows, tmp_path):
     async def counts_a_long_template(asked):
         asked.send(token(), *ending(1, inputs=2000))

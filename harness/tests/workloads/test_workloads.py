@@ -27,16 +27,16 @@ def build(vocabulary=None, content=1, token_ids=False, **keys):
     return build_requests(source, "completions", token_ids)
 
 
-def common_start(one, other):
+def common_prefix_len(one, other):
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
-def shared(one, other):
-    return common_start(one.token_ids.tolist(), other.token_ids.tolist())
+def shared_tokens(one, other):
+    return common_prefix_len(one.token_ids.tolist(), other.token_ids.tolist())
 
 
-def trained(style):
-    """A BPE tokenizer with BOS, in the manner of GPT-2 or of Llama 2, which splits on nothing."""
+def trained_tokenizer(style):
+    """Train a BPE tokenizer with BOS: byte-level like GPT-2's, or with no pre-tokenizer like Llama 2's."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdeé", k=rng.randint(1, 6))) for _ in range(3000)]
     tokenizer = Tokenizer(models.BPE())
@@ -63,7 +63,7 @@ def assert_prompts_survive_as_text(vocabulary):
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
 def test_random_prompts_keep_their_length_as_text(style):
-    tokenizer = trained(style)
+    tokenizer = trained_tokenizer(style)
     any_ids = np.random.default_rng(0).integers(1, 600, 127).tolist()
     assert len(tokenizer.encode(tokenizer.decode(any_ids))) != 128
     assert_prompts_survive_as_text(Vocabulary(tokenizer))
@@ -95,7 +95,7 @@ def test_lengths_follow_their_distribution_and_not_the_content():
 @pytest.mark.parametrize("dataset", ["shared_prefix", "long_documents"])
 def test_prefixes_are_shared_evenly(dataset):
     requests = build(dataset=dataset, num_prompts=12, num_prefixes=3, prefix_len=40, input_len=8)
-    assert all(sum(shared(one, other) >= 40 for other in requests) == 4 for one in requests)
+    assert all(sum(shared_tokens(one, other) >= 40 for other in requests) == 4 for one in requests)
     assert len({request.text for request in requests}) == 12
 
 
@@ -111,15 +111,15 @@ def test_sharegpt_follows_vllms_rule_and_never_repeats_a_prompt(tmp_path):
         each for seed in (1, 2) for each in build(content=seed, dataset="sharegpt", path=path, num_prompts=6)
     ]
     assert len({each.text for each in passes}) == 12
-    assert max(shared(one, other) for one in passes[:6] for other in passes[6:]) < 3
+    assert max(shared_tokens(one, other) for one in passes[:6] for other in passes[6:]) < 3
 
 
 def test_sonnet_shares_its_prefix_within_a_pass_only(public_data):
     keys = {"dataset": "sonnet", "path": public_data / "sonnet.txt", "input_len": 512, "prefix_len": 200}
     one, other = build(**keys), build(content=2, **keys)
     assert {request.input_len for request in one} == {512}
-    assert 200 <= shared(one[0], one[1]) < 260
-    assert shared(one[0], other[0]) < 3
+    assert 200 <= shared_tokens(one[0], one[1]) < 260
+    assert shared_tokens(one[0], other[0]) < 3
 
 
 PROMPT_FILES = {
@@ -153,6 +153,8 @@ def test_prompt_files_as_people_save_them(tmp_path, form):
         (b"prompt\nhello, world\n", "line 2 has more cells than the header"),
         (b"question\nhello\n", "no header with the columns prompt"),
         (b"prompt;output_tokens\nhello;1.000\n", "line 2: output_tokens must be a whole number"),
+        (b'prompt,output_tokens\nhello,"1,000"\n', "line 2: output_tokens must be a whole number"),
+        (b"prompt;output_tokens\nhello;1,500\n", "line 2: output_tokens must be a whole number"),
         (b"prompt,output_tokens\nhello,\n", "line 2: output_tokens must be a whole number"),
         (b"prompt,output_tokens\nhello,0\n", "a whole number from 1"),
         (b"prompt,output_tokens\nfirst line\nsecond line,5\n", "line 2: output_tokens must be"),
@@ -203,14 +205,17 @@ def test_the_mooncake_trace_keeps_its_shared_blocks(public_data):
     assert requests[-1].at_s == pytest.approx(rows[-1]["timestamp"] / 1000)
     by_blocks = sorted(zip(rows, requests, strict=True), key=lambda pair: pair[0]["hash_ids"])
     for (row, one), (next_row, other) in pairwise(by_blocks):
-        blocks = common_start(row["hash_ids"], next_row["hash_ids"])
-        assert 0 <= shared(one, other) - min(512 * blocks, one.input_len, other.input_len) < 3
+        blocks = common_prefix_len(row["hash_ids"], next_row["hash_ids"])
+        assert 0 <= shared_tokens(one, other) - min(512 * blocks, one.input_len, other.input_len) < 3
 
 
 DATES = [
     "{0:%Y-%m-%d %H:%M:%S.%f}0",
     "{0.year}/{0.month}/{0.day} {0.hour}:{0:%M:%S,%f}",
     "{0:%Y-%m-%dT%X.%f}Z",
+    "{0:%d.%m.%Y %X.%f}",
+    "{0:%d %b %Y %I:%M:%S.%f %p}",
+    "{0:%B %d, %Y %X.%f}",
 ]
 
 
@@ -220,7 +225,7 @@ def spelled_time(dataset, ms, date, mark):
     return f"{ms / 1000:.4f}".replace(".", mark) if dataset == "burstgpt" else ms
 
 
-@settings(max_examples=80, derandomize=True, deadline=None)
+@settings(max_examples=120, derandomize=True, deadline=None)
 @given(
     dataset=st.sampled_from(list(FORMATS)),
     rows=st.lists(

@@ -1,7 +1,9 @@
-"""`bench`, which meets a fault as it starts a process or writes a file.
+"""Runs `bench`, and injects a fault as it starts a process or writes a file.
 
-Usage: doomed_bench.py FAULT PATTERN SKIPPED SHARE WORD... The fault strikes at a command line or file name
-that holds PATTERN, after SKIPPED such. SHARE is the part of the file written by then, or a delay in seconds.
+Usage: faulty_bench.py FAULT PATTERN SKIPPED SHARE ARGUMENT...
+
+FAULT is `killed` (SIGKILL) or `full` (the disk fills). It comes at a command line or a file name that holds
+PATTERN, after SKIPPED earlier matches. SHARE is the part of the file written by then, or a delay in seconds.
 """
 
 import contextlib
