@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -119,13 +120,13 @@ def test_an_interrupted_list_leaves_no_junit_file_that_passes(tmp_path):
     assert outcomes(tmp_path / "out" / "junit.xml") == ["passed", "error"]
 
 
-def test_the_command_line_may_give_what_a_gate_leaves_out(tmp_path):
-    (path := tmp_path / "gate.yaml").write_text(GATE[GATE.index("tasks") : GATE.index("limit")])
+@pytest.mark.parametrize("key", ["limit", "num_fewshot", "model_name"])
+def test_a_gate_may_leave_a_key_to_the_command_line(tmp_path, key):
+    (path := tmp_path / "gate.yaml").write_text(re.sub(f"{key}: .*\n", "", GATE.format(model="m")))
     options = ["--model", write_tokenizer(tmp_path / "model"), "--limit", 3, "--out", tmp_path / "out"]
     with answering() as server:
         assert invoke("gate", path, "--engine", server.url, *options).exit_code == 0
     assert len(server.asked) == 3
-    assert read_gate(path, default_model="m").limit is None
 
 
 @pytest.fixture
