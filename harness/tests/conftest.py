@@ -14,7 +14,7 @@ from wire_server import WireServer
 from paceline_bench.engines.launch import start
 from paceline_bench.results import verdicts
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.cells import Launch
+from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Engine
 from paceline_bench.suite_reader import read_suite
 
@@ -40,7 +40,7 @@ def smollm2(tmp_path_factory):
     }
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor() as threads:
-            launches = [start(Launch(*named, model), "completions", folder, []) for named in engines.items()]
+            launches = [start(Launch(*named, model), "completions", folder) for named in engines.items()]
             running = list(threads.map(stack.enter_context, launches))
         yield {each.server.engine: each.server.url for each in running}
 

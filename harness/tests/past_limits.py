@@ -12,7 +12,7 @@ import psutil
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.file import read_gate
-from paceline_bench.suite.cells import expand
+from paceline_bench.runner.cells import expand
 from paceline_bench.suite_reader import read_suite
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.source import Source

@@ -10,6 +10,7 @@ from paceline_bench.calibration.bare import bare_ttft_ms
 from paceline_bench.calibration.rig import Reading, rig
 from paceline_bench.calibration.truth_server import FAILURES, FRAMINGS
 from paceline_bench.client.pool import ClientPool
+from paceline_bench.results.remarks import CLIENT_LIMITED, has_code
 
 QUIRKS = (*FRAMINGS, "reasoning", "short", *FAILURES)
 CAUSES = dict(zip(FAILURES, ("http_429", "error_event", "disconnected", "timeout"), strict=True))
@@ -57,7 +58,7 @@ def speed(pool: ClientPool) -> Iterator[Check]:
         memory = own + flood.record.info.client.peak_memory_mib
         yield Check("Memory, harness and client", memory <= 250, f"{memory:.0f} MiB", "250 MiB")
         row = mock.measure(4000, 2, qps=1e6, burstiness="inf").row
-        caught = not row.valid and any("limited by the client" in problem for problem in row.problems)
+        caught = not row.valid and has_code(row.remarks, CLIENT_LIMITED)
         measured = f"{row.status} at {row.metrics['achieved_qps']:,.0f} requests/s"
         yield Check("A rate that the client cannot reach", caught, measured, "invalid")
 

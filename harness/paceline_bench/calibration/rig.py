@@ -15,10 +15,12 @@ from paceline_bench.engines.running import Running
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.rows import Row
 from paceline_bench.results.summary import build_row
+from paceline_bench.runner.cells import expand
 from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import run_pass
-from paceline_bench.suite.cells import Launch, expand
-from paceline_bench.suite.schema import Engine, Suite, TimedTest
+from paceline_bench.suite.launch import Launch
+from paceline_bench.suite.schema import Engine, Suite
+from paceline_bench.suite.timed import TimedTest
 from paceline_bench.suite.validation import validate
 
 MODEL = "random:tiny"
@@ -64,5 +66,5 @@ class Rig:
 @contextlib.contextmanager
 def rig(pool: ClientPool, **flags: Any) -> Iterator[Rig]:
     launch = Launch("truth", Engine(kind="openai", command=COMMAND, args=flags), MODEL)
-    with tempfile.TemporaryDirectory() as folder, start(launch, "completions", Path(folder), []) as running:
+    with tempfile.TemporaryDirectory() as folder, start(launch, "completions", Path(folder)) as running:
         yield Rig(running, pool)

@@ -1,1 +1,1 @@
-"""Sends requests and stamps the replies."""
+"""The load client: it sends prebuilt requests on schedule, and timestamps the bytes that come back."""

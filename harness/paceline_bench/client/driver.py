@@ -1,4 +1,7 @@
-"""The timed part of a pass: writes prebuilt requests on schedule, and stores (time, bytes)."""
+"""The timed part of a pass. It writes prebuilt requests on schedule, and stores each read with its time.
+
+Nothing is parsed here beyond HTTP's framing, so that the client adds as little delay as it can.
+"""
 
 import asyncio
 import ssl
@@ -14,22 +17,24 @@ from typing import NamedTuple, cast
 import httptools
 
 HELD_BYTES = 64 << 20
-"""Replies beyond this wait on disk for the end of the pass."""
-STALE_S = 0.25
-"""A reused connection that closes this soon, in silence, was already closing when we wrote to it."""
+"""Finished responses beyond this are spilled to disk until the pass ends."""
+STALE_CONNECTION_S = 0.25
+"""A reused connection that closes this soon, with no response, was already closing when we wrote to it."""
 GIVE_UP_TIMEOUTS = 3
-"""After this many time limits with no reply, the server is not coming back."""
+"""After this many timeouts in a row with no response, the remaining requests are not sent."""
 
 
 class Call(NamedTuple):
+    """One HTTP request, encoded to the last byte, and when to send it."""
+
     data: bytes
     due: float
     """Seconds after the start, or after the previous reply if `follows`."""
     follows: bool = False
-    """The next turn of the previous call's conversation, whose slot it keeps."""
+    """It is the next turn of the previous call's conversation, and keeps that call's concurrency slot."""
     keep_text: bool = False
-    most_bytes: int = 1 << 20
-    """A reply that is longer has run away, and would fill the memory before its time limit."""
+    max_response_bytes: int = 1 << 20
+    """A longer response fails: one that never ends could fill the memory before its timeout."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,12 @@ class Target:
 
 
 class Exchange:
-    """One call and what came back. It is also the HTTP parser's callback object."""
+    """One call and its response. It is also the object that the HTTP parser calls back."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
         self.next_turn: Exchange | None = None
+        # These times are those of `results.records.Requests`.
         self.due = self.ready = self.taken = self.sent = self.ended = nan
         self.status = self.received = 0
         self.complete = False
@@ -61,6 +67,8 @@ class Exchange:
 
 
 class Connection(asyncio.Protocol):
+    """A keep-alive HTTP/1.1 connection, which carries one exchange at a time."""
+
     def __init__(self, driver: "Driver") -> None:
         self.driver = driver
         self.exchange: Exchange | None = None
@@ -90,15 +98,15 @@ class Connection(asyncio.Protocol):
         exchange.received += len(data)
         if exchange.complete:
             self.end()
-        elif exchange.received > exchange.call.most_bytes:
-            self.end(("too_long", f"no end after {exchange.call.most_bytes >> 20} MiB"))
+        elif exchange.received > exchange.call.max_response_bytes:
+            self.end(("too_long", f"no end after {exchange.call.max_response_bytes >> 20} MiB"))
 
     def connection_lost(self, error: Exception | None) -> None:
         if (exchange := self.exchange) is None:
             return
         if exchange.stamps:
             self.end()
-        elif self.reused and monotonic() - exchange.sent < STALE_S:
+        elif self.reused and monotonic() - exchange.sent < STALE_CONNECTION_S:
             self.exchange = None
             self.timer.cancel()
             self.driver.connect_for(exchange)
@@ -118,6 +126,8 @@ class Connection(asyncio.Protocol):
 
 
 class Driver:
+    """Sends the calls of one pass, each when it is due and a concurrency slot is free."""
+
     def __init__(self, target: Target, calls: list[Call], concurrency: int | None) -> None:
         self.target, self.loop = target, asyncio.get_running_loop()
         self.tls = ssl.create_default_context() if target.tls else None
@@ -147,7 +157,7 @@ class Driver:
         return (await asyncio.wait_for(opening, target.timeout_s))[1]
 
     async def connect_ahead(self) -> None:
-        """Opens, before the clock starts, the connections that the first instant needs."""
+        """Before the clock starts, open a connection for each call that is due at once."""
         count = min(self.free_slots, sum(exchange.call.due == 0 for exchange in self.scheduled))
         opening = [self.loop.create_task(self.open()) for _ in range(max(1, count))]
         await asyncio.wait(opening, timeout=2)
@@ -167,20 +177,22 @@ class Driver:
         self.done.result()
 
     def release_due(self) -> None:
+        """Send or queue every call that is due, and set a timer for the next."""
         now = monotonic()
         while self.scheduled and (due := self.start + self.scheduled[0].call.due) <= now:
             exchange = self.scheduled.popleft()
             exchange.due = due
             if self.free_slots:
                 self.free_slots -= 1
-                self.take(exchange, ready=due)
+                self.dispatch(exchange, ready=due)
             else:
                 self.waiting.append(exchange)
         if self.scheduled:
             # The loop's timers count whole milliseconds, and a zero would spin.
             self.loop.call_later(max(due - monotonic(), 0.001), self.release_due)
 
-    def take(self, exchange: Exchange, ready: float) -> None:
+    def dispatch(self, exchange: Exchange, ready: float) -> None:
+        """Send a call that has had its slot since `ready`, on an idle connection or a new one."""
         exchange.ready, exchange.taken = ready, max(ready, monotonic())
         while self.idle:
             if not (connection := self.idle.pop()).transport.is_closing():
@@ -201,6 +213,7 @@ class Driver:
         task.add_done_callback(self.connecting.discard)
 
     def finish(self, exchange: Exchange, failure: tuple[str, str] | None) -> None:
+        """Record the end of an exchange, and pass its slot to its next turn or to a waiting call."""
         exchange.ended = now = monotonic()
         exchange.failure = failure
         self.finished += 1
@@ -213,12 +226,12 @@ class Driver:
                 self.give_up_waiting(exchange)
         if turn := exchange.next_turn:
             turn.due = now + turn.call.due
-            self.loop.call_later(turn.call.due, self.take, turn, turn.due)
+            self.loop.call_later(turn.call.due, self.dispatch, turn, turn.due)
         elif self.waiting:
-            self.take(self.waiting.popleft(), ready=now)
+            self.dispatch(self.waiting.popleft(), ready=now)
         else:
             self.free_slots += 1
-        self.hold(exchange)
+        self.spill_if_full(exchange)
         if self.finished == len(self.exchanges):
             self.done.set_result(None)
 
@@ -231,7 +244,7 @@ class Driver:
         failed.next_turn = None
         self.waiting.clear()
 
-    def hold(self, exchange: Exchange) -> None:
+    def spill_if_full(self, exchange: Exchange) -> None:
         self.held_bytes += len(exchange.body)
         if self.held_bytes > HELD_BYTES and exchange.body:
             exchange.spilled_at = self.spill.tell()
@@ -239,7 +252,7 @@ class Driver:
             exchange.body.clear()
 
     def body_of(self, exchange: Exchange) -> bytes:
-        """Hands a reply over, and forgets it."""
+        """Return a response's body, and release the memory that held it."""
         if exchange.spilled_at is not None:
             self.spill.seek(exchange.spilled_at)
             return self.spill.read(exchange.sizes[-1])

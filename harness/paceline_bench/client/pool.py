@@ -1,4 +1,4 @@
-"""Spreads a pass over client processes, which are kept for the whole run."""
+"""Shards a pass over the client's worker processes, which are kept for the whole run."""
 
 import resource
 import socket
@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 from paceline_bench.client.driver import Call, Target
 from paceline_bench.client.replies import Reader
-from paceline_bench.client.worker import Cost, Job, Outcome
+from paceline_bench.client.worker import ClientCost, Job, Outcome
 from paceline_bench.errors import BadInput
 
 _WORKER = "import sys; from paceline_bench.client.worker import serve; serve(sys.argv[1])"
@@ -19,6 +19,7 @@ _SPARE_FILES = 64
 
 
 def check_open_files(connections: int) -> None:
+    """Raise `BadInput` if one process may not open this many connections."""
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit != resource.RLIM_INFINITY and connections + _SPARE_FILES > limit:
         raise BadInput(
@@ -27,14 +28,14 @@ def check_open_files(connections: int) -> None:
         )
 
 
-def shard(calls: list[Call], hands: int) -> list[list[int]]:
-    """The indices that each process sends. A conversation stays in one process."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    hand = -1
+def shard(calls: list[Call], num_shards: int) -> list[list[int]]:
+    """Return the indices of the calls in each shard, round-robin. A conversation stays in one shard."""
+    shards: list[list[int]] = [[] for _ in range(num_shards)]
+    conversation = -1
     for index, call in enumerate(calls):
-        hand += not call.follows
-        dealt[hand % hands].append(index)
-    return [indices for indices in dealt if indices]
+        conversation += not call.follows
+        shards[conversation % num_shards].append(index)
+    return [indices for indices in shards if indices]
 
 
 class ClientPool:
@@ -69,13 +70,16 @@ class ClientPool:
         processes: int = 1,
         on_progress: Callable[[int], None] = lambda finished: None,
         on_timing: Callable[[bool], None] = lambda timing: None,
-    ) -> tuple[list[Outcome], list[Cost]]:
-        """One pass. `on_timing` hears when the clock starts and stops."""
-        hands = shard(calls, min(processes, concurrency or processes))
-        self._grow(len(hands))
-        links = self.links[: len(hands)]
-        for hand, (link, indices) in enumerate(zip(links, hands, strict=True)):
-            slots = concurrency and len(range(hand, concurrency, len(hands)))
+    ) -> tuple[list[Outcome], list[ClientCost]]:
+        """Send one pass, and return each call's outcome and what the pass cost each process.
+
+        `on_timing` is called with True just before the clock starts, and with False once it has stopped.
+        """
+        shards = shard(calls, min(processes, concurrency or processes))
+        self._grow(len(shards))
+        links = self.links[: len(shards)]
+        for number, (link, indices) in enumerate(zip(links, shards, strict=True)):
+            slots = concurrency and len(range(number, concurrency, len(shards)))
             link.send(Job(target, reader, [calls[index] for index in indices], slots))
         for link in links:
             _receive(link)
@@ -83,22 +87,23 @@ class ClientPool:
         start = time.monotonic() + 0.002 * len(links)
         for link in links:
             link.send(start)
-        costs = _follow(links, on_progress)
+        costs = _wait_for_pass(links, on_progress)
         on_timing(False)
         for link in links:
             link.send("parse")
         by_index: dict[int, Outcome] = {}
-        for link, indices in zip(links, hands, strict=True):
+        for link, indices in zip(links, shards, strict=True):
             by_index.update(zip(indices, _receive(link), strict=True))
         return [by_index[index] for index in range(len(calls))], costs
 
 
-def _follow(links: list[Connection], on_progress: Callable[[int], None]) -> list[Cost]:
+def _wait_for_pass(links: list[Connection], on_progress: Callable[[int], None]) -> list[ClientCost]:
+    """Relay the workers' progress until each has sent its `ClientCost`, which marks the end of its shard."""
     finished = dict.fromkeys(links, 0)
-    costs: dict[Connection, Cost] = {}
+    costs: dict[Connection, ClientCost] = {}
     while timing := [link for link in links if link not in costs]:
         for link in cast(list[Connection], wait(timing)):
-            if isinstance(message := _receive(link), Cost):
+            if isinstance(message := _receive(link), ClientCost):
                 costs[link] = message
             else:
                 finished[link] = message

@@ -1,6 +1,5 @@
 """OpenAI's routes, with vLLM's additions: how a request is written, and how its reply is read."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 
 from paceline_bench.client.replies import Reader, Reply
+from paceline_bench.workloads.conversations import with_images
 from paceline_bench.workloads.request import Request
 
 Json = dict[str, Any]
@@ -19,28 +19,33 @@ def as_json(body: Json) -> tuple[str, bytes]:
 
 
 def as_form(body: Json) -> tuple[str, bytes]:
-    boundary, parts = secrets.token_hex(16), []
-    for key, value in body.items():
-        name, content = (f'; filename="{value[0]}"', value[1]) if key == "file" else ("", str(value).encode())
-        head = f'--{boundary}\r\nContent-Disposition: form-data; name="{key}"{name}\r\n\r\n'
-        parts.append(head.encode() + content + b"\r\n")
-    return f"multipart/form-data; boundary={boundary}", b"".join(parts) + f"--{boundary}--\r\n".encode()
+    """Encode a multipart form, whose `file` is a file's name and contents."""
+    import httpx  # Not at the top: every worker process imports this module for its readers.
+
+    parts = {key: value if key == "file" else (None, str(value)) for key, value in body.items()}
+    form = httpx.Request("POST", "/", files=parts)
+    return form.headers["Content-Type"], form.read()
 
 
 @dataclass(frozen=True)
 class Route:
+    """One endpoint of a server: how to write a request for it, and how to read the response."""
+
     path: str
     body: Callable[[Request, Json], Json]
-    """From a request and the other fields: the model, sampling settings, what forces the length."""
+    """Builds the body from a request and the other fields: the model, sampling, what forces the length."""
     reader: Reader
     encode: Callable[[Json], tuple[str, bytes]] = as_json
+    """Returns the content type and the bytes of a body."""
+    ignores: tuple[str, ...] = ()
+    """Keys of a workload, or sampling fields, that the server ignores here. A test with one is skipped."""
 
     @property
     def generates(self) -> bool:
         return self.reader.ends_with != "body"
 
 
-def _generation(request: Request, fields: Json) -> Json:
+def _generation_fields(request: Request, fields: Json) -> Json:
     body = {"max_tokens": request.output_len} | STREAMED | fields
     if request.priority is not None:
         body["priority"] = request.priority
@@ -52,16 +57,16 @@ def _generation(request: Request, fields: Json) -> Json:
 
 def completion_body(request: Request, fields: Json) -> Json:
     prompt = request.text if request.text is not None else request.token_ids.tolist()
-    return {"prompt": prompt} | _generation(request, fields)
+    return {"prompt": prompt} | _generation_fields(request, fields)
 
 
 def chat_body(request: Request, fields: Json) -> Json:
     messages = request.messages or [{"role": "user", "content": request.text}]
     if request.images:
-        pictures = [{"type": "image_url", "image_url": {"url": url}} for url in request.images]
-        content = [*pictures, {"type": "text", "text": messages[-1]["content"]}]
-        messages = [*messages[:-1], {"role": "user", "content": content}]
-    return {"messages": messages} | _generation(request, fields)
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in request.images]
+        messages = with_images(messages, images)
+    tools = {"tools": request.tools} if request.tools else {}
+    return {"messages": messages} | tools | _generation_fields(request, fields)
 
 
 def embeddings_body(request: Request, fields: Json) -> Json:
@@ -77,29 +82,37 @@ def transcription_body(request: Request, fields: Json) -> Json:
 
 
 def read_chunk(event: Json, at: float, reply: Reply) -> None:
+    """Read one event of a completions or chat stream."""
+    usage = event.get("usage") or {}
     for choice in event.get("choices") or ():
         text = choice.get("text")
         if delta := choice.get("delta"):
-            text = (delta.get("reasoning_content") or delta.get("reasoning") or "") + (
-                delta.get("content") or ""
-            )
+            reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+            reply.reasoning_len += len(reasoning)
+            text = reasoning + (delta.get("content") or "")
             for call in delta.get("tool_calls") or ():
                 text += "".join(filter(None, (call.get("function") or {}).values()))
-        if (token_ids := choice.get("token_ids")) or text:
-            reply.add(text or "", at)
-            reply.token_ids += token_ids or ()
+        token_ids = choice.get("token_ids") or ()
+        if token_ids or text:
+            reply.add(text or "", at, len(token_ids) or usage.get("completion_tokens") or None)
+            reply.token_ids += token_ids
         if reason := choice.get("finish_reason"):
             reply.finished_at, reply.reached_limit = at, reason == "length"
             if reason in ("error", "abort"):
                 reply.failure = ("error_event", f"finish reason {reason}")
     # Ollama puts zeros in every chunk, and the true counts in the last.
-    if (usage := event.get("usage")) and (usage.get("completion_tokens") or usage.get("prompt_tokens")):
-        reply.input_tokens = int(usage.get("prompt_tokens") or 0) or None
-        reply.output_tokens = None if (count := usage.get("completion_tokens")) is None else int(count)
-        reply.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+    if usage.get("completion_tokens") or usage.get("prompt_tokens"):
+        reply.input_tokens = _count(usage, "prompt_tokens") or None
+        reply.output_tokens = _count(usage, "completion_tokens")
+        reply.cached_tokens = _count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
+
+
+def _count(usage: Json, key: str) -> int | None:
+    return None if usage.get(key) is None else int(usage[key])
 
 
 def read_scores(event: Json, at: float, reply: Reply) -> None:
+    """Read the body of an embeddings or rerank response."""
     if not (event.get("data") or event.get("results")):
         raise ValueError("no scores")
     usage = event.get("usage") or {}
@@ -108,7 +121,7 @@ def read_scores(event: Json, at: float, reply: Reply) -> None:
 
 
 def read_transcript(event: Json, at: float, reply: Reply) -> None:
-    reply.texts.append(event["text"] + "")
+    reply.texts.append(event["text"])
 
 
 OPENAI_ROUTES = {

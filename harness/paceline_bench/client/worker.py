@@ -1,4 +1,4 @@
-"""A client process. It does nothing but load, so no thread of the harness delays a stamp."""
+"""A worker process of the load client. It only sends load, so no thread of the harness delays it."""
 
 import contextlib
 import gc
@@ -16,11 +16,13 @@ import psutil
 import uvloop
 
 from paceline_bench.client.driver import Call, Driver, Exchange, Target
-from paceline_bench.client.replies import Reader, Reply, read_reply
+from paceline_bench.client.replies import Reader, Reply, excerpt, read_reply
 
 
 @dataclass(frozen=True)
 class Job:
+    """One worker's shard of a pass."""
+
     target: Target
     reader: Reader
     calls: list[Call]
@@ -28,6 +30,8 @@ class Job:
 
 
 class Times(NamedTuple):
+    """A request's times, as `results.records.Requests` defines them."""
+
     due: float
     ready: float
     taken: float
@@ -41,11 +45,14 @@ class Outcome(NamedTuple):
     times: Times
     """Seconds after the start."""
     gaps: "array[float]"
+    """Seconds between its chunks."""
     reply: Reply
-    """Without its times; with its text only if that was asked for, or is needed to count tokens."""
+    """Its chunk times are dropped. So is its text, unless it was asked for or its tokens must be counted."""
 
 
-class Cost(NamedTuple):
+class ClientCost(NamedTuple):
+    """What a pass cost one worker."""
+
     cpu_share: float
     memory_mib: float
     connect_s: float
@@ -55,7 +62,7 @@ def outcome_of(exchange: Exchange, body: bytes, reader: Reader, start: float) ->
     if exchange.failure:
         reply = Reply(failure=exchange.failure)
     elif exchange.status != 200:
-        reply = Reply(failure=(f"http_{exchange.status}", body[:300].decode(errors="replace")))
+        reply = Reply(failure=(f"http_{exchange.status}", excerpt(body)))
     else:
         reply = read_reply(reader, body, exchange.stamps, exchange.sizes, exchange.complete)
     first, last = reply.token_span()
@@ -76,16 +83,17 @@ async def run_job(job: Job, harness: Connection) -> None:
     start, cpu_before = harness.recv(), time.process_time()
     await driver.run(start, harness.send)
     cpu_share = (time.process_time() - cpu_before) / (time.monotonic() - start)
-    harness.send(Cost(cpu_share, psutil.Process().memory_info().rss / 2**20, connect_s))
+    harness.send(ClientCost(cpu_share, psutil.Process().memory_info().rss / 2**20, connect_s))
     harness.recv()  # Parsing waits until no process is timing.
     with driver.spill:
         harness.send([outcome_of(each, driver.body_of(each), job.reader, start) for each in driver.exchanges])
 
 
 def serve(descriptor: str) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Run the jobs that arrive on this socket, until the harness closes it."""
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited".
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     gc.disable()  # A collection in a pass would read as the server's latency.
     with Connection(int(descriptor)) as harness, contextlib.suppress(EOFError, ConnectionError):
         while True:

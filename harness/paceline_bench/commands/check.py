@@ -1,3 +1,5 @@
+"""`bench check`"""
+
 import shlex
 from pathlib import Path
 
@@ -14,11 +16,10 @@ def check(
     settings: Settings = None,
 ) -> None:
     """Validate a suite, and print the commands and cells that it would run."""
-    from paceline_bench.engines.command import build_command
-    from paceline_bench.runner.folder import suite_secrets
+    from paceline_bench.engines.command import build_command, public_launch
+    from paceline_bench.runner.cells import by_launch, expand
     from paceline_bench.runner.preflight import missing_files, reasons_to_skip
-    from paceline_bench.suite.cells import by_launch, expand
-    from paceline_bench.suite.secrets import without_secrets
+    from paceline_bench.suite.secrets import Redactor
     from paceline_bench.suite_reader import Choices, read_suite
     from paceline_bench.table import plain
 
@@ -28,16 +29,17 @@ def check(
     lines, warnings = [], [*reasons_to_skip(groups).values(), *missing_files(cells)]
     for group in groups:
         launch = group[0].launch
-        if launch.engine.url:
-            lines.append(f"{launch.name}: {launch.engine.url}")
-        for each in [] if launch.engine.url else [launch, *launch.parts.values()]:
-            command = build_command(each, each.engine.port or "PORT", Path("/SCRATCH"))
+        for member in map(public_launch, [launch, *launch.parts.values()]):
+            if member.engine.url:
+                lines.append(f"{member.name}: {member.engine.url}")
+                continue
+            command = build_command(member, member.engine.port or "PORT", Path("/SCRATCH"))
             variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
-            lines.append(f"{each.name}: {' '.join(variables)} {shlex.join(command.words)}")
-            warnings += [f"{each.name} has no flag for {name}." for name in command.ignored]
+            lines.append(f"{member.name}: {' '.join(variables)} {shlex.join(command.words)}")
+            warnings += [f"{member.name} has no flag for {name}." for name in command.unapplied]
         lines += [f"  {cell.info.id} ({cell.info.type})" for cell in group]
-    lines += [f"warning: {warning}" for warning in dict.fromkeys(warnings)]
+    lines += [f"warning: {warning}" for warning in Redactor(chosen).scrub(list(dict.fromkeys(warnings)))]
     lines.append(
         f"The suite is valid. Cells: {len(cells)}. Servers: {len(groups)}. Repeats: {chosen.repeats}."
     )
-    typer.echo(plain(without_secrets("\n".join(lines), suite_secrets(chosen))))
+    typer.echo(plain("\n".join(lines)))

@@ -1,1 +1,1 @@
-"""Kinds of server, and how one is started, watched and stopped."""
+"""The kinds of server, and how the harness starts, queries, monitors and stops one."""

@@ -1,4 +1,4 @@
-"""What a server counts itself, under vLLM's names on its /metrics page."""
+"""Reads the prefix-cache and speculation counters, under vLLM's names, from a server's /metrics page."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,12 +17,11 @@ COUNTERS = {
 
 
 def read_counters(server: Server) -> dict[str, float]:
-    """Each summed over its labels. Empty if the server has no such page."""
+    """Return each counter, summed over its labels. A server without the page has none."""
     found: dict[str, float] = {}
     try:
-        lines = [
-            line for line in server.fetch("/metrics").decode().splitlines() if line.startswith((*COUNTERS,))
-        ]
+        page = server.fetch("/metrics").decode()
+        lines = [line for line in page.splitlines() if line.startswith(tuple(COUNTERS))]
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
                 if name := COUNTERS.get(sample.name):

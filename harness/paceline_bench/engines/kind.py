@@ -1,4 +1,4 @@
-"""A kind of server is mostly data: how to start it, what to call it with, and how to ask what it is."""
+"""`Kind` describes one kind of server: how to start it, how to call it, and what it can do."""
 
 import importlib
 import pkgutil
@@ -11,7 +11,9 @@ from typing import Any
 from paceline_bench.client.routes import Route, openai_routes
 from paceline_bench.engines import kinds
 from paceline_bench.engines.server import Server
+from paceline_bench.engines.slots import Slots
 from paceline_bench.errors import BadInput, nearest
+from paceline_bench.suite.placement import EngineSettings
 
 ENTRY_POINTS = "paceline_bench.kinds"
 
@@ -20,59 +22,86 @@ def ignore_eos(length: int) -> dict[str, Any]:
     return {"ignore_eos": True}
 
 
-def ignore_eos_and_show_it(length: int) -> dict[str, Any]:
-    """A hidden special token would leave its chunk without text, and so without a time."""
+def ignore_eos_and_keep_special_tokens(length: int) -> dict[str, Any]:
+    """A skipped special token would leave its chunk without text, and the client could not time it."""
     return {"ignore_eos": True, "skip_special_tokens": False}
 
 
-def reported(path: str, **keys: str) -> Callable[[Server, str], dict[str, Any]]:
-    """A `describe` that reads the named facts from the named keys of one route."""
-    return lambda server, log: {
-        fact: said.get(key) for said in [server.json(path)] for fact, key in keys.items()
-    }
+def describe_from(path: str, **keys: str) -> Callable[[Server, str], dict[str, Any]]:
+    """Return a `Kind.describe` that reads one JSON route. Each keyword maps a fact to its key there."""
+
+    def describe(server: Server, log: str) -> dict[str, Any]:
+        reply = server.json(path)
+        return {fact: reply.get(key) for fact, key in keys.items()}
+
+    return describe
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
+    """A kind of server. A plugin may set every field above "For the built-in kinds"."""
+
+    # How to start it.
     module: str | None = None
-    """Run with `python -m`."""
+    """The module to run with `python -m`."""
     program: str | None = None
-    """Found on PATH; also what a container runs."""
+    """The executable to look for on PATH. A container runs it too."""
     arguments: str = ""
-    """With `{model}`, `{host}`, `{port}` and `{scratch}`, a folder that lasts as long as the server."""
+    """May hold `{model}`, `{host}`, `{port}` and `{scratch}`, a folder that lasts as long as the server."""
     env: dict[str, str] = field(default_factory=dict)
+    """Environment variables, with the same placeholders."""
     settings: dict[str, str | dict[Any, str]] = field(default_factory=dict)
-    """Each common setting's flags or `NAME=value`, with `{}` for the value; or those for each value."""
+    """Translates the suite's common settings. Each maps to flags or to `NAME=value`, with `{}` for the
+    value, or to a dict that gives those for each supported value."""
     args_without_gpu: dict[str, Any] = field(default_factory=dict)
-    """Defaults where its own would be unfair to it on a CPU."""
+    """Default `args` on a machine without a GPU, where the server's own defaults would hold it back."""
     files: dict[str, str] = field(default_factory=dict)
-    """Written into `{scratch}` before the start."""
+    """Files to write into `{scratch}` before it starts: the text for each name."""
     keeps_underscores: bool = False
-    """In the names of its flags."""
+    """Its flags are spelled like `--max_seq_len`, not like `--max-seq-len`."""
     key_variable: str | None = None
     """The environment variable that sets its API key."""
     needs_gpu: bool = False
     package: str | None = None
-    """The Python distribution whose version is the server's, if it has no route that says."""
+    """The Python distribution that gives its version, if no route does."""
 
-    routes: dict[str, Route] = field(default_factory=lambda: openai_routes("completions", "chat"))
+    # What it can do.
     lacks: tuple[str, ...] = ("priorities",)
-    """Keys of a workload that it would ignore or refuse; a test with one is skipped."""
+    """Keys of a workload, or sampling fields, that it would ignore or refuse. A test with one is skipped."""
     models_path: str | None = "/v1/models"
+    """The route that lists its models."""
     counts: bool = False
-    """Its /metrics may hold vLLM's counters."""
+    """Its /metrics page may have vLLM's counters."""
     token_ids: bool = False
+    """It accepts a prompt as token ids."""
     returns_token_ids: bool = False
+    """It honours `return_token_ids`."""
     force_length: Callable[[int], dict[str, Any]] | None = None
-    """The body fields that make it generate exactly this many tokens."""
+    """Returns the body fields that make it generate exactly this many tokens."""
     probed: bool = False
-    """Whether `token_ids` and `force_length` hold is found out by asking."""
+    """Whether `token_ids` and `force_length` work is found out by trying them on the server."""
+
+    # For the built-in kinds.
+    routes: dict[str, Route] = field(default_factory=lambda: openai_routes("completions", "chat"))
+    older_protocol: "Kind | None" = None
+    """Takes this kind's place for a server that answers only that protocol."""
+    docker_arguments: str | None = None
+    """What follows Docker's options, with `{image}`. By default, `program` replaces the entrypoint."""
+    priority_args: dict[str, Any] = field(default_factory=dict)
+    """The `args` without which it would ignore a request's priority."""
+    cache_report_args: dict[str, Any] = field(default_factory=dict)
+    """The `args` without which it would not report cached tokens. It always gets them."""
+    slot_settings: Callable[[Slots, EngineSettings], EngineSettings] | None = None
+    """For a server with a fixed number of request slots: the settings to add to the user's for these."""
     prepare: Callable[[Server, list[str], dict[str, str], str], None] | None = None
-    """Called with the command, environment and model of a launched server, once it listens."""
+    """Loads the model into a launched server once it listens. It gets the words that run the server's
+    program, the environment and the model."""
     describe: Callable[[Server, str], dict[str, Any]] | None = None
-    """Fields of `ServerFacts`, from the server's routes and its log."""
+    """Returns fields of `ServerFacts`, from the server's routes and its log."""
+    read_args: Callable[[Server], dict[str, Any]] | None = None
+    """Asks a server for the `args` that it was started with."""
     compile_notice: str | None = None
-    """What its log says when requests wait for a kernel to compile."""
+    """What it logs when requests have to wait for a kernel to compile."""
 
 
 @cache
@@ -83,6 +112,7 @@ def kind_names() -> list[str]:
 
 @cache
 def find_kind(name: str) -> Kind:
+    """Return the kind of this name. A plugin takes precedence over a built-in kind."""
     if name not in kind_names():
         raise BadInput(f"there is no kind {name!r}{nearest(name, kind_names())}")
     for plugin in entry_points(group=ENTRY_POINTS, name=name):

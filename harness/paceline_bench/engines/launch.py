@@ -1,4 +1,4 @@
-"""Starts an engine, or finds it at its URL, and waits until it has really generated."""
+"""Starts a server, or finds it at its URL, and waits until it has generated a token."""
 
 import contextlib
 import re
@@ -9,23 +9,34 @@ from datetime import datetime
 from pathlib import Path
 
 from paceline_bench.checkpoints.locate import weights_path, write_if_random
-from paceline_bench.engines.command import HOST, build_command, gpus_needed, is_told_its_port
+from paceline_bench.engines.command import HOST, build_command, has_known_port, public_launch
+from paceline_bench.engines.facts import describe_server
 from paceline_bench.engines.kind import find_kind
-from paceline_bench.engines.probes import described, find_capabilities, wait_until_ready
+from paceline_bench.engines.probes import find_capabilities, wait_until_ready
 from paceline_bench.engines.process import ServerProcess, free_ports
 from paceline_bench.engines.running import Running
 from paceline_bench.engines.server import Server
+from paceline_bench.engines.support import gpus_needed
 from paceline_bench.results.records import ServerFacts, file_stem
-from paceline_bench.suite.cells import Launch
+from paceline_bench.results.remarks import OWN_WEIGHTS, Remark
+from paceline_bench.suite.fields import as_list
+from paceline_bench.suite.launch import Launch
+from paceline_bench.suite.secrets import Redactor, short_paths
 
 
 def base_url(url: str) -> str:
+    """Return a server's URL without the route that users often paste with it, such as `/v1`."""
     return re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url, count=1)
 
 
 @contextlib.contextmanager
-def start(launch: Launch, endpoint: str, folder: Path, secrets: list[str]) -> Iterator[Running]:
-    """Raises `ServerError` if the server never answers at `endpoint`. It is always stopped afterwards."""
+def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None = None) -> Iterator[Running]:
+    """Yield the server once it answers at `endpoint`, and stop it afterwards.
+
+    Its logs go to `folder/logs`, through `redactor`. If it never answers, `ServerError` is raised.
+    """
+    redactor = redactor if isinstance(redactor, Redactor) else Redactor()
+    # Each process is keyed by the placeholder of its port. The one that takes the requests comes last.
     launches = {f"{name}_port": part for name, part in launch.parts.items()} | {"port": launch}
     members = {name: _not_yet_started(each) for name, each in launches.items()}
     *parts, running = members.values()
@@ -33,43 +44,57 @@ def start(launch: Launch, endpoint: str, folder: Path, secrets: list[str]) -> It
     with contextlib.ExitStack() as stack:
         if not launch.engine.url:
             for each in launches.values():
-                _write_weights(each)
+                _write_random_weights(each)
             fixed = {name: each.engine.port for name, each in launches.items()}
             ports = free_ports(dict.fromkeys(launch.port_names) | fixed)
             for name, member in members.items():
-                _spawn(member, launches[name], ports | {"port": ports[name]}, folder, secrets, stack)
-                # Each waits for the GPU's memory as it ends, so all must have been told to stop by then.
-                stack.callback(lambda: [process.orders.close() for process in running.processes])
+                _spawn(member, launches[name], ports | {"port": ports[name]}, folder, redactor, stack)
+                # Each process waits for the GPU's memory as it ends, so all must be stopping by then.
+                stack.callback(lambda: [process.request_stop() for process in running.processes])
+
         began = time.monotonic()
         for name, member in members.items():
-            if member is running or is_told_its_port(launches[name].engine):
-                route = member.kind.routes[endpoint if member is running else "completions"]
-                wait_until_ready(member, launches[name], route, running.death)
-                member.server.facts.ready_s = (
-                    None if launch.engine.url else round(time.monotonic() - began, 3)
-                )
-                member.server.facts = described(member, launches[name])
+            if member is running or has_known_port(launches[name].engine):
+                member_endpoint = endpoint if member is running else "completions"
+                wait_until_ready(member, launches[name], member_endpoint, running.death)
+                if member.process:
+                    member.server.facts.ready_s = round(time.monotonic() - began, 3)
+
         server = running.server
         server.capabilities = find_capabilities(server, running.kind, endpoint)
-        server.facts.parts = {part.server.engine: part.server.facts.command or [] for part in parts}
-        server.facts.gpus = max(server.facts.gpus, len(running.gpus))
+        facts = describe_server(running, launch, redactor)
+        if running.process:
+            _find_gpus(running, list(launches.values()))
+            facts.gpus = len(running.gpus)
+        facts.parts = {part.server.engine: part.server.facts.command or [] for part in parts}
+        server.facts = ServerFacts(**short_paths(facts.model_dump()))
         running.notes += [note for part in parts for note in part.notes]
         yield running
 
 
 def _not_yet_started(launch: Launch) -> Running:
-    engine = launch.engine
-    key = engine.api_key.get_secret_value() if engine.api_key else engine.args.get("api_key")
-    url = base_url(engine.url or "")
-    server = Server(launch.name, url, weights_path(launch.model), engine.served_name or "", key)
-    server.facts = ServerFacts(kind=engine.kind, url=url or None, gpus=gpus_needed(launch))
-    running = Running(server, find_kind(engine.kind))
-    if engine.model and engine.model != launch.model:
-        running.notes.append(f"It loaded weights of its own: {Path(engine.model).name}.")
+    engine, public = launch.engine, public_launch(launch).engine
+    keys = (
+        [engine.api_key.get_secret_value()] if engine.api_key else as_list(engine.args.get("api_key") or [])
+    )
+    server = Server(
+        engine=launch.name,
+        url=base_url(engine.url or ""),
+        model=weights_path(launch.model),
+        served_name=engine.served_name or "",
+        api_key=str(keys[0]) if keys else None,
+        facts=ServerFacts(
+            kind=engine.kind, url=public.url and base_url(public.url), gpus=gpus_needed(launch)
+        ),
+    )
+    running = Running(server, find_kind(engine.kind), engine.args)
+    if public.model and engine.model != launch.model:
+        name = Path(public.model).name
+        running.notes.append(Remark.of(OWN_WEIGHTS, f"It loaded weights of its own: {name}.", weights=name))
     return running
 
 
-def _write_weights(launch: Launch) -> None:
+def _write_random_weights(launch: Launch) -> None:
     engine = launch.engine
     if not engine.command or any("{model}" in word for word in engine.command):
         write_if_random(launch.weights)
@@ -82,16 +107,32 @@ def _spawn(
     launch: Launch,
     ports: dict[str, int],
     folder: Path,
-    secrets: list[str],
+    redactor: Redactor,
     stack: contextlib.ExitStack,
 ) -> None:
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+    # A container may leave files there that only root can delete.
+    temporary = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
+    scratch = Path(stack.enter_context(temporary))
     for name, text in running.kind.files.items():
         (scratch / name).write_text(text)
-    command, facts = build_command(launch, scratch=scratch, **ports), running.server.facts
-    running.server.url = f"http://{HOST}:{ports['port']}"
-    facts.command = command.words
+    command = build_command(launch, scratch=scratch, **ports)
+    public = build_command(public_launch(launch), scratch=scratch, **ports)
+
+    facts = running.server.facts
+    facts.command, facts.env = public.words, public.env
     # Named by the time, since a cluster's nodes cannot count each other's logs.
-    facts.env, facts.log = command.env, f"logs/{file_stem(launch.name)}.{datetime.now():%H%M%S-%f}.log"
-    running.notes += [f"{name} was not applied: {facts.kind} has no flag for it." for name in command.ignored]
-    running.process = stack.enter_context(ServerProcess(command, folder / facts.log, secrets))
+    facts.log = f"logs/{file_stem(launch.name)}.{datetime.now():%H%M%S-%f}.log"
+    for name in command.unapplied:
+        text = f"{name} was not applied: {facts.kind} has no flag for it."
+        running.notes.append(Remark.of("setting_not_applied", text, name=name))
+    running.server.url = f"http://{HOST}:{ports['port']}"
+    running.process = stack.enter_context(ServerProcess(command, folder / facts.log, redactor))
+
+
+def _find_gpus(running: Running, launches: list[Launch]) -> None:
+    """Set `running.gpus`. `launches` are those of its parts, and then its own."""
+    in_use = {}
+    for member, launch in zip((*running.parts, running), launches, strict=True):
+        if member.process and launch.engine.args.get("device") != "cpu":
+            in_use |= {gpu.uuid: gpu for gpu in member.process.gpus_in_use(gpus_needed(launch))}
+    running.gpus = list(in_use.values())

@@ -1,88 +1,140 @@
-"""What a server uses and counts while a pass is timed."""
+"""Measures what a server uses while a pass is timed: memory, GPUs, energy and its own counters."""
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 import psutil
 
 from paceline_bench.engines.counters import read_counters
 from paceline_bench.engines.running import Running
+from paceline_bench.results.remarks import KERNEL_COMPILED, MACHINE_BUSY, Remark
 
 SAMPLE_S = 0.5
+CPU_TICK_ERROR_S = 0.04
+"""The kernel counts CPU time in ticks, so the difference of two readings can be off by this much."""
+MIN_ENERGY_S = 1
+"""A GPU's energy counter advances only about ten times a second."""
+
+
+class Sample(NamedTuple):
+    memory_mib: float
+    gpu_memory_mib: float
+    gpu_utilization: float
+
+
+class Totals(NamedTuple):
+    """Readings that only grow. The difference of two is what was used between them."""
+
+    seconds: float
+    joules: float
+    other_cpu_s: float
+    """Of everything but the server and the harness's main process, on the cores that we may use."""
+    counters: dict[str, float]
 
 
 class Monitor:
+    """Watches one pass, which may have several timed stretches, as a latency test's batches are."""
+
     def __init__(self, running: Running) -> None:
         self.running, self.gpus = running, running.gpus
         self.tree: list[psutil.Process] = []
-        # A container's processes are not in the tree.
-        if not any(process.command.cleanup for process in running.processes):
-            for process in running.processes:
-                with contextlib.suppress(psutil.Error):
-                    self.tree += psutil.Process(process.supervisor.pid).children(recursive=True)
         self.earlier_compiles = running.count_compiles()
-        self.counts: list[dict[str, float]] = []
-        self.samples: list[tuple[float, float, float]] = []
-        self.seconds = self.joules = self.other_cpu_s = 0.0
+        self.starts: list[Totals] = []
+        self.stops: list[Totals] = []
+        self.samples: list[Sample] = []
         self.stopped = threading.Event()
 
     def timing(self, on: bool) -> None:
-        """Counters are summed over every stretch between a start and a stop."""
+        """Start or stop a timed stretch."""
         if on:
-            self._count()
-        sign = -1 if on else 1
-        memory, server_cpu_s = self._tree_use()
-        machine = psutil.cpu_times()
-        self.seconds += sign * time.monotonic()
-        self.joules += sign * sum(gpu.joules() for gpu in self.gpus)
-        self.other_cpu_s += sign * (machine.user + machine.nice + machine.system - server_cpu_s)
-        if on:
+            counters = self._read_counters()
+            self.starts.append(self._read_totals()._replace(counters=counters))
             self.stopped = threading.Event()
-            threading.Thread(target=self._watch, args=[self.stopped], daemon=True).start()
+            threading.Thread(target=self._sample_until, args=[self.stopped], daemon=True).start()
         else:
+            totals = self._read_totals()
             self.stopped.set()
-            self._sample(memory)
-            self._count()
+            self._sample()
+            self.stops.append(totals._replace(counters=self._read_counters()))
 
-    def _count(self) -> None:
-        self.counts.append(read_counters(self.running.server) if self.running.kind.counts else {})
+    def _read_counters(self) -> dict[str, float]:
+        return read_counters(self.running.server) if self.running.kind.counts else {}
 
-    def _watch(self, stopped: threading.Event) -> None:
+    def _read_totals(self) -> Totals:
+        # A container's processes are not our descendants, so their CPU time and memory are unknown.
+        if not any(process.command.container for process in self.running.processes):
+            self.tree = [member for process in self.running.processes for member in process.tree()]
+        own_cpu_s = time.process_time()
+        for process in self.tree:
+            with contextlib.suppress(psutil.Error):
+                used = process.cpu_times()
+                own_cpu_s += used.user + used.system + used.children_user + used.children_system
+        joules = sum(gpu.joules() for gpu in self.gpus)
+        return Totals(time.monotonic(), joules, sum(_busy_seconds_by_core()) - own_cpu_s, {})
+
+    def _sample_until(self, stopped: threading.Event) -> None:
         while not stopped.wait(SAMPLE_S):
-            self._sample(self._tree_use()[0])
+            self._sample()
 
-    def _sample(self, memory: float) -> None:
-        busy = fmean(gpu.utilization() for gpu in self.gpus) if self.gpus else math.nan
-        self.samples.append((memory, sum(gpu.used_mib() for gpu in self.gpus), busy))
-
-    def _tree_use(self) -> tuple[float, float]:
-        memory = cpu_s = 0.0
+    def _sample(self) -> None:
+        memory = 0.0
         for process in self.tree:
             with contextlib.suppress(psutil.Error):
                 memory += process.memory_info().rss / 2**20
-                cpu_s += sum(process.cpu_times()[:2])
-        return memory, cpu_s
+        utilization = fmean(gpu.utilization() for gpu in self.gpus) if self.gpus else math.nan
+        self.samples.append(Sample(memory, sum(gpu.used_mib() for gpu in self.gpus), utilization))
+
+    def _used(self) -> Totals:
+        """Return the sums over all timed stretches."""
+        stretches = list(zip(self.starts, self.stops, strict=True))
+        counters = {}
+        for name in self.starts[0].counters:
+            readings = [totals.counters.get(name, math.nan) for stretch in stretches for totals in stretch]
+            if readings == sorted(readings):  # A counter that fell has been reset.
+                counters[name] = sum(readings[1::2]) - sum(readings[::2])
+        return Totals(
+            seconds=sum(stop.seconds - start.seconds for start, stop in stretches),
+            joules=sum(stop.joules - start.joules for start, stop in stretches),
+            other_cpu_s=sum(stop.other_cpu_s - start.other_cpu_s for start, stop in stretches),
+            counters=counters,
+        )
 
     def figures(self) -> dict[str, float]:
-        memory, gpu_memory, busy = zip(*self.samples, strict=True)
-        figures = {"peak_memory_mib": max(memory)} if self.tree else {}
+        """Return the metrics that could be measured."""
+        used, figures = self._used(), {}
+        if self.tree:
+            figures["peak_memory_mib"] = max(sample.memory_mib for sample in self.samples)
         if self.gpus:
-            figures |= {"peak_gpu_memory_mib": max(gpu_memory), "gpu_utilization": fmean(busy)}
-            # The energy counter moves about ten times a second.
-            figures |= {"energy_j": self.joules} if self.seconds >= 1 else {}
-        for name in self.counts[0]:
-            readings = [counts.get(name, math.nan) for counts in self.counts]
-            if readings == sorted(readings):  # A counter that fell was restarted.
-                figures[name] = sum(readings[1::2]) - sum(readings[::2])
-        return {name: value for name, value in figures.items() if not math.isnan(value)}
+            figures["peak_gpu_memory_mib"] = max(sample.gpu_memory_mib for sample in self.samples)
+            figures["gpu_utilization"] = fmean(sample.gpu_utilization for sample in self.samples)
+            if used.seconds >= MIN_ENERGY_S:
+                figures["energy_j"] = used.joules
+        return {name: value for name, value in (figures | used.counters).items() if not math.isnan(value)}
 
-    def notes(self, client_cores: float) -> Iterator[str]:
-        others = self.other_cpu_s / self.seconds - client_cores
-        if self.tree and self.seconds >= 1 and others > max(0.5, (psutil.cpu_count() or 1) / 4):
-            yield f"The machine was busy: other programs used about {others:.0f} of its cores."
+    def notes(self, client_cores: float) -> Iterator[Remark]:
+        """Yield what disturbed the pass. `client_cores` is what the load client used, on average."""
+        used = self._used()
+        others_s = used.other_cpu_s - client_cores * used.seconds
+        tolerated_cores = max(0.5, len(_busy_seconds_by_core()) / 4)
+        error_s = CPU_TICK_ERROR_S * math.sqrt(len(self.stops))
+        if self.tree and others_s > tolerated_cores * used.seconds + error_s:
+            cores = round(others_s / used.seconds, 1)
+            text = f"The machine was busy: other programs used about {cores:g} of its cores."
+            yield Remark.of(MACHINE_BUSY, text, cores=cores)
         if self.running.count_compiles() > self.earlier_compiles:
-            yield "The server compiled a kernel while it was timed, and was slower for it. Raise warmup."
+            text = "The server compiled a kernel while it was timed, which slowed it down. Raise `warmup`."
+            yield Remark.of(KERNEL_COMPILED, text)
+
+
+def _busy_seconds_by_core() -> list[float]:
+    """Return the CPU time spent on each core that we may use, with what a hypervisor took from it."""
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity") and max(usable := os.sched_getaffinity(0)) < len(cores):
+        cores = [cores[index] for index in usable]
+    return [core.user + core.nice + core.system + getattr(core, "steal", 0) for core in cores]

@@ -1,41 +1,45 @@
-"""A server with what the harness knows beside its handle: its kind, its processes, its GPUs."""
+"""A running server as the runner sees it: its handle, its kind, its processes and its GPUs."""
 
 from dataclasses import dataclass, field
-from itertools import chain
+from typing import Any
 
 from paceline_bench.engines.gpus import Device
 from paceline_bench.engines.kind import Kind
 from paceline_bench.engines.process import ServerProcess
 from paceline_bench.engines.server import Server
+from paceline_bench.results.remarks import Remark
 
 
 @dataclass
 class Running:
     server: Server
     kind: Kind
+    args: dict[str, Any]
+    """The settings that the suite gives it. A server at a URL was started without them."""
     process: ServerProcess | None = None
-    notes: list[str] = field(default_factory=list)
+    """None for a server at a URL."""
+    notes: list[Remark] = field(default_factory=list)
+    """For every row that it serves."""
     parts: list["Running"] = field(default_factory=list)
+    gpus: list[Device] = field(default_factory=list)
+    """The GPUs that it and its parts compute on."""
 
     @property
     def processes(self) -> list[ServerProcess]:
-        return [each.process for each in (self, *self.parts) if each.process]
-
-    @property
-    def gpus(self) -> list[Device]:
-        used = self.process.gpus[: self.server.facts.gpus] if self.process else []
-        return list({gpu.uuid: gpu for gpu in chain(used, *(part.gpus for part in self.parts))}.values())
+        return [member.process for member in (self, *self.parts) if member.process]
 
     def count_compiles(self) -> int:
+        """Return how often its logs have said that requests waited for a kernel to compile."""
         return sum(
-            each.process.log_text().count(each.kind.compile_notice)
-            for each in (self, *self.parts)
-            if each.process and each.kind.compile_notice
+            member.process.log_text().count(member.kind.compile_notice)
+            for member in (self, *self.parts)
+            if member.process and member.kind.compile_notice
         )
 
     def death(self, within_s: float = 0) -> str | None:
-        for each in (self, *self.parts):
-            if each.process and (status := each.process.exit_status(within_s)) is not None:
-                name = "The server" if each is self else f"Its part {each.server.engine}"
-                return f"{name} exited with status {status}. {each.process.log_tail()}"
+        """If one of its processes has exited, or does within `within_s`, return a message that says so."""
+        for member in (self, *self.parts):
+            if member.process and (status := member.process.exit_status(within_s)) is not None:
+                name = "The server" if member is self else f"Its part {member.server.engine}"
+                return f"{name} exited with status {status}. {member.process.log_tail()}"
         return None

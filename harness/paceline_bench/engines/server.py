@@ -1,15 +1,18 @@
-"""The handle of a running server, which is all that a test knows of it."""
+"""`Server` is the handle through which tests and probes send untimed requests."""
 
-import http.client
 import json
+import ssl
 import time
-from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
-from urllib.parse import urlsplit
 
+import httpx
+
+from paceline_bench.client.replies import excerpt
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
+from paceline_bench.suite.secrets import HIDDEN, AllowList
 
 MOST_REPLY_BYTES = 256 << 20
 
@@ -17,12 +20,22 @@ MOST_REPLY_BYTES = 256 << 20
 @dataclass(frozen=True)
 class Capabilities:
     token_ids: bool = False
-    """Takes a prompt as token ids."""
+    """It accepts a prompt as token ids."""
     ignore_eos: bool = False
-    """Can be made to generate up to the token limit."""
+    """It can be made to generate up to the token limit."""
     returns_token_ids: bool = False
-    """Honours `return_token_ids`."""
+    """It honours `return_token_ids`."""
     endpoints: tuple[str, ...] = ("completions", "chat")
+
+
+@cache
+def _http_client() -> httpx.Client:
+    """Return a client that reaches what the load client reaches: no proxy, no redirect, the system's CAs.
+
+    It keeps no idle connection, which could outlive its server.
+    """
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(trust_env=False, verify=ssl.create_default_context(), limits=limits)
 
 
 @dataclass
@@ -37,7 +50,7 @@ class Server:
     capabilities: Capabilities = field(default_factory=Capabilities)
     facts: ServerFacts = field(default_factory=ServerFacts)
     names_by_endpoint: dict[str, str] = field(default_factory=dict)
-    """Where an endpoint needs another name than `served_name`."""
+    """The model's name on the endpoints where it is not `served_name`."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -50,28 +63,28 @@ class Server:
         content_type: str = "application/json",
         timeout_s: float = 10,
     ) -> bytes:
-        """One untimed request, a POST if it has a body. Any failure is a `ServerError`."""
-        # Not urllib: the load client takes no proxy and follows no redirect, so these requests must not.
-        url, deadline, data = urlsplit(self.url), time.monotonic() + timeout_s, bytearray()
-        connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        """Send one untimed request, a POST if it has a body. Any failure raises `ServerError`."""
+        deadline, data = time.monotonic() + timeout_s, bytearray()
+        method = "GET" if body is None else "POST"
         headers = self.headers | {"Content-Type": content_type, "Connection": "close"}
         try:
-            with closing(connect(url.netloc, timeout=timeout_s)) as connection:
-                connection.request("GET" if body is None else "POST", url.path + path, body, headers)
-                with connection.getresponse() as response:
-                    while piece := response.read1(1 << 16):
-                        data += piece
-                        if len(data) > MOST_REPLY_BYTES:
-                            raise ValueError(f"the reply is longer than {MOST_REPLY_BYTES >> 20} MiB")
-                        if time.monotonic() > deadline:
-                            raise TimeoutError("timed out")
-                    if response.length:
-                        raise ValueError("the reply was cut short")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise ServerError(self.without_key(f"{self.url}{path}: {error}")) from None
-        if response.status >= 300:
-            said = self.without_key(data.decode(errors="replace"))[:300]
-            raise ServerError(f"{path} answered {response.status}: {said}", response.status)
+            request = _http_client().stream(
+                method, self.url + path, content=body, headers=headers, timeout=timeout_s
+            )
+            with request as response:
+                # httpx limits each read, so a reply that trickles or never ends needs these two checks.
+                for piece in response.iter_bytes():
+                    data += piece
+                    if len(data) > MOST_REPLY_BYTES:
+                        raise ValueError(f"the reply is longer than {MOST_REPLY_BYTES >> 20} MiB")
+                    if time.monotonic() > deadline:
+                        raise ValueError("timed out")
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            url = AllowList().value("url", self.url)
+            raise ServerError(self._without_key(f"{url}{path}: {error}")) from None
+        if response.status_code >= 300:
+            message = self._without_key(excerpt(data))
+            raise ServerError(f"{path} answered {response.status_code}: {message}", response.status_code)
         return bytes(data)
 
     def json(self, path: str, body: Any = None, timeout_s: float = 10) -> Any:
@@ -81,5 +94,6 @@ class Server:
         except ValueError:
             raise ServerError(f"{path} did not answer in JSON") from None
 
-    def without_key(self, text: str) -> str:
-        return text.replace(self.api_key, "***") if self.api_key else text
+    def _without_key(self, text: str) -> str:
+        """Mask the key for the terminal. What is stored passes through a `Redactor` as well."""
+        return text.replace(self.api_key, HIDDEN) if self.api_key and len(self.api_key) >= 8 else text

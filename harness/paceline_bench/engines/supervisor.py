@@ -1,13 +1,14 @@
-"""Stands between the harness and a server, and ends the server's whole tree when either is gone.
+"""The process between the harness and a server. It ends the server's whole tree when either one exits.
 
-It reads its orders from the first line of its input. The end of that input means "stop", so even a
-harness that is killed outright leaves no server behind. It imports nothing of ours, to start at once.
+The first line of its standard input is the job, as JSON. The end of that input means "stop", so even a
+harness that gets SIGKILL leaves no server behind. It imports nothing of the harness, so it starts at once.
 """
 
 import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,17 +21,20 @@ import psutil
 
 GRACE_S = 5
 PR_SET_CHILD_SUBREAPER = 36
-LOG_LIMIT, LOG_HEAD = 32 << 20, 1 << 20
+MAX_LOG_BYTES, LOG_HEAD_BYTES = 32 << 20, 1 << 20
 
 
-def copy_log(output: IO[bytes], secrets: list[str]) -> None:
-    """Copies the server's output without its secrets. Of a flood it keeps the start and the end."""
+def copy_log(output: IO[bytes], redactions: list[tuple[str, str]]) -> None:
+    """Copy the server's output to ours, without secrets. A log that grows too large loses its middle."""
+    rules = [(re.compile(pattern), replacement) for pattern, replacement in redactions]
     while line := output.readline(1 << 20):
-        for secret in secrets:
-            line = line.replace(secret.encode(), b"***")
+        text = os.fsdecode(line)
+        for pattern, replacement in rules:
+            text = pattern.sub(replacement, text)
+        line = os.fsencode(text)
         with contextlib.suppress(OSError):  # A full disk must not block the server.
-            if os.fstat(1).st_size + len(line) > LOG_LIMIT:
-                os.ftruncate(1, LOG_HEAD)
+            if os.fstat(1).st_size + len(line) > MAX_LOG_BYTES:
+                os.ftruncate(1, LOG_HEAD_BYTES)
                 os.write(1, b"\n[lines left out]\n")
             os.write(1, line)
 
@@ -45,32 +49,32 @@ def living_descendants() -> list[psutil.Process]:
 
 
 def end_tree(server: subprocess.Popen[bytes]) -> None:
+    """Send SIGTERM to every descendant, and SIGKILL to those that outlast the server or the grace period."""
     kill_at = time.monotonic() + GRACE_S
-    asked: set[psutil.Process] = set()
+    terminated: set[psutil.Process] = set()
     while (living := living_descendants()) and time.monotonic() < kill_at + 60:
         for process in living:
             with contextlib.suppress(psutil.Error):
-                # Once the server itself has gone, what it left has nothing more to finish.
                 if server.returncode is not None or time.monotonic() > kill_at:
                     process.kill()
-                elif process not in asked:
+                elif process not in terminated:
                     process.terminate()
-        asked.update(living)
+        terminated.update(living)
         time.sleep(0.02)
     with contextlib.suppress(OSError):  # Where no subreaper exists, orphans are still in the group.
         os.killpg(server.pid, signal.SIGKILL)
 
 
 def main() -> int:
-    orders = json.loads(sys.stdin.readline())
+    job = json.loads(sys.stdin.readline())
     if sys.platform == "linux":  # Orphans then become our children, even if they left the process group.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:
         server = subprocess.Popen(
-            orders["command"],
-            env=orders["env"],
+            job["command"],
+            env=job["env"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -79,7 +83,7 @@ def main() -> int:
     except OSError as error:
         print(error)
         return 127
-    copying = threading.Thread(target=copy_log, args=(server.stdout, orders["secrets"]), daemon=True)
+    copying = threading.Thread(target=copy_log, args=(server.stdout, job["redactions"]), daemon=True)
     copying.start()
 
     def stop_after(wait: Callable[[], object]) -> None:
@@ -90,8 +94,8 @@ def main() -> int:
         threading.Thread(target=stop_after, args=[wait], daemon=True).start()
     stop.wait()
     end_tree(server)
-    if orders["cleanup"]:
-        subprocess.run(orders["cleanup"], env=orders["env"], capture_output=True)
+    if job["cleanup"]:
+        subprocess.run(job["cleanup"], env=job["env"], capture_output=True)
     copying.join(2)
     status = server.wait()
     with contextlib.suppress(ChildProcessError):

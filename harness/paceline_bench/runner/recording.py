@@ -1,19 +1,59 @@
-"""Turns what was sent and what came back into a raw record."""
+"""Turns the requests of a pass and their replies into a raw record."""
 
 import json
 
 import numpy as np
 
 from paceline_bench.checkpoints.locate import load_vocabulary
-from paceline_bench.client.worker import Times
+from paceline_bench.client.worker import Outcome, Times
+from paceline_bench.engines.compliance import check_pass, reports_cached_tokens
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.results.records import ClientFacts, PassInfo, Record, Requests, Sample
-from paceline_bench.runner.sender import Sender, Sent, sampled
+from paceline_bench.runner.sender import Sender, Sent, sampled_indices
 from paceline_bench.workloads.build import cache_policy
 
 
+def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Monitor) -> Record:
+    """Return the record of a pass. A latency test has several batches, and any other test has one."""
+    info, test, last = info.model_copy(deep=True), sender.test, batches[-1]
+    columns = _columns(batches, sender.tokenizer)
+    if test.workload.priorities and not test.sends_batches:
+        columns.group = np.array([request.priority for request in last.requests])
+    exchanges = [
+        (request, outcome.reply)
+        for batch in batches
+        for request, outcome in zip(batch.requests, batch.outcomes, strict=True)
+    ]
+    answered = [(request, reply) for request, reply in exchanges if not reply.failure]
+    # Reversed, so that the first message of each cause is the one that stays.
+    info.error_messages = dict(reply.failure for _, reply in reversed(exchanges) if reply.failure)
+
+    has_penalty = any("penalty" in key for key in sender.sampling)
+    info.samples = _samples(last, greedy=sender.sampling.get("temperature") == 0 and not has_penalty)
+    info.client = ClientFacts(
+        processes=len(last.costs),
+        cpu_share=float(np.mean([max(cost.cpu_share for cost in batch.costs) for batch in batches])),
+        peak_memory_mib=sum(cost.memory_mib for cost in last.costs),
+        connect_s=min(cost.connect_s for cost in last.costs),
+        prompts_as="token_ids" if last.requests[0].text is None else "text",
+        cache_policy=cache_policy(test.workload),
+        forced_length=test.workload.forces_length,
+        reports_cached_tokens=reports_cached_tokens(sender.running, answered),
+    )
+    problems, notes = check_pass(sender.running, test.workload, answered)
+    info.problems += problems
+    info.notes += [*notes, *monitor.notes(client_cores=sum(cost.cpu_share for cost in last.costs))]
+
+    info.measured |= monitor.figures()
+    if is_json := [_is_json(reply.content) for request, reply in answered if request.json_schema is not None]:
+        info.measured["valid_json_share"] = float(np.mean(is_json))
+    if audio_s := sum(request.audio_s for request, _ in answered):
+        info.measured["audio_s"] = audio_s
+    return Record(info, columns)
+
+
 def _columns(batches: list[Sent], tokenizer: str) -> Requests:
-    """Batches lie end to end on one time axis."""
+    """Return one entry for each request. The batches lie end to end on one time axis."""
     requests = [request for batch in batches for request in batch.requests]
     outcomes = [outcome for batch in batches for outcome in batch.outcomes]
     replies = [outcome.reply for outcome in outcomes]
@@ -21,32 +61,49 @@ def _columns(batches: list[Sent], tokenizer: str) -> Requests:
     for batch in batches:
         times.append(np.array([outcome.times for outcome in batch.outcomes]) + offset)
         offset = np.nanmax(times[-1])
+
     estimated = np.array([reply.output_tokens is None and not reply.failure for reply in replies])
-    outputs = np.array([0 if reply.failure else reply.output_tokens or 0 for reply in replies])
+    output_tokens = np.array([0 if reply.failure else reply.output_tokens or 0 for reply in replies])
     uncounted = [replies[index].text for index in np.flatnonzero(estimated)]
-    outputs[estimated] = [len(ids) for ids in load_vocabulary(tokenizer).encode(uncounted)]
+    output_tokens[estimated] = _count_tokens(uncounted, tokenizer)
     # An estimate cannot overrule a server that says it reached the limit.
-    beyond_check = estimated & [reply.reached_limit for reply in replies]
-    numbers = [number for number, batch in enumerate(batches) for _ in batch.requests]
+    needs_no_check = estimated & [reply.reached_limit for reply in replies]
+    wanted_input = np.array([request.input_len for request in requests])
+    counted_input = np.array([reply.input_tokens or 0 for reply in replies])
     return Requests(
         **dict(zip(Times._fields, np.concatenate(times).T, strict=True)),
-        input_tokens=np.array(
-            [r.input_tokens or q.input_len for r, q in zip(replies, requests, strict=True)]
-        ),
-        output_tokens=outputs,
-        cached_tokens=np.array([reply.cached_tokens for reply in replies]),
-        wanted_input=np.array([request.input_len for request in requests]),
-        wanted_output=np.where(beyond_check, 0, [request.output_len for request in requests]),
+        input_tokens=np.where(counted_input, counted_input, wanted_input),
+        output_tokens=output_tokens,
+        cached_tokens=np.array([reply.cached_tokens or 0 for reply in replies]),
+        wanted_input=wanted_input,
+        wanted_output=np.where(needs_no_check, 0, [request.output_len for request in requests]),
         estimated=estimated,
-        group=np.array(numbers),
+        group=np.array([number for number, batch in enumerate(batches) for _ in batch.requests]),
         error=np.array([reply.failure[0] if reply.failure else "" for reply in replies]),
         gap_counts=np.array([len(outcome.gaps) for outcome in outcomes]),
         gaps=np.frombuffer(b"".join(outcome.gaps for outcome in outcomes), np.float32),
+        first_chunk_tokens=_first_chunk_tokens(outcomes, output_tokens, tokenizer),
     )
 
 
+def _count_tokens(texts: list[str], tokenizer: str) -> list[int]:
+    return [len(ids) for ids in load_vocabulary(tokenizer).encode(texts)]
+
+
+def _first_chunk_tokens(outcomes: list[Outcome], output_tokens: np.ndarray, tokenizer: str) -> np.ndarray:
+    """Return how many tokens each first chunk held, as the server said or else as the tokenizer counts."""
+    counts = np.array([outcome.reply.first_chunk_tokens or 0 for outcome in outcomes])
+    # Every later chunk held at least one token.
+    at_most = np.maximum(1, output_tokens - [len(outcome.gaps) for outcome in outcomes])
+    unknown = np.flatnonzero((counts == 0) & (at_most > 1))
+    counts[unknown] = _count_tokens([outcomes[index].reply.first_text for index in unknown], tokenizer)
+    return np.clip(counts, 1, at_most)
+
+
 def _samples(sent: Sent, greedy: bool) -> list[Sample]:
-    pairs = ((sent.requests[index], sent.outcomes[index].reply) for index in sampled(len(sent.requests)))
+    sampled = (
+        (sent.requests[index], sent.outcomes[index].reply) for index in sampled_indices(len(sent.requests))
+    )
     return [
         Sample(
             prompt=request.text,
@@ -55,7 +112,7 @@ def _samples(sent: Sent, greedy: bool) -> list[Sample]:
             output_token_ids=reply.token_ids or None,
             greedy=greedy and request.json_schema is None and request.adapter is None,
         )
-        for request, reply in pairs
+        for request, reply in sampled
         if not reply.failure and (reply.text or reply.token_ids) and request.token_ids is not None
     ]
 
@@ -63,39 +120,6 @@ def _samples(sent: Sent, greedy: bool) -> list[Sample]:
 def _is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True
-
-
-def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Monitor) -> Record:
-    info, test, last = info.model_copy(deep=True), sender.test, batches[-1]
-    columns = _columns(batches, sender.tokenizer)
-    if test.workload.priorities and info.cell.type != "latency":
-        columns.group = np.array([request.priority for request in last.requests])
-    pairs = [
-        (request, outcome.reply)
-        for each in batches
-        for request, outcome in zip(each.requests, each.outcomes, strict=True)
-    ]
-    info.error_messages = dict(reply.failure for _, reply in reversed(pairs) if reply.failure)
-    info.samples = _samples(
-        last, sender.sampling.get("temperature") == 0 and not any("penalty" in key for key in sender.sampling)
-    )
-    info.client = ClientFacts(
-        processes=len(last.costs),
-        cpu_share=float(np.mean([max(cost.cpu_share for cost in each.costs) for each in batches])),
-        peak_memory_mib=sum(cost.memory_mib for cost in last.costs),
-        connect_s=min(cost.connect_s for cost in last.costs),
-        prompts_as="token_ids" if last.requests[0].text is None else "text",
-        cache_policy=cache_policy(test.workload),
-        forced_length=test.workload.forces_length,
-    )
-    info.measured |= monitor.figures()
-    info.notes += monitor.notes(sum(cost.cpu_share for cost in last.costs))
-    answered = [(request, reply) for request, reply in pairs if not reply.failure]
-    if structured := [_is_json(reply.text) for request, reply in answered if request.json_schema is not None]:
-        info.measured["valid_json_share"] = float(np.mean(structured))
-    if audio_s := sum(request.audio_s for request, _ in answered):
-        info.measured["audio_s"] = audio_s
-    return Record(info, columns)

@@ -13,36 +13,42 @@ import numpy as np
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.driver import Call, Target
 from paceline_bench.client.pool import ClientPool, check_open_files
-from paceline_bench.client.worker import Cost, Outcome
+from paceline_bench.client.worker import ClientCost, Outcome
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.engines.running import Running
+from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.provenance import usable_cores
-from paceline_bench.suite.schema import TimedTest
+from paceline_bench.suite.timed import TimedTest
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.source import Source
 
-SAMPLES = 4
+NUM_SAMPLES = 4
+"""How many replies of a pass are stored."""
 STREAMS_PER_PROCESS = 160
 QPS_PER_PROCESS = 500
+"""What one client process is given, at most, while there are cores for another."""
 
 
 @dataclass
 class Sent:
+    """The requests of one timed stretch, and what became of them."""
+
     requests: list[Request]
     outcomes: list[Outcome]
-    costs: list[Cost]
+    costs: list[ClientCost]
 
 
 def generator(*names: object) -> np.random.Generator:
+    """Return a random generator that is seeded by these JSON values."""
     return np.random.default_rng(int.from_bytes(hashlib.sha256(json.dumps(names).encode()).digest()))
 
 
-def sampled(count: int) -> range:
-    """The requests whose replies are kept."""
-    return range(0, count, math.ceil(count / SAMPLES))
+def sampled_indices(count: int) -> range:
+    """Return the indices of the requests whose replies are stored."""
+    return range(0, count, math.ceil(count / NUM_SAMPLES))
 
 
 @dataclass
@@ -55,12 +61,12 @@ class Sender:
     tokenizer: str
     seed: int
     content_seed: tuple[object, ...]
-    """The same for every engine, and another for every cell and repeat."""
+    """Seeds the prompts' tokens. It is the same for every engine, and differs between cells and repeats."""
     on_progress: Callable[[int, int], None]
 
     @property
     def concurrency(self) -> int | None:
-        return getattr(self.test, "concurrency", None)
+        return self.test.max_concurrency
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -68,14 +74,14 @@ class Sender:
         return {key: value for key, value in (greedy | self.test.sampling).items() if value is not None}
 
     def requests(self, count: int | None, *label: object, workload: Workload | None = None) -> list[Request]:
-        """Lengths depend on the suite's seed alone; the tokens also on the cell, the repeat and `label`."""
+        """Build requests. `seed` alone fixes their lengths; `content_seed` and `label` fix their tokens."""
         workload = workload or self.test.workload
         content = generator(*self.content_seed, *label) if workload.fresh else generator(self.content_seed[0])
         source = Source(workload, count, load_vocabulary(self.tokenizer), generator(self.seed), content)
         return build_requests(source, self.test.endpoint, self.running.server.capabilities.token_ids)
 
     def send(self, requests: list[Request], monitor: Monitor | None = None, spread: int = 1) -> Sent:
-        """Each request is due at its `at_s`. `spread` multiplies the client's processes."""
+        """Send each request at its `at_s`. `spread` multiplies the number of client processes."""
         url = urlsplit(self.running.server.url)
         tls = url.scheme == "https"
         target = Target(url.hostname or "", url.port or (443 if tls else 80), tls, self.test.timeout_s)
@@ -90,36 +96,50 @@ class Sender:
             target,
             self.running.kind.routes[self.test.endpoint].reader,
             calls,
-            concurrency,
-            processes,
-            lambda finished: self.on_progress(finished, len(calls)),
-            monitor.timing if monitor else lambda timing: None,
+            concurrency=concurrency,
+            processes=processes,
+            on_progress=lambda finished: self.on_progress(finished, len(calls)),
+            on_timing=monitor.timing if monitor else lambda timing: None,
         )
         return Sent(requests, outcomes, costs)
 
     def _calls(self, requests: list[Request]) -> list[Call]:
+        """Encode the requests as HTTP, so that the timed client only has to write bytes."""
         server, kind, endpoint = self.running.server, self.running.kind, self.test.endpoint
-        route, url = kind.routes[endpoint], urlsplit(server.url)
-        headers = {"Host": url.netloc, "User-Agent": "paceline-bench", "Accept": "*/*"} | server.headers
-        if not all(value.isascii() and value.isprintable() for value in (url.path, *headers.values())):
-            raise BadInput("the url and the API key must be printable ASCII")
-        head = f"POST {url.path}{route.path} HTTP/1.1\r\n" + "".join(
-            f"{k}: {v}\r\n" for k, v in headers.items()
-        )
+        route = kind.routes[endpoint]
+        head = _request_head(server, route.path)
         common = {"model": server.names_by_endpoint.get(endpoint, server.served_name)} | self.sampling
         forces = route.generates and self.test.workload.forces_length and server.capabilities.ignore_eos
-        calls, kept = [], sampled(len(requests))
+        calls, sampled = [], sampled_indices(len(requests))
         for index, request in enumerate(requests):
             fields = (kind.force_length(request.output_len) if forces and kind.force_length else {}) | common
             if request.adapter:
                 fields["model"] = request.adapter
-            if index in kept and kind.returns_token_ids and route.generates:
+            if index in sampled and kind.returns_token_ids and route.generates:
                 fields["return_token_ids"] = True
             content_type, body = route.encode(route.body(request, fields))
-            data = (
-                f"{head}Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+            headers = f"{head}Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+            call = Call(
+                data=headers.encode() + body,
+                due=request.at_s,
+                follows=request.follows,
+                keep_text=index in sampled or request.json_schema is not None,
+                max_response_bytes=_max_response_bytes(request, len(body)),
             )
-            keep_text = index in kept or request.json_schema is not None
-            most_bytes = ((1 + len(request.documents)) << 20) + (request.output_len << 14) + 64 * len(body)
-            calls.append(Call(data, request.at_s, request.follows, keep_text, most_bytes))
+            calls.append(call)
         return calls
+
+
+def _request_head(server: Server, path: str) -> str:
+    """Return the request line, and the headers that every request has."""
+    url = urlsplit(server.url)
+    headers = {"Host": url.netloc, "User-Agent": "paceline-bench", "Accept": "*/*"} | server.headers
+    if not all(value.isascii() and value.isprintable() for value in (url.path, *headers.values())):
+        raise BadInput("the url and the API key must be printable ASCII")
+    lines = [f"POST {url.path}{path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join(lines) + "\r\n"
+
+
+def _max_response_bytes(request: Request, body_bytes: int) -> int:
+    """Allow 1 MiB, 1 MiB more for each document, 16 KiB for each token, and an echo of the prompt."""
+    return ((1 + len(request.documents)) << 20) + (request.output_len << 14) + 64 * body_bytes

@@ -1,4 +1,4 @@
-"""What the command line and the environment change in a suite, before it is validated."""
+"""Applies `--set` and `${NAME}` to a suite's JSON, before it is validated."""
 
 import json
 import os
@@ -13,6 +13,7 @@ VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
+    """Split the `KEY=VALUE` of a `--set`."""
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise BadInput(f"--set {text}: write KEY=VALUE")
@@ -20,6 +21,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 
 def as_value(text: str) -> Any:
+    """Return the text as JSON if it is valid JSON, and otherwise as it is."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -31,43 +33,50 @@ def same_key(one: str, other: str) -> bool:
 
 
 def objects_in(node: Any) -> Iterator[Document]:
+    """Yield every JSON object in a document, parents first."""
     if isinstance(node, dict):
         yield node
-    for child in list(node.values()) if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from objects_in(child)
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from objects_in(child)
 
 
 def set_everywhere(document: Any, key: str, value: Any) -> bool:
-    """Replaces the key wherever it appears. In `a.b`, it is `a` that must appear, and `b` may be new."""
+    """Set a key wherever it appears, and return whether it did. In `a.b`, only `a` must appear already."""
     first, *path = key.split(".")
     places = [(node, name) for node in objects_in(document) for name in node if same_key(name, first)]
     for step in path:
-        places = [place for node, name in places for place in _step(node, name, step)]
+        places = [place for node, name in places for place in _places_under(node, name, step)]
     for node, name in places:
         node[name] = value
     return bool(places)
 
 
-def _step(node: Any, name: Any, step: str) -> list[tuple[Any, Any]]:
+def _places_under(node: Any, name: Any, step: str) -> list[tuple[Any, Any]]:
+    """Return the (container, key) pairs under `node[name]` that `step` picks by key, name, index or `*`."""
     child = node.setdefault(name, {}) if isinstance(node, dict) else node[name]
     if isinstance(child, list):
         named = [each.get("name") if isinstance(each, dict) else None for each in child]
         return [(child, index) for index, each in enumerate(named) if step in ("*", each, str(index))]
     if not isinstance(child, dict):
         return []
-    return [
-        (child, key) for key in [key for key in child if step == "*" or same_key(key, step)] or {step} - {"*"}
-    ]
+    if step == "*":
+        return [(child, key) for key in child]
+    return [(child, key) for key in child if same_key(key, step)] or [(child, step)]
 
 
 def with_environment(node: Any) -> Any:
-    """Fills in `${NAME}` and `${NAME:-default}`. An unset name stays, for whoever needs it to report."""
+    """Expand `${NAME}` and `${NAME:-default}`. An unset name stays, and is reported where it is needed."""
     if isinstance(node, dict):
         return {key: with_environment(value) for key, value in node.items()}
     if isinstance(node, list):
         return list(map(with_environment, node))
     if isinstance(node, str):
-        return VARIABLE.sub(
-            lambda match: os.environ.get(match[1]) or (match[0] if match[2] is None else match[2]), node
-        )
+        return VARIABLE.sub(_expand, node)
     return node
+
+
+def _expand(variable: re.Match[str]) -> str:
+    name, default = variable.groups()
+    return os.environ.get(name) or (variable[0] if default is None else default)

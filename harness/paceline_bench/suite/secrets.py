@@ -52,7 +52,7 @@ SAFE_WORD = re.compile(
     r"|true|false|on|off|yes|no|none|null|auto|inf|serve|cpu|cuda|half|b?float\d*|(bf|fp|int)\d+",
     re.IGNORECASE,
 )
-PLAIN_TEXT = re.compile(r"([\w.,:=/+|^$*{}~ -]|@sha256:){1,300}")
+PLAIN_TEXT = re.compile(r"([\w.,:=/+|^$*{}()\[\]~ -]|@sha256:){1,300}")
 NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+|[kmg]i?b?)?", re.IGNORECASE)
 _SMALL_ITEM = r"(-?\d{1,5}(\.\d+){0,3}(e-?\d+)?|localhost|\$?\{\w+\})"
 SMALL_NUMBERS_AND_PLACEHOLDERS = re.compile(rf"{_SMALL_ITEM}([ ,:]{_SMALL_ITEM})*")

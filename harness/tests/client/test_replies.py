@@ -140,7 +140,7 @@ def assert_fails_or_can_be_stored(data):
         body = data if reader.ends_with == "body" else sse(data)
         if not (reply := read_reply(reader, body, [1.0], [len(body)])).failure:
             Sample(output_text=reply.text, output_token_ids=reply.token_ids)
-            counts = np.array([reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens])
+            counts = np.array([reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens or 0])
             assert counts.dtype == int and counts.min() >= 0
 
 

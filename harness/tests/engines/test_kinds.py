@@ -10,9 +10,10 @@ from wire_server import token
 
 from paceline_bench.checkpoints.shapes import SHAPES
 from paceline_bench.engines import kind as kinds
-from paceline_bench.engines.command import build_command, flags, why_not_here
+from paceline_bench.engines.command import build_command, flags
 from paceline_bench.engines.kinds import vllm
-from paceline_bench.suite.cells import Launch
+from paceline_bench.engines.support import why_not_here
+from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Engine
 
 COMMON = {"dtype": "float16", "max_model_len": 99, "tensor_parallel_size": 2, "enable_prefix_caching": False}
@@ -23,7 +24,7 @@ def command_of(**engine):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ending", "env", "ignored"),
+    ("kind", "ending", "env", "unapplied"),
     [
         (
             "vllm",
@@ -41,10 +42,10 @@ def command_of(**engine):
         ("triton", "--http-port=7 --allow-grpc=false --allow-metrics=false", {}, 4),
     ],
 )
-def test_common_settings_become_each_kinds_own(kind, ending, env, ignored):
+def test_common_settings_become_each_kinds_own(kind, ending, env, unapplied):
     command = command_of(kind=kind, args=COMMON)
     assert shlex.join(command.words).endswith(ending)
-    assert (command.env.items() >= env.items(), len(command.ignored)) == (True, ignored)
+    assert (command.env.items() >= env.items(), len(command.unapplied)) == (True, unapplied)
     assert "127.0.0.1" in repr((command.words, command.env))
 
 
@@ -65,10 +66,10 @@ def test_an_interpreter_and_a_container():
     assert command_of(kind="sglang", python="/env/py").words[:3] == ["/env/py", "-m", "sglang.launch_server"]
     command = command_of(kind="vllm", image="vllm/vllm-openai:v1", api_key="sk-12345")
     assert shlex.join(command.words).endswith(
-        "vllm vllm/vllm-openai:v1 serve org/m --host 127.0.0.1 --port 7"
+        "vllm vllm/vllm-openai:v1 serve org/m --host 127.0.0.1 --port 7 --enable-prompt-tokens-details"
     )
     assert "VLLM_API_KEY" in command.words and "sk-12345" not in repr(command.words)
-    assert command.cleanup[-1] == command.words[command.words.index("--name") + 1]
+    assert command.container == command.words[command.words.index("--name") + 1]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,18 @@ async def tgi(asked):
     asked.send(*[piece] * (count - 1), piece | {"generated_text": " a" * count, "details": details})
 
 
-async def triton(asked):
+async def triton_llm_api(asked):
+    inputs = ("text_input", "streaming", "return_finish_reason", "sampling_param_")
+    if asked.path != "/v2/models/tensorrt_llm/generate_stream":
+        return asked.answer({"error": "Request for unknown model"}, 400)
+    if not (all(key.startswith(inputs) for key in asked.body) and asked.body["streaming"]):
+        return asked.answer({"error": "unexpected inference input"}, 400)
+    count = asked.body["sampling_param_max_tokens"]
+    so_far = [{"text_output": " a" * length, "finish_reason": "None"} for length in range(1, count)]
+    asked.send(*so_far, {"text_output": " a" * count, "finish_reason": "length"})
+
+
+async def triton_ensemble(asked):
     if asked.path != "/v2/models/ensemble/generate_stream" or "model" in asked.body:
         return asked.answer({"error": "no such input"}, 400)
     asked.send(*[{"model_name": "ensemble", "text_output": " a"}] * asked.body.get("min_tokens", 1))
@@ -119,7 +131,10 @@ async def triton(asked):
 async def mii(asked):
     if not isinstance(asked.body["prompt"], str) or asked.body.get("temperature") == 0:
         return asked.answer({"object": "error", "message": "invalid"}, 400)
-    asked.send(*[token()] * (asked.body.get("min_tokens", 1) - 1), token(finish_reason="length"), b"[DONE]")
+    # The model wants to stop at once. MII holds it until the prompt and the output reach `min_tokens`.
+    count = max(1, min(asked.body["max_tokens"], asked.body.get("min_tokens", 0) - asked.prompt_len + 1))
+    reason = "length" if count == asked.body["max_tokens"] else "stop"
+    asked.send(*[token()] * (count - 1), token(finish_reason=reason), b"[DONE]")
 
 
 async def honours_ignore_eos(asked):
@@ -130,9 +145,11 @@ async def honours_ignore_eos(asked):
     ("kind", "script", "pages", "notes"),
     [
         ("tgi", tgi, {"/info": {"version": "1.2"}}, ["as text"]),
-        ("triton", triton, {"/v2": {"version": "1.2"}}, ["estimates", "as text"]),
+        ("triton", triton_llm_api, {"/v2": {"version": "1.2"}}, ["estimates", "as text"]),
+        ("triton", triton_ensemble, {"/v2": {"version": "1.2"}}, ["estimates", "as text"]),
         ("mii", mii, {}, ["estimates", "as text"]),
         ("lmdeploy", honours_ignore_eos, {}, ["as text"]),
+        ("sglang", honours_ignore_eos, {"/server_info": {"version": "1.2"}}, []),
         ("sglang", honours_ignore_eos, {"/get_server_info": {"version": "1.2"}}, []),
         ("trtllm", honours_ignore_eos, {"/version": {"version": "1.2"}}, []),
         ("vllm", honours_ignore_eos, {"/version": {"version": "1.2"}}, []),

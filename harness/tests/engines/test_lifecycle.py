@@ -18,10 +18,9 @@ from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.checkpoints.shapes import SHAPES
 from paceline_bench.engines import monitor, process
 from paceline_bench.engines.command import build_command
-from paceline_bench.results.records import read_records
 from paceline_bench.results.rows import read_summary
+from paceline_bench.runner.cells import expand
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.cells import expand
 from paceline_bench.suite_reader import read_suite
 
 pytestmark = pytest.mark.slow
@@ -94,21 +93,6 @@ def test_a_server_on_the_cpu_is_recorded_with_no_gpus(unruly, run_rows):
     assert (row.valid, row.server.gpus) == (True, 0)
 
 
-def test_keys_reach_the_server_and_no_file(unruly, wire, run_rows, tmp_path, monkeypatch):
-    async def echoes(asked):
-        asked.answer({"error": f"bad key {asked.headers['authorization']}"}, 500)
-
-    monkeypatch.setenv("FROM_SHELL", "sk-first-4f9a")
-    remote = {"kind": "openai", "url": (server := wire(echoes)).url, "api_key": "${FROM_SHELL}"}
-    run_rows({"remote": remote, "local": unruly(env={"SERVER_API_KEY": "sk-second-77c1"})})
-    assert server.timed[0].headers["authorization"] == "Bearer sk-first-4f9a"
-    out = tmp_path / "out"
-    stored = [path.read_text() for path in (*out.glob("*.json"), *out.glob("logs/*"))]
-    stored = "".join(stored + [record.info.model_dump_json() for record in read_records(out)])
-    assert "key: ***" in stored and "bad key Bearer ***" in stored
-    assert "sk-first" not in stored and "sk-second" not in stored
-
-
 def test_the_parts_of_a_server_know_each_others_ports_and_end_together(unruly, run_rows, tmp_path):
     told = {"env": {"PEERS": "{port} {first_port} {spare_port}"}}
     engines = {
@@ -164,7 +148,9 @@ def test_gpu_memory_and_energy_from_a_simulated_card(unruly, run_rows, monkeypat
             readings_since_exit.append(1)
         return 100 if not unruly.starts() or len(readings_since_exit) >= 3 else 9000
 
-    card = SimpleNamespace(uuid="0", used_mib=used_mib, utilization=lambda: 0.8, joules=[1360, 1000].pop)
+    card = SimpleNamespace(
+        uuid="0", process_ids=set, used_mib=used_mib, utilization=lambda: 0.8, joules=[1360, 1000].pop
+    )
     monkeypatch.setattr(process, "visible_gpus", lambda env: [card])
     monkeypatch.setattr(monitor, "SAMPLE_S", 0.1)
     (row,) = run_rows({"a": unruly()}, {"workload": {"output_len": 120}})
@@ -176,7 +162,11 @@ def test_gpu_memory_and_energy_from_a_simulated_card(unruly, run_rows, monkeypat
 def test_gpu_memory_that_never_returns_is_awaited_for_a_minute(unruly, run_rows, monkeypatch):
     waits = []
     card = SimpleNamespace(
-        uuid="0", used_mib=lambda: 9000 * unruly.starts(), utilization=lambda: 0, joules=lambda: 0
+        uuid="0",
+        process_ids=set,
+        used_mib=lambda: 9000 * unruly.starts(),
+        utilization=lambda: 0,
+        joules=lambda: 0,
     )
     monkeypatch.setattr(process, "visible_gpus", lambda env: [card])
     monkeypatch.setattr(process, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))

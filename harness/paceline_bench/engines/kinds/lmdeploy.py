@@ -1,4 +1,9 @@
-from paceline_bench.engines.kind import Kind, ignore_eos_and_show_it
+"""LMDeploy's `api_server`."""
+
+from dataclasses import replace
+
+from paceline_bench.client.routes import OPENAI_ROUTES
+from paceline_bench.engines.kind import Kind, ignore_eos_and_keep_special_tokens
 
 KIND = Kind(
     module="lmdeploy",
@@ -12,5 +17,10 @@ KIND = Kind(
     },
     needs_gpu=True,
     package="lmdeploy",
-    force_length=ignore_eos_and_show_it,
+    routes={
+        "completions": replace(OPENAI_ROUTES["completions"], ignores=("json_schema", "logprobs")),
+        "chat": OPENAI_ROUTES["chat"],
+    },
+    lacks=("priorities", "presence_penalty", "frequency_penalty"),
+    force_length=ignore_eos_and_keep_special_tokens,
 )

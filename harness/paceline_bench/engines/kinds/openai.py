@@ -1,5 +1,7 @@
+"""Any server with OpenAI's routes. What else it can do is found out by trying."""
+
 from paceline_bench.client.routes import OPENAI_ROUTES
-from paceline_bench.engines.kind import Kind, ignore_eos, reported
+from paceline_bench.engines.kind import Kind, describe_from, ignore_eos
 
 KIND = Kind(
     routes=OPENAI_ROUTES,
@@ -8,5 +10,5 @@ KIND = Kind(
     token_ids=True,
     force_length=ignore_eos,
     probed=True,
-    describe=reported("/version", version="version", dtype="dtype", kv_cache_tokens="kv_cache_tokens"),
+    describe=describe_from("/version", version="version", dtype="dtype", kv_cache_tokens="kv_cache_tokens"),
 )

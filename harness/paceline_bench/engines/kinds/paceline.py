@@ -1,6 +1,8 @@
+"""paceline, which takes vLLM's flags and has its routes."""
+
 from dataclasses import replace
 
-from paceline_bench.engines.kind import reported
+from paceline_bench.engines.kind import describe_from
 from paceline_bench.engines.kinds import vllm
 
 _FACTS = ("version", "device", "dtype", "quantization", "kv_cache_tokens")
@@ -10,5 +12,5 @@ KIND = replace(
     module="paceline",
     program="paceline",
     env={},
-    describe=reported("/version", **{fact: fact for fact in _FACTS}),
+    describe=describe_from("/version", **{fact: fact for fact in _FACTS}),
 )

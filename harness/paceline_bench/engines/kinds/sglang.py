@@ -1,5 +1,31 @@
+"""SGLang."""
+
+from typing import Any
+
 from paceline_bench.client.routes import openai_routes
-from paceline_bench.engines.kind import Kind, ignore_eos_and_show_it, reported
+from paceline_bench.engines.kind import Kind, ignore_eos_and_keep_special_tokens
+from paceline_bench.engines.server import Server
+from paceline_bench.errors import ServerError
+
+
+def server_info(server: Server) -> dict[str, Any]:
+    """Return its version and every setting that it runs with."""
+    try:
+        return server.json("/server_info")
+    except ServerError:  # Older releases have only this route, which current ones deprecate.
+        return server.json("/get_server_info")
+
+
+def describe(server: Server, log: str) -> dict[str, Any]:
+    info = server_info(server)
+    return {
+        "version": info.get("version"),
+        "device": info.get("device"),
+        "dtype": None if info.get("dtype") == "auto" else info.get("dtype"),
+        "quantization": info.get("quantization"),
+        "kv_cache_tokens": info.get("max_total_num_tokens"),
+    }
+
 
 KIND = Kind(
     module="sglang.launch_server",
@@ -10,10 +36,14 @@ KIND = Kind(
         "tensor_parallel_size": "--tp-size {}",
         "enable_prefix_caching": {True: "", False: "--disable-radix-cache"},
     },
+    # Without the second flag it runs the highest value first, which is the reverse of vLLM.
+    priority_args={"enable_priority_scheduling": True, "schedule_low_priority_values_first": True},
+    cache_report_args={"enable_cache_report": True},
     package="sglang",
     routes=openai_routes("completions", "chat", "embeddings"),
     lacks=(),
     token_ids=True,
-    force_length=ignore_eos_and_show_it,
-    describe=reported("/get_server_info", version="version", kv_cache_tokens="max_total_num_tokens"),
+    force_length=ignore_eos_and_keep_special_tokens,
+    describe=describe,
+    read_args=server_info,
 )

@@ -2,11 +2,11 @@
 
 from paceline_bench.client.replies import Reader, Reply
 from paceline_bench.client.routes import Json, Route, openai_routes
-from paceline_bench.engines.kind import Kind, reported
+from paceline_bench.engines.kind import Kind, describe_from
 from paceline_bench.workloads.request import Request
 
 
-def body(request: Request, fields: Json) -> Json:
+def generate_body(request: Request, fields: Json) -> Json:
     parameters = {key: value for key, value in fields.items() if key != "model"}
     # It refuses a temperature of 0 and a top_p of 1; leaving them out means the same.
     parameters["do_sample"] = parameters.get("temperature") != 0
@@ -32,6 +32,7 @@ def read_event(event: Json, at: float, reply: Reply) -> None:
 KIND = Kind(
     program="text-generation-launcher",
     arguments="--model-id {model} --hostname {host} --port {port}",
+    docker_arguments="{image}",  # The image's entrypoint finds the CUDA libraries, then runs the launcher.
     # By default it refuses the 129th open request instead of queueing it.
     env={"MAX_CONCURRENT_REQUESTS": "8192", "USAGE_STATS": "off"},
     settings={
@@ -41,6 +42,7 @@ KIND = Kind(
         "enable_prefix_caching": {True: "PREFIX_CACHING=1", False: "PREFIX_CACHING=0"},
     },
     key_variable="API_KEY",
-    routes=openai_routes("chat") | {"completions": Route("/generate_stream", body, Reader(read_event))},
-    describe=reported("/info", version="version"),
+    routes=openai_routes("chat")
+    | {"completions": Route("/generate_stream", generate_body, Reader(read_event))},
+    describe=describe_from("/info", version="version"),
 )

@@ -1,8 +1,11 @@
-from paceline_bench.engines.kind import Kind, ignore_eos_and_show_it, reported
+"""TensorRT-LLM's `trtllm-serve`."""
+
+from paceline_bench.engines.kind import Kind, describe_from, ignore_eos_and_keep_special_tokens
 
 KIND = Kind(
     program="trtllm-serve",
     arguments="{model} --host {host} --port {port}",
+    docker_arguments="{image} trtllm-serve",  # The image's entrypoint sets the library path.
     settings={
         "max_model_len": "--max_seq_len {}",
         "tensor_parallel_size": "--tp_size {}",
@@ -12,6 +15,6 @@ KIND = Kind(
     keeps_underscores=True,
     needs_gpu=True,
     token_ids=True,
-    force_length=ignore_eos_and_show_it,
-    describe=reported("/version", version="version"),
+    force_length=ignore_eos_and_keep_special_tokens,
+    describe=describe_from("/version", version="version"),
 )
