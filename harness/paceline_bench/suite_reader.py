@@ -1,4 +1,4 @@
-"""From a suite's file and the command line's options to a validated suite."""
+"""Reads a suite's file, native or vLLM's, applies the command line's options, and validates the result."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.checkpoints.locate import random_shape
-from paceline_bench.engines.command import is_told_its_port
+from paceline_bench.engines.command import has_known_port
 from paceline_bench.engines.kind import find_kind, kind_names
 from paceline_bench.errors import BadInput, check_version, nearest
 from paceline_bench.suite.fields import as_list
@@ -19,18 +19,21 @@ from paceline_bench.suite.overrides import (
     with_environment,
 )
 from paceline_bench.suite.paths import as_local, resolve_paths
-from paceline_bench.suite.schema import Engine, Suite, check_url
+from paceline_bench.suite.schema import Engine, Suite, Test, check_url
+from paceline_bench.suite.secrets import AllowList, check_row_names
 from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import parse_json, read_text
 from paceline_bench.vllm_compat import suite_files
 
 MAX_SUITE_BYTES = 4 << 20
 STOCK_SUITES = (Path(__file__).parent / "suites", Path(__file__).parents[2] / "suites")
-"""In a wheel, and in a checkout."""
+"""Where the stock suites are in a wheel, and where they are in a checkout."""
 
 
 @dataclass
 class Choices:
+    """The options `--select`, `--engine`, `--model` and `--set`."""
+
     select: str | None = None
     engines: list[str] = field(default_factory=list)
     model: str | None = None
@@ -38,6 +41,7 @@ class Choices:
 
 
 def find_suite(name: Path) -> Path:
+    """Return `name` if it is a file, or else the stock suite of that name."""
     stock = (folder / f"{name}.json" for folder in STOCK_SUITES)
     return name if name.is_file() else next(filter(Path.is_file, stock), name)
 
@@ -48,7 +52,7 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
     check_tree(document, path)
     document = with_environment(document)
     # A path on the command line starts at the working folder; one in the file starts at the file's.
-    settings = [(key, _from_here(key, value)) for key, value in map(parse_setting, choices.settings)]
+    settings = [(key, _absolute_if_a_file(key, value)) for key, value in map(parse_setting, choices.settings)]
     unplaced = [setting for setting in settings if not set_everywhere(document, *setting)]
     if suite_files.is_vllm_suite(document):
         document = suite_files.translate(document, path, choices.engines, choices.model)
@@ -61,20 +65,21 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
     suite = validate(Suite, document, path)
     try:
         resolve_paths(suite, path.absolute().parent)
-        _choose(suite, choices)
+        _apply_choices(suite, choices)
         check_engines(suite)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     return suite
 
 
-def _from_here(key: str, value: Any) -> Any:
+def _absolute_if_a_file(key: str, value: Any) -> Any:
     names_a_file = re.search(r"(path|dataset|model|tokenizer|file|python|program)$", key)
     is_here = names_a_file and isinstance(value, str) and os.path.exists(value)  # noqa: PTH110
     return str(Path(value).absolute()) if is_here else value
 
 
 def _set_new(document: dict[str, Any], key: str, value: Any) -> None:
+    """Apply a `--set` whose key the file lacked. It may be a top-level key, or one that translation added."""
     first, _, rest = key.replace("-", "_").partition(".")
     if first in Suite.model_fields and first not in document:
         document[first] = {rest: value} if rest else value
@@ -87,20 +92,12 @@ def _set_new(document: dict[str, Any], key: str, value: Any) -> None:
         )
 
 
-def _choose(suite: Suite, choices: Choices) -> None:
+def _apply_choices(suite: Suite, choices: Choices) -> None:
     if choices.model:
-        suite.model, suite.tokenizer = as_local(choices.model, Path.cwd()), None
-        for test in suite.tests:
-            test.model = None
-            own = test.engines if isinstance(test.engines, dict) else {}
-            for name in test.engines or suite.engines:
-                named = suite.engines[name].model or (name in own and own[name].model)
-                if named and name in (choices.engines or [name]):
-                    raise BadInput(
-                        f"--model cannot swap the model that {name} names itself; leave it out with --engine"
-                    )
+        _swap_model(suite, choices.model, choices.engines)
     if choices.engines:
         suite.engines = {name: suite.engines.get(name) or new_engine(name, suite) for name in choices.engines}
+        _rename_url_engines(suite)
     pattern = choices.select or os.environ.get("TEST_SELECTOR") or ""
     names = ", ".join(test.name for test in suite.tests)
     try:
@@ -113,7 +110,39 @@ def _choose(suite: Suite, choices: Choices) -> None:
         )
 
 
+def _swap_model(suite: Suite, model: str, engines: list[str]) -> None:
+    suite.model, suite.tokenizer = as_local(model, Path.cwd()), None
+    suite.tests = [test.model_copy(update=_unset(test, "model", "tokenizer")) for test in suite.tests]
+    for test in suite.tests:
+        own = test.engines if isinstance(test.engines, dict) else {}
+        for name in test.engines or suite.engines:
+            has_own_model = suite.engines[name].model or (name in own and own[name].model)
+            if has_own_model and name in (engines or [name]):
+                raise BadInput(
+                    f"--model cannot swap the model that {name} names itself; leave it out with --engine"
+                )
+
+
+def _unset(test: Test, *keys: str) -> dict[str, None]:
+    return {key: None for key in keys if key in type(test).model_fields}
+
+
+def _rename_url_engines(suite: Suite) -> None:
+    """An engine of `--engine URL` is named by its URL, whose path may hold a token."""
+    names: dict[str, str] = {}
+    for name in suite.engines:
+        public = AllowList().value("url", name) if "://" in name else name
+        names[name] = f"{public}#{len(names) + 1}" if public in names.values() else public
+    suite.engines = {names[name]: engine for name, engine in suite.engines.items()}
+    for test in suite.tests:
+        if isinstance(test.engines, dict):
+            test.engines = {names.get(name, name): own for name, own in test.engines.items()}
+        elif test.engines:
+            test.engines = [names.get(name, name) for name in test.engines]
+
+
 def new_engine(name: str, suite: Suite) -> Engine:
+    """Return the engine that `--engine` means by a kind's name or by a URL."""
     if "://" in name:
         try:
             return Engine(kind="openai", url=check_url(name))
@@ -127,6 +156,7 @@ def new_engine(name: str, suite: Suite) -> Engine:
 
 
 def check_engines(suite: Suite) -> None:
+    """Make the checks that the schema cannot: those that need the kinds, or the environment."""
     engines = dict(suite.engines)
     for name, engine in suite.engines.items():
         engines |= {f"{name}.parts.{key}": Engine(**dict(part)) for key, part in (engine.parts or {}).items()}
@@ -137,9 +167,7 @@ def check_engines(suite: Suite) -> None:
             raise BadInput(f"engines.{name}.kind: {error}") from None
         if not (kind.module or kind.program or engine.command or engine.url):
             raise BadInput(f"engines.{name}: kind {engine.kind} needs a command or a url")
-        if engine.image and kind.prepare:
-            raise BadInput(f"engines.{name}: start the {engine.kind} container yourself, and give its url")
-        if name in suite.engines and not is_told_its_port(engine):
+        if name in suite.engines and not has_known_port(engine):
             raise BadInput(f"engines.{name}: the command needs {{port}}, or the engine a port")
     if unset := VARIABLE.search(
         suite.model_dump_json(exclude={"engines": True, "tests": {"__all__": {"engines"}}})
@@ -147,4 +175,5 @@ def check_engines(suite: Suite) -> None:
         raise BadInput(f"the environment variable {unset[1]} is not set")
     for test in suite.tests:
         for model in as_list(test.model or suite.model or []):
-            random_shape(model)
+            random_shape(model)  # Raises for an unknown shape.
+    check_row_names(suite)

@@ -1,3 +1,5 @@
+"""`bench load`"""
+
 from typing import Annotated
 
 import typer
@@ -21,18 +23,19 @@ def load(words: Annotated[list[str], typer.Argument(metavar="URL [FLAGS]", show_
     """
     from pathlib import Path
 
-    from paceline_bench.runner.folder import default_folder
+    from paceline_bench.outputs.folders import run_folder
     from paceline_bench.runner.run import exit_status, run_suite
     from paceline_bench.runner.terminal import print_latencies, print_rows
-    from paceline_bench.vllm_compat.bench_serve import parse_flags, save_result, suite_for
+    from paceline_bench.vllm_compat.bench_serve import check_result_file, parse_flags, save_result, suite_for
 
     options = parse_flags(words)
+    check_result_file(options)
     suite = suite_for(options)
-    folder = Path(options.get("out") or default_folder(suite.name))
-    summary = run_suite(suite, folder)
-    print_latencies(summary.rows[0])
-    print_rows(summary.rows)
-    typer.echo(f"Summary: {folder / 'summary.json'}")
-    if saved := save_result(options, summary, folder):
-        typer.echo(f"Result: {saved}")
+    with run_folder(Path(options["out"]) if options.get("out") else None, suite.name) as folder:
+        summary = run_suite(suite, folder)
+        print_latencies(summary.rows[0])
+        print_rows(summary.rows)
+        typer.echo(f"Summary: {folder / 'summary.json'}")
+        if saved := save_result(options, summary, folder):
+            typer.echo(f"Result: {saved}")
     raise typer.Exit(exit_status(summary, strict=True))

@@ -1,3 +1,5 @@
+"""`bench schema`"""
+
 import json
 
 import typer

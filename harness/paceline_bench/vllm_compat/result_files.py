@@ -1,4 +1,4 @@
-"""Results under vLLM's file and key names, written and read."""
+"""Writes rows as vLLM's result files, and reads vLLM's result files as rows."""
 
 import json
 import re
@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from paceline_bench.errors import BadInput
+from paceline_bench.outputs.files import refuse_existing, write_new
 from paceline_bench.results.records import Requests, ServerFacts, file_stem
-from paceline_bench.results.rows import Provenance, Row, Summary
+from paceline_bench.results.remarks import UNCLASSIFIED, Remark
+from paceline_bench.results.rows import Provenance, Row, Summary, status_fields
 from paceline_bench.userfiles import parse_json, read_text
 
 Json = dict[str, Any]
@@ -31,12 +33,18 @@ THROUGHPUT_KEYS = {
     "requests_per_second": "request_throughput",
     "tokens_per_second": "total_token_throughput",
 }
-METRIC = re.compile(
+"""A row's names for the keys of `vllm bench throughput`."""
+SERVE_METRIC = re.compile(
     r"duration|completed|failed|rtfx|total_\w+|\w+_(throughput|goodput)|\w[\w.]*_ms|max_\w+_(requests|per_s)"
+    r"|spec_decode_\w+"
 )
+"""The metrics that a row and a result of `vllm bench serve` name alike."""
+LOAD_SETTINGS = ("num_prompts", "burstiness", "ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")
+"""What a converted row keeps of its load, besides the rate and the concurrency."""
 
 
 def to_vllm(row: Row, run: Provenance) -> Json:
+    """Return a timed row under vLLM's keys, followed by the harness's verdict on it."""
     metrics = row.metrics
     verdict = {"timed": row.timed, "valid": row.valid, "problems": row.problems, "notes": row.notes}
     if row.type == "latency":
@@ -58,8 +66,8 @@ def to_vllm(row: Row, run: Provenance) -> Json:
         "endpoint_type": backend,
         "label": row.engine,
         "model_id": row.model,
-        "tokenizer_id": run.suite.get("tokenizer", row.model),
-        "num_prompts": metrics["completed"] + metrics["failed"],
+        "tokenizer_id": test.get("tokenizer") or run.suite.get("tokenizer", row.model),
+        "num_prompts": metrics.get("completed", 0) + metrics.get("failed", 0),
         "request_rate": row.swept.get("qps", metrics.get("target_qps") or "inf"),
         "burstiness": test.get("burstiness", 1.0),
         "max_concurrency": row.swept.get("concurrency"),
@@ -67,11 +75,12 @@ def to_vllm(row: Row, run: Provenance) -> Json:
     if ramp := test.get("ramp"):
         settings["ramp_up_strategy"] = ramp["shape"]
         settings |= {f"ramp_up_{end}_rps": ramp[f"{end}_qps"] for end in ("start", "end")}
-    return settings | {key: value for key, value in metrics.items() if METRIC.fullmatch(key)} | verdict
+    settings |= {key: metrics[key] for key in LOAD_SETTINGS if key in metrics}
+    return settings | {key: value for key, value in metrics.items() if SERVE_METRIC.fullmatch(key)} | verdict
 
 
-def details(requests: Requests) -> Json:
-    """What `--save-detailed` adds."""
+def per_request_details(requests: Requests) -> Json:
+    """Return the lists that `--save-detailed` adds."""
     gaps = np.split(requests.gaps, np.cumsum(requests.gap_counts)[:-1])
     return {
         "input_lens": requests.input_tokens.tolist(),
@@ -84,6 +93,7 @@ def details(requests: Requests) -> Json:
 
 
 def _file_name(row: Row, result: Json, with_engine: bool) -> str:
+    """Return the name, without a suffix, that vLLM's scripts would give this result."""
     name = f"{row.engine}_{row.test_name}" if with_engine else row.test_name
     if row.type == "serving":
         name += f"_qps_{row.swept.get('qps', 'ramp' if 'ramp_up_strategy' in result else 'trace')}"
@@ -94,7 +104,10 @@ def _file_name(row: Row, result: Json, with_engine: bool) -> str:
 
 
 def export(summary: Summary, folder: Path) -> list[Path]:
-    """Valid rows only: vLLM's tools would show an invalid row's figures as any others."""
+    """Write a `.json` and a `.commands` file for each valid timed row, and return the `.json` files.
+
+    Invalid rows are left out, since vLLM's tools would show their figures like any others.
+    """
     rows = [row for row in summary.rows if row.valid and row.type in ("serving", "latency", "throughput")]
     results = []
     for row in rows:
@@ -104,8 +117,7 @@ def export(summary: Summary, folder: Path) -> list[Path]:
             raise BadInput(f"summary.json is damaged: {row.id} cannot be converted ({error!r})") from None
     several = len({row.engine for row in rows}) > 1
     names = [_file_name(row, result, several) for row, result in zip(rows, results, strict=True)]
-    folder.mkdir(parents=True, exist_ok=True)
-    written, uses = [], Counter(names)
+    files, uses = {}, Counter(names)
     for row, result, name in zip(rows, results, names, strict=True):
         stem = name if uses[name] == 1 else f"{name}_{file_stem(row.id)[-6:]}"
         commands = {
@@ -114,77 +126,113 @@ def export(summary: Summary, folder: Path) -> list[Path]:
             "gpu_type": "\n".join(gpu.name for gpu in summary.run.hardware.gpus) or "cpu",
             "engine": row.engine,
         }
-        (folder / f"{stem}.commands").write_text(json.dumps(commands, indent=1))
-        written.append(folder / f"{stem}.json")
-        written[-1].write_text(json.dumps(result) + "\n")
-    return written
+        files[folder / f"{stem}.commands"] = json.dumps(commands, indent=1)
+        files[folder / f"{stem}.json"] = json.dumps(result) + "\n"
+    for path in files:
+        refuse_existing(path)
+    written = [write_new(path, text.encode()) for path, text in files.items()]
+    return [path for path in written if path.suffix == ".json"]
 
 
-def _row(result: Json, stem: str, engine: str, model: str) -> Row:
+def read_results(paths: list[Path], engine: str, model: str) -> Summary:
+    """Return a row for each result in these files. `model` is for the results that name none."""
+    rows, started, seen = [], [], Counter[str]()
+    for path in paths:
+        for result in _results_in(path):
+            try:
+                rows.append(_row(result, path.stem, engine, model, seen))
+                date = datetime.strptime(result["date"], DATE) if "date" in result else None
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+                raise BadInput(
+                    f"{path} is not a result of `vllm bench`: {error} is missing or wrong"
+                ) from None
+            started.append((date or datetime.fromtimestamp(path.stat().st_mtime)).astimezone(UTC))
+    run = Provenance(name=paths[0].absolute().parent.name, started=min(started).isoformat(timespec="seconds"))
+    return Summary(run=run, rows=rows)
+
+
+def _results_in(path: Path) -> list[Json]:
+    """A file holds one result, or one on each line if `--append-result` wrote it."""
+    text = read_text(path).strip()
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    one_a_line = lines and all(line.startswith("{") and line.endswith("}") for line in lines)
+    return [parse_json(part, path) for part in (lines if one_a_line else [text])]
+
+
+def _row(result: Json, stem: str, engine: str, model: str, seen: Counter[str]) -> Row:
+    """Convert one result. `seen` counts the cases so far, since a file may hold the same load twice."""
+    problems = [Remark.of(UNCLASSIFIED, text) for text in result.get("problems", ())]
+    text = "Read from a vLLM result file, which does not say whether outputs reached their length."
+    notes = [Remark.of("read_from_vllm", text)]
     fields: Json = {"endpoint": "completions", "timed": result.get("timed", "in_process"), "swept": {}}
-    name, problems = re.sub(r"_qps_.*", "", stem), list(result.get("problems", ()))
     if "avg_latency" in result:
-        fields |= {key: result[key] for key in ("avg_latency", "latencies", "percentiles")}
+        fields |= {key: result[key] for key in ("avg_latency", "latencies", "percentiles") if key in result}
         fields |= {"type": "latency", "headline": ["avg_latency"]}
     elif "tokens_per_second" in result:
-        fields |= {ours: result[theirs] for theirs, ours in THROUGHPUT_KEYS.items()}
+        names = THROUGHPUT_KEYS | {"total_num_tokens": "total_num_tokens"}
+        fields |= {ours: result[theirs] for theirs, ours in names.items()}
         fields |= {"type": "throughput", "headline": ["total_token_throughput"]}
-        fields["total_num_tokens"] = result["total_num_tokens"]
     else:
-        fields |= {
-            key.rstrip(":"): value for key, value in result.items() if METRIC.fullmatch(key.rstrip(":"))
-        }
-        rate, cap, sent = float(result["request_rate"]), result.get("max_concurrency"), result["num_prompts"]
-        qps = "inf" if np.isinf(rate) else int(rate) if rate.is_integer() else rate
-        fields["swept"] = {"qps": qps, "concurrency": cap if cap and cap < sent else None}
-        if "ramp_up_strategy" in result or "_qps_trace" in stem:  # Neither keeps to one rate.
-            del fields["swept"]["qps"]
-        fields["endpoint"] = BACKENDS.get(result.get("backend", ""), "completions")
-        latencies = ["median_ttft_ms", "median_tpot_ms"]
-        fields |= {
-            "type": "serving",
-            "timed": "http",
-            "headline": ["output_throughput"] if fields["swept"].get("qps") == "inf" else latencies,
-        }
-        if failed := fields.setdefault("failed", sent - result["completed"]):
-            problems.append(f"{failed} of {sent} requests failed.")
-    label = ",".join(f"{key}={value}" for key, value in fields["swept"].items() if value not in (None, "inf"))
-    case = f"{name}/{label}" if label else name
+        fields |= _serving_fields(result, is_trace="_qps_trace" in stem)
+        if failed := fields.get("failed"):
+            text = f"{failed} of {fields['completed'] + failed} requests failed."
+            problems = problems or [Remark.of("requests_failed", text, count=failed)]
+        elif failed is None:
+            notes.append(Remark.of("failures_unknown", "The file does not say whether any request failed."))
+
+    name = re.sub(r"_qps_.*", "", stem)
+    labels = [f"{key}={value}" for key, value in fields["swept"].items() if value not in (None, "inf")]
+    seen[load := f"{name}/{labels}"] += 1
+    # Percentiles cannot be pooled, so a repeated load is a row of its own.
+    labels += [f"result={seen[load]}"] if seen[load] > 1 else []
+    case = f"{name}/{','.join(labels)}" if labels else name
     return Row(
         id=f"{engine}/{case}",
         case=case,
         engine=engine,
         test_name=name,
         model=result.get("model_id", model),
-        status="invalid" if problems else "ok",
-        valid=not problems,
-        problems=problems,
-        notes=["Read from a vLLM result file, which does not say whether outputs reached their length."],
         server=ServerFacts(kind=engine),
+        **status_fields(problems, notes),
         **fields | fields["swept"],
     )
 
 
-def read_results(paths: list[Path], engine: str, model: str) -> Summary:
-    """A file may hold several results, one a line."""
-    rows: dict[str, Row] = {}
-    started = []
-    for path in paths:
-        text = read_text(path).strip()
-        lines = [line for line in text.splitlines() if line.strip()]
-        for part in (
-            lines if lines and all(line.strip()[0] + line.strip()[-1] == "{}" for line in lines) else [text]
-        ):
-            result = parse_json(part, path)
-            try:
-                row = _row(result, path.stem, engine, model)
-                date = datetime.strptime(result["date"], DATE) if "date" in result else None
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
-                raise BadInput(
-                    f"{path} is not a result of `vllm bench`: {error} is missing or wrong"
-                ) from None
-            if rows.setdefault(row.id, row) is not row:
-                raise BadInput(f"{path} holds a second result for {row.case}; convert each run by itself")
-            started.append((date or datetime.fromtimestamp(path.stat().st_mtime)).astimezone(UTC))
-    run = Provenance(name=paths[0].absolute().parent.name, started=min(started).isoformat(timespec="seconds"))
-    return Summary(run=run, rows=list(rows.values()))
+def _serving_fields(result: Json, is_trace: bool) -> Json:
+    result = {key.rstrip(":"): value for key, value in result.items()}  # Older files have `request_goodput:`.
+    metrics = {key: value for key, value in result.items() if SERVE_METRIC.fullmatch(key)}
+    rate, cap, sent = float(result["request_rate"]), result.get("max_concurrency"), result.get("num_prompts")
+    if not metrics:
+        raise KeyError("duration")
+    if (completed := _completed(result)) is not None:
+        metrics["completed"] = completed
+        if sent is not None:
+            metrics.setdefault("failed", sent - completed)
+
+    swept: Json = {}
+    if not (is_trace or "ramp_up_strategy" in result):  # Neither keeps to one rate.
+        swept["qps"] = "inf" if np.isinf(rate) else int(rate) if rate.is_integer() else rate
+    # vLLM's scripts write "no cap" as a cap of all the prompts.
+    swept["concurrency"] = cap if cap and (sent is None or cap < sent) else None
+    settings = {key: result[key] for key in LOAD_SETTINGS if key in result}
+    row = {
+        "type": "serving",
+        "timed": "http",
+        "endpoint": BACKENDS.get(result.get("backend", ""), "completions"),
+        "swept": swept,
+        "headline": ["output_throughput"]
+        if swept.get("qps") == "inf"
+        else ["median_ttft_ms", "median_tpot_ms"],
+    }
+    return metrics | settings | row
+
+
+def _completed(result: Json) -> int | None:
+    """Return how many requests succeeded. Where a file lacks the count, other figures may give it."""
+    if result.get("completed") is not None:
+        return result["completed"]
+    if result.get("failed") is not None:
+        return result["num_prompts"] - result["failed"]
+    if result.get("request_throughput") is not None and result.get("duration"):
+        return round(result["request_throughput"] * result["duration"])
+    return None

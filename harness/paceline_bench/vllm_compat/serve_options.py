@@ -1,5 +1,6 @@
 """Translates the options of `vllm bench serve`, which suites and `bench load` share, to a serving test."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from paceline_bench.client.routes import OPENAI_ROUTES
@@ -9,7 +10,7 @@ from paceline_bench.suite.workload import DATASETS
 from paceline_bench.vllm_compat.result_files import BACKENDS
 
 Options = dict[str, Any]
-ROUTES = {route.path: name for name, route in OPENAI_ROUTES.items()} | {"/rerank": "rerank"}
+ENDPOINT_OF_PATH = {route.path: name for name, route in OPENAI_ROUTES.items()} | {"/rerank": "rerank"}
 DATASET_NAMES = {name: name for name in DATASETS} | {
     "random-rerank": "random",
     "random-mm": "random",
@@ -18,7 +19,7 @@ DATASET_NAMES = {name: name for name in DATASETS} | {
     "hf": "huggingface",
     "timed_trace": "mooncake",
 }
-# For each of vLLM's data sets, its own options and our keys for them. Another data set's options are ignored.
+# Each data set's own options, with the workload's keys for them. As in vLLM, the others' are ignored.
 DATASET_OPTIONS = {
     "random": {f"random_{key}": key for key in ("input_len", "output_len", "prefix_len", "range_ratio")}
     | {"random_batch_size": "documents"},
@@ -30,7 +31,7 @@ DATASET_OPTIONS = {
     "huggingface": {"hf_subset": "subset", "hf_split": "split", "hf_output_len": "output_len"},
     "mooncake": {"timed_trace_chunk_hash_size": "block_len"},
 }
-GENERAL = ("input_len", "output_len", "prefix_len", "prompt_column", "turns")
+LENGTH_AND_COLUMN_OPTIONS = ("input_len", "output_len", "prefix_len", "prompt_column", "turns")
 SAMPLING = (
     "temperature",
     "top_p",
@@ -39,6 +40,7 @@ SAMPLING = (
     "frequency_penalty",
     "presence_penalty",
     "repetition_penalty",
+    "logprobs",
 )
 TEST_OPTIONS = {
     "request_rate": "qps",
@@ -47,22 +49,30 @@ TEST_OPTIONS = {
     "num_warmups": "warmup",
     "timeout_s": "timeout_s",
     "client_processes": "client_processes",
+    "seed": "seed",
+    "tokenizer": "tokenizer",
 }
+"""The options that are keys of the test, with those keys."""
 WITHOUT_EFFECT = (
-    *("disable_tqdm", "trust_remote_code", "skip_chat_template", "percentile_metrics", "metric_percentiles"),
-    *("save_result", "save_detailed", "host", "port", "seed", "tokenizer", "tokenizer_mode", "no_stream"),
-    *("ready_check_timeout_sec", "served_model_name", "request_id_prefix", "disable_shuffle"),
+    *("disable_tqdm", "trust_remote_code", "percentile_metrics", "no_stream", "request_id_prefix"),
+    "skip_chat_template",  # The client never applies one.
 )
-KNOWN = (
+"""Accepted, since they change neither the work nor its figures here."""
+READ_BY_THE_CALLER = (
+    *("host", "port", "served_model_name", "ready_check_timeout_sec"),
+    *("metric_percentiles", "save_result", "save_detailed"),
+)
+CLIENT_OPTIONS = (
     *("backend", "endpoint", "dataset_name", "dataset_path", "num_prompts", "ignore_eos", "goodput"),
-    *("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps", "logprobs", "timed_trace_sec_multiplier"),
-    *("extra_body", "lora_modules", "lora_assignment"),
-    *(*GENERAL, *SAMPLING, *TEST_OPTIONS, *WITHOUT_EFFECT),
+    *("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps", "timed_trace_sec_multiplier"),
+    *("extra_body", "lora_modules", "lora_assignment", "disable_shuffle", "tokenizer_mode"),
+    *(*LENGTH_AND_COLUMN_OPTIONS, *SAMPLING, *TEST_OPTIONS, *WITHOUT_EFFECT, *READ_BY_THE_CALLER),
     *(option for options in DATASET_OPTIONS.values() for option in options),
 )
 
 
-def spelled(options: Options) -> Options:
+def with_underscores(options: Options) -> Options:
+    """Return a block of parameters with one spelling of its keys. vLLM's files mix `-` and `_`."""
     if not isinstance(options, dict):
         raise BadInput(f"expected an object of parameters, but found {options!r:.60}")
     if twice := repeated(names := [key.replace("-", "_") for key in options]):
@@ -71,7 +81,7 @@ def spelled(options: Options) -> Options:
 
 
 def is_on(option: str, value: Any) -> bool:
-    """In vLLM's files the empty string is a bare flag."""
+    """Return the value of a switch. In vLLM's files, the empty string stands for a bare flag."""
     if (word := str(value).strip().lower()) not in ("", "true", "false"):
         raise BadInput(f'{option} must be true, false or "", not {value!r:.60}')
     return word != "false"
@@ -83,9 +93,23 @@ def _choice(option: str, value: str, choices: dict[str, str]) -> str:
     return choices[value]
 
 
+def unsupported(option: str, known: Iterable[str]) -> BadInput:
+    return BadInput(f"the client option {option} is not supported{nearest(option, known)}")
+
+
+def percentiles_of(options: Options) -> list[float]:
+    """Return the percentiles that `metric_percentiles` lists, which are none if it is not given."""
+    listed = options.get("metric_percentiles")
+    try:
+        return [] if listed is None else [float(word) for word in str(listed).split(",")]
+    except ValueError:
+        raise BadInput(f"metric_percentiles takes numbers such as 50,99.9, not {listed!r:.60}") from None
+
+
 def take_sampling(options: Options) -> Options:
+    """Remove the sampling options and `extra_body`, and return them as fields of a request."""
     extra = options.pop("extra_body", {})
-    taken = {key: options.pop(key) for key in (*SAMPLING, "logprobs") if key in options}
+    taken = {key: options.pop(key) for key in SAMPLING if key in options}
     if wrong := [key for key, value in taken.items() if isinstance(as_value(str(value)), str) and value]:
         raise BadInput(f"{wrong[0]} must be a number, not {taken[wrong[0]]!r}")
     if not isinstance(extra := as_value(extra) if isinstance(extra, str) else extra, dict):
@@ -94,13 +118,13 @@ def take_sampling(options: Options) -> Options:
 
 
 def take_workload(options: Options) -> Options:
-    """Removes the options that describe the data, and returns them as a workload."""
+    """Remove the options that describe the data, and return them as a workload."""
     if options.get("dataset_path") and "dataset_name" not in options:
         raise BadInput("dataset_path needs a dataset_name, such as sharegpt or custom")
     name = options.pop("dataset_name", "random")
     dataset = _choice("dataset_name", name, DATASET_NAMES)
     workload: Options = {"dataset": dataset, "num_prompts": options.pop("num_prompts", 1000)}
-    general = {key: options.pop(key) for key in GENERAL if key in options}
+    general = {key: options.pop(key) for key in LENGTH_AND_COLUMN_OPTIONS if key in options}
     workload |= {key: value for key, value in general.items() if key in DATASETS[dataset]}
     for owner, own in DATASET_OPTIONS.items():
         given = {key: options.pop(option) for option, key in own.items() if option in options}
@@ -118,14 +142,28 @@ def take_workload(options: Options) -> Options:
     return workload | ({"images": 1} if name == "random-mm" else {})
 
 
-def client_test(options: Options) -> Options:
+def _refuse_other_work(options: Options) -> None:
+    """Raise `BadInput` for an option that would make vLLM's client send other requests than ours does."""
+    if unknown := [key for key in options if key not in CLIENT_OPTIONS]:
+        raise unsupported(unknown[0], CLIENT_OPTIONS)
+    if options.get("dataset_name") == "sharegpt" and is_on(
+        "disable_shuffle", options.get("disable_shuffle", False)
+    ):
+        raise BadInput("disable_shuffle is not supported with sharegpt, whose order follows the seed")
+    if (mode := options.get("tokenizer_mode", "auto")) not in ("auto", "hf", "slow"):
+        raise BadInput(
+            f"tokenizer_mode {mode} is not supported: give a Hugging Face tokenizer as `tokenizer`"
+        )
+
+
+def serving_test(options: Options) -> Options:
+    """Return the native serving test for the options of `vllm bench serve`."""
     options = dict(options)
-    if unknown := [key for key in options if key not in KNOWN]:
-        raise BadInput(f"the client option {unknown[0]} is not supported{nearest(unknown[0], KNOWN)}")
+    _refuse_other_work(options)
     endpoint = _choice("backend", options.get("backend", "vllm"), BACKENDS)
     if route := options.get("endpoint"):
-        endpoint = _choice("endpoint", route, ROUTES)
-    replays = options.get("dataset_name") == "timed_trace"
+        endpoint = _choice("endpoint", route, ENDPOINT_OF_PATH)
+    is_timed_trace = options.get("dataset_name") == "timed_trace"
     workload = take_workload(options)
     if workload["dataset"] in ("sharegpt", "sonnet", "file", "huggingface"):
         workload["ignore_eos"] = is_on("ignore_eos", options.get("ignore_eos", False))
@@ -140,7 +178,7 @@ def client_test(options: Options) -> Options:
     if shape := options.get("ramp_up_strategy"):
         ends = {f"{end}_qps": options.get(f"ramp_up_{end}_rps") for end in ("start", "end")}
         test["ramp"] = {"shape": shape} | ends
-    if replays:  # vLLM keeps to the trace's times, whatever the rate.
+    if is_timed_trace:  # vLLM keeps to the trace's times, whatever the rate.
         test |= {"qps": "trace", "ramp": None, "burstiness": 1}
     if limits := options.get("goodput"):
         pairs = [limit.partition(":") for limit in (limits.split() if isinstance(limits, str) else limits)]

@@ -5,36 +5,36 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.errors import BadInput, refuse_slips
-from paceline_bench.suite.schema import CommonArgs
 from paceline_bench.vllm_compat.serve_options import (
     Options,
-    client_test,
     is_on,
-    spelled,
+    percentiles_of,
+    serving_test,
     take_sampling,
     take_workload,
+    with_underscores,
+)
+from paceline_bench.vllm_compat.server_flags import (
+    TAKES_VLLM_FLAGS,
+    cannot_apply,
+    engine_settings,
+    loads_dummy_weights,
 )
 
-NIGHTLY_ENGINES = {"vllm": "vllm", "sglang": "sglang", "lmdeploy": "lmdeploy", "tgi": "tgi", "trt": "trtllm"}
-TAKES_VLLM_FLAGS = ("vllm", "paceline")
-TRT_FLAGS = ("max_batch_size", "max_seq_len", "max_num_tokens")
-OFFLINE_ONLY = ("output_json", "disable_detokenize", "async_engine", "profile", "prequeue_requests")
+NIGHTLY_KINDS = {"vllm": "vllm", "sglang": "sglang", "lmdeploy": "lmdeploy", "tgi": "tgi", "trt": "trtllm"}
+"""The kind for each engine name of a nightly file."""
+TRT_FLAGS = ("tensor_parallel_size", "max_batch_size", "max_seq_len", "max_num_tokens")
+"""The nightly file's other `trt` settings describe an engine build, which `trtllm-serve` does not need."""
+NOT_SERVER_FLAGS = (
+    *("host", "port"),
+    *("output_json", "disable_detokenize", "async_engine", "profile", "prequeue_requests"),
+)
 TEST_KEYS = (
-    *(
-        "test_name",
-        "qps_list",
-        "max_concurrency_list",
-        "environment_variables",
-        "server_environment_variables",
-    ),
-    *(
-        "parameters",
-        "common_parameters",
-        "server_parameters",
-        "client_parameters",
-        "genai_perf_input_parameters",
-    ),
-    *(f"{engine}_{side}_parameters" for engine in NIGHTLY_ENGINES for side in ("server", "client")),
+    *("test_name", "qps_list", "max_concurrency_list"),
+    *("environment_variables", "server_environment_variables"),
+    *("parameters", "common_parameters", "server_parameters", "client_parameters"),
+    "genai_perf_input_parameters",
+    *(f"{engine}_{side}_parameters" for engine in NIGHTLY_KINDS for side in ("server", "client")),
 )
 
 
@@ -44,14 +44,19 @@ def is_vllm_suite(document: Any) -> bool:
 
 
 def translate(document: Any, path: Path, engines: list[str], model: str | None) -> Options:
+    """Return the native suite that runs vLLM's file on `engines`. `model` is that of `--model`, if any."""
     document = document if isinstance(document, dict) else {"tests": document}
     tests: list[Options] = []
-    for number, entry in enumerate(document["tests"], 1):
+    percentiles: set[float] = set()
+    served_names: set[str | None] = set()
+    for number, written in enumerate(document["tests"], 1):
         try:
             refuse_slips(document, ("defaults", "tests"))
-            tests.append(
-                _test(_over(document.get("defaults", {}), entry), engines, tests[-1] if tests else None)
-            )
+            entry = _with_defaults(document.get("defaults", {}), written)
+            tests.append(_test(entry, engines, previous=tests[-1] if tests else None))
+            client = with_underscores(entry.get("client_parameters") or entry.get("common_parameters") or {})
+            percentiles.update(percentiles_of(client))
+            served_names.add(client.get("served_model_name"))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             cause = f"{error} is required" if isinstance(error, KeyError) else error
             raise BadInput(f"{path}: test {number}: {cause}") from None
@@ -59,66 +64,96 @@ def translate(document: Any, path: Path, engines: list[str], model: str | None) 
         _find_data(test["workload"], path)
         for settings in test["engines"].values() if model else ():
             settings.pop("model", None)
-    names = dict.fromkeys(name for test in tests for name in test["engines"])
-    return {"engines": {name: _engine(name) for name in names}, "tests": tests}
+            for flag in ("tokenizer", "tokenizer_path", "revision"):  # They belong to the file's own model.
+                settings["args"].pop(flag, None)
+    names = list(dict.fromkeys(name for test in tests for name in test["engines"]))
+    suite = {"engines": _engines(names, served_names, path), "tests": tests}
+    return suite | ({"percentiles": sorted({90, 95, 99} | percentiles)} if percentiles else {})
 
 
-def _engine(name: str) -> Options:
-    if "://" in name:
-        return {"kind": "openai", "url": name}
-    kind = NIGHTLY_ENGINES.get(name, name)
-    if host := os.environ.get("REMOTE_HOST"):
-        return {"kind": kind, "url": f"http://{host}:{os.environ.get('REMOTE_PORT', 8000)}"}
-    return {"kind": kind}
+def _engines(names: list[str], served_names: set[str | None], path: Path) -> Options:
+    kinds = [name for name in names if "://" not in name]
+    engines: Options = {
+        name: {"kind": NIGHTLY_KINDS.get(name, name)} if name in kinds else {"kind": "openai", "url": name}
+        for name in names
+    }
+    if (host := os.environ.get("REMOTE_HOST")) and kinds:
+        if len(kinds) > 1:
+            raise BadInput(
+                f"{path}: REMOTE_HOST names one server, which would be timed as both {kinds[0]} and "
+                f"{kinds[1]}. Choose one with --engine, or unset REMOTE_HOST"
+            )
+        engines[kinds[0]]["url"] = f"http://{host}:{os.environ.get('REMOTE_PORT') or 8000}"
+    # A launched server has one model, whatever it is called. A running one may list several.
+    for engine in (engine for engine in engines.values() if "url" in engine):
+        if len(served_names) > 1:
+            raise BadInput(f"{path}: on a running server, all tests need the same served_model_name")
+        engine["served_name"] = next(iter(served_names))
+    return engines
+
+
+def _is_running(engine: str) -> bool:
+    return "://" in engine or bool(os.environ.get("REMOTE_HOST"))
 
 
 def _find_data(workload: Options, suite: Path) -> None:
-    """vLLM's scripts read data from the working folder, so it is tried too."""
+    """vLLM's scripts read data from the working folder, so look there if it is not beside the suite."""
     path = workload.get("path")
     if isinstance(path, str) and os.path.exists(path) and not (suite.parent / path).exists():  # noqa: PTH110
         workload["path"] = str(Path(path).absolute())
 
 
-def _over(defaults: Options, entry: Options) -> Options:
-    blocks = (key for key, value in defaults.items() if isinstance(value, dict))
-    spell = {key: dict if key.endswith("variables") else spelled for key in blocks}
-    return (
-        defaults
-        | entry
-        | {key: each(defaults[key]) | each(entry.get(key, {})) for key, each in spell.items()}
-    )
+def _with_defaults(defaults: Options, entry: Options) -> Options:
+    """Lay a test over the file's `defaults`. Blocks of parameters and variables merge one level deep."""
+    merged = defaults | entry
+    for key, block in defaults.items():
+        if isinstance(block, dict):
+            normalise = dict if key.endswith("variables") else with_underscores
+            merged[key] = normalise(block) | normalise(entry.get(key, {}))
+    return merged
 
 
 def _test(entry: Options, engines: list[str], previous: Options | None) -> Options:
     refuse_slips(entry, TEST_KEYS)
     if "common_parameters" in entry:
-        return _nightly(entry, engines, previous)
-    if "parameters" not in entry:
-        server, client = spelled(entry["server_parameters"]), spelled(entry["client_parameters"])
-        if client.pop("model", server["model"]) != server["model"]:
-            raise BadInput("client_parameters.model differs from server_parameters.model")
-        test = client_test(client | {"request_rate": entry["qps_list"]})
-        test |= {"concurrency": entry["max_concurrency_list"]} if "max_concurrency_list" in entry else {}
-    else:
-        server = spelled(entry["parameters"])
+        return _nightly_test(entry, engines, previous)
+    if "parameters" in entry:
+        server = with_underscores(entry["parameters"])
         if not entry["test_name"].startswith(("latency", "throughput")):
             raise BadInput("a test with `parameters` needs a test_name that begins latency_ or throughput_")
-        test = _latency(server) if entry["test_name"].startswith("latency") else _throughput(server)
+        test = _latency_test(server) if entry["test_name"].startswith("latency") else _throughput_test(server)
+        # vLLM runs these in one process, where the engine and the data set share both.
+        test |= {key: server[key] for key in ("seed", "tokenizer") if key in server}
+    else:
+        server, client = (
+            with_underscores(entry["server_parameters"]),
+            with_underscores(entry["client_parameters"]),
+        )
+        if client.pop("model", server["model"]) != server["model"]:
+            raise BadInput("client_parameters.model differs from server_parameters.model")
+        test = serving_test(client | {"request_rate": entry["qps_list"]})
+        if "max_concurrency_list" in entry:
+            test["concurrency"] = entry["max_concurrency_list"]
     model = server.pop("model")
     env = entry.get("server_environment_variables") or entry.get("environment_variables") or {}
-    args = {key: value for key, value in server.items() if key not in (*OFFLINE_ONLY, "host", "port")}
-    placed = {name: _settings(name, args, env) for name in engines or ["vllm"]}
-    return test | {"name": entry["test_name"], "model": model, "engines": placed}
+    settings = _settings_by_engine(engines or ["vllm"], server, env)
+    return test | {"name": entry["test_name"], "model": model, "engines": settings}
 
 
-def _settings(engine: str, args: Options, env: Options) -> Options:
-    """Engines with vLLM's flags get them all; others get those that every kind translates."""
-    if "no_enable_prefix_caching" in args or args.get("enable_prefix_caching") == "":
-        args = args | {"enable_prefix_caching": "no_enable_prefix_caching" not in args}
-        args.pop("no_enable_prefix_caching", None)
-    if engine in TAKES_VLLM_FLAGS:
-        return {"args": args, "env": env}
-    return {"args": {key: value for key, value in args.items() if key in CommonArgs.model_fields}}
+def _settings_by_engine(engines: list[str], parameters: Options, env: Options) -> Options:
+    args = {key: value for key, value in parameters.items() if key not in NOT_SERVER_FLAGS}
+    if "no_enable_prefix_caching" in args:
+        args["enable_prefix_caching"] = not is_on(
+            "no_enable_prefix_caching", args.pop("no_enable_prefix_caching")
+        )
+    elif args.get("enable_prefix_caching") is not None:
+        args["enable_prefix_caching"] = is_on("enable_prefix_caching", args["enable_prefix_caching"])
+    # A running server takes no flags. It gets vLLM's, so that its rows can say which were not applied.
+    kinds = {name: "vllm" if _is_running(name) else NIGHTLY_KINDS.get(name, name) for name in engines}
+    # Random weights change where outputs end and which experts run, so every engine loads them or none does.
+    if args.get("load_format") == "dummy" and not all(map(loads_dummy_weights, kinds.values())):
+        del args["load_format"]
+    return {name: engine_settings(kind, dict(args), env) for name, kind in kinds.items()}
 
 
 def _offline_sampling(options: Options) -> Options:
@@ -127,7 +162,8 @@ def _offline_sampling(options: Options) -> Options:
     return {"temperature": 1.0} | take_sampling(options)
 
 
-def _latency(options: Options) -> Options:
+def _latency_test(options: Options) -> Options:
+    """Take the benchmark's own options out of `options`, which leaves the server's."""
     options.setdefault("enable_prefix_caching", False)
     return {
         "type": "latency",
@@ -139,7 +175,8 @@ def _latency(options: Options) -> Options:
     }
 
 
-def _throughput(options: Options) -> Options:
+def _throughput_test(options: Options) -> Options:
+    """Take the benchmark's own options out of `options`, which leaves the server's."""
     options.pop("backend", None)
     if "dataset" in options:
         options["dataset_path"] = options.pop("dataset")
@@ -152,29 +189,38 @@ def _throughput(options: Options) -> Options:
     }
 
 
-def _nightly(entry: Options, engines: list[str], previous: Options | None) -> Options:
-    common = spelled(entry["common_parameters"])
-    model, size = common.pop("model"), common.pop("tp", 1)
-    fp8, quantized = common.pop("fp8", None) is not None, common.pop("neuralmagic_quantized_model", None)
-    reuses = (
-        is_on("reuse_server", common.pop("reuse_server", False)) and previous and previous["model"] == model
-    )
+def _nightly_test(entry: Options, engines: list[str], previous: Options | None) -> Options:
+    """Translate a test of a nightly or genai-perf file, which has a block of flags for each engine."""
+    common = with_underscores(entry["common_parameters"])
+    model, tensor_parallel_size = common.pop("model"), common.pop("tp", 1)
+    fp8, fp8_model = common.pop("fp8", None) is not None, common.pop("neuralmagic_quantized_model", None)
+    reuse_server = is_on("reuse_server", common.pop("reuse_server", False))
+    reusable = previous["engines"] if reuse_server and previous and previous["model"] == model else {}
     common.pop("port", None)
-    placed = {}
-    for name in engines or [name for name in NIGHTLY_ENGINES if f"{name}_server_parameters" in entry]:
+
+    settings = {}
+    for name in engines or [name for name in NIGHTLY_KINDS if f"{name}_server_parameters" in entry]:
         block = {"paceline": "vllm", "trtllm": "trt"}.get(name, name)
-        args = {"tensor_parallel_size": size} | spelled(entry.get(f"{block}_server_parameters", {}))
-        if extra := spelled(entry.get(f"{block}_client_parameters", {})).keys() - {"endpoint"}:
+        if extra := with_underscores(entry.get(f"{block}_client_parameters", {})).keys() - {"endpoint"}:
             raise BadInput(f"{block}_client_parameters.{extra.pop()} would give the engines different work")
+        args = {"tensor_parallel_size": tensor_parallel_size}
+        args |= with_underscores(entry.get(f"{block}_server_parameters", {}))
         if block == "trt":
-            args = {key: value for key, value in args.items() if key in ("tensor_parallel_size", *TRT_FLAGS)}
-        placed[name] = {"args": args | ({"quantize": "fp8"} if fp8 and name == "tgi" else {})}
-        placed[name] |= {"model": quantized} if fp8 and block in ("vllm", "sglang") else {}
-        if reuses and previous and name in previous["engines"]:
-            placed[name] = previous["engines"][name]
+            args = {key: value for key, value in args.items() if key in TRT_FLAGS}
+        settings[name] = reusable.get(name) or (_in_fp8(name, args, fp8_model) if fp8 else {"args": args})
+
     rates = entry["qps_list"]
     if "genai_perf_input_parameters" in entry:
         common |= {"backend": "openai-chat", "dataset_name": "random", "input_len": 550}
         rates = [common.get("num_prompts", 1000) if rate == "inf" else rate for rate in rates]
-    test = client_test(common | {"ignore_eos": "", "request_rate": rates})
-    return test | {"name": entry["test_name"], "model": model, "engines": placed}
+    test = serving_test(common | {"ignore_eos": "", "request_rate": rates})
+    return test | {"name": entry["test_name"], "model": model, "engines": settings}
+
+
+def _in_fp8(engine: str, args: Options, fp8_model: str | None) -> Options:
+    """Return an engine's settings in a nightly test that has the key `fp8`."""
+    if engine == "tgi":
+        return {"args": args | {"quantize": "fp8"}}
+    if engine in (*TAKES_VLLM_FLAGS, "sglang") or _is_running(engine):
+        return {"args": args, "model": fp8_model} if fp8_model else {"args": args | {"quantization": "fp8"}}
+    return {"args": args, "skip": cannot_apply(engine, "fp8")}

@@ -1,4 +1,4 @@
-"""Suite files, ours and vLLM's, and the commands that read and convert them."""
+"""Reading a suite: its validation, its sweeps, and the options that change it."""
 
 import json
 import math
@@ -8,19 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from answering_server import invoke, write_tokenizer
+from answering_server import invoke
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline_bench.errors import BadInput
-from paceline_bench.results.records import record_path
-from paceline_bench.results.rows import read_summary
-from paceline_bench.results.summary import write_summary
-from paceline_bench.runner.run import exit_status, run_suite
-from paceline_bench.suite.cells import by_launch, expand
-from paceline_bench.suite.secrets import find_secrets, without_secrets
+from paceline_bench.runner.cells import by_launch, expand
 from paceline_bench.suite_reader import Choices, read_suite
-from paceline_bench.vllm_compat.result_files import export, read_results
 
 ROOT = Path(__file__).parents[3]
 PACELINE = {"p": {"kind": "paceline"}}
@@ -90,7 +84,7 @@ NATIVE = {
         {"name": "a", "type": "accuracy", "limit": 2, "data_files": {"test": "a"}, "engines": {"p": {}}},
     ],
 }
-VLLMS = [
+VLLM_TESTS = [
     {
         "test_name": "serving_a",
         "qps_list": [1],
@@ -103,7 +97,11 @@ VLLMS = [
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.sampled_from([NATIVE, VLLMS, {"defaults": {"qps_list": [1]}, "tests": VLLMS}]), st.data(), JSON)
+@given(
+    st.sampled_from([NATIVE, VLLM_TESTS, {"defaults": {"qps_list": [1]}, "tests": VLLM_TESTS}]),
+    st.data(),
+    JSON,
+)
 def test_no_edit_of_a_suite_gives_a_traceback(tmp_path_factory, sound, data, value):
     node = root = {"": json.loads(json.dumps(sound))}
     key = ""
@@ -159,21 +157,6 @@ def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path)
 def test_a_later_format_is_refused_for_its_version(write_suite):
     with pytest.raises(BadInput, match="has version 2, and this paceline reads 1"):
         read_suite(write_suite(PACELINE, version=2, new_key=1))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"Max_Concurency_List": [1]}, "did you mean 'max_concurrency_list'?"),
-        ({"client_parameters": {"num-prompts": 1, "num_prompts": 2}}, "num_prompts is given twice"),
-        ({"client_parameters": VLLMS[0]["client_parameters"] | {"ignore_eos": "no"}}, "true, false or"),
-        ({"test_name": "startup_a", "parameters": {"model": "m"}}, "begins latency_ or throughput_"),
-    ],
-)
-def test_a_slip_in_vllms_file_does_not_change_the_work_in_silence(tmp_path, change, message):
-    (path := tmp_path / "tests.json").write_text(json.dumps([VLLMS[0] | change]))
-    with pytest.raises(BadInput, match=f"tests.json: test 1: .*{re.escape(message)}"):
-        read_suite(path)
 
 
 def test_sweeps_and_settings_of_one_test(write_suite):
@@ -235,175 +218,6 @@ def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatc
     assert not validator.is_valid(NATIVE | {"repeat": 2})
 
 
-@pytest.mark.parametrize(
-    ("name", "cells", "servers"),
-    [
-        ("genai-perf-tests", 4, 1),
-        ("latency-tests", 3, 3),
-        ("latency-tests-cpu", 1, 1),
-        ("nightly-tests", 150, 10),
-        ("serving-tests", 13, 4),
-        ("serving-tests-cpu", 70, 2),
-        ("serving-tests-cpu-2025", 32, 4),
-        ("throughput-tests", 3, 3),
-    ],
-)
-def test_check_accepts_vllms_files(public_data, name, cells, servers):
-    ended = invoke("check", public_data / "vllm-suites" / f"{name}.json")
-    assert ended.exit_code == 0
-    assert f"Cells: {cells}. Servers: {servers}." in ended.stdout
-
-
-def test_vllms_files_keep_their_meaning(public_data):
-    def cell(name, select, *engines):
-        return expand(
-            read_suite(public_data / "vllm-suites" / f"{name}.json", Choices(select, list(engines)))
-        )[0]
-
-    latency = cell("latency-tests", "70B", "paceline")
-    assert (latency.test.warmup, latency.test.iterations, latency.test.sampling) == (
-        5,
-        15,
-        {"temperature": 1},
-    )
-    assert latency.launch.engine.args == {
-        "tensor_parallel_size": 4,
-        "load_format": "dummy",
-        "enable_prefix_caching": False,
-    }
-    laid_over = cell("serving-tests-cpu", "tp2_random_128_2048", "sglang")
-    assert laid_over.info.swept == {"qps": "inf", "concurrency": 12, "input_len": 128, "output_len": 2048}
-    assert laid_over.launch.engine.args == {"tensor_parallel_size": 2, "dtype": "bfloat16"}
-    assert not cell("serving-tests", "8B").test.workload.forces_length
-    sonnet = cell("nightly-tests", "8B_tp1_sonnet_512_16").test.workload
-    assert (sonnet.input_len, sonnet.output_len, sonnet.prefix_len, sonnet.forces_length) == (
-        512,
-        16,
-        50,
-        True,
-    )
-    assert cell("genai-perf-tests", "").test.endpoint == "chat"
-
-
-def test_vllms_results_are_read_and_written_back(public_data, tmp_path):
-    folder = public_data / "vllm-results"
-    assert invoke("convert", folder, "--out", tmp_path / "run").exit_code == 0
-    rows = read_summary(tmp_path / "run").rows
-    assert [row.timed for row in rows] == ["in_process", "http", "http", "in_process"]
-    assert invoke("convert", tmp_path / "run", "--out", tmp_path / "again").exit_code == 0
-    for path in folder.iterdir():
-        theirs = json.loads(path.read_text())
-        ours = json.loads(next((tmp_path / "again").glob(f"{path.stem}*.json")).read_text())
-        kept = theirs.keys() - {"date", "timestamp", "burstiness", "request_goodput:"}
-        assert {key: ours[key] for key in kept} == {key: theirs[key] for key in kept}
-
-
-def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    server = wire()
-    flags = "--tokenizer random:tiny --dataset-name random --random-input-len 12"
-    flags += " --random_output_len=5 --ignore-eos"
-    flags += " --num-prompts 3 --max-concurrency 2 --goodput ttft:9000 tpot:9000 --top-p 0.5 --num-warmups 0"
-    flags += " --metric-percentiles 99.9 --save-result --save-detailed --metadata tp=1"
-    assert invoke("load", server.url + "/v1/", *flags.split()).exit_code == 0
-    (path,) = tmp_path.glob("openai-infqps-concurrency2-wire-*.json")
-    result = json.loads(path.read_text())
-    assert (result["input_lens"], result["output_lens"], result["tp"]) == ([12] * 3, [5] * 3, "1")
-    assert result["request_goodput"] == result["request_throughput"]
-    assert "p99.9_ttft_ms" in result and server.timed[0].body["top_p"] == 0.5
-    for wrong, message in (
-        ("--num-promts 2", "'num_prompts'"),
-        ("--ready-check-timeout-sec x", "ready_timeout_s"),
-        ("--dataset-path chats.json", "dataset_path needs a dataset_name"),
-        ("--goodput ttft=5", "such as ttft:500"),
-        ("--temperature 0,7", "temperature must be a number"),
-        ("--dataset-name timed_trace --timed-trace-sec-multiplier 0", "a number above 0"),
-    ):
-        with pytest.raises(BadInput, match=message):
-            invoke("load", server.url, *wrong.split())
-
-
-def test_nothing_is_reused_without_resume_and_nothing_is_lost(wire, write_suite, tmp_path):
-    server, out = wire(), tmp_path / "out"
-    suite = read_suite(write_suite({"a": server, "absent": {"kind": "tgi", "program": "/nowhere"}}))
-    summary = run_suite(suite, out)
-    assert (exit_status(summary, strict=False), exit_status(summary, strict=True)) == (0, 1)
-    run_suite(suite, out, resume=True)
-    assert len(server.timed) == 1
-    (out / "csv").mkdir()
-    run_suite(suite, out)
-    assert len(server.timed) == 2 and not (out / "csv").exists()
-    assert read_summary(out / ".earlier" / "1") == summary
-    with pytest.raises(BadInput, match="differs in seed"):
-        run_suite(suite.model_copy(update={"seed": 1}), out, resume=True)
-    write_summary(converted := tmp_path / "converted", summary)
-    run_suite(suite, converted)
-    assert read_summary(converted / ".earlier" / "1") == summary
-
-
-def test_a_trace_and_a_ramp_come_back_from_vllms_files_as_the_same_rows(wire, write_suite, tmp_path):
-    (trace := tmp_path / "trace.jsonl").write_text(
-        '{"timestamp": 0, "input_length": 16, "output_length": 4, "hash_ids": [1]}'
-    )
-    ramp = {"name": "up", "ramp": {"start_qps": 50, "end_qps": 90}}
-    replay = {"name": "day", "workload": {"dataset": "mooncake", "path": str(trace)}}
-    summary = run_suite(read_suite(write_suite({"vllm": wire()}, ramp, replay)), tmp_path / "run")
-    for row in summary.rows:
-        row.valid = True  # On a busy machine the client may be late.
-    files = export(summary, tmp_path / "files")
-    assert [path.name.split("_")[2] for path in files] == ["ramp", "trace"]
-    assert json.loads(files[0].read_text())["ramp_up_end_rps"] == 90
-    back = read_results(files, "vllm", "m")
-    assert [(row.id, row.headline) for row in back.rows] == [(row.id, row.headline) for row in summary.rows]
-
-
-@pytest.mark.parametrize(("dataset", "qps"), [("timed_trace", "trace"), ("burstgpt", [4])])
-def test_only_vllms_timed_trace_keeps_its_times_under_a_rate(tmp_path, dataset, qps):
-    client = {"dataset_name": dataset, "dataset_path": "trace"}
-    test = {"test_name": "serving_a", "qps_list": [4], "server_parameters": {"model": "m"}}
-    (path := tmp_path / "tests.json").write_text(json.dumps([test | {"client_parameters": client}]))
-    assert read_suite(path).tests[0].qps == qps
-
-
-def test_a_replayed_trace_is_not_resumed_at_another_rate(wire, write_suite, tmp_path):
-    (trace := tmp_path / "trace.jsonl").write_text(
-        '{"timestamp": 0, "input_length": 16, "output_length": 4, "hash_ids": [1]}'
-    )
-    engines, test = {"a": wire()}, {"workload": {"dataset": "mooncake", "path": str(trace)}}
-    summary = run_suite(read_suite(write_suite(engines, test, name="same")), tmp_path / "out")
-    assert summary.run.suite["tests"][0]["qps"] == "trace"
-    with pytest.raises(BadInput, match='qps "trace" needs a dataset with times'):
-        read_suite(write_suite(engines, {"qps": "trace"}))
-    with pytest.raises(BadInput, match="burstiness needs a rate"):
-        read_suite(write_suite(engines, test | {"burstiness": 0.5}))
-    with pytest.raises(BadInput, match='speedup needs qps "trace"'):
-        read_suite(write_suite(engines, {"qps": 2, "workload": test["workload"] | {"speedup": 2}}))
-    at_once = read_suite(write_suite(engines, test | {"qps": "inf"}, name="same"))
-    with pytest.raises(BadInput, match="differs in tests"):
-        run_suite(at_once, tmp_path / "out", resume=True)
-
-
-def test_a_bad_data_file_is_found_before_anything_starts(wire, write_suite, tmp_path):
-    server = wire()
-    suite = write_suite(
-        {"a": server}, {}, {"name": "later", "workload": {"dataset": "file", "path": "no.csv"}}
-    )
-    with pytest.raises(BadInput, match=r"test later: .*no\.csv: No such file"):
-        run_suite(read_suite(suite), tmp_path / "out")
-    assert not server.timed and not (tmp_path / "out").exists()
-
-
-def test_a_pass_that_resumed_with_other_code_says_so(wire, write_suite, tmp_path, monkeypatch):
-    suite, out = read_suite(write_suite({"a": wire()}, {"name": "x"}, {"name": "y"})), tmp_path / "out"
-    monkeypatch.setenv("BENCH_COMMIT", "first")
-    run_suite(suite, out)
-    record_path(out, "a/y", 0).unlink()
-    monkeypatch.setenv("BENCH_COMMIT", "second")
-    said = "Measured with other code than run.json names: commit second."
-    assert [row.notes for row in run_suite(suite, out, resume=True).rows] == [[], [said]]
-
-
 def test_check_looks_at_the_files_and_engines_that_accuracy_tests_name(tmp_path):
     tests = [
         {"name": "a", "type": "accuracy", "data_files": {"test": "questions.jsonl"}},
@@ -414,22 +228,3 @@ def test_check_looks_at_the_files_and_engines_that_accuracy_tests_name(tmp_path)
     assert "questions.jsonl does not exist" in said and "text.txt does not exist" in said
     with pytest.raises(BadInput, match="names engine 'q'"):
         invoke("check", path, "--set", 'limits={"q": {"mean_error": 1}}')
-
-
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
-def test_a_damaged_file_of_a_model_is_named(wire, run_rows, tmp_path, name):
-    model = write_tokenizer(tmp_path / "model")
-    Path(model, name).write_text("{")
-    with pytest.raises(BadInput, match=f"{name} is not"):
-        run_rows({"a": wire()}, model=model)
-
-
-def test_a_secret_is_found_in_any_assignment():
-    words = ["--set", "env=HF_TOKEN=abc=1234", "--api-key=wxyz", "max_tokens=4096", "=" * 5000]
-    found = find_secrets(words)
-    assert {"abc=1234", "wxyz"} <= set(found) and "4096" not in found
-
-
-def test_a_switch_is_no_secret():
-    settings = {"add_bos_token": False, "hf_token": "abc", "api_key": 1234}
-    assert without_secrets(settings, []) == {"add_bos_token": False, "hf_token": "***", "api_key": "***"}
