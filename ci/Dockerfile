@@ -19,4 +19,5 @@ WORKDIR /home/paceline
 ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton HF_HUB_DISABLE_TELEMETRY=1 RAY_USAGE_STATS_ENABLED=0
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
-ENTRYPOINT ["paceline", "serve", "--host", "0.0.0.0"]
+# A container must listen on every interface, so it makes a key unless it is given one.
+ENTRYPOINT ["paceline", "serve", "--host", "0.0.0.0", "--api-key-file", "/cache/api-key"]

@@ -13,7 +13,7 @@ DEPARTURES = ("before sending", "while sending", "once sent", "while waiting", "
 
 
 def http_request(method: str, path: str, body: bytes = b"", length: int | None = None) -> bytes:
-    head = f"{method} {path} HTTP/1.1\r\nHost: soak\r\nContent-Length: {length or len(body)}\r\n\r\n"
+    head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {length or len(body)}\r\n\r\n"
     return head.encode() + body
 
 

@@ -11,7 +11,13 @@ if TYPE_CHECKING:
     from paceline.frontend.arguments import TextPrompt, TokensPrompt
     from paceline.frontend.beam_search import BeamSearchParams
     from paceline.frontend.lora import LoRARequest
-    from paceline.frontend.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
+    from paceline.frontend.outputs import (
+        CompletionOutput,
+        GenerationError,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+    )
     from paceline.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from paceline.frontend.pooling import PoolingParams
     from paceline.llm import LLM
@@ -21,7 +27,13 @@ _EXPORTS = {
     "frontend.arguments": ["TextPrompt", "TokensPrompt"],
     "async_llm": ["AsyncLLM"],
     "frontend.beam_search": ["BeamSearchParams"],
-    "frontend.outputs": ["CompletionOutput", "Logprob", "PoolingRequestOutput", "RequestOutput"],
+    "frontend.outputs": [
+        "CompletionOutput",
+        "GenerationError",
+        "Logprob",
+        "PoolingRequestOutput",
+        "RequestOutput",
+    ],
     "frontend.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
     "frontend.pooling": ["PoolingParams"],
     "llm": ["LLM"],
@@ -30,7 +42,7 @@ __all__ = [name for names in _EXPORTS.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that the server can start its step loop before it imports anything else.
+    # Lazy, so that the server can start its engine process before it imports anything else.
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(f"paceline.{module}"), name)

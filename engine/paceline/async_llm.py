@@ -1,41 +1,74 @@
-"""The Python API for asyncio."""
+"""`AsyncLLM`, the Python API for asyncio."""
 
 import asyncio
+import multiprocessing
+import os
+import shutil
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable
+import weakref
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from secrets import token_hex
 from typing import Any
 
 from paceline.config import EngineConfig
-from paceline.frontend.arguments import Prompt, admit_prompt, own_copy, read_options, refuse_others
+from paceline.frontend.arguments import (
+    Prompt,
+    copy_sampling_params,
+    process_prompt,
+    read_options,
+    refuse_unsupported,
+)
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
-from paceline.frontend.lora import LoRARequest, RecentAdapters, give_adapter
-from paceline.frontend.outputs import Outputs, RequestOutput
+from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
+from paceline.frontend.outputs import RequestOutput, RequestOutputBuilder
 from paceline.frontend.params import RequestError, RequestOutputKind, SamplingParams
-from paceline.ipc.client import EngineClient, EngineDeadError
+from paceline.ipc.client import Generation
+from paceline.ipc.client_pool import ClientPool
 from paceline.ipc.engine_proc import EngineCoreProc
-from paceline.ipc.launch import start_engine
+from paceline.ipc.launch import refuse_after_fork, start_engine
 from paceline.ipc.link import Link
+from paceline.messages import Adapter
+
+
+@dataclass
+class _OpenRequest:
+    event_loop: asyncio.AbstractEventLoop
+    adapter_key: str = ""
+    generation: Generation | None = None  # None while the prompt is being tokenised
+    aborted: bool = False
+
+    def abort(self) -> None:
+        """End the request. Only its own event loop may call this."""
+        self.aborted = True
+        if self.generation:
+            self.generation.abort()
 
 
 class AsyncLLM:
-    """Like `LLM`, for asyncio: the step loop runs in a thread, and requests join it as they come."""
+    """Like `LLM`, for asyncio. The engine runs in a thread, and batches requests from any event loop."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        engine, assets = read_options(model, options)
-        self._folder = tempfile.TemporaryDirectory(prefix="paceline-", dir="/tmp")
-        self._link = Link(self._folder.name)
-        self._client: EngineClient | None = None
-        self._aborters: dict[str, Callable[[], None]] = {}  # of the open requests, by id
+        config, assets = read_options(model, options)
+        folder = tempfile.mkdtemp(prefix="paceline-", dir="/tmp")
+        self._remove_folder = weakref.finalize(self, _remove_folder, folder, os.getpid())
+        self._engine_stopped, stop_notifier = multiprocessing.Pipe(duplex=False)
+        self._link = Link(folder, sentinel=self._engine_stopped.fileno())
+        self._clients = ClientPool(self._link, assets.config.stream_interval)
+        self._open_requests: dict[str, _OpenRequest] = {}
         loaded: Future[InputProcessor] = Future()
-        self._thread = threading.Thread(target=self._run, args=(engine, assets, loaded), daemon=True)
-        self._thread.start()
+        self._engine_thread = threading.Thread(
+            target=self._run_engine, args=(config, assets, loaded, stop_notifier), daemon=True
+        )
+        self._engine_thread.start()
         self._input_processor = loaded.result()
-        self._adapters = RecentAdapters(self._input_processor)
+        self._adapters = AdapterCache(self._input_processor, self._send_adapter)
+        self._adapter_lock = threading.Lock()
 
     async def generate(
         self,
@@ -47,73 +80,95 @@ class AsyncLLM:
         priority: int = 0,
         **others: Any,
     ) -> AsyncIterator[RequestOutput]:
-        """Yields an output whenever there are new tokens. Leaving the loop early ends the request."""
-        refuse_others(others)
-        sampling_params = own_copy(sampling_params)
-        if sampling_params.logits_processors:
+        """Yield an output whenever there are new tokens. Leaving the iteration early aborts the request."""
+        refuse_after_fork()
+        refuse_unsupported(others)
+        params = copy_sampling_params(sampling_params)
+        if params.logits_processors:
             raise RequestError("logits_processors work only with LLM.", "logits_processors")
         request_id = request_id or token_hex(16)
-        if request_id in self._aborters:
+        request = _OpenRequest(asyncio.get_running_loop())
+        if self._open_requests.setdefault(request_id, request) is not request:
             raise RequestError(f"request_id {request_id!r} is already in use.", "request_id")
-        kind = sampling_params.output_kind
-        aborted_early = asyncio.Event()  # while its prompt is being tokenised
-        self._aborters[request_id] = aborted_early.set
         try:
             text, choices = await asyncio.to_thread(
-                admit_prompt, self._input_processor, prompt, sampling_params, priority
+                process_prompt, self._input_processor, prompt, params, priority
             )
-            client = self._connect()
             if lora_request is not None:
-                give_adapter(choices, await self._load_adapter(client, self._adapters.check(lora_request)))
-            generation = client.start(choices, streaming=kind is not RequestOutputKind.FINAL_ONLY)
-            self._aborters[request_id] = generation.abort
-            if aborted_early.is_set():
-                generation.abort()
-            outputs = Outputs(self._input_processor.tokenizer, request_id, text, choices)
-            async for news in generation:
-                if kind is not RequestOutputKind.FINAL_ONLY or all(each.finish_reason for each in choices):
-                    yield outputs.make(news if kind is RequestOutputKind.DELTA else None)
+                await asyncio.to_thread(self._load_adapter, request, lora_request)
+                set_adapter(choices, request.adapter_key)
+            outputs = RequestOutputBuilder(self._input_processor.tokenizer, request_id, text, choices)
+            streaming = params.output_kind is not RequestOutputKind.FINAL_ONLY
+            deltas = params.output_kind is RequestOutputKind.DELTA
+            with self._clients.borrow() as client:
+                request.generation = client.start(choices, streaming)
+                try:
+                    if request.aborted:
+                        request.abort()
+                    async for updated in request.generation:
+                        if streaming or all(choice.finish_reason for choice in choices):
+                            yield outputs.delta(updated) if deltas else outputs.cumulative()
+                finally:
+                    request.abort()
+                    request.generation = None  # its client may now go to another event loop
         finally:
-            self._aborters.pop(request_id)()
+            del self._open_requests[request_id]
 
     async def abort(self, request_id: str) -> None:
-        if abort := self._aborters.get(request_id):
-            abort()
+        """End an open request, whose last output then has the finish reason "abort"."""
+        refuse_after_fork()
+        request = self._open_requests.get(request_id)
+        if request is None:
+            return
+        if request.event_loop is asyncio.get_running_loop():
+            request.abort()
+        else:
+            with suppress(RuntimeError):  # its event loop has just closed
+                request.event_loop.call_soon_threadsafe(request.abort)
 
     def shutdown(self) -> None:
-        """Stop the step loop. Open requests fail."""
-        self._host.stop()
-        self._thread.join()
-        if self._client:
-            self._client.close()
-        self._folder.cleanup()
+        """Stop the engine. Open requests fail."""
+        refuse_after_fork()
+        self._engine_proc.stop()
+        self._engine_thread.join()
+        self._remove_folder()
 
-    async def _load_adapter(self, client: EngineClient, request: LoRARequest) -> str:
-        """Its key, which is good until the caller next waits."""
-        async with self._loading:
-            if adapter := await asyncio.to_thread(self._adapters.read_if_absent, request):
-                await client.call("load_adapter", adapter, *self._adapters.keys.values())
-            return self._adapters.use(request, adapter)
+    def _load_adapter(self, request: _OpenRequest, lora_request: LoRARequest) -> None:
+        """Load the request's adapter without evicting any that another open request needs. This blocks."""
+        with self._adapter_lock:
+            in_use = [each.adapter_key for each in self._open_requests.copy().values() if each.adapter_key]
+            request.adapter_key = self._adapters.load(lora_request, in_use)
 
-    def _connect(self) -> EngineClient:
-        if not self._thread.is_alive():
-            raise EngineDeadError
-        if self._client is None or self._client.events is not asyncio.get_running_loop():
-            if self._client:
-                self._client.close()
-            self._client, self._loading = EngineClient(self._link), asyncio.Lock()
-        return self._client
+    def _send_adapter(self, adapter: Adapter, *kept_keys: str) -> None:
+        async def send() -> None:
+            with self._clients.borrow() as client:
+                await client.call("load_adapter", adapter, *kept_keys)
 
-    def _run(self, engine: EngineConfig, assets: Assets, loaded: "Future[InputProcessor]") -> None:
+        asyncio.run(send())  # `_load_adapter`'s thread has no event loop
+
+    def _run_engine(
+        self,
+        config: EngineConfig,
+        assets: Assets,
+        loaded: "Future[InputProcessor]",
+        stop_notifier: Connection,
+    ) -> None:
         try:
-            loop = start_engine(engine)  # here, because a device's current stream belongs to a thread
-            self._host = EngineCoreProc(loop, self._link)
-        except Exception as error:
-            return loaded.set_exception(error)
-        loaded.set_result(InputProcessor(assets, loop.info, engine.seed))
+            # It starts in this thread because CUDA's current stream belongs to a thread.
+            engine_core = start_engine(config)
+            input_processor = InputProcessor(assets, engine_core.info, config.seed)
+            self._engine_proc = EngineCoreProc(engine_core, self._link)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(input_processor)
         try:
-            return self._host.run()
+            self._engine_proc.run()
         finally:
-            if self._client:
-                with suppress(RuntimeError):  # its event loop has closed
-                    self._client.events.call_soon_threadsafe(self._client.close)
+            self._clients.close()
+            stop_notifier.send_bytes(b"")
+
+
+def _remove_folder(folder: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child that exits must leave its parent's sockets alone
+        shutil.rmtree(folder, ignore_errors=True)

@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.settings import FrontendConfig
 from paceline.ipc.launch import start_engine
+from paceline.server.access import load_api_keys
 from paceline.server.flags import read_flags
 from paceline.server.processes.engines import StartEngine, start_replicas
 from paceline.server.settings import BatchConfig, ServerConfig
@@ -25,9 +27,7 @@ USAGE = """usage: paceline COMMAND [flags]
 
 def serve(words: list[str], start: StartEngine) -> int:
     engine, frontend, server = read_flags("serve", words, EngineConfig, FrontendConfig, ServerConfig)
-    if not server.api_key and (key := os.environ.get("VLLM_API_KEY")):
-        server = replace(server, api_key=[key])
-    _set_up_downloads(server)
+    engine, server = _apply_server_settings(engine, server)
     with start_replicas(engine, server, start) as replicas:
         from paceline.server.processes import supervisor  # imported while the model loads
 
@@ -38,7 +38,7 @@ def run_batch(words: list[str], start: StartEngine) -> int:
     engine, frontend, server, files = read_flags(
         "run-batch", words, EngineConfig, FrontendConfig, ServerConfig, BatchConfig
     )
-    _set_up_downloads(server)
+    engine, server = _apply_server_settings(engine, server)
     with start_replicas(engine, server, start) as replicas:
         from paceline.server.openai import batch
 
@@ -70,9 +70,16 @@ def main(words: list[str] | None = None, start: StartEngine = start_engine) -> N
         sys.exit(130)
 
 
-def _set_up_downloads(config: ServerConfig) -> None:
-    given = {"HF_HUB_CACHE": config.download_dir, "HF_TOKEN": config.hf_token}
-    os.environ.update({name: value for name, value in given.items() if value})
+def _apply_server_settings(engine: EngineConfig, server: ServerConfig) -> tuple[EngineConfig, ServerConfig]:
+    """Apply the server's settings that the engine processes inherit: logging, downloads and the API key."""
+    logging.getLogger("paceline").setLevel(server.logging_level)
+    hub_variables = {"HF_HUB_CACHE": server.download_dir, "HF_TOKEN": server.hf_token}
+    os.environ.update({name: value for name, value in hub_variables.items() if value})
+    if server.api_key_file and not server.api_key:
+        server = replace(server, api_key=load_api_keys(Path(server.api_key_file)))
+    if engine.kv_transfer_config and server.api_key:
+        engine = replace(engine, kv_transfer_config={"api_key": server.api_key} | engine.kv_transfer_config)
+    return engine, server
 
 
 def _set_up_process() -> None:

@@ -1,7 +1,9 @@
-"""The Python API: the step loop in the caller's process."""
+"""`LLM`, the Python API that runs the engine in the caller's thread."""
 
 import inspect
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,48 +13,55 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from paceline.frontend.arguments import (
     Prompt,
-    admit_prompt,
-    as_list,
-    own_copy,
+    as_prompt_list,
+    copy_sampling_params,
+    process_prompt,
     read_options,
     read_prompt,
-    refuse_others,
+    refuse_unsupported,
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
 from paceline.frontend.chat.template import images_in
 from paceline.frontend.input_processor import InputProcessor
-from paceline.frontend.lora import LoRARequest, RecentAdapters, give_adapter
+from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
 from paceline.frontend.output_processor import OpenSequences, Sequence
 from paceline.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
-    Outputs,
+    GenerationError,
     PoolingRequestOutput,
     RequestOutput,
+    RequestOutputBuilder,
     ScoringOutput,
     pooling_output,
 )
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
-from paceline.ipc.launch import start_engine
+from paceline.interrupts import DeferredSignals
+from paceline.ipc.launch import refuse_after_fork, start_engine
 from paceline.matchers import with_matcher
+from paceline.messages import Adapter
 
 Prompts = Prompt | Iterable[Prompt]
 # One for all prompts, or one for each.
-Samplings = SamplingParams | list[SamplingParams] | None
-Poolings = PoolingParams | list[PoolingParams] | None
-Adapters = LoRARequest | list[LoRARequest | None] | None
+SamplingParamsArg = SamplingParams | list[SamplingParams] | None
+PoolingParamsArg = PoolingParams | list[PoolingParams] | None
+LoRARequestArg = LoRARequest | list[LoRARequest | None] | None
 
 
 class LLM:
-    """A model to run. `options` are the flags of `paceline serve`, such as `dtype="float32"`."""
+    """A loaded model. `options` are the flags of `paceline serve`, such as `dtype="float32"`.
+
+    Calls from several threads take turns. `AsyncLLM` batches them together.
+    """
 
     def __init__(self, model: str, **options: Any) -> None:
-        engine, assets = read_options(model, options)
-        self._loop = start_engine(engine)
-        self._input_processor = InputProcessor(assets, self._loop.info, engine.seed)
-        self._adapters = RecentAdapters(self._input_processor)
-        self._failures: list[Exception] = []  # of logits processors
+        config, assets = read_options(model, options)
+        self._engine_core = start_engine(config)
+        self._input_processor = InputProcessor(assets, self._engine_core.info, config.seed)
+        self._adapters = AdapterCache(self._input_processor, self._send_adapter)
+        self._lock = threading.RLock()
+        self._in_call = False
 
     @property
     def max_model_len(self) -> int:
@@ -61,31 +70,36 @@ class LLM:
 
     @property
     def labels(self) -> list[str]:
-        """A classifier's, in the order of its probabilities."""
+        """A classifier's labels, in the order of its probabilities."""
         return list(self._input_processor.info.labels)
 
     def generate(
         self,
         prompts: Prompts,
-        sampling_params: Samplings = None,
+        sampling_params: SamplingParamsArg = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Adapters = None,
+        lora_request: LoRARequestArg = None,
         priority: list[int] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Complete every prompt, and return the outputs in the prompts' order."""
-        refuse_others(others)
+        refuse_unsupported(others)
         return self._generate(
-            as_list(prompts), sampling_params, use_tqdm, lora_request, priority, add_special_tokens=True
+            as_prompt_list(prompts),
+            sampling_params,
+            use_tqdm,
+            lora_request,
+            priority,
+            add_special_tokens=True,
         )
 
     def chat(
         self,
         messages: list[dict[str, Any]] | list[list[dict[str, Any]]],
-        sampling_params: Samplings = None,
+        sampling_params: SamplingParamsArg = None,
         use_tqdm: bool = True,
-        lora_request: Adapters = None,
+        lora_request: LoRARequestArg = None,
         *,
         tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
@@ -95,7 +109,7 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
-        refuse_others(others)
+        refuse_unsupported(others)
         self._input_processor.require("generate")
         render = partial(
             self._input_processor.assets.template.render,
@@ -120,34 +134,49 @@ class LLM:
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
-        lora_request: Adapters = None,
+        lora_request: LoRARequestArg = None,
         **others: Any,
     ) -> list[BeamSearchOutput]:
-        """The `beam_width` best continuations that the search finds for each prompt."""
-        refuse_others(others)
-        admitted = [
-            admit_prompt(self._input_processor, prompt, SamplingParams()) for prompt in as_list(prompts)
+        """Return the `beam_width` best continuations that the search finds for each prompt."""
+        refuse_unsupported(others)
+        processed = [
+            process_prompt(self._input_processor, prompt, SamplingParams())
+            for prompt in as_prompt_list(prompts)
         ]
-        if any(choices[0].request.media for _, choices in admitted):
+        if any(choices[0].request.media for _, choices in processed):
             raise RequestError("beam_search takes no images.", "prompt")
-        token_ids = [choices[0].request.prompt for _, choices in admitted]
-        keys = self._load_adapters(lora_request, len(token_ids))
-        return beam_search(
-            self._input_processor, token_ids, keys, params, lambda steps: self._run(steps, use_tqdm)
-        )
+        token_ids = [choices[0].request.prompt for _, choices in processed]
+
+        def run(sequences: list[Sequence]) -> None:
+            self._run(sequences, use_tqdm)
+            _raise_if_failed(sequences)
+
+        with self._exclusive():
+            keys = self._load_adapters(lora_request, len(token_ids))
+            return beam_search(self._input_processor, token_ids, keys, params, run)
 
     def embed(
-        self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParamsArg = None,
+        use_tqdm: bool = True,
+        **changes: Any,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        """An embedding for each prompt. `changes` are fields of `PoolingParams`."""
+        """Return an embedding for each prompt. `changes` are fields of `PoolingParams`."""
         self._input_processor.require("embed")
         sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, EmbeddingOutput(vector(each))) for each in sequences]
 
     def classify(
-        self, prompts: Prompts, *, pooling_params: Poolings = None, use_tqdm: bool = True, **changes: Any
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParamsArg = None,
+        use_tqdm: bool = True,
+        **changes: Any,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
-        """The probability of each of `labels`, for each prompt."""
+        """Return the probability of each of `labels`, for each prompt."""
         self._input_processor.require("classify")
         sequences = self._pool(_pooled_prompts(prompts), pooling_params, use_tqdm, changes)
         return [pooling_output(each, ClassificationOutput(vector(each))) for each in sequences]
@@ -162,142 +191,197 @@ class LLM:
         use_tqdm: bool = True,
         **changes: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
-        """How well each document fits the one query, or its own."""
+        """Score each document against the single query, or against the query at the same index."""
         self._input_processor.require("score")
         pairs = Pairs(self._input_processor, queries, documents)
         sequences = self._pool([(each, None) for each in pairs.inputs], pooling_params, use_tqdm, changes)
         scores = pairs.scores(sequences)
-        own = sequences[len(sequences) - len(scores) :]
-        return [pooling_output(each, ScoringOutput(score)) for each, score in zip(own, scores, strict=True)]
+        scored = zip(
+            sequences[len(sequences) - len(scores) :], scores, strict=True
+        )  # the documents come last
+        return [pooling_output(sequence, ScoringOutput(score)) for sequence, score in scored]
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._input_processor.assets.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
-        """The model's tokenizer, as transformers loads it."""
+        """Return the model's tokenizer, as transformers loads it."""
         return self._transformers_tokenizer
 
     def reset_prefix_cache(self) -> bool:
-        self._loop.reset_prefix_cache()
-        return True  # vLLM's word for success
+        with self._exclusive(), DeferredSignals():
+            self._engine_core.reset_prefix_cache()
+        return True  # as vLLM does on success
 
     @cached_property
     def _transformers_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        folder, trusted = (
-            self._input_processor.tokenizer.path.parent,
-            self._input_processor.assets.engine.trust_remote_code,
-        )
+        folder = self._input_processor.tokenizer.path.parent
+        trusted = self._input_processor.assets.engine.trust_remote_code
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
     def _pool(
         self,
         inputs: list[tuple[Input, str | None]],  # each with its cache salt
-        pooling_params: Poolings,
+        pooling_params: PoolingParamsArg,
         use_tqdm: bool,
         options: dict[str, Any],
     ) -> list[Sequence]:
         changes = {
             entry.name: options.pop(entry.name) for entry in fields(PoolingParams) if entry.name in options
         }
-        refuse_others(options)
-        each_params = _one_each("pooling_params", pooling_params or PoolingParams(), len(inputs))
+        refuse_unsupported(options)
+        each_params = _per_prompt("pooling_params", pooling_params or PoolingParams(), len(inputs))
         if not all(isinstance(params, PoolingParams) for params in each_params):
             raise RequestError("pooling_params must be a PoolingParams, or a list of them.", "pooling_params")
         sequences = [
             admit_inputs(self._input_processor, [given], replace(params, **changes), cache_salt=salt)[0]
             for (given, salt), params in zip(inputs, each_params, strict=True)
         ]
-        self._run(sequences, use_tqdm)
+        with self._exclusive():
+            self._run(sequences, use_tqdm)
+        _raise_if_failed(sequences)
         return sequences
 
     def _generate(
         self,
         prompts: list[Any],
-        params: Samplings,
+        params: SamplingParamsArg,
         show_progress: bool,
-        adapters: Adapters,
+        adapters: LoRARequestArg,
         priorities: list[int] | None,
         add_special_tokens: bool,
     ) -> list[RequestOutput]:
-        each_params = _one_each("sampling_params", params or self.get_default_sampling_params(), len(prompts))
-        each_priority = _one_each("priority", priorities or 0, len(prompts))
+        each_params = _per_prompt(
+            "sampling_params", params or self.get_default_sampling_params(), len(prompts)
+        )
+        each_priority = _per_prompt("priority", priorities or 0, len(prompts))
+        processor_errors: list[BaseException] = []
         # Every prompt is checked before any starts, so a bad one leaves nothing running.
-        admitted = [
-            admit_prompt(
-                self._input_processor, prompt, self._guarded(own_copy(own)), priority, add_special_tokens
+        processed = []
+        for prompt, given, priority in zip(prompts, each_params, each_priority, strict=True):
+            guarded = self._guard_logits_processors(copy_sampling_params(given), processor_errors)
+            processed.append(
+                process_prompt(self._input_processor, prompt, guarded, priority, add_special_tokens)
             )
-            for prompt, own, priority in zip(prompts, each_params, each_priority, strict=True)
-        ]
-        for (_, choices), key in zip(admitted, self._load_adapters(adapters, len(prompts)), strict=True):
-            give_adapter(choices, key)
-        self._run([sequence for _, choices in admitted for sequence in choices], show_progress)
+        sequences = [sequence for _, choices in processed for sequence in choices]
+        with self._exclusive():
+            for (_, choices), key in zip(processed, self._load_adapters(adapters, len(prompts)), strict=True):
+                set_adapter(choices, key)
+            self._run(sequences, show_progress, processor_errors)
         tokenizer = self._input_processor.tokenizer
-        return [Outputs(tokenizer, str(own[0].request.id), text, own).make() for text, own in admitted]
+        outputs = [
+            RequestOutputBuilder(tokenizer, str(choices[0].request.id), text, choices).cumulative()
+            for text, choices in processed
+        ]
+        _raise_if_failed(sequences, outputs)
+        return outputs
 
-    def _load_adapters(self, requests: Adapters, prompts: int) -> list[str]:
-        """Each prompt's key."""
-        recent, each = self._adapters, _one_each("lora_request", requests, prompts)
-        keys: dict[LoRARequest | None, str] = {None: ""}
-        for request in dict.fromkeys(recent.check(request) for request in each if request is not None):
-            if adapter := recent.read_if_absent(request):
-                self._loop.load_adapter(adapter, *recent.keys.values(), *keys.values())
-            keys[request] = recent.use(request, adapter)
-        return [keys[request] for request in each]
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Give one call sole use of the engine core, which is not thread-safe."""
+        refuse_after_fork()
+        with self._lock:
+            if self._in_call:
+                raise RuntimeError(
+                    "An LLM cannot be called from its own logits processor or a signal handler."
+                )
+            try:
+                self._in_call = True
+                yield
+            finally:
+                self._in_call = False
 
-    def _run(self, sequences: list[Sequence], show_progress: bool) -> None:
-        running = OpenSequences(self._loop.abort)
+    def _load_adapters(self, requests: LoRARequestArg, num_prompts: int) -> list[str]:
+        """Load the adapters of one call, and return each prompt's adapter key."""
+        each_request = _per_prompt("lora_request", requests, num_prompts)
+        keys: dict[LoRARequest, str] = {}
+        for request in each_request:
+            if request is not None:
+                self._adapters.check(request)
+                if request not in keys:
+                    keys[request] = self._adapters.load(request, keys.values())
+        return [keys.get(request, "") for request in each_request]
+
+    def _send_adapter(self, adapter: Adapter, *kept_keys: str) -> None:
+        with DeferredSignals():
+            self._engine_core.load_adapter(adapter, *kept_keys)
+
+    def _run(
+        self, sequences: list[Sequence], show_progress: bool, processor_errors: Iterable[BaseException] = ()
+    ) -> None:
+        """Step until every sequence has ended. Ctrl-C and a logits processor's error raise between steps."""
+        running = OpenSequences(self._engine_core.abort)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), disable=not show_progress) as progress:
+        progress = Progress(*columns, console=Console(stderr=True), disable=not show_progress)
+        with DeferredSignals(interruptible=_call_logits_processor) as signals, progress:
             bar = progress.add_task("Generating", total=len(sequences))
             try:
                 for sequence in sequences:
                     sequence.on_finish = lambda _: progress.advance(bar)
+                    self._engine_core.add(with_matcher(sequence.request))
                     running.add(sequence)
-                    self._loop.add(with_matcher(sequence.request))
+                    signals.deliver()
                 while running:
-                    running.deliver(self._loop.step())
-                    if self._failures:
-                        raise self._failures[0]
+                    running.deliver(self._engine_core.step())
+                    signals.deliver()
+                    for error in processor_errors:
+                        raise error
             finally:
-                self._failures.clear()
-                for id in running:  # after an error or Ctrl-C
-                    self._loop.abort(id)
+                for request_id in running:
+                    self._engine_core.abort(request_id)
 
-    def _guarded(self, params: SamplingParams) -> SamplingParams:
-        """Nothing may raise inside a step, so a logits processor's error is kept until the step is over."""
+    def _guard_logits_processors(self, params: SamplingParams, errors: list[BaseException]) -> SamplingParams:
+        """Wrap the user's logits processors, so that their errors go to `errors` and not through a step."""
 
         def guard(processor: Callable[..., Any]) -> Callable[..., Any]:
             parameters = inspect.signature(processor).parameters.values()
             takes_prompt = sum(each.default is each.empty for each in parameters) == 3
 
             def guarded(prompt: list[int], output: list[int], logits: Any) -> Any:
+                if errors:  # the call is about to end
+                    return logits
+                token_ids = (tuple(prompt), tuple(output)) if takes_prompt else (tuple(output),)
                 try:
-                    ids = (tuple(prompt), tuple(output)) if takes_prompt else (tuple(output),)
-                    logits[:] = processor(*ids, logits)
-                except Exception as error:
-                    self._failures.append(error)
+                    logits[:] = _call_logits_processor(processor, *token_ids, logits)
+                except BaseException as error:
+                    errors.append(error)
                 return logits
 
             return guarded
 
         processors = params.logits_processors
-        if processors and self._input_processor.assets.engine.has_workers:
+        if not processors:
+            return params
+        if self._input_processor.assets.engine.has_workers:
             raise RequestError(
                 "logits_processors cannot reach workers in other processes.", "logits_processors"
             )
-        return replace(params, logits_processors=list(map(guard, processors))) if processors else params
+        return replace(params, logits_processors=list(map(guard, processors)))
+
+
+def _call_logits_processor(processor: Callable[..., Any], *arguments: Any) -> Any:
+    """The only part of a step that Ctrl-C may interrupt, since the user's code might never return."""
+    return processor(*arguments)
+
+
+def _raise_if_failed(sequences: list[Sequence], outputs: Iterable[RequestOutput] = ()) -> None:
+    if failed := [sequence for sequence in sequences if sequence.finish_reason == "error"]:
+        count = f"{len(failed)} of {len(sequences)} outputs failed. The first: " if len(sequences) > 1 else ""
+        raise GenerationError(f"{count}{failed[0].error}", outputs)
 
 
 def _pooled_prompts(prompts: Prompts) -> list[tuple[Input, str | None]]:
-    read = list(map(read_prompt, as_list(prompts)))
+    """Return each prompt's text or token ids, with its cache salt."""
+    read = list(map(read_prompt, as_prompt_list(prompts)))
     if any(images for *_, images in read):
-        raise RequestError("A prompt to pool takes no images.", "prompt")
+        raise RequestError("embed and classify take no images.", "prompt")
     return [(given, salt) for given, salt, _ in read]
 
 
-def _one_each(name: str, given: Any, count: int) -> list[Any]:
+def _per_prompt(name: str, given: Any, count: int) -> list[Any]:
+    """Return a value for each prompt, from an argument that is one value for all or a list of them."""
     if not isinstance(given, list | tuple):
         return [given] * count
     if len(given) != count:

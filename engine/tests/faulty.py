@@ -1,4 +1,4 @@
-"""The `paceline` command on the scripted loop, with a fault planted for each of the soak's checks."""
+"""The `paceline` command on the scripted engine, with a fault planted for each of the soak's checks."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from paceline import cli
 from paceline.server import http
 
 
-class FaultyLoop(scripted.ScriptedEngine):
+class FaultyEngine(scripted.ScriptedEngine):
     """It also ignores grammars, and never preempts."""
 
     def __init__(self, config):
@@ -54,8 +54,8 @@ class FaultyApp(http.App):
 
 
 if __name__ == "__main__":
-    http.App, scripted.CRASH = FaultyApp, None
+    http.App, scripted.CRASH, scripted.FAIL = FaultyApp, None, None
     try:
-        cli.main(start=FaultyLoop)
+        cli.main(start=FaultyEngine)
     finally:
         os._exit(3)

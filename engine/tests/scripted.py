@@ -1,6 +1,6 @@
-"""A step loop that says what a test tells it to, and a server around it in threads.
+"""A stand-in for the engine core that generates what a test tells it to, and a server around it in threads.
 
-Run as a program, this is the `paceline` command on that loop.
+Run as a program, this is the `paceline` command on that engine.
 """
 
 import asyncio
@@ -31,7 +31,9 @@ from paceline.server.settings import ServerConfig
 
 VOCAB, CONTEXT = 512, 128
 BOS, EOS, OTHER_EOS = 1, 2, 7
-CRASH = 510  # as a whole prompt, ends the loop
+CRASH = 510  # as a whole prompt, ends the engine
+FAIL = 509  # as a whole prompt, fails that request after its first token
+FAILURE = "The grammar gave up."
 SPECIAL = ["<pad>", "<s>", "</s>", "<3>", "<4>", "<5>", "<6>", "<end>"]
 WORDS = ["one", "ĠEN", "ing"]
 TEMPLATE = (
@@ -42,7 +44,7 @@ TEMPLATE = (
 
 
 def write_tokenizer(folder, *, add_bos=True, template=TEMPLATE, generation=None, special=()):
-    """One token a byte, and a few words that only the model writes. It is smaller than the vocabulary."""
+    """Write a tokenizer with a token for each byte and for a few words. The model has more tokens."""
     vocab = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *WORDS]
     tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(vocab)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -70,7 +72,7 @@ def pooled(prompt, size):
 
 
 class ScriptedEngine:
-    """Every request gets `script` (or what it returns), round and round, `per_step` tokens at a time."""
+    """Gives every request the tokens of `script` (a list, or a function of the request), repeated."""
 
     def __init__(self, context=CONTEXT, vocab=VOCAB, **info):
         self.info = EngineInfo(
@@ -117,6 +119,10 @@ class ScriptedEngine:
     def _advance(self, output, request, done):
         if request.prompt == [CRASH]:
             raise RuntimeError("the step failed")
+        if request.prompt == [FAIL] and done:
+            output.finished[request.id], output.errors[request.id] = "error", FAILURE
+            del self.open[request.id]
+            return
         script = self.script(request) if callable(self.script) else self.script
         token, sampling = script[done % len(script)], request.sampling
         if not done:
@@ -158,7 +164,7 @@ class ScriptedEngine:
 
 
 class LoRAEngine(ScriptedEngine):
-    """Takes adapters for the tiny models' queries. Each makes it repeat a token that its size decides."""
+    """Takes adapters for the tiny models' `q_proj`. With one, it repeats a token set by its size."""
 
     def __init__(self):
         super().__init__(adaptable={f"layers.{index}.self_attn.q_proj": (96, 96) for index in range(3)})
@@ -181,11 +187,8 @@ def threaded_server(loop, folder, **options):
     """The real link, application and HTTP server around `loop`. Yields the server's URL."""
     options = {"model": str(folder), "served_model_name": ["tiny"]} | options
     engine, frontend, config = split_options(options, EngineConfig, FrontendConfig, ServerConfig)
-    input_processor, sockets, servers = (
-        InputProcessor(Assets(engine, frontend), loop.info, 0),
-        listen("127.0.0.1", 0, 1),
-        [],
-    )
+    input_processor = InputProcessor(Assets(engine, frontend), loop.info, engine.seed or 0)
+    sockets, servers = listen("127.0.0.1", 0, 1), []
 
     async def serve():
         async with open_service(
@@ -195,9 +198,10 @@ def threaded_server(loop, folder, **options):
             await servers[0].serve(sockets)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as private:
-        host = EngineCoreProc(loop, Link(private))
+        engine_proc = EngineCoreProc(loop, Link(private))
         threads = [
-            threading.Thread(target=run, daemon=True) for run in (host.run, lambda: asyncio.run(serve()))
+            threading.Thread(target=run, daemon=True)
+            for run in (engine_proc.run, lambda: asyncio.run(serve()))
         ]
         for thread in threads:
             thread.start()
@@ -207,7 +211,7 @@ def threaded_server(loop, folder, **options):
         finally:
             servers[0].should_exit = True
             threads[1].join()
-            host.stop()
+            engine_proc.stop()
             threads[0].join()
 
 

@@ -29,10 +29,12 @@ spec:
             {{- /* As JSON, a large number keeps its digits. */}}
             - {{ ternary . (toJson .) (kindIs "string" .) | quote }}
             {{- end }}
-          {{- with .Values.secret }}
+          # A later source overrides an earlier one.
           envFrom:
+            - secretRef: {name: {{ .Release.Name }}-api-key}
+            {{- with .Values.secret }}
             - secretRef: {name: {{ quote . }}}
-          {{- end }}
+            {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.port }}}
           startupProbe:

@@ -30,6 +30,7 @@ Prompt = str | list[int] | TextPrompt | TokensPrompt
 
 
 def read_options(model: str, options: dict[str, Any]) -> tuple[EngineConfig, Assets]:
+    """Return the engine's settings and the front end's files, from the keyword arguments of `LLM`."""
     options.pop("disable_log_stats", None)
     engine, frontend = split_options({"model": model, **options}, EngineConfig, FrontendConfig)
     if engine.lora_modules:
@@ -37,40 +38,41 @@ def read_options(model: str, options: dict[str, Any]) -> tuple[EngineConfig, Ass
     return engine, Assets(engine, frontend)
 
 
-def refuse_others(options: dict[str, Any]) -> None:
-    """vLLM's other arguments, such as `tokenization_kwargs`, may only be None."""
+def refuse_unsupported(options: dict[str, Any]) -> None:
+    """Refuse vLLM's other arguments, such as `tokenization_kwargs`, unless they are None."""
     for name, value in options.items():
         if value is not None and name not in ("chat_template_content_format", "concurrency_limit"):
             raise RequestError(f"{name} is not supported.", name)
 
 
-def as_list(prompts: Any) -> list[Any]:
+def as_prompt_list(prompts: Any) -> list[Any]:
+    """Return a list of prompts, given one prompt or several."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 
 
-def own_copy(params: Any) -> SamplingParams:
-    """A copy is checked again, and is safe from later changes to the caller's fields."""
+def copy_sampling_params(params: Any) -> SamplingParams:
+    """Return a copy, which is validated again and is safe from the caller's later changes."""
     if not isinstance(params, SamplingParams):
         raise RequestError(
             f"sampling_params must be a SamplingParams, not {params!r:.50}.", "sampling_params"
         )
     copy = replace(params)
-    copy.stop_token_ids = copy.stop_token_ids and list(map(_plain, copy.stop_token_ids))
-    copy.allowed_token_ids = copy.allowed_token_ids and list(map(_plain, copy.allowed_token_ids))
-    copy.logit_bias = copy.logit_bias and {_plain(id): bias for id, bias in copy.logit_bias.items()}
+    copy.stop_token_ids = copy.stop_token_ids and list(map(_python_int, copy.stop_token_ids))
+    copy.allowed_token_ids = copy.allowed_token_ids and list(map(_python_int, copy.allowed_token_ids))
+    copy.logit_bias = copy.logit_bias and {_python_int(id): bias for id, bias in copy.logit_bias.items()}
     return copy
 
 
-def _plain(token_id: Any) -> Any:
-    """NumPy's integers become Python's, which alone pass the door."""
+def _python_int(token_id: Any) -> Any:
+    """Convert a NumPy integer, since the input processor accepts only Python's."""
     return int(token_id) if isinstance(token_id, Integral) else token_id
 
 
 def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
-    """A prompt's text or token ids, its cache salt and its images."""
+    """Return a prompt's text or token ids, its cache salt and its images."""
     salt, images = None, []
     if isinstance(prompt, Mapping):
         if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
@@ -82,21 +84,21 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
         prompt, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
     if not isinstance(prompt, str):
         try:
-            ids: Any = None if isinstance(prompt, bytes) else prompt  # whose items are integers too
+            ids: Any = None if isinstance(prompt, bytes) else prompt  # bytes would pass as a list of integers
             prompt = list(map(operator.index, ids))
         except TypeError:
             raise RequestError("A prompt must be text or a list of token ids.", "prompt") from None
     return prompt, salt, images if isinstance(images, list) else [images]
 
 
-def admit_prompt(
+def process_prompt(
     input_processor: InputProcessor,
     prompt: Any,
     params: SamplingParams,
     priority: int = 0,
     add_special_tokens: bool = True,
 ) -> tuple[str | None, list[Sequence]]:
-    """A prompt's text, if it came as text, and its sequences."""
+    """Validate and tokenise a prompt. Return its text (None for token ids), and its choices' sequences."""
     prompt, salt, images = read_prompt(prompt)
     choices = input_processor.admit(
         [prompt],

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from paceline.frontend.input_processor import InputProcessor
-from paceline.frontend.lora import give_adapter
+from paceline.frontend.lora import set_adapter
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import Logprob, logprob_table
 from paceline.frontend.params import INT64, RequestError, SamplingParams, check_number
@@ -15,7 +15,7 @@ class BeamSearchParams:
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
-    temperature: float = 0.0  # has no effect, as beams are ranked by the model's own log-probabilities
+    temperature: float = 0.0  # has no effect: as in vLLM, beams are ranked by raw log-probabilities
     length_penalty: float = 1.0
 
 
@@ -33,13 +33,23 @@ class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # the best first
 
 
+@dataclass
+class _Search:
+    """The state of one prompt's search."""
+
+    adapter_key: str
+    beams: list[BeamSearchSequence]  # still growing, and all of one length
+    completed: list[BeamSearchSequence] = field(default_factory=list)
+
+
 def beam_search(
     input_processor: InputProcessor,
     prompts: list[list[int]],
-    adapters: list[str],
+    adapter_keys: list[str],
     params: BeamSearchParams,
     run: Callable[[list[Sequence]], None],
 ) -> list[BeamSearchOutput]:
+    """Search every prompt's continuations side by side. `run` takes one round's sequences to their end."""
     if not isinstance(params, BeamSearchParams):
         raise RequestError(f"params must be a BeamSearchParams, not {params!r:.50}.", "params")
     width = params.beam_width
@@ -50,48 +60,46 @@ def beam_search(
     one_token = SamplingParams(max_tokens=1, temperature=0, logprobs=2 * width)
 
     def score(beam: BeamSearchSequence) -> float:
-        return beam.cum_logprob / (len(beam.tokens) - (beam.finish_reason == "stop")) ** params.length_penalty
+        length = len(beam.tokens) - (beam.finish_reason == "stop")
+        return beam.cum_logprob / length**params.length_penalty
 
-    def extend(beam: BeamSearchSequence, step: Sequence) -> list[BeamSearchSequence]:
-        assert step.logprobs
-        table = logprob_table(input_processor.tokenizer, step.token_ids[0], step.logprobs[0])
+    def best(beams: list[BeamSearchSequence]) -> list[BeamSearchSequence]:
+        return sorted(beams, key=score, reverse=True)[:width]
+
+    def extend(beam: BeamSearchSequence, sequence: Sequence) -> list[BeamSearchSequence]:
+        assert sequence.logprobs
+        table = logprob_table(input_processor.tokenizer, sequence.token_ids[0], sequence.logprobs[0])
         return [
             BeamSearchSequence(
-                [*beam.tokens, id],
-                [*beam.logprobs, table],
-                beam.cum_logprob + entry.logprob,
+                tokens=[*beam.tokens, id],
+                logprobs=[*beam.logprobs, table],
+                cum_logprob=beam.cum_logprob + entry.logprob,
                 finish_reason="stop" if id in input_processor.eos_ids and not params.ignore_eos else "length",
             )
             for id, entry in table.items()
         ]
 
-    searches: list[tuple[list[BeamSearchSequence], list[BeamSearchSequence], str]]
+    def next_token_sequences(search: _Search) -> list[Sequence]:
+        sequences = input_processor.admit([beam.tokens for beam in search.beams], one_token)
+        set_adapter(sequences, search.adapter_key)
+        return sequences
+
     searches = [
-        ([BeamSearchSequence(prompt)], [], key) for prompt, key in zip(prompts, adapters, strict=True)
+        _Search(key, [BeamSearchSequence(prompt)]) for prompt, key in zip(prompts, adapter_keys, strict=True)
     ]
+    max_model_len = input_processor.info.max_model_len
     for _ in range(params.max_tokens):
-        # A search's beams are all of one length, and it ends with the context.
-        searching = [
-            (beams, ended, key)
-            for beams, ended, key in searches
-            if beams and len(beams[0].tokens) < input_processor.info.max_model_len
-        ]
-        if not searching:
+        active = [each for each in searches if each.beams and len(each.beams[0].tokens) < max_model_len]
+        if not active:
             break
-        steps = [input_processor.admit([beam.tokens for beam in beams], one_token) for beams, *_ in searching]
-        for own, (*_, key) in zip(steps, searching, strict=True):
-            give_adapter(own, key)
-        run([step for own in steps for step in own])
-        for (beams, ended, _), own in zip(searching, steps, strict=True):
-            grown = [longer for beam, step in zip(beams, own, strict=True) for longer in extend(beam, step)]
-            ended += [beam for beam in grown if beam.finish_reason == "stop"]
-            beams[:] = sorted((b for b in grown if b.finish_reason != "stop"), key=score, reverse=True)[
-                :width
-            ]
-    outputs = [
-        BeamSearchOutput(sorted(beams + ended, key=score, reverse=True)[:width])
-        for beams, ended, _ in searches
-    ]
-    for beam in (beam for output in outputs for beam in output.sequences):
-        beam.text = input_processor.tokenizer.decode(beam.tokens)
+        batches = list(map(next_token_sequences, active))
+        run([sequence for batch in batches for sequence in batch])
+        for search, batch in zip(active, batches, strict=True):
+            candidates = [longer for extensions in map(extend, search.beams, batch) for longer in extensions]
+            search.completed += [beam for beam in candidates if beam.finish_reason == "stop"]
+            search.beams = best([beam for beam in candidates if beam.finish_reason != "stop"])
+    outputs = [BeamSearchOutput(best(search.beams + search.completed)) for search in searches]
+    for output in outputs:
+        for beam in output.sequences:
+            beam.text = input_processor.tokenizer.decode(beam.tokens)
     return outputs

@@ -1,111 +1,124 @@
-"""Turns options into settings."""
+"""Builds settings objects from options: parsed flags or keyword arguments, and `VLLM_*` variables."""
 
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
-from os import PathLike, fspath
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from paceline.config import ConfigError
+from paceline.frontend.vllm_options import IGNORED, ONLY_AT, UNSUPPORTED_VARIABLES, VALUE_ALIASES, VARIABLES
 
 log = logging.getLogger("paceline")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
-# These tune vLLM's insides, or ask for what paceline always does. No value changes a result.
-IGNORED = frozenset(
-    """
-    aggregate_engine_logging all2all_backend async_scheduling attention_backend attention_config
-    compilation_config cudagraph_capture_sizes cudagraph_metrics
-    disable_access_log_for_endpoints disable_cascade_attn disable_custom_all_reduce disable_fastapi_docs
-    disable_frontend_multiprocessing disable_hybrid_kv_cache_manager disable_log_requests
-    disable_uvicorn_access_log enable_auto_tool_choice
-    enable_dbo enable_flashinfer_autotune enable_prompt_tokens_details enable_request_id_headers
-    fully_sharded_loras guided_decoding_backend ir_op_priority kernel_config language_model_only
-    linear_backend log_error_stack max_cudagraph_capture_size max_log_len
-    max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
-    mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode
-    prefix_caching_hash_algo renderer_num_workers root_path safetensors_load_strategy
-    scheduler_reserve_full_isl skip_mm_profiling specialize_active_lora stream_interval
-    swap_space use_tqdm_on_load uvicorn_log_level watermark
-    """.split()  # noqa: SIM905
-)
-
-# These would change results, except at the values given.
-ONLY_AT = {
-    "config_format": ("auto", "hf"),
-    "cpu_offload_gb": (0,),
-    "kv_offloading_backend": ("native",),
-    "logprobs_mode": ("raw_logprobs",),
-    "lora_dtype": ("auto",),
-    "response_role": ("assistant",),
-    "skip_tokenizer_init": (False,),
-    "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
-    "tokenizer_mode": ("auto", "hf"),
-}
+_SIZE_WITH_SUFFIX = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
 
-def split_options(options: Mapping[str, Any], *kinds: type) -> list[Any]:
-    """Build one settings object of each kind from vLLM-style options. The rest are ignored or refused."""
-    options = {name: value for name, value in options.items() if value is not None}
-    names = [get_type_hints(kind) for kind in kinds]
-    others = {
-        name: as_json(value) for name, value in options.items() if not any(name in own for own in names)
-    }
-    for name, value in others.items():
-        if name in ONLY_AT and value not in ONLY_AT[name]:
-            supported = " or ".join(map(str, ONLY_AT[name]))
-            raise ConfigError(f"{_spell(name)} {value} is not supported, only {supported}")
-        if name not in ONLY_AT and name not in IGNORED:
-            raise ConfigError(f"{_spell(name)} is not supported")
-    if ignored := sorted(IGNORED.intersection(others)):
-        log.info("Ignoring options that only vLLM needs: %s", ", ".join(map(_spell, ignored)))
+def split_options(options: Mapping[str, Any], *settings_classes: type) -> list[Any]:
+    """Build one object of each settings class. An option that none of them has is ignored or refused."""
+    types = setting_types(*settings_classes)
+    options = {name: value for name, value in options.items() if not _means_default(value, types.get(name))}
+    _check_other_options({name: as_json(value) for name, value in options.items() if name not in types})
+    is_local = os.path.exists(str(options.get("model")))  # noqa: PTH110 (Path raises on a long name)
+    refuse_variables(UNSUPPORTED_VARIABLES, harmless="VLLM_USE_MODELSCOPE" if is_local else None)
+    values = {name: convert(name, value, types[name]) for name, value in options.items() if name in types}
+    for variable, name in VARIABLES.items():
+        if name in types and name not in values and os.environ.get(variable):
+            values[name] = _read_variable(variable, types[name])
     return [
-        kind(**{name: convert(name, options[name], own[name]) for name in own if name in options})
-        for kind, own in zip(kinds, names, strict=True)
+        each(**{name: values[name] for name in get_type_hints(each) if values.get(name) is not None})
+        for each in settings_classes
     ]
 
 
+def setting_types(*settings_classes: type) -> dict[str, Any]:
+    """Return the type of every field of the classes, by name."""
+    return {name: kind for each in settings_classes for name, kind in get_type_hints(each).items()}
+
+
+def refuse_variables(supported_values: Mapping[str, str], harmless: str | None = None) -> None:
+    """Raise if one of these environment variables is neither off nor at its supported value."""
+    for variable, supported in supported_values.items():
+        value = os.environ.get(variable, "").strip().lower()
+        if variable != harmless and value not in ("", "0", "false", supported):
+            advice = f"unset it, or set it to {supported}" if supported else "unset it"
+            raise ConfigError(f"the environment variable {variable} is not supported: {advice}")
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """Convert a word from the command line, or a Python value, to the type of the setting `name`."""
+    if name == "dtype":
+        value = str(value).removeprefix("torch.")
+    value = VALUE_ALIASES.get(name, {}).get(str(value), value)
+    return None if value is None else _convert(_as_flag(name), value, kind)
+
+
 def as_json(value: Any) -> Any:
+    """Parse a value that is JSON text, and return any other as it is."""
     try:
         return json.loads(value)
     except (TypeError, ValueError):
         return value
 
 
-def convert(name: str, value: Any, kind: Any) -> Any:
-    """A word from the command line, or a Python value, as a setting of this type."""
-    base = without_none(kind)
-    if name == "max_model_len" and value in ("auto", "-1", -1):
+def without_none(kind: Any) -> Any:
+    """Return `X` for the type `X | None`."""
+    return get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
+
+
+def _means_default(value: Any, kind: Any) -> bool:
+    """As in vLLM, "None" and the empty string leave an optional setting or a JSON one unset."""
+    is_optional = NoneType in get_args(kind) or get_origin(kind) is dict
+    return value is None or (is_optional and isinstance(value, str) and value in ("None", ""))
+
+
+def _check_other_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name in ONLY_AT and value not in ONLY_AT[name]:
+            supported = " or ".join(map(str, ONLY_AT[name]))
+            raise ConfigError(f"{_as_flag(name)} {value} is not supported, only {supported}")
+        if name not in ONLY_AT and name not in IGNORED:
+            raise ConfigError(f"{_as_flag(name)} is not supported")
+    if ignored := sorted(IGNORED.intersection(options)):
+        log.info("Ignoring options that only vLLM needs: %s", ", ".join(map(_as_flag, ignored)))
+
+
+def _read_variable(variable: str, kind: Any) -> Any:
+    """Return an environment variable's value as a setting, or None to keep the default."""
+    text = os.environ[variable]
+    if get_origin(kind) is list:
+        return [text]
+    if get_origin(kind) is Literal:
+        text = text.upper()  # a logging level
+    value = _convert(variable, text.strip(), kind)
+    if value == 0 and kind is not bool:  # vLLM reads a size or a time of 0 as unset
         return None
-    if name == "dtype":
-        value = str(value).removeprefix("torch.")
-        value = {"half": "float16", "float": "float32"}.get(value, value)
-    elif name == "model_impl" and value == "vllm":
-        value = "paceline"
-    elif isinstance(value, PathLike):
-        value = fspath(value)
+    return value * 2**20 if variable.endswith("_MB") else value
+
+
+def _convert(source: str, value: Any, kind: Any) -> Any:
+    """`source` is the flag or the variable that an error names."""
+    base = without_none(kind)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if get_origin(base) is list and not isinstance(value, list):
         value = as_json(value) if isinstance(as_json(value), list) else [str(value)]
     elif dict in (base, get_origin(base)):
         value = as_json(value)
-    elif base is int and (size := _SIZE.fullmatch(str(value))):  # 8k is 8000 and 8K is 8192
-        value = int(
-            float(size[1]) * (1024 if size[2].isupper() else 1000) ** (1 + "kmg".index(size[2].lower()))
-        )
+    elif base is int and (size := _SIZE_WITH_SUFFIX.fullmatch(str(value))):
+        number, suffix = size.groups()
+        unit = 1024 if suffix.isupper() else 1000  # 8K is 8192, and 8k is 8000
+        value = int(float(number) * unit ** (1 + "kmg".index(suffix.lower())))
     try:
         return float(value) if base is float else msgspec.convert(value, kind, strict=False)
     except (TypeError, ValueError) as error:
         cause = f"it must be one of {', '.join(get_args(base))}" if get_origin(base) is Literal else error
-        raise ConfigError(f"{_spell(name)} cannot be {value!r}: {cause}") from None
+        raise ConfigError(f"{source} cannot be {value!r}: {cause}") from None
 
 
-def without_none(kind: Any) -> Any:
-    return get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
-
-
-def _spell(name: str) -> str:
+def _as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -43,6 +43,15 @@ class RequestOutput:
     num_cached_tokens: int
 
 
+class GenerationError(RuntimeError):
+    """A request failed after the engine had accepted it. The engine and its other requests go on."""
+
+    def __init__(self, message: str, outputs: Iterable[RequestOutput] = ()) -> None:
+        super().__init__(message)
+        # From `LLM.generate` and `LLM.chat`: every prompt's output. A failed choice ends with "error".
+        self.outputs = list(outputs)
+
+
 @dataclass(slots=True)
 class EmbeddingOutput:
     embedding: list[float]
@@ -74,7 +83,7 @@ def pooling_output(sequence: Sequence, outputs: Pooled) -> PoolingRequestOutput[
 
 
 def logprob_table(tokenizer: Tokenizer, token_id: int, scores: TokenLogprobs) -> dict[int, Logprob]:
-    """The token at one position, and then the likeliest ones there."""
+    """Return one position's log-probabilities by token id: the chosen token's, then the likeliest ones'."""
     table = {
         token_id: Logprob(max(scores.logprob, LEAST_LOGPROB), scores.rank, tokenizer.token_text(token_id))
     }
@@ -90,43 +99,61 @@ def prompt_logprob_tables(tokenizer: Tokenizer, sequence: Sequence) -> list[dict
     return [None, *(logprob_table(tokenizer, id, scores) for id, scores in scored)]
 
 
-class Outputs:
-    """Makes one request's outputs. Each token is worked on once, however many outputs hold it."""
+class RequestOutputBuilder:
+    """Builds one request's outputs. A token's log-probabilities are converted once, for all outputs."""
 
     def __init__(
         self, tokenizer: Tokenizer, request_id: str, prompt: str | None, choices: list[Sequence]
     ) -> None:
-        self._tokenizer, self._id, self._prompt, self._first = tokenizer, request_id, prompt, choices[0]
-        self._indices = {each: index for index, each in enumerate(choices)}
-        self._sent = [0] * len(choices)
-        self._totals = [0.0] * len(choices)
-        self._tables: list[list[dict[int, Logprob]]] = [[] for _ in choices]
-        self._prompt_tables: list[dict[int, Logprob] | None] | None = None
+        self._tokenizer = tokenizer
+        self._request_id = request_id
+        self._prompt = prompt
+        self._choices = choices
+        self._indices = {choice: index for index, choice in enumerate(choices)}
+        self._num_sent_tokens = [0] * len(choices)
+        self._cumulative_logprobs = [0.0] * len(choices)
+        self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in choices]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
-    def make(self, news: Iterable[Sequence] | None = None) -> RequestOutput:
-        """Every choice from its start, or what those in `news` have gained since the last call."""
-        first, whole = self._first, news is None
-        if self._prompt_tables is None and first.started.prompt_logprobs is not None:
-            self._prompt_tables = prompt_logprob_tables(self._tokenizer, first)
+    def cumulative(self) -> RequestOutput:
+        """Return every choice from its start."""
+        return self._build([self._completion(choice, from_start=True) for choice in self._choices])
+
+    def delta(self, updated: Iterable[Sequence]) -> RequestOutput:
+        """Return what the `updated` choices have gained since the last output."""
+        return self._build([self._completion(choice, from_start=False) for choice in updated])
+
+    def _build(self, completions: list[CompletionOutput]) -> RequestOutput:
+        first = self._choices[0]
+        if self._prompt_logprobs is None and first.started.prompt_logprobs is not None:
+            self._prompt_logprobs = prompt_logprob_tables(self._tokenizer, first)
         return RequestOutput(
-            self._id,
-            self._prompt,
-            first.request.prompt,
-            self._prompt_tables,
-            [self._completion(each, whole) for each in (self._indices if news is None else news)],
-            all(each.finish_reason for each in self._indices),
-            first.started.cached_tokens,
+            request_id=self._request_id,
+            prompt=self._prompt,
+            prompt_token_ids=first.request.prompt,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=completions,
+            finished=all(choice.finish_reason for choice in self._choices),
+            num_cached_tokens=first.started.cached_tokens,
         )
 
-    def _completion(self, sequence: Sequence, whole: bool) -> CompletionOutput:
+    def _completion(self, sequence: Sequence, from_start: bool) -> CompletionOutput:
         index = self._indices[sequence]
-        sent, self._sent[index] = self._sent[index], len(sequence.token_ids)
-        start, total, tables = 0 if whole else sent, None, None
+        sent = self._num_sent_tokens[index]
+        self._num_sent_tokens[index] = len(sequence.token_ids)
+        start = 0 if from_start else sent
+        cumulative_logprob, logprobs = None, None
         if sequence.logprobs is not None:
             for id, scores in zip(sequence.token_ids[sent:], sequence.logprobs[sent:], strict=True):
-                self._totals[index] += scores.logprob
-                self._tables[index].append(logprob_table(self._tokenizer, id, scores))
-            total, tables = self._totals[index], self._tables[index][start:]
-        text = "".join(sequence.texts[start:]) if sequence.params.detokenize else ""
-        ending = sequence.finish_reason, sequence.stop_reason
-        return CompletionOutput(index, text, sequence.token_ids[start:], total, tables, *ending)
+                self._cumulative_logprobs[index] += scores.logprob
+                self._logprobs[index].append(logprob_table(self._tokenizer, id, scores))
+            cumulative_logprob, logprobs = self._cumulative_logprobs[index], self._logprobs[index][start:]
+        return CompletionOutput(
+            index=index,
+            text="".join(sequence.texts[start:]) if sequence.params.detokenize else "",
+            token_ids=sequence.token_ids[start:],
+            cumulative_logprob=cumulative_logprob,
+            logprobs=logprobs,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stop_reason,
+        )

@@ -1,4 +1,4 @@
-"""The front end's settings, and what becomes of vLLM's other options."""
+"""The front end's settings, which both the server and the Python API take."""
 
 # ruff: noqa: RUF009 (`option` makes a field)
 
@@ -12,7 +12,7 @@ _MAX_IMAGES = 32
 
 
 def option(default: Any, help: str) -> Any:
-    """A dataclass field with its line for `--help`."""
+    """Return a dataclass field that carries its line for `--help`."""
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata={"help": help})
     return field(default=default, metadata={"help": help})
@@ -30,6 +30,8 @@ class FrontendConfig:
     generation_config: str = option("auto", "sampling defaults: auto (the model's), vllm (none) or a folder")
     override_generation_config: dict[str, Any] = option({}, "sampling defaults of your own, as JSON")
     max_logprobs: int = option(20, "the most log-probabilities that a request may ask for at one position")
+    stream_interval: int = option(1, "tokens that a stream gathers for each chunk after its first")
+    language_model_only: bool = option(False, "refuse images and audio")
     allowed_media_domains: list[str] = option([], "hosts that images may be fetched from (default: none)")
     allowed_local_media_path: str | None = option(None, "a folder that file:// URLs may read images from")
     limit_mm_per_prompt: dict[str, int] = option({"image": _MAX_IMAGES}, "the most images in a prompt")
@@ -43,6 +45,9 @@ class FrontendConfig:
         for name in ("max_logprobs", "max_images", "max_image_bytes", "max_image_pixels"):
             if getattr(self, name) < 0:
                 raise ConfigError(f"{name} must be at least 0, not {getattr(self, name)}")
+        for name in ("stream_interval", "image_fetch_timeout"):
+            if not 0 < getattr(self, name) < 2**31:
+                raise ConfigError(f"{name} must be a positive number, not {getattr(self, name)}")
         if unknown := self.limit_mm_per_prompt.keys() - {"image", "video", "audio"}:
             raise ConfigError(f"limit_mm_per_prompt knows image, video and audio, not {min(unknown)}")
         if self.allowed_local_media_path and not Path(self.allowed_local_media_path).is_dir():
@@ -50,11 +55,15 @@ class FrontendConfig:
 
     @property
     def max_images(self) -> int:
-        return self.limit_mm_per_prompt.get("image", _MAX_IMAGES)
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", _MAX_IMAGES)
+
+    @property
+    def accepts_audio(self) -> bool:
+        return not self.language_model_only and self.limit_mm_per_prompt.get("audio") != 0
 
 
 def read_text(path: Path) -> str:
-    """A file that the user wrote."""
+    """Return the text of a file that the user wrote, or raise an error that names it."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,1 +1,1 @@
-"""The link between the front ends and the engine process."""
+"""Inter-process communication between the engine core and its clients, which are the front ends."""

@@ -1,4 +1,4 @@
-"""A front end's end of the link to the step loop, for asyncio."""
+"""A front end's end of the link to an engine core, for asyncio."""
 
 import asyncio
 from collections import deque
@@ -8,9 +8,19 @@ import msgspec
 import zmq
 
 from paceline.frontend.output_processor import Observer, OpenSequences, Sequence
+from paceline.frontend.outputs import GenerationError
 from paceline.frontend.params import RequestError
-from paceline.ipc.link import Link
-from paceline.ipc.protocol import Abort, Add, Answer, Call, Method, Step
+from paceline.ipc.link import ENGINE, Link
+from paceline.ipc.protocol import (
+    Abort,
+    Add,
+    Step,
+    ToClient,
+    ToEngine,
+    UtilityCall,
+    UtilityMethod,
+    UtilityResult,
+)
 from paceline.messages import Adapter
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -22,61 +32,87 @@ class EngineDeadError(RuntimeError):
 
 
 class EngineClient:
-    def __init__(self, link: Link, rank: int = 0, observer: Observer | None = None) -> None:
+    """Sends requests to one engine core, and hands each step's output to their sequences.
+
+    It works on one event loop at a time: the one that made it, or the last to call `attach`.
+    """
+
+    def __init__(
+        self, link: Link, client_index: int = 0, observer: Observer | None = None, stream_interval: int = 1
+    ) -> None:
         self.dead = False
-        self.sequences = OpenSequences(lambda id: self._send(Abort(id)), observer)
-        self._rank, self._sentinel = rank, link.sentinel
-        self._answers: deque[asyncio.Future[Answer]] = deque()
+        self.stream_interval = stream_interval
+        self._client_index = client_index
+        self._observer = observer
+        self._sentinel = link.sentinel
+        self._pending_calls: deque[asyncio.Future[UtilityResult]] = deque()
         self._encode = msgspec.msgpack.Encoder().encode
-        self._decode = msgspec.msgpack.Decoder(Step | Answer).decode
+        self._decode = msgspec.msgpack.Decoder(ToClient).decode
         self._context = zmq.Context()
-        self._inbox = link.open(self._context, zmq.PULL, rank)
-        self._outbox = link.open(self._context, zmq.PUSH, "loop")
-        self.events = asyncio.get_running_loop()
-        self.events.add_reader(self._inbox.fileno(), self._receive)
+        self._inbox = link.bind_inbox(self._context, client_index)
+        self._outbox = link.connect_to_inbox(self._context, ENGINE)
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self.attach()
+
+    def attach(self) -> None:
+        """Start receiving on the running event loop."""
+        self._event_loop = asyncio.get_running_loop()
+        self.sequences = OpenSequences(self._send_abort, self._observer, event_loop=self._event_loop)
+        self._event_loop.add_reader(self._inbox.fileno(), self._receive)
         if self._sentinel is not None:
-            self.events.add_reader(self._sentinel, self.close)
-        self._receive()  # ZeroMQ signals only after it has been found empty
+            self._event_loop.add_reader(self._sentinel, self.close)
+        self._receive()  # ZeroMQ signals a new message only after the socket has been found empty
+
+    def detach(self) -> None:
+        """Stop receiving, so that another event loop can attach. No request may be open."""
+        if event_loop := self._event_loop:
+            self._event_loop = None
+            event_loop.remove_reader(self._inbox.fileno())
+            if self._sentinel is not None:
+                event_loop.remove_reader(self._sentinel)
 
     def start(self, sequences: list[Sequence], streaming: bool) -> "Generation":
-        self._check_alive()
+        """Send the sequences of one API call to the engine."""
+        self.check_alive()
         generation = Generation(self, sequences, streaming)
-        self._send(Add.of([sequence.request for sequence in sequences]))
+        self._send(Add.of([sequence.request for sequence in sequences], self._client_index))
         for sequence in sequences:
             self.sequences.add(sequence)
         return generation
 
-    async def call(self, method: Method, *arguments: str | Adapter) -> Any:
-        """Run one of the step loop's methods between two steps."""
-        self._check_alive()
-        self._answers.append(future := self.events.create_future())
-        self._send(Call(self._rank, method, list(arguments)))
-        answer = await future
-        self._check_alive()
-        if answer.error is not None:
-            raise RequestError(f"{method} failed: {answer.error}", status=409)
-        return answer.result
+    async def call(self, method: UtilityMethod, *arguments: str | Adapter) -> Any:
+        """Call a method of the engine core between two steps, and return its result."""
+        self.check_alive()
+        future = asyncio.get_running_loop().create_future()
+        self._pending_calls.append(future)
+        self._send(UtilityCall(self._client_index, method, list(arguments)))
+        reply = await future
+        self.check_alive()
+        if reply.error is not None:
+            raise RequestError(f"{method} failed: {reply.error}", status=409)
+        return reply.result
 
     def close(self) -> None:
-        """Fail everything that waits on the step loop."""
+        """Close the sockets. Whoever waits for the engine gets an `EngineDeadError`."""
         if self.dead:
             return
         for sequence in list(self.sequences.values()):
             self.sequences.abort(sequence)
         self.dead = True
-        while self._answers:
-            self._answer(Answer())
-        self.events.remove_reader(self._inbox.fileno())
-        if self._sentinel is not None:
-            self.events.remove_reader(self._sentinel)
+        while self._pending_calls:
+            self._finish_call(UtilityResult())
+        self.detach()
         self._context.destroy()
 
-    def _check_alive(self) -> None:
+    def check_alive(self) -> None:
         if self.dead:
             raise EngineDeadError
 
-    def _send(self, command: Add | Abort | Call) -> None:
+    def _send(self, command: ToEngine) -> None:
         self._outbox.send(self._encode(command), copy=False)  # media come to many megabytes
+
+    def _send_abort(self, request_id: int) -> None:
+        self._send(Abort(self._client_index, request_id))
 
     def _receive(self) -> None:
         while self._inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
@@ -84,53 +120,70 @@ class EngineClient:
             if isinstance(message, Step):
                 self.sequences.deliver(message.output)
             else:
-                self._answer(message)
+                self._finish_call(message)
 
-    def _answer(self, answer: Answer) -> None:
-        if not (future := self._answers.popleft()).cancelled():
-            future.set_result(answer)
+    def _finish_call(self, reply: UtilityResult) -> None:
+        future = self._pending_calls.popleft()
+        if not future.cancelled():
+            future.set_result(reply)
 
 
 class Generation:
-    """The sequences of one request. Each turn of `async for` gives those with news since the last turn.
+    """The running sequences of one API call. `async for` yields those that have changed since the last turn.
 
     Tokens wait in their sequences, so a reader that falls behind holds no more than its own output.
+    If one sequence fails, the others are aborted and the iteration raises `GenerationError`.
     """
 
     def __init__(self, client: EngineClient, sequences: list[Sequence], streaming: bool) -> None:
         self._client = client
         self._sequences = sequences
-        self._unfinished = len(sequences)
-        self._news: dict[Sequence, None] = {}  # an ordered set
+        self._num_unfinished = len(sequences)
+        self._updated: dict[Sequence, None] = {}  # an ordered set
+        self._num_reported_tokens: dict[Sequence, int] = {}
+        self._error: str | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._new_future = asyncio.get_running_loop().create_future
+        self._create_future = asyncio.get_running_loop().create_future
+        on_token = self._report if client.stream_interval == 1 else self._report_at_intervals
         for sequence in sequences:
-            sequence.on_token = self._note if streaming else None
-            sequence.on_finish = self._note_finish
+            sequence.on_token = on_token if streaming else None
+            sequence.on_finish = self._report_finish
 
     def __aiter__(self) -> "Generation":
         return self
 
     async def __anext__(self) -> dict[Sequence, None]:
-        if not self._news:
-            if not self._unfinished:
+        if not self._updated:
+            if not self._num_unfinished:
                 raise StopAsyncIteration
-            self._waiter = self._new_future()
+            self._waiter = self._create_future()
             await self._waiter
         if self._client.dead:
             raise EngineDeadError
-        news, self._news = self._news, {}
-        return news
+        if self._error is not None:
+            self.abort()
+            raise GenerationError(self._error)
+        updated, self._updated = self._updated, {}
+        return updated
 
     def abort(self) -> None:
         for sequence in self._sequences:
             self._client.sequences.abort(sequence)
 
-    def _note(self, sequence: Sequence) -> None:
-        self._news[sequence] = None
+    def _report(self, sequence: Sequence) -> None:
+        self._updated[sequence] = None
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _note_finish(self, sequence: Sequence) -> None:
-        self._unfinished -= 1
-        self._note(sequence)
+    def _report_at_intervals(self, sequence: Sequence) -> None:
+        """Report a sequence's first token at once, and later ones `stream_interval` at a time."""
+        reported = self._num_reported_tokens.get(sequence)
+        if reported is None or len(sequence.token_ids) - reported >= self._client.stream_interval:
+            self._num_reported_tokens[sequence] = len(sequence.token_ids)
+            self._report(sequence)
+
+    def _report_finish(self, sequence: Sequence) -> None:
+        self._num_unfinished -= 1
+        if sequence.finish_reason == "error" and self._error is None:
+            self._error = sequence.error
+        self._report(sequence)

@@ -1,115 +1,121 @@
-"""The engine process's main loop."""
+"""The engine's end of the link: the main loop that takes commands and sends out each step's output.
+
+Every client with open requests gets a step's whole output, and skips the ids that are not its own. The engine
+thus encodes once a step, where splitting the output would cost it Python work for every request.
+"""
 
 import threading
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
-from msgspec.structs import replace
 
-from paceline.ipc.link import Link
-from paceline.ipc.protocol import Abort, Add, Answer, Call, Step, Wake, with_shared_parts
+from paceline.ipc.link import ENGINE, Link
+from paceline.ipc.protocol import Abort, Add, Step, ToEngine, UtilityCall, UtilityResult, Wake
 from paceline.messages import Request, StepOutput
 
 if TYPE_CHECKING:
     from paceline.core.engine_core import EngineCore
 
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
 
 class EngineCoreProc:
-    """Runs a step loop for the front ends of a link."""
+    """Runs an engine core for the clients of a link, in a process or a thread of its own."""
 
-    def __init__(self, loop: "EngineCore", link: Link) -> None:
-        self._loop = loop
+    def __init__(self, engine_core: "EngineCore", link: Link) -> None:
+        self._engine_core = engine_core
+        self._link = link
         self._context = zmq.Context()
-        self._inbox = link.open(self._context, zmq.PULL, "loop")
-        self._outboxes = [link.open(self._context, zmq.PUSH, rank) for rank in range(link.ranks)]
-        self._open: list[set[int]] = [set() for _ in range(link.ranks)]
+        self._inbox = link.bind_inbox(self._context, ENGINE)
+        self._outboxes: dict[int, zmq.Socket] = {}  # by client index
+        self._open_request_ids: dict[int, set[int]] = defaultdict(set)  # by client index
         self._encode = msgspec.msgpack.Encoder().encode
         # Requests with a grammar wait here, out of the loop's way, while a thread compiles it.
         self._compiler = ThreadPoolExecutor(2, "grammars")
-        self._compiling: list[Future[list[Request]]] = []
-        self._waker, self._waking = link.open(self._context, zmq.PUSH, "loop"), threading.Lock()
+        self._compiling: list[tuple[int, Future[list[Request]]]] = []
+        self._wake_socket = link.connect_to_inbox(self._context, ENGINE)
+        self._wake_lock = threading.Lock()
         self._stopped = False
-        loop.wake = self._wake
+        engine_core.wake = self._wake
 
     def run(self) -> None:
-        """Step while there is work and sleep while there is none, until `stop`."""
-        loop, inbox, ranks = self._loop, self._inbox, len(self._open)
-        decode = msgspec.msgpack.Decoder(Add | Abort | Call | Wake).decode
-        events, readable = int(zmq.EVENTS), int(zmq.POLLIN)
+        """Step while there is work and sleep while there is none, until `stop` is called."""
+        engine_core, inbox = self._engine_core, self._inbox
+        decode = msgspec.msgpack.Decoder(ToEngine).decode
         try:
             while not self._stopped:
-                if not loop.busy or inbox.get(events) & readable:  # type: ignore[operator]
-                    self._obey(decode(inbox.recv()))
+                if not engine_core.busy or inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                    self._handle(decode(inbox.recv()))
                     continue
-                output = loop.step()
+                output = engine_core.step()
                 if output.ids or output.finished:
-                    message = self._encode(Step(output))
-                    for outbox, ids in zip(self._outboxes, self._open, strict=True):
-                        if ids:
-                            outbox.send(message)
-                    for id in output.finished:
-                        self._open[id % ranks].discard(id)
+                    self._broadcast(output)
         finally:
             self._compiler.shutdown(cancel_futures=True)
-            with self._waking:
+            with self._wake_lock:
                 self._context.destroy()
 
     def stop(self) -> None:
-        """End `run`, from another thread."""
+        """End `run`. Any thread may call this."""
         self._stopped = True
         self._wake()
 
     def _wake(self, _: object = None) -> None:
-        with self._waking:
-            if not self._waker.closed:
-                self._waker.send(msgspec.msgpack.encode(Wake()))
+        with self._wake_lock:
+            if not self._wake_socket.closed:
+                self._wake_socket.send(msgspec.msgpack.encode(Wake()))
 
-    def _open_ids(self, id: int) -> set[int]:
-        return self._open[id % len(self._open)]
+    def _broadcast(self, output: StepOutput) -> None:
+        message = self._encode(Step(output))
+        for client_index, request_ids in self._open_request_ids.items():
+            if request_ids:
+                self._send(client_index, message)
+                request_ids.difference_update(output.finished)
 
-    def _obey(self, command: Add | Abort | Call | Wake) -> None:
+    def _send(self, client_index: int, message: bytes) -> None:
+        if client_index not in self._outboxes:
+            self._outboxes[client_index] = self._link.connect_to_inbox(self._context, client_index)
+        self._outboxes[client_index].send(message)
+
+    def _handle(self, command: ToEngine) -> None:
         match command:
-            case Add(requests, logits_processors, processors, values):
-                logits_processors = logits_processors and replace(logits_processors, processors=processors)
-                requests = (
-                    with_shared_parts(requests, logits_processors, values)
-                    if logits_processors or values
-                    else requests
-                )
-                self._open_ids(requests[0].id).update(request.id for request in requests)
-                if logits_processors and logits_processors.grammar:
-                    self._compiling.append(self._compiler.submit(_compile, requests))
-                    self._compiling[-1].add_done_callback(self._wake)
+            case Add(client_index):
+                requests = command.full_requests()
+                self._open_request_ids[client_index].update(request.id for request in requests)
+                if command.logits_processors and command.logits_processors.grammar:
+                    self._compiling.append((client_index, self._compiler.submit(_compile, requests)))
+                    self._compiling[-1][1].add_done_callback(self._wake)
                 else:
-                    self._add(requests)
+                    self._add(client_index, requests)
             case Wake():
-                for compiled in [future for future in self._compiling if future.done()]:
-                    self._compiling.remove(compiled)
-                    self._add(compiled.result())
-            case Abort(id):
-                self._open_ids(id).discard(id)
-                self._loop.abort(id)
-            case Call(rank, method, arguments):
+                for entry in [entry for entry in self._compiling if entry[1].done()]:
+                    self._compiling.remove(entry)
+                    ids = self._open_request_ids[entry[0]]
+                    self._add(entry[0], [request for request in entry[1].result() if request.id in ids])
+            case Abort(client_index, request_id):
+                self._open_request_ids[client_index].discard(request_id)
+                self._engine_core.abort(request_id)
+            case UtilityCall(client_index, method, arguments):
                 try:
-                    answer = Answer(getattr(self._loop, method)(*arguments))
+                    result = UtilityResult(getattr(self._engine_core, method)(*arguments))
                 except Exception as error:  # such as stopping a profile that never started
-                    answer = Answer(error=str(error))
-                self._outboxes[rank].send(self._encode(answer))
+                    result = UtilityResult(error=str(error))
+                self._send(client_index, self._encode(result))
 
-    def _add(self, requests: list[Request]) -> None:
-        from paceline.core.lora import UnknownAdapterError  # brings in NumPy, which front ends do without
+    def _add(self, client_index: int, requests: list[Request]) -> None:
+        from paceline.core.lora import UnknownAdapterError  # imports NumPy, which front ends do without
 
         for request in requests:
-            if request.id not in self._open_ids(request.id):  # aborted meanwhile
-                continue
             try:
-                self._loop.add(request)
-            except UnknownAdapterError:  # unloaded meanwhile
-                self._open_ids(request.id).discard(request.id)
-                ending = Step(StepOutput(finished={request.id: "abort"}))
-                self._outboxes[request.id % len(self._open)].send(self._encode(ending))
+                self._engine_core.add(request)
+            except UnknownAdapterError:
+                self._open_request_ids[client_index].discard(request.id)
+                cause = "The request's LoRA adapter was unloaded before the request started."
+                failure = StepOutput(finished={request.id: "error"}, errors={request.id: cause})
+                self._send(client_index, self._encode(Step(failure)))
 
 
 def _compile(requests: list[Request]) -> list[Request]:

@@ -1,5 +1,6 @@
-"""Starts an engine core in this process."""
+"""Starts an engine core in the calling process, and refuses to use one across a fork."""
 
+import os
 from typing import TYPE_CHECKING
 
 from paceline.config import ConfigError, EngineConfig
@@ -7,10 +8,24 @@ from paceline.config import ConfigError, EngineConfig
 if TYPE_CHECKING:
     from paceline.core.engine_core import EngineCore
 
+_engine_pid: int | None = None  # the process that has started an engine; a forked child inherits the value
+
 
 def start_engine(config: EngineConfig) -> "EngineCore":
+    global _engine_pid
     if config.data_parallel_size > 1:
         raise ConfigError("data_parallel_size above 1 works only with paceline serve and paceline run-batch")
-    from paceline import engine  # brings in torch, which only the loop's process may have
+    refuse_after_fork()
+    _engine_pid = os.getpid()
+    from paceline import engine  # imports torch, which a server's other processes must not have
 
     return engine.start_engine(config)
+
+
+def refuse_after_fork() -> None:
+    """Raise in a child that was forked after an engine started, where running any model would hang."""
+    if _engine_pid not in (None, os.getpid()):
+        raise RuntimeError(
+            "This process was forked after its parent loaded a model, and neither CUDA nor the engine's "
+            'threads survive a fork. Use multiprocessing\'s "spawn" method, or fork before loading a model.'
+        )

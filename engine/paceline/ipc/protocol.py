@@ -1,72 +1,81 @@
-"""The messages between the engine process and its clients."""
+"""The messages between an engine core and its clients, which travel as MessagePack."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from paceline.frontend.multimodal.timestamps import TimestampRules
-from paceline.messages import Adapter, LogitsProcessors, Media, Request, StepOutput
+from paceline.messages import Adapter, LogitsProcessors, Request, StepOutput
 
-if TYPE_CHECKING:
-    pass
-
-Method = Literal["stats", "reset_prefix_cache", "start_profile", "stop_profile", "load_adapter"]
+UtilityMethod = Literal["stats", "reset_prefix_cache", "start_profile", "stop_profile", "load_adapter"]
 
 
-class Add(msgspec.Struct, array_like=True, tag=0):
-    """The requests of one call. They share their edits and media, which can be large and so travel once."""
+class Add(Struct, array_like=True, tag=0):
+    """Adds the requests of one API call.
 
+    They share their logits processors and media, which can be large, so those travel once, beside them.
+    """
+
+    client_index: int
     requests: list[Request]
     logits_processors: LogitsProcessors | None
-    processors: tuple[TimestampRules, ...]  # of the edits, under a type that can be decoded
-    values: dict[bytes, bytes]  # of the media, by key
+    # `logits_processors.processors` again, under a type that can be decoded.
+    processors: tuple[TimestampRules, ...]
+    media_values: dict[bytes, bytes]  # by `Media.key`
 
     @classmethod
-    def of(cls, requests: list[Request]) -> "Add":
+    def of(cls, requests: list[Request], client_index: int = 0) -> "Add":
+        """Take the shared parts out of the requests."""
         logits_processors = requests[0].logits_processors
-        values = {each.key: each.values for request in requests for each in request.media}
-        if not (logits_processors or values):
-            return cls(requests, None, (), values)
-        return cls(
-            with_shared_parts(requests, None, {}),
-            logits_processors,
-            logits_processors.processors if logits_processors else (),
-            values,
-        )
+        media_values = {media.key: media.values for request in requests for media in request.media}
+        if logits_processors or media_values:
+            requests = [_with_shared_parts(request, None, {}) for request in requests]
+        processors = logits_processors.processors if logits_processors else ()
+        return cls(client_index, requests, logits_processors, processors, media_values)
+
+    def full_requests(self) -> list[Request]:
+        """Return the requests with their shared parts put back."""
+        if not (self.logits_processors or self.media_values):
+            return self.requests
+        shared = self.logits_processors and replace(self.logits_processors, processors=self.processors)
+        return [_with_shared_parts(request, shared, self.media_values) for request in self.requests]
 
 
-class Abort(msgspec.Struct, array_like=True, tag=1):
-    id: int
+class Abort(Struct, array_like=True, tag=1):
+    client_index: int
+    request_id: int
 
 
-class Call(msgspec.Struct, array_like=True, tag=2):
-    rank: int
-    method: Method
+class UtilityCall(Struct, array_like=True, tag=2):
+    """Calls a method of the engine core between two steps."""
+
+    client_index: int
+    method: UtilityMethod
     arguments: list[str | Adapter]
 
 
-class Wake(msgspec.Struct, array_like=True, tag=5):
-    """From another thread of the loop's own process."""
+class Wake(Struct, array_like=True, tag=3):
+    """Ends the main loop's sleep. Another thread of the engine's own process sends it."""
 
 
-class Step(msgspec.Struct, array_like=True, tag=3):
+class Step(Struct, array_like=True, tag=4):
     output: StepOutput
 
 
-class Answer(msgspec.Struct, array_like=True, tag=4):
-    """A front end's calls are answered in their order."""
+class UtilityResult(Struct, array_like=True, tag=5):
+    """The reply to a `UtilityCall`. A client's calls are answered in order."""
 
     result: Any = None
     error: str | None = None
 
 
-def with_shared_parts(
-    requests: list[Request], logits_processors: LogitsProcessors | None, values: dict[bytes, bytes]
-) -> list[Request]:
-    def media(request: Request) -> tuple[Media, ...]:
-        return tuple(replace(each, values=values.get(each.key, b"")) for each in request.media)
+ToEngine = Add | Abort | UtilityCall | Wake
+ToClient = Step | UtilityResult
 
-    return [
-        replace(request, logits_processors=logits_processors, media=media(request)) for request in requests
-    ]
+
+def _with_shared_parts(
+    request: Request, logits_processors: LogitsProcessors | None, media_values: dict[bytes, bytes]
+) -> Request:
+    media = tuple(replace(each, values=media_values.get(each.key, b"")) for each in request.media)
+    return replace(request, logits_processors=logits_processors, media=media)

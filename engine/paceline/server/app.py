@@ -1,194 +1,102 @@
-"""The ASGI application. It is written bare, so that nothing stands between a token and its socket."""
+"""The ASGI application. It uses no framework, so that nothing stands between a token and its socket."""
 
 import asyncio
-import hmac
-import logging
-import re
-from collections.abc import Awaitable, Callable
-from secrets import token_hex
 from typing import Any
 
-import msgspec
-
-from paceline.frontend.lora import give_adapter
 from paceline.frontend.params import RequestError
-from paceline.ipc.client import EngineDeadError, Generation
-from paceline.server.openai.forms import read_form
+from paceline.ipc.client import Generation
+from paceline.server.access import AccessControl
+from paceline.server.dispatch import dispatch
+from paceline.server.exchange import Exchange, Receive, Send
+from paceline.server.openai.errors import error_response
 from paceline.server.openai.reply import Reply, StreamableReply
 from paceline.server.openai.schemas import Json
-from paceline.server.routes import Post, Query, routes_of
+from paceline.server.routes import BodyRoute, Route, enabled_routes
 from paceline.server.service import Service
 
-log = logging.getLogger("paceline")
-
-Receive = Callable[[], Awaitable[Any]]
-Send = Callable[[Any], Awaitable[None]]
-
-# Longer text is tokenised in a thread, as media are decoded, so that it holds up no stream.
-_INLINE_BYTES = 8192
-_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-class Exchange:
-    """One HTTP request and its response."""
-
-    def __init__(self, scope: Any, receive: Receive, send: Send) -> None:
-        self.receive = receive
-        self.send = send
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id", b"").decode("latin-1")
-        self.id = given if _REQUEST_ID.fullmatch(given) else token_hex(16)
-        self.response_headers = [(b"x-request-id", self.id.encode())]
-
-    async def read(self, limit: int) -> bytes:
-        parts, size = [], 0
-        declared = int(self.headers.get(b"content-length", 0))
-        while max(size, declared) <= limit:
-            message = await self.receive()
-            if message["type"] == "http.disconnect":  # what came may be valid, and must not be acted on
-                raise RequestError("The request body was cut short.")
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if size <= limit and not message.get("more_body"):
-                return b"".join(parts)
-        raise RequestError(f"The request body is larger than the limit of {limit} bytes.", status=413)
-
-    async def begin(self, status: int, content_type: bytes, *headers: tuple[bytes, bytes]) -> None:
-        every = [(b"content-type", content_type), *headers, *self.response_headers]
-        await self.send({"type": "http.response.start", "status": status, "headers": every})
-
-    async def respond(self, content: Json | str, status: int = 200) -> None:
-        if isinstance(content, str):
-            body, kind = content.encode(), b"text/plain; version=0.0.4; charset=utf-8"
-        else:
-            body, kind = msgspec.json.encode(content), b"application/json"
-        await self.begin(status, kind, (b"content-length", b"%d" % len(body)))
-        await self.send({"type": "http.response.body", "body": body})
+_ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1")}
 
 
 class App:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._routes = routes_of(service)
-        self._keys = [key.encode() for key in service.config.api_key]
+        self._config = service.config
+        self._routes = enabled_routes(service)
+        self._access = AccessControl(service.config)
+        self._path_prefix = service.config.path_prefix
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         try:
-            route = self._route(scope["method"], scope["path"], exchange)
-            if isinstance(route, Query):
-                answer: Reply | Json | str | None = await route.answer(self._service)
-            else:
-                data = await exchange.read(self._service.config.max_body_bytes)
-                kind = exchange.headers.get(b"content-type", b"")
-                answer = await prepare(self._service, route, data, exchange.id, kind)
-            while isinstance(answer, Reply):
-                answer = await self._generate(answer, exchange)
-            if answer is not None:
-                await exchange.respond(answer)
+            result = await self._call_route(self._find_route(scope, exchange), exchange)
+            while isinstance(result, Reply):
+                result = await self._generate(result, exchange)
+            if result is not None:
+                await exchange.respond(result)
         except (Exception, asyncio.CancelledError) as error:
-            await exchange.respond(*describe(error))
+            body, status = error_response(error, self._config.log_error_stack)
+            if status in _ERROR_HEADERS:
+                exchange.response_headers.append(_ERROR_HEADERS[status])
+            await exchange.respond(body, status)
 
-    def _route(self, method: str, path: str, exchange: Exchange) -> Query | Post:
-        if self._keys and path != "/health":
-            scheme, _, token = exchange.headers.get(b"authorization", b"").partition(b" ")
-            if scheme.lower() != b"bearer" or not any(hmac.compare_digest(token, key) for key in self._keys):
-                exchange.response_headers.append((b"www-authenticate", b"Bearer"))
-                raise RequestError("The API key is missing or wrong.", status=401)
+    def _find_route(self, scope: Any, exchange: Exchange) -> Route:
+        path, method = scope["path"], scope["method"]
+        if path not in self._routes:  # a proxy may or may not have stripped the root path
+            path = path.removeprefix(self._path_prefix)
+        if path != "/health":
+            self._access.check(exchange.headers, scope["scheme"], port=scope["server"][1])
         route = self._routes.get(path)
         if route is None:
-            raise RequestError(f"There is no route {path[:200]!r}.", status=404)
+            raise RequestError(f"There is no route {scope['path'][:200]!r}.", status=404)
         if route.method != method:
             exchange.response_headers.append((b"allow", route.method.encode()))
             raise RequestError(f"{path} takes {route.method}, not {method}.", status=405)
         return route
 
+    async def _call_route(self, route: Route, exchange: Exchange) -> Reply | Json | str | None:
+        if not isinstance(route, BodyRoute):
+            return await route.handler(self._service)
+        upload_limit = self._config.max_upload_bytes if route.takes_form else None
+        data = await exchange.read_body(upload_limit or self._config.max_body_bytes)
+        content_type = exchange.headers.get(b"content-type", b"")
+        return await dispatch(self._service, route, data, exchange.request_id, content_type)
+
     async def _generate(self, reply: Reply, exchange: Exchange) -> Reply | Json | str | None:
-        """What is left to do: nothing after a stream, or when the client has gone."""
-        service = self._service
-        if service.metrics.total("open") + len(reply.sequences) > service.config.max_open_sequences:
-            exchange.response_headers.append((b"retry-after", b"1"))
-            limit = service.config.max_open_sequences
+        """Run a reply's sequences, and return what is left to send: None after a stream or a disconnect."""
+        service, limit = self._service, self._config.max_open_sequences
+        if service.metrics.total("open") + len(reply.sequences) > limit:
             raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
         stream = reply if isinstance(reply, StreamableReply) and reply.streaming else None
-        generation = service.client.start(reply.sequences, stream is not None)
-        # Once the body has been read, the only message left is the client's departure.
-        departure = asyncio.ensure_future(exchange.receive())
-        departure.add_done_callback(lambda _: generation.abort())
+        generation = service.client.start(reply.sequences, streaming=stream is not None)
+        # Once the body has been read, the only message left to receive is the client's disconnect.
+        disconnect = asyncio.ensure_future(exchange.receive())
+        disconnect.add_done_callback(lambda _: generation.abort())
         try:
             if stream:
-                await _stream(stream, generation, exchange)
+                await self._stream(stream, generation, exchange)
                 return None
             async for _ in generation:
                 pass
-            return None if departure.done() else reply.whole()
+            return None if disconnect.done() else reply.whole()
         finally:
-            departure.cancel()
-            service.metrics.answered(reply.sequences)
+            disconnect.cancel()
+            service.metrics.request_finished(reply.sequences)
             if service.tracer:
-                service.tracer.record(exchange.id, exchange.headers, reply.sequences)
+                service.tracer.record(exchange.request_id, exchange.headers, reply.sequences)
 
-
-async def _stream(reply: StreamableReply, generation: Generation, exchange: Exchange) -> None:
-    await exchange.begin(200, b"text/event-stream; charset=utf-8", (b"cache-control", b"no-cache"))
-    send, events = exchange.send, reply.events
-    if reply.first_events:
-        await send({"type": "http.response.body", "body": reply.first_events, "more_body": True})
-    try:
-        async for news in generation:
-            await send({"type": "http.response.body", "body": b"".join(map(events, news)), "more_body": True})
-        last = reply.last_events()
-    except (Exception, asyncio.CancelledError) as error:
-        last = reply.error_events(describe(error)[0])
-    await send({"type": "http.response.body", "body": last})
-
-
-async def prepare(
-    service: Service, route: Post, data: bytes, request_id: str, content_type: bytes = b""
-) -> Reply | Json | str:
-    """Read a body and run every check on it."""
-    if route.task:
-        service.input_processor.require(route.task)
-    form = read_form(data, content_type) if route.takes_form else None
-    try:  # as in vLLM, 8.0 and "8" are 8
-        if form is None:
-            body = msgspec.json.decode(data, type=route.schema, strict=False)
-        else:
-            body = msgspec.convert(form, route.schema, strict=False)
-    except msgspec.ValidationError as error:
-        field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
-        raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None
-    except ValueError as error:
-        raise RequestError(f"The request body is not valid JSON: {error}.") from None
-    adapter = service.adapter_key(body.model)
-    request_id = getattr(body, "request_id", None) or request_id
-    prompt = getattr(body, "prompt", None)
-    has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _INLINE_BYTES):
-        answer = await asyncio.to_thread(route.answer, service, body, request_id)
-        adapter = service.adapter_key(body.model)  # it may have been replaced meanwhile
-    else:
-        answer = route.answer(service, body, request_id)
-    if not isinstance(answer, Reply):
-        return answer if isinstance(answer, dict) else await answer
-    if adapter:
-        give_adapter(answer.sequences, adapter)
-    return answer
-
-
-def describe(error: BaseException) -> tuple[Json, int]:
-    """An error's body, in OpenAI's shape, and its status."""
-    if isinstance(error, RequestError):
-        message, param, status = str(error), error.param, error.status
-    elif isinstance(error, RecursionError):
-        message, param, status = "The request is nested too deeply.", None, 400
-    elif isinstance(error, asyncio.CancelledError):  # by uvicorn, when the time to drain is up
-        message, param, status = "The server shut down before this request finished.", None, 503
-    elif isinstance(error, EngineDeadError):
-        message, param, status = str(error), None, 500
-    else:
-        log.error("A request failed", exc_info=error)
-        message, param, status = "The server failed. Its log says why.", None, 500
-    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}, status
+    async def _stream(self, reply: StreamableReply, generation: Generation, exchange: Exchange) -> None:
+        await exchange.start_response(
+            200, b"text/event-stream; charset=utf-8", (b"cache-control", b"no-cache")
+        )
+        send, events = exchange.send, reply.events
+        if reply.first_events:
+            await send({"type": "http.response.body", "body": reply.first_events, "more_body": True})
+        try:
+            async for updated in generation:
+                chunk = b"".join(map(events, updated))
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            last_chunk = reply.last_events()
+        except (Exception, asyncio.CancelledError) as error:
+            body, _ = error_response(error, self._config.log_error_stack)
+            last_chunk = reply.error_events(body)
+        await send({"type": "http.response.body", "body": last_chunk})

@@ -1,4 +1,4 @@
-"""Reads vLLM-style flags into settings. Every field of a settings class is a flag."""
+"""Parses vLLM-style flags into settings. Every field of a settings class is a flag."""
 
 import argparse
 import re
@@ -8,10 +8,18 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from paceline.config import ConfigError
-from paceline.frontend.options import as_json, convert, split_options, without_none
+from paceline.frontend.options import (
+    as_json,
+    convert,
+    refuse_variables,
+    setting_types,
+    split_options,
+    without_none,
+)
 from paceline.frontend.settings import read_text
+from paceline.frontend.vllm_options import UNSUPPORTED_SERVER_VARIABLES
 
-_SHORT = {
+SHORT_FLAGS = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -29,13 +37,13 @@ _ENGINE_HELP = {
     "hf_overrides": "changes to the model's config.json, as JSON",
     "load_format": "dummy makes random weights",
     "trust_remote_code": "let a checkpoint's own Python code run",
-    "model_impl": "whose code runs the model; auto prefers paceline's",
+    "model_impl": "which implementation runs the model; auto prefers paceline's",
     "runner": "generate text, or pool a prompt into an embedding or scores",
     "convert": "use a generative model for embedding or classifying",
     "pooler_config": "changes to the model's pooling settings, as JSON",
     "device": "where the model runs",
     "dtype": "type of weights and activations",
-    "quantization": "fp8, int8 or int4, made as the weights load; or the checkpoint's own method",
+    "quantization": "fp8, int8 or int4 to quantise while loading, or the checkpoint's own method",
     "kv_cache_dtype": "type of the KV cache; auto is --dtype",
     "max_model_len": "the most tokens in a prompt and its output together",
     "max_num_seqs": "the most sequences in a step",
@@ -51,14 +59,14 @@ _ENGINE_HELP = {
     "enable_prefix_caching": "reuse the KV cache of prompts that start alike",
     "enforce_eager": "use no CUDA graphs",
     "batch_invariant": "make a request's result independent of what shares its batch",
-    "queue_depth": "steps in flight",
-    "speculative_config": "draft tokens to check in each step, as JSON",
+    "queue_depth": "steps that may be queued on the device at once",
+    "speculative_config": "speculative decoding's method and settings, as JSON",
     "seed": "makes requests that bring no seed repeatable (default: fresh entropy)",
-    "tensor_parallel_size": "devices that share each layer (-tp)",
+    "tensor_parallel_size": "devices that each layer is sharded across (-tp)",
     "pipeline_parallel_size": "stages that the layers are split into (-pp)",
     "data_parallel_size": "replicas of the model, each on its own devices (-dp)",
     "enable_expert_parallel": "give each device whole experts, not a part of each",
-    "distributed_executor_backend": "where workers run: mp (local processes), uni (the loop's) or ray",
+    "distributed_executor_backend": "where workers run: mp (local processes), uni (in the engine's) or ray",
     "distributed_backend": "library for collectives; gloo lets ranks share a GPU",
     "enable_lora": "serve LoRA adapters",
     "lora_modules": "adapters to load at start, each as NAME=PATH or JSON",
@@ -66,32 +74,33 @@ _ENGINE_HELP = {
     "max_lora_rank": "the largest rank of an adapter",
     "max_cpu_loras": "the most adapters loaded at once (default: no limit)",
     "kv_offloading_size": "GiB of host memory that keep blocks evicted from the KV cache",
-    "kv_transfer_config": "this instance's part in a prefill and decode pair, as JSON",
+    "kv_transfer_config": "this instance's role in disaggregated prefill, as JSON",
 }
-# How those of vLLM's other flags that take no value begin.
+# Matches the names of vLLM's other flags that take no value.
 _SWITCH = re.compile(
-    "(enable|disable|trust|async|skip|use)_(?!access_log_for)|aggregate_|cudagraph_metrics|fully_sharded"
-    "|language_model_only|log_error_stack|scheduler_reserve|specialize_"
+    "(enable|disable|trust|async|skip|use)_|aggregate_|cudagraph_metrics|fully_sharded"
+    "|scheduler_reserve|specialize_"
 )
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
-def read_flags(command: str, words: list[str], *kinds: type) -> list[Any]:
-    """One settings object of each kind, from `MODEL --flag value ...` and any `--config FILE`."""
+def read_flags(command: str, words: list[str], *settings_classes: type) -> list[Any]:
+    """Build one object of each settings class, from `MODEL --flag value ...` and any `--config FILE`."""
     if {"-h", "--help"} & set(words):
-        _help(command, kinds).print_help()
+        _help_parser(command, settings_classes).print_help()
         raise SystemExit(0)
-    types = {name: kind for settings in kinds for name, kind in get_type_hints(settings).items()}
-    options = _group(words, types)
+    refuse_variables(UNSUPPORTED_SERVER_VARIABLES)
+    types = setting_types(*settings_classes)
+    options = _parse_words(words, types)
     if "config" in options:
         options = _read_yaml(Path(str(options.pop("config"))), types) | options
     if "model" not in options:
         raise ConfigError(f"a model is needed: paceline {command} MODEL")
-    return split_options(options, *kinds)
+    return split_options(options, *settings_classes)
 
 
-def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
-    """Each flag's name with its words. argparse cannot do this for flags that it has not been told of."""
+def _parse_words(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
+    """Return each flag's value or values, by setting name. argparse cannot do this for unknown flags."""
     options: dict[str, Any] = {}
     words = list(words)
     while words:
@@ -115,15 +124,16 @@ def _group(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
         if not values and name in types and not switch:
             raise ConfigError(f"{flag} needs a value")
         given = values[0] if len(values) == 1 else values or True
-        options[name] = _with_entry(name, options.get(name), keys, as_json(given)) if keys else given
+        options[name] = _set_nested(name, options.get(name), keys, as_json(given)) if keys else given
     return options
 
 
-def _with_entry(name: str, table: Any, keys: list[str], value: Any) -> Any:
+def _set_nested(name: str, table: Any, keys: list[str], value: Any) -> Any:
+    """Return the JSON flag's `table` with `value` at the path `keys`."""
     if not keys:
         return value
     table = convert(name, table or {}, dict)
-    return table | {keys[0]: _with_entry(name, table.get(keys[0]), keys[1:], value)}
+    return table | {keys[0]: _set_nested(name, table.get(keys[0]), keys[1:], value)}
 
 
 def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
@@ -149,21 +159,21 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         if name.startswith("no_"):
             name, value = name.removeprefix("no_"), not convert(name, value, bool)
         elif without_none(types.get(name)) in (str, list[str]):
-            # As it is written: to YAML, 0123 is 83 and 1.10 is 1.1.
+            # Keep text as it is written. YAML would read 0123 as 83, and 1.10 as 1.1.
             value = yaml.BaseLoader("").construct_document(node)
         options[name] = value
     return options
 
 
 def _name(flag: str) -> str:
-    return _SHORT.get(flag, flag).lstrip("-").replace("-", "_")
+    return SHORT_FLAGS.get(flag, flag).lstrip("-").replace("-", "_")
 
 
-def _help(command: str, kinds: tuple[type, ...]) -> argparse.ArgumentParser:
+def _help_parser(command: str, settings_classes: tuple[type, ...]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"paceline {command}", usage="%(prog)s MODEL [flags]")
     parser.add_argument("MODEL", help="a Hugging Face name, a folder or a .gguf file")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
-    for settings in kinds:
+    for settings in settings_classes:
         group = parser.add_argument_group(settings.__name__.removesuffix("Config").lower())
         for entry in fields(settings):
             if entry.name == "model":

@@ -1,5 +1,6 @@
 """Serves the application with uvicorn."""
 
+import logging
 import socket
 import ssl
 from typing import Any
@@ -16,16 +17,17 @@ BACKLOG = 8192
 
 def http_server(service: Service) -> uvicorn.Server:
     config = service.config
+    _filter_access_log(config)
     app: Any = App(service)
     if config.allowed_origins:
         from starlette.middleware.cors import CORSMiddleware
 
         app = CORSMiddleware(
             app,
-            config.allowed_origins,
-            config.allowed_methods,
-            config.allowed_headers,
-            config.allow_credentials,
+            allow_origins=config.allowed_origins,
+            allow_methods=config.allowed_methods,
+            allow_headers=config.allowed_headers,
+            allow_credentials=config.allow_credentials,
         )
     return uvicorn.Server(
         uvicorn.Config(
@@ -38,8 +40,9 @@ def http_server(service: Service) -> uvicorn.Server:
             server_header=False,
             log_config=None,
             access_log=config.enable_log_requests,
+            log_level=config.uvicorn_log_level,
             backlog=BACKLOG,
-            timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it first
+            timeout_keep_alive=config.http_timeout_keep_alive,
             timeout_graceful_shutdown=config.shutdown_timeout,
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
@@ -49,11 +52,24 @@ def http_server(service: Service) -> uvicorn.Server:
     )
 
 
+def _filter_access_log(config: ServerConfig) -> None:
+    unlogged_paths = {path.strip() for path in (config.disable_access_log_for_endpoints or "").split(",")}
+
+    def should_log(record: Any) -> bool:
+        _, method, target, *_ = record.args
+        # vLLM logs its POSTs under --enable-log-requests even when the access log is off.
+        if config.disable_uvicorn_access_log and method != "POST":
+            return False
+        return target.partition("?")[0] not in unlogged_paths
+
+    logging.getLogger("uvicorn.access").filters = [should_log]
+
+
 def listen(host: str, port: int, count: int) -> list[socket.socket]:
-    """A socket for each front end. They share the port, and the kernel deals connections among them."""
+    """Return a listening socket for each front end. They share the port, and the kernel balances them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        # Without sharing first, or a second server would quietly take half of another's requests.
+        # Bind once without SO_REUSEPORT, or a second server would quietly take half of another's requests.
         with socket.create_server((host, port), family=family) as alone:
             address = (host, alone.getsockname()[1])
         return [
@@ -65,7 +81,7 @@ def listen(host: str, port: int, count: int) -> list[socket.socket]:
 
 
 def check_tls(config: ServerConfig) -> None:
-    """uvicorn would find a bad file only once the model has loaded."""
+    """Load the TLS files now, since uvicorn would find a bad one only after the model has loaded."""
     if not config.ssl_certfile:
         return
     try:

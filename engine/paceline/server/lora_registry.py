@@ -1,11 +1,11 @@
-"""The names of the served adapters."""
+"""The names under which a server offers its LoRA adapters. The engine knows an adapter only by its key."""
 
 import asyncio
 import fcntl
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,42 +14,45 @@ from paceline.frontend.input_processor import InputProcessor
 from paceline.messages import EngineInfo
 from paceline.server.settings import ServerConfig
 
-Named = dict[str, tuple[str, str]]  # by name, each adapter's key and path
+
+class ServedAdapter(NamedTuple):
+    key: str
+    path: str
 
 
-class AdapterNames:
-    """Step loops know an adapter only by its key. Front ends share the names in a file, once they change."""
+class LoRARegistry:
+    """Maps names to adapters. Once they have been changed, the front ends share them through a file."""
 
     def __init__(self, config: ServerConfig, input_processor: InputProcessor, folder: str) -> None:
-        asked = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
-        self.may_change = input_processor.assets.engine.enable_lora and (
-            config.allow_runtime_lora_updating or asked
-        )
-        self._at_start, self._file = input_processor.info.adapters, Path(folder, "adapters.json")
+        self.updatable = input_processor.assets.engine.enable_lora and config.allow_runtime_lora_updating
+        self._initial = {name: ServedAdapter(*entry) for name, entry in input_processor.info.adapters.items()}
+        self._file = Path(folder, "adapters.json")
 
-    def read(self) -> Named:
-        if self.may_change and self._file.exists():
-            return msgspec.json.decode(self._file.read_bytes(), type=Named)
-        return self._at_start
+    def read(self) -> dict[str, ServedAdapter]:
+        if self.updatable and self._file.exists():
+            return msgspec.json.decode(self._file.read_bytes(), type=dict[str, ServedAdapter])
+        return self._initial
 
     @asynccontextmanager
-    async def changing(self) -> AsyncIterator[Named]:
-        """One change at a time, across processes. It counts only if no error is raised."""
+    async def update(self) -> AsyncIterator[dict[str, ServedAdapter]]:
+        """Yield the mapping to change, under a lock across processes. An error discards the change."""
         with self._file.with_suffix(".lock").open("w") as lock:
-            await _take(lock.fileno())
-            yield (named := dict(self.read()))
-            draft = self._file.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(named))
-            draft.replace(self._file)
+            await _acquire(lock.fileno())
+            adapters = dict(self.read())
+            yield adapters
+            new_file = self._file.with_suffix(".new")
+            new_file.write_bytes(msgspec.json.encode(adapters))
+            new_file.replace(self._file)
 
 
 def check_adapter_names(config: ServerConfig, model: str, info: EngineInfo) -> None:
+    """Refuse a `--lora-modules` name that the base model would hide."""
     if taken := info.adapters.keys() & set(config.served_model_name or [model]):
         raise ConfigError(f"lora_modules names {min(taken)}, which is a name of the base model")
 
 
-async def _take(lock: int) -> None:
-    """A thread that waited for the lock could be one that its holder needs."""
+async def _acquire(lock: int) -> None:
+    """Poll for a file lock. Waiting in the thread pool could take the very thread that the holder needs."""
     while True:
         try:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

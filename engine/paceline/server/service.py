@@ -15,7 +15,7 @@ from paceline.frontend.params import RequestError
 from paceline.ipc.client import EngineClient, EngineDeadError
 from paceline.ipc.link import Link
 from paceline.messages import EngineStats
-from paceline.server.lora_registry import AdapterNames
+from paceline.server.lora_registry import LoRARegistry
 from paceline.server.metrics import Metrics
 from paceline.server.processes.replica_client import ReplicaClient
 from paceline.server.processes.router import ReplicaLinks
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("paceline")
 
-LOG_SECONDS = 10
-
 
 @dataclass
 class Service:
@@ -36,24 +34,28 @@ class Service:
     client: EngineClient | ReplicaClient
     metrics: Metrics
     model: str  # where the weights came from
-    adapters: AdapterNames
+    adapters: LoRARegistry
     tracer: "Tracer | None" = None
     created: int = field(default_factory=lambda: int(time()))
 
     @property
     def names(self) -> list[str]:
+        """The base model's names in the API."""
         return self.config.served_model_name or [self.model]
 
     def adapter_key(self, model: str | None) -> str:
-        """Empty for the base model."""
+        """Return the key of the adapter that a request's `model` names, or "" for the base model."""
         if not model or model in self.names:
             return ""
-        if found := self.adapters.read().get(model):
-            return found[0]
+        if adapter := self.adapters.read().get(model):
+            return adapter.key
+        if self.config.skip_model_name_validation:
+            return ""
         raise RequestError(f"The model {model[:200]!r} does not exist.", "model", 404)
 
     def name_in_reply(self, model: str | None) -> str:
-        return model if model and model not in self.names else self.names[0]
+        """Return the adapter's name if the request named one, and otherwise the base model's first."""
+        return model if model and self.adapter_key(model) else self.names[0]
 
     async def stats(self) -> EngineStats:
         return msgspec.convert(await self.client.call("stats"), EngineStats)
@@ -66,43 +68,47 @@ async def open_service(
     model: str,
     link: Link | ReplicaLinks,
     cells: "memoryview[float]",
-    rank: int = 0,
+    client_index: int = 0,
 ) -> AsyncIterator[Service]:
-    metrics = Metrics(cells, rank)
-    client = (
-        EngineClient(link, rank, metrics) if isinstance(link, Link) else ReplicaClient(link, rank, metrics)
-    )
-    service = Service(
-        config, input_processor, client, metrics, model, AdapterNames(config, input_processor, link.folder)
-    )
+    """Connect one front end to the engines. `cells` is the memory that all front ends' metrics share."""
+    metrics = Metrics(cells, client_index)
+    stream_interval = input_processor.assets.config.stream_interval
+    client: EngineClient | ReplicaClient
+    if isinstance(link, Link):
+        client = EngineClient(link, client_index, metrics, stream_interval)
+    else:
+        client = ReplicaClient(link, client_index, metrics, stream_interval)
+    adapters = LoRARegistry(config, input_processor, link.folder)
+    service = Service(config, input_processor, client, metrics, model, adapters)
     if config.otlp_traces_endpoint:
         from paceline.server.tracing import Tracer
 
         service.tracer = Tracer(config.otlp_traces_endpoint, service.names[0])
-    logging_stats = None if rank or config.disable_log_stats else asyncio.create_task(_log_stats(service))
+    logs_stats = client_index == 0 and not config.disable_log_stats
+    stats_task = asyncio.create_task(_log_stats(service)) if logs_stats else None
     try:
         yield service
     finally:
-        if logging_stats:
-            logging_stats.cancel()
+        if stats_task:
+            stats_task.cancel()
         service.client.close()
         if service.tracer:
             service.tracer.close()
 
 
 async def _log_stats(service: Service) -> None:
-    """One line for all front ends, and none while the server is idle."""
-    before = (0.0, 0.0)
+    """Log the throughput of all front ends at intervals, unless the server is idle."""
+    interval, before = service.config.log_stats_interval, (0.0, 0.0)
     with suppress(EngineDeadError):
         while True:
-            await asyncio.sleep(LOG_SECONDS)
+            await asyncio.sleep(interval)
             totals = service.metrics.total("prompt_tokens"), service.metrics.total("generation_tokens")
             if totals == before and not service.metrics.total("open"):
                 continue
             stats = await service.stats()
             log.info(
                 "Tokens/s: %.0f in, %.0f out. Running %d, waiting %d. KV cache %.0f%%, prefix hits %.0f%%",
-                *((now - then) / LOG_SECONDS for now, then in zip(totals, before, strict=True)),
+                *((now - then) / interval for now, then in zip(totals, before, strict=True)),
                 stats.running,
                 stats.waiting,
                 100 * stats.used_blocks / max(stats.total_blocks, 1),

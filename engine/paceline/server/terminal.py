@@ -28,8 +28,8 @@ def chat(words: list[str]) -> int:
     options = parser.parse_args(words)
     messages = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     try:
-        model = options.model_name or json.loads(b"".join(_lines(options, "models")))["data"][0]["id"]
-        for text in [options.quick] if options.quick else _typed():
+        model = options.model_name or json.loads(b"".join(_request_lines(options, "models")))["data"][0]["id"]
+        for text in [options.quick] if options.quick else _read_messages():
             messages.append({"role": "user", "content": text})
             messages.append({"role": "assistant", "content": _print_reply(options, model, messages)})
     except (ChatError, HTTPException, LookupError, OSError, ValueError) as error:
@@ -38,7 +38,7 @@ def chat(words: list[str]) -> int:
     return 0
 
 
-def _typed() -> Iterator[str]:
+def _read_messages() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             if text := input("> ").strip():
@@ -47,7 +47,9 @@ def _typed() -> Iterator[str]:
 
 def _print_reply(options: argparse.Namespace, model: str, messages: list[dict[str, str]]) -> str:
     reply = ""
-    for line in _lines(options, "chat/completions", {"model": model, "messages": messages, "stream": True}):
+    for line in _request_lines(
+        options, "chat/completions", {"model": model, "messages": messages, "stream": True}
+    ):
         if not line.startswith(b"data: {"):
             continue
         chunk = json.loads(line.removeprefix(b"data: "))
@@ -61,7 +63,8 @@ def _print_reply(options: argparse.Namespace, model: str, messages: list[dict[st
     return reply
 
 
-def _lines(options: argparse.Namespace, route: str, body: Any = None) -> Iterator[bytes]:
+def _request_lines(options: argparse.Namespace, route: str, body: Any = None) -> Iterator[bytes]:
+    """Call a route, and yield the lines of its response as they come."""
     headers = {"Content-Type": "application/json"}
     if options.api_key:
         headers["Authorization"] = f"Bearer {options.api_key}"

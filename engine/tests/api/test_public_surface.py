@@ -15,8 +15,8 @@ from typing import is_typeddict
 import paceline
 from paceline import cli
 from paceline.frontend import beam_search, outputs
-from paceline.frontend.options import IGNORED, ONLY_AT
-from paceline.server import flags, routes
+from paceline.frontend.vllm_options import IGNORED, ONLY_AT
+from paceline.server import flags, operations, routes
 
 PROMISED = Path(__file__).with_name("public_surface.txt")
 # Users read these in results, and have no need to import them.
@@ -68,16 +68,16 @@ def command_surface():
                 yield f"paceline {name} {flag}"
                 for choices in re.findall(r"\{(.*)\}", options):
                     yield from (f"paceline {name} {flag} {choice}" for choice in choices.split(","))
-    yield from (f"paceline serve {short} is {flag}" for short, flag in flags._SHORT.items())
+    yield from (f"paceline serve {short} is {flag}" for short, flag in flags.SHORT_FLAGS.items())
     yield from (f"paceline serve --{name.replace('_', '-')}" for name in sorted([*IGNORED, *ONLY_AT]))
 
 
 def http_surface():
-    for path, route in (routes.ROUTES | routes._PROFILE_ROUTES | routes._ADAPTER_ROUTES).items():
+    for path, route in (routes.ROUTES | routes.PROFILE_ROUTES | routes.LORA_ROUTES).items():
         yield f"{route.method} {path}"
-        if isinstance(route, routes.Post):
+        if isinstance(route, routes.BodyRoute):
             yield from (f"POST {path} {field}" for field in route.schema.__struct_fields__)
-    yield from (f"GET /version {field}" for field in routes._SETTLED)
+    yield from (f"GET /version {field}" for field in operations.VERSION_FIELDS)
 
 
 def surface():

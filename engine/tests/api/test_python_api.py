@@ -197,6 +197,16 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_output(llm, caplog):
     assert "A grammar failed" in caplog.text
 
 
+def test_unseeded_requests_differ_between_starts_unless_the_engine_has_a_seed(folder):
+    def sample(**options):
+        return generate(LLM(folder, **ENGINE, **options), PROMPT, SamplingParams(ignore_eos=True))[
+            0
+        ].token_ids
+
+    assert sample() != sample()
+    assert sample(seed=0) == sample(seed=0)
+
+
 def test_min_tokens(llm):
     eager = {"temperature": 0, "logit_bias": {EOS: 100}}
     outputs = generate(llm, [PROMPT] * 3, [SamplingParams(min_tokens=count, **eager) for count in (0, 1, 5)])
@@ -271,7 +281,7 @@ def test_preemption_changes_no_output(folder, llm):
     prompts, params = [[30 + index] * 12 for index in range(8)], [greedy(64, **kind) for kind in kinds * 2]
     cramped = LLM(folder, **ENGINE, num_gpu_blocks_override=15, max_model_len=96, max_num_batched_tokens=32)
     assert generate(cramped, prompts, params) == generate(llm, prompts, params)
-    assert cramped._loop.stats().preemptions > 0
+    assert cramped._engine_core.stats().preemptions > 0
 
 
 def test_constraints_do_not_leak_within_a_batch(folder, llm):

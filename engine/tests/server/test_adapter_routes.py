@@ -125,10 +125,11 @@ def test_a_request_in_flight_keeps_its_weights(lora_server, adapters, monkeypatc
     server.fetch(UNLOAD, {"lora_name": "new"})
 
 
-def test_a_request_that_loses_its_adapter_on_the_way_is_aborted(lora_server, monkeypatch):
+def test_a_request_that_loses_its_adapter_on_the_way_is_an_error(lora_server, monkeypatch):
     monkeypatch.setattr("paceline.server.service.Service.adapter_key", lambda *_: "dropped")
-    assert lora_server.complete().choices[0].finish_reason == "abort"
-    assert lora_server.stream_chat()[-1].choices[0].finish_reason == "abort"
+    for ask in (lora_server.complete, lora_server.stream_chat):
+        with pytest.raises(openai.APIError, match="adapter was unloaded"):
+            ask()
 
 
 def test_bad_changes_are_refused_and_the_server_lives_on(lora_server, adapters, reference, tmp_path):

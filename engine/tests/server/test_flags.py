@@ -7,8 +7,14 @@ from pathlib import Path
 import pytest
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend.options import IGNORED, ONLY_AT
 from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.vllm_options import (
+    IGNORED,
+    ONLY_AT,
+    UNSUPPORTED_SERVER_VARIABLES,
+    UNSUPPORTED_VARIABLES,
+    VARIABLES,
+)
 from paceline.server.flags import read_flags
 from paceline.server.openai.schemas import ChatRequest, CompletionRequest, ResponsesRequest
 from paceline.server.settings import ServerConfig
@@ -46,10 +52,16 @@ def test_vllm_spellings():
 
 @pytest.mark.parametrize(
     "flags",
-    ["--disable-uvicorn-access-log", "--language-model-only", "--disable-access-log-for-endpoints /health"],
+    [
+        "--disable-uvicorn-access-log",
+        "--language-model-only",
+        "--disable-access-log-for-endpoints /health",
+        "--enable-auto-tool-choice",
+        "--swap-space 4",
+    ],
 )
-def test_an_ignored_flag_may_come_before_the_model(flags):
-    assert read_flags("serve", [*flags.split(), "m"], EngineConfig)[0].model == "m"
+def test_a_flag_may_come_before_the_model(flags):
+    assert read(f"{flags} m")[0].model == "m"
 
 
 def test_dotted_keys_nest():
@@ -130,4 +142,5 @@ def test_the_manual_lists_every_flag_and_field():
     names += [
         name for body in (CompletionRequest, ChatRequest, ResponsesRequest) for name in body.__struct_fields__
     ]
+    names += [*VARIABLES, *UNSUPPORTED_VARIABLES, *UNSUPPORTED_SERVER_VARIABLES]
     assert [name for name in names if f"`{name}`" not in page] == []

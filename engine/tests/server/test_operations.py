@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from scripted import wait_until
 
 from paceline.ipc import engine_proc
-from paceline.server import service, terminal
+from paceline.server import terminal
 from paceline.server.routes import ROUTES
 
 
@@ -51,10 +51,9 @@ def test_metrics(start_server):
     assert {key: values[key] for key in expected} == expected
 
 
-def test_the_periodic_log(start_server, monkeypatch, caplog):
-    monkeypatch.setattr(service, "LOG_SECONDS", 0.01)
+def test_the_periodic_log(start_server, caplog):
     with caplog.at_level(logging.INFO, "paceline"):
-        start_server().complete()
+        start_server(log_stats_interval=0.01).complete()
         wait_until(lambda: any("Running 0, waiting 0" in message for message in caplog.messages))
 
 

@@ -149,7 +149,7 @@ def test_replicas_give_the_same_tokens_and_keep_their_prefixes(launch, folder):
     assert samples(server, "paceline:replica_open_sequences") == [0, 0]
     assert server.fetch("/reset_prefix_cache", b"")[0] == 200
     assert ask_all() == [0] * 6
-    assert server.fetch("/version")[1]["kv_cache_tokens"] == 2 * llm._loop.info.kv_cache_tokens
+    assert server.fetch("/version")[1]["kv_cache_tokens"] == 2 * llm._engine_core.info.kv_cache_tokens
     process.terminate()
     assert process.wait() == 0
     with pytest.raises(ConfigError, match="data_parallel_size"):

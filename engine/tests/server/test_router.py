@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from paceline.config import ConfigError, EngineConfig
 from paceline.messages import Media, Request
 from paceline.server.processes import devices
-from paceline.server.processes.router import CHUNK, HeldPrefixes, Router, prefix_keys
+from paceline.server.processes.router import CHUNK, PrefixCacheEstimate, Router, prefix_keys
 
 BOTH = [0, 1]
 
@@ -69,11 +69,11 @@ def test_keys_part_where_the_input_does():
 
 
 def test_prefixes_are_forgotten_as_a_cache_would():
-    held, (old, used, other, new) = HeldPrefixes(4 * CHUNK), ([1, 2], [3, 4], [5, 6], [7, 8])
+    held, (old, used, other, new) = PrefixCacheEstimate(4 * CHUNK), ([1, 2], [3, 4], [5, 6], [7, 8])
     for keys in (old, used, other, used, new):
         held.add(keys)
     assert [held.count(keys) for keys in (old, used, new, [7, 9])] == [0, 2, 2, 1]
-    held.forget()
+    held.clear()
     assert held.count(new) == 0
 
 

@@ -9,7 +9,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.settings import FrontendConfig
 from paceline.server.flags import read_flags
-from paceline.server.openai.batch import read_lines
+from paceline.server.openai.batch import read_requests
 from paceline.server.settings import ServerConfig
 
 LINE = '{"custom_id": "é\u2028", "url": "/v1/completions", "body": {"prompt": "ž"}}\n'
@@ -36,7 +36,7 @@ def sample(request, scripted_folder):
     return {
         "batch": (
             f"{LINE} \n{LINE}",
-            lambda path: [(line.custom_id, json.loads(bytes(line.body))) for line in read_lines(path)],
+            lambda path: [(line.custom_id, json.loads(bytes(line.body))) for line in read_requests(path)],
             [("é\u2028", {"prompt": "ž"})] * 2,
         ),
         "config": ("model: é\n\nseed: 3\n", lambda path: flags(path)[0], EngineConfig(model="é", seed=3)),
@@ -80,10 +80,10 @@ def test_text_in_a_config_file_stays_as_it_is_written(path):
         (flags, "model: m\n\tport: 1", "not valid YAML"),
         (flags, "--model m", "must map flags to values"),
         (flags, "model: m\nPort: 1", "--Port is not supported"),
-        (read_lines, "\n", "holds no requests"),
-        (read_lines, "My requests\n" + LINE, "line 1 must be one request"),
-        (read_lines, json.dumps([json.loads(LINE)], indent=1), "line 1 must be one request"),
-        (read_lines, LINE + LINE.replace("url", "URL"), "line 2 .* field `url`"),
+        (read_requests, "\n", "holds no requests"),
+        (read_requests, "My requests\n" + LINE, "line 1 must be one request"),
+        (read_requests, json.dumps([json.loads(LINE)], indent=1), "line 1 must be one request"),
+        (read_requests, LINE + LINE.replace("url", "URL"), "line 2 .* field `url`"),
     ],
     ids=range(8),
 )

@@ -144,7 +144,7 @@ class DecodeLoop(PairedLoop):
             with socket.get_monitor_socket(failures, f"inproc://{uuid4()}") as failed:
                 socket.connect_timeout = socket.handshake_ivl = SILENCE_MS
                 socket.connect(self._pairing.address)
-                socket.send(message)
+                socket.send_multipart([message, *self._signatures(message)])
                 ready = zmq.select([socket, failed], [], [], timeout_s)[0]
                 socket.disable_monitor()
             if socket in ready:

@@ -1,5 +1,6 @@
 """What both instances of a pair have, and the messages between them."""
 
+import hmac
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Annotated, Protocol
@@ -71,6 +72,10 @@ class PairedLoop(EngineCore, ABC):
 
     @abstractmethod
     def _start(self) -> None: ...
+
+    def _signatures(self, message: bytes) -> list[bytes]:
+        """Return the message's HMAC under each API key. The link is not encrypted, so no key travels."""
+        return [hmac.digest(key.encode(), message, "sha256") for key in self._pairing.api_key]
 
     def _open(self, kind: int) -> zmq.Socket:
         socket = self._context.socket(kind)

@@ -1,5 +1,6 @@
 """The producer: it runs the prompts that decode instances send, beside any requests of its own."""
 
+import hmac
 import threading
 import time
 from collections import deque
@@ -96,15 +97,21 @@ class PrefillLoop(PairedLoop):
             socket.send_multipart([peer, msgspec.msgpack.encode(Answer(list(slots))), *blocks], copy=False)
 
     def _receive(self, socket: zmq.Socket) -> None:
-        peer, message, *_ = socket.recv_multipart()
-        refusal = "it cannot read the request"
-        with suppress(ValueError, RecursionError, msgspec.DecodeError):
-            refusal = self._refusal(ask := msgspec.msgpack.decode(message, type=Ask))
+        peer, message, *signatures = socket.recv_multipart()
+        refusal = "the API key is missing or wrong"
+        if self._is_authorized(message, signatures):
+            refusal = "it cannot read the request"
+            with suppress(ValueError, RecursionError, msgspec.DecodeError):
+                refusal = self._refusal(ask := msgspec.msgpack.decode(message, type=Ask))
         if refusal:
             socket.send_multipart([peer, msgspec.msgpack.encode(Answer([], refusal))])
         else:
             self._asked.append((peer, ask))
             self.wake()
+
+    def _is_authorized(self, message: bytes, signatures: list[bytes]) -> bool:
+        valid = self._signatures(message)
+        return not valid or any(hmac.compare_digest(given, each) for given in signatures for each in valid)
 
     def _refusal(self, ask: Ask) -> str:
         if others := [name for name, value in self._identity.items() if ask.identity.get(name) != value]:

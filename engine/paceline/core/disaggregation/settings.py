@@ -17,6 +17,8 @@ class Pairing(Struct, frozen=True, forbid_unknown_fields=True):
     # Where the producer listens.
     kv_ip: str = "127.0.0.1"
     kv_port: Annotated[int, Meta(ge=1, le=65535)] = 14579
+    # The producer serves only a consumer that has one of its keys. The server fills in its `--api-key`.
+    api_key: list[Annotated[str, Meta(min_length=1)]] = []
     kv_load_failure_policy: Literal["recompute"] = "recompute"
     kv_connector_extra_config: Extras = Extras()
     # These choose or tune vLLM's transport, and are ignored.

@@ -1,4 +1,4 @@
-"""Shares the machine among replicas, through variables that PyTorch reads as it starts."""
+"""Divides the GPUs and cores among data-parallel replicas, through variables that PyTorch reads at start."""
 
 import os
 import subprocess
@@ -11,29 +11,30 @@ from paceline.host import available_cores
 
 
 def replica_environments(config: EngineConfig) -> list[dict[str, str]]:
-    replicas, each = config.data_parallel_size, config.world_size
+    """Return the environment variables to set in each replica's process."""
+    replicas, world_size = config.data_parallel_size, config.world_size
     if replicas == 1 or config.distributed_executor_backend == "ray":  # Ray hands out devices itself
         return [{}] * replicas
     threads = {"OMP_NUM_THREADS": str(max(_count_threads() // replicas, 1))}
-    present = 0 if config.device == "cpu" else count_gpus()
-    if not present and config.device != "cuda":
+    num_gpus = 0 if config.device == "cpu" else count_gpus()
+    if not num_gpus and config.device != "cuda":
         return [threads] * replicas
-    if present < replicas * each:
+    if num_gpus < replicas * world_size:
         raise ConfigError(
-            f"data_parallel_size {replicas} needs {replicas * each} GPUs, {each} for each replica, "
-            f"but PyTorch finds {present}"
+            f"data_parallel_size {replicas} needs {replicas * world_size} GPUs, "
+            f"{world_size} for each replica, but PyTorch finds {num_gpus}"
         )
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(present)))).split(",")
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(num_gpus)))).split(",")
     return [
-        threads | {"CUDA_VISIBLE_DEVICES": ",".join(names[first : first + each])}
-        for first in range(0, replicas * each, each)
+        threads | {"CUDA_VISIBLE_DEVICES": ",".join(names[first : first + world_size])}
+        for first in range(0, replicas * world_size, world_size)
     ]
 
 
 def count_gpus() -> int:
-    """Asks another process, as one that has touched CUDA can neither fork nor choose its devices."""
-    asking = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.check_output(asking).split()[-1])
+    """Count the GPUs in a subprocess: one that has used CUDA can neither fork nor choose its devices."""
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(command).split()[-1])
 
 
 def _count_threads() -> int:

@@ -1,4 +1,4 @@
-"""Starts each replica's step loop in a process of its own."""
+"""Starts each data-parallel replica's engine core in a process of its own."""
 
 import gc
 import logging
@@ -33,7 +33,7 @@ StartEngine = Callable[[EngineConfig], "EngineCore"]
 
 
 def fork(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess:
-    """Run `target` in a child that leaves signals to its parent, and never outlives it."""
+    """Run `target` in a child process that leaves signals to its parent, and never outlives it."""
 
     def exit_with_parent(parent: BaseProcess) -> None:
         parent.join()
@@ -47,7 +47,8 @@ def fork(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess
         ).start()
         try:
             target(*arguments)
-        except Exception:  # multiprocessing would first wait for our children, which ignore its signal
+        except Exception:
+            # multiprocessing's own exit would wait for this process's children, which ignore its SIGTERM.
             traceback.print_exc()
             os._exit(1)
 
@@ -56,90 +57,93 @@ def fork(name: str, target: Callable[..., None], *arguments: Any) -> BaseProcess
     return process
 
 
-def _exit_with_thread(failure: threading.ExceptHookArgs) -> None:
-    """Such as the one that watches the workers, which may fail while the loop sleeps."""
+def _exit_on_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """End the process when a thread fails, as the workers' monitor may while the main loop sleeps."""
     logging.getLogger("paceline").error("%s", failure.exc_value)
     os._exit(1)
 
 
 class EngineProcess:
+    """The parent's handle on one engine core's process."""
+
     def __init__(self, name: str, start: Callable[[], "EngineCore"], folder: str) -> None:
-        self._folder = folder
-        self._pipe, theirs = multiprocessing.Pipe()
-        self.process = fork(name, self._run, start, theirs)
-        theirs.close()
+        self._pipe, childs_pipe = multiprocessing.Pipe(duplex=False)
+        self.process = fork(name, self._run, start, Link(folder), childs_pipe)
+        self.link = Link(folder, sentinel=self.process.sentinel)
+        childs_pipe.close()
 
     def wait_until_loaded(self) -> EngineInfo:
         try:
-            outcome = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=EngineInfo | str)
+            info_or_error = msgspec.msgpack.decode(self._pipe.recv_bytes(), type=EngineInfo | str)
         except EOFError:
             self.process.join()
             raise SystemExit(
                 f"paceline: the engine exited with status {self.process.exitcode} at start"
             ) from None
-        if isinstance(outcome, str):
-            raise ConfigError(outcome)
-        return outcome
-
-    def connect(self, ranks: int) -> Link:
-        """Have the loop serve this many front ends."""
-        self._pipe.send_bytes(bytes([ranks]))
-        self._pipe.recv_bytes()
-        return Link(self._folder, ranks, self.process.sentinel)
+        if isinstance(info_or_error, str):
+            raise ConfigError(info_or_error)
+        return info_or_error
 
     def stop(self) -> None:
         self.process.kill()
         self.process.join()
 
-    def _run(self, start: Callable[[], "EngineCore"], pipe: Connection) -> None:
-        threading.excepthook = _exit_with_thread
+    @staticmethod
+    def _run(start: Callable[[], "EngineCore"], link: Link, pipe: Connection) -> None:
+        threading.excepthook = _exit_on_thread_error
         try:
-            loop = start()
+            engine_core = start()
         except ConfigError as error:
-            return pipe.send_bytes(msgspec.msgpack.encode(str(error)))
-        pipe.send_bytes(msgspec.msgpack.encode(loop.info))
-        host = EngineCoreProc(loop, Link(self._folder, pipe.recv_bytes()[0]))
-        pipe.send_bytes(b"listening")
+            pipe.send_bytes(msgspec.msgpack.encode(str(error)))
+            return
+        engine_proc = EngineCoreProc(engine_core, link)
+        pipe.send_bytes(msgspec.msgpack.encode(engine_core.info))
         gc.freeze()
-        return host.run()
+        engine_proc.run()
 
 
 class Replicas:
-    """The server's step loops. Front ends talk to a lone one directly, with no router."""
+    """The server's engine processes, one for each data-parallel replica."""
 
-    def __init__(self, loops: list[EngineProcess], round_robin: bool, caching: bool) -> None:
-        self.processes = [loop.process for loop in loops]
-        self._loops, self._round_robin, self._caching = loops, round_robin, caching
-        self._cache_tokens: list[int] = []
+    def __init__(self, engines: list[EngineProcess], round_robin: bool, prefix_caching: bool) -> None:
+        self.processes = [engine.process for engine in engines]
+        self._engines = engines
+        self._round_robin = round_robin
+        self._prefix_caching = prefix_caching
+        self._kv_cache_tokens: list[int] = []
 
     def wait_until_loaded(self) -> EngineInfo:
-        """What any of them can serve, and what their caches hold together."""
-        infos = [loop.wait_until_loaded() for loop in self._loops]
-        self._cache_tokens = [info.kv_cache_tokens for info in infos]
-        least = min(infos, key=lambda info: info.max_model_len)
-        return msgspec.structs.replace(least, kv_cache_tokens=sum(self._cache_tokens))
+        """Return the info of the replica with the shortest context, with all replicas' KV cache size."""
+        infos = [engine.wait_until_loaded() for engine in self._engines]
+        self._kv_cache_tokens = [info.kv_cache_tokens for info in infos]
+        shortest = min(infos, key=lambda info: info.max_model_len)
+        return msgspec.structs.replace(shortest, kv_cache_tokens=sum(self._kv_cache_tokens))
 
-    def connect(self, ranks: int) -> Link | ReplicaLinks:
-        links = [loop.connect(ranks) for loop in self._loops]
+    def link(self, num_clients: int) -> Link | ReplicaLinks:
+        """Return what the front ends connect to. A single replica needs no router."""
+        links = [engine.link for engine in self._engines]
         if len(links) == 1:
             return links[0]
-        held = [tokens if self._caching else 0 for tokens in self._cache_tokens]
-        return ReplicaLinks(links, Router(held, ranks, self._round_robin))
+        prefix_cache_tokens = [tokens if self._prefix_caching else 0 for tokens in self._kv_cache_tokens]
+        return ReplicaLinks(links, Router(prefix_cache_tokens, num_clients, self._round_robin))
 
 
 @contextmanager
 def start_replicas(config: EngineConfig, server: ServerConfig, start: StartEngine) -> Iterator[Replicas]:
-    """Returns at once; the model loads meanwhile."""
+    """Fork the engine processes and yield at once, while they load the model."""
 
-    def start_one(environment: dict[str, str]) -> "EngineCore":
+    def start_replica(environment: dict[str, str]) -> "EngineCore":
         os.environ.update(environment)
         return start(replace(config, data_parallel_size=1))
 
-    loops = []
+    engines = []
     with ExitStack() as stack:
         for index, environment in enumerate(replica_environments(config)):
             # Not under TMPDIR, which may be longer than a socket's path can be.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="paceline-", dir="/tmp"))
-            loops.append(EngineProcess(f"paceline-loop-{index}", partial(start_one, environment), folder))
-            stack.callback(loops[-1].stop)
-        yield Replicas(loops, server.data_parallel_routing == "round_robin", config.enable_prefix_caching)
+            engines.append(
+                EngineProcess(f"paceline-engine-{index}", partial(start_replica, environment), folder)
+            )
+            stack.callback(engines[-1].stop)
+        round_robin = server.data_parallel_routing == "round_robin"
+        yield Replicas(engines, round_robin, config.enable_prefix_caching)

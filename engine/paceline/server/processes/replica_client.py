@@ -1,21 +1,29 @@
-"""A front end's end of the links to several step loops. It stands in for a `EngineClient`."""
+"""A front end's client for several data-parallel replicas, with the interface of `EngineClient`."""
 
 import asyncio
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from paceline.frontend.output_processor import Observer, Sequence
 from paceline.ipc.client import EngineClient, EngineDeadError, Generation
-from paceline.ipc.protocol import Method
-from paceline.server.processes.router import ReplicaLinks, Tally
+from paceline.ipc.protocol import UtilityMethod
+from paceline.server.processes.router import ReplicaCounter, ReplicaLinks
 
 
 class ReplicaClient:
-    def __init__(self, replicas: ReplicaLinks, rank: int, observer: Observer) -> None:
-        self._router, self._rank = replicas.router, rank
+    def __init__(
+        self, replicas: ReplicaLinks, client_index: int, observer: Observer, stream_interval: int
+    ) -> None:
+        self._router, self._client_index = replicas.router, client_index
         self.clients = [
-            EngineClient(link, rank, _Counting(observer, self._router.open, replica, rank))
+            EngineClient(
+                link,
+                client_index,
+                _LoadObserver(observer, self._router.open, replica, client_index),
+                stream_interval,
+            )
             for replica, link in enumerate(replicas.links)
         ]
 
@@ -24,62 +32,73 @@ class ReplicaClient:
         return all(client.dead for client in self.clients)
 
     def start(self, sequences: list[Sequence], streaming: bool) -> Generation:
-        """They stay together, where the first belongs."""
-        replica = self._router.choose(sequences[0].request, self._living())
+        """Send all of a call's sequences to the replica that suits the first."""
+        replica = self._router.choose(sequences[0].request, self._alive())
         generation = self.clients[replica].start(sequences, streaming)
-        self._router.routed.add(replica, self._rank, len(sequences))
+        self._router.routed.add(replica, self._client_index, len(sequences))
         return generation
 
-    async def call(self, method: Method, *arguments: Any) -> Any:
-        """Call every living replica. Statistics are summed, and any other result is the first one's."""
-        living = self._living()
-        each = [arguments] * len(living)
-        if method == "stop_profile":
-            each[1:] = [(str(Path(arguments[0]).with_suffix(f".{replica}.json")),) for replica in living[1:]]
-        calls = [self.clients[replica].call(method, *own) for replica, own in zip(living, each, strict=True)]
+    async def call(self, method: UtilityMethod, *arguments: Any) -> Any:
+        """Call every replica that is alive. Sum their statistics, or else return the first one's result."""
+        alive = self._alive()
+        calls = []
+        for replica in alive:
+            if method == "stop_profile" and replica != alive[0]:  # each writes a trace of its own
+                path = Path(arguments[0]).with_suffix(f".{replica}.json")
+                calls.append(self.clients[replica].call(method, str(path)))
+            else:
+                calls.append(self.clients[replica].call(method, *arguments))
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         if method == "reset_prefix_cache":
             for prefixes in self._router.prefixes:
-                prefixes.forget()
+                prefixes.clear()
         results = [outcome for outcome in outcomes if not isinstance(outcome, EngineDeadError)] or outcomes
         for result in results:
             if isinstance(result, BaseException):
                 raise result
-        return _summed(results) if method == "stats" else results[0]
+        return _sum_stats(results) if method == "stats" else results[0]
 
     def close(self) -> None:
         for client in self.clients:
             client.close()
 
     def health(self) -> str:
-        return f"{len(self._living())} of {len(self.clients)} replicas are running.\n"
+        return f"{len(self._alive())} of {len(self.clients)} replicas are running.\n"
 
     def metrics_page(self) -> str:
-        each, router, lines = range(len(self.clients)), self._router, []
+        router, lines = self._router, []
         for name, kind, text, values in (
-            ("up", "gauge", "Whether it is running.", [int(not client.dead) for client in self.clients]),
-            ("open_sequences", "gauge", "Sequences that it has not finished.", router.open),
-            ("sequences_total", "counter", "Sequences that went to it.", router.routed),
+            (
+                "up",
+                "gauge",
+                "Whether the replica is running.",
+                [int(not client.dead) for client in self.clients],
+            ),
+            ("open_sequences", "gauge", "The replica's unfinished sequences.", router.open),
+            ("sequences_total", "counter", "Sequences routed to the replica.", router.routed),
         ):
             name = f"paceline:replica_{name}"
             lines += [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
-            lines += [f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in each]
+            lines += [
+                f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in range(len(self.clients))
+            ]
         return "".join(lines)
 
-    def _living(self) -> list[int]:
+    def _alive(self) -> list[int]:
         if self.dead:
             raise EngineDeadError
         return [replica for replica, client in enumerate(self.clients) if not client.dead]
 
 
-class _Counting(Observer):
-    """Counts one replica's open sequences, and passes everything on."""
+class _LoadObserver(Observer):
+    """Counts one replica's open sequences for the router, and passes every event on to `observer`."""
 
-    def __init__(self, observer: Observer, tally: Tally, replica: int, rank: int) -> None:
-        self._observer, self._tally, self._place = observer, tally, (replica, rank)
+    def __init__(self, observer: Observer, counter: ReplicaCounter, replica: int, client_index: int) -> None:
+        self._observer = observer
+        self._add_load = partial(counter.add, replica, client_index)
 
     def opened(self, sequence: Sequence) -> None:
-        self._tally.add(*self._place, 1)
+        self._add_load(1)
         self._observer.opened(sequence)
 
     def started(self, sequence: Sequence) -> None:
@@ -89,14 +108,14 @@ class _Counting(Observer):
         self._observer.stepped(now, previous_times)
 
     def closed(self, sequence: Sequence) -> None:
-        self._tally.add(*self._place, -1)
+        self._add_load(-1)
         self._observer.closed(sequence)
 
 
-def _summed(values: list[Any]) -> Any:
-    """The sum of numbers, or of lists or mappings of them, place by place."""
+def _sum_stats(values: list[Any]) -> Any:
+    """Add up numbers, or lists or mappings of numbers element by element."""
     if isinstance(values[0], dict):
-        return {name: _summed([each[name] for each in values]) for name in values[0]}
+        return {name: _sum_stats([each[name] for each in values]) for name in values[0]}
     if isinstance(values[0], list):
         return list(map(sum, zip_longest(*values, fillvalue=0)))
     return sum(values)

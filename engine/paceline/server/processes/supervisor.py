@@ -1,4 +1,4 @@
-"""Runs the front-end processes beside the step loops, until a signal comes or serving cannot go on."""
+"""`paceline serve`'s parent process: starts the front ends, watches them and the engines, and shuts down."""
 
 import gc
 import logging
@@ -26,38 +26,38 @@ from paceline.server.settings import ServerConfig
 
 log = logging.getLogger("paceline")
 
-EXIT_SECONDS = 5  # after the drain; a front end that takes longer is killed
+EXIT_SECONDS = 5  # after the shutdown timeout, how long a front end has to exit before it is killed
 
 
 def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, config: ServerConfig) -> int:
-    """Returns the exit status."""
+    """Serve until a signal comes, a front end exits or every engine has. Return the exit status."""
     _check_before_loading(config)
     assets = Assets(engine, frontend)
     info = replicas.wait_until_loaded()
     check_adapter_names(config, engine.model, info)
-    ranks = config.api_server_count or _default_front_ends(info, engine.data_parallel_size)
-    link = replicas.connect(ranks)
-    sockets = listen(config.host, config.port, ranks)
+    num_front_ends = config.api_server_count or _default_front_ends(info, engine.data_parallel_size)
+    link = replicas.link(num_front_ends)
+    sockets = listen(config.host, config.port, num_front_ends)
     port = sockets[0].getsockname()[1]
-    cells = shared_cells(ranks)
+    cells = shared_cells(num_front_ends)
     _raise_open_file_limit()
 
-    async def run_front_end(rank: int) -> None:
-        for other in sockets[rank + 1 :]:
+    async def run_front_end(index: int) -> None:
+        for other in sockets[index + 1 :]:
             other.close()
-        input_processor = InputProcessor(assets, info, engine.seed, rank, ranks)
-        async with open_service(config, input_processor, engine.model, link, cells, rank) as service:
-            await http_server(service).serve([sockets[rank]])
+        input_processor = InputProcessor(assets, info, engine.seed, index, num_front_ends)
+        async with open_service(config, input_processor, engine.model, link, cells, index) as service:
+            await http_server(service).serve([sockets[index]])
 
     gc.freeze()
     gc.set_threshold(20_000)  # requests make few cycles, and a collection stalls every stream
     front_ends: list[BaseProcess] = []
     try:
-        for rank in range(ranks):
+        for index in range(num_front_ends):
             front_ends.append(
-                fork(f"paceline-http-{rank}", lambda rank: uvloop.run(run_front_end(rank)), rank)
+                fork(f"paceline-http-{index}", lambda index: uvloop.run(run_front_end(index)), index)
             )
-            sockets[rank].close()
+            sockets[index].close()
         scheme, host = "https" if config.ssl_certfile else "http", config.host
         log.info("Serving %s at %s://%s:%d", engine.model, scheme, f"[{host}]" if ":" in host else host, port)
         return _supervise(replicas.processes, front_ends, config.shutdown_timeout)
@@ -67,36 +67,38 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
             process.join()
 
 
-def _supervise(loops: list[BaseProcess], front_ends: list[BaseProcess], drain_seconds: int) -> int:
+def _supervise(engines: list[BaseProcess], front_ends: list[BaseProcess], shutdown_timeout: int) -> int:
     try:
-        ended = _wait_for_the_end(loops, front_ends)
+        ended = _wait_for_fatal_exit(engines, front_ends)
         # A signal to the whole group may end an idle front end before it is seen here.
-        failed = ended in loops or ended.exitcode != 0
+        failed = ended in engines or ended.exitcode != 0
         if failed:
             log.error("%s exited with status %s: shutting down", ended.name, ended.exitcode)
-        if ended in loops:  # nothing can finish, so wait for no client that is slow to take its error
-            drain_seconds = 0
+        if ended in engines:  # no request can finish, so do not wait for clients that read their error slowly
+            shutdown_timeout = 0
     except KeyboardInterrupt:
-        log.info("Shutting down: open requests have %d s to finish", drain_seconds)
+        log.info("Shutting down: open requests have %d s to finish", shutdown_timeout)
         failed = False
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    deadline = monotonic() + drain_seconds + EXIT_SECONDS
+    deadline = monotonic() + shutdown_timeout + EXIT_SECONDS
     while (left := [process for process in front_ends if process.is_alive()]) and monotonic() < deadline:
         for process in left:
-            process.terminate()  # again and again, as one that was still starting has ignored it
+            process.terminate()  # repeatedly, since a front end that is still starting ignores it
         left[0].join(1)
     return int(failed)
 
 
-def _wait_for_the_end(loops: list[BaseProcess], front_ends: list[BaseProcess]) -> BaseProcess:
-    """The first front end to exit, or the last loop."""
-    running = {process.sentinel: process for process in [*loops, *front_ends]}
+def _wait_for_fatal_exit(engines: list[BaseProcess], front_ends: list[BaseProcess]) -> BaseProcess:
+    """Wait for any front end to exit, or for the last engine, and return that process."""
+    running = {process.sentinel: process for process in [*engines, *front_ends]}
     while True:
         ended = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
         ended.join()
         if ended in front_ends or not (left := len(running) - len(front_ends)):
             return ended
-        log.error("%s exited with status %s: serving on with %d left", ended.name, ended.exitcode, left)
+        log.error(
+            "%s exited with status %s: still serving with %d replicas", ended.name, ended.exitcode, left
+        )
 
 
 def _default_front_ends(info: EngineInfo, replicas: int) -> int:
@@ -110,15 +112,15 @@ def _check_before_loading(config: ServerConfig) -> None:
     listen(config.host, config.port, 0)
     check_tls(config)
     if config.otlp_traces_endpoint:
-        import paceline.server.tracing  # noqa: F401 (which names its extra, if that is missing)
+        import paceline.server.tracing  # noqa: F401 (raises if the extra is not installed)
     try:
-        if config.trace_folder:
-            Path(config.trace_folder).mkdir(parents=True, exist_ok=True)
+        if config.profiler_dir:
+            Path(config.profiler_dir).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"torch_profiler_dir cannot be made: {error}") from None
 
 
 def _raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    limit = 10240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))

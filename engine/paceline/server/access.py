@@ -1,0 +1,116 @@
+"""Who may use the server: API keys, and the defences against web pages open in a nearby browser."""
+
+import hmac
+import ipaddress
+import logging
+import os
+import secrets
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from paceline.config import ConfigError
+from paceline.frontend.params import RequestError
+from paceline.frontend.settings import read_text
+from paceline.server.settings import ServerConfig
+
+log = logging.getLogger("paceline")
+
+Headers = dict[bytes, bytes]
+
+
+def load_api_keys(path: Path) -> list[str]:
+    """Return the keys in a file, one a line. A missing file is first created with a random key."""
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(secrets.token_urlsafe(32) + "\n")
+    except FileExistsError:
+        pass
+    except OSError as error:
+        raise ConfigError(f"--api-key-file {path} cannot be created: {error.strerror}") from None
+    keys = [key for line in read_text(path).splitlines() if (key := line.strip())]
+    if not keys:
+        raise ConfigError(f"--api-key-file {path} holds no key")
+    log.info("Requests need the API key in %s", path)
+    return keys
+
+
+class AccessControl:
+    """Checks a request's headers before anything acts on it."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._keys = [key.encode() for key in config.api_key]
+        self._allowed_origins = config.allowed_origins
+        self._host = config.host
+        # Only such a server relies on being out of other machines' reach.
+        self._trusts_loopback = not self._keys and _is_loopback(config.host)
+
+    def check(self, headers: Headers, scheme: str, port: int) -> None:
+        """Raise a 401 or a 403 unless the request, which came in on `port`, may go on."""
+        host = headers.get(b"host", b"").decode("latin-1")
+        own_origin = f"{scheme}://{host}"
+        if b"origin" in headers:
+            self._check_origin(headers, own_origin)
+        if self._trusts_loopback:
+            self._check_host(own_origin, port)
+        if self._keys:
+            self._check_key(headers)
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(token, key) for key in self._keys):
+            raise RequestError("The API key is missing or wrong.", status=401)
+
+    def _check_origin(self, headers: Headers, own_origin: str) -> None:
+        """CORS only hides a reply: any page can still send a POST, and it always bears the page's origin."""
+        origin = headers[b"origin"].decode("latin-1")
+        # Browsers send this header only over HTTPS and to localhost, where no name can be rebound.
+        vouched_for = headers.get(b"sec-fetch-site") == b"same-origin"
+        is_own = origin == own_origin and not _may_be_rebound(_address(origin)[0])
+        if not (vouched_for or is_own or self._is_allowed(origin)):
+            message = f"Requests from the origin {origin[:200]!r} are refused. See --allowed-origins."
+            raise RequestError(message, status=403)
+
+    def _check_host(self, own_origin: str, port: int) -> None:
+        """Refuse DNS rebinding, where a page points its own name at 127.0.0.1 and its GETs bear no origin.
+
+        Such a request names this server's port. One through a reverse proxy names the proxy's.
+        """
+        name, named_port = _address(own_origin)
+        if (
+            named_port == port
+            and name != self._host
+            and _may_be_rebound(name)
+            and not self._is_allowed(own_origin)
+        ):
+            raise RequestError(
+                f"A server on loopback with no API key does not answer to the name {name[:200]!r}. "
+                "Use localhost or an IP address, or set --api-key.",
+                status=403,
+            )
+
+    def _is_allowed(self, origin: str) -> bool:
+        return origin in self._allowed_origins or "*" in self._allowed_origins
+
+
+def _address(origin: str) -> tuple[str, int]:
+    """Return an origin's host name and port."""
+    try:
+        parts = urlsplit(origin)
+        return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        raise RequestError("The Host header is not a valid host and port.") from None
+
+
+def _may_be_rebound(name: str) -> bool:
+    """Return whether a stranger could own this host name, and so choose its address."""
+    name = name.removesuffix(".")
+    is_private = "." not in name or name.endswith((".localhost", ".internal"))
+    is_ipv4_address = name.replace(".", "").isdecimal()
+    return not (is_private or is_ipv4_address)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

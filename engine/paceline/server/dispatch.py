@@ -1,0 +1,58 @@
+"""Parses a request's body and calls its route's handler. The HTTP server and `run-batch` share this."""
+
+import asyncio
+import re
+
+import msgspec
+
+from paceline.frontend.lora import set_adapter
+from paceline.frontend.params import RequestError
+from paceline.server.openai.reply import Reply
+from paceline.server.openai.schemas import Body, Json
+from paceline.server.routes import BodyRoute
+from paceline.server.service import Service
+
+# Longer text is tokenised in a thread, where media are decoded too, so that it holds up no stream.
+_MAX_INLINE_BYTES = 8192
+
+
+async def dispatch(
+    service: Service, route: BodyRoute, data: bytes, request_id: str, content_type: bytes = b""
+) -> Reply | Json | str:
+    """Run every check on a request. Return its response body, or a `Reply` whose sequences must run first."""
+    if route.task:
+        service.input_processor.require(route.task)
+    if route.task == "transcribe" and not service.input_processor.assets.config.accepts_audio:
+        raise RequestError("This server was started with a limit of 0 on audio.", "file")
+    body = _parse_body(route, data, content_type)
+    adapter_key = service.adapter_key(body.model)
+    request_id = getattr(body, "request_id", None) or request_id
+    prompt = getattr(body, "prompt", None)
+    has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+    if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES):
+        result = await asyncio.to_thread(route.handler, service, body, request_id)
+        adapter_key = service.adapter_key(body.model)  # the adapter may have been replaced meanwhile
+    else:
+        result = route.handler(service, body, request_id)
+    if not isinstance(result, Reply):
+        return result if isinstance(result, dict) else await result
+    if adapter_key:
+        set_adapter(result.sequences, adapter_key)
+    return result
+
+
+def _parse_body(route: BodyRoute, data: bytes, content_type: bytes) -> Body:
+    form = None
+    if route.takes_form:
+        from paceline.server.openai.forms import read_form  # only a speech model needs the parser
+
+        form = read_form(data, content_type)
+    try:  # not strict: as in vLLM, 8.0 and "8" are 8
+        if form is None:
+            return msgspec.json.decode(data, type=route.schema, strict=False)
+        return msgspec.convert(form, route.schema, strict=False)
+    except msgspec.ValidationError as error:
+        field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
+        raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None
+    except ValueError as error:
+        raise RequestError(f"The request body is not valid JSON: {error}.") from None
