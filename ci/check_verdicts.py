@@ -42,8 +42,8 @@ class Check:
         if self.engine == "truth":
             factor = SLOWDOWN if slow else 1
             engine = {"kind": "openai", "command": TRUTH_SERVER}
-            engine["args"] = {"ttft_ms": 10 * factor, "itl_ms": 2 * factor}
-        loads = {"single": (1, 2), "batch": (8, 8)}
+            engine["args"] = {"ttft_ms": 10 * factor, "itl_ms": 1 * factor}
+        loads = {"single": (1, 4), "batch": (8, 24)}
         tests = [
             {
                 "name": name,

@@ -12,7 +12,7 @@ __all__ = ["Kind", "load", "plots"]
 
 
 def __getattr__(name: str) -> Any:
-    # On first use: pandas and matplotlib would slow every start of `bench`.
+    # Imported on first use, since pandas and matplotlib would slow every start of `bench`.
     if name == "plots":
         return import_module("paceline_bench.report.plots")
     if module := {"Kind": "engines.kind", "load": "report.run"}.get(name):

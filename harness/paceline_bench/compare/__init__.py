@@ -1,1 +1,1 @@
-"""Whether two numbers really differ: engines within a run, one run against another, and over time."""
+"""Decides whether two figures really differ: between engines, between two runs, and over time."""

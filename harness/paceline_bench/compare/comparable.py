@@ -5,7 +5,7 @@ import re
 
 from paceline_bench.compare.measurement import Measurement, base_name
 from paceline_bench.results.records import DTYPES, QUALITY_TYPES
-from paceline_bench.results.remarks import OWN_WEIGHTS, Remark
+from paceline_bench.results.remarks import FRESH_PROMPTS_CACHED, OWN_WEIGHTS, Remark, has_code
 from paceline_bench.table import shortened
 
 LENGTHS = {"mean_input_len": "prompt", "mean_output_len": "output"}
@@ -30,6 +30,8 @@ def why_not_comparable(one: Measurement, other: Measurement) -> Remark | None:
     if one.row.timed != other.row.timed:
         return Remark.of("timed_differently", "one was timed in process, the other over HTTP")
     differences = [*_other_settings(one, other), *_other_lengths(one, other), *_stray_precision(one, other)]
+    if has_code(one.row.remarks, FRESH_PROMPTS_CACHED) != has_code(other.row.remarks, FRESH_PROMPTS_CACHED):
+        differences.append("one server already had the prompts in its prefix cache")
     return unequal_work(differences) if differences else None
 
 

@@ -1,4 +1,4 @@
-"""What all plots share: the figure, each engine's colour, and the axes' manner."""
+"""What all plots share: the figure class, each engine's colour and marker, and the scales."""
 
 import io
 import itertools
@@ -37,7 +37,7 @@ styled = matplotlib.rc_context(STYLE)
 
 
 class Figure(matplotlib.figure.Figure):
-    """Shows itself in a notebook without pyplot."""
+    """A figure that a notebook can show without pyplot."""
 
     def as_bytes(self, kind: str) -> bytes:
         # A fixed salt and no date: the same run gives the same file.
@@ -54,14 +54,14 @@ class Figure(matplotlib.figure.Figure):
         return self.as_bytes("png")
 
 
-class Look(NamedTuple):
+class EngineStyle(NamedTuple):
     color: str
     marker: str
 
 
-def looks(rows: Iterable[Row]) -> dict[str, Look]:
-    """By engine, in the order of the run's rows."""
-    cycle = map(Look, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
+def engine_styles(rows: Iterable[Row]) -> dict[str, EngineStyle]:
+    """Give each engine a colour and a marker, in the order of the run's rows."""
+    cycle = map(EngineStyle, itertools.cycle(COLOURS), itertools.cycle(MARKERS))
     return dict(zip(dict.fromkeys(row.engine for row in rows), cycle, strict=False))
 
 
@@ -72,10 +72,10 @@ def new_figure(title: str, height: float = 3.6, width: float = 5.0) -> Figure:
     return figure
 
 
-def add_legend(figure: Figure, entries: dict[str, Look]) -> None:
-    """Below the axes, where it hides no data."""
+def add_legend(figure: Figure, entries: dict[str, EngineStyle]) -> None:
+    """Add a legend below the axes, where it hides no data."""
     labels = [textwrap.fill(name, 48, max_lines=2) for name in entries]
-    handles = [Line2D([], [], linestyle="", **look._asdict()) for look in entries.values()]
+    handles = [Line2D([], [], linestyle="", **style._asdict()) for style in entries.values()]
     room, widths = 10 * figure.get_figwidth(), [len(label) + 4 for label in labels]
     columns = len(labels) if sum(widths) <= room else max(1, int(room // max(widths)))
     figure.legend(
@@ -85,7 +85,7 @@ def add_legend(figure: Figure, entries: dict[str, Look]) -> None:
 
 
 def fit_scale(axes: Axes, which: str, values: Iterable[float]) -> None:
-    """From zero, or logarithmic where the values span more than a factor of 20."""
+    """Start the axis at zero, or make it logarithmic if the values span more than a factor of 20."""
     positive = [value for value in values if value > 0]
     axis: Axis = getattr(axes, f"{which}axis")
     if positive and max(positive) > 20 * min(positive):

@@ -1,4 +1,4 @@
-"""A run as files: the two reports, CSV tables, and the plots as pictures."""
+"""Writes a run's reports, CSV tables and plots into its folder."""
 
 import re
 from pathlib import Path
@@ -27,14 +27,14 @@ def write_csv(run: Run) -> Path:
         frame: pd.DataFrame = getattr(run, name).rename(columns=_as_text)
         for column in frame.select_dtypes(exclude=["number", "bool"]):
             frame[column] = frame[column].map(_as_text)
-        # Without the byte-order mark, Excel reads other letters than were written.
+        # Excel needs the byte-order mark to read the file as UTF-8.
         text = frame.to_csv(index=False, lineterminator="\r\n")
         write_whole(run.folder / "csv" / f"{name}.csv", text.encode("utf-8-sig"))
     return run.folder / "csv"
 
 
 def write_plots(run: Run, kind: str) -> Path:
-    # The ratios come first, and wider than a phone needs them.
+    # The page draws the ratios narrow enough for a phone. A file has room for the full width.
     figures = [
         plots.speedups(run) if section == "Speed ratios" else figure for section, figure in gallery(run)
     ]
@@ -45,5 +45,5 @@ def write_plots(run: Run, kind: str) -> Path:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Put a quote before text that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell) else cell

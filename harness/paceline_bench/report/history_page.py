@@ -7,7 +7,16 @@ import numpy as np
 
 from paceline_bench.compare.history import History, Series
 from paceline_bench.compare.regression import differences
-from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
+from paceline_bench.report.canvas import (
+    GREY,
+    EngineStyle,
+    Figure,
+    add_legend,
+    engine_styles,
+    fit_scale,
+    new_figure,
+    styled,
+)
 from paceline_bench.report.page import picture, render
 from paceline_bench.results.rows import Summary
 from paceline_bench.table import NOTHING, Table, number
@@ -53,23 +62,23 @@ def recent_table(history: History) -> Table:
 
 
 def history_page(history: History) -> str:
-    look = looks(row for run in history.runs for row in run.rows)
+    styles = engine_styles(row for run in history.runs for row in run.rows)
     together = defaultdict(list)
     for series in sorted(history.series, key=lambda series: not series.steps):
         row = series.row
         together[series.name, row.case, row.model, series.metric].append(series)
-    pictures = [picture(_plot(history, found, look)) for found in list(together.values())[:MAX_PLOTS]]
+    pictures = [picture(_plot(history, found, styles)) for found in list(together.values())[:MAX_PLOTS]]
     shown = f" ({MAX_PLOTS} of {len(together)})" if len(together) > MAX_PLOTS else ""
     tables = {"steps": steps_table(history), "recent": recent_table(history)}
     return render("history.html", history=history, pictures=pictures, shown=shown, **tables)
 
 
 @styled
-def _plot(history: History, together: list[Series], look: dict[str, Look]) -> Figure:
+def _plot(history: History, together: list[Series], styles: dict[str, EngineStyle]) -> Figure:
     figure = new_figure(f"{together[0].name}: {together[0].row.case}", 3.2)
     axes = figure.subplots()
     for series in together:
-        own = look[series.row.engine]
+        own = styles[series.row.engine]
         places, values = [p.run_index for p in series.points], [p.value for p in series.points]
         axes.plot(places, values, markersize=4 if len(places) < 60 else 0, linewidth=1, **own._asdict())
         for index, factor in series.steps.items():
@@ -84,7 +93,7 @@ def _plot(history: History, together: list[Series], look: dict[str, Look]) -> Fi
     labels = [f"{history.runs[place].run.started[:10]}\n{_commit(history.runs[place])}" for place in ticks]
     axes.set_xticks(ticks, labels, fontsize=8.5)
     axes.set_ylabel(together[0].metric.axis)
-    add_legend(figure, {(name := series.row.engine): look[name] for series in together})
+    add_legend(figure, {(name := series.row.engine): styles[name] for series in together})
     return figure
 
 

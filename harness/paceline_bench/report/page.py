@@ -10,7 +10,7 @@ import jinja2
 from paceline_bench.compare.comparison import engine_labels
 from paceline_bench.compare.rankings import Ranking
 from paceline_bench.report import findings
-from paceline_bench.report.canvas import Figure, looks
+from paceline_bench.report.canvas import Figure, engine_styles
 from paceline_bench.report.gallery import gallery
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe
@@ -45,7 +45,7 @@ def report_page(run: Run) -> str:
         run=run,
         about=run.summary.run,
         findings=findings,
-        colours={engine: look.color for engine, look in looks(run.summary.rows).items()},
+        colours={engine: style.color for engine, style in engine_styles(run.summary.rows).items()},
         cards=list(map(_card, contested or timed)),
         sections=sections,
         max_pairs=MAX_DISCORDANT_PAIRS,

@@ -14,7 +14,16 @@ from matplotlib import ticker
 from paceline_bench.compare.comparison import times
 from paceline_bench.compare.rankings import by_case
 from paceline_bench.errors import BadInput, nearest
-from paceline_bench.report.canvas import GREY, Figure, Look, add_legend, fit_scale, looks, new_figure, styled
+from paceline_bench.report.canvas import (
+    GREY,
+    EngineStyle,
+    Figure,
+    add_legend,
+    engine_styles,
+    fit_scale,
+    new_figure,
+    styled,
+)
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import load_series, sound_rows
 from paceline_bench.results.headlines import describe, score_text, value_of
@@ -45,8 +54,8 @@ def speedups(
     run: Run, against: str | None = None, engines: Iterable[str] | None = None, width: float = 7.0
 ) -> Figure:
     """The speed of `engines` (by default all) over that of `against`, in every headline metric."""
-    look, against = looks(run.summary.rows), against or run.baseline
-    wanted = _among(look, engines or look, "engine")
+    styles, against = engine_styles(run.summary.rows), against or run.baseline
+    wanted = _among(styles, engines or styles, "engine")
     every = [[s for s in ranking.against(against) if s.row.engine in wanted] for ranking in run.rankings]
     every = [sorted(found, key=lambda s: wanted.index(s.row.engine)) for found in every if found]
     _first(every, f"valid timings of {against or 'one engine'} beside another's")
@@ -62,7 +71,7 @@ def speedups(
             assert speedup.ratio
             value, interval, _ = speedup.ratio
             y = place + thickness * (index - (len(found) - 1) / 2)
-            axes.barh(y, value, 0.92 * thickness, color=look[speedup.row.engine].color)
+            axes.barh(y, value, 0.92 * thickness, color=styles[speedup.row.engine].color)
             end = min(interval.high, 2 * value) if interval else value
             if interval:
                 axes.hlines(y, interval.low, end, color="#222222", linewidth=1)
@@ -79,7 +88,7 @@ def speedups(
     axes.set(xlim=(0, 1.22 * reach), ylim=(len(groups) - 0.5, -0.5), xlabel="Times as fast (more is better)")
     axes.axvline(1, color=GREY, linestyle="--", linewidth=1)
     axes.grid(False, axis="y")
-    add_legend(figure, {s.labels[0]: look[s.row.engine] for found in groups for s in found})
+    add_legend(figure, {s.labels[0]: styles[s.row.engine] for found in groups for s in found})
     return figure
 
 
@@ -103,7 +112,7 @@ def frontier(run: Run, case: str | None = None) -> Figure:
         return 1000 / metrics["median_tpot_ms"], metrics["output_throughput"]
 
     figure = _curves(
-        run, rows, "Throughput against per-user speed", point, {"frontier": Look("#cccccc", "s")}
+        run, rows, "Throughput against per-user speed", point, {"frontier": EngineStyle("#cccccc", "s")}
     )
     best: list[tuple[float, float]] = []
     for x, y in sorted((point(row.metrics) for row in rows), reverse=True):
@@ -121,7 +130,7 @@ def latency_distribution(
     run: Run, case: str | None = None, metrics: Iterable[str] = ("ttft", "itl")
 ) -> Figure:
     """The share of values below each latency. `metrics` are out of ttft, tpot, itl and e2el."""
-    rows, look = _recorded(run, case), looks(run.summary.rows)
+    rows, styles = _recorded(run, case), engine_styles(run.summary.rows)
 
     def latencies(row: Row, metric: str) -> np.ndarray:
         values = np.concatenate(
@@ -143,25 +152,25 @@ def latency_distribution(
             if len(values):
                 levels = np.linspace(0, 1, min(len(values), 400) + 1)
                 steps = np.sort(values)[np.maximum(np.ceil(levels * len(values) - 1e-6).astype(int) - 1, 0)]
-                axes.step(steps, levels, where="post", color=look[row.engine].color)
+                axes.step(steps, levels, where="post", color=styles[row.engine].color)
                 extent += [np.percentile(values, 10), steps[-1]]
         fit_scale(axes, "x", extent)
         axes.set(xlabel=f"{metric.upper()} (ms)", ylabel="At or below", ylim=(0, 1.03), yticks=[0, 0.5, 1])
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    add_legend(figure, {row.engine: look[row.engine] for row in rows})
+    add_legend(figure, {row.engine: styles[row.engine] for row in rows})
     return figure
 
 
 @styled
 def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
     """One line a request: its wait in the client, the wait for its first token, then its tokens."""
-    rows, look = _recorded(run, case), looks(run.summary.rows)
+    rows, styles = _recorded(run, case), engine_styles(run.summary.rows)
     figure = new_figure(f"Requests in time: {rows[0].case}", 0.9 + 1.5 * len(rows))
     for axes, row in zip(figure.subplots(len(rows), sharex=True, squeeze=False).flat, rows, strict=True):
         passes = [
             r.requests for r in run.records[row.id] if r.info.repeat == repeat and r.requests is not None
         ]
-        requests, colour = _first(passes, f"repeat {repeat} of {row.id}"), look[row.engine].color
+        requests, colour = _first(passes, f"repeat {repeat} of {row.id}"), styles[row.engine].color
         every = -(-len(requests) // MAX_TIMELINE_REQUESTS)
         first = np.fmin(requests.first, requests.end)
         # Requests that were ready together go in the order in which they were served.
@@ -183,7 +192,11 @@ def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
         axes.grid(False, axis="y")
     axes.set(xlabel="Seconds from the start (tokens stream where coloured)", xlim=(0, None))
     add_legend(
-        figure, {"waiting in the client": Look("#dddddd", "s"), "before the first token": Look(GREY, "s")}
+        figure,
+        {
+            "waiting in the client": EngineStyle("#dddddd", "s"),
+            "before the first token": EngineStyle(GREY, "s"),
+        },
     )
     return figure
 
@@ -208,7 +221,7 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
         timed.values(), key=lambda rows: (-len(rows), -rows[0].metrics.get("output_throughput", 0))
     )
     rows = _pick({rows[0].case: rows for rows in ordered}, case, "valid timings of those engines")
-    speed, look = rows[0].headline[0], looks(run.summary.rows)
+    speed, styles = rows[0].headline[0], engine_styles(run.summary.rows)
     figure = new_figure(f"Speed against {quality[0].case}: {rows[0].case}")
     axes, heights = figure.subplots(), []
     for row in rows:
@@ -217,7 +230,7 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
         low, high = ("score" in found and engines[row.engine].shown_score.interval) or (y, y)
         spread = [[max(y - low, 0)], [max(high - y, 0)]]
         axes.errorbar(
-            row.metrics[speed], y, spread, markersize=8, clip_on=False, **look[row.engine]._asdict()
+            row.metrics[speed], y, spread, markersize=8, clip_on=False, **styles[row.engine]._asdict()
         )
     fit_scale(axes, "x", [row.metrics[speed] for row in rows])
     axes.set_xlabel(
@@ -231,7 +244,7 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
         if score_text(heights[0], found["score_metric"]).endswith("%"):
             axes.set_ylim(0, 1)
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    add_legend(figure, {row.engine: look[row.engine] for row in rows})
+    add_legend(figure, {row.engine: styles[row.engine] for row in rows})
     return figure
 
 
@@ -240,16 +253,18 @@ def _curves(
     rows: list[Row],
     title: str,
     point: Callable[[dict[str, float]], tuple[float, float]],
-    more_legend: dict[str, Look] | None = None,
+    more_legend: dict[str, EngineStyle] | None = None,
 ) -> Figure:
     _first(rows, "rows with that latency")
     figure = new_figure(f"{title}: {', '.join(dict.fromkeys(row.test_name for row in rows))}")
     axes, points = figure.subplots(), np.array([point(row.metrics) for row in rows])
     drawn = {
-        name: look for name, look in looks(run.summary.rows).items() if any(r.engine == name for r in rows)
+        name: style
+        for name, style in engine_styles(run.summary.rows).items()
+        if any(r.engine == name for r in rows)
     }
-    for engine, look in drawn.items():
-        axes.plot(*points[[row.engine == engine for row in rows]].T, clip_on=False, **look._asdict())
+    for engine, style in drawn.items():
+        axes.plot(*points[[row.engine == engine for row in rows]].T, clip_on=False, **style._asdict())
     fit_scale(axes, "x", points[:, 0])
     fit_scale(axes, "y", points[:, 1])
     add_legend(figure, drawn | (more_legend or {}))

@@ -1,1 +1,1 @@
-"""Raw records, and the metrics, verdicts and rows that follow from them."""
+"""What a run stores: raw records, and the metrics, problems, notes and rows that are derived from them."""

@@ -59,7 +59,7 @@ def describe(name: str) -> Metric:
 
 
 def check_headline(name: str, percentiles: list[float]) -> None:
-    """A headline that no row has would let every regression pass."""
+    """Refuse a headline metric that no row will have, since it would let every regression pass."""
     if latency := LATENCY.fullmatch(name):
         if latency[1].startswith("p") and latency[1] not in [f"p{point:g}" for point in percentiles]:
             raise ValueError(f"headline {name} needs {latency[1][1:]} among the suite's percentiles")
@@ -71,6 +71,7 @@ def check_headline(name: str, percentiles: list[float]) -> None:
 
 
 def value_of(metrics: dict[str, Any], name: str) -> float | None:
+    """Return a metric's value if it is a finite number."""
     value = metrics.get(name)
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 

@@ -1,4 +1,7 @@
-"""Raw records: one compressed file for each pass of each cell, from which all else is derived."""
+"""Raw records, from which every figure is derived: one compressed file for each pass of each cell.
+
+A *cell* is one test, with one value for each swept setting, on one engine. A *pass* is one repeat of a cell.
+"""
 
 import hashlib
 import lzma
@@ -16,8 +19,10 @@ from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.remarks import Remark
 
 QUALITY_TYPES = ("accuracy", "fidelity")
+"""The types of row that measure how right an engine is, and not how fast."""
 TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
 GENERATING = ("completions", "chat")
+"""The endpoints that stream generated tokens."""
 DTYPES = {
     alias: names[0]
     for names in (
@@ -31,6 +36,8 @@ DTYPES = {
 
 
 class ServerFacts(BaseModel):
+    """How a server was started, and what it reported about itself."""
+
     kind: str = ""
     version: str | None = None
     served_name: str | None = None
@@ -41,9 +48,9 @@ class ServerFacts(BaseModel):
     """The settings that change the work, as they were applied, under vLLM's names."""
     kv_cache_tokens: int | None = None
     ready_s: float | None = None
-    """From launch to the first generated token."""
+    """Seconds from its launch to its first generated token."""
     gpus: int = 1
-    """How many it uses; 0 on a CPU."""
+    """How many GPUs it uses: 0 on a CPU."""
     command: list[str] | None = None
     env: dict[str, str] = {}
     parts: dict[str, list[str]] = {}
@@ -71,9 +78,11 @@ class ServerFacts(BaseModel):
 
 
 class CellInfo(BaseModel):
+    """What identifies a cell, and the settings that its metrics depend on."""
+
     id: str
     case: str
-    """The id without the engine: cells of one case do the same work."""
+    """The id without the engine. Every cell of one case is sent the same requests."""
     engine: str
     """The engine's name, with the values of its sweep."""
     test_name: str
@@ -81,14 +90,14 @@ class CellInfo(BaseModel):
     model: str
     endpoint: str | None = None
     swept: dict[str, Any] = {}
-    """qps, concurrency, batch_size and lengths, whether or not several were given."""
+    """Its qps, concurrency, batch_size and lengths, even where the suite gave only one value."""
     headline: list[str] = []
     slo: dict[str, float] = {}
     price_per_hour: float | None = None
 
 
 class Sample(BaseModel):
-    """One timed reply; with its prompt, if the run has a fidelity test to check it."""
+    """One timed reply. Its prompt is kept only if the run has a fidelity test, which checks the reply."""
 
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
@@ -98,12 +107,14 @@ class Sample(BaseModel):
 
 
 class ClientFacts(BaseModel):
+    """How the load client sent a pass, and what that cost it."""
+
     processes: int = 1
     cpu_share: float = 0
-    """Of the busiest process: 1 is a whole core."""
+    """The CPU use of the busiest process, where 1 is a whole core."""
     peak_memory_mib: float = 0
     connect_s: float = 0
-    """What connecting took before the load began."""
+    """How long a connection took to open before the load began."""
     prompts_as: Literal["token_ids", "text"] = "token_ids"
     cache_policy: Literal["fresh", "shared_prefixes", "repeated"] = "fresh"
     forced_length: bool = False
@@ -119,30 +130,30 @@ class Requests:
     ready: np.ndarray
     """When it was due and had a slot under the concurrency cap."""
     taken: np.ndarray
-    """When the client got to it; what lies between this and `sent` is connecting."""
+    """When the client began to handle it. The time from here to `sent` went on connecting."""
     sent: np.ndarray
     first: np.ndarray
-    """The first token."""
+    """When its first token arrived."""
     last: np.ndarray
-    """The last token."""
+    """When its last token arrived."""
     end: np.ndarray
-    """The finish reason, the whole unstreamed reply, or the failure."""
+    """When its finish reason, its whole unstreamed reply or its failure arrived."""
     input_tokens: np.ndarray
     output_tokens: np.ndarray
     cached_tokens: np.ndarray
     wanted_input: np.ndarray
-    """0 where it cannot be known, as with media."""
+    """The prompt tokens that the server should count, or 0 if that is unknown, as with media."""
     wanted_output: np.ndarray
-    """0 where there is nothing to check."""
+    """The output tokens that were asked for, or 0 if there is nothing to check."""
     estimated: np.ndarray
     """True where the server gave no usage, and the tokenizer counted."""
     group: np.ndarray
-    """The batch of a latency test; else the request's priority."""
+    """In a latency test, the number of its batch. In any other, its priority."""
     error: np.ndarray
     """The cause of a failure, or the empty string."""
     gap_counts: np.ndarray
     gaps: np.ndarray
-    """Seconds between chunks with tokens: `gap_counts[i]` of them for request i, end to end."""
+    """The seconds between token chunks, of all requests in turn: request i has `gap_counts[i]` of them."""
     first_chunk_tokens: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """How many tokens the first chunk held. If left out, as in version 1, it is 1 for every request."""
 
@@ -182,12 +193,15 @@ class Requests:
 
 
 class PassInfo(BaseModel):
+    """Everything that a record stores besides its requests."""
+
     version: Literal[2] = 2
     cell: CellInfo
     repeat: int = 0
     server: ServerFacts = ServerFacts()
     client: ClientFacts | None = None
     skipped: str | None = None
+    """Why the pass was not run."""
     server_failed: bool = False
     """The server did not start, died or stopped answering; `--resume` tries such a pass again."""
     problems: list[Remark | str] = []
@@ -195,7 +209,7 @@ class PassInfo(BaseModel):
     error_messages: dict[str, str] = {}
     """The first message for each cause of failure."""
     measured: dict[str, Any] = {}
-    """Figures that the columns do not give: memory, energy, a capacity, an accuracy."""
+    """The figures that do not follow from the requests: memory, energy, a capacity, an accuracy."""
     samples: list[Sample] = []
 
     @model_validator(mode="before")
@@ -221,7 +235,7 @@ class Record:
 
 
 def file_stem(name: str) -> str:
-    """A safe file name that differs for different names."""
+    """Return a safe file name, which is different for different names."""
     readable = re.sub(r"[^A-Za-z0-9=.]+", "-", name)[:100].strip("-.")
     return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
@@ -234,7 +248,7 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def parse_stored(data: bytes, model: type[Stored], path: Path) -> Stored:
-    """Reads the JSON of any file that has a `version`."""
+    """Parse the JSON of a stored file, or raise `BadInput` if it is damaged or of a later version."""
     try:
         return model.model_validate_json(data)
     except ValidationError as error:
@@ -250,13 +264,13 @@ def parse_stored(data: bytes, model: type[Stored], path: Path) -> Stored:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    """A line of JSON for the pass, one for the requests' columns, and then the gaps."""
+    """Write a line of JSON for the pass, another for the requests' columns, and then the gaps as bytes."""
     parts = [record.info.model_dump_json().encode()]
     if record.requests is not None:
         columns = vars(record.requests) | {name: getattr(record.requests, name).round(6) for name in TIMES}
         microseconds = np.clip(np.rint(columns.pop("gaps").astype(float) * 1e6), 0, 2**32 - 1).astype("<u4")
         parts.append(msgspec.json.encode({name: column.tolist() for name, column in columns.items()}))
-        # Whole microseconds with like bytes side by side compress three times as well as floats.
+        # Integers split into byte planes compress three times as well as floats.
         parts.append(microseconds.view(np.uint8).reshape(-1, 4).T.tobytes())
     path = record_path(folder, record.info.cell.id, record.info.repeat)
     write_whole(path, lzma.compress(b"\n".join(parts), preset=1))

@@ -15,6 +15,7 @@ MACHINE_BUSY = "machine_busy"
 KERNEL_COMPILED = "kernel_compiled"
 OWN_WEIGHTS = "own_weights"
 NOT_SCORED = "not_scored"
+FRESH_PROMPTS_CACHED = "fresh_prompts_were_cached"
 UNCLASSIFIED = "unclassified"
 
 _VERSION_1_OPENINGS = {
@@ -23,6 +24,7 @@ _VERSION_1_OPENINGS = {
     "The server compiled a kernel": KERNEL_COMPILED,
     "It loaded weights of its own": OWN_WEIGHTS,
     "The reference has not scored this": NOT_SCORED,
+    "The prompts were meant to be new": FRESH_PROMPTS_CACHED,
 }
 
 

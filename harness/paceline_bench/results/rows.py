@@ -1,4 +1,4 @@
-"""The contents of `summary.json`."""
+"""The contents of `summary.json` and `run.json`."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,7 +23,7 @@ class Row(CellInfo):
     model_config = ConfigDict(extra="allow")
 
     timed: Literal["http", "in_process"] = "http"
-    """No ratio is drawn between rows that differ in this."""
+    """Where it was timed. vLLM's offline benchmarks time in process, and do not compare with HTTP."""
     status: Literal["ok", "invalid", "skipped"]
     valid: bool
     problems: list[str] = []
@@ -32,7 +32,7 @@ class Row(CellInfo):
     """Every problem and note with its code and details. `problems` and `notes` hold only their texts."""
     server: ServerFacts = ServerFacts()
     repeats: list[dict[str, Any]] = []
-    """Each repeat's own metrics."""
+    """Each repeat's own metrics, and the number of the server's `start` that it ran on."""
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class Row(CellInfo):
 
     @property
     def shown_score(self) -> Score:
-        """Of the metric that `score` holds."""
+        """The interval and direction of the metric whose value `score` holds."""
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
 
     def add_note(self, note: Remark) -> None:
@@ -105,6 +105,8 @@ class Hardware(BaseModel):
 
 
 class Provenance(BaseModel):
+    """When, where and from what a run was made."""
+
     name: str
     started: str
     """ISO 8601, in UTC."""
@@ -118,7 +120,7 @@ class Provenance(BaseModel):
     """By test name, a digest of the contents of the files that the test reads."""
     prompt_seed: int = 0
     suite: dict[str, Any] = {}
-    """As it ran, with overrides applied, secrets removed and paths shortened."""
+    """The suite as it ran: with overrides applied, secrets removed and paths shortened."""
 
 
 class Manifest(BaseModel):
@@ -128,7 +130,7 @@ class Manifest(BaseModel):
     run: Provenance
     cells: list[CellInfo]
     digests: dict[str, str] = {}
-    """Of each key of the suite with its paths in full, which `--resume` must find unchanged."""
+    """A digest of each key of the suite. `--resume` refuses a suite in which one has changed."""
 
 
 class Summary(BaseModel):

@@ -21,6 +21,7 @@ from paceline_bench.results.verdicts import check_pass, note_unequal_work
 
 
 def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: list[float]) -> Row:
+    """Make a cell's row from its records. It is invalid if fewer than `passes` of them ran."""
     ran = [record for record in records if not record.info.skipped]
     checked = list(map(check_pass, ran))
     problems = distinct(problem for found, _ in checked for problem in found)
@@ -36,7 +37,7 @@ def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: l
         fields["server"] = ran[0].info.server
         fields["headline"] = ran[0].info.cell.headline
         fields["repeats"] = _repeats(ran, percentiles)
-        if cell.type in QUALITY_TYPES:  # No user chose these, and a fidelity test may score no text.
+        if cell.type in QUALITY_TYPES:  # The harness chose these headlines, and some are optional.
             fields["headline"] = [key for key in fields["headline"] if key in fields]
         if not problems and (unknown := [key for key in fields["headline"] if key not in fields]):
             text = f"There is no figure for the headline {', '.join(unknown)}."

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, rate_of
 from paceline_bench.results.records import GENERATING, PassInfo, Record, Requests
-from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
+from paceline_bench.results.remarks import CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
 from paceline_bench.results.rows import Row
 
 PROMPT_TOLERANCE = 0.1
@@ -106,7 +106,7 @@ def _notes(info: PassInfo, requests: Requests) -> Iterator[Remark]:
             text = (
                 f"The prompts were meant to be new, but the server had {cached:.0%} of their tokens cached."
             )
-            yield Remark.of("fresh_prompts_were_cached", text, cached_share=cached)
+            yield Remark.of(FRESH_PROMPTS_CACHED, text, cached_share=cached)
     if info.cell.endpoint in GENERATING:
         yield from _streaming_notes(requests)
     if (connect_s := float(np.percentile((requests.sent - requests.taken)[ok], 90))) > 0.1:

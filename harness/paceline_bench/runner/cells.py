@@ -21,7 +21,7 @@ class Cell:
     info: CellInfo
     launch: Launch
     test: Test
-    """With no lists left to sweep."""
+    """The test, with a single value for each of its axes."""
     tokenizer: str
     seed: int
     """Fixes the lengths and arrival times of a timed test."""
@@ -44,10 +44,11 @@ def _label(values: dict[str, Any]) -> str:
 
 
 def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, dict[str, Any]]]:
+    """Yield each launch that the test runs on, with the values of its engine's sweep."""
     for name in (name for name in suite.engines if test.engines is None or name in test.engines):
         engine = suite.engines[name]
         own = test.engines[name] if isinstance(test.engines, dict) else EngineSettings()
-        # Where there are parts, a process with a command of its own may be a proxy, and no model server.
+        # In an engine with parts, a process with its own command may be a proxy, which takes no model flags.
         common = suite.args.model_dump(exclude_none=True)
         parts = engine.parts and {
             key: part.model_copy(update={"args": ({} if part.command else common) | part.args})
@@ -111,7 +112,7 @@ def expand(suite: Suite) -> list[Cell]:
 
 
 def by_launch(cells: list[Cell], engine_order: list[str]) -> list[list[Cell]]:
-    """Cells that share a server, an engine at a time."""
+    """Group the cells that share a server, in the order of their engines."""
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
         settings = json.dumps(cell.launch.engine.model_dump(mode="json"), sort_keys=True)

@@ -1,4 +1,4 @@
-"""Starts each server in turn on this machine, and gives a record as each of its passes ends."""
+"""Starts each server in turn on this machine, and yields a record as each of its passes ends."""
 
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -25,6 +25,7 @@ from paceline_bench.suite.secrets import without_secrets
 from paceline_bench.table import plain
 
 Pass = tuple[Cell, int]
+"""A cell, and the number of its repeat."""
 
 
 def empty_pass(cell: Cell, repeat: int, skipped: str | None = None) -> PassInfo:
@@ -44,11 +45,11 @@ class Measurer:
     secrets: list[str]
     progress: Progress
     notes: Sequence[Remark | str]
-    """For every pass."""
+    """The notes that every pass gets."""
     pool: ClientPool = field(default_factory=ClientPool)
 
     def records(self, starts: list[list[Pass]]) -> Generator[Record, None, None]:
-        """Closing it stops the server that is up."""
+        """Run each list of passes on one start of its server. Closing the generator stops the server."""
         self.bar = self.progress.add_task("", total=1)
         self.keeps_prompts = any(test.scored_afterwards for test in self.suite.tests)
         with self.pool:
@@ -76,7 +77,7 @@ class Measurer:
         self.progress.reset(self.bar, description=plain(text), total=1)
 
     def serve(self, passes: deque[Pass]) -> Generator[Record, None, None]:
-        """Starts one server and takes passes from the queue until it is empty or the server is lost."""
+        """Start one server, and take passes from the queue until it is empty or the server is lost."""
         first = passes[0][0]
         endpoints = (cell.info.endpoint or "completions" for cell, _ in passes)
         endpoint = min(endpoints, key=OPTIONAL_ENDPOINTS.__contains__)

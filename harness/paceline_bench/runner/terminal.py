@@ -1,4 +1,4 @@
-"""A run in a terminal: its progress, and then its rows."""
+"""Shows a run in a terminal: its progress, and then its rows."""
 
 from collections import defaultdict
 
@@ -45,16 +45,16 @@ def print_rows(rows: list[Row]) -> None:
         for row in rows
     )
     Table.of("Results", entries).print()
-    remarks: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    cases_of: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for row in rows:
         for label, sentences in (
             ("invalid", row.problems),
             ("skipped" if row.status == "skipped" else "note", row.notes),
         ):
             for sentence in sentences:
-                remarks[label, row.engine, sentence].append(row.case)
+                cases_of[label, row.engine, sentence].append(row.case)
     console = Console(soft_wrap=True)
-    for (label, engine, sentence), cases in sorted(remarks.items(), key=lambda remark: remark[0][0]):
+    for (label, engine, sentence), cases in sorted(cases_of.items(), key=lambda remark: remark[0][0]):
         where = cases[0] if len(cases) == 1 else f"{len(cases)} rows"
         said = plain(f"{engine}, {where}: {sentence}")
         console.print(Text.assemble((f"{label}: ", STYLES.get(label, "dim")), said))

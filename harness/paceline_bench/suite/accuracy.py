@@ -17,7 +17,7 @@ def _unambiguous(limit: Any) -> Any:
 
 
 def _in_pairs(settings: str) -> str:
-    """lm-eval would read `temperature=0,7` as a temperature of 0."""
+    """Refuse text that is not key=value pairs: lm-eval would read `temperature=0,7` as 0."""
     pairs = [pair.partition("=") for pair in settings.strip().split(",") if pair]
     names = [name for name, equals, _ in pairs if equals and name.isidentifier()]
     if len(set(names)) < len(pairs):
@@ -38,7 +38,7 @@ class AccuracyTest(BaseTest):
     type: Literal["accuracy"]
     task: str = "paceline_recall"
     metric: str | None = None
-    """The score to show, as `metric,filter`; else the first."""
+    """The score to show, as `metric,filter`. By default, the task's first."""
     limit: Limit = None
     """Questions per task, or a share of them."""
     num_fewshot: NonNegativeInt | None = None
@@ -47,7 +47,7 @@ class AccuracyTest(BaseTest):
     fewshot_as_multiturn: bool = False
     system_instruction: str | None = None
     add_bos_token: bool = True
-    """Where the tokenizer adds one."""
+    """Whether prompts start with BOS, if the tokenizer adds one."""
     gen_kwargs: GenKwargs = None
     max_length: Annotated[int, Field(ge=8)] = 2048
     """The context in which perplexity tasks read a text."""
@@ -70,7 +70,7 @@ class AccuracyTest(BaseTest):
 
 
 class FidelityLimits(Strict):
-    """What an engine that is less exact on purpose, such as a quantised one, must still meet."""
+    """The limits for an engine that is less exact on purpose, such as a quantised one."""
 
     mean_error: Positive
     top1_agreement: Share | None = None
@@ -78,7 +78,7 @@ class FidelityLimits(Strict):
 
 
 class FidelityTest(BaseTest):
-    """An engine's log-probabilities beside those of transformers in float32, for the same tokens."""
+    """Checks an engine's log-probabilities against transformers' in float32, for the same tokens."""
 
     type: Literal["fidelity"]
     prompts: Literal["text", "random"] = "text"
@@ -89,15 +89,15 @@ class FidelityTest(BaseTest):
     max_input_len: Length = 400
     output_len: Annotated[Length, Field(ge=8)] = 64
     alone: AtOnce = 4
-    """Requests sent one at a time."""
+    """How many requests are sent one at a time."""
     concurrency: AtOnce = 32
-    """Requests sent at once."""
+    """How many requests are sent at once."""
     perplexity_tokens: NonNegativeInt = 1024
     """Tokens of the text to score; 0 for none."""
     timed_samples: NonNegativeInt = 8
     """Replies of the timed tests to check; 0 for none."""
     limits: dict[str, FidelityLimits] = {}
-    """By engine name."""
+    """Looser limits, by engine name."""
     timeout_s: Seconds = 600
     seed: NonNegativeInt = 0
 

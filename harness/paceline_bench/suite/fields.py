@@ -17,7 +17,10 @@ class Strict(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _numbers_are_plain(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        """`${NAME}` and flags give numbers as text, but pydantic also reads `true` and "1.000" as 1."""
+        """Refuse `true` and "1.000" for a number, which pydantic would read as 1.
+
+        Other text must still pass, since `${NAME}` and flags give their numbers as text.
+        """
         model = validate(given)
         for key, value in given.items() if isinstance(given, dict) else ():
             for written, read in zip(as_list(value), as_list(vars(model).get(key)), strict=False):

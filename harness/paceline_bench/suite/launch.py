@@ -9,11 +9,11 @@ from paceline_bench.suite.schema import Engine
 
 @dataclass
 class Launch:
-    """Equal launches share one server."""
+    """An engine with all its settings for one test. Cells whose launches are equal share a server."""
 
     name: str
     engine: Engine
-    """With the suite's, the test's and the sweep's settings merged in."""
+    """The engine, with the settings of the suite, the test and the sweep merged in."""
     model: str
 
     @property
@@ -29,7 +29,7 @@ class Launch:
 
     @property
     def port_names(self) -> set[str]:
-        """The blanks that each stand for one port in all of its processes."""
+        """The placeholders such as `{kv_port}`. Each stands for the same port in all of its processes."""
         written = re.findall(r"\{(\w+_port)\}", self.engine.model_dump_json())
         return {*written, *(f"{name}_port" for name in self.parts)}
 

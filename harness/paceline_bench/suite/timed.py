@@ -18,6 +18,8 @@ MIN_PROBE_REQUESTS = 16
 
 
 class Slo(Strict):
+    """Limits on each request's latencies. TTFT and E2EL include any wait in the client."""
+
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
     e2el_ms: Positive | None = None
@@ -44,13 +46,13 @@ class TimedTest(BaseTest):
     """Fields for each request's body, such as `temperature` (0 by default) and `top_p`; null drops one."""
     slo: Slo | None = None
     timeout_s: Seconds = 600
-    """For one request."""
+    """The time limit for one request."""
     warmup: Annotated[int, Field(ge=0, le=10_000)] = 2
-    """Short untimed requests before the first pass; for `latency`, whole batches."""
+    """How many short untimed requests follow each start of a server; for `latency`, whole batches."""
     headline: Several[str] | None = None
     """The metrics that ratios and regression verdicts rest on."""
     client_processes: Annotated[int, Field(ge=1, le=256)] | None = None
-    """By default, as many as the load needs."""
+    """How many processes send the load. By default, as many as it needs."""
     seed: NonNegativeInt | None = None
     """Replaces the suite's `seed` for this test."""
     tokenizer: Name | None = None
@@ -191,7 +193,7 @@ class ServingTest(TimedTest):
 
 
 class ThroughputTest(TimedTest):
-    """Every request at once."""
+    """Sends every request at once."""
 
     type: Literal["throughput"]
 
@@ -200,7 +202,7 @@ class ThroughputTest(TimedTest):
 
 
 class LatencyTest(TimedTest):
-    """One batch at a time, each timed as a whole."""
+    """Sends one batch at a time, and times each as a whole."""
 
     type: Literal["latency"]
     batch_size: Count | Several[Count] = 8
@@ -225,7 +227,7 @@ class LatencyTest(TimedTest):
 
 
 class CapacityTest(TimedTest):
-    """The highest rate that meets the SLO without a growing queue."""
+    """Searches for the highest rate that meets the SLO without a growing queue."""
 
     type: Literal["capacity"]
     slo: Slo
@@ -236,6 +238,7 @@ class CapacityTest(TimedTest):
     probe_s: Annotated[float, Field(gt=0, le=3600)] = 20
     """How long each rate is tried."""
     precision: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
+    """The search ends when a rate that held and one that did not are within this share of each other."""
     burstiness: Rate = 1.0
 
     may_overload: ClassVar[bool] = True

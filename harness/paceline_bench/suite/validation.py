@@ -1,4 +1,4 @@
-"""Says what is wrong with a suite or a gate: the path, the cause, the nearest right name."""
+"""Validates a suite or a gate, and words each error with its path, its cause and the nearest valid name."""
 
 from typing import Any, TypeVar, get_args
 
@@ -9,12 +9,12 @@ from paceline_bench.errors import BadInput, nearest
 from paceline_bench.userfiles import SURROGATE
 
 MAX_DEPTH = 64
-MOST_SHOWN = 5
+MAX_ERRORS_SHOWN = 5
 M = TypeVar("M", bound=BaseModel)
 
 
 def check_tree(node: Any, where: object, depth: int = 0) -> None:
-    """Refuses what would fail later, wherever the document is walked or stored."""
+    """Refuse nesting that is too deep to walk, and strings that could not be stored or passed on."""
     if depth > MAX_DEPTH:
         raise BadInput(f"{where} is nested more than {MAX_DEPTH} levels deep")
     if isinstance(node, str) and ("\0" in node or SURROGATE.search(node)):
@@ -29,19 +29,19 @@ def validate(model: type[M], document: Any, where: object) -> M:
     try:
         return model.model_validate(document)
     except ValidationError as failure:
-        # A field of several forms fails once for each form; the deepest complaint is the telling one.
+        # A union fails once for each of its members. The error with the deepest path says most.
         found: dict[str, str] = {}
         for error in sorted(failure.errors(), key=lambda error: error["type"].endswith("_type")):
             path = _path(document, error)
             if not any(other == path or other.startswith((f"{path}.", f"{path}[")) for other in found):
                 found[path] = f"{where}: {path}{': ' * bool(path)}{_cause(model, error)}"
-            if len(found) == MOST_SHOWN:
+            if len(found) == MAX_ERRORS_SHOWN:
                 break
         raise BadInput("\n".join(found.values())) from None
 
 
 def _path(node: Any, error: ErrorDetails) -> str:
-    """The location without the names of union members, which are not in the file."""
+    """Return where the error is in the file. pydantic's location also names the members of unions."""
     path = ""
     for step in error["loc"]:
         if isinstance(node, list) and isinstance(step, int) and step < len(node):
@@ -58,6 +58,7 @@ def _models_in(annotation: Any) -> list[type[BaseModel]]:
 
 
 def _keys_beside(root: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    """Return the keys that are allowed in the object that holds `location`."""
     models = [root]
     for step in location[:-1]:
         fields = [model.model_fields[step] for model in models if step in model.model_fields]

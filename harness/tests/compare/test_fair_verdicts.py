@@ -152,6 +152,12 @@ def test_an_engine_that_did_less_work_is_left_out_of_the_ranking(tmp_path):
     )
 
 
+def test_a_server_that_had_the_fresh_prompts_cached_gets_no_ratio(tmp_path):
+    cached = "The prompts were meant to be new, but the server had 99% of their tokens cached."
+    made = MadeRun(tmp_path).timed("a", notes=[cached]).timed("b", tpots=2 * STEADY)
+    assert paceline_bench.load(made.write()).ratios.empty
+
+
 def test_a_small_difference_in_length_cannot_make_a_verdict(tmp_path):
     old = MadeRun(tmp_path / "old").timed("a", headline="median_e2el_ms", output=100).write()
     new = MadeRun(tmp_path / "new").timed("a", headline="median_e2el_ms", output=105).write()
