@@ -10,7 +10,7 @@ from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import generator
 from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.source import Source
+from paceline_bench.workloads.factory import RequestFactory
 
 
 def reasons_to_skip(groups: list[list[Cell]]) -> dict[str, str]:
@@ -56,13 +56,13 @@ def check_workloads(cells: list[Cell]) -> None:
             continue
         built.add(key)
         try:
-            source = Source(
+            factory = RequestFactory(
                 workload=workload,
                 count=load.num_requests,
                 vocabulary=load_vocabulary(cell.tokenizer),
                 shape_rng=generator(cell.seed),
                 content_rng=generator(),
             )
-            build_requests(source, endpoint, token_ids=True)
+            build_requests(factory, endpoint, token_ids=True)
         except BadInput as error:
             raise BadInput(f"test {cell.test.name}: {error}") from None

@@ -7,10 +7,10 @@ from typing import Literal
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads import conversations, media, synthetic, texts, traces
+from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source
 
-BUILDERS: dict[str, Callable[[Source], list[Request]]] = {
+BUILDERS: dict[str, Callable[[RequestFactory], list[Request]]] = {
     "random": synthetic.random_prompts,
     "shared_prefix": synthetic.random_prompts,
     "long_documents": synthetic.random_prompts,
@@ -26,16 +26,18 @@ BUILDERS: dict[str, Callable[[Source], list[Request]]] = {
 }
 
 
-def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Request]:
+def build_requests(factory: RequestFactory, endpoint: str, token_ids: bool) -> list[Request]:
     """Build the requests of one pass. They are the same for every server.
 
     `token_ids` says that the server takes prompts as token ids, so that they need no text.
     """
-    workload = source.workload
+    workload = factory.workload
     texts_each = {"embeddings": workload.documents, "rerank": workload.documents + 1}.get(endpoint, 1)
-    workload.check_count(source.count or 1)
-    requests = BUILDERS[workload.dataset](replace(source, count=source.count and source.count * texts_each))
-    if not source.count:
+    workload.check_count(factory.count or 1)
+    requests = BUILDERS[workload.dataset](
+        replace(factory, count=factory.count and factory.count * texts_each)
+    )
+    if not factory.count:
         workload.check_count(len(requests) // texts_each)
     for request in requests:
         if request.messages and workload.dataset != "multi_turn":
@@ -43,12 +45,12 @@ def build_requests(source: Source, endpoint: str, token_ids: bool) -> list[Reque
         if token_ids and endpoint == "completions":
             request.text = None
         elif request.text is None and not request.audio:
-            request.text = source.vocabulary.decode(request.token_ids)
-        _add_options(request, source)
+            request.text = factory.vocabulary.decode(request.token_ids)
+        _add_options(request, factory)
     if endpoint in ("embeddings", "rerank"):
         groups = (requests[start : start + texts_each] for start in range(0, len(requests), texts_each))
         requests = [_pooling_request(group, has_query=endpoint == "rerank") for group in groups]
-    _assign_adapters(requests, source)
+    _assign_adapters(requests, factory)
     return requests
 
 
@@ -70,15 +72,15 @@ def _fit_conversation(request: Request, messages: list[conversations.Message], e
         request.input_len = 0
 
 
-def _add_options(request: Request, source: Source) -> None:
-    workload = source.workload
+def _add_options(request: Request, factory: RequestFactory) -> None:
+    workload = factory.workload
     if workload.priorities:
-        request.priority = int(source.shape_rng.choice(workload.priorities))
-    if workload.json_schema is not None and source.shape_rng.random() < workload.structured_ratio:
+        request.priority = int(factory.shape_rng.choice(workload.priorities))
+    if workload.json_schema is not None and factory.shape_rng.random() < workload.structured_ratio:
         request.json_schema = workload.json_schema
     if workload.images:
         size = workload.image_size
-        request.images = [media.random_image(source.content_rng, size) for _ in range(workload.images)]
+        request.images = [media.random_image(factory.content_rng, size) for _ in range(workload.images)]
         request.input_len = 0
 
 
@@ -94,10 +96,10 @@ def _pooling_request(group: list[Request], has_query: bool) -> Request:
     )
 
 
-def _assign_adapters(requests: list[Request], source: Source) -> None:
-    names = source.workload.adapter_names
-    at_random, index = source.workload.adapter_assignment == "random", -1
+def _assign_adapters(requests: list[Request], factory: RequestFactory) -> None:
+    names = factory.workload.adapter_names
+    at_random, index = factory.workload.adapter_assignment == "random", -1
     for request in requests if names else ():
         if not request.follows:  # A conversation stays with its adapter.
-            index = int(source.shape_rng.integers(len(names))) if at_random else index + 1
+            index = int(factory.shape_rng.integers(len(names))) if at_random else index + 1
         request.adapter = names[index % len(names)]

@@ -12,8 +12,8 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.userfiles import checked_size
+from paceline_bench.workloads.factory import RequestFactory, check_total_tokens
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_total_tokens
 
 SAMPLE_RATE = 16_000
 # Audio counts towards the limit on a pass's tokens by the memory that it takes.
@@ -41,12 +41,16 @@ def tones(rng: np.random.Generator, seconds: float) -> Request:
     return Request(audio=("clip.wav", buffer.getvalue()), audio_s=seconds, output_len=0)
 
 
-def audio(source: Source) -> list[Request]:
+def audio(factory: RequestFactory) -> list[Request]:
     """Cycle through the user's WAV files, or generate tones if the workload names none."""
-    path, count, seconds = source.workload.path, cast(int, source.count), cast(float, source.workload.audio_s)
+    path, count, seconds = (
+        factory.workload.path,
+        cast(int, factory.count),
+        cast(float, factory.workload.audio_s),
+    )
     if path is None:
         check_total_tokens(int(count * seconds * SAMPLE_RATE) // SAMPLES_PER_TOKEN)
-        return [tones(source.content_rng, seconds) for _ in range(count)]
+        return [tones(factory.content_rng, seconds) for _ in range(count)]
     files = wav_files(path)[:count]
     if not files:
         raise BadInput(f"{path} has no .wav file")

@@ -15,8 +15,8 @@ from paceline_bench.suite.workload import Workload
 from paceline_bench.userfiles import SURROGATE, read_text
 from paceline_bench.workloads import conversations
 from paceline_bench.workloads.csv_files import column_key
+from paceline_bench.workloads.factory import RequestFactory, check_total_tokens
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_total_tokens
 from paceline_bench.workloads.tables import TableRow, read_table
 
 SALT_WORDS = 3
@@ -35,24 +35,24 @@ class Prompt(NamedTuple):
     tools: list[Any] | None = None
 
 
-def _requests(source: Source, prompts: list[Prompt]) -> list[Request]:
-    """Make `source.count` requests by cycling through the prompts, with a new salt for each cycle."""
-    count, vocabulary = source.count or len(prompts), source.vocabulary
+def _requests(factory: RequestFactory, prompts: list[Prompt]) -> list[Request]:
+    """Make `factory.count` requests by cycling through the prompts, with a new salt for each cycle."""
+    count, vocabulary = factory.count or len(prompts), factory.vocabulary
     characters = sum(len(prompt.text) for prompt in prompts) * count // len(prompts)
     check_total_tokens(characters // CHARS_PER_TOKEN)
     salted: list[tuple[str, Prompt]] = []
     while len(salted) < count:
-        salt = vocabulary.decode(source.random_words(SALT_WORDS)) + "\n" if source.workload.fresh else ""
+        salt = vocabulary.decode(factory.random_words(SALT_WORDS)) + "\n" if factory.workload.fresh else ""
         salted += [(salt, prompt) for prompt in prompts[: count - len(salted)]]
-    if source.workload.output_len:
-        output_lens = source.sample_lengths(source.workload.output_len, count)
+    if factory.workload.output_len:
+        output_lens = factory.sample_lengths(factory.workload.output_len, count)
     else:
         output_lens = [prompt.output_len for _, prompt in salted]
     texts = [salt + prompt.text for salt, prompt in salted]
     requests = []
     for index, token_ids in enumerate(vocabulary.encode(texts)):
         salt, prompt = salted[index]
-        request = source.request(output_lens[index], token_ids)
+        request = factory.request(output_lens[index], token_ids)
         request.text, request.tools = texts[index], prompt.tools
         if prompt.messages:
             request.messages = conversations.with_prefix(prompt.messages, salt)
@@ -72,14 +72,14 @@ def _first_two_turns(path: Path, modified_ns: int) -> list[list[str]]:
     return pairs
 
 
-def sharegpt(source: Source) -> list[Request]:
+def sharegpt(factory: RequestFactory) -> list[Request]:
     """Sample as vLLM does: the first turn is the prompt, and the second gives the output's length."""
-    workload = source.workload
+    workload = factory.workload
     path = cast(Path, workload.path)
     pairs = _first_two_turns(path, path.is_file() and path.stat().st_mtime_ns)
     prompts = []
-    for index in source.shape_rng.permutation(len(pairs)):
-        input_len, output_len = map(len, source.vocabulary.encode(pairs[index]))
+    for index in factory.shape_rng.permutation(len(pairs)):
+        input_len, output_len = map(len, factory.vocabulary.encode(pairs[index]))
         if isinstance(workload.output_len, int):
             output_len = workload.output_len
         if (
@@ -88,25 +88,25 @@ def sharegpt(source: Source) -> list[Request]:
             and (output_len >= 4 or workload.output_len)
         ):
             prompts.append(Prompt(pairs[index][0], output_len))
-        if len(prompts) == source.count:
+        if len(prompts) == factory.count:
             break
     if not prompts:
         raise BadInput(f"{path} has no conversation of two turns with 4 to 1024 tokens in the first")
-    return _requests(source, prompts)
+    return _requests(factory, prompts)
 
 
-def sonnet(source: Source) -> list[Request]:
+def sonnet(factory: RequestFactory) -> list[Request]:
     """Build prompts from a shared prefix (an instruction and the file's first lines) and random lines."""
-    workload, vocabulary, count = source.workload, source.vocabulary, cast(int, source.count)
+    workload, vocabulary, count = factory.workload, factory.vocabulary, cast(int, factory.count)
     text = read_text(cast(Path, workload.path))
     lines = [line.rstrip() + "\n" for line in text.splitlines() if line.strip()]
     if not lines:
         raise BadInput(f"{workload.path} has no text")
     instruction, *line_ids = vocabulary.encode([SONNET_INSTRUCTION, *lines])
-    salt = source.random_words(SALT_WORDS if workload.fresh else 0)
+    salt = factory.random_words(SALT_WORDS if workload.fresh else 0)
     prefix = np.resize(np.concatenate([salt, instruction, *line_ids]), cast(int, workload.prefix_len))
-    input_lens = source.sample_lengths(workload.input_len, count)
-    output_lens = source.sample_lengths(workload.output_len, count)
+    input_lens = factory.sample_lengths(workload.input_len, count)
+    output_lens = factory.sample_lengths(workload.output_len, count)
     check_total_tokens(sum(input_lens))
     line_lens = np.array(list(map(len, line_ids)))
     shortest = max(1, line_lens.min())
@@ -115,24 +115,24 @@ def sonnet(source: Source) -> list[Request]:
         suffix_len = input_len - len(prefix) - vocabulary.num_special_tokens
         if suffix_len < 1:
             raise BadInput(f"sonnet's input_len {input_len} leaves no room after prefix_len {len(prefix)}")
-        picks = source.content_rng.integers(len(line_ids), size=suffix_len // shortest + 1)
+        picks = factory.content_rng.integers(len(line_ids), size=suffix_len // shortest + 1)
         needed = line_lens[picks].cumsum().searchsorted(suffix_len) + 1
-        own_salt = source.random_words(SALT_WORDS if len(prefix) < SALT_WORDS else 0)
+        own_salt = factory.random_words(SALT_WORDS if len(prefix) < SALT_WORDS else 0)
         suffix = np.concatenate([own_salt, *(line_ids[pick] for pick in picks[:needed])])
-        requests.append(source.request(output_len, prefix, suffix[:suffix_len]))
+        requests.append(factory.request(output_len, prefix, suffix[:suffix_len]))
     return requests
 
 
-def user_file(source: Source) -> list[Request]:
+def user_file(factory: RequestFactory) -> list[Request]:
     """Send the rows of the user's file, in order."""
-    path, column = cast(Path, source.workload.path), cast(str, source.workload.prompt_column)
-    rows = islice(read_table(path, [column]), source.count or MAX_REQUESTS + 1)
-    return _requests(source, _prompts(rows, column, path))
+    path, column = cast(Path, factory.workload.path), cast(str, factory.workload.prompt_column)
+    rows = islice(read_table(path, [column]), factory.count or MAX_REQUESTS + 1)
+    return _requests(factory, _prompts(rows, column, path))
 
 
-def hugging_face(source: Source) -> list[Request]:
+def hugging_face(factory: RequestFactory) -> list[Request]:
     """Send the first rows of a Hugging Face data set."""
-    return _requests(source, hub_prompts(source.workload, source.count))
+    return _requests(factory, hub_prompts(factory.workload, factory.count))
 
 
 def hub_prompts(workload: Workload, count: int | None) -> list[Prompt]:

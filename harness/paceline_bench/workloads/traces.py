@@ -10,8 +10,8 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
+from paceline_bench.workloads.factory import RequestFactory, check_total_tokens
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source, check_total_tokens
 from paceline_bench.workloads.tables import TableRow, read_table
 
 ROWS_CHECKED_FOR_ORDER = 1000
@@ -98,14 +98,14 @@ def read_trace(path: Path, dataset: str, count: int | None) -> list[Arrival]:
     return arrivals
 
 
-def replay(source: Source) -> list[Request]:
+def replay(factory: RequestFactory) -> list[Request]:
     """Build random prompts with the trace's lengths and times. Blocks with equal ids get equal tokens."""
-    workload = source.workload
-    arrivals = read_trace(cast(Path, workload.path), workload.dataset, source.count)
+    workload = factory.workload
+    arrivals = read_trace(cast(Path, workload.path), workload.dataset, factory.count)
     check_total_tokens(sum(arrival.input_len for arrival in arrivals))
     output_lens = [arrival.output_len for arrival in arrivals]
     if workload.output_len:
-        output_lens = source.sample_lengths(workload.output_len, len(arrivals))
+        output_lens = factory.sample_lengths(workload.output_len, len(arrivals))
     block_len = workload.block_len or 1
     check_total_tokens(len({id_ for arrival in arrivals for id_ in arrival.hash_ids}) * block_len)
     blocks: dict[int | str, np.ndarray] = {}
@@ -116,11 +116,11 @@ def replay(source: Source) -> list[Request]:
                 f"{arrival.where}: {len(arrival.hash_ids)} hash_ids for {arrival.input_len} tokens are not "
                 f"blocks of {block_len}; set block_len (in vLLM, timed_trace_chunk_hash_size) to the trace's"
             )
-        length = max(1, arrival.input_len - source.vocabulary.num_special_tokens)
+        length = max(1, arrival.input_len - factory.vocabulary.num_special_tokens)
         hash_ids = arrival.hash_ids[: -(-length // block_len)]
-        blocks |= {id_: source.random_words(block_len) for id_ in hash_ids if id_ not in blocks}
-        prefix = np.concatenate([source.random_words(0), *(blocks[id_] for id_ in hash_ids)])[:length]
-        suffix = source.random_suffix(length - len(prefix))
+        blocks |= {id_: factory.random_words(block_len) for id_ in hash_ids if id_ not in blocks}
+        prefix = np.concatenate([factory.random_words(0), *(blocks[id_] for id_ in hash_ids)])[:length]
+        suffix = factory.random_suffix(length - len(prefix))
         at_s = (arrival.at_s - arrivals[0].at_s) / (workload.speedup or 1)
-        requests.append(source.request(output_len, prefix, suffix, at_s=at_s))
+        requests.append(factory.request(output_len, prefix, suffix, at_s=at_s))
     return requests

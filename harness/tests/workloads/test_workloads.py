@@ -16,15 +16,17 @@ from paceline_bench.suite.schema import Ramp
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.source import Source
+from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.traces import FORMATS, read_trace
 
 
 def build(vocabulary=None, content=1, token_ids=False, **keys):
     workload = Workload(**keys)
     rngs = map(np.random.default_rng, (0, content))
-    source = Source(workload, workload.num_prompts, vocabulary or load_vocabulary("random:tiny"), *rngs)
-    return build_requests(source, "completions", token_ids)
+    factory = RequestFactory(
+        workload, workload.num_prompts, vocabulary or load_vocabulary("random:tiny"), *rngs
+    )
+    return build_requests(factory, "completions", token_ids)
 
 
 def common_prefix_len(one, other):
