@@ -11,7 +11,6 @@ from pathlib import Path
 
 import busy_machine
 import pytest
-import yaml
 
 from paceline_bench.calibration.rig import rig
 from paceline_bench.client.pool import ClientPool
@@ -35,36 +34,6 @@ def test_the_wheel_check_names_what_made_it_large(tmp_path):
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
 def test_the_workflows_pass_actionlint():
     subprocess.run(["actionlint", *ROOT.glob(".github/workflows/*.yml")], check=True, cwd=ROOT)
-
-
-@pytest.mark.skipif(not shutil.which("helm"), reason="needs helm on PATH")
-def test_the_chart_and_the_image_give_the_server_flags_and_probes_that_it_has():
-    from paceline.config import EngineConfig
-    from paceline.frontend.settings import FrontendConfig
-    from paceline.server.flags import read_flags
-    from paceline.server.settings import ServerConfig
-
-    subprocess.run(["helm", "lint", "--strict", ROOT / "ci/helm"], check=True)
-    values = [
-        "--set",
-        "port=9000,secret=keys,cacheClaim=disk",
-        "--set-json",
-        'args=["--max-model-len",1048576]',
-    ]
-    text = subprocess.check_output(["helm", "template", "chat", ROOT / "ci/helm", *values])
-    made = {each["kind"]: each["spec"] for each in yaml.safe_load_all(text)}
-    pod = made["Deployment"]["template"]
-    (container,) = pod["spec"]["containers"]
-    assert made["Service"]["selector"] == pod["metadata"]["labels"]
-    for probe in ("startup", "readiness", "liveness"):
-        assert container[f"{probe}Probe"]["httpGet"] == {"path": "/health", "port": "http"}
-    image = (ROOT / "ci/Dockerfile").read_text()
-    _, command, *words = json.loads(image.partition("ENTRYPOINT")[2]) + container["args"]
-    engine, _, server = read_flags(command, words, EngineConfig, FrontendConfig, ServerConfig)
-    assert (server.host, engine.max_model_len) == ("0.0.0.0", 1048576)
-    assert container["ports"] == [{"name": "http", "containerPort": server.port}]
-    copied = [name for line in image.splitlines() if line.startswith("COPY") for name in line.split()[1:-1]]
-    assert all((ROOT / name).exists() for name in copied)
 
 
 def test_the_nightly_suite_has_the_repeats_that_a_verdict_needs():

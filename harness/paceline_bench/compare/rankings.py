@@ -9,7 +9,6 @@ from paceline_bench.accuracy.stored import Question
 from paceline_bench.compare.comparable import why_not_comparable, why_unusable
 from paceline_bench.compare.comparison import Comparison, compare_accuracy, compare_speed, judge_together
 from paceline_bench.compare.measurement import Measurement, measurements
-from paceline_bench.compare.measurement import failed_fidelity as unfaithful  # noqa: F401
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row, Summary

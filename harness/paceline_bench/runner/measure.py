@@ -1,7 +1,7 @@
 """Starts each server in turn on this machine, and yields a record as each of its passes ends."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,10 +18,9 @@ from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.passes import OPTIONAL_ENDPOINTS, ServerPass
 from paceline_bench.runner.preflight import reasons_to_skip
-from paceline_bench.runner.provenance import short_paths
 from paceline_bench.runner.terminal import say
 from paceline_bench.suite.schema import Suite
-from paceline_bench.suite.secrets import without_secrets
+from paceline_bench.suite.secrets import Redactor
 from paceline_bench.table import plain
 
 Pass = tuple[Cell, int]
@@ -33,24 +32,25 @@ def empty_pass(cell: Cell, repeat: int, skipped: str | None = None) -> PassInfo:
     return PassInfo(cell=cell.info.model_copy(), repeat=repeat, server=server, skipped=skipped)
 
 
-def failed(cell: Cell, repeat: int, problem: Remark | str) -> Record:
+def failed(cell: Cell, repeat: int, problem: Remark) -> Record:
     return Record(empty_pass(cell, repeat).model_copy(update={"server_failed": True, "problems": [problem]}))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Measurer:
     suite: Suite
     folder: Path
     prompt_seed: int
-    secrets: list[str]
+    secrets: object = None
     progress: Progress
-    notes: Sequence[Remark | str]
+    notes: list[Remark]
     """The notes that every pass gets."""
     pool: ClientPool = field(default_factory=ClientPool)
 
     def records(self, starts: list[list[Pass]]) -> Generator[Record, None, None]:
         """Run each list of passes on one start of its server. Closing the generator stops the server."""
         self.bar = self.progress.add_task("", total=1)
+        self.redactor = Redactor(self.suite)
         self.keeps_prompts = any(test.scored_afterwards for test in self.suite.tests)
         with self.pool:
             for passes in filter(None, starts):
@@ -64,14 +64,18 @@ class Measurer:
                         yield from map(self.cleaned, served)
 
     def cleaned(self, record: Record) -> Record:
-        """Without what no file should hold: secrets, this machine's paths, prompts that nothing reads."""
-        told = record.info.model_dump(include={"server", "problems", "notes", "error_messages", "skipped"})
-        told = without_secrets(told, self.secrets)
-        told["server"] = short_paths(told["server"])
+        """Remove what no file should hold: secrets in free text, and prompts that nothing will read."""
+
+        def scrubbed(remark: Remark) -> Remark:
+            return Remark(code=remark.code, text=scrub(remark.text), details=scrub(remark.details))
+
+        info, scrub = record.info, self.redactor.scrub
+        info.problems, info.notes = list(map(scrubbed, info.problems)), list(map(scrubbed, info.notes))
+        info.error_messages, info.skipped = scrub(info.error_messages), scrub(info.skipped)
         if not self.keeps_prompts:
-            for sample in record.info.samples:
+            for sample in info.samples:
                 sample.prompt = sample.prompt_token_ids = None
-        return Record(PassInfo(**vars(record.info) | told), record.requests)
+        return record
 
     def show(self, text: str) -> None:
         self.progress.reset(self.bar, description=plain(text), total=1)
@@ -84,7 +88,7 @@ class Measurer:
         say(self.progress, f"starting {first.launch.name}")
         self.show(f"waiting for {first.launch.name}")
         try:
-            with start(first.launch, endpoint, self.folder, self.secrets) as running:
+            with start(first.launch, endpoint, self.folder, self.redactor) as running:
                 warmed_up: dict[str, list[Remark]] = {}
                 while passes:
                     cell, repeat = passes.popleft()
