@@ -9,7 +9,10 @@ import typer
 import paceline_bench
 from paceline_bench.cli import build_app
 
-PRIVATE_FIELDS_OF_KIND = ("routes", "prepare", "describe", "compile_notice")
+PRIVATE_FIELDS_OF_KIND = (
+    *("routes", "prepare", "describe", "compile_notice", "older_protocol", "docker_arguments"),
+    *("priority_args", "cache_report_args", "slot_settings", "read_args"),
+)
 
 
 def _of_commands():

@@ -72,6 +72,8 @@ class Measurement:
             work = {key: value for key, value in settings.items() if key not in {*NOT_WORK, "workload"}}
             work |= {key: suite.get(key) for key in ("seed", "tokenizer") if work.get(key) is None}
             work["tokenizer"] = base_name(work["tokenizer"] or "") or None
+        else:  # A result that was converted from vLLM's states these in its row.
+            work = {key: row.metrics[key] for key in ("num_prompts", "burstiness") if key in row.metrics}
         if digest := self.run.data_digests.get(row.test_name):
             work["data"] = digest
         if SLO_METRICS & set(row.headline):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline_bench.engines.kind import find_kind
+from paceline_bench.engines.support import launch_for_test
 from paceline_bench.errors import BadInput, repeated
 from paceline_bench.results.records import CellInfo
 from paceline_bench.suite.fields import MAX_CELLS, T, as_list
@@ -56,7 +57,8 @@ def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, di
         }
         for swept in _combinations(engine.sweep):
             args = ({} if parts and engine.command else common) | engine.args | own.args | swept
-            settings = {} if engine.url else {"args": args, "env": engine.env | own.env, "parts": parts}
+            # A server that is already running takes no flags, but what it reports is checked against them.
+            settings = {"args": args} | ({} if engine.url else {"env": engine.env | own.env, "parts": parts})
             merged = engine.model_copy(
                 update=settings
                 | {"model": own.model or engine.model, "skip": own.skip or engine.skip, "sweep": {}}
@@ -101,7 +103,7 @@ def _cells(suite: Suite, test: Test) -> Iterator[Cell]:
                     slo=test.slo_limits(),
                     price_per_hour=launch.engine.price_per_hour or suite.price_per_hour,
                 )
-                yield Cell(info, launch, single, tokenizer, seed)
+                yield Cell(info, launch_for_test(launch, single), single, tokenizer, seed)
 
 
 def expand(suite: Suite) -> list[Cell]:

@@ -18,6 +18,7 @@ class Load(NamedTuple):
     """How many are built at a time. None means every row of the workload's file."""
     connections: int | None
     """The most that one client process holds open, if the test limits its concurrency."""
+    sampling: dict[str, Any]
     seed: int | None
     tokenizer: str | None
     """The test's own seed and tokenizer, where they replace the suite's."""

@@ -119,7 +119,14 @@ class TimedTest(BaseTest):
     def load(self) -> Load:
         count, cap = self.workload.num_prompts, self.max_concurrency
         connections = min(cap, count or cap) // (self.client_processes or 1) if cap else None
-        return Load(self.workload, count, connections, self.seed, self.tokenizer)
+        return Load(
+            workload=self.workload,
+            num_requests=count,
+            connections=connections,
+            sampling=self.sampling,
+            seed=self.seed,
+            tokenizer=self.tokenizer,
+        )
 
     def arrival_shape(self) -> tuple[float, Ramp | None]:
         """Return the burstiness of the arrivals, and their ramp if they have one."""
