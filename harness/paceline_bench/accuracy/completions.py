@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from paceline_bench.client.replies import excerpt
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, ServerError
 
@@ -40,7 +41,7 @@ def complete(server: Server, body: dict[str, Any], timeout_s: float) -> tuple[di
     match reply:
         case {"choices": [dict(choice), *_]}:
             return choice, reply.get("usage") or {}
-    raise ServerError(f"{route} answered with no choice: {server.without_key(str(reply))[:200]}")
+    raise ServerError(f"{route} answered with no choice: {excerpt(str(reply))}")
 
 
 def prompt_logprobs(

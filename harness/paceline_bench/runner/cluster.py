@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from paceline_bench.engines.command import gpus_needed
+from paceline_bench.engines.support import gpus_needed
 from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.records import Record
@@ -19,7 +19,6 @@ from paceline_bench.results.remarks import Remark
 from paceline_bench.results.rows import Hardware, Manifest
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.data_files import require_same_data
-from paceline_bench.runner.folder import suite_secrets
 from paceline_bench.runner.manifest import other_code_notes
 from paceline_bench.runner.measure import Measurer, Pass, failed
 from paceline_bench.runner.provenance import hardware
@@ -206,7 +205,6 @@ def _run_shard(
             suite=suite,
             folder=folder,
             prompt_seed=manifest.run.prompt_seed,
-            secrets=suite_secrets(suite),
             progress=progress_bar(Console(quiet=True)),
             notes=other_code_notes(manifest.run),
         )

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from paceline_bench.checkpoints.locate import load_vocabulary, model_config, weights_path
 from paceline_bench.client.pool import check_open_files
-from paceline_bench.engines.command import why_not_here
-from paceline_bench.engines.kind import find_kind
+from paceline_bench.engines.support import why_not_here, why_not_this_test
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import generator
@@ -17,16 +16,10 @@ def reasons_to_skip(groups: list[list[Cell]]) -> dict[str, str]:
     """Return, by cell id, why each cell that cannot run here is skipped. A group shares one server."""
     reasons = {}
     for group in groups:
-        launch = group[0].launch
-        absent, kind = why_not_here(launch), find_kind(launch.engine.kind)
+        engine_reason = why_not_here(group[0].launch)
         for cell in group:
-            workload = getattr(cell.test, "workload", None)
-            if absent:
-                reasons[cell.info.id] = absent
-            elif (endpoint := cell.info.endpoint or "completions") not in kind.routes:
-                reasons[cell.info.id] = f"{launch.name} has no {endpoint} endpoint."
-            elif lacking := [key for key in kind.lacks if getattr(workload, key, None) not in (None, 0)]:
-                reasons[cell.info.id] = f"{launch.name} takes no {lacking[0]}."
+            if reason := engine_reason or why_not_this_test(cell.launch, cell.test):
+                reasons[cell.info.id] = reason
     return reasons
 
 

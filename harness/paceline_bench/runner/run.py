@@ -15,7 +15,6 @@ from paceline_bench.results.rows import Manifest, Summary
 from paceline_bench.results.summary import build_row, summarize, write_summary
 from paceline_bench.runner.cells import Cell, by_launch, expand
 from paceline_bench.runner.data_files import require_same_data
-from paceline_bench.runner.folder import suite_secrets
 from paceline_bench.runner.manifest import begin_run, other_code_notes, resume_run
 from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import check_workloads, reasons_to_skip
@@ -56,7 +55,6 @@ def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str
                     suite=suite,
                     folder=folder,
                     prompt_seed=manifest.run.prompt_seed,
-                    secrets=suite_secrets(suite),
                     progress=progress,
                     notes=other_code_notes(manifest.run) if resume else [],
                 )

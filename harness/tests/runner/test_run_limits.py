@@ -81,7 +81,7 @@ def test_a_reply_is_read_up_to_its_limit(wire, run_rows, beyond, errors):
     [
         (ENDLESS["one line"][0], 0, 60, "longer than 1 MiB"),
         (ENDLESS["one line"][0], 0.02, 0.1, "timed out"),
-        (ENDLESS["a header"][0], 0, 60, "header line"),
+        (ENDLESS["a header"][0], 0, 60, "buffer too long"),
     ],
 )
 def test_an_untimed_reply_that_never_ends_is_given_up(wire, monkeypatch, head, pause_s, timeout_s, message):
