@@ -80,7 +80,7 @@ def test_a_conversation_reaches_the_chat_route_whole(wire, run_rows, tmp_path):
     workload = {"dataset": "file", "path": str(path), "output_len": 1, "fresh": False}
     server = wire(counts_a_long_template)
     (row,) = run_rows({"a": server}, {"endpoint": "chat", "workload": workload})
-    assert server.timed[-1].body["messages"] == TOOL_LOOP
+    assert server.timed[-1].body["messages"] == TOOL_LOOP and server.timed[-1].body["tools"] == TOOLS
     assert row.valid and row.metrics["total_input_tokens"] == 2000
 
 
