@@ -30,7 +30,7 @@ def prefix_keys(request: Request) -> list[int]:
 
 
 class PrefixCacheEstimate:
-    """Estimates one replica's prefix cache: a chunk stays until a full cache of new chunks has followed it."""
+    """Estimates one replica's prefix cache: a chunk stays until a full cache of new ones has followed it."""
 
     def __init__(self, cache_tokens: int) -> None:
         self._capacity = cache_tokens // CHUNK
