@@ -15,7 +15,7 @@ from paceline_bench.gates.file import read_gate
 from paceline_bench.runner.cells import expand
 from paceline_bench.suite_reader import read_suite
 from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.source import Source
+from paceline_bench.workloads.factory import RequestFactory
 
 SPARE_BYTES, CPU_SECONDS = 512 << 20, 30
 ENGINE = {"kind": "paceline"}
@@ -37,8 +37,8 @@ def suite(test=None, **top):
 def workload(**keys):
     (cell,) = suite({"workload": keys, "endpoint": keys.pop("endpoint", "chat")})
     chosen, rng = cell.test.workload, np.random.default_rng(0)
-    source = Source(chosen, chosen.num_prompts, load_vocabulary("random:tiny"), rng, rng)
-    return build_requests(source, cell.test.endpoint, token_ids=True)
+    factory = RequestFactory(chosen, chosen.num_prompts, load_vocabulary("random:tiny"), rng, rng)
+    return build_requests(factory, cell.test.endpoint, token_ids=True)
 
 
 def data(dataset, text, size=None, **keys):

@@ -22,8 +22,8 @@ from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.suite.timed import TimedTest
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.build import build_requests
+from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.source import Source
 
 NUM_SAMPLES = 4
 """How many replies of a pass are stored."""
@@ -77,8 +77,10 @@ class Sender:
         """Build requests. `seed` alone fixes their lengths; `content_seed` and `label` fix their tokens."""
         workload = workload or self.test.workload
         content = generator(*self.content_seed, *label) if workload.fresh else generator(self.content_seed[0])
-        source = Source(workload, count, load_vocabulary(self.tokenizer), generator(self.seed), content)
-        return build_requests(source, self.test.endpoint, self.running.server.capabilities.token_ids)
+        factory = RequestFactory(
+            workload, count, load_vocabulary(self.tokenizer), generator(self.seed), content
+        )
+        return build_requests(factory, self.test.endpoint, self.running.server.capabilities.token_ids)
 
     def send(self, requests: list[Request], monitor: Monitor | None = None, spread: int = 1) -> Sent:
         """Send each request at its `at_s`. `spread` multiplies the number of client processes."""
