@@ -33,8 +33,10 @@ class Totals(NamedTuple):
 
     seconds: float
     joules: float
-    other_cpu_s: float
-    """Of everything but the server and the harness's main process, on the cores that we may use."""
+    busy_cpu_s: float
+    """Of every program, on the cores that we may use."""
+    own_cpu_s: float
+    """Of the server and the harness's main process."""
     counters: dict[str, float]
 
 
@@ -76,7 +78,7 @@ class Monitor:
                 used = process.cpu_times()
                 own_cpu_s += used.user + used.system + used.children_user + used.children_system
         joules = sum(gpu.joules() for gpu in self.gpus)
-        return Totals(time.monotonic(), joules, sum(_busy_seconds_by_core()) - own_cpu_s, {})
+        return Totals(time.monotonic(), joules, sum(_busy_seconds_by_core()), own_cpu_s, counters={})
 
     def _sample_until(self, stopped: threading.Event) -> None:
         while not stopped.wait(SAMPLE_S):
@@ -101,7 +103,8 @@ class Monitor:
         return Totals(
             seconds=sum(stop.seconds - start.seconds for start, stop in stretches),
             joules=sum(stop.joules - start.joules for start, stop in stretches),
-            other_cpu_s=sum(stop.other_cpu_s - start.other_cpu_s for start, stop in stretches),
+            busy_cpu_s=sum(stop.busy_cpu_s - start.busy_cpu_s for start, stop in stretches),
+            own_cpu_s=sum(stop.own_cpu_s - start.own_cpu_s for start, stop in stretches),
             counters=counters,
         )
 
@@ -120,8 +123,11 @@ class Monitor:
     def notes(self, client_cores: float) -> Iterator[Remark]:
         """Yield what disturbed the pass. `client_cores` is what the load client used, on average."""
         used = self._used()
-        others_s = used.other_cpu_s - client_cores * used.seconds
-        tolerated_cores = max(0.5, len(_busy_seconds_by_core()) / 4)
+        others_s = used.busy_cpu_s - used.own_cpu_s - client_cores * used.seconds
+        num_cores = len(_busy_seconds_by_core())
+        # A server that uses every core waits at each barrier for the thread that another program displaced.
+        nearly_full = used.busy_cpu_s >= 0.75 * num_cores * used.seconds
+        tolerated_cores = 0.2 if nearly_full else max(0.5, num_cores / 4)
         error_s = CPU_TICK_ERROR_S * math.sqrt(len(self.stops))
         if self.tree and others_s > tolerated_cores * used.seconds + error_s:
             cores = round(others_s / used.seconds, 1)
