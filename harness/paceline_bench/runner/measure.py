@@ -41,7 +41,6 @@ class Measurer:
     suite: Suite
     folder: Path
     prompt_seed: int
-    secrets: object = None
     progress: Progress
     notes: list[Remark]
     """The notes that every pass gets."""
