@@ -9,7 +9,7 @@ from paceline.layers.mlp import load_mlp
 from paceline.layers.rope import cos_sin_table
 from paceline.models.interfaces import Model
 from paceline.models.llama import Llama, LlamaBlock
-from paceline.weights.formats.base import Format
+from paceline.weights.quantization.base import Format
 from paceline.weights.source import Source
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Quantized

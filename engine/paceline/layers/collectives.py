@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.layers.method import Linear, Unfused
+from paceline.layers.linear.base import Linear, Unfused
 from paceline.weights.shards import Shard
 from paceline_kernels.activation import Activation
 from paceline_kernels.norm import Norm

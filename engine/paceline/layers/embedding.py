@@ -5,8 +5,8 @@ from torch import Tensor
 
 from paceline.layers.collectives import ColumnParallelLinear, all_reduce
 from paceline.layers.linear import Linear, linear_from, load_linear
-from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
-from paceline.weights.matrices import widen
+from paceline.layers.linear.cpu import PackedLinear, pack_weight, packs_weights
+from paceline.weights.quantization.matrices import widen
 from paceline.weights.shards import held_range
 from paceline.weights.source import Source
 from paceline_kernels.cpu.calls import embed_cpu

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.collectives import RowParallelLinear
-from paceline.layers.linear import (
+from paceline.layers.linear.cpu import packs_weights
+from paceline.layers.linear.loading import (
     Linear,
     held,
     linear_from,
@@ -20,8 +21,7 @@ from paceline.layers.linear import (
     load_gated_linear,
     load_linear,
 )
-from paceline.layers.packed import packs_weights
-from paceline.weights.matrices import Reordered, alike, alternate, joined
+from paceline.weights.quantization.matrices import Reordered, alike, alternate, joined
 from paceline.weights.shards import held_range
 from paceline.weights.source import Source
 from paceline_kernels import ops

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.attention.encoder_only import Prompts
-from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import load_linear
+from paceline.layers.norm import load_layer_norm
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 

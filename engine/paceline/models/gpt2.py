@@ -7,10 +7,10 @@ from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
-from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import Linear, linear_from
-from paceline.layers.lora import adapted
+from paceline.layers.linear.lora import adapted
 from paceline.layers.mlp import activation_named
+from paceline.layers.norm import load_layer_norm
 from paceline.layers.rope import unrotated_table
 from paceline.models.interfaces import SupportsLoRA
 from paceline.weights.lora import Part

@@ -3,12 +3,12 @@
 import torch
 
 from paceline.layers.linear import Linear, linear_from, load_linear
-from paceline.layers.lora import adapted
+from paceline.layers.linear.lora import adapted
 from paceline.layers.mlp import FeedForward, Mlp, activation_named
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.lora import Part
-from paceline.weights.matrices import alternate, combine
+from paceline.weights.quantization.matrices import alternate, combine
 from paceline.weights.shards import cut, whole
 from paceline_kernels.quant.layout import Weight
 

@@ -59,8 +59,8 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
     if settings.model_impl == "paceline":
         raise ConfigError(f"the architecture {named} is not supported; paceline runs {', '.join(FAMILIES)}")
 
-    from paceline.models.fallback import Fallback
-    from paceline.models.fallback.trial import try_out
+    from paceline.models.transformers_backend.model import Fallback
+    from paceline.models.transformers_backend.probe import try_out
 
     try:
         findings = try_out(config, settings)

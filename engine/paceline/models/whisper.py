@@ -8,8 +8,8 @@ from paceline.layers.attention.cross import CrossAttention, CrossSpec, WholeView
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
-from paceline.layers.layer_norm import load_layer_norm
 from paceline.layers.linear import Linear, linear_from, load_linear
+from paceline.layers.norm import load_layer_norm
 from paceline.layers.rope import unrotated_table
 from paceline.layers.towers import MediaEncoder, load_tower
 from paceline.messages import Media

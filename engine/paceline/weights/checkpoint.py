@@ -7,11 +7,11 @@ from safetensors import SafetensorError, safe_open
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.files import read_json, unreadable
-from paceline.weights.formats import ROUNDINGS, find_format
 from paceline.weights.gguf.header import Header, is_gguf
 from paceline.weights.gguf.tensors import gguf_tensors
 from paceline.weights.hub import fetch_files
 from paceline.weights.model_config import read_fields
+from paceline.weights.quantization.registry import ROUNDINGS, find_format
 from paceline.weights.tensors import Checkpoint, RandomCheckpoint, Tensors
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.files import read_json
-from paceline.weights.formats import find_format
 from paceline.weights.gguf.config import config_fields
 from paceline.weights.gguf.header import Header, is_gguf
 from paceline.weights.hub import fetch_files
+from paceline.weights.quantization.registry import find_format
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.matrices import Reordered
+from paceline.weights.quantization.matrices import Reordered
 from paceline_kernels.quant.layout import NIBBLES, Quantized
 
 LEAST_GROUP = 16

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.lora import AdapterSlots
-from paceline.weights.matrices import Rounding, widen
+from paceline.weights.quantization.matrices import Rounding, widen
 from paceline.weights.shards import Shard, cut_quantized, whole
 from paceline.weights.tensors import Checkpoint
 from paceline_kernels.quant.layout import Quantized, Weight

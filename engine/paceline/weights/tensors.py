@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.shards import cut, whole
 
 if TYPE_CHECKING:
-    from paceline.weights.formats.base import Format
+    from paceline.weights.quantization.base import Format
 
 Tensors = Mapping[str, Callable[[], Tensor]]  # each maps one into memory, without reading it
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from paceline.weights.formats.base import BLOCKS, Format, scaled_bytes
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.base import BLOCKS, Format, scaled_bytes
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized
 

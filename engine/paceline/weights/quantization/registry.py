@@ -4,15 +4,15 @@ from typing import Any
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.entry_points import load_plugin
-from paceline.weights.formats.awq import Awq
-from paceline.weights.formats.base import Format
-from paceline.weights.formats.bitsandbytes import Nf4
-from paceline.weights.formats.compressed_tensors import CompressedTensors
-from paceline.weights.formats.fp8 import FbgemmFp8, Fp8
-from paceline.weights.formats.ggml import Ggml
-from paceline.weights.formats.gptq import Gptq
-from paceline.weights.formats.mxfp4 import Mxfp4
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.awq import Awq
+from paceline.weights.quantization.base import Format
+from paceline.weights.quantization.bitsandbytes import Nf4
+from paceline.weights.quantization.compressed_tensors import CompressedTensors
+from paceline.weights.quantization.fp8 import FbgemmFp8, Fp8
+from paceline.weights.quantization.ggml import Ggml
+from paceline.weights.quantization.gptq import Gptq
+from paceline.weights.quantization.matrices import Rounding
+from paceline.weights.quantization.mxfp4 import Mxfp4
 
 FORMATS: dict[str, type[Format]] = {
     "awq": Awq,

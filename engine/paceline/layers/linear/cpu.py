@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.formats import ROUNDINGS
+from paceline.weights.quantization.registry import ROUNDINGS
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation

@@ -6,9 +6,9 @@ from torch import Tensor
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.layers.rope import unrotated_table
-from paceline.models.fallback.bridge import AttentionCall, Bridge
-from paceline.models.fallback.loading import load_weights
-from paceline.models.fallback.trial import Findings
+from paceline.models.transformers_backend.loading import load_weights
+from paceline.models.transformers_backend.probe import Findings
+from paceline.models.transformers_backend.wrapper import AttentionCall, Bridge
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from paceline.weights.formats.base import Format
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.base import Format
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.weights.formats.base import GROUPS, Format, from_unsigned, unpack_words
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.base import GROUPS, Format, from_unsigned, unpack_words
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from paceline.weights.formats.base import Format
 from paceline.weights.gguf.header import TYPES
-from paceline.weights.matrices import Rounding, combine
+from paceline.weights.quantization.base import Format
+from paceline.weights.quantization.matrices import Rounding, combine
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized, pack_nibbles
 

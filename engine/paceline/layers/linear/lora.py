@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.layers.method import Linear
+from paceline.layers.linear.base import Linear
 from paceline.weights.lora import Part, TokenSlots
 from paceline.weights.peft import name_in_blocks
 from paceline.weights.source import Source

@@ -16,8 +16,8 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.attention.paged import CacheSpec
-from paceline.models.fallback.bridge import IMPLEMENTATION, AttentionCall, Bridge, ForeignLinear
-from paceline.models.fallback.loading import stored_parts
+from paceline.models.transformers_backend.loading import stored_parts
+from paceline.models.transformers_backend.wrapper import IMPLEMENTATION, AttentionCall, Bridge, ForeignLinear
 from paceline.weights.model_config import ModelConfig
 from paceline_kernels.attention.paged import paged_attention_reference
 from paceline_kernels.attention.rope import PagedTokens

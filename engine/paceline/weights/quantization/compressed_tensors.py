@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from paceline.config import ConfigError
-from paceline.weights.formats.base import (
+from paceline.weights.quantization.base import (
     BLOCKS,
     GROUPS,
     Format,
@@ -16,7 +16,7 @@ from paceline.weights.formats.base import (
     scaled_bytes,
     unpack_words,
 )
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.layers.linear import SplitLinear, load_linear
+from paceline.layers.linear.loading import SplitLinear, load_linear
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source

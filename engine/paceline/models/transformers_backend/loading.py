@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.core_model_loading import revert_weight_conversion
 
 from paceline.layers.linear import load_linear
-from paceline.models.fallback.bridge import Bridge, ForeignLinear
+from paceline.models.transformers_backend.wrapper import Bridge, ForeignLinear
 from paceline.weights.source import Source
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.matrices import Reordered, Rounding
+from paceline.weights.quantization.matrices import Reordered, Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized, pack_nibbles
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from paceline.layers.collectives import GatheredInputs, RowParallelLinear
-from paceline.layers.lora import adapted
-from paceline.layers.method import Linear, Unfused
-from paceline.layers.packed import PackedLinear, pack_weight, packs_weights
+from paceline.layers.linear.base import Linear, Unfused
+from paceline.layers.linear.cpu import PackedLinear, pack_weight, packs_weights
+from paceline.layers.linear.lora import adapted
 from paceline.weights.lora import Part
-from paceline.weights.matrices import Reordered, alike, alternate, joined, kept
+from paceline.weights.quantization.matrices import Reordered, alike, alternate, joined, kept
 from paceline.weights.shards import Scattered, Share, held_slice, whole
 from paceline.weights.source import Source
 from paceline_kernels import ops

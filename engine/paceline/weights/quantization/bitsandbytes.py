@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from paceline.config import ConfigError
-from paceline.weights.formats.base import Format
-from paceline.weights.matrices import Rounding
+from paceline.weights.quantization.base import Format
+from paceline.weights.quantization.matrices import Rounding
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import NF4, Quantized
 

@@ -1,0 +1,1 @@
+"""Quantised weights: one file for each checkpoint format, and quantisation while loading."""
