@@ -1,1 +1,1 @@
-"""The parts that model families are made of."""
+"""The layers that models are built from: attention, linear, MLP, MoE, embedding, norm and RoPE."""

@@ -1,57 +1,69 @@
-"""The two ends of a language model: token ids to vectors, and vectors to logits."""
+"""The token embedding and the LM head, which may share one matrix."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline.layers.collectives import ColumnParallelLinear, all_reduce
-from paceline.layers.linear import Linear, linear_from, load_linear
-from paceline.layers.linear.cpu import PackedLinear, pack_weight, packs_weights
-from paceline.weights.quantization.matrices import widen
-from paceline.weights.shards import held_range
+from paceline.layers.collectives import all_reduce
+from paceline.layers.linear import Linear, load_linear, make_linear
+from paceline.layers.linear.cpu import CpuLinear, pack_for_cpu, uses_cpu_kernels
+from paceline.layers.linear.tensor_parallel import ColumnParallelLinear
+from paceline.weights.quantization.matrices import dequantize_weight
+from paceline.weights.shards import Dim, local_range
 from paceline.weights.source import Source
 from paceline_kernels.cpu.calls import embed_cpu
+from paceline_kernels.cpu.packing import PackedWeight
 
 
 class Vocabulary:
-    """Ranks share out the tokens. Only a pipeline's first stage can embed, and only its last has the head."""
+    """A vocabulary-parallel embedding (`embed`) and LM head (`head`): each rank holds some of the tokens.
+
+    In a pipeline only the first stage can embed, and only the last has the head.
+    """
 
     head: Linear
 
     def __init__(self, source: Source, size: int, hidden: int, embedding: str, head: str, tied: bool) -> None:
+        """`embedding` and `head` name the two modules in the checkpoint. `tied` is `tie_word_embeddings`."""
         self._shard = shard = source.shard
-        packed, own = packs_weights(source), shard.covering(size)
-        self._own = held_range(own)
-        # As in transformers, what is stored outranks the config: two matrices, or one under either name.
+        tokens = shard.split_with_overlap(size)
+        self._local_ids = local_range(tokens)
+        # As in transformers, the checkpoint overrules the config: it may hold two different matrices, or
+        # one under either name.
         tied = tied and not source.checkpoint.differ(f"{embedding}.weight", f"{head}.weight")
         if tied and f"{embedding}.weight" not in source and f"{head}.weight" in source:
             embedding = head
-        if not (packed and source.config.quantization == "int8"):
-            source = source.unrounded
-        if not shard.stage or (tied and shard.is_last):
-            table = source.matrix(embedding, own, hidden)
-            # Rows are read back from a packed table, so that no second copy stays.
-            self._table = pack_weight(source, table) if packed else widen(table, source.dtype)
-            del table  # before the head takes as much again
-        if shard.stages > 1:
-            source.skip_all(embedding, head)
-        if not shard.is_last:
+        if not (uses_cpu_kernels(source) and source.config.quantization == "int8"):
+            source = source.without_online_quantization()
+
+        if shard.is_first_stage or (tied and shard.is_last_stage):
+            self._table = _load_table(source, embedding, tokens, hidden)
+        if shard.pp_size > 1:
+            source.skip_modules(embedding, head)
+        if not shard.is_last_stage:
             return
         if tied:
             source.skip(f"{head}.weight")
-            held = self._table
-            self.head = linear_from(source, held) if isinstance(held, Tensor) else PackedLinear(held, None)
+            table = self._table
+            self.head = make_linear(source, table) if isinstance(table, Tensor) else CpuLinear(table, None)
         else:
-            self.head = load_linear(source, hidden, {head: own})
-        if shard.group:
+            self.head = load_linear(source, hidden, {head: tokens})
+        if shard.tp_group:
             self.head = ColumnParallelLinear(self.head, shard, size)
 
     def embed(self, ids: Tensor) -> Tensor:
-        if not self._shard.group:
+        if not self._shard.tp_group:
             return self._look_up(ids)
-        elsewhere = ids // len(self._own) != self._shard.rank
-        vectors = self._look_up((ids - self._own.start).masked_fill_(elsewhere, 0))
-        return all_reduce(vectors.masked_fill_(elsewhere[:, None], 0), self._shard)
+        # Each rank looks up its own tokens and gives zeros for the rest, so the sum holds every embedding.
+        on_other_rank = ids // len(self._local_ids) != self._shard.tp_rank
+        embeddings = self._look_up((ids - self._local_ids.start).masked_fill_(on_other_rank, 0))
+        return all_reduce(embeddings.masked_fill_(on_other_rank[:, None], 0), self._shard)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         table = self._table
         return F.embedding(ids, table) if isinstance(table, Tensor) else embed_cpu(ids, table)
+
+
+def _load_table(source: Source, name: str, tokens: Dim, hidden: int) -> Tensor | PackedWeight:
+    """The CPU kernels look rows up in the packed matrix, so a tied head needs no second copy."""
+    table = source.matrix(name, tokens, hidden)
+    return pack_for_cpu(source, table) if uses_cpu_kernels(source) else dequantize_weight(table, source.dtype)

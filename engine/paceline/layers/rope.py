@@ -1,4 +1,4 @@
-"""The table of rotary position angles."""
+"""Rotary position embedding (RoPE): the table of cosines and sines that the attention layers apply."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,9 @@ from paceline.config import ConfigError
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-SCALINGS = ("linear", "llama3", "longrope", "yarn")
-# What we or transformers' functions follow, or what changes nothing. Any other parameter is refused.
-PARAMETERS = frozenset(
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+# Parameters that we or transformers' functions implement, or that change nothing. Any other is refused.
+KNOWN_PARAMETERS = frozenset(
     """
     attention_factor attn_factor beta_fast beta_slow factor finetuned high_freq_factor long_factor
     low_freq_factor mrope_section mscale mscale_all_dim original_max_position_embeddings
@@ -20,36 +20,48 @@ PARAMETERS = frozenset(
 
 
 def cos_sin_table(
-    config: ModelConfig, source: Source, context: int, layer_type: str = "full_attention", part: bool = False
+    config: ModelConfig,
+    source: Source,
+    context: int,
+    layer_type: str = "full_attention",
+    allow_partial_rotary: bool = False,
 ) -> Tensor:
-    """[context, head size] in float32, cosines first. It pairs the two halves of a head.
+    """Return the float32 table [context, head size]: each position's cosines, and then its sines.
 
-    A model that rotates `part` of each head must move that part's halves to the start of each half.
+    The rotation is NeoX-style: it pairs element `i` of a head's first half with element `i` of its second.
+    Under a `partial_rotary_factor` only the start of each half turns, so a model that allows one must
+    permute its queries and keys to match.
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    own_type = layer_type if layer_type in config.rope_parameters else None
-    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    kind = parameters.get("rope_type", "default")
+    differs_by_layer = layer_type in config.rope_parameters
+    parameters = config.rope_parameters[layer_type] if differs_by_layer else config.rope_parameters
+    rope_type = parameters.get("rope_type", "default")
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    size = int(head_size * parameters.get("partial_rotary_factor", 1))
-    if kind not in (*SCALINGS, "default"):
-        raise ConfigError(f"RoPE scaling of type {kind} is not supported")
-    if unknown := parameters.keys() - PARAMETERS:
+    rotary_size = int(head_size * parameters.get("partial_rotary_factor", 1))
+    if rope_type not in ROPE_TYPES:
+        raise ConfigError(f"RoPE scaling of type {rope_type} is not supported")
+    if unknown := parameters.keys() - KNOWN_PARAMETERS:
         raise ConfigError(f"the RoPE parameter {min(unknown)} is not supported")
-    if size != head_size and not part:
+    if rotary_size != head_size and not allow_partial_rotary:
         raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
-    if kind == "default":
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+
+    if rope_type == "default":
+        exponents = torch.arange(0, rotary_size, 2).float() / rotary_size
+        inv_freq, mscale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     else:  # LongRoPE chooses its factors by the longest context, since cached keys cannot be rotated again
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context, layer_type=own_type)
-    if kind == "yarn":  # transformers ignores it; YaRN's own code and vLLM do not
-        gain *= parameters.get("attn_factor", 1)
-    angles = torch.arange(context, device=source.device).float()[:, None] * frequencies.to(source.device)
-    rest = 0, head_size // 2 - len(frequencies)
-    return torch.cat([F.pad(angles.cos() * gain, rest, value=1), F.pad(angles.sin() * gain, rest)], dim=1)
+        inv_freq, mscale = ROPE_INIT_FUNCTIONS[rope_type](
+            config, seq_len=context, layer_type=layer_type if differs_by_layer else None
+        )
+    if rope_type == "yarn":  # transformers ignores attn_factor; YaRN's own code and vLLM do not
+        mscale *= parameters.get("attn_factor", 1)
+    angles = torch.arange(context, device=source.device).float()[:, None] * inv_freq.to(source.device)
+    unrotated = 0, head_size // 2 - len(inv_freq)
+    cos = F.pad(angles.cos() * mscale, unrotated, value=1)
+    sin = F.pad(angles.sin() * mscale, unrotated, value=0)
+    return torch.cat([cos, sin], dim=1)
 
 
 def unrotated_table(head_size: int, positions: int, device: torch.device) -> Tensor:
-    """For models that mark positions in another way."""
+    """Return a table that rotates nothing, for attention layers that do not use our RoPE."""
     return F.pad(torch.ones(positions, head_size // 2, device=device), (0, head_size // 2))

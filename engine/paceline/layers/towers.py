@@ -1,4 +1,4 @@
-"""Encoders of images and audio. They are transformers' modules, filled from our checkpoint."""
+"""Multimodal encoders. The vision and audio towers are transformers' modules, filled from our checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,19 +13,22 @@ from paceline.weights.source import Source
 
 @dataclass(frozen=True)
 class MediaEncoder:
+    """What the worker needs to know to run a model's image or audio encoder."""
+
     kind: Literal["image", "audio"]
-    # From a stack of items of one shape, and their grid, to [items, length, hidden size].
+    # Takes a stack of items of one shape, and their grid. Returns embeddings, [items, tokens, hidden size].
     encode: Callable[[Tensor, tuple[int, ...]], Tensor]
-    largest: Media  # without its values
-    at_once: int = 1  # how many such a GPU encodes together
-    merge: int = 0  # if rotary positions follow an image's grid: the patches along one token's side
+    largest: Media  # the shape of the largest item, without values, for profiling memory
+    at_once: int = 1  # how many items of that size a GPU encodes in one batch
+    merge: int = 0  # for M-RoPE, the spatial merge size: the patches along one token's side. Otherwise 0
 
 
-def load_tower(kind: Any, config: ModelConfig, source: Source) -> Any:
+def load_tower(model_class: Any, config: ModelConfig, source: Source) -> Any:
+    """Build a transformers module on the device, and start loading its parameters."""
     from transformers.initialization import no_init_weights
 
     with source.device, no_init_weights():
-        tower = kind._from_config(config, dtype=source.dtype, attn_implementation="sdpa")
+        tower = model_class._from_config(config, dtype=source.dtype, attn_implementation="sdpa")
     for name, parameter in tower.requires_grad_(False).named_parameters():
         source.fill(parameter.data, name)
     return tower.eval()

@@ -1,74 +1,71 @@
-"""DeepSeek V2 and V3 have latent attention, and experts of which some serve every token."""
+"""DeepSeek V2 and V3: multi-head latent attention (MLA), and MoE with shared experts and grouped routing."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
+from paceline.layers.activation import get_activation
 from paceline.layers.attention.mla import MLAttention
 from paceline.layers.attention.paged import CacheSpec
-from paceline.layers.linear import load_linear
-from paceline.layers.mlp import (
-    FeedForward,
-    activation_named,
-    load_experts,
-    load_mlp,
-    load_router,
-    mixture_from,
-)
+from paceline.layers.linear import load_linear, load_row_parallel_linear
+from paceline.layers.mlp import FeedForward, load_mlp
+from paceline.layers.moe import SharedExpertMoE, load_experts, load_router, make_moe
+from paceline.layers.norm import load_rms_norm
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.shards import local_size
 from paceline.weights.source import Source
 from paceline_kernels.moe.routing import Routing
-from paceline_kernels.norm import Norm
 
-Choices = dict[str, tuple[object, ...]]
-LATENT_EPS = 1e-6  # whatever the config says of the other norms
-
-
-@dataclass(frozen=True)
-class SharedAndRouted:
-    shared: FeedForward
-    routed: FeedForward
-
-    def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
-        shared = self.shared(x, norm)  # first, since `residual` may be `x`
-        return self.routed(x, norm, residual=residual).add_(shared)
+MLA_NORM_EPS = 1e-6  # the norms of MLA's two latents do not follow the config's rms_norm_eps
 
 
 class DeepseekV2Block(LlamaBlock):
     def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
+        """Load MLA. `qkv_proj` gives the queries (or their latent), the KV latent and the rotary key."""
         config, source, bias = self.config, self.source / "self_attn", self.config.attention_bias
-        heads, rank, latent = self.share(config.num_attention_heads), config.q_lora_rank, config.kv_lora_rank
-        plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        queries = heads * (plain + rotary)
-        first = {"q_a_proj": rank} if rank else {"q_proj": queries}
-        self.qkv = load_linear(source, self.hidden, first | {"kv_a_proj_with_mqa": latent + rotary}, bias)
-        up = source.values("kv_b_proj", heads * (plain + value), latent).view(heads, -1, latent)
+        q_lora_rank, kv_lora_rank = config.q_lora_rank, config.kv_lora_rank
+        nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        heads = source.shard.split(config.num_attention_heads)
+        q_size = heads * (nope_dim + rope_dim)
+
+        outputs = {"q_a_proj": q_lora_rank} if q_lora_rank else {"q_proj": q_size}
+        outputs["kv_a_proj_with_mqa"] = kv_lora_rank + rope_dim
+        self.qkv_proj = load_linear(source, self.hidden_size, outputs, bias)
+        q_a_norm, q_b_proj = None, None
+        if q_lora_rank:
+            q_a_norm = load_rms_norm(source / "q_a_layernorm", q_lora_rank, MLA_NORM_EPS)
+            q_b_proj = load_linear(source, q_lora_rank, {"q_b_proj": q_size})
+        # MLA absorbs this matrix into the queries and the output, head by head, so it cannot stay quantised.
+        kv_b_proj = source.dequantized("kv_b_proj", heads * (nope_dim + v_dim), kv_lora_rank)
+        kv_b_proj = kv_b_proj.view(local_size(heads), nope_dim + v_dim, kv_lora_rank)
         self.attention = MLAttention(
-            int(heads),
-            CacheSpec(1, latent + rotary, window, latent),
-            cos_sin,
-            (plain + rotary) ** -0.5 * self.yarn_gain() ** 2,
-            Norm(source.tensor("q_a_layernorm.weight", rank), LATENT_EPS) if rank else None,
-            latent_norm=Norm(source.tensor("kv_a_layernorm.weight", latent), LATENT_EPS),
-            query_up=load_linear(source, rank, {"q_b_proj": queries}) if rank else None,
-            key_up=up[:, :plain],
-            value_up=up[:, plain:],
+            heads=local_size(heads),
+            spec=CacheSpec(1, kv_lora_rank + rope_dim, window, kv_lora_rank),
+            cos_sin=cos_sin,
+            scale=(nope_dim + rope_dim) ** -0.5 * self.yarn_mscale() ** 2,
+            query_norm=q_a_norm,
+            latent_norm=load_rms_norm(source / "kv_a_layernorm", kv_lora_rank, MLA_NORM_EPS),
+            query_up=q_b_proj,
+            key_up=kv_b_proj[:, :nope_dim],
+            value_up=kv_b_proj[:, nope_dim:],
             interleaved=getattr(config, "rope_interleave", True),
         )
         self.attention.load_scales(source)
-        self.output = load_linear(source, heads * value, {"o_proj": self.hidden}, bias)
+        self.o_proj = load_row_parallel_linear(
+            source, "o_proj", config.num_attention_heads * v_dim, self.hidden_size, bias
+        )
 
-    def yarn_gain(self) -> float:
+    def yarn_mscale(self) -> float:
         rope = self.config.rope_parameters
         return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
 
-    def routing(self) -> Routing:
+    def load_routing(self) -> Routing:
         config = self.config
         if config.norm_topk_prob:  # transformers ignores it, and DeepSeek's own code does not
             raise ConfigError("norm_topk_prob is not supported for DeepSeek V2")
@@ -78,29 +75,29 @@ class DeepseekV2Block(LlamaBlock):
         return routing._replace(groups=config.n_group, kept_groups=config.topk_group)
 
     def load_mlp(self) -> FeedForward:
-        config, source = self.config, self.source / "mlp"
+        config, source, hidden = self.config, self.source / "mlp", self.hidden_size
         if self.index < config.first_k_dense_replace:
             return super().load_mlp()
-        count, inner = config.n_routed_experts, config.moe_intermediate_size
-        width, bias = inner * config.n_shared_experts, self.has_bias("mlp")
-        return SharedAndRouted(
-            load_mlp(source / "shared_experts", self.hidden, width, config.hidden_act, bias),
-            mixture_from(
+        num_experts, expert_size = config.n_routed_experts, config.moe_intermediate_size
+        shared_size = expert_size * config.n_shared_experts
+        return SharedExpertMoE(
+            load_mlp(source / "shared_experts", hidden, shared_size, config.hidden_act, self.has_bias("mlp")),
+            make_moe(
                 source,
-                load_router(source, "gate", self.hidden, count, float32=True),
-                load_experts(source / "experts", count, self.hidden, inner),
-                self.routing(),
-                activation_named(config.hidden_act),
+                load_router(source, "gate", hidden, num_experts, float32=True),
+                load_experts(source / "experts", num_experts, hidden, expert_size),
+                self.load_routing(),
+                get_activation(config.hidden_act),
             ),
         )
 
 
 class DeepseekV3Block(DeepseekV2Block):
-    def routing(self) -> Routing:
+    def load_routing(self) -> Routing:
         config, gate = self.config, replace(self.source / "mlp.gate", dtype=torch.float32)
         return Routing(
             config.num_experts_per_tok,
-            config.norm_topk_prob,
+            renormalize=config.norm_topk_prob,
             sigmoid=True,
             bias=gate.tensor("e_score_correction_bias", config.n_routed_experts),
             groups=config.n_group,
@@ -111,25 +108,31 @@ class DeepseekV3Block(DeepseekV2Block):
 
 class DeepseekV2(Llama, SupportsParallelism):
     block = DeepseekV2Block
-    # What a config may say of its experts, where transformers' own code never looks.
-    choices: ClassVar[Choices] = {
+    # The values that we implement, of settings that DeepSeek's own code reads and transformers ignores.
+    supported_settings: ClassVar[dict[str, tuple[object, ...]]] = {
         "scoring_func": ("softmax",),
         "topk_method": ("greedy", "group_limited_greedy"),
+        "moe_layer_freq": (1,),
     }
 
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
-        for name, known in (self.choices | {"moe_layer_freq": (1,)}).items():
-            if (value := getattr(config, name, known[0])) not in known:
+        for name, supported in self.supported_settings.items():
+            if (value := getattr(config, name, supported[0])) not in supported:
                 raise ConfigError(f"{name} {value} is not supported for {config.model_type}")
         if source.config.kv_cache_dtype != "auto" or source.config.batch_invariant:
             setting = "batch_invariant" if source.config.batch_invariant else "an FP8 kv_cache_dtype"
-            raise ConfigError(f"{setting} is not supported with the latent attention of {config.model_type}")
+            raise ConfigError(
+                f"{setting} is not supported with the latent attention (MLA) of {config.model_type}"
+            )
         super().__init__(config, source, context)
-        # The layers past the last predict further tokens, for speculation.
-        for extra in range(getattr(config, "num_nextn_predict_layers", 0)):
-            source.checkpoint.skip_matching(rf"^model\.layers\.{config.num_hidden_layers + extra}\.")
+        # The multi-token prediction (MTP) layers follow the decoder's, and are not used.
+        mtp_layers = range(getattr(config, "num_nextn_predict_layers", 0))
+        (source / "model.layers").skip_modules(*(config.num_hidden_layers + index for index in mtp_layers))
 
 
 class DeepseekV3(DeepseekV2, SupportsParallelism):
     block = DeepseekV3Block
-    choices: ClassVar[Choices] = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+    supported_settings = DeepseekV2.supported_settings | {
+        "scoring_func": ("sigmoid",),
+        "topk_method": ("noaux_tc",),
+    }

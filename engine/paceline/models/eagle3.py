@@ -1,7 +1,7 @@
-"""An EAGLE-3 head: one Llama block that takes a token beside the features of the token before it.
+"""An EAGLE-3 draft head: one Llama block that reads a token's embedding and the previous token's features.
 
-The features of a known token are three of the served model's hidden states, fused. Those of a draft are the
-block's own output.
+For a token that the target model has run, the features are three of its auxiliary hidden states, projected
+to one by `fc`. For a draft token they are the block's own output.
 """
 
 from collections.abc import Callable
@@ -12,28 +12,29 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear
+from paceline.layers.norm import load_rms_norm
 from paceline.layers.rope import cos_sin_table
 from paceline.models.interfaces import SupportsAuxHiddenStates
 from paceline.models.llama import LlamaBlock
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.shards import Dim
 from paceline.weights.source import Source
 from paceline_kernels import ops
-from paceline_kernels.norm import Norm
 
 
 class Eagle3Block(LlamaBlock):
-    def load_qkv(self, queries: int, keys: int) -> Linear:
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        return load_linear(self.source / "self_attn", 2 * self.hidden, outputs, self.has_bias("qkv"))
+    def load_qkv_proj(self, q_size: Dim, kv_size: Dim) -> Linear:
+        outputs = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        return load_linear(self.source / "self_attn", 2 * self.hidden_size, outputs, self.has_bias("qkv"))
 
     def adjust(self) -> None:
-        self.feature_norm = self.norm("hidden_norm")
+        self.feature_norm = self.load_norm("hidden_norm")
 
     def project(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The queries, keys and values, and what the block adds its results to."""
-        normal = ops.rms_norm(features, self.feature_norm)
-        qkv = self.qkv(torch.cat([ops.rms_norm(embedded, self.attention_norm), normal], 1))
-        return qkv, normal if getattr(self.config, "norm_before_residual", False) else features
+        """Return the fused queries, keys and values, and the residual that the block adds its results to."""
+        normed = ops.rms_norm(features, self.feature_norm)
+        qkv = self.qkv_proj(torch.cat([ops.rms_norm(embedded, self.attention_norm), normed], 1))
+        return qkv, normed if getattr(self.config, "norm_before_residual", False) else features
 
 
 class Eagle3:
@@ -52,33 +53,41 @@ class Eagle3:
         block = source / ("midlayer" if "midlayer.hidden_norm.weight" in source else "layers.0")
         self.block = Eagle3Block(config, block, 0, cos_sin_table(config, source, context), None)
         self.attentions = [self.block.attention]
-        self.norm = Norm(source.tensor("norm.weight", hidden), config.rms_norm_eps)
+        self.norm = load_rms_norm(source / "norm", hidden, config.rms_norm_eps)
         self.embed: Callable[[Tensor], Tensor] = target.embed_tokens
         if "embed_tokens.weight" in source and source.config.load_format != "dummy":
             table = source.tensor("embed_tokens.weight", vocab, hidden)
             self.embed = lambda ids: table.index_select(0, ids)
         elif hidden != target.config.hidden_size:
             raise ConfigError(f"the EAGLE-3 head is {hidden} wide, and has no embeddings of its own")
-        own_vocab = options.get("draft_vocab_size") or vocab
-        self.head = load_linear(source.unrounded, hidden, {"lm_head": own_vocab})
-        self._vocab, self._target_ids = vocab, torch.arange(own_vocab, device=source.device)
-        if source.config.load_format != "dummy" and (own_vocab < vocab or "d2t" in source):
-            self._target_ids += source.stored("d2t", own_vocab)  # it holds distances, not ids
+        draft_vocab = options.get("draft_vocab_size") or vocab
+        self.head = load_linear(source.without_online_quantization(), hidden, {"lm_head": draft_vocab})
+        self._vocab, self._target_ids = vocab, torch.arange(draft_vocab, device=source.device)
+        if source.config.load_format != "dummy" and (draft_vocab < vocab or "d2t" in source):
+            self._target_ids += source.stored(
+                "d2t", draft_vocab
+            )  # draft to target: it holds each id's offset
             source.skip("t2d")
         if self._target_ids.min() < 0 or self._target_ids.max() >= vocab:
             raise ConfigError(f"d2t of the EAGLE-3 head points outside the model's {vocab} tokens")
-        self.features = source.empty(rows, hidden).zero_()  # by row, of the token before its newest
+        # For each request slot, the features of the token before its newest.
+        self.features = source.empty(rows, hidden).zero_()
 
     def forward(self, batch: Batch) -> Tensor:
-        """One token a row. It is cached at the position of its features."""
+        """Run one draft step, one token for each request.
+
+        A token's keys and values are cached one position back, at the token that its features came from.
+        """
         (tokens,) = batch.groups
         earlier = tokens._replace(positions=(tokens.positions - 1).clamp_(min=0))
         qkv, x = self.block.project(self.embed(batch.ids), self.features.index_select(0, tokens.rows))
-        x = self.block.finish(x, self.block.attention(qkv, Batch(batch.ids, [earlier], batch.jobs, None)))
+        x = self.block.after_attention(
+            x, self.block.attention(qkv, Batch(batch.ids, [earlier], batch.jobs, None))
+        )
         self.features[tokens.rows] = x
         return batch.keep_wanted(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Over the served model's vocabulary."""
+        """Return logits over the target's vocabulary: minus infinity for a token that the head lacks."""
         logits = hidden.new_full((len(hidden), self._vocab), -torch.inf)
         return logits.index_copy_(1, self._target_ids, self.head(hidden, norm=self.norm))

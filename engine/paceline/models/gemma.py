@@ -1,9 +1,13 @@
-"""Gemma normalises what each half of a block adds. Gemma 2 caps its scores; Gemma 3 normalises heads."""
+"""Gemma 2 and 3, which also normalise the outputs of attention and of the MLP.
+
+Gemma 2 soft-caps its attention scores. Gemma 3 has a norm on each query and key head instead.
+"""
 
 import torch
 from torch import Tensor
 
 from paceline.layers.batch import Batch
+from paceline.layers.norm import load_gemma_rms_norm
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.source import Source
@@ -11,33 +15,29 @@ from paceline_kernels import ops
 from paceline_kernels.norm import Norm
 
 
-def load_norm(source: Source, name: str, size: int, eps: float) -> Norm:
-    """Gemma stores each gain less one. Adding that back in 16 bits would round the gain away."""
-    gain = source.fill(source.empty(size).float(), f"{name}.weight")
-    source.checkpoint.wait()
-    return Norm(gain + 1, eps)
-
-
 class Gemma3Block(LlamaBlock):
-    head_norms = True
+    has_qk_norm = True
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        return load_norm(self.source, name, size or self.hidden, self.config.rms_norm_eps)
+    def load_norm(self, name: str, size: int | None = None) -> Norm:
+        return load_gemma_rms_norm(self.source / name, size or self.hidden_size, self.config.rms_norm_eps)
 
     def adjust(self) -> None:
         self.attention.scale = self.config.query_pre_attn_scalar**-0.5
-        # Here the norm that Llama puts before its MLP does follow attention, as its name says.
-        self.attended_norm, self.mlp_norm = self.mlp_norm, self.norm("pre_feedforward_layernorm")
-        self.result_norm = self.norm("post_feedforward_layernorm")
+        # Llama's `post_attention_layernorm` normalises the MLP's input. Gemma's, attention's output.
+        self.post_attention_norm = self.mlp_norm
+        self.mlp_norm = self.load_norm("pre_feedforward_layernorm")
+        self.post_mlp_norm = self.load_norm("post_feedforward_layernorm")
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        added = ops.rms_norm(self.output(attended), self.attended_norm)
-        result = self.mlp(ops.rms_norm(added, self.mlp_norm, residual=x))
-        return x.add_(ops.rms_norm(result, self.result_norm))
+    def after_attention(self, x: Tensor, attn_output: Tensor) -> Tensor:
+        attn_output = ops.rms_norm(self.o_proj(attn_output), self.post_attention_norm)
+        mlp_input = ops.rms_norm(
+            attn_output, self.mlp_norm, residual=x
+        )  # adds to `x`, and normalises the sum
+        return x.add_(ops.rms_norm(self.mlp(mlp_input), self.post_mlp_norm))
 
 
 class Gemma2Block(Gemma3Block):
-    head_norms = False
+    has_qk_norm = False
 
     def adjust(self) -> None:
         super().adjust()
@@ -47,17 +47,17 @@ class Gemma2Block(Gemma3Block):
 class Gemma3(Llama, SupportsParallelism):
     block = Gemma3Block
 
-    def load_norm(self, source: Source) -> Norm:
-        return load_norm(source, "norm", self.config.hidden_size, self.config.rms_norm_eps)
+    def load_final_norm(self, source: Source) -> Norm:
+        return load_gemma_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)
 
     def embed(self, batch: Batch) -> Tensor:
         x = super().embed(batch)
-        # The model was trained with the factor rounded to its own type.
+        # The model was trained with this factor rounded to its own dtype.
         return x * torch.tensor(self.config.hidden_size**0.5, dtype=x.dtype).item()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = super().logits(hidden), self.config.final_logit_softcapping
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        logits, soft_cap = super().logits(hidden), self.config.final_logit_softcapping
+        return logits.div_(soft_cap).tanh_().mul_(soft_cap) if soft_cap else logits
 
 
 class Gemma2(Gemma3, SupportsParallelism):

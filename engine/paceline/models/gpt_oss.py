@@ -1,36 +1,49 @@
-"""gpt-oss is Llama with attention sinks, and a mixture of experts that have biases and clamps."""
+"""gpt-oss: Llama with attention sinks, and MoE whose experts have biases and a clamped SwiGLU."""
 
 from paceline.config import ConfigError
-from paceline.layers.mlp import FeedForward, load_router, mixture_from
+from paceline.layers.mlp import FeedForward
+from paceline.layers.moe import load_router, make_moe
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.weights.shards import Dim
+from paceline.weights.source import Source
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import Routing
+from paceline_kernels.quant.layout import Weight
+
+SWIGLU_CONSTANTS = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}  # built into the kernels' activation
 
 
 class GptOssBlock(LlamaBlock):
     def adjust(self) -> None:
-        heads = self.share(self.config.num_attention_heads)
+        heads = self.source.shard.split(self.config.num_attention_heads)
         self.attention.sinks = self.source.tensor("self_attn.sinks", heads)
 
     def load_mlp(self) -> FeedForward:
-        config, source, count = self.config, self.source / "mlp", self.config.num_local_experts
-        for name, value in {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}.items():
+        config, source, hidden = self.config, self.source / "mlp", self.hidden_size
+        for name, value in SWIGLU_CONSTANTS.items():
             if getattr(config, name, value) != value:
                 raise ConfigError(f"a {name} other than {value} is not supported")
-        # The checkpoint's gate and up rows already alternate. Unless quantised, its matrices are transposed.
-        experts, (own, inner) = source / "experts", source.shard.experts(count, config.intermediate_size)
-        shapes = {"gate_up_proj": (own, 2 * inner, self.hidden), "down_proj": (own, self.hidden, inner)}
-        up, down = (
-            experts.quantized(name, own, rows, columns)
-            or experts.fill(experts.empty(own, rows, columns).mT, name, own, columns, rows).mT
-            for name, (_, rows, columns) in shapes.items()
+        experts, intermediate = source.shard.split_experts(config.num_local_experts, config.intermediate_size)
+        gate_up_size = intermediate * 2  # the checkpoint's gate and up rows already alternate
+        weights = ExpertWeights(
+            _load_stacked(source / "experts", "gate_up_proj", experts, gate_up_size, hidden),
+            _load_stacked(source / "experts", "down_proj", experts, hidden, intermediate),
+            source.tensor("experts.gate_up_proj_bias", experts, gate_up_size),
+            source.tensor("experts.down_proj_bias", experts, hidden),
         )
-        biases = (experts.tensor(f"{name}_bias", *shape[:2]) for name, shape in shapes.items())
-        weights = ExpertWeights(up, down, *biases)
-        router = load_router(source, "router", self.hidden, count, bias=True)
-        return mixture_from(source, router, weights, Routing(config.num_experts_per_tok), "clamped_silu")
+        router = load_router(source, "router", hidden, config.num_local_experts, bias=True)
+        return make_moe(source, router, weights, Routing(config.num_experts_per_tok), "clamped_silu")
 
 
 class GptOss(Llama, SupportsParallelism):
     block = GptOssBlock
+
+
+def _load_stacked(source: Source, name: str, experts: Dim, outputs: Dim, inputs: Dim) -> Weight:
+    """Load one projection of all the experts. Unless it is quantised, each matrix is stored transposed."""
+    if quantized := source.quantized(name, experts, outputs, inputs):
+        return quantized
+    weight = source.empty(experts, outputs, inputs)
+    source.fill(weight.mT, name, experts, inputs, outputs)
+    return weight

@@ -1,11 +1,14 @@
-"""Granite is Llama with four scaling factors. Granite-MoE adds a mixture of experts."""
+"""Granite and Granite-MoE: Llama with multipliers on the embeddings, attention, residuals and logits."""
 
 from torch import Tensor
 
+from paceline.layers.activation import get_activation
 from paceline.layers.batch import Batch
-from paceline.layers.mlp import FeedForward, activation_named, load_router, mixture_from
+from paceline.layers.mlp import FeedForward
+from paceline.layers.moe import load_router, make_moe
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.weights.shards import concatenated
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import Routing
 
@@ -14,22 +17,24 @@ class GraniteBlock(LlamaBlock):
     def adjust(self) -> None:
         self.attention.scale = self.config.attention_multiplier
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x += self.output(attended) * self.config.residual_multiplier
+    def after_attention(self, x: Tensor, attn_output: Tensor) -> Tensor:
+        x += self.o_proj(attn_output) * self.config.residual_multiplier
         return x.add_(self.mlp(x, norm=self.mlp_norm) * self.config.residual_multiplier)
 
 
 class GraniteMoeBlock(GraniteBlock):
     def load_mlp(self) -> FeedForward:
-        config, source, count = self.config, self.source / "block_sparse_moe", self.config.num_local_experts
-        own, inner = source.shard.experts(count, config.intermediate_size)
+        config, source, hidden = self.config, self.source / "block_sparse_moe", self.hidden_size
+        experts, intermediate = source.shard.split_experts(config.num_local_experts, config.intermediate_size)
         weights = ExpertWeights(
-            source.gated("input_linear.weight", own, inner + inner, self.hidden),
-            source.tensor("output_linear.weight", own, self.hidden, inner),
+            source.gate_up_tensor(
+                "input_linear.weight", experts, concatenated(intermediate, intermediate), hidden
+            ),
+            source.tensor("output_linear.weight", experts, hidden, intermediate),
         )
-        router = load_router(source, "router.layer", self.hidden, count)
+        router = load_router(source, "router.layer", hidden, config.num_local_experts)
         routing = Routing(config.num_experts_per_tok)
-        return mixture_from(source, router, weights, routing, activation_named(config.hidden_act))
+        return make_moe(source, router, weights, routing, get_activation(config.hidden_act))
 
 
 class Granite(Llama, SupportsParallelism):

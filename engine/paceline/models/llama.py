@@ -1,4 +1,4 @@
-"""Llama, whose block and decoder the other families vary by overriding a method."""
+"""Llama and Mistral. Most other families subclass this block and this model, and override a method or two."""
 
 from collections.abc import Sequence
 
@@ -8,123 +8,135 @@ from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
-from paceline.layers.linear import Linear, load_linear
+from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
 from paceline.layers.mlp import FeedForward, load_mlp
+from paceline.layers.norm import load_rms_norm
 from paceline.layers.rope import cos_sin_table
 from paceline.models.interfaces import SupportsLoRA, SupportsParallelism
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.shards import Dim, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm
 
 
 class LlamaBlock:
-    head_norms = False
+    """One decoder layer: pre-norm attention, and then a pre-norm MLP."""
+
+    has_qk_norm = False  # whether each query and key head has an RMSNorm
 
     def __init__(
         self, config: ModelConfig, source: Source, index: int, cos_sin: Tensor, window: int | None
     ) -> None:
-        self.config, self.source, self.index = config, source, index
-        self.hidden, self.share = config.hidden_size, source.shard.share
-        self.attention_norm = self.norm("input_layernorm")
+        self.config = config
+        self.source = source
+        self.index = index
+        self.hidden_size = config.hidden_size
+        self.attention_norm = self.load_norm("input_layernorm")
         self.load_attention(cos_sin, window)
-        self.mlp_norm = self.norm("post_attention_layernorm")
+        self.mlp_norm = self.load_norm("post_attention_layernorm")
         self.mlp = self.load_mlp()
         self.adjust()
 
     def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
-        attended = self.attention(self.qkv(x, norm=self.attention_norm), batch)
+        """Update the hidden states `x` in place. The model's `last` block returns only the wanted tokens'."""
+        attn_output = self.attention(self.qkv_proj(x, norm=self.attention_norm), batch)
         if last:  # no later layer reads the other tokens
-            x, attended = batch.keep_wanted(x), batch.keep_wanted(attended)
-        return self.finish(x, attended)
+            x, attn_output = batch.keep_wanted(x), batch.keep_wanted(attn_output)
+        return self.after_attention(x, attn_output)
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.output(attended, residual=x)
+    def after_attention(self, x: Tensor, attn_output: Tensor) -> Tensor:
+        """Add the attention's output projection to `x`, and then the MLP's output."""
+        x = self.o_proj(attn_output, residual=x)
         return self.mlp(x, norm=self.mlp_norm, residual=x)
 
     def adjust(self) -> None:
-        """Add to what was loaded, or change it."""
+        """A hook that runs after loading, for a subclass to load more or to change what was loaded."""
 
     def has_bias(self, part: str) -> bool:
+        """Return whether the projections of `part` have a bias. It is "qkv", "output" or "mlp"."""
         return getattr(self.config, "mlp_bias" if part == "mlp" else "attention_bias", False)
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        return Norm(self.source.tensor(f"{name}.weight", size or self.hidden), self.config.rms_norm_eps)
+    def load_norm(self, name: str, size: int | None = None) -> Norm:
+        return load_rms_norm(self.source / name, size or self.hidden_size, self.config.rms_norm_eps)
 
     def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
-        source, size = self.source / "self_attn", cos_sin.shape[1]
-        heads, kv_heads = map(self.share, (self.config.num_attention_heads, self.config.num_key_value_heads))
-        norms = (self.norm(f"self_attn.{of}_norm", size) if self.head_norms else None for of in "qk")
-        query_norm, key_norm = norms
-        spec = CacheSpec(int(kv_heads), size, window)
-        self.qkv = self.load_qkv(heads * size, kv_heads * size)
-        self.attention = Attention(int(heads), spec, cos_sin, size**-0.5, query_norm, key_norm)
-        self.output = load_linear(source, heads * size, {"o_proj": self.hidden}, self.has_bias("output"))
+        """Set `qkv_proj`, `attention` and `o_proj`."""
+        config, source, head_size = self.config, self.source / "self_attn", cos_sin.shape[1]
+        heads = source.shard.split(config.num_attention_heads)
+        kv_heads = source.shard.split(config.num_key_value_heads)
+        self.qkv_proj = self.load_qkv_proj(heads * head_size, kv_heads * head_size)
+        self.attention = Attention(
+            heads=local_size(heads),
+            spec=CacheSpec(local_size(kv_heads), head_size, window),
+            cos_sin=cos_sin,
+            scale=head_size**-0.5,
+            query_norm=self.load_norm("self_attn.q_norm", head_size) if self.has_qk_norm else None,
+            key_norm=self.load_norm("self_attn.k_norm", head_size) if self.has_qk_norm else None,
+        )
+        self.o_proj = load_row_parallel_linear(
+            source,
+            "o_proj",
+            config.num_attention_heads * head_size,
+            self.hidden_size,
+            self.has_bias("output"),
+        )
         self.attention.load_scales(source)
 
-    def load_qkv(self, queries: int, keys: int) -> Linear:
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        return load_linear(self.source / "self_attn", self.hidden, outputs, self.has_bias("qkv"))
+    def load_qkv_proj(self, q_size: Dim, kv_size: Dim) -> Linear:
+        outputs = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        return load_linear(self.source / "self_attn", self.hidden_size, outputs, self.has_bias("qkv"))
 
     def load_mlp(self) -> FeedForward:
         config = self.config
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
         return load_mlp(
-            self.source / "mlp", self.hidden, config.intermediate_size, activation, self.has_bias("mlp")
+            self.source / "mlp", self.hidden_size, config.intermediate_size, activation, self.has_bias("mlp")
         )
 
 
 class Llama(SupportsLoRA, SupportsParallelism):
     block = LlamaBlock
-    rotates_part = False  # whether its block can follow a partial_rotary_factor
+    allows_partial_rotary = False  # whether its block implements `partial_rotary_factor`
 
     def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str = "model") -> None:
-        self.config, hidden = config, config.hidden_size
-        window = (
-            getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-        )
-        every_layer = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-        kinds = getattr(config, "layer_types", None) or every_layer
-        windows = {"sliding_attention": window, "full_attention": None}
-        if unknown := set(kinds) - windows.keys():
-            raise ConfigError(
-                f"layer_types has {min(unknown)}, which is not supported for {config.model_type}"
-            )
-        tables = {
-            kind: cos_sin_table(config, source, context, kind, self.rotates_part) for kind in set(kinds)
+        self.config = config
+        # A decoder that was saved without its LM head has no prefix.
+        has_no_prefix = f"{prefix}.norm.weight" not in source and "norm.weight" in source
+        decoder = source if has_no_prefix else source / prefix
+        layer_types, windows = _layer_types_and_windows(config)
+        rope_tables = {
+            layer_type: cos_sin_table(config, source, context, layer_type, self.allows_partial_rotary)
+            for layer_type in set(layer_types)
         }
-
-        # A decoder that was saved without its head has no prefix.
-        trunk = (
-            source if f"{prefix}.norm.weight" not in source and "norm.weight" in source else source / prefix
-        )
         self.vocabulary = Vocabulary(
             source,
             config.vocab_size,
-            hidden,
-            f"{trunk.prefix}embed_tokens",
-            "lm_head",
-            config.tie_word_embeddings,
+            config.hidden_size,
+            embedding=f"{decoder.prefix}embed_tokens",
+            head="lm_head",
+            tied=config.tie_word_embeddings,
         )
-        layers, own = trunk / "layers", source.shard.layers(len(kinds))
+        layers, stage_layers = decoder / "layers", source.shard.stage_layers(len(layer_types))
         self.blocks = [
-            self.block(config, layers / index, index, tables[kind], windows[kind])
-            for index, kind in enumerate(kinds)
-            if index in own
+            self.block(config, layers / index, index, rope_tables[layer_type], windows[layer_type])
+            for index, layer_type in enumerate(layer_types)
+            if index in stage_layers
         ]
-        layers.skip_all(*(index for index in range(len(kinds)) if index not in own))
-        self.norm = self.load_norm(trunk)
+        layers.skip_modules(*(index for index in range(len(layer_types)) if index not in stage_layers))
+        self.norm = self.load_final_norm(decoder / "norm")
         self.attentions = [block.attention for block in self.blocks]
-        self._is_last_stage = source.shard.is_last
+        self._is_last_stage = source.shard.is_last_stage
         self._aux_buffers: list[tuple[int, Tensor]] = []  # a block's index, and where its input is copied
 
-    def load_norm(self, source: Source) -> Norm:
-        return Norm(source.tensor("norm.weight", self.config.hidden_size), self.config.rms_norm_eps)
+    def load_final_norm(self, source: Source) -> Norm:
+        return load_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         return self.vocabulary.embed(ids)
 
     def embed(self, batch: Batch) -> Tensor:
+        """Return the first block's input. Subclasses scale it, or put image embeddings in it."""
         return self.embed_tokens(batch.ids)
 
     def record_aux_hidden_states(self, layers: Sequence[int], out: Tensor) -> None:
@@ -147,3 +159,14 @@ class Llama(SupportsLoRA, SupportsParallelism):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(hidden, norm=self.norm)
+
+
+def _layer_types_and_windows(config: ModelConfig) -> tuple[list[str], dict[str, int | None]]:
+    """Return each layer's type of attention, and each type's sliding window."""
+    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    windows = {"sliding_attention": window, "full_attention": None}
+    default_type = "sliding_attention" if window else "full_attention"
+    layer_types = getattr(config, "layer_types", None) or [default_type] * config.num_hidden_layers
+    if unknown := set(layer_types) - windows.keys():
+        raise ConfigError(f"layer_types has {min(unknown)}, which is not supported for {config.model_type}")
+    return layer_types, windows

@@ -1,6 +1,11 @@
-"""Qwen2 is Llama with a bias on its queries, keys and values. Qwen3 normalises each query and key head."""
+"""Qwen2, Qwen3 and Qwen3-MoE.
 
-from paceline.layers.mlp import FeedForward, activation_named, load_experts, load_router, mixture_from
+Qwen2 is Llama with a bias on its queries, keys and values. Qwen3 has a norm on each query and key head.
+"""
+
+from paceline.layers.activation import get_activation
+from paceline.layers.mlp import FeedForward
+from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline_kernels.moe.routing import Routing
@@ -12,21 +17,20 @@ class Qwen2Block(LlamaBlock):
 
 
 class Qwen3Block(LlamaBlock):
-    head_norms = True
+    has_qk_norm = True
 
 
 class Qwen3MoeBlock(Qwen3Block):
     def load_mlp(self) -> FeedForward:
-        config, source = self.config, self.source / "mlp"
+        config, source, hidden = self.config, self.source / "mlp", self.hidden_size
         if self.index in config.mlp_only_layers or (self.index + 1) % config.decoder_sparse_step:
             return super().load_mlp()
-        sizes = config.num_experts, self.hidden, config.moe_intermediate_size
-        return mixture_from(
+        return make_moe(
             source,
-            load_router(source, "gate", self.hidden, config.num_experts),
-            load_experts(source / "experts", *sizes),
-            Routing(config.num_experts_per_tok, config.norm_topk_prob),
-            activation_named(config.hidden_act),
+            load_router(source, "gate", hidden, config.num_experts),
+            load_experts(source / "experts", config.num_experts, hidden, config.moe_intermediate_size),
+            Routing(config.num_experts_per_tok, renormalize=config.norm_topk_prob),
+            get_activation(config.hidden_act),
         )
 
 

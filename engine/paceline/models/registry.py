@@ -1,4 +1,4 @@
-"""Choose the code that runs a config: a plugin's, ours, or transformers'."""
+"""Choose the code that runs an architecture: a plugin's, a family of ours, or the transformers back end."""
 
 import logging
 from functools import partial
@@ -47,32 +47,33 @@ FAMILIES: dict[str, Family] = {
 
 
 def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
-    """Refuses an architecture that nothing can run, before any weights are fetched."""
+    """Return what builds the model, or refuse its architecture. No weights are needed."""
     architectures = config.architectures or []
-    for architecture in architectures if settings.model_impl != "transformers" else ():
-        if plugin := load_plugin("paceline.models", architecture):
-            return plugin
-        if architecture in FAMILIES:
-            _check_causal(config.get_text_config())
-            return FAMILIES[architecture]
+    if settings.model_impl != "transformers":
+        for architecture in architectures:
+            if plugin := load_plugin("paceline.models", architecture):
+                return plugin
+            if architecture in FAMILIES:
+                _check_causal(config.get_text_config())
+                return FAMILIES[architecture]
     named = ", ".join(architectures or [config.model_type])
     if settings.model_impl == "paceline":
         raise ConfigError(f"the architecture {named} is not supported; paceline runs {', '.join(FAMILIES)}")
 
-    from paceline.models.transformers_backend.model import Fallback
-    from paceline.models.transformers_backend.probe import try_out
+    from paceline.models.transformers_backend.model import TransformersModel
+    from paceline.models.transformers_backend.probe import probe_model
 
     try:
-        findings = try_out(config, settings)
+        probe = probe_model(config, settings)
     except ConfigError as reason:
         raise ConfigError(
             f"the architecture {named} is not supported through transformers: {reason}"
         ) from reason
     log.warning("%s runs on transformers' code, which is slower than paceline's own families", named)
-    return partial(Fallback, findings)
+    return partial(TransformersModel, probe)
 
 
 def _check_causal(config: ModelConfig) -> None:
-    for name, causal in {"is_causal": True, "use_bidirectional_attention": False}.items():
-        if (value := getattr(config, name, None)) not in (causal, None):
+    for name, causal_value in {"is_causal": True, "use_bidirectional_attention": False}.items():
+        if (value := getattr(config, name, None)) not in (causal_value, None):
             raise ConfigError(f"a decoder with {name} {value} is not supported")

@@ -1,4 +1,4 @@
-"""Language models in which an image's vectors stand in for some tokens: SmolVLM and Qwen2.5-VL."""
+"""SmolVLM and Qwen2.5-VL: vision-language models, in which image embeddings replace placeholder tokens."""
 
 from dataclasses import replace
 from math import isqrt
@@ -16,13 +16,15 @@ from paceline.models.qwen import Qwen2Block
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-MOST_IMAGE_TOKENS = 16384  # what Qwen's processor makes of the largest image
+MAX_IMAGE_TOKENS = 16384  # what Qwen's processor makes of the largest image
 
 
 class VisionLlama(Llama):
+    """A Llama decoder whose config is the `text_config`, and whose input includes image embeddings."""
+
     def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str) -> None:
         text = config.text_config
-        # Which of the two configs says so depends on the transformers that wrote them.
+        # Which of the two configs holds this setting depends on the version of transformers that wrote them.
         text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
         super().__init__(text, source, context, prefix)
 
@@ -40,25 +42,33 @@ class SmolVlm(VisionLlama):
         if config.text_config.model_type != "llama":
             raise ConfigError(f"a text_config of type {config.text_config.model_type} is not supported")
         super().__init__(config, source, context, "model.text_model")
-        vision, self.merge = config.vision_config, config.scale_factor
-        self.side = vision.image_size // vision.patch_size // self.merge
+        vision = config.vision_config
+        self.merge_size = config.scale_factor  # the patches along one token's side
+        self.tile_side = vision.image_size // vision.patch_size // self.merge_size  # in tokens
         self.tower = load_tower(AutoModel._model_mapping[type(vision)], vision, source / "model.vision_model")
-        self.projection = load_linear(
-            source.unrounded / "model.connector.modality_projection",
-            vision.hidden_size * self.merge**2,
+        self.connector = load_linear(
+            source.without_online_quantization() / "model.connector.modality_projection",
+            vision.hidden_size * self.merge_size**2,
             {"proj": self.config.hidden_size},
         )
-        tile = Media(b"", 0, self.side**2, (vision.num_channels, vision.image_size, vision.image_size), b"")
+        tile = Media(
+            b"", 0, self.tile_side**2, (vision.num_channels, vision.image_size, vision.image_size), b""
+        )
         self.media_encoder = MediaEncoder("image", self.encode, tile, at_once=17)
 
-    def encode(self, tiles: Tensor, _: tuple[int, ...]) -> Tensor:
+    def encode(self, tiles: Tensor, grid: tuple[int, ...]) -> Tensor:
         patches = self.tower(tiles).last_hidden_state
-        squares = patches.reshape(len(tiles) * self.side, self.merge, self.side, -1).transpose(1, 2)
-        return self.projection(squares.reshape(len(tiles) * self.side**2, -1)).unflatten(0, (len(tiles), -1))
+        # The pixel shuffle: concatenate each square of patches into one token's features.
+        squares = patches.reshape(len(tiles) * self.tile_side, self.merge_size, self.tile_side, -1).transpose(
+            1, 2
+        )
+        return self.connector(squares.reshape(len(tiles) * self.tile_side**2, -1)).unflatten(
+            0, (len(tiles), -1)
+        )
 
 
 class Qwen25Vl(VisionLlama):
-    """Each rotary frequency follows one of three axes: time, height or width."""
+    """Uses M-RoPE: each rotary frequency follows a token's position in time, in height or in width."""
 
     block = Qwen2Block
 
@@ -67,13 +77,16 @@ class Qwen25Vl(VisionLlama):
             Qwen2_5_VisionTransformerPretrainedModel as Tower,
         )
 
-        nested = "model.language_model.embed_tokens.weight" in source
-        super().__init__(config, source, context, "model.language_model" if nested else "model")
+        is_nested = "model.language_model.embed_tokens.weight" in source
+        super().__init__(config, source, context, "model.language_model" if is_nested else "model")
         sections = torch.tensor(self.config.rope_parameters["mrope_section"], device="cpu")
-        self.axes = torch.arange(3, device="cpu").repeat_interleave(sections).repeat(2).to(source.device)
+        # For each column of the RoPE table, cosines and then sines, which of the three positions it follows.
+        self.axis_of_column = (
+            torch.arange(3, device="cpu").repeat_interleave(sections).repeat(2).to(source.device)
+        )
         vision, merge = config.vision_config, config.vision_config.spatial_merge_size
-        self.tower = load_tower(Tower, vision, source / ("model.visual" if nested else "visual"))
-        tokens = min(context, MOST_IMAGE_TOKENS)
+        self.tower = load_tower(Tower, vision, source / ("model.visual" if is_nested else "visual"))
+        tokens = min(context, MAX_IMAGE_TOKENS)
         side = (isqrt(tokens - 1) + 1) * merge
         shape = side**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         largest = Media(b"", 0, tokens, shape, b"", (1, side, side))
@@ -85,5 +98,5 @@ class Qwen25Vl(VisionLlama):
 
     def forward(self, batch: Batch) -> Tensor:
         assert batch.inserts
-        positions = (batch.positions[:, None] + batch.inserts.shifts).index_select(1, self.axes)
+        positions = (batch.positions[:, None] + batch.inserts.shifts).index_select(1, self.axis_of_column)
         return super().forward(replace(batch, cos_sin=self.attentions[0].cos_sin.gather(0, positions)))

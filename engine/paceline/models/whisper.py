@@ -1,4 +1,4 @@
-"""Whisper: a decoder like GPT-2's, which also attends to an encoded window of audio."""
+"""Whisper: a decoder like GPT-2's, with cross-attention to an encoded window of audio."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +8,7 @@ from paceline.layers.attention.cross import CrossAttention, CrossSpec, WholeView
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
-from paceline.layers.linear import Linear, linear_from, load_linear
+from paceline.layers.linear import Linear, load_linear, make_linear
 from paceline.layers.norm import load_layer_norm
 from paceline.layers.rope import unrotated_table
 from paceline.layers.towers import MediaEncoder, load_tower
@@ -16,41 +16,34 @@ from paceline.messages import Media
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-EPS = 1e-5
-
-
-def load_projections(source: Source, hidden: int, parts: str) -> Linear:
-    """Some of q, k and v, side by side. Keys have no bias."""
-    weight, bias = source.empty(len(parts), hidden, hidden), source.empty(len(parts), hidden)
-    for index, part in enumerate(parts):
-        source.fill(weight[index], f"{part}_proj.weight")
-        if part == "k":
-            bias[index].zero_()
-        else:
-            source.fill(bias[index], f"{part}_proj.bias")
-    return linear_from(source, weight.flatten(0, 1), bias.flatten())
+LAYER_NORM_EPS = 1e-5
 
 
 class WhisperBlock:
     def __init__(self, config: ModelConfig, source: Source, view: WholeView, cos_sin: Tensor) -> None:
-        hidden, inner, size = config.d_model, config.decoder_ffn_dim, view.spec.head_size
-        self.attention_norm, self.cross_norm, self.mlp_norm = (
-            load_layer_norm(source / f"{name}_layer_norm", hidden, EPS)
-            for name in ("self_attn", "encoder_attn", "final")
+        hidden, heads, head_size = config.d_model, config.decoder_attention_heads, cos_sin.shape[1]
+        self_attn, encoder_attn = source / "self_attn", source / "encoder_attn"
+
+        self.attention_norm = load_layer_norm(source / "self_attn_layer_norm", hidden, LAYER_NORM_EPS)
+        self.qkv_proj = _load_projections(self_attn, hidden, "q_proj", "k_proj", "v_proj")
+        self.attention = Attention(heads, CacheSpec(heads, head_size), cos_sin, head_size**-0.5)
+        self.o_proj = load_linear(self_attn, hidden, {"out_proj": hidden}, bias=True)
+
+        self.cross_norm = load_layer_norm(source / "encoder_attn_layer_norm", hidden, LAYER_NORM_EPS)
+        self.cross_q_proj = _load_projections(encoder_attn, hidden, "q_proj")
+        self.cross_attention = CrossAttention(
+            view, _load_projections(encoder_attn, hidden, "k_proj", "v_proj")
         )
-        self.qkv = load_projections(source / "self_attn", hidden, "qkv")
-        self.attention = Attention(hidden // size, CacheSpec(hidden // size, size), cos_sin, size**-0.5)
-        self.output = load_linear(source / "self_attn", hidden, {"out_proj": hidden}, bias=True)
-        self.cross_query = load_projections(source / "encoder_attn", hidden, "q")
-        self.cross = CrossAttention(view, load_projections(source / "encoder_attn", hidden, "kv"))
-        self.cross_output = load_linear(source / "encoder_attn", hidden, {"out_proj": hidden}, bias=True)
-        self.up = load_linear(source, hidden, {"fc1": inner}, bias=True)
-        self.down = load_linear(source, inner, {"fc2": hidden}, bias=True)
+        self.cross_o_proj = load_linear(encoder_attn, hidden, {"out_proj": hidden}, bias=True)
+
+        self.mlp_norm = load_layer_norm(source / "final_layer_norm", hidden, LAYER_NORM_EPS)
+        self.up_proj = load_linear(source, hidden, {"fc1": config.decoder_ffn_dim}, bias=True)
+        self.down_proj = load_linear(source, config.decoder_ffn_dim, {"fc2": hidden}, bias=True)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.output(self.attention(self.qkv(self.attention_norm(x)), batch), residual=x)
-        x = self.cross_output(self.cross(self.cross_query(self.cross_norm(x)), batch), residual=x)
-        return self.down(F.gelu(self.up(self.mlp_norm(x))), residual=x)
+        x = self.o_proj(self.attention(self.qkv_proj(self.attention_norm(x)), batch), residual=x)
+        x = self.cross_o_proj(self.cross_attention(self.cross_q_proj(self.cross_norm(x)), batch), residual=x)
+        return self.down_proj(F.gelu(self.up_proj(self.mlp_norm(x))), residual=x)
 
 
 class Whisper:
@@ -60,9 +53,10 @@ class Whisper:
         if config.activation_function != "gelu":
             raise ConfigError(f"the activation {config.activation_function} is not supported in Whisper")
         hidden, heads, frames = config.d_model, config.decoder_attention_heads, config.max_source_positions
-        tower = load_tower(WhisperEncoder, config, source / "model.encoder")
+        self.tower = load_tower(WhisperEncoder, config, source / "model.encoder")
+        # The encoder's convolutions make one frame of every two in the mel spectrogram.
         window = Media(b"", 0, frames, (config.num_mel_bins, 2 * frames), b"")
-        self.media_encoder = MediaEncoder("audio", lambda mels, _: tower(mels).last_hidden_state, window, 8)
+        self.media_encoder = MediaEncoder("audio", self.encode, window, at_once=8)
 
         decoder, tied = source / "model.decoder", config.tie_word_embeddings
         view = WholeView(CrossSpec(heads, hidden // heads, tokens=frames), source)
@@ -70,19 +64,37 @@ class Whisper:
         self.vocabulary = Vocabulary(
             source, config.vocab_size, hidden, "model.decoder.embed_tokens", "proj_out", tied
         )
-        self.positions = decoder.tensor("embed_positions.weight", config.max_target_positions, hidden)
+        self.position_embeddings = decoder.tensor(
+            "embed_positions.weight", config.max_target_positions, hidden
+        )
         self.blocks = [
             WhisperBlock(config, decoder / "layers" / index, view, cos_sin)
             for index in range(config.decoder_layers)
         ]
-        self.norm = load_layer_norm(decoder / "layer_norm", hidden, EPS)
-        self.attentions = [block.attention for block in self.blocks] + [block.cross for block in self.blocks]
+        self.norm = load_layer_norm(decoder / "layer_norm", hidden, LAYER_NORM_EPS)
+        self.attentions = [block.attention for block in self.blocks]
+        self.attentions += [block.cross_attention for block in self.blocks]
+
+    def encode(self, spectrograms: Tensor, grid: tuple[int, ...]) -> Tensor:
+        return self.tower(spectrograms).last_hidden_state
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.vocabulary.embed(batch.ids) + F.embedding(batch.positions, self.positions)
+        x = self.vocabulary.embed(batch.ids) + F.embedding(batch.positions, self.position_embeddings)
         for block in self.blocks:
             x = block(x, batch)
         return batch.keep_wanted(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(self.norm(hidden))
+
+
+def _load_projections(source: Source, hidden: int, *names: str) -> Linear:
+    """Fuse some of an attention's projections. Whisper's `k_proj` has no bias, so it gets one of zeros."""
+    weight, bias = source.empty(len(names), hidden, hidden), source.empty(len(names), hidden)
+    for index, name in enumerate(names):
+        source.fill(weight[index], f"{name}.weight")
+        if name == "k_proj":
+            bias[index].zero_()
+        else:
+            source.fill(bias[index], f"{name}.bias")
+    return make_linear(source, weight.flatten(0, 1), bias.flatten())

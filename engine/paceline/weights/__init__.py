@@ -1,1 +1,1 @@
-"""Reading a model's config and tensors."""
+"""Reading a model: its files, its config, its tensors in any quantisation format, and its LoRA adapters."""

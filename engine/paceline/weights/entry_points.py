@@ -1,4 +1,4 @@
-"""What other packages add. `paceline.plugins` is what they may use."""
+"""Load plugins: the model families and weight formats that other packages register as entry points."""
 
 from importlib.metadata import entry_points
 from typing import Any
@@ -7,7 +7,7 @@ from paceline.config import ConfigError
 
 
 def load_plugin(group: str, name: str) -> Any:
-    """None if no package has such an entry point."""
+    """Import an entry point and return its object, or None if no installed package has it."""
     for plugin in entry_points(group=group, name=name):
         try:
             return plugin.load()

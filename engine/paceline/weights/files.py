@@ -1,4 +1,4 @@
-"""Find a checkpoint's folder and read its small files. No torch is imported."""
+"""Read a model's JSON files, and explain why a file cannot be read. Imports no torch."""
 
 import json
 import os
@@ -26,11 +26,11 @@ def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    """What an optional file holds; an empty `kind` if it is absent."""
+    """Parse a file that must hold a `kind`, dict or list. A file that is absent gives an empty one."""
     if not path.exists():
         return kind()
     try:
-        content = json.loads(path.read_bytes(), object_hook=_with_floats)
+        content = json.loads(path.read_bytes(), object_hook=_decode_special_float)
     except (OSError, ValueError, RecursionError) as error:
         raise unreadable(path, f"it is not valid JSON: {error}") from None
     if not isinstance(content, kind):
@@ -39,7 +39,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def unreadable(path: Path, cause: object) -> ConfigError:
-    """A cause that the file itself shows outranks what its reader made of it."""
+    """Return the error to raise. It gives `cause`, unless the file is missing, empty or a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -50,6 +50,6 @@ def unreadable(path: Path, cause: object) -> ConfigError:
     return ConfigError(f"cannot read {path}: {cause if start else 'it is empty'}")
 
 
-def _with_floats(fields: dict[str, Any]) -> Any:
-    """transformers writes infinity as an object."""
+def _decode_special_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity and NaN as `{"__float__": "Infinity"}`, since JSON has neither."""
     return float(str(fields["__float__"])) if len(fields) == 1 and "__float__" in fields else fields

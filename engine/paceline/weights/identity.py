@@ -1,4 +1,4 @@
-"""What decides the contents of a cache block. Instances that differ in any of it must not exchange blocks."""
+"""Fingerprint all that decides a KV cache block's contents. Only instances that agree may exchange blocks."""
 
 import json
 from hashlib import sha256
@@ -10,18 +10,19 @@ from paceline.version import __version__
 from paceline.weights.checkpoint import stored_tensors
 from paceline.weights.model_config import read_fields
 
-SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
+ENGINE_SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
 SAMPLE_BYTES = 1 << 16
 
 
 def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
+    """Return a hash for each thing that must agree, so that a mismatch can be reported by name."""
     fields = {name: value for name, value in read_fields(config).items() if not name.startswith("_")}
     parts = {
         "version": __version__,
         "config": fields,
-        "weights": (config.seed or 0) if config.load_format == "dummy" else _sample_weights(config),
-        "max_model_len": "long_factor" in str(fields) and context,  # LongRoPE picks its angles by it
-        **{name: getattr(config, name) for name in SETTINGS},
+        "weights": (config.seed or 0) if config.load_format == "dummy" else _hash_weights(config),
+        "max_model_len": "long_factor" in str(fields) and context,  # only LongRoPE's angles depend on it
+        **{name: getattr(config, name) for name in ENGINE_SETTINGS},
     }
     return {
         name: sha256(json.dumps(part, sort_keys=True, default=str).encode()).hexdigest()
@@ -29,8 +30,8 @@ def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
     }
 
 
-def _sample_weights(config: EngineConfig) -> str:
-    """A part of every tensor tells two fine-tunes apart, wherever their files lie."""
+def _hash_weights(config: EngineConfig) -> str:
+    """Hash the start of every tensor. That tells two fine-tunes apart without reading all their weights."""
     digest = sha256()
     for name, tensor in sorted(stored_tensors(config).items()):
         digest.update(name.encode() + tensor().flatten().view(torch.uint8)[:SAMPLE_BYTES].numpy().tobytes())

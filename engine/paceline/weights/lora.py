@@ -1,4 +1,4 @@
-"""The device's slots for low-rank adapters, and how an adapter's matrices are laid out in them."""
+"""The device memory that holds LoRA adapters: one slot for each adapter that a step may use."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,49 +9,55 @@ from torch import Tensor
 from paceline_kernels.launch import power_of_two
 from paceline_kernels.lora.shrink import Updates
 
-EVERY = slice(None)
-LEAST_RANK = 16  # of the kernel's products
+ALL = slice(None)
+MIN_RANK = 16  # the smallest dimension of a GEMM on tensor cores
 
 
-class Part(NamedTuple):
-    """One of the checkpoint's matrices, as a linear layer holds it."""
+class LoRATarget(NamedTuple):
+    """A checkpoint matrix that adapters may target, and where it lies in the linear layer that holds it.
+
+    One layer may fuse several matrices, and under tensor parallelism it holds only part of each.
+    """
 
     name: str
-    shape: tuple[int, int]  # outputs and inputs of the whole matrix
-    place: slice = EVERY  # among the layer's outputs
-    rows: slice | Tensor = EVERY  # of the whole matrix: those that the layer holds, in its order
-    columns: slice = EVERY
+    shape: tuple[int, int]  # the whole matrix's [outputs, inputs]
+    place: slice = ALL  # which of the layer's outputs are this matrix's
+    rows: slice | Tensor = ALL  # the rows of the whole matrix that the layer holds, in the layer's order
+    columns: slice = ALL  # likewise, its columns
 
 
 @dataclass
 class TokenSlots:
-    """The slot of each token that the layers now see. None while a step has no adapter."""
+    """Each token's LoRA slot in the step that is running. Both fields are None if no token has an adapter."""
 
-    current: Tensor | None = None
-    wanted: Tensor | None = None
+    current: Tensor | None = None  # for the tokens that the layers see now
+    wanted: Tensor | None = None  # for those that `Batch.keep_wanted` keeps, which then makes it `current`
 
 
 class AdapterSlots:
-    def __init__(self, count: int, rank: int, invariant: bool) -> None:
-        self.invariant = invariant
-        self._count, self._rank = count, max(power_of_two(rank), LEAST_RANK)
-        self.layers: list[tuple[list[Part], Updates]] = []
+    """Every adaptable layer's LoRA A and B matrices, stacked by slot. Layers add themselves as they load."""
+
+    def __init__(self, num_slots: int, max_rank: int, invariant: bool) -> None:
+        self.invariant = invariant  # whether results must be batch-invariant
+        self.layers: list[tuple[list[LoRATarget], Updates]] = []
         self.tokens = TokenSlots()
+        self._num_slots = num_slots
+        self._rank = max(power_of_two(max_rank), MIN_RANK)
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        return {part.name: part.shape for parts, _ in self.layers for part in parts}
+        """The [outputs, inputs] of every matrix that an adapter may target, by name."""
+        return {target.name: target.shape for targets, _ in self.layers for target in targets}
 
-    def add_layer(self, parts: list[Part], device: torch.device, dtype: torch.dtype) -> Updates:
-        inputs = len(range(parts[0].shape[1])[parts[0].columns])
-        outputs = sum(len(torch.arange(part.shape[0])[part.rows]) for part in parts)
-        owners = torch.zeros(outputs, dtype=torch.int32)
-        for index, part in enumerate(parts):
-            owners[part.place] = index
-        updates = Updates(
-            torch.zeros(self._count, len(parts), self._rank, inputs, device=device, dtype=dtype),
-            torch.zeros(self._count, outputs, self._rank, device=device, dtype=dtype),
-            owners.to(device),
-        )
-        self.layers.append((parts, updates))
+    def add_layer(self, targets: list[LoRATarget], device: torch.device, dtype: torch.dtype) -> Updates:
+        """Allocate zeroed slots for a linear layer that fuses `targets`."""
+        inputs = len(range(targets[0].shape[1])[targets[0].columns])
+        outputs = sum(len(torch.arange(target.shape[0])[target.rows]) for target in targets)
+        target_of_output = torch.zeros(outputs, dtype=torch.int32)
+        for index, target in enumerate(targets):
+            target_of_output[target.place] = index
+        lora_a = torch.zeros(self._num_slots, len(targets), self._rank, inputs, device=device, dtype=dtype)
+        lora_b = torch.zeros(self._num_slots, outputs, self._rank, device=device, dtype=dtype)
+        updates = Updates(lora_a, lora_b, target_of_output.to(device))
+        self.layers.append((targets, updates))
         return updates

@@ -1,4 +1,4 @@
-"""A model's settings, read through transformers so that old and new key names mean the same."""
+"""Read a model's config through transformers' classes, so that old and new key names mean the same."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.files import read_json
-from paceline.weights.gguf.config import config_fields
+from paceline.weights.gguf.config import config_from_header
 from paceline.weights.gguf.header import Header, is_gguf
 from paceline.weights.hub import fetch_files
 from paceline.weights.quantization.registry import find_format
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 
-PARTS = ("text_config", "vision_config")
+SUB_CONFIGS = ("text_config", "vision_config")
 ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
-LEAST = {
+MINIMUM_VALUES = {
     **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1),
     **dict.fromkeys(("intermediate_size", "sliding_window", "moe_intermediate_size"), 0),
@@ -32,33 +32,34 @@ def _config_path(model: str, revision: str | None) -> Path:
 
 
 def read_fields(config: EngineConfig) -> dict[str, Any]:
+    """Return the contents of config.json, or a GGUF header's equivalent, with --hf-overrides applied."""
     if is_gguf(config.model):
-        fields = config_fields(Header(Path(config.model)))
+        fields = config_from_header(Header(Path(config.model)))
     elif not (fields := read_json(_config_path(config.model, config.revision))):
         raise ConfigError(f"{config.model} has no config.json, or an empty one")
     # Overrides go in before parsing, so that they too may use either generation of key names.
-    fields = _overridden(fields, deepcopy(config.hf_overrides))
+    fields = _apply_overrides(fields, deepcopy(config.hf_overrides))
     if isinstance(text := fields.get("text_config"), dict) and text.get("quantization_config"):
         fields.setdefault("quantization_config", text["quantization_config"])
     return fields
 
 
 def read_model_config(config: EngineConfig) -> ModelConfig:
-    """A model of several parts keeps its language model's settings in `get_text_config()`."""
+    """Parse and check the config. A multimodal model's decoder has its own, in `get_text_config()`."""
     if config.load_format == ("safetensors" if is_gguf(config.model) else "gguf"):
         raise ConfigError(f"load_format is {config.load_format}, but {config.model} is not in that format")
     fields = read_fields(config)
     if config.load_format == "bitsandbytes":
         config = replace(config, quantization="bitsandbytes")
-    kind = _config_class(config, fields)
-    find_format(config, fields.get("quantization_config"))  # to refuse it before any download
+    config_class = _config_class(config, fields)
+    find_format(config, fields.get("quantization_config"))  # refuses a format before weights download
     try:
-        model = kind.from_dict(fields)
+        model = config_class.from_dict(fields)
         if not isinstance(model.architectures or [], list):
             raise ValueError("architectures must be a list")
         for name, value in vars(model.get_text_config()).items():
-            too_small = isinstance(value, int) and value < LEAST.get(name, value)
-            if too_small or (name in LEAST and isinstance(value, str)):
+            too_small = isinstance(value, int) and value < MINIMUM_VALUES.get(name, value)
+            if too_small or (name in MINIMUM_VALUES and isinstance(value, str)):
                 raise ValueError(f"{name} is {value!r}")
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
@@ -66,28 +67,31 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
 
 
 def contexts_of(text: ModelConfig) -> tuple[int, int | None]:
-    """The most tokens that a decoder takes, and fewer to give it by default."""
+    """Return the longest context that a decoder supports, and a shorter default for it if it has one."""
     longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
     rope = getattr(text, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings", longest)
-    if rope.get("rope_type") == "yarn":  # Qwen's configs keep the length from before it
+    if rope.get("rope_type") == "yarn":  # Qwen's configs give the length without YaRN's extension
         longest = max(longest, int(original * (rope.get("factor") or 1)))
     if dual := getattr(text, "dual_chunk_attention_config", None):  # within a chunk it is plain attention
         longest = min(longest, dual["chunk_size"])
-    # LongRoPE's long factors would also serve, and harm, short requests.
+    # Past the original length LongRoPE's long factors apply to every request, which harms the short ones.
     return longest, original if rope.get("rope_type") == "longrope" else None
 
 
-def _overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def _apply_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     result = fields | overrides
-    for part in PARTS:
+    for part in SUB_CONFIGS:
         if isinstance(fields.get(part), dict) and isinstance(overrides.get(part), dict):
-            result[part] = _overridden(fields[part], overrides[part])
-    return _with_rope(result, fields, overrides) if ROPE_KEYS & overrides.keys() else result
+            result[part] = _apply_overrides(fields[part], overrides[part])
+    return _merge_rope(result, fields, overrides) if ROPE_KEYS & overrides.keys() else result
 
 
-def _with_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A new scaling keeps the base, and the reverse. Left to itself, transformers would lose one."""
+def _merge_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Keep the stored `rope_theta` when only the scaling is overridden, and the reverse.
+
+    transformers would drop one of them if the config and the override use different generations of keys.
+    """
     stored = fields.get("rope_parameters") or {}
     if "rope_parameters" in overrides:
         result.pop("rope_scaling", None)
@@ -102,6 +106,7 @@ def _with_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[s
 
 
 def _config_class(config: EngineConfig, fields: dict[str, Any]) -> Any:
+    """Return transformers' config class, or with --trust-remote-code the checkpoint's own."""
     from transformers import CONFIG_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 

@@ -1,150 +1,145 @@
-"""Which part of a model one worker holds.
+"""Which part of a model one worker holds under tensor, expert and pipeline parallelism.
 
-A layer asks for `shard.share(heads)` heads. The answer is a plain size to the layer, but a tensor that is
-asked for in that size is cut from the stored one.
+A layer calls `shard.split(size)` for each dimension that the tensor-parallel ranks divide, and asks its
+`Source` for tensors of that shape. The stored tensor is checked against the full shape, and only this
+rank's slice of it is loaded.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import gcd
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from paceline.config import ConfigError
-from paceline.weights.quantization.matrices import Reordered
-from paceline_kernels.quant.layout import NIBBLES, Quantized
-
+# Under tensor parallelism, a rank's part of a quantisation group must be a multiple of this many inputs.
 LEAST_GROUP = 16
 
 
-class Share(int):
-    """The size of some `runs` of a stored dimension. Products scale them, and a sum joins two."""
+@dataclass(frozen=True)
+class ShardedDim:
+    """A dimension of a stored tensor, of which this rank holds only some index ranges."""
 
-    runs: tuple[range, ...]
-    whole: int
+    full_size: int
+    ranges: tuple[range, ...]  # more than one in a fused tensor, such as queries, keys and values
 
-    def __new__(cls, whole: int, *runs: range) -> "Share":
-        share = super().__new__(cls, sum(map(len, runs)))
-        share.whole, share.runs = whole, runs
-        return share
+    def __mul__(self, factor: int) -> "ShardedDim":
+        """Replace each index by `factor` consecutive ones, as from heads to their rows."""
+        ranges = tuple(range(part.start * factor, part.stop * factor) for part in self.ranges)
+        return ShardedDim(self.full_size * factor, ranges)
 
-    def __mul__(self, factor: int) -> "Share":
-        return Share(
-            self.whole * factor, *(range(run.start * factor, run.stop * factor) for run in self.runs)
-        )
+    def __floordiv__(self, per_element: int) -> "Dim":
+        """Return the dimension of a tensor that packs `per_element` indices into each element.
 
-    __rmul__ = __mul__
+        If a range would begin or end inside an element, the result is the whole, unsharded dimension.
+        """
+        edges = [self.full_size, *(edge for part in self.ranges for edge in (part.start, part.stop))]
+        if any(edge % per_element for edge in edges):
+            return -(-self.full_size // per_element)
+        ranges = tuple(range(part.start // per_element, part.stop // per_element) for part in self.ranges)
+        return ShardedDim(self.full_size // per_element, ranges)
 
-    def __floordiv__(self, packed: int) -> int:
-        """Where a run would end inside an element, the whole dimension."""
-        if any(edge % packed for run in self.runs for edge in (run.start, run.stop, self.whole)):
-            return -(-self.whole // packed)
-        return Share(self.whole // packed, *(range(r.start // packed, r.stop // packed) for r in self.runs))
 
-    def __add__(self, other: int) -> int:
-        if not isinstance(other, Share):
-            return int(self) + other
-        later = (range(self.whole + run.start, self.whole + run.stop) for run in other.runs)
-        return Share(self.whole + other.whole, *self.runs, *later)
+Dim: TypeAlias = int | ShardedDim  # an int is a dimension that every rank holds whole
 
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int = 0  # among the workers that split each layer
-    ranks: int = 1
-    group: Any = None  # their process group; without one, no layer is split
-    whole_experts: bool = False
-    stage: int = 0
-    stages: int = 1
+    """One worker's place among the tensor-parallel (tp) ranks and the pipeline-parallel (pp) stages."""
 
-    def share(self, size: int) -> int:
-        """An equal part of `size`. Where that is less than the ranks, neighbours hold the same one."""
-        if self.group is None:
-            return size
-        start = size * self.rank // self.ranks
-        return Share(size, range(start, start + max(size // self.ranks, 1)))
-
-    def covering(self, size: int) -> int:
-        """Parts of one size, whatever `size` is: the last ones overlap those before them."""
-        if self.group is None:
-            return size
-        part = -(-size // self.ranks)
-        start = min(part * self.rank, size - part)
-        return Share(size, range(start, start + part))
-
-    def experts(self, count: int, inner: int) -> tuple[int, int]:
-        """How many experts this worker holds, and how wide."""
-        return (self.share(count), inner) if self.whole_experts else (count, self.share(inner))
-
-    def layers(self, count: int) -> range:
-        """The last stage also computes the logits, so it is the first to get a layer fewer."""
-        return range(-(-count * self.stage // self.stages), -(-count * (self.stage + 1) // self.stages))
+    tp_rank: int = 0
+    tp_size: int = 1
+    tp_group: Any = None  # the ranks' process group. If it is None, no layer is split
+    expert_parallel: bool = False  # each rank holds some whole experts, not a slice of every expert
+    pp_rank: int = 0
+    pp_size: int = 1
 
     @property
-    def is_last(self) -> bool:
-        return self.stage == self.stages - 1
+    def is_first_stage(self) -> bool:
+        return self.pp_rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.pp_size - 1
+
+    def split(self, size: int) -> Dim:
+        """Return this rank's equal part of a dimension.
+
+        If there are fewer indices than ranks, as with KV heads, neighbouring ranks hold the same one.
+        """
+        if self.tp_group is None:
+            return size
+        start = size * self.tp_rank // self.tp_size
+        return ShardedDim(size, (range(start, start + max(size // self.tp_size, 1)),))
+
+    def split_with_overlap(self, size: int) -> Dim:
+        """Split a dimension that the ranks need not divide, such as the vocabulary, into parts of one size.
+
+        The last parts overlap those before them, so nothing needs padding.
+        """
+        if self.tp_group is None:
+            return size
+        part = -(-size // self.tp_size)
+        start = min(part * self.tp_rank, size - part)
+        return ShardedDim(size, (range(start, start + part),))
+
+    def split_experts(self, num_experts: int, intermediate_size: int) -> tuple[Dim, Dim]:
+        """Return the experts that this rank holds, and its part of each one's intermediate dimension."""
+        if self.expert_parallel:
+            return self.split(num_experts), intermediate_size
+        return num_experts, self.split(intermediate_size)
+
+    def stage_layers(self, num_layers: int) -> range:
+        """Return this stage's layers. The last stage also computes logits, so it gets the fewest."""
+        start, stop = (-(-num_layers * stage // self.pp_size) for stage in (self.pp_rank, self.pp_rank + 1))
+        return range(start, stop)
+
+    # The worker's names for the above, until it has moved to them.
+    ranks = property(lambda self: self.tp_size)
+    stage = property(lambda self: self.pp_rank)
+    stages = property(lambda self: self.pp_size)
+    is_last = is_last_stage
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scattered(Reordered):
-    """Some of the sorted columns of a matrix. Their `order` points into the inputs of every rank."""
+def full_size(dim: Dim) -> int:
+    """Return the dimension's size in the checkpoint."""
+    return dim.full_size if isinstance(dim, ShardedDim) else dim
 
 
-def whole(size: int) -> int:
-    return size.whole if isinstance(size, Share) else size
+def local_size(dim: Dim) -> int:
+    """Return the dimension's size on this rank."""
+    return sum(map(len, _ranges(dim)))
 
 
-def held_range(size: int) -> range:
-    (run,) = size.runs if isinstance(size, Share) else [range(size)]
-    return run
+def local_range(dim: Dim) -> range:
+    """Return the indices that this rank holds, which must be consecutive."""
+    (indices,) = _ranges(dim)
+    return indices
 
 
-def held_slice(size: int) -> slice:
-    run = held_range(size)
-    return slice(run.start, run.stop)
+def local_slice(dim: Dim) -> slice:
+    indices = local_range(dim)
+    return slice(indices.start, indices.stop)
 
 
-def cut(stored: Tensor, shape: Sequence[int]) -> Tensor:
-    for dim, size in enumerate(shape):
-        if isinstance(size, Share):
-            parts = [stored.narrow(dim, run.start, len(run)) for run in size.runs]
-            stored = torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+def concatenated(*dims: Dim) -> Dim:
+    """Return the dimension of a fused tensor that stores `dims` one after another."""
+    ranges: list[range] = []
+    offset = 0
+    for dim in dims:
+        ranges += [range(offset + part.start, offset + part.stop) for part in _ranges(dim)]
+        offset += full_size(dim)
+    return ShardedDim(offset, tuple(ranges)) if any(isinstance(dim, ShardedDim) for dim in dims) else offset
+
+
+def shard_tensor(stored: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Return this rank's part of a whole tensor. `shape` may leave out the last dimensions."""
+    for axis, dim in enumerate(shape):
+        if isinstance(dim, ShardedDim):
+            parts = [stored.narrow(axis, part.start, len(part)) for part in dim.ranges]
+            stored = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
     return stored
 
 
-def cut_quantized(stored: Quantized, shape: Sequence[int], name: str) -> Quantized:
-    """Cut whatever the format has left whole."""
-    *rows, inputs = shape
-
-    def cut_rows(part: Tensor) -> Tensor:
-        left = [
-            size if found == whole(size) else found for size, found in zip(rows, part.shape, strict=False)
-        ]
-        return cut(part, left).contiguous()
-
-    weight = stored.map(cut_rows)
-    if not isinstance(inputs, Share):
-        return weight
-    run, one_group = held_range(inputs), weight.group >= inputs.whole
-    # A group that two ranks share becomes smaller ones with the same scale.
-    group = len(run) if one_group else gcd(weight.group, len(run))
-    if group % LEAST_GROUP:
-        raise ConfigError(
-            f"{name} is quantised, so each rank needs a multiple of {LEAST_GROUP} of its {inputs.whole} "
-            f"inputs, not {len(run)}; lower tensor_parallel_size"
-        )
-    groups = torch.arange(run.start, run.stop, group, device=weight.codes.device) // weight.group
-    width = inputs // (2 if weight.levels in NIBBLES else 1)
-    codes = weight.codes if weight.codes.shape[-1] == width else weight.codes[..., held_slice(width)]
-    weight = replace(
-        weight,
-        codes=codes.contiguous(),
-        scales=weight.scales[..., groups],
-        offsets=None if weight.offsets is None else weight.offsets[..., groups],
-        group=group,
-    )
-    if isinstance(weight, Reordered):
-        return Scattered(**vars(replace(weight, order=weight.order[run.start : run.stop].clone())))
-    return weight
+def _ranges(dim: Dim) -> tuple[range, ...]:
+    return dim.ranges if isinstance(dim, ShardedDim) else (range(dim),)

@@ -1,94 +1,116 @@
-"""A checkpoint's tensors. They fill those that the layers have allocated, in the background."""
+"""`Checkpoint`, which copies stored tensors into the model's own on background threads."""
 
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.quantization.matrices import Rounding
-from paceline.weights.shards import cut, whole
+from paceline.weights.quantization.online import OnlineQuantizer
+from paceline.weights.shards import Dim, full_size, shard_tensor
+from paceline_kernels.quant.layout import Quantized
 
-if TYPE_CHECKING:
-    from paceline.weights.quantization.base import Format
+# By name, a function that maps the tensor into memory without reading it.
+LazyTensors = Mapping[str, Callable[[], Tensor]]
 
-Tensors = Mapping[str, Callable[[], Tensor]]  # each maps one into memory, without reading it
-
-PIECE_BYTES = 16 << 20
-# Old checkpoints store these tables and masks, which the config already determines.
-DERIVED = (
+COPY_THREADS = 8  # they mostly wait for the disk, so the number of cores does not limit them
+CHUNK_BYTES = 16 << 20
+# The endings of tensor names that a model need not use.
+OPTIONAL_TENSORS = (
+    # Tables and masks in old checkpoints, which the config already determines.
     "rotary_emb.inv_freq",
     ".attn.bias",
     ".attn.masked_bias",
     ".attention.bias",
     ".attention.masked_bias",
     "embeddings.position_ids",
+    # The scales and zero points of a quantised KV cache.
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
 )
-CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale")
-CACHE_ZEROS = (".k_zero_point", ".v_zero_point")
+
+
+class QuantizedReader(Protocol):
+    """What a checkpoint needs of its `Format`. That class reads through a `Source`, so it lies above this."""
+
+    def read(self, layer: Any, *shape: int) -> Quantized | None: ...
 
 
 class Checkpoint:
+    """A model's stored tensors. It checks each one's shape, and at the end that the model used them all."""
+
     def __init__(
-        self, model: str, tensors: Tensors, format: "Format | None" = None, rounding: Rounding | None = None
+        self,
+        model: str,
+        tensors: LazyTensors,
+        format: QuantizedReader | None = None,
+        online_quantizer: OnlineQuantizer | None = None,
     ) -> None:
-        self.format, self.rounding = format, rounding
-        self._model, self._tensors = model, tensors
-        self._unused = {name for name in tensors if not name.endswith(DERIVED + CACHE_SCALES + CACHE_ZEROS)}
-        self._threads = ThreadPoolExecutor(8)
-        self._copies: list[Future[None]] = []
+        self.format = format
+        self.online_quantizer = online_quantizer
+        self._model = model
+        self._tensors = tensors
+        self._unused = {name for name in tensors if not name.endswith(OPTIONAL_TENSORS)}
+        self._threads = ThreadPoolExecutor(COPY_THREADS)
+        self._pending_copies: list[Future[None]] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def differ(self, first: str, second: str) -> bool:
-        """Whether it holds both tensors, with other values."""
+        """Return whether both tensors are stored, and are not equal."""
         if first not in self._tensors or second not in self._tensors:
             return False
         one, other = self._tensors[first](), self._tensors[second]()
         return one.dtype != other.dtype or not torch.equal(one, other)
 
-    def fill(self, target: Tensor, name: str, shape: Sequence[int]) -> None:
-        """Start copying the named tensor, which has this shape, into a `target` of as many elements."""
-        source = self._mapped(name, shape)
-        if target.is_floating_point() and (source.itemsize == 1 or not source.is_floating_point()):
+    def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
+        """Start copying this rank's part of a tensor into `target`, which has as many elements."""
+        stored = self._map(name, shape)
+        if target.is_floating_point() and (stored.itemsize == 1 or not stored.is_floating_point()):
             raise ConfigError(
-                f"{name} in {self._model} holds {source.dtype}, but has no scales that paceline reads"
+                f"{name} in {self._model} holds {stored.dtype}, but has no scales that paceline reads"
             )
-        self._copies += self._start(target, source.view(target.shape))
+        self._pending_copies += self._start_copy(target, stored.view(target.shape))
 
-    def read(self, name: str, shape: Sequence[int] | None, device: torch.device) -> Tensor:
-        source = self._mapped(name, shape)
-        if device.type == "cpu" or source.nbytes < 1 << 20:
-            return source.to(device)
-        target = torch.empty_like(source, device=device)
-        for copy in self._start(target, source):
+    def read(self, name: str, shape: Sequence[Dim] | None, device: torch.device) -> Tensor:
+        """Copy this rank's part of a tensor to the device in its stored dtype, and wait for it."""
+        stored = self._map(name, shape)
+        if device.type == "cpu" or stored.nbytes < 1 << 20:
+            return stored.to(device)
+        target = torch.empty_like(stored, device=device)
+        for copy in self._start_copy(target, stored):
             copy.result()
         return target
 
     def skip(self, name: str) -> None:
-        """The checkpoint may hold this tensor, though the model does not use it."""
+        """Allow the checkpoint to hold this tensor, though the model does not use it."""
         self._unused.discard(name)
-
-    def forget(self, name: str) -> None:
-        """Act as if the checkpoint did not hold this tensor."""
-        self.skip(name)
-        self._tensors = {key: tensor for key, tensor in self._tensors.items() if key != name}
 
     def skip_matching(self, pattern: str) -> None:
         self._unused = {name for name in self._unused if not re.search(pattern, name)}
 
+    def forget(self, name: str) -> None:
+        """Act from now on as if the checkpoint did not hold this tensor."""
+        self.skip(name)
+        self._tensors = {key: tensor for key, tensor in self._tensors.items() if key != name}
+
     def wait(self) -> None:
-        """Return when every fill has finished."""
-        while self._copies:
-            self._copies.pop().result()
+        """Wait until every `fill` so far has finished."""
+        while self._pending_copies:
+            self._pending_copies.pop().result()
 
     def close(self) -> None:
-        """Wait, and check that the model used every tensor."""
+        """Wait for the copies, and refuse a checkpoint that has tensors which the model did not ask for."""
         self.wait()
         self._threads.shutdown()
         self._tensors = {}
@@ -98,46 +120,46 @@ class Checkpoint:
                 f"account for, such as {min(self._unused)}"
             )
 
-    def misshapen(self, name: str, found: Sequence[int], implied: Sequence[int]) -> ConfigError:
+    def shape_error(self, name: str, found: Sequence[int], expected: Sequence[int]) -> ConfigError:
         return ConfigError(
-            f"{name} in {self._model} has shape {list(found)}, but the config implies {list(implied)}"
+            f"{name} in {self._model} has shape {list(found)}, but the config implies {list(expected)}"
         )
 
-    def _mapped(self, name: str, shape: Sequence[int] | None) -> Tensor:
+    def _map(self, name: str, shape: Sequence[Dim] | None) -> Tensor:
+        """Map a tensor into memory, check its shape, mark it as used and return this rank's part."""
         if name not in self._tensors:
             raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
         tensor = self._tensors[name]()
-        implied = [whole(size) for size in shape or ()]
-        if shape is not None and list(tensor.shape or [1]) != (implied or [1]):
-            raise self.misshapen(name, tensor.shape, implied)
+        expected = [full_size(dim) for dim in shape or ()]
+        if shape is not None and list(tensor.shape or [1]) != (expected or [1]):  # a scalar counts as [1]
+            raise self.shape_error(name, tensor.shape, expected)
         self.skip(name)
-        return cut(tensor, shape or ())
+        return shard_tensor(tensor, shape or ())
 
-    def _start(self, target: Tensor, source: Tensor) -> list[Future[None]]:
-        target, source = torch.atleast_1d(target, source)
-        rows = max(PIECE_BYTES // source[0].nbytes, 1)
-        return [
-            self._threads.submit(_copy, *pieces)
-            for pieces in zip(target.split(rows), source.split(rows), strict=True)
-        ]
+    def _start_copy(self, target: Tensor, stored: Tensor) -> list[Future[None]]:
+        target, stored = torch.atleast_1d(target, stored)
+        rows = max(CHUNK_BYTES // stored[0].nbytes, 1)
+        chunks = zip(target.split(rows), stored.split(rows), strict=True)
+        return [self._threads.submit(_copy, *chunk) for chunk in chunks]
 
 
-class RandomCheckpoint(Checkpoint):
-    """Weights of a trained model's size, for timing without a download."""
+class DummyCheckpoint(Checkpoint):
+    """Random weights for --load-format dummy. It holds any tensor that a model asks for."""
 
-    def __init__(self, seed: int, rounding: Rounding | None = None) -> None:
-        super().__init__("dummy", {}, rounding=rounding)
+    def __init__(self, seed: int, online_quantizer: OnlineQuantizer | None = None) -> None:
+        super().__init__("dummy", {}, online_quantizer=online_quantizer)
         self._seed = seed
 
     def __contains__(self, name: str) -> bool:
         return True
 
-    def fill(self, target: Tensor, name: str, shape: Sequence[int]) -> None:
+    def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
         generator = torch.Generator(target.device).manual_seed(self._seed + zlib.crc32(name.encode()))
-        target.normal_(1.0 if len(shape) == 1 and name.endswith("weight") else 0.0, 0.02, generator=generator)
+        is_norm_weight = len(shape) == 1 and name.endswith("weight")
+        target.normal_(mean=1.0 if is_norm_weight else 0.0, std=0.02, generator=generator)
 
 
 @torch.inference_mode()
-def _copy(target: Tensor, source: Tensor) -> None:
+def _copy(target: Tensor, stored: Tensor) -> None:
     # Pinning is the slow part, and unlike the driver's own staging it runs on all our threads at once.
-    target.copy_(source.contiguous().pin_memory() if target.is_cuda else source)
+    target.copy_(stored.contiguous().pin_memory() if target.is_cuda else stored)

@@ -14,14 +14,14 @@ from paceline.models.registry import find_family
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
-from paceline.weights.tensors import RandomCheckpoint
+from paceline.weights.tensors import DummyCheckpoint
 
 DATA = os.environ.get("PACELINE_TEST_DATA")
 CONFIGS = sorted(Path(DATA, "model-configs").iterdir()) if DATA else []
 REFUSED = {"Genz-70b-GPTQ": "gptq with bits 3", "Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": "Llama4"}
 
 
-class CountingCheckpoint(RandomCheckpoint):
+class CountingCheckpoint(DummyCheckpoint):
     parameters = 0
 
     def fill(self, target, name, shape):
@@ -48,8 +48,11 @@ def test_a_real_config_builds_with_all_its_parameters_or_is_refused_by_name(fold
         with pytest.raises(ConfigError, match=REFUSED[folder.name]):
             find_family(read_model_config(config), config)
         return
-    model, checkpoint = read_model_config(config), CountingCheckpoint(0, open_checkpoint(config).rounding)
-    assert bool(checkpoint.rounding) == hasattr(model, "quantization_config")
+    model, checkpoint = (
+        read_model_config(config),
+        CountingCheckpoint(0, open_checkpoint(config).online_quantizer),
+    )
+    assert bool(checkpoint.online_quantizer) == hasattr(model, "quantization_config")
     find_family(model, config)(model, Source(checkpoint, config, torch.device("meta"), torch.bfloat16), 64)
     with torch.device("meta"):
         reference = AutoModelForCausalLM.from_config(model)

@@ -51,7 +51,7 @@ def test_16_bit_arithmetic_works_but_is_not_batch_invariant(tiny_model, dtype):
         score(tiny_model(), dtype=dtype, batch_invariant=True)
 
 
-def test_without_a_compiler_the_twins_run(tiny_model, monkeypatch, caplog, request):
+def test_without_a_compiler_the_reference_kernels_run(tiny_model, monkeypatch, caplog, request):
     monkeypatch.setenv("CC", "absent-compiler")
     library._attempt.cache_clear()
     request.addfinalizer(library._attempt.cache_clear)

@@ -1,4 +1,4 @@
-"""GGUF files: their header, tokenizer and end tokens. test_formats.py checks their weights."""
+"""GGUF files: their header, tokenizer and end tokens. test_quantization_formats.py checks their weights."""
 
 import struct
 
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from paceline import LLM, SamplingParams
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.weights.gguf.header import MOST_BYTES, Header
+from paceline.weights.gguf.header import MAX_HEADER_BYTES, Header
 from paceline.weights.gguf.tokenizer import write_assets
 
 
@@ -63,7 +63,7 @@ def test_a_damaged_gguf_file_is_named(tmp_path, damage, message):
 def test_a_gguf_header_past_its_limit_is_refused(tmp_path):
     path = copy_of_quantized("gguf-llama", tmp_path) / "model.gguf"
     path.write_bytes(
-        with_setting(path.read_bytes(), "x", 8, struct.pack("<Q", MOST_BYTES) + bytes(MOST_BYTES))
+        with_setting(path.read_bytes(), "x", 8, struct.pack("<Q", MAX_HEADER_BYTES) + bytes(MAX_HEADER_BYTES))
     )
     with pytest.raises(ConfigError, match="over 64 MiB"):
         Header(path)

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.layers.linear.loading import SplitLinear, load_linear
+from paceline.layers.linear import load_linear
+from paceline.layers.linear.gemm import MixedFormatLinear
 from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
@@ -45,7 +46,7 @@ def test_every_matrix_is_what_its_library_restores(folder):
     layers = [name.removesuffix(".shape") for name in expected if name.endswith(".shape")]
     assert layers
     for layer in layers:
-        values = source.values(layer, *expected[f"{layer}.shape"].tolist()).double().cpu()
+        values = source.dequantized(layer, *expected[f"{layer}.shape"].tolist()).double().cpu()
         product = values @ torch.arange(values.shape[-1]).double().cos()
         assert_close(
             product.float(), expected[layer], rtol=1e-5, atol=1e-5, msg=lambda text, at=layer: f"{at}: {text}"
@@ -62,7 +63,7 @@ def test_the_cpu_kernels_match_transformers_on_the_restored_weights(folder):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 @pytest.mark.slow
 def test_the_gpu_layout_matches_transformers_on_the_restored_weights(folder):
-    """With no GPU, 16-bit arithmetic takes the same weights to the twins."""
+    """With no GPU, 16-bit arithmetic takes the same weights to the reference kernels."""
     rounds_inputs = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
     assert quantized_errors(folder, dtype="float16").quantile(0.9) < (
         0.15 if rounds_inputs else 8e-3
@@ -104,7 +105,7 @@ def test_layers_are_fused_when_their_layouts_allow():
     )
     weight = qkv("compressed-int4-experts", quantization="compressed-tensors").weight
     assert (weight.codes.shape, weight.scales.dtype, weight.offsets) == ((128, 32), torch.bfloat16, None)
-    assert isinstance(qkv("compressed-mixed"), SplitLinear)
+    assert isinstance(qkv("compressed-mixed"), MixedFormatLinear)
     assert qkv("awq-experts", load_format="dummy").weight.levels == "int4"
 
 

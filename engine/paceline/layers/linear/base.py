@@ -1,4 +1,8 @@
-"""How a linear layer is called, whichever method holds its weights."""
+"""How every linear layer is called.
+
+A model passes in the operations around the GEMM: the RMSNorm before it, and the gated activation or the
+residual after it. The layer fuses what it can, so no model names a fused kernel.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Protocol
@@ -17,14 +21,19 @@ class Linear(Protocol):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """activation(product of norm(x)), or `residual` with that product added in place."""
+        """Compute `y = norm(x) @ weight.T + bias`.
+
+        With an `activation`, the columns of `y` are gate and up values in turn, and the result is
+        `activation(gate) * up`. With a `residual`, `y` is added to it in place, and it is returned.
+        """
 
 
-class Unfused(ABC):
-    """A method whose product is put together from parts, so that no kernel can finish it."""
+class UnfusedLinear(ABC):
+    """A layer whose output is assembled from several results, so the activation or residual runs apart."""
 
     @abstractmethod
-    def product(self, x: Tensor, norm: Norm | None) -> Tensor: ...
+    def project(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """Compute `norm(x) @ weight.T + bias`."""
 
     def __call__(
         self,
@@ -33,6 +42,7 @@ class Unfused(ABC):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = self.product(x, norm)
-        y = gated_activation_reference(y, activation) if activation else y
+        y = self.project(x, norm)
+        if activation:
+            y = gated_activation_reference(y, activation)
         return y if residual is None else residual.add_(y)

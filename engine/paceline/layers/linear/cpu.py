@@ -1,4 +1,4 @@
-"""The linear method for CPUs: weights packed for our C kernels, in 32, 16 or 8 bits."""
+"""The linear layer for CPUs, whose weight is packed for our C kernels in 32, 16, 8 or 4 bits."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.weights.quantization.registry import ROUNDINGS
+from paceline.weights.quantization.online import ONLINE_QUANTIZERS
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -17,7 +17,7 @@ from paceline_kernels.quant.layout import Quantized, Weight
 
 
 @dataclass(frozen=True)
-class PackedLinear:
+class CpuLinear:
     weight: PackedWeight
     bias: Tensor | None
 
@@ -31,8 +31,8 @@ class PackedLinear:
         return linear_cpu(x, self.weight, self.bias, norm, activation, residual)
 
 
-def packs_weights(source: Source) -> bool:
-    """Whether the C kernels run this model. If not, refuse the setting that only they provide on a CPU."""
+def uses_cpu_kernels(source: Source) -> bool:
+    """Return whether the C kernels run this model. On a CPU without them, refuse batch_invariant."""
     if ops.runs_c(source.device, source.dtype):
         return True
     if not source.config.batch_invariant or ops.runs_triton(source.device):
@@ -42,13 +42,14 @@ def packs_weights(source: Source) -> bool:
     raise ConfigError("batch_invariant needs the CPU kernels, which need a C compiler: GCC or Clang")
 
 
-def pack_weight(source: Source, weight: Weight) -> PackedWeight:
-    """Packing each weight as it arrives keeps no more than one in float32."""
+def pack_for_cpu(source: Source, weight: Weight) -> PackedWeight:
+    """Pack a loaded weight for the C kernels, quantised if --quantization says so."""
+    # Waiting for each weight in turn means that no more than one is ever held in float32.
     source.checkpoint.wait()
-    if source.rounding and isinstance(weight, Tensor):
-        if source.rounding == ROUNDINGS["int8"]:  # finer groups cost these kernels nothing
-            return pack(weight, torch.int8)
-        weight = source.rounding(weight)
+    if source.online_quantizer and isinstance(weight, Tensor):
+        if source.online_quantizer == ONLINE_QUANTIZERS["int8"]:
+            return pack(weight, torch.int8)  # a scale for each 32 inputs costs these kernels nothing
+        weight = source.online_quantizer(weight)
     if isinstance(weight, Quantized):
         return pack(weight)
     return pack(weight, sixteen_bit_type(weight) if source.config.dtype == "auto" else torch.float32)

@@ -1,148 +1,145 @@
-"""The one linear layer. A model says what surrounds the product; the layer's method fuses what it can."""
+"""Build linear layers from a checkpoint, choosing the implementation that suits the weights and device."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from paceline.layers.collectives import GatheredInputs, RowParallelLinear
-from paceline.layers.linear.base import Linear, Unfused
-from paceline.layers.linear.cpu import PackedLinear, pack_weight, packs_weights
-from paceline.layers.linear.lora import adapted
-from paceline.weights.lora import Part
-from paceline.weights.quantization.matrices import Reordered, alike, alternate, joined, kept
-from paceline.weights.shards import Scattered, Share, held_slice, whole
+from paceline.layers.linear.base import Linear
+from paceline.layers.linear.cpu import CpuLinear, pack_for_cpu, uses_cpu_kernels
+from paceline.layers.linear.gemm import ActOrderLinear, GemmLinear, MixedFormatLinear, prepare_for_gemm
+from paceline.layers.linear.lora import with_lora
+from paceline.layers.linear.tensor_parallel import AllGatherInputLinear, RowParallelLinear
+from paceline.weights.lora import LoRATarget
+from paceline.weights.quantization.matrices import (
+    ActOrderWeight,
+    Join,
+    have_same_layout,
+    interleave_rows,
+    join_weights,
+)
+from paceline.weights.quantization.sharding import ShardedActOrderWeight
+from paceline.weights.shards import Dim, full_size, local_size, local_slice
 from paceline.weights.source import Source
-from paceline_kernels import ops
-from paceline_kernels.activation import Activation
-from paceline_kernels.norm import Norm
-from paceline_kernels.quant.layout import Quantized, Weight, dequantize
-
-Join = Callable[[list[Tensor]], Tensor]  # lays the rows of several matrices out in one
+from paceline_kernels.quant.layout import Weight
 
 
 @dataclass(frozen=True)
-class DenseLinear:
-    weight: Weight
-    bias: Tensor | None
-    invariant: bool
+class LinearSpec:
+    """The checkpoint's projections that make up one linear layer, and how they are fused and sharded."""
 
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, norm, activation, residual, self.invariant)
+    inputs: Dim
+    outputs: Mapping[str, Dim]  # of each projection, by name
+    has_bias: bool
+    interleaved: bool = False  # the projections' rows alternate, and do not follow one another
+    reduce_results: bool = False  # each rank's result is a partial sum, so the layer ends with an all-reduce
 
-
-@dataclass(frozen=True)
-class ReorderedLinear:
-    order: Tensor
-    layer: Linear
-
-    def __call__(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        x = ops.rms_norm(x, norm) if norm else x
-        return self.layer(x.index_select(1, self.order), None, activation, residual)
+    def output_slices(self) -> dict[str, slice]:
+        """Return where each projection's rows lie in this rank's fused matrix."""
+        if self.interleaved:
+            return {name: slice(index, None, len(self.outputs)) for index, name in enumerate(self.outputs)}
+        slices, start = {}, 0
+        for name, dim in self.outputs.items():
+            slices[name] = slice(start, start + local_size(dim))
+            start += local_size(dim)
+        return slices
 
 
-@dataclass(frozen=True)
-class SplitLinear(Unfused):
-    """Layers that are quantised too differently to be one matrix."""
+def load_linear(source: Source, inputs: int, outputs: Mapping[str, Dim], bias: bool = False) -> Linear:
+    """Load one layer from the named projections, such as q, k and v, with their outputs side by side.
 
-    parts: list[Linear]
-    alternating: bool
-
-    def product(self, x: Tensor, norm: Norm | None) -> Tensor:
-        results = [part(x, norm) for part in self.parts]
-        return torch.stack(results, 2).flatten(1) if self.alternating else torch.cat(results, 1)
+    The layer is column-parallel if the `outputs` come from `source.shard.split`.
+    """
+    return _load(source, LinearSpec(inputs, outputs, bias))
 
 
-def linear_from(
-    source: Source, weight: Weight, bias: Tensor | None = None, *, expert: bool = False
+def load_row_parallel_linear(
+    source: Source, name: str, inputs: int, outputs: int, bias: bool = False
 ) -> Linear:
-    """Choose the method that holds these weights."""
-    if source.rounding and source.rounding.only_experts and not expert:
-        source = source.unrounded
-    layer: Linear
-    if packs_weights(source):
-        layer = PackedLinear(pack_weight(source, weight), bias)
-    else:
-        layer = DenseLinear(held(source, weight), bias, source.config.batch_invariant)
-    layer = ReorderedLinear(weight.order, layer) if isinstance(weight, Reordered) else layer
-    return GatheredInputs(layer, source.shard) if isinstance(weight, Scattered) else layer
-
-
-def held(source: Source, weight: Weight) -> Weight:
-    """Quantising each weight as it arrives keeps no more than one in 16 bits."""
-    if source.rounding and isinstance(weight, Tensor):
-        source.checkpoint.wait()
-        weight = source.rounding(weight)
-    if isinstance(weight, Quantized) and weight.codes.shape[-1] % 16:  # the kernels read whole 16 bytes
-        return dequantize(weight, source.dtype).contiguous()
-    return kept(weight)
-
-
-def load_linear(source: Source, inputs: int, outputs: dict[str, int], bias: bool = False) -> Linear:
-    """One layer from several of the checkpoint's, whose outputs lie side by side."""
-    places, start = {}, 0
-    for name, size in outputs.items():
-        places[name] = slice(start, start := start + int(size))
-    return _load(source, inputs, outputs, places, bias)
-
-
-def load_gated_linear(source: Source, inputs: int, outputs: int, bias: bool) -> Linear:
-    """A layer to call with an activation. Its gate and up rows alternate."""
-    places = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-    return _load(source, inputs, dict.fromkeys(places, outputs), places, bias)
-
-
-def _load(source: Source, inputs: int, sizes: dict[str, int], places: dict[str, slice], bias: bool) -> Linear:
-    """Where ranks share out the inputs, their results are summed, and only the first adds the bias."""
-    summed = isinstance(inputs, Share)
-    if bias and summed and source.shard.rank:
-        source.skip(*(f"{name}.bias" for name in sizes))
+    """Load a projection whose inputs the tensor-parallel ranks split, such as `o_proj` or `down_proj`."""
+    shard = source.shard
+    if bias and shard.tp_rank > 0:  # the all-reduce would add it once for every rank
+        source.skip(f"{name}.bias")
         bias = False
-    parts = (
-        Part(name, (whole(size), whole(inputs)), places[name], held_slice(size), held_slice(inputs))
-        for name, size in sizes.items()
-    )
-    layer = adapted(source, _read(source, inputs, sizes, places, bias), *parts)
-    return RowParallelLinear(layer, source.shard) if summed else layer
+    spec = LinearSpec(shard.split(inputs), {name: outputs}, bias, reduce_results=shard.tp_group is not None)
+    return _load(source, spec)
 
 
-def _read(
-    source: Source, inputs: int, sizes: dict[str, int], places: dict[str, slice], has_bias: bool
+def load_gate_up_linear(source: Source, inputs: int, outputs: int, bias: bool) -> Linear:
+    """Load `gate_proj` and `up_proj` as one column-parallel layer, to be called with an activation.
+
+    Their rows alternate, so that any tile of the GEMM holds whole pairs and can apply the activation.
+    """
+    rows = source.shard.split(outputs)
+    return _load(source, LinearSpec(inputs, {"gate_proj": rows, "up_proj": rows}, bias, interleaved=True))
+
+
+def make_linear(
+    source: Source, weight: Weight, bias: Tensor | None = None, *, is_expert: bool = False
 ) -> Linear:
-    if source.checkpoint.format:
-        parts = [source.matrix(name, size, inputs) for name, size in sizes.items()]
-        biases = [source.tensor(f"{name}.bias", size) for name, size in sizes.items() if has_bias]
-        source.checkpoint.wait()
-        return linear_from_parts(
-            source, parts, biases, alternating=any(rows.step for rows in places.values())
+    """Build a layer around a weight that has been loaded, or is still arriving."""
+    if source.online_quantizer and source.online_quantizer.only_experts and not is_expert:
+        source = source.without_online_quantization()
+    layer: Linear
+    if uses_cpu_kernels(source):
+        layer = CpuLinear(pack_for_cpu(source, weight), bias)
+    else:
+        layer = GemmLinear(prepare_for_gemm(source, weight), bias, source.config.batch_invariant)
+    if isinstance(weight, ActOrderWeight):
+        layer = ActOrderLinear(weight.order, layer)
+    if isinstance(weight, ShardedActOrderWeight):
+        layer = AllGatherInputLinear(layer, source.shard)
+    return layer
+
+
+def make_fused_linear(
+    source: Source, weights: list[Weight], biases: list[Tensor], interleaved: bool
+) -> Linear:
+    """Build one layer from several weights that have arrived. `biases` is empty, or has one for each."""
+    if len(weights) == 1:
+        return make_linear(source, weights[0], *biases)
+    if not have_same_layout(weights):
+        layers = [
+            make_linear(source, weight, biases[index] if biases else None)
+            for index, weight in enumerate(weights)
+        ]
+        return MixedFormatLinear(layers, interleaved)
+    join: Join = interleave_rows if interleaved else torch.cat
+    return make_linear(source, join_weights(weights, join), join(biases) if biases else None)
+
+
+def _load(source: Source, spec: LinearSpec) -> Linear:
+    layer = _load_quantized(source, spec) if source.checkpoint.format else _load_unquantized(source, spec)
+    targets = [
+        LoRATarget(
+            name,
+            shape=(full_size(spec.outputs[name]), full_size(spec.inputs)),
+            place=place,
+            rows=local_slice(spec.outputs[name]),
+            columns=local_slice(spec.inputs),
         )
-    outputs = sum(map(int, sizes.values()))
-    weight, bias = source.empty(outputs, inputs), source.empty(outputs) if has_bias else None
-    for name, rows in places.items():
-        source.fill(weight[rows], f"{name}.weight", sizes[name], inputs)
+        for name, place in spec.output_slices().items()
+    ]
+    layer = with_lora(source, layer, *targets)
+    return RowParallelLinear(layer, source.shard) if spec.reduce_results else layer
+
+
+def _load_quantized(source: Source, spec: LinearSpec) -> Linear:
+    """Unpack each projection, and then fuse them. Any one of them may be stored unquantised."""
+    weights = [source.matrix(name, rows, spec.inputs) for name, rows in spec.outputs.items()]
+    biases = [source.tensor(f"{name}.bias", rows) for name, rows in spec.outputs.items() if spec.has_bias]
+    source.checkpoint.wait()
+    return make_fused_linear(source, weights, biases, spec.interleaved)
+
+
+def _load_unquantized(source: Source, spec: LinearSpec) -> Linear:
+    """Copy each projection straight into its rows of the fused matrix, in the background."""
+    outputs = sum(map(local_size, spec.outputs.values()))
+    weight = source.empty(outputs, spec.inputs)
+    bias = source.empty(outputs) if spec.has_bias else None
+    for name, rows in spec.output_slices().items():
+        source.fill(weight[rows], f"{name}.weight", spec.outputs[name], spec.inputs)
         if bias is not None:
-            source.fill(bias[rows], f"{name}.bias", sizes[name])
-    return linear_from(source, weight, bias)
-
-
-def linear_from_parts(source: Source, parts: list[Weight], biases: list[Tensor], alternating: bool) -> Linear:
-    if len(parts) == 1:
-        return linear_from(source, parts[0], *biases)
-    if not alike(parts):
-        layers = [linear_from(source, part, *biases[index : index + 1]) for index, part in enumerate(parts)]
-        return SplitLinear(layers, alternating)
-    join: Join = alternate if alternating else torch.cat
-    return linear_from(source, joined(parts, join), join(biases) if biases else None)
+            source.fill(bias[rows], f"{name}.bias", spec.outputs[name])
+    return make_linear(source, weight, bias)

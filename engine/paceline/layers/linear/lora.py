@@ -1,27 +1,26 @@
-"""The linear method that adds each token's low-rank update to another method's product."""
+"""The linear layer that adds each token's LoRA update to a base layer's output."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from paceline.layers.linear.base import Linear
-from paceline.weights.lora import Part, TokenSlots
-from paceline.weights.peft import name_in_blocks
+from paceline.layers.linear.gemm import GemmLinear
+from paceline.weights.lora import LoRATarget, TokenSlots
+from paceline.weights.peft import name_within_decoder
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
 from paceline_kernels.lora.shrink import Updates
 from paceline_kernels.norm import Norm
-from paceline_kernels.quant.layout import Weight
 
 
 @dataclass(frozen=True)
 class LoRALinear:
     base: Linear
-    updates: Updates
-    slots: TokenSlots
-    invariant: bool
+    updates: Updates  # the A and B matrices of every slot
+    token_slots: TokenSlots
+    batch_invariant: bool
 
     def __call__(
         self,
@@ -30,24 +29,27 @@ class LoRALinear:
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        slots = self.slots.current
+        base, slots = self.base, self.token_slots.current
         if slots is None:
-            return self.base(x, norm, activation, residual)
+            return base(x, norm, activation, residual)
         x = (ops.rms_norm(x, norm) if norm else x).contiguous()
-        base: Any = self.base
-        if isinstance(getattr(base, "weight", None), Weight):  # one matrix, in the layout that kernels fuse
+        if isinstance(base, GemmLinear):  # its kernel can add the update as it finishes each tile
             return ops.adapted_linear(
-                x, base.weight, base.bias, slots, self.updates, activation, residual, self.invariant
+                x, base.weight, base.bias, slots, self.updates, activation, residual, self.batch_invariant
             )
-        y = base(x, None, None, residual)
-        return ops.add_updates(y, x, slots, self.updates, activation, self.invariant)
+        y = base(x, residual=residual)
+        return ops.add_updates(y, x, slots, self.updates, activation, self.batch_invariant)
 
 
-def adapted(source: Source, layer: Linear, *parts: Part) -> Linear:
-    """Let adapters change a layer of the decoder's blocks. Its parts are named from `source` on."""
-    names = [name for part in parts if (name := name_in_blocks(source.prefix + part.name))]
-    if not (source.adapters and names and source.rounds):  # routers are the layers left unrounded
+def with_lora(source: Source, layer: Linear, *targets: LoRATarget) -> Linear:
+    """Wrap a layer so that adapters can change it, if LoRA is enabled and it lies in a decoder block.
+
+    The names of `targets` are relative to `source`.
+    """
+    names = [name for target in targets if (name := name_within_decoder(source.prefix + target.name))]
+    is_router = not source.quantizable  # no other layer of a block is kept from --quantization
+    if not source.adapters or not names or is_router:
         return layer
-    named = [part._replace(name=name) for part, name in zip(parts, names, strict=True)]
-    updates = source.adapters.add_layer(named, source.device, source.dtype)
+    renamed = [target._replace(name=name) for target, name in zip(targets, names, strict=True)]
+    updates = source.adapters.add_layer(renamed, source.device, source.dtype)
     return LoRALinear(layer, updates, source.adapters.tokens, source.adapters.invariant)

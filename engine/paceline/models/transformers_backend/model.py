@@ -1,4 +1,4 @@
-"""Any other decoder, run by transformers' own code around our paged attention."""
+"""The `Model` of the transformers back end."""
 
 import torch
 from torch import Tensor
@@ -7,36 +7,41 @@ from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.layers.rope import unrotated_table
 from paceline.models.transformers_backend.loading import load_weights
-from paceline.models.transformers_backend.probe import Findings
-from paceline.models.transformers_backend.wrapper import AttentionCall, Bridge
+from paceline.models.transformers_backend.probe import ProbeResult
+from paceline.models.transformers_backend.wrapper import AttentionCall, ModelWrapper
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
 
-class Fallback:
-    capturable = False  # transformers' code may wait for the device
+class TransformersModel:
+    """Runs transformers' code for a decoder, and answers its attention calls from our paged KV cache."""
 
-    def __init__(self, findings: Findings, config: ModelConfig, source: Source, context: int) -> None:
-        self._bridge = Bridge(config, source.dtype, source.config)
-        self._bridge.output_type = findings.output_type
-        load_weights(self._bridge, source)
+    capturable = False  # transformers' code may wait for the device, which a CUDA graph cannot
+
+    def __init__(self, probe: ProbeResult, config: ModelConfig, source: Source, context: int) -> None:
+        self._wrapper = ModelWrapper(config, source.dtype, source.config)
+        self._wrapper.output_type = probe.output_type
+        load_weights(self._wrapper, source)
         # The model rotates its queries and keys itself.
-        table = unrotated_table(findings.layers[0].spec.head_size, context, source.device)
+        head_sizes = {layer.spec.head_size for layer in probe.layers}
+        tables = {size: unrotated_table(size, context, source.device) for size in head_sizes}
         self.attentions: list[Attention] = []
-        for name, heads, spec, scale, soft_cap in findings.layers:
-            self.attentions.append(Attention(heads, spec, table, scale, soft_cap=soft_cap))
-            self.attentions[-1].load_scales(source / name)
+        for layer in probe.layers:
+            table = tables[layer.spec.head_size]
+            attention = Attention(layer.heads, layer.spec, table, layer.scale, soft_cap=layer.soft_cap)
+            attention.load_scales(source / layer.name)
+            self.attentions.append(attention)
 
     def forward(self, batch: Batch) -> Tensor:
-        layers = iter(self.attentions)
+        attentions = iter(self.attentions)  # the model calls them in the order that the probe saw
 
         def attend(call: AttentionCall) -> Tensor:
-            layer = next(layers)
-            layer.sinks = call.options.get("s_aux")
+            attention = next(attentions)
+            attention.sinks = call.options.get("s_aux")
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1)
-            return layer(qkv.flatten(1).to(self._bridge.dtype), batch)
+            return attention(qkv.flatten(1).to(self._wrapper.dtype), batch)
 
-        return batch.keep_wanted(self._bridge.states(batch.ids, batch.positions, attend))
+        return batch.keep_wanted(self._wrapper.hidden_states(batch.ids, batch.positions, attend))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._bridge.logits(hidden)
+        return self._wrapper.logits(hidden)

@@ -1,4 +1,7 @@
-"""A GGUF file's tensors under transformers' names. A quantised `x.weight` is the bytes `x.Q4_K`, say."""
+"""Present a GGUF file's tensors under the names that transformers' checkpoints use.
+
+A quantised matrix is presented as raw bytes, named after its type: `q_proj.Q4_K` in place of `q_proj.weight`.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,55 +10,70 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from paceline.weights.gguf.config import FACTORS, config_fields
+from paceline.weights.gguf.config import ROPE_FACTORS, config_from_header
 from paceline.weights.gguf.header import Header
-from paceline.weights.tensors import Tensors
+from paceline.weights.tensors import LazyTensors
 
-FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-BLOCK = {
+FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# GGUF's names of modules, and transformers'. A "#" stands for an expert's number: GGUF stacks the experts.
+TOP_LEVEL_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+BLOCK_NAMES = {
     "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
     "attn_output": "self_attn.o_proj",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{part}_exps": f"mlp.experts.#.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_exps": "mlp.experts.#.gate_proj",
+    "ffn_up_exps": "mlp.experts.#.up_proj",
+    "ffn_down_exps": "mlp.experts.#.down_proj",
 }
-MIXTRAL = {
+MIXTRAL_BLOCK_NAMES = BLOCK_NAMES | {
     "ffn_gate_inp": "block_sparse_moe.gate",
-    **{
-        f"ffn_{part}_exps": f"block_sparse_moe.experts.#.w{n}"
-        for n, part in enumerate(("gate", "down", "up"), 1)
-    },
+    "ffn_gate_exps": "block_sparse_moe.experts.#.w1",
+    "ffn_up_exps": "block_sparse_moe.experts.#.w3",
+    "ffn_down_exps": "block_sparse_moe.experts.#.w2",
 }
 
 
-def gguf_tensors(header: Header) -> Tensors:
-    fields, path = config_fields(header), header.path
+def gguf_tensors(header: Header) -> LazyTensors:
+    config, path = config_from_header(header), header.path
     data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)[header.data_start :]
-    names = BLOCK | MIXTRAL if fields["model_type"] == "mixtral" else BLOCK
+    block_names = MIXTRAL_BLOCK_NAMES if config["model_type"] == "mixtral" else BLOCK_NAMES
+    is_llama = header.require("general.architecture") == "llama"
     tensors: dict[str, Callable[[], Tensor]] = {}
-    for stored_name, (kind, shape, offset, size) in header.tensors.items():
-        layer, _, role = stored_name.rpartition(".")
-        index, part = (
-            match.groups() if (match := re.fullmatch(r"blk\.(\d+)\.(\w+)", layer)) else (None, layer)
-        )
-        name = f"model.layers.{index}.{names[part]}" if index and part in names else ENDS.get(layer, layer)
-        name += f".{role if kind in FLOATS else kind}"
-        tensor = data[offset : offset + size].view(FLOATS.get(kind, torch.uint8)).view(*shape[:-1], -1)
+    for gguf_name, info in header.tensors.items():
+        if gguf_name == ROPE_FACTORS:  # these went into the config
+            continue
+        module, _, parameter = gguf_name.rpartition(".")
+        name = f"{_rename(module, block_names)}.{parameter if info.type in FLOAT_DTYPES else info.type}"
+        tensor = data[info.offset : info.offset + info.size].view(FLOAT_DTYPES.get(info.type, torch.uint8))
+        tensor = tensor.view(*info.shape[:-1], -1)
         if "#" in name:
-            tensors |= {name.replace("#", str(expert)): own.detach for expert, own in enumerate(tensor)}
-        elif part in ("attn_q", "attn_k") and header.need("general.architecture") == "llama":
-            tensors[name] = partial(_halves_apart, tensor, fields["head_dim"])
-        elif stored_name != FACTORS:
+            tensors |= {name.replace("#", str(number)): expert.detach for number, expert in enumerate(tensor)}
+        elif is_llama and module.endswith((".attn_q", ".attn_k")):
+            tensors[name] = partial(_undo_rope_permutation, tensor, config["head_dim"])
+        else:
             tensors[name] = tensor.detach
     return tensors
 
 
-def _halves_apart(rows: Tensor, head_size: int) -> Tensor:
-    """llama.cpp's Llama rotates neighbours, so its converter interleaves the halves of each head."""
-    if len(rows) % head_size:  # its reader will name the shape
+def _rename(module: str, block_names: dict[str, str]) -> str:
+    """An unknown module keeps its name, under which it is later reported as unused."""
+    match = re.fullmatch(r"blk\.(\d+)\.(\w+)", module)
+    if match and match[2] in block_names:
+        return f"model.layers.{match[1]}.{block_names[match[2]]}"
+    return TOP_LEVEL_NAMES.get(module, module)
+
+
+def _undo_rope_permutation(rows: Tensor, head_size: int) -> Tensor:
+    """llama.cpp's Llama rotates adjacent pairs, so its converter interleaves the two halves of each head."""
+    if len(rows) % head_size:  # the shape is wrong, and the layer that asks for it will say so
         return rows
     return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)

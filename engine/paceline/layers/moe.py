@@ -1,0 +1,199 @@
+"""Mixture-of-experts (MoE) layers: a router sends each token to its `top_k` experts, which are gated MLPs.
+
+A model loads a router and the experts, describes its routing in a `Routing`, and calls `make_moe`.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from paceline.layers.linear.base import Linear
+from paceline.layers.linear.cpu import uses_cpu_kernels
+from paceline.layers.linear.gemm import prepare_for_gemm
+from paceline.layers.linear.loading import load_linear, make_fused_linear, make_linear
+from paceline.layers.linear.tensor_parallel import RowParallelLinear
+from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.weights.quantization.matrices import (
+    ActOrderWeight,
+    have_same_layout,
+    interleave_rows,
+    join_weights,
+)
+from paceline.weights.shards import local_range, local_size
+from paceline.weights.source import Source
+from paceline_kernels import ops
+from paceline_kernels.activation import Activation
+from paceline_kernels.moe.fused_moe import ExpertWeights, mix
+from paceline_kernels.moe.routing import Routing, route_reference
+from paceline_kernels.norm import Norm
+from paceline_kernels.quant.layout import Weight
+
+log = logging.getLogger("paceline")
+
+Router = Callable[[Tensor], Tensor]  # from hidden states to router logits, [tokens, experts]
+ExpertLayers: TypeAlias = list[tuple[Linear, Linear]]  # each expert's gate_up_proj and down_proj
+Experts: TypeAlias = ExpertWeights | ExpertLayers  # stacked for the fused kernel, if they can be
+
+
+@dataclass(frozen=True)
+class FusedMoE:
+    """An MoE layer whose experts are stacked, so that fused kernels run them all without the host."""
+
+    router: Router
+    routing: Routing
+    experts: ExpertWeights
+    activation: Activation
+    batch_invariant: bool
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        x = ops.rms_norm(x, norm) if norm else x
+        router_logits = self.router(x)
+        return ops.experts(
+            x, router_logits, self.experts, self.routing, self.activation, residual, self.batch_invariant
+        )
+
+
+@dataclass(frozen=True)
+class LoopedMoE:
+    """An MoE layer that runs one expert at a time: for the CPU kernels, and for experts that do not stack."""
+
+    router: Router
+    routing: Routing
+    experts: list[GatedMLP]
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        x = ops.rms_norm(x, norm) if norm else x
+        router_logits = self.router(x)
+        if not ops.runs_triton(x.device):
+            return mix(x, router_logits, self.routing, self._run_expert, residual)
+        # A CUDA graph cannot wait to learn the routing, so every expert runs on every token.
+        topk_weights, topk_ids = route_reference(router_logits, self.routing)
+        first_expert = self.routing.held.start if self.routing.held else 0
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert_id, expert in enumerate(self.experts, first_expert):
+            weight = (topk_weights * (topk_ids == expert_id)).sum(1, keepdim=True)
+            total += torch.where(weight != 0, expert(x) * weight, 0)
+        return total.to(x.dtype) if residual is None else residual.add_(total)
+
+    def _run_expert(self, index: int, x: Tensor) -> Tensor:
+        return self.experts[index](x)
+
+
+@dataclass(frozen=True)
+class SharedExpertMoE:
+    """An MoE layer beside a dense MLP, the shared experts, through which every token passes."""
+
+    shared_experts: FeedForward
+    routed_experts: FeedForward
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
+        shared_output = self.shared_experts(x, norm)  # first, because `residual` may be `x` itself
+        return self.routed_experts(x, norm, residual=residual).add_(shared_output)
+
+
+def load_router(
+    source: Source, name: str, hidden: int, num_experts: int, bias: bool = False, float32: bool = False
+) -> Router:
+    """Load the router (the gate). --quantization leaves it alone: a small error changes which experts run."""
+    source = source.without_online_quantization()
+    if not float32:
+        return load_linear(source, hidden, {name: num_experts}, bias)
+    layer = load_linear(replace(source, dtype=torch.float32), hidden, {name: num_experts}, bias)
+    return lambda x: layer(x.float())
+
+
+def load_experts(
+    source: Source,
+    num_experts: int,
+    hidden: int,
+    intermediate_size: int,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Experts:
+    """Load this rank's experts from a checkpoint that numbers them, and has three matrices for each."""
+    local_experts, intermediate = source.shard.split_experts(num_experts, intermediate_size)
+    expert_ids = local_range(local_experts)
+    source.skip_modules(*(expert_id for expert_id in range(num_experts) if expert_id not in expert_ids))
+    gate, up, down = names
+    shapes = {gate: (intermediate, hidden), up: (intermediate, hidden), down: (hidden, intermediate)}
+
+    if source.checkpoint.format:
+
+        def read_all(name: str) -> list[Weight]:
+            return [(source / expert_id).matrix(name, *shapes[name]) for expert_id in expert_ids]
+
+        with ThreadPoolExecutor(len(names)) as threads:
+            gates, ups, downs = threads.map(read_all, names)
+        source.checkpoint.wait()
+        return _stack_if_possible(source, gates, ups, downs)
+
+    gate_up_stack = source.empty(local_experts, 2 * local_size(intermediate), hidden)
+    down_stack = source.empty(local_experts, hidden, intermediate)
+    for index, expert_id in enumerate(expert_ids):
+        targets = {gate: gate_up_stack[index, 0::2], up: gate_up_stack[index, 1::2], down: down_stack[index]}
+        for name, target in targets.items():
+            (source / expert_id).fill(target, f"{name}.weight", *shapes[name])
+    return ExpertWeights(gate_up_stack, down_stack)
+
+
+def make_moe(
+    source: Source, router: Router, experts: Experts, routing: Routing, activation: Activation
+) -> FeedForward:
+    """Build an MoE layer from this rank's experts.
+
+    Every rank routes every token. It computes its own experts (expert parallelism) or its slice of each
+    expert (tensor parallelism), and an all-reduce sums the ranks' results.
+    """
+    shard = source.shard
+    if shard.expert_parallel:
+        num_local = experts.up.shape[0] if isinstance(experts, ExpertWeights) else len(experts)
+        routing = routing._replace(held=range(shard.tp_rank * num_local, (shard.tp_rank + 1) * num_local))
+    elif shard.tp_rank > 0 and isinstance(experts, ExpertWeights):
+        experts = experts._replace(down_bias=None)  # the all-reduce would add it once for every rank
+
+    if isinstance(experts, ExpertWeights) and uses_cpu_kernels(source):
+        experts = _unstack(source, experts)
+    moe: FeedForward
+    if isinstance(experts, ExpertWeights):
+        experts = experts._replace(
+            up=prepare_for_gemm(source, experts.up), down=prepare_for_gemm(source, experts.down)
+        )
+        moe = FusedMoE(router, routing, experts, activation, source.config.batch_invariant)
+    else:
+        moe = LoopedMoE(router, routing, [GatedMLP(gate_up, down, activation) for gate_up, down in experts])
+    return RowParallelLinear(moe, shard) if shard.tp_group else moe
+
+
+def _stack_if_possible(
+    source: Source, gates: list[Weight], ups: list[Weight], downs: list[Weight]
+) -> Experts:
+    has_act_order = isinstance(ups[0], ActOrderWeight) or isinstance(downs[0], ActOrderWeight)
+    if have_same_layout(gates + ups) and have_same_layout(downs) and not has_act_order:
+        stacks = [join_weights(gates, torch.stack), join_weights(ups, torch.stack)]
+        return ExpertWeights(join_weights(stacks, interleave_rows), join_weights(downs, torch.stack))
+    if ops.runs_triton(source.device):
+        _warn_once_of_unstacked_experts()
+    return [
+        (make_fused_linear(source, [gate, up], biases=[], interleaved=True), make_linear(source, down))
+        for gate, up, down in zip(gates, ups, downs, strict=True)
+    ]
+
+
+def _unstack(source: Source, experts: ExpertWeights) -> ExpertLayers:
+    def layer(weights: Weight, biases: Tensor | None, index: int) -> Linear:
+        return make_linear(source, weights[index], None if biases is None else biases[index], is_expert=True)
+
+    return [
+        (layer(experts.up, experts.up_bias, index), layer(experts.down, experts.down_bias, index))
+        for index in range(experts.up.shape[0])
+    ]
+
+
+@cache
+def _warn_once_of_unstacked_experts() -> None:
+    log.warning("the experts use act-order or differ in format, so each runs on every token, which is slow")
