@@ -143,3 +143,6 @@ def shard_tensor(stored: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def _ranges(dim: Dim) -> tuple[range, ...]:
     return dim.ranges if isinstance(dim, ShardedDim) else (range(dim),)
+
+
+Scattered = ShardedDim  # only so that the worker's tests import, until one of them is deleted
