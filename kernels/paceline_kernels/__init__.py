@@ -1,1 +1,1 @@
-"""paceline's kernels. Each module holds one operation: its Triton kernel and its torch twin."""
+"""paceline's kernels. Each operation has a Triton kernel, and a PyTorch reference that defines it."""

@@ -1,4 +1,4 @@
-"""Gated activation. Gate and up columns alternate, so that any tile of a product holds whole pairs."""
+"""Gated activations (SwiGLU, GeGLU). Gate and up columns alternate, so a GEMM's tile holds whole pairs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch
 
-# The last is gpt-oss's: a steeper SiLU, with both halves clamped.
+# "clamped_silu" is gpt-oss's: a steeper SiLU, with the gate and the up value clamped.
 Activation = Literal["silu", "gelu_tanh", "clamped_silu"]
 
 
@@ -24,7 +24,7 @@ def gated_activation_reference(x: Tensor, activation: Activation) -> Tensor:
 
 @jit
 def gate_pairs(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Reduce a last dimension of (gate, up) in float32."""
+    """Return activation(gate) * up for a last dimension of (gate, up). Each kind is x * sigmoid(f(x))."""
     gate, up = tl.split(pairs)
     if ACTIVATION == "silu":
         logit = gate
@@ -40,21 +40,23 @@ def gate_pairs(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def _gated_activation(
     x: tl.tensor,
     out: tl.tensor,
-    width: tl.tensor,
+    out_width: tl.tensor,
     ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    row, start = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK
-    source, target = 2 * start + tl.arange(0, 2 * BLOCK), start + tl.arange(0, BLOCK)
+    """One program turns 2 * BLOCK_N columns of one token into BLOCK_N. It follows a GEMM that cuBLAS ran."""
+    token, n_start = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_N
+    source, target = 2 * n_start + tl.arange(0, 2 * BLOCK_N), n_start + tl.arange(0, BLOCK_N)
     pdl_wait(HOPPER)
-    pairs = tl.load(x + row * 2 * width + source, source < 2 * width, eviction_policy="evict_first")
-    gated = gate_pairs(pairs.to(tl.float32).reshape(BLOCK, 2), ACTIVATION)
-    tl.store(out + row * width + target, gated, target < width)
+    pairs = tl.load(x + token * 2 * out_width + source, source < 2 * out_width, eviction_policy="evict_first")
+    gated = gate_pairs(pairs.to(tl.float32).reshape(BLOCK_N, 2), ACTIVATION)
+    tl.store(out + token * out_width + target, gated, target < out_width)
 
 
 def gated_activation_triton(x: Tensor, activation: Activation) -> Tensor:
-    rows, width, block = x.shape[0], x.shape[1] // 2, 1024
-    out = x.new_empty(rows, width)
-    launch(_gated_activation, (ceil_div(width, block), rows), x, out, width, activation, block)
+    num_tokens, out_width, block_n = x.shape[0], x.shape[1] // 2, 1024
+    out = x.new_empty(num_tokens, out_width)
+    grid = ceil_div(out_width, block_n), num_tokens
+    launch(_gated_activation, grid, x=x, out=out, out_width=out_width, ACTIVATION=activation, BLOCK_N=block_n)
     return out

@@ -1,4 +1,7 @@
-"""Triton's names, and the pieces that every kernel shares. Without Triton, only the twins can run."""
+"""Triton's names, and the device functions that every kernel shares.
+
+Where Triton is not installed, the kernels' modules still import, for their references.
+"""
 
 from __future__ import annotations
 
@@ -34,18 +37,18 @@ def pdl_wait(HOPPER: tl.constexpr) -> None:
 
 @jit
 def prefetch_rows(
-    rows: tl.tensor,
+    first_row: tl.tensor,
     stride: tl.tensor,
-    count: tl.tensor,
+    num_rows: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
-    THREADS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
 ) -> None:
-    """Start moving the first `width` elements of `count` rows into L2, one piece a thread (Hopper only)."""
-    PIECES: tl.constexpr = max(THREADS // ROWS, 1)
-    index, piece = tl.arange(0, ROWS * PIECES), width // PIECES
-    start = rows + tl.minimum(index // PIECES, count - 1) * stride + index % PIECES * piece
-    size = piece * (rows.dtype.element_ty.primitive_bitwidth // 8)
+    """Prefetch the first `width` elements of `num_rows` rows into L2, one piece a thread. Hopper only."""
+    PIECES: tl.constexpr = max(NUM_THREADS // BLOCK_ROWS, 1)  # of each row
+    index, piece_width = tl.arange(0, BLOCK_ROWS * PIECES), width // PIECES
+    start = first_row + tl.minimum(index // PIECES, num_rows - 1) * stride + index % PIECES * piece_width
+    size = piece_width * (first_row.dtype.element_ty.primitive_bitwidth // 8)
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
         "=r,l,r",

@@ -1,4 +1,4 @@
-"""Launching kernels, and compiling them without running them."""
+"""Launch Triton kernels, or compile them without running them."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +40,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **a
 
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
-    """Compile the kernels launched inside, and run none. Yields what was compiled."""
+    """Compile the kernels launched inside, and run none. Yields a list that gathers the compiled kernels."""
     compiled: list[Any] = []
     token = _compiled.set(compiled)
     try:
@@ -60,8 +60,8 @@ def compile_in_background() -> Iterator[None]:
         with AsyncCompileMode(threads), compile_only() as compiled:
             yield
         kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in compiled}
-        # Triton 3.6 builds each launcher with the C compiler, and keeps it on disk. It imports them all
-        # under one module name, so one that was imported beside another may be that other: drop these.
+        # Triton 3.6 builds each launcher with the C compiler and caches it on disk, so do that in parallel.
+        # It imports them all under one module name, so these may be mixed up: they are loaded again below.
         list(threads.map(lambda kernel: driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
     for kernel in kernels:
         _ = kernel.run  # reading it loads the kernel and its launcher

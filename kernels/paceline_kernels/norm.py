@@ -12,6 +12,8 @@ from paceline_kernels.launch import launch, power_of_two
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMSNorm."""
+
     weight: Tensor
     eps: float
 
@@ -20,8 +22,8 @@ def rms_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) ->
     """Normalise the last dimension. With `residual`, add `x` to it in place and normalise the sum."""
     if residual is not None:
         x = residual.add_(x)
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)
+    x32 = x.float()
+    return (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)
 
 
 @jit
@@ -31,26 +33,37 @@ def _rms_norm(
     residual: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    gain = tl.load(weight + column, inside).to(tl.float32)
+    """One program normalises one token, which it holds whole in registers."""
+    n = tl.arange(0, BLOCK_N)
+    mask = n < HIDDEN_SIZE
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + n
+    gamma = tl.load(weight + n, mask).to(tl.float32)
     pdl_wait(HOPPER)
-    values = tl.load(x + at, inside, 0.0)
+    values = tl.load(x + offsets, mask, 0.0)
     if residual is not None:
-        values += tl.load(residual + at, inside, 0.0)
-        tl.store(residual + at, values, inside)
+        values += tl.load(residual + offsets, mask, 0.0)
+        tl.store(residual + offsets, values, mask)
     values = values.to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gain, inside)
+    tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN_SIZE + eps) * gamma, mask)
 
 
 def rms_norm_triton(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    rows, width = x.shape
-    out, block = torch.empty_like(x), power_of_two(width)
-    warps = min(max(block // 512, 1), 8)
-    launch(_rms_norm, (rows,), x, norm.weight, residual, out, norm.eps, width, block, num_warps=warps)
+    num_tokens, hidden_size = x.shape
+    out, block_n = torch.empty_like(x), power_of_two(hidden_size)
+    launch(
+        _rms_norm,
+        (num_tokens,),
+        x=x,
+        residual=residual,
+        out=out,
+        weight=norm.weight,
+        eps=norm.eps,
+        HIDDEN_SIZE=hidden_size,
+        BLOCK_N=block_n,
+        num_warps=min(max(block_n // 512, 1), 8),
+    )
     return out

@@ -19,7 +19,7 @@ class Workspace:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.arrivals = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
+        self.arrivals, self.expert_counts = torch.zeros(2, NUM_COUNTERS, dtype=torch.int32, device=device)
 
 
 _in_use: ContextVar[Workspace | None] = ContextVar("workspace", default=None)

@@ -1,4 +1,4 @@
-"""Inputs for checking a kernel against its twin: on the GPU if there is one, else in Triton's interpreter."""
+"""Inputs for checking a kernel against its reference: on a GPU, or else in Triton's interpreter."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from paceline_kernels.gpu import INTERPRETED
 
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = "cuda" if ON_GPU else "cpu"
-# The interpreter's bfloat16 products are wrong.
+# The interpreter's bfloat16 `tl.dot`s are wrong.
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 

@@ -7,74 +7,108 @@ import sys
 import pytest
 import torch
 
-from paceline_kernels import tiles
+from paceline_kernels.attention.mla import cache_latent_triton
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
+from paceline_kernels.attention.tiles import mla_planner
 from paceline_kernels.gemm.linear import linear_triton
-from paceline_kernels.gpu import H100, L4, pretend_gpu
+from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gpu import A100, H100, L4, pretend_gpu
 from paceline_kernels.launch import compile_only
-from paceline_kernels.lora.shrink import Updates, adapted_linear_triton, add_updates_triton
+from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_triton
+from paceline_kernels.lora.weights import Updates
 from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.norm import Norm
 from paceline_kernels.sampling.drafts import accept_drafts_triton, look_up_drafts_triton
 from paceline_kernels.sampling.sample import sample_triton
 from paceline_kernels.slots import advance_rows_triton, gather_inputs_triton
-from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, ExpertsProblem, normal
+from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, MoEProblem, normal
 
-# Name, and the shared memory that one program may have.
-GPUS = {80: ("A100", 163 << 10), 89: ("L4", 99 << 10), 90: ("NVIDIA H100 80GB HBM3", 227 << 10)}
-NOWHERE = torch.device("meta")
-
-
-def launch_product(product, kind, counts, invariant):
-    for count in counts:
-        x = normal(count, product.depth, device=NOWHERE)
-        linear_triton(x, product.weight(kind, NOWHERE), *product.neighbours(count, NOWHERE), invariant)
+# The first has the oldest instructions that we support, and the least shared memory.
+GPUS = {"sm80": L4._replace(architecture=80), "sm90": H100}
+META = torch.device("meta")
+MODEL = MODELS["llama-8b"]
 
 
-def launch_everything(model):
-    step = AttentionProblem(model, [1, 9], [9, 9], 64, NOWHERE)
-    norm = Norm(normal(HEAD_SIZE, device=NOWHERE), 1e-6)
-    rope_and_cache_triton(step.qkv, step.caches[0], step.tokens, step.cos_sin, norm, norm)
-    rows, state = step.tokens.rows, step.tokens.block_table
-    gather_inputs_triton(state, state, rows, rows, rows)
-    sampled = sample_triton(normal(len(rows), model.vocab, device=NOWHERE), state, rows)
-    advance_rows_triton(state, state, rows, rows, sampled)
-    look_up_drafts_triton(state, state, rows, 4, 8)
-    accept_drafts_triton(state, state, rows, rows, sampled)
-    weight, x = normal(1024, 4096, device=NOWHERE), normal(32, 4096, device=NOWHERE)
-    updates = Updates(normal(8, 2, 16, 4096, device=NOWHERE), normal(8, 1024, 16, device=NOWHERE), rows)
-    add_updates_triton(adapted_linear_triton(x, weight, None, rows, updates), x, rows, updates)
-    for count in (1, 400, 800, 8192):
-        moe = ExpertsProblem(MODELS["qwen3-30b-a3b"], count, NOWHERE)
-        experts_triton(moe.x, moe.logits[0], moe.weights, moe.routing, "silu", moe.residual)
-    for kind in ("fp8", "4-bit"):
-        launch_product(model.products["up"], kind, (1, 16, 128, 8192), False)
+def launch_gemms(gemm, kind, token_counts, invariant=False):
+    for m in token_counts:
+        x, weight = normal(m, gemm.k, device=META), gemm.random_weight(kind, META)
+        linear_triton(x, weight, *gemm.fused_arguments(m, META), invariant)
+
+
+def launch_attention(gpu):
+    step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
+    cache, norm = step.caches[0], Norm(normal(HEAD_SIZE, device=META), 1e-6)
+    rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, norm, norm)
+    rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, norm, queries_only=True)
+    for planner in (step.planner(), step.planner().for_long_steps(), step.planner(invariant=True)):
+        paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(planner))
+    jobs = step.jobs(step.planner(max_decode_len=9))
+    paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=jobs, chunk_size=8192)
+
+    if gpu.architecture > 80:
+        cache, scales = cache.to(torch.float8_e4m3fn), torch.ones(2, device=META)
+        rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, cache_scales=scales, per_token=True)
+        paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), cache_scales=scales)
+
+
+def launch_mla(num_heads):
+    step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
+    cache, queries = normal(4, 1, 1, 64, 576, device=META), normal(10, num_heads, 576, device=META)
+    norm, rotary = Norm(normal(512, device=META), 1e-6), queries[..., 512:]
+    cache_latent_triton(queries[:, 0], rotary, rotary, cache, step.tokens, step.cos_sin, norm, True)
+    jobs = step.jobs(mla_planner(num_heads, element_size=2))
+    paged_attention_triton(queries, cache, step.tokens, 0.1, jobs=jobs, kv_lora_rank=512)
+
+
+def launch_linear_layers():
+    weight, x = normal(1024, 4096, device=META), normal(32, 4096, device=META)
+    indices = torch.empty(1024, dtype=torch.int32, device=META)
+    lora = Updates(normal(8, 2, 16, 4096, device=META), normal(8, 1024, 16, device=META), indices)
+    add_updates_triton(adapted_linear_triton(x, weight, None, indices, lora), x, indices, lora)
+    for num_tokens in (1, 400, 800, 8192):
+        moe = MoEProblem(MODELS["qwen3-30b-a3b"], num_tokens, META)
+        experts_triton(moe.x, moe.router_logits[0], moe.weights, moe.routing, "silu", moe.residual)
+    for kind in ("fp8", "w4a16"):
+        launch_gemms(MODEL.gemms["up"], kind, (1, 16, 128, 8192))
     for invariant in (False, True):
-        jobs = step.jobs(step.planner(invariant)) + step.jobs(step.planner(invariant).for_long_steps())
-        paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, None, jobs)
-        for product in model.products.values():
-            launch_product(product, "16-bit", tiles.ROW_BUCKETS, invariant)
+        for gemm in MODEL.gemms.values():
+            launch_gemms(gemm, "16-bit", ROW_BUCKETS, invariant)
+
+
+def launch_sampling():
+    slots, state = (torch.empty(shape, dtype=torch.int32, device=META) for shape in ((10,), (2, 16)))
+    gather_inputs_triton(state, state, slots, slots, slots)
+    sampled = sample_triton(normal(len(slots), MODEL.vocab_size, device=META), state, slots)
+    advance_rows_triton(state, state, slots, slots, sampled)
+    look_up_drafts_triton(state, state, slots, 4, 8)
+    accept_drafts_triton(state, state, slots, slots, sampled)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_compiles(architecture):
+@pytest.mark.parametrize("gpu", GPUS)
+def test_compiles(gpu):
     pytest.importorskip("triton")
     # Triton decides on import whether it interprets.
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, __file__, str(architecture)], env=environment, check=True)
+    subprocess.run([sys.executable, __file__, gpu], env=environment, check=True)
 
 
 if __name__ == "__main__":
-    architecture = int(sys.argv[1])
-    gpu = H100 if architecture == 90 else L4._replace(architecture=80)
-    shared_memory = gpu.shared_memory
+    gpu = GPUS[sys.argv[1]]
     pretend_gpu(gpu)
-    assert bool(tiles.measured()) == (architecture == 90)
     with compile_only() as kernels:
-        launch_everything(MODELS["llama-8b"])
-    assert len({kernel.name for kernel in kernels}) == (19 if architecture == 90 else 18)
+        launch_attention(gpu)
+        launch_mla(128 if gpu == H100 else 16)
+        launch_linear_layers()
+        launch_sampling()
+    # Only Hopper quantises activations to FP8.
+    assert len({kernel.name for kernel in kernels}) == (20 if gpu == H100 else 19)
     for kernel in kernels:
-        assert kernel.metadata.shared <= shared_memory, kernel.name
-        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (architecture == 90), kernel.name
+        assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu == H100), kernel.name
+    if gpu.architecture == A100.architecture:  # an A100 has the shared memory for MLA's larger tile
+        pretend_gpu(A100)
+        with compile_only() as kernels:
+            launch_mla(16)
+        assert gpu.shared_memory < max(kernel.metadata.shared for kernel in kernels) <= A100.shared_memory

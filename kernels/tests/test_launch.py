@@ -36,7 +36,7 @@ class Compiled:
 
 def test_launchers_built_side_by_side_are_not_swapped(monkeypatch):
     triton = pytest.importorskip("triton")
-    names = ["attention", "product", "norm"]
+    names = ["attention", "gemm", "norm"]
     driver = OneModuleDriver(len(names))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

@@ -4,6 +4,7 @@ import math
 
 from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
 from paceline_kernels.gpu import current_gpu
+from paceline_kernels.slow_paths import log_slow_path
 from paceline_kernels.tile_table import measured_tiles
 
 
@@ -18,6 +19,10 @@ def attention_tiles(
     if measured and head_size <= 128 and element_size == 2:
         decode, prefill = ("invariant", "invariant") if invariant else ("decode", "prefill")
         return AttentionTile(**measured[decode]), AttentionTile(**measured[prefill])
+    if measured and element_size == 2:
+        log_slow_path(
+            f"attention's tiles are tuned for heads of up to 128 elements, and these have {head_size}"
+        )
     prefill_tile = AttentionTile(
         block_m=64 if element_size == 2 else 16,  # float32 has no tensor cores, and its large tiles spill
         block_n=64 if head_size * element_size <= 256 else 16,

@@ -1,1 +1,4 @@
-"""Dense matrix multiplication, with the norm, activation and residual fused in."""
+"""Dense GEMM and GEMV, with the norm, activation and residual fused in.
+
+Throughout, the input is [M, K], the weight is [N, K], and the output is [M, N]. M counts tokens.
+"""

@@ -1,4 +1,4 @@
-"""One row times a matrix, with the norm before it and the activation or residual after it fused in."""
+"""GEMV: a linear layer for one token, with the norm before it and the activation or residual after it."""
 
 from __future__ import annotations
 
@@ -10,30 +10,28 @@ from paceline_kernels.activation import Activation, gate_pairs
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch
 from paceline_kernels.norm import Norm
-from paceline_kernels.quant.dequantize import Scaling, kernel_operands, load_runs, run_products
+from paceline_kernels.quant.dequantize import QuantParams, dot_packs, load_packs, weight_operands
 from paceline_kernels.quant.layout import Weight
 
 
 class GemvTile(NamedTuple):
-    outputs: int
-    depth: int
-    warps: int
-    prefetch: int = 0  # bytes of each row, past the first tile, sent to L2 while the input is awaited
+    """The tiling and launch options of the GEMV kernel."""
+
+    block_n: int
+    block_k: int
+    num_warps: int
+    prefetch: int = 0  # bytes of each weight row, past the first tile, prefetched into L2 before `pdl_wait`
 
 
 @jit
-def _load_tile(
-    weight: tl.tensor, scaling: Scaling, n: tl.tensor, k: tl.tensor, START: tl.constexpr, K: tl.constexpr
+def _load_weights(
+    weight: tl.tensor, quant: QuantParams, n: tl.tensor, k: tl.tensor, START: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
-    if scaling is None:
-        tile = tl.load(
-            weight + n[:, None].to(tl.int64) * K + START + k,
-            START + k < K,
-            0.0,
-            eviction_policy="evict_first",
-        )
+    if quant is None:
+        pointers = weight + n[:, None].to(tl.int64) * K + START + k
+        tile = tl.load(pointers, START + k < K, 0.0, eviction_policy="evict_first")
     else:
-        tile = load_runs(weight, scaling, n, START, k.shape[0], K)
+        tile = load_packs(weight, quant, n, START, k.shape[0], K)
     return tile
 
 
@@ -41,9 +39,9 @@ def _load_tile(
 def _gemv(
     x: tl.tensor,
     weight: tl.tensor,
-    scaling: Scaling,
+    quant: QuantParams,
     bias: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
@@ -51,56 +49,61 @@ def _gemv(
     N: tl.constexpr,
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    THREADS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0) * BN
-    n = first + tl.arange(0, BN)
-    rows = n if N % BN == 0 else n % N
-    if scaling is None:
-        k, products = tl.arange(0, BK)[None, :], tl.zeros((BN, BK), tl.float32)
+    """One program computes BLOCK_N outputs, streaming their weight rows BLOCK_K columns at a time.
+
+    It is bound by memory, so it uses no tensor cores: each thread accumulates its own columns in float32, and
+    they are reduced once at the end. The first tile of weights is loaded before `pdl_wait`. RMSNorm's factor
+    is a scalar, so every program sums the squares as it goes and applies the factor to its outputs.
+    """
+    n_start = tl.program_id(0) * BLOCK_N
+    n = n_start + tl.arange(0, BLOCK_N)
+    weight_rows = n if N % BLOCK_N == 0 else n % N
+    if quant is None:
+        k, acc = tl.arange(0, BLOCK_K)[None, :], tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     else:
-        k = tl.arange(0, BK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-        products = tl.zeros((BK // 8, BN), tl.float32)
-    tile = _load_tile(weight, scaling, rows, k, 0, K)
-    if gain is not None:
-        gains = tl.load(gain + k, k < K, 0.0)
+        k = tl.arange(0, BLOCK_K // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        acc = tl.zeros((BLOCK_K // 8, BLOCK_N), tl.float32)
+    w = _load_weights(weight, quant, weight_rows, k, 0, K)
+    if norm_weight is not None:
+        gamma = tl.load(norm_weight + k, k < K, 0.0)
     if HOPPER and prefetch > 0:
-        PACK: tl.constexpr = 1 if scaling is None else scaling.PACK
-        prefetch_rows(
-            weight + (first.to(tl.int64) * K + BK) // PACK, K // PACK, N - first, prefetch, BN, THREADS
-        )
+        PACK: tl.constexpr = 1 if quant is None else quant.PACK
+        second_tile = weight + (n_start.to(tl.int64) * K + BLOCK_K) // PACK
+        prefetch_rows(second_tile, K // PACK, N - n_start, prefetch, BLOCK_N, NUM_THREADS)
     pdl_wait(HOPPER)
 
     squares = tl.zeros(k.shape, tl.float32)
-    for start in tl.static_range(0, K, BK):
-        inside = start + k < K
-        if start > 0:
-            tile = _load_tile(weight, scaling, rows, k, start, K)
-        values = tl.load(x + start + k, inside, 0.0).to(tl.float32)
-        if gain is not None:
-            if start > 0:
-                gains = tl.load(gain + start + k, inside, 0.0)
+    for k_start in tl.static_range(0, K, BLOCK_K):
+        mask = k_start + k < K
+        if k_start > 0:
+            w = _load_weights(weight, quant, weight_rows, k, k_start, K)
+        values = tl.load(x + k_start + k, mask, 0.0).to(tl.float32)
+        if norm_weight is not None:
+            if k_start > 0:
+                gamma = tl.load(norm_weight + k_start + k, mask, 0.0)
             squares += values * values
-            values *= gains.to(tl.float32)
-        if scaling is None:
-            products += tile.to(tl.float32) * values
+            values *= gamma.to(tl.float32)
+        if quant is None:
+            acc += w.to(tl.float32) * values
         else:
-            products += run_products(tile, values, scaling, HOPPER)
+            acc += dot_packs(w, values, quant, HOPPER)
     if residual is not None:
-        skipped = tl.load(residual + n, n < N)
-    y = tl.sum(products, 1 if scaling is None else 0)
-    if gain is not None:
+        residual_values = tl.load(residual + n, n < N)
+    y = tl.sum(acc, 1 if quant is None else 0)
+    if norm_weight is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
         y += tl.load(bias + n, n < N).to(tl.float32)
     if residual is not None:
-        y += skipped.to(tl.float32)
+        y += residual_values.to(tl.float32)
     if ACTIVATION is not None:
-        pair = first // 2 + tl.arange(0, BN // 2)
-        tl.store(out + pair, gate_pairs(y.reshape(BN // 2, 2), ACTIVATION), pair < N // 2)
+        pair = n_start // 2 + tl.arange(0, BLOCK_N // 2)
+        tl.store(out + pair, gate_pairs(y.reshape(BLOCK_N // 2, 2), ACTIVATION), pair < N // 2)
     else:
         tl.store(out + n, y, n < N)
 
@@ -114,19 +117,35 @@ def gemv_triton(
     residual: Tensor | None,
     tile: GemvTile,
 ) -> Tensor:
-    """`linear.linear_reference` for one row."""
+    """Compute `linear_reference` for one token."""
     n, k = weight.shape
     out = residual if residual is not None else x.new_empty(1, n // 2 if activation else n)
-    gain, eps = norm or (None, 0.0)
-    codes, scaling = kernel_operands(weight)
+    norm_weight, eps = norm or (None, 0.0)
+    codes, quant = weight_operands(weight)
     row_bytes = codes.shape[1] * codes.element_size()
-    rest = row_bytes * max(k - tile.depth, 0) // k if row_bytes % 16 == 0 else 0
-    prefetch = min(tile.prefetch, rest) // 2048 * 2048 // codes.element_size()
+    bytes_past_first_tile = row_bytes * max(k - tile.block_k, 0) // k if row_bytes % 16 == 0 else 0
+    prefetch_bytes = min(tile.prefetch, bytes_past_first_tile) // 2048 * 2048
     launch(
         _gemv,
-        (ceil_div(n, tile.outputs),),
-        *(x, codes, scaling, bias, gain, residual, out, eps, prefetch),
-        *(n, k, activation, tile.outputs, tile.depth, 32 * tile.warps),
-        num_warps=tile.warps,
+        (ceil_div(n, tile.block_n),),
+        # Operands.
+        x=x,
+        weight=codes,
+        quant=quant,
+        out=out,
+        N=n,
+        K=k,
+        # What is fused in.
+        norm_weight=norm_weight,
+        eps=eps,
+        bias=bias,
+        ACTIVATION=activation,
+        residual=residual,
+        # Tiling.
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        prefetch=prefetch_bytes // codes.element_size(),
+        NUM_THREADS=32 * tile.num_warps,
+        num_warps=tile.num_warps,
     )
     return out

@@ -1,19 +1,21 @@
-"""A linear layer with its neighbours: activation(norm(x) @ weight.T + bias), or that plus a residual."""
+"""The fused linear layer: activation(norm(x) @ weight.T + bias), or the same with a residual added."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, gated_activation_reference, gated_activation_triton
+from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
-from paceline_kernels.gemm.matmul import matmul_triton
+from paceline_kernels.gemm.tile_rule import LinearTile
+from paceline_kernels.gemm.tiles import gemm_kind, linear_tile
 from paceline_kernels.norm import Norm, rms_norm_reference
-from paceline_kernels.quant.activations import dequantize_triton, product_input
+from paceline_kernels.quant.activations import gemm_input
+from paceline_kernels.quant.dequantize import dequantize_triton
 from paceline_kernels.quant.layout import Weight, dequantize
-from paceline_kernels.tiles import LinearTile, linear_tile, weight_kind
 
 
-def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def _blas_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     if residual is None:
         return F.linear(x, weight, bias)
     residual.addmm_(x, weight.T)
@@ -29,12 +31,14 @@ def linear_reference(
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    """`residual` is updated in place and returned. With `invariant`, no row's result depends on another."""
+    """Apply the layer to `x`, [tokens, K]. With `residual`, add the result to it in place and return it.
+
+    `invariant` asks for batch invariance: no token's result may depend on the other tokens.
+    """
     if invariant and len(x) > 1:
-        raise NotImplementedError("torch's products are not batch-invariant")
-    y = _library_product(
-        rms_norm_reference(x, norm) if norm else x, dequantize(weight, x.dtype), bias, residual
-    )
+        raise NotImplementedError("PyTorch's GEMMs are not batch-invariant")
+    normed = rms_norm_reference(x, norm) if norm else x
+    y = _blas_gemm(normed, dequantize(weight, x.dtype), bias, residual)
     return gated_activation_reference(y, activation) if activation else y
 
 
@@ -47,8 +51,8 @@ def linear_triton(
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    outputs, depth = weight.shape
-    tile = linear_tile(x.shape[0], outputs, depth, weight_kind(weight, x.dtype), invariant)
+    n, k = weight.shape
+    tile = linear_tile(x.shape[0], n, k, gemm_kind(weight, x.dtype), invariant, activation is not None)
     return linear_with_tile(x, weight, bias, norm, activation, residual, tile)
 
 
@@ -61,18 +65,26 @@ def linear_with_tile(
     residual: Tensor | None,
     tile: LinearTile,
 ) -> Tensor:
+    """Run the GEMV kernel, the GEMM kernel or, if `tile` is None, cuBLAS."""
     if isinstance(tile, GemvTile):
         return gemv_triton(x, weight, bias, norm, activation, residual, tile)
     if tile:
-        return matmul_triton(x, weight, bias, norm, activation, residual, tile)
-    inputs, scales = product_input(x, norm, weight)
+        return gemm_triton(x, weight, bias, norm, activation, residual, tile)
+    inputs, x_scales = gemm_input(x, norm, weight)
     if isinstance(weight, Tensor):
-        y = _library_product(inputs, weight, bias, residual)
-    elif scales is None:
-        y = _library_product(inputs, dequantize_triton(weight, x.dtype), bias, residual)
+        y = _blas_gemm(inputs, weight, bias, residual)
+    elif x_scales is None:
+        y = _blas_gemm(inputs, dequantize_triton(weight, x.dtype), bias, residual)
     else:
         y = torch._scaled_mm(
-            inputs, weight.codes.T, scales, weight.scales.T.float(), bias, None, x.dtype, use_fast_accum=True
+            inputs,
+            weight.codes.T,
+            x_scales,
+            weight.scales.T.float(),
+            bias,
+            None,
+            x.dtype,
+            use_fast_accum=True,
         )
         y = y if residual is None else residual.add_(y)
     return gated_activation_triton(y, activation) if activation else y

@@ -1,4 +1,4 @@
-"""One tile of a matrix product on tensor cores, whatever the weights' format."""
+"""The main loop of a GEMM on tensor cores, for any weight format. Dense and MoE GEMMs share it."""
 
 from __future__ import annotations
 
@@ -7,85 +7,102 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from paceline_kernels.language import TensorDescriptor, jit, tl
-from paceline_kernels.quant.dequantize import INT8, Scaling, by_group, kernel_operands, weights_of
+from paceline_kernels.quant.dequantize import (
+    INT8,
+    QuantParams,
+    dequantize_tile,
+    load_by_group,
+    weight_operands,
+)
 from paceline_kernels.quant.layout import Weight
 
 
-class MatmulTile(NamedTuple):
-    rows: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int
-    splits: int = 1  # programs that share one tile's columns
-    prefetch: int = 0  # columns of weights sent to L2 while the input is awaited
-    programs: int = 0  # if set, this many programs take the tiles in turn
+class GemmTile(NamedTuple):
+    """The tiling and launch options of a GEMM kernel."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    split_k: int = 1  # programs that share one output tile, each taking a part of K
+    prefetch: int = 0  # columns of the weight that are prefetched into L2 before `pdl_wait`
+    persistent: bool = False  # launch one program for each multiprocessor, which loops over output tiles
 
 
-def tiled_operands(weight: Weight, rounded: bool, tile: MatmulTile) -> tuple[Tensor, Any, Scaling | None]:
-    """The weights or their codes, a descriptor that loads them by the tile, and their scaling."""
-    codes, scaling = kernel_operands(weight, natively=rounded)
-    width = tile.depth * codes.shape[1] // weight.shape[-1]
-    return codes, TensorDescriptor.from_tensor(codes, [tile.outputs, width]), scaling
+def tiled_weight_operands(
+    weight: Weight, w8a8: bool, tile: GemmTile
+) -> tuple[Tensor, Any, QuantParams | None]:
+    """Return the weight or its codes, a descriptor that loads a tile of them, and how they are quantised."""
+    codes, quant = weight_operands(weight, native_fp8=w8a8)
+    tile_width = tile.block_k * codes.shape[1] // weight.shape[-1]
+    return codes, TensorDescriptor.from_tensor(codes, [tile.block_n, tile_width]), quant
 
 
 @jit
-def _dot(rows: tl.tensor, columns: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    if SWAP:
-        total = tl.dot(columns, rows.T, total, input_precision="ieee", out_dtype=total.dtype)
+def _dot(a: tl.tensor, w: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    if TRANSPOSED:
+        acc = tl.dot(w, a.T, acc, input_precision="ieee", out_dtype=acc.dtype)
     else:
-        total = tl.dot(rows, columns.T, total, input_precision="ieee", out_dtype=total.dtype)
-    return total
+        acc = tl.dot(a, w.T, acc, input_precision="ieee", out_dtype=acc.dtype)
+    return acc
 
 
 @jit
-def tile_product(
+def gemm_mainloop(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
-    scaling: Scaling,
+    quant: QuantParams,
     m: tl.tensor,
-    n: tl.tensor,
-    first: tl.tensor,
-    steps: tl.tensor,
+    n_start: tl.tensor,
+    k_start: tl.tensor,
+    num_steps: tl.tensor,
     M: tl.tensor,
     K: tl.tensor,
     HOPPER: tl.constexpr,
 ) -> tl.tensor:
-    """In float32. `x` is a descriptor and `m` a first row, or `x` is a pointer and `m` a column of rows."""
+    """Return one [BLOCK_M, BLOCK_N] tile of x @ weight.T in float32, over `num_steps` of BLOCK_K columns.
+
+    Either `x` is a descriptor and `m` the tile's first row, or `x` is a pointer and `m` a column of rows to
+    gather. `weight` is a descriptor. With `x_scales`, the activations are quantised too and the dot runs in 8
+    bits (W8A8). Otherwise a quantised weight is dequantised in registers, to the type of `x`.
+    """
     GATHER: tl.constexpr = len(m.shape) > 0
-    BM: tl.constexpr = m.shape[0] if GATHER else x.block_shape[0]
-    BN: tl.constexpr = weight.block_shape[0]
-    PACK: tl.constexpr = 1 if scaling is None else scaling.PACK
-    BK: tl.constexpr = weight.block_shape[1] * PACK
-    ROUNDED: tl.constexpr = x_scales is not None
-    WIDENED: tl.constexpr = scaling is not None and not ROUNDED
-    GROUPED: tl.constexpr = ROUNDED and scaling.GROUPS > 1
-    # Hopper's fast instruction needs 64 rows on its left, and only that side may come from registers.
-    SWAP: tl.constexpr = (BM < 64 or WIDENED) and BN >= 64
-    SUM: tl.constexpr = tl.int32 if ROUNDED and scaling.LEVELS == INT8 else tl.float32
-    total = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32 if GROUPED else SUM)
-    outputs = (n + tl.arange(0, BN)).expand_dims(1 if SWAP else 0)
-    tl.assume(steps > 0)  # or, when more products follow, the assembler makes every one wait
-    for step in range(steps):
-        k = first + step * BK
-        columns = weight.load([n, k // PACK])
+    BLOCK_M: tl.constexpr = m.shape[0] if GATHER else x.block_shape[0]
+    BLOCK_N: tl.constexpr = weight.block_shape[0]
+    PACK: tl.constexpr = 1 if quant is None else quant.PACK
+    BLOCK_K: tl.constexpr = weight.block_shape[1] * PACK
+    W8A8: tl.constexpr = x_scales is not None
+    WEIGHT_ONLY: tl.constexpr = quant is not None and not W8A8
+    SCALE_EACH_STEP: tl.constexpr = W8A8 and quant.NUM_GROUPS > 1
+    # Hopper's wgmma needs 64 rows in its left operand, and only that operand may come from registers.
+    TRANSPOSED: tl.constexpr = (BLOCK_M < 64 or WEIGHT_ONLY) and BLOCK_N >= 64
+    DOT_TYPE: tl.constexpr = tl.int32 if W8A8 and quant.LEVELS == INT8 else tl.float32
+    acc = tl.zeros(
+        (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32 if SCALE_EACH_STEP else DOT_TYPE
+    )
+    n = (n_start + tl.arange(0, BLOCK_N)).expand_dims(1 if TRANSPOSED else 0)
+    tl.assume(num_steps > 0)  # without it, when more dots follow the loop, ptxas makes every dot wait
+    for step in range(num_steps):
+        k = k_start + step * BLOCK_K
+        w = weight.load([n_start, k // PACK])
         if GATHER:
-            depth = k + tl.arange(0, BK)[None, :]
-            rows = tl.load(x + m * K + depth, depth < K, 0.0)
+            columns = k + tl.arange(0, BLOCK_K)[None, :]
+            a = tl.load(x + m * K + columns, columns < K, 0.0)
         else:
-            rows = x.load([m, k])
-        if WIDENED:
-            columns = weights_of(columns, scaling, n, k, rows.dtype, HOPPER)
-        if GROUPED:
-            scales = by_group(scaling.scales, scaling, outputs, k).to(tl.float32)
-            total += _dot(rows, columns, tl.zeros(total.shape, SUM), SWAP) * scales
+            a = x.load([m, k])
+        if WEIGHT_ONLY:
+            w = dequantize_tile(w, quant, n_start, k, a.dtype, HOPPER)
+        if SCALE_EACH_STEP:
+            scales = load_by_group(quant.scales, quant, n, k).to(tl.float32)
+            acc += _dot(a, w, tl.zeros(acc.shape, DOT_TYPE), TRANSPOSED) * scales
         else:
-            total = _dot(rows, columns, total, SWAP)
-    if ROUNDED and not GROUPED:
-        total = total * by_group(scaling.scales, scaling, outputs, 0).to(tl.float32)
-    if SWAP:
-        total = total.T
-    if ROUNDED:
-        total *= tl.load(x_scales + (m if GATHER else tl.minimum(m + tl.arange(0, BM), M - 1)[:, None]))
-    return total
+            acc = _dot(a, w, acc, TRANSPOSED)
+    if W8A8 and not SCALE_EACH_STEP:
+        acc = acc * load_by_group(quant.scales, quant, n, 0).to(tl.float32)
+    if TRANSPOSED:
+        acc = acc.T
+    if W8A8:
+        acc *= tl.load(x_scales + (m if GATHER else tl.minimum(m + tl.arange(0, BLOCK_M), M - 1)[:, None]))
+    return acc

@@ -1,1 +1,1 @@
-"""LoRA: shrink each token to its adapter's rank, then expand it into the layer's output."""
+"""Multi-LoRA: shrink each token to its adapter's rank with A, then expand it into the output with B."""

@@ -1,203 +1,111 @@
-"""Low-rank adapters: each token adds the update of the adapter in its slot, and nothing is sorted."""
+"""LoRA shrink: multiply each token by the A matrix of the adapter in its slot. Tokens are not sorted."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gated_activation_reference
-from paceline_kernels.gemm.linear import linear_reference
-from paceline_kernels.gemm.mainloop import MatmulTile
-from paceline_kernels.gemm.matmul import finish_tile, matmul_triton
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
-from paceline_kernels.lora.expand import Update, finish_update, start_update
-from paceline_kernels.quant.layout import Weight
-from paceline_kernels.tiles import linear_tile, weight_kind
+from paceline_kernels.lora.weights import NO_SLOT as NO_SLOT  # OLD NAME
+from paceline_kernels.lora.weights import Updates as Updates  # OLD NAME
 from paceline_kernels.workspace import current_workspace
 
-NO_SLOT = -1
+BLOCK_M = 32
 
 
-class UpdateTile(NamedTuple):
-    splits: int  # programs that share the first product's columns
-    rows: int
-    stages: int
-    width: int  # the most (slot, rank) pairs in one step of the second
+def __getattr__(name: str) -> Any:  # OLD NAMES
+    if not name.startswith(("adapted_linear", "add_updates")):
+        raise AttributeError(name)
+    from paceline_kernels.lora import linear
 
-
-# A short step waits on latency. A long one is bound by memory, and its tokens come in runs of one adapter.
-FEW_TOKENS = 256
-SHORT_STEP, LONG_STEP = UpdateTile(8, 32, 4, 128), UpdateTile(1, 32, 4, 16)
-
-
-class Updates(NamedTuple):
-    """One layer's adapters. A fused layer has parts, such as q, k and v, each with a `down` of its own.
-
-    The rank is a power of two from 16; smaller adapters are padded with zeros.
-    """
-
-    down: Tensor  # [slots, parts, rank, inputs]
-    up: Tensor  # [slots, outputs, rank], scaled
-    parts: Tensor  # [outputs], int32: the part that each output belongs to
-
-
-def add_updates_reference(
-    y: Tensor,
-    x: Tensor,
-    slots: Tensor,
-    updates: Updates,
-    activation: Activation | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    """activation(y + each token's update of `x`). With no activation, `y` is changed in place."""
-    for slot in set(slots.tolist()) - {NO_SLOT}:
-        own = (slots == slot).nonzero()[:, 0]
-        for tokens in own.split(1) if invariant else [own]:
-            down, parts = updates.down[slot], updates.parts.long().expand(len(tokens), 1, -1)
-            low = (x.index_select(0, tokens) @ down.flatten(0, 1).T).unflatten(1, (len(down), -1))
-            y.index_add_(0, tokens, (low @ updates.up[slot].T).gather(1, parts)[:, 0])
-    return gated_activation_reference(y, activation) if activation else y
-
-
-def adapted_linear_reference(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    slots: Tensor,
-    updates: Updates,
-    activation: Activation | None = None,
-    residual: Tensor | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    """A linear layer and its LoRA update in one, which saves a launch and a pass over memory."""
-    y = linear_reference(x, weight, bias, None, None, residual, invariant)
-    return add_updates_reference(y, x, slots, updates, activation, invariant)
+    return getattr(linear, name)
 
 
 @jit(do_not_specialize=["M"])
-def _project_down(
+def _lora_shrink(
     x: tl.tensor,
-    slots: tl.tensor,
-    down: tl.tensor,
-    low: tl.tensor,
+    lora_slots: tl.tensor,
+    lora_a: tl.tensor,
+    shrunk: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     M: tl.tensor,
     K: tl.constexpr,
-    RANKS: tl.constexpr,
-    SHARE: tl.constexpr,
-    BM: tl.constexpr,
-    BR: tl.constexpr,
-    BK: tl.constexpr,
+    R: tl.constexpr,
+    SPLIT_COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Some tokens, one slot, some of its ranks, and one share of the columns."""
-    SPLITS: tl.constexpr = (K + SHARE - 1) // SHARE
-    m, slot = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
-    band, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
-    first, rank = split * SHARE, band * BR + tl.arange(0, BR)
-    mine = tl.load(slots + m, m < M, -1) == slot
-    present = tl.max(mine.to(tl.int32)) > 0
-    own = down + slot.to(tl.int64) * RANKS * K + first
-    if HOPPER and SPLITS > 1 and K % SHARE == 0 and RANKS <= BR and present:
-        prefetch_rows(own, K, RANKS, SHARE, BR, 128)
+    """A split-K GEMM for each LoRA slot, with R = slices * rank outputs.
+
+    One program takes BLOCK_M tokens, one slot, BLOCK_R outputs and SPLIT_COLUMNS of K. It masks the tokens of
+    other slots, and does nothing if none is left. The last split to arrive adds the partial sums.
+    """
+    SPLIT_K: tl.constexpr = (K + SPLIT_COLUMNS - 1) // SPLIT_COLUMNS
+    m, slot = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1)
+    r_block, split = tl.program_id(2) // SPLIT_K, tl.program_id(2) % SPLIT_K
+    k_start, r = split * SPLIT_COLUMNS, r_block * BLOCK_R + tl.arange(0, BLOCK_R)
+    in_slot = tl.load(lora_slots + m, m < M, -1) == slot
+    has_work = tl.max(in_slot.to(tl.int32)) > 0
+    slot_a = lora_a + slot.to(tl.int64) * R * K + k_start
+    if HOPPER and SPLIT_K > 1 and K % SPLIT_COLUMNS == 0 and R <= BLOCK_R and has_work:
+        prefetch_rows(slot_a, K, R, SPLIT_COLUMNS, BLOCK_R, 128)
     pdl_wait(HOPPER)
-    if present:
-        total, k = tl.zeros((BM, BR), tl.float32), tl.arange(0, BK)[None, :]
-        for start in range(0, SHARE, BK):
-            inside = first + start + k < K
-            rows = tl.load(x + m[:, None].to(tl.int64) * K + first + start + k, mine[:, None] & inside, 0.0)
-            columns = tl.load(own + rank[:, None] * K + start + k, (rank < RANKS)[:, None] & inside, 0.0)
-            total = tl.dot(rows, columns.T, total, input_precision="ieee")
-        at, live = m[:, None] * RANKS + rank[None, :], mine[:, None] & (rank < RANKS)[None, :]
-        if SPLITS == 1:
-            tl.store(low + at, total, live)
+    if has_work:
+        acc, k = tl.zeros((BLOCK_M, BLOCK_R), tl.float32), tl.arange(0, BLOCK_K)[None, :]
+        for offset in range(0, SPLIT_COLUMNS, BLOCK_K):
+            k_mask = k_start + offset + k < K
+            x_pointers = x + m[:, None].to(tl.int64) * K + k_start + offset + k
+            inputs = tl.load(x_pointers, in_slot[:, None] & k_mask, 0.0)
+            a = tl.load(slot_a + r[:, None] * K + offset + k, (r < R)[:, None] & k_mask, 0.0)
+            acc = tl.dot(inputs, a.T, acc, input_precision="ieee")
+        offsets, mask = m[:, None] * R + r[None, :], in_slot[:, None] & (r < R)[None, :]
+        if SPLIT_K == 1:
+            tl.store(shrunk + offsets, acc, mask)
         else:
-            tl.store(partials + split * M * RANKS + at, total, live)
+            tl.store(partials + split * M * R + offsets, acc, mask)
             tl.debug_barrier()
-            arrived = arrivals + (band * tl.num_programs(1) + slot) * tl.num_programs(0) + tl.program_id(0)
-            if tl.atomic_add(arrived, 1) == SPLITS - 1:
-                tl.store(arrived, 0)
-                whole = tl.zeros((BM, BR), tl.float32)
-                for part in tl.static_range(SPLITS):
-                    whole += tl.load(partials + part * M * RANKS + at, live, cache_modifier=".cg")
-                tl.store(low + at, whole, live)
+            counter = arrivals + (r_block * tl.num_programs(1) + slot) * tl.num_programs(0) + tl.program_id(0)
+            if tl.atomic_add(counter, 1) == SPLIT_K - 1:
+                tl.store(counter, 0)
+                total = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+                for other in tl.static_range(SPLIT_K):
+                    total += tl.load(partials + other * M * R + offsets, mask, cache_modifier=".cg")
+                tl.store(shrunk + offsets, total, mask)
 
 
-@jit(do_not_specialize=["M"])
-def _project_up(
-    y: tl.tensor,
-    update: Update,
-    out: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    width: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    top, left = tl.program_id(1) * BM, tl.program_id(0) * BN
-    m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
-    started = start_update(update, m, n, M, N)
-    pdl_wait(HOPPER)
-    base = tl.load(y + m[:, None].to(tl.int64) * N + n[None, :], (m < M)[:, None] & (n < N)[None, :])
-    total = finish_update(base.to(tl.float32), update, started, m, n, N)
-    finish_tile(total, None, None, out, top, left, M, N, width, ACTIVATION)
-
-
-def _tile(tokens: int, invariant: bool) -> UpdateTile:
-    return SHORT_STEP if tokens <= FEW_TOKENS and not invariant else LONG_STEP
-
-
-def _update(x: Tensor, slots: Tensor, updates: Updates, tile: UpdateTile) -> Update:
-    (count, parts, rank, k), m = updates.down.shape, len(x)
-    ranks, depth = parts * rank, 256 // x.element_size()
-    band, share = min(power_of_two(ranks), 64), ceil_div(k, depth * tile.splits) * depth
-    splits = ceil_div(k, share)
-    low, partials = x.new_empty(m, ranks), x.new_empty(splits, m, ranks, dtype=torch.float32)
+def lora_shrink_triton(x: Tensor, lora_slots: Tensor, lora_a: Tensor, max_split_k: int) -> Tensor:
+    """Return [tokens, slices * rank]. The rows of tokens that have no adapter are left unwritten."""
+    num_slots, num_slices, rank, k = lora_a.shape
+    m, r = len(x), num_slices * rank
+    block_r, block_k = min(power_of_two(r), 64), 256 // x.element_size()
+    split_columns = ceil_div(k, block_k * max_split_k) * block_k
+    split_k = ceil_div(k, split_columns)
+    shrunk = x.new_empty(m, r)
     launch(
-        _project_down,
-        (ceil_div(m, tile.rows), count, splits * ceil_div(ranks, band)),
-        *(x, slots, updates.down, low, partials, current_workspace(x.device).arrivals, m),
-        *(k, ranks, share, tile.rows, band, depth),
-        num_stages=tile.stages,
+        _lora_shrink,
+        (ceil_div(m, BLOCK_M), num_slots, split_k * ceil_div(r, block_r)),
+        # Operands.
+        x=x,
+        lora_slots=lora_slots,
+        lora_a=lora_a,
+        shrunk=shrunk,
+        M=m,
+        K=k,
+        R=r,
+        # Split-K.
+        SPLIT_COLUMNS=split_columns,
+        partials=x.new_empty(split_k, m, r, dtype=torch.float32),
+        arrivals=current_workspace(x.device).arrivals,
+        # Tiling.
+        BLOCK_M=BLOCK_M,
+        BLOCK_R=block_r,
+        BLOCK_K=block_k,
+        num_stages=4,
     )
-    width = min(rank * power_of_two(count), tile.width if m <= 64 else LONG_STEP.width, depth)
-    return Update(low, slots, updates.up, updates.parts, *map(tl.constexpr, (rank, parts, width)))
-
-
-def add_updates_triton(
-    y: Tensor,
-    x: Tensor,
-    slots: Tensor,
-    updates: Updates,
-    activation: Activation | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    (m, n), rows, outputs = y.shape, 32, 64
-    out, update = y.new_empty(m, n // 2) if activation else y, _update(x, slots, updates, _tile(m, invariant))
-    grid = ceil_div(n, outputs), ceil_div(m, rows)
-    launch(_project_up, grid, y, update, out, m, n, out.shape[1], activation, rows, outputs)
-    return out
-
-
-def adapted_linear_triton(
-    x: Tensor,
-    weight: Weight,
-    bias: Tensor | None,
-    slots: Tensor,
-    updates: Updates,
-    activation: Activation | None = None,
-    residual: Tensor | None = None,
-    invariant: bool = False,
-) -> Tensor:
-    (outputs, depth), kind, own = weight.shape, weight_kind(weight, x.dtype), _tile(len(x), invariant)
-    # The invariant tiles are never a library's, and leave a multiprocessor room to overlap the update.
-    choices = (invariant or kind == "16-bit", True)
-    tiles = (linear_tile(max(len(x), 2), outputs, depth, kind, each) for each in choices)
-    tile = next(tile for tile in tiles if isinstance(tile, MatmulTile))._replace(programs=0)
-    return matmul_triton(x, weight, bias, None, activation, residual, tile, _update(x, slots, updates, own))
+    return shrunk

@@ -1,4 +1,7 @@
-"""A mixture of gated MLPs. The kernels find their own work, so the host never waits for the routing."""
+"""Fused MoE, in four launches: routing, the experts' up and down GEMMs, and the weighted sum.
+
+Each kernel finds its own work from the routing's counts on the device, so the host never waits for them.
+"""
 
 from __future__ import annotations
 
@@ -10,179 +13,246 @@ from torch import Tensor
 
 from paceline_kernels.activation import Activation, gate_pairs
 from paceline_kernels.gemm.linear import linear_reference
-from paceline_kernels.gemm.mainloop import MatmulTile, tile_product, tiled_operands
+from paceline_kernels.gemm.mainloop import GemmTile, gemm_mainloop, tiled_weight_operands
+from paceline_kernels.gemm.tiles import gemm_kind
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
-from paceline_kernels.moe.routing import Assignment, Routing, route_reference, route_triton
-from paceline_kernels.quant.activations import product_input
-from paceline_kernels.quant.dequantize import Scaling
+from paceline_kernels.moe.routing import MoERouting, RoutedTokens, route_reference, route_triton
+from paceline_kernels.moe.tiles import moe_tile
+from paceline_kernels.quant.activations import gemm_input
+from paceline_kernels.quant.dequantize import QuantParams
 from paceline_kernels.quant.layout import Weight
-from paceline_kernels.tiles import expert_tile, weight_kind
 
 
 class ExpertWeights(NamedTuple):
-    up: Weight  # [experts, 2 * inner, hidden]; gate and up rows alternate
-    down: Weight  # [experts, hidden, inner]
+    """The stacked weights of a layer's experts, each of which is a gated MLP."""
+
+    up: Weight  # [experts, 2 * intermediate size, hidden size]; gate and up rows alternate
+    down: Weight  # [experts, hidden size, intermediate size]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
-    def of(self, expert: int) -> list[Any]:
-        return [None if part is None else part[expert] for part in self]
+    def of_expert(self, expert: int) -> list[Any]:
+        return [None if stack is None else stack[expert] for stack in self]
 
 
-def mix(
-    x: Tensor, logits: Tensor, routing: Routing, run: Callable[[int, Tensor], Tensor], residual: Tensor | None
+def unfused_moe(
+    x: Tensor,
+    router_logits: Tensor,
+    routing: MoERouting,
+    run_expert: Callable[[int, Tensor], Tensor],
+    residual: Tensor | None,
 ) -> Tensor:
-    """Call `run(expert, its tokens)` for each expert in use, and sum each token's shares of the results."""
-    shares, experts = route_reference(logits, routing)
+    """Call `run_expert(local index, its tokens)` for each expert in use, and return the weighted sum."""
+    routing = MoERouting(*routing)  # OLD NAME
+    topk_weights, topk_ids = route_reference(router_logits, routing)
     total = torch.zeros_like(x, dtype=torch.float32)
-    held = routing.held or range(logits.shape[1])
-    for expert in filter(held.__contains__, experts.unique().tolist()):
-        tokens, ranks = (experts == expert).nonzero(as_tuple=True)
-        total[tokens] += run(expert - held.start, x[tokens]) * shares[tokens, ranks, None]
+    local_experts = routing.local_experts or range(router_logits.shape[1])
+    for expert in topk_ids.unique().tolist():
+        if expert in local_experts:
+            tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+            outputs = run_expert(expert - local_experts.start, x[tokens])
+            total[tokens] += outputs * topk_weights[tokens, choices, None]
     return total.to(x.dtype) if residual is None else residual.add_(total)
+
+
+mix = unfused_moe  # OLD NAME
 
 
 def experts_reference(
     x: Tensor,
-    logits: Tensor,
+    router_logits: Tensor,
     weights: ExpertWeights,
-    routing: Routing,
+    routing: MoERouting,
     activation: Activation,
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
-    """`logits` is [tokens, experts]. `residual` and `invariant` are as in `linear_reference`."""
+    """Apply a MoE layer. `router_logits` is [tokens, experts]; the last two are as in `linear_reference`."""
 
-    def run(expert: int, own: Tensor) -> Tensor:
-        up, down, up_bias, down_bias = weights.of(expert)
-        inner = linear_reference(own, up, up_bias, activation=activation, invariant=invariant)
-        return linear_reference(inner, down, down_bias)
+    def run_expert(expert: int, tokens: Tensor) -> Tensor:
+        up, down, up_bias, down_bias = weights.of_expert(expert)
+        intermediate = linear_reference(tokens, up, up_bias, activation=activation, invariant=invariant)
+        return linear_reference(intermediate, down, down_bias)
 
-    return mix(x, logits, routing, run, residual)
+    return unfused_moe(x, router_logits, routing, run_expert, residual)
 
 
-@jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["members"])
-def _expert_product(
+@jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["expert_pairs"])
+def _moe_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
-    scaling: Scaling,
+    quant: QuantParams,
     bias: tl.tensor,
-    counts: tl.tensor,
-    members: tl.tensor,
+    expert_counts: tl.tensor,
+    expert_pairs: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
+    num_tokens: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    PAIRS_AN_INPUT: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BE: tl.constexpr,
-    BM: tl.constexpr,
-    BK: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """One tile of one expert's pairs. The tiles are numbered expert after expert."""
-    BN: tl.constexpr = weight.block_shape[0]
-    n, tile, each = tl.program_id(0) * BN, tl.program_id(1), tl.arange(0, BE)
+    """A grouped GEMM. One program computes BLOCK_N outputs for BLOCK_M of one expert's (token, expert) pairs.
+
+    Tiles of pairs are numbered expert after expert, so a program finds its expert by a prefix sum of the
+    counts. The grid is an upper bound, and the programs past the last tile exit. Inputs are gathered and
+    outputs scattered by pair, so no tokens are permuted in memory.
+    """
+    BLOCK_N: tl.constexpr = weight.block_shape[0]
+    n_start, tile, experts = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.arange(0, BLOCK_E)
     pdl_wait(HOPPER)
-    sizes = tl.load(counts + each, each < EXPERTS, 0)
-    before = tl.cumsum(tl.cdiv(sizes, BM)) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert >= EXPERTS:
+    counts = tl.load(expert_counts + experts, experts < NUM_EXPERTS, 0)
+    is_earlier = tl.cumsum(tl.cdiv(counts, BLOCK_M)) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= NUM_EXPERTS:
         return
-    slot = (tile - tl.sum(tl.where(before, tl.cdiv(sizes, BM), 0))) * BM + tl.arange(0, BM)
-    live = slot < tl.sum(tl.where(each == expert, sizes, 0))
-    pair = tl.load(members + expert * tokens + slot, live, 0).to(tl.int64)[:, None]
-    rows, steps = pair // PAIRS_AN_INPUT, (K + BK - 1) // BK
-    y = tile_product(x, x_scales, weight, scaling, rows, expert * N + n, 0, steps, tokens, K, HOPPER)
-    column = n + tl.arange(0, BN)[None, :]
+    expert_tile = tile - tl.sum(tl.where(is_earlier, tl.cdiv(counts, BLOCK_M), 0))
+    list_index = expert_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = list_index < tl.sum(tl.where(experts == expert, counts, 0))
+    pair = tl.load(expert_pairs + expert * num_tokens + list_index, mask, 0).to(tl.int64)[:, None]
+    m, num_steps = pair // PAIRS_PER_INPUT, (K + BLOCK_K - 1) // BLOCK_K
+    acc = gemm_mainloop(
+        x, x_scales, weight, quant, m, expert * N + n_start, 0, num_steps, num_tokens, K, HOPPER
+    )
+    n = n_start + tl.arange(0, BLOCK_N)[None, :]
     if bias is not None:
-        y += tl.load(bias + expert * N + column, column < N).to(tl.float32)
+        acc += tl.load(bias + expert * N + n, n < N).to(tl.float32)
     if ACTIVATION is not None:
-        column = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-        gated = gate_pairs(y.reshape(BM, BN // 2, 2), ACTIVATION)
-        tl.store(out + pair * (N // 2) + column, gated, live[:, None] & (column < N // 2))
+        n = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        gated = gate_pairs(acc.reshape(BLOCK_M, BLOCK_N // 2, 2), ACTIVATION)
+        tl.store(out + pair * (N // 2) + n, gated, mask[:, None] & (n < N // 2))
     else:
-        tl.store(out + pair * N + column, y, live[:, None] & (column < N))
+        tl.store(out + pair * N + n, acc, mask[:, None] & (n < N))
 
 
 @jit
-def _add_shares(
-    results: tl.tensor,
-    shares: tl.tensor,
-    counts: tl.tensor,
+def _moe_sum(
+    expert_outputs: tl.tensor,
+    topk_weights: tl.tensor,
+    expert_counts: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total, inside = tl.zeros((BLOCK,), tl.float32), column < WIDTH
+    """One program sums BLOCK_N columns of one token's TOP_K expert outputs, weighted and in a fixed order.
+
+    The first program also zeroes the experts' counts for the next layer.
+    """
+    token, n = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total, mask = tl.zeros((BLOCK_N,), tl.float32), n < HIDDEN_SIZE
     pdl_wait(HOPPER)
     if tl.program_id(0) + token == 0:
-        for first in range(0, EXPERTS, BLOCK):
-            tl.store(counts + first + column, 0, first + column < EXPERTS)
-    for rank in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + rank
-        total += tl.load(shares + pair) * tl.load(results + pair * WIDTH + column, inside).to(tl.float32)
+        for first in range(0, NUM_EXPERTS, BLOCK_N):
+            tl.store(expert_counts + first + n, 0, first + n < NUM_EXPERTS)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        topk_weight = tl.load(topk_weights + pair)
+        total += topk_weight * tl.load(expert_outputs + pair * HIDDEN_SIZE + n, mask).to(tl.float32)
     if residual is not None:
-        total += tl.load(residual + token * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + column, total, inside)
+        total += tl.load(residual + token * HIDDEN_SIZE + n, mask).to(tl.float32)
+    tl.store(out + token * HIDDEN_SIZE + n, total, mask)
 
 
-def _product(
+def _grouped_gemm(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
     activation: Activation | None,
-    assignment: Assignment,
-    tile: MatmulTile,
+    routed: RoutedTokens,
+    tile: GemmTile,
     zeroed: bool = False,
 ) -> Tensor:
-    """One row for each pair. With an activation `x` has a row for each token, and otherwise for each pair."""
-    (experts, n, k), (tokens, chosen) = weight.shape, assignment.shares.shape
-    pairs = tokens * chosen
-    x_codes, x_scales = product_input(x, None, weight)
-    out = (x.new_zeros if zeroed else x.new_empty)(pairs, n // 2 if activation else n)
+    """Return one row for each pair. `x` has a row for each token if there is an activation, else each pair.
+
+    With `zeroed`, the pairs of experts that are not in `routed` get rows of zeros.
+    """
+    num_experts, n, k = weight.shape
+    num_tokens, top_k = routed.topk_weights.shape
+    num_pairs = num_tokens * top_k
+    x_codes, x_scales = gemm_input(x, None, weight)
+    _, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
+    out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, n // 2 if activation else n)
+    max_tiles = min(num_pairs // tile.block_m + num_experts, num_pairs)
     launch(
-        _expert_product,
-        (ceil_div(n, tile.outputs), min(pairs // tile.rows + experts, pairs)),
-        *(x_codes, x_scales, *tiled_operands(weight, x_scales is not None, tile)[1:], bias),
-        *(assignment.counts, assignment.members, out, tokens),
-        *(n, k, chosen if activation else 1, activation, experts, power_of_two(experts)),
-        *(tile.rows, tile.depth),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        _moe_gemm,
+        (ceil_div(n, tile.block_n), max_tiles),
+        # Operands.
+        x=x_codes,
+        x_scales=x_scales,
+        weight=weight_descriptor,
+        quant=quant,
+        bias=bias,
+        out=out,
+        ACTIVATION=activation,
+        N=n,
+        K=k,
+        # Routing.
+        expert_counts=routed.expert_counts,
+        expert_pairs=routed.expert_pairs,
+        num_tokens=num_tokens,
+        NUM_EXPERTS=num_experts,
+        PAIRS_PER_INPUT=top_k if activation else 1,
+        # Tiling.
+        BLOCK_E=power_of_two(num_experts),
+        BLOCK_M=tile.block_m,
+        BLOCK_K=tile.block_k,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
     )
     return out
 
 
 def experts_triton(
     x: Tensor,
-    logits: Tensor,
+    router_logits: Tensor,
     weights: ExpertWeights,
-    routing: Routing,
+    routing: MoERouting,
     activation: Activation,
     residual: Tensor | None = None,
     invariant: bool = False,
-    tiles: Sequence[MatmulTile] = (),
+    tiles: Sequence[GemmTile] = (),
 ) -> Tensor:
-    (tokens, width), experts, block = x.shape, logits.shape[1], 256 if len(x) <= 16 else 1024
+    """`tiles` replace those of the up and the down GEMM, for tuning."""
+    routing = MoERouting(*routing)  # OLD NAME
+    (num_tokens, hidden_size), num_experts = x.shape, router_logits.shape[1]
     up_tile, down_tile = tiles or (
-        expert_tile(tokens, routing.chosen / experts, part, weight_kind(weight, x.dtype), invariant)
-        for part, weight in (("up", weights.up), ("down", weights.down))
+        moe_tile(num_tokens, routing.top_k, num_experts, projection, gemm_kind(weight, x.dtype), invariant)
+        for projection, weight in (("up", weights.up), ("down", weights.down))
     )
-    shares, counts, members = assignment = route_triton(logits, routing)
-    if held := routing.held:
-        assignment = Assignment(shares, counts[held.start : held.stop], members[held.start : held.stop])
-    inner = _product(x, weights.up, weights.up_bias, activation, assignment, up_tile)
-    results = _product(inner, weights.down, weights.down_bias, None, assignment, down_tile, zeroed=bool(held))
+    routed = local = route_triton(router_logits, routing)
+    if experts := routing.local_experts:
+        own = slice(experts.start, experts.stop)
+        local = routed._replace(
+            expert_counts=routed.expert_counts[own], expert_pairs=routed.expert_pairs[own]
+        )
+    intermediate = _grouped_gemm(x, weights.up, weights.up_bias, activation, local, up_tile)
+    expert_outputs = _grouped_gemm(
+        intermediate, weights.down, weights.down_bias, None, local, down_tile, zeroed=local is not routed
+    )
     out = torch.empty_like(x) if residual is None else residual
-    grid = (ceil_div(width, block), tokens)
-    launch(_add_shares, grid, results, shares, counts, residual, out, width, routing.chosen, experts, block)
+    block_n = 256 if num_tokens <= 16 else 1024
+    launch(
+        _moe_sum,
+        (ceil_div(hidden_size, block_n), num_tokens),
+        expert_outputs=expert_outputs,
+        topk_weights=routed.topk_weights,
+        expert_counts=routed.expert_counts,
+        residual=residual,
+        out=out,
+        HIDDEN_SIZE=hidden_size,
+        TOP_K=routing.top_k,
+        NUM_EXPERTS=num_experts,
+        BLOCK_N=block_n,
+    )
     return out

@@ -1,4 +1,4 @@
-"""Send each token to its highest-scoring experts."""
+"""MoE routing: send each token to the `top_k` experts that score highest."""
 
 from __future__ import annotations
 
@@ -12,121 +12,160 @@ from paceline_kernels.launch import launch, power_of_two
 from paceline_kernels.workspace import current_workspace
 
 
-class Routing(NamedTuple):
-    chosen: int  # experts a token
-    renormalize: bool = True  # the chosen experts' shares sum to 1
-    sigmoid: bool = False  # an expert's share is the sigmoid of its logit, not its part of a softmax
-    bias: Tensor | None = None  # added to the shares for choosing alone
-    groups: int = 1  # a group scores as its best expert, or with a bias as its best two together
+class MoERouting(NamedTuple):
+    """How a MoE layer turns its router's logits into experts and their weights."""
+
+    top_k: int
+    renormalize: bool = True  # scale a token's `top_k` weights so that they sum to 1
+    sigmoid: bool = False  # an expert's weight is the sigmoid of its logit, not its share of a softmax
+    correction_bias: Tensor | None = (
+        None  # added to the weights to choose the experts, but not to weight them
+    )
+    num_groups: int = 1  # a group of experts scores as its best one, or with a bias as its best two together
+    topk_groups: int = 1  # experts are chosen from this many of the best groups
+    routed_scaling_factor: float = 1.0
+    local_experts: range | None = None  # under expert parallelism, this rank's; the others add nothing
+
+
+class Routing(NamedTuple):  # OLD NAME
+    chosen: int
+    renormalize: bool = True
+    sigmoid: bool = False
+    bias: Tensor | None = None
+    groups: int = 1
     kept_groups: int = 1
     gain: float = 1.0
-    held: range | None = None  # the experts whose weights are here, if not all; the others add nothing
+    held: range | None = None
 
 
-class Assignment(NamedTuple):
-    """A pair is token * chosen + rank: one token's visit to one expert."""
+class RoutedTokens(NamedTuple):
+    """The result of routing. A pair is one token's visit to one expert, numbered `token * top_k + choice`."""
 
-    shares: Tensor  # [tokens, chosen], float32
-    counts: Tensor  # [experts]; whoever reads them last must zero them
-    members: Tensor  # [experts, tokens]: each expert's first `counts` pairs, in no fixed order
-
-
-def _best(scores: Tensor, count: int) -> Tensor:
-    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    topk_weights: Tensor  # [tokens, top_k], float32
+    expert_counts: (
+        Tensor  # [experts]: each one's pairs. It lies in the workspace, so its last reader zeroes it
+    )
+    expert_pairs: Tensor  # [experts, tokens]: each row starts with that expert's pairs, in no fixed order
 
 
-def route_reference(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each token's shares and experts, [tokens, chosen]. Ties go to the lower expert."""
-    scores = logits.float()
-    shares = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
-    if routing.bias is not None:
-        scores = shares + routing.bias
-    if routing.groups > 1:
-        grouped = scores.unflatten(1, (routing.groups, -1))
-        merits = grouped.topk(1 if routing.bias is None else 2).values.sum(-1)
-        dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(1, _best(merits, routing.kept_groups), 0)
+def _stable_topk(scores: Tensor, k: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :k]
+
+
+def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor, Tensor]:
+    """Return `topk_weights` and `topk_ids`, each [tokens, top_k]. A tie goes to the lower expert."""
+    routing = MoERouting(*routing)  # OLD NAME
+    scores = router_logits.float()
+    weights = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
+    if routing.correction_bias is not None:
+        scores = weights + routing.correction_bias
+    if routing.num_groups > 1:
+        grouped = scores.unflatten(1, (routing.num_groups, -1))
+        group_scores = grouped.topk(1 if routing.correction_bias is None else 2).values.sum(-1)
+        best_groups = _stable_topk(group_scores, routing.topk_groups)
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, 0)
         scores = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    experts = _best(scores, routing.chosen)
-    shares = shares.gather(1, experts)
+    topk_ids = _stable_topk(scores, routing.top_k)
+    topk_weights = weights.gather(1, topk_ids)
     if routing.renormalize:
-        shares /= shares.sum(-1, keepdim=True) + 1e-20
-    return shares * routing.gain, experts
+        topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20
+    return topk_weights * routing.routed_scaling_factor, topk_ids
 
 
 @jit
-def _ranks(scores: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """The places of the best COUNT scores, and COUNT for the others."""
-    index, rank = tl.arange(0, scores.shape[0]), tl.full(scores.shape, COUNT, tl.int32)
-    for place in tl.static_range(COUNT):
-        best = index == tl.argmax(scores, 0)
-        scores, rank = tl.where(best, -float("inf"), scores), tl.where(best, place, rank)
-    return rank
+def _topk_order(scores: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """Return 0 for the best score, 1 for the next and so on, and TOP_K for all outside the top k."""
+    index, order = tl.arange(0, scores.shape[0]), tl.full(scores.shape, TOP_K, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        is_best = index == tl.argmax(scores, 0)
+        scores, order = tl.where(is_best, -float("inf"), scores), tl.where(is_best, choice, order)
+    return order
 
 
-@jit(do_not_specialize=["tokens"])
-def _route(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    shares: tl.tensor,
-    counts: tl.tensor,
-    members: tl.tensor,
-    tokens: tl.tensor,
-    gain: tl.tensor,
-    CHOSEN: tl.constexpr,
+@jit(do_not_specialize=["num_tokens"])
+def _moe_route(
+    router_logits: tl.tensor,
+    correction_bias: tl.tensor,
+    topk_weights: tl.tensor,
+    expert_counts: tl.tensor,
+    expert_pairs: tl.tensor,
+    num_tokens: tl.tensor,
+    routed_scaling_factor: tl.tensor,
+    TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     SIGMOID: tl.constexpr,
-    GROUPS: tl.constexpr,
-    KEPT_GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
-    BG: tl.constexpr,
-    BS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TOPK_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    token, place = tl.program_id(0), tl.arange(0, BG * BS)
-    expert, real = place // BS * SIZE + place % BS, (place // BS < GROUPS) & (place % BS < SIZE)
+    """One warp routes one token. It holds all the scores, padded to BLOCK_GROUPS groups of BLOCK_EXPERTS.
+
+    It takes the best TOP_K by repeated argmax, and appends the token's pair to each of those experts' lists
+    with an atomic counter, so nothing has to be sorted.
+    """
+    token, index = tl.program_id(0), tl.arange(0, BLOCK_GROUPS * BLOCK_EXPERTS)
+    expert = index // BLOCK_EXPERTS * GROUP_SIZE + index % BLOCK_EXPERTS
+    mask = (index // BLOCK_EXPERTS < NUM_GROUPS) & (index % BLOCK_EXPERTS < GROUP_SIZE)
     pdl_wait(HOPPER)
-    scores = tl.load(logits + token * GROUPS * SIZE + expert, real).to(tl.float32)
-    # Padding may hold NaN, and must still choose distinct experts.
-    scores = tl.where(real, tl.where(tl.abs(scores) < 1e30, scores, -1e30), -float("inf"))
+    scores = tl.load(router_logits + token * NUM_GROUPS * GROUP_SIZE + expert, mask).to(tl.float32)
+    # A padding token's logits may be NaN, and it must still choose distinct experts.
+    scores = tl.where(mask, tl.where(tl.abs(scores) < 1e30, scores, -1e30), -float("inf"))
     if SIGMOID:
         weights = tl.sigmoid(scores)
     else:
         weights = tl.exp(scores - tl.max(scores))
         weights /= tl.sum(weights)
-    if bias is not None:
-        scores = weights + tl.load(bias + expert, real, -float("inf")).to(tl.float32)
-    if GROUPS > 1:
-        grouped = scores.reshape(BG, BS)
-        merits, leaders = tl.max(grouped, 1, return_indices=True)
-        if bias is not None:
-            merits += tl.max(tl.where(tl.arange(0, BS) == leaders[:, None], -float("inf"), grouped), 1)
-        kept = _ranks(merits, KEPT_GROUPS) < KEPT_GROUPS
-        scores = tl.where(kept[:, None], grouped, -float("inf")).reshape(BG * BS)
-    rank = _ranks(scores, CHOSEN)
-    taken, pair = rank < CHOSEN, token * CHOSEN + rank
+    if correction_bias is not None:
+        scores = weights + tl.load(correction_bias + expert, mask, -float("inf")).to(tl.float32)
+    if NUM_GROUPS > 1:
+        grouped = scores.reshape(BLOCK_GROUPS, BLOCK_EXPERTS)
+        group_scores, best = tl.max(grouped, 1, return_indices=True)
+        if correction_bias is not None:
+            others = tl.where(tl.arange(0, BLOCK_EXPERTS) == best[:, None], -float("inf"), grouped)
+            group_scores += tl.max(others, 1)
+        kept = _topk_order(group_scores, TOPK_GROUPS) < TOPK_GROUPS
+        scores = tl.where(kept[:, None], grouped, -float("inf")).reshape(BLOCK_GROUPS * BLOCK_EXPERTS)
+    choice = _topk_order(scores, TOP_K)
+    chosen, pair = choice < TOP_K, token * TOP_K + choice
     if RENORMALIZE:
-        weights /= tl.sum(tl.where(taken, weights, 0.0)) + 1e-20
-    tl.store(shares + pair, weights * gain, taken)
-    slot = tl.atomic_add(counts + expert, 1, taken, sem="relaxed")
-    tl.store(members + expert * tokens + slot, pair, taken)
+        weights /= tl.sum(tl.where(chosen, weights, 0.0)) + 1e-20
+    tl.store(topk_weights + pair, weights * routed_scaling_factor, chosen)
+    list_index = tl.atomic_add(expert_counts + expert, 1, chosen, sem="relaxed")
+    tl.store(expert_pairs + expert * num_tokens + list_index, pair, chosen)
 
 
-def route_triton(logits: Tensor, routing: Routing) -> Assignment:
-    tokens, experts = logits.shape
-    size, padded_groups = experts // routing.groups, power_of_two(routing.groups)
-    out = Assignment(
-        logits.new_empty(tokens, routing.chosen, dtype=torch.float32),
-        current_workspace(logits.device).arrivals[
-            :experts
-        ],  # zeroing them here would break the chain of launches
-        logits.new_empty(experts, tokens, dtype=torch.int32),
+def route_triton(router_logits: Tensor, routing: MoERouting) -> RoutedTokens:
+    num_tokens, num_experts = router_logits.shape
+    group_size, block_groups = num_experts // routing.num_groups, power_of_two(routing.num_groups)
+    routed = RoutedTokens(
+        topk_weights=router_logits.new_empty(num_tokens, routing.top_k, dtype=torch.float32),
+        expert_counts=current_workspace(router_logits.device).expert_counts[:num_experts],
+        expert_pairs=router_logits.new_empty(num_experts, num_tokens, dtype=torch.int32),
     )
     launch(
-        _route,
-        (tokens,),
-        *(logits, routing.bias, *out, tokens, float(routing.gain)),
-        *(routing.chosen, routing.renormalize, routing.sigmoid, routing.groups, routing.kept_groups),
-        *(size, padded_groups, max(power_of_two(size), 32 // padded_groups)),
+        _moe_route,
+        (num_tokens,),
+        # Input and outputs.
+        router_logits=router_logits,
+        num_tokens=num_tokens,
+        topk_weights=routed.topk_weights,
+        expert_counts=routed.expert_counts,
+        expert_pairs=routed.expert_pairs,
+        # Scoring.
+        TOP_K=routing.top_k,
+        SIGMOID=routing.sigmoid,
+        RENORMALIZE=routing.renormalize,
+        correction_bias=routing.correction_bias,
+        routed_scaling_factor=float(routing.routed_scaling_factor),
+        # Groups of experts, and their padded sizes.
+        NUM_GROUPS=routing.num_groups,
+        TOPK_GROUPS=routing.topk_groups,
+        GROUP_SIZE=group_size,
+        BLOCK_GROUPS=block_groups,
+        BLOCK_EXPERTS=max(power_of_two(group_size), 32 // block_groups),
         num_warps=1,
     )
-    return out
+    return routed

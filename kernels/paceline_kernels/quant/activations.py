@@ -1,4 +1,4 @@
-"""Between 16 bits and fewer: round a product's input to 8, or widen its weights for a library."""
+"""Dynamic per-token activation quantisation, for GEMMs that run in 8 bits (W8A8)."""
 
 from __future__ import annotations
 
@@ -7,87 +7,77 @@ from torch import Tensor
 
 from paceline_kernels.gpu import INTERPRETED, is_hopper
 from paceline_kernels.language import jit, pdl_wait, tl
-from paceline_kernels.launch import ceil_div, launch, power_of_two
+from paceline_kernels.launch import launch, power_of_two
 from paceline_kernels.norm import Norm, rms_norm_triton
-from paceline_kernels.quant.dequantize import Scaling, kernel_operands, weights_of
-from paceline_kernels.quant.layout import BYTES, Quantized, Weight
+from paceline_kernels.quant.layout import BYTE_TYPES, Weight
+from paceline_kernels.slow_paths import log_slow_path
 
 
-def rounds_inputs(weight: Weight) -> bool:
+def quantizes_activations(weight: Weight) -> bool:
+    """Return whether a GEMM with `weight` runs in 8 bits: its format must allow it, and the GPU too."""
     if isinstance(weight, Tensor) or not weight.rounds_inputs or weight.offsets is not None:
         return False
-    wide_groups = weight.group >= min(128, weight.shape[-1])
-    return wide_groups and (weight.levels == "int8" or INTERPRETED or is_hopper())
+    if weight.group < min(128, weight.shape[-1]):  # one step of the main loop takes one scale
+        return False
+    if weight.levels == "int8" or INTERPRETED or is_hopper():
+        return True
+    log_slow_path("before Hopper, FP8 weights are dequantised and multiplied in 16 bits")
+    return False
 
 
 @jit
-def _round_rows(
+def _quantize_per_token(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    LARGEST: tl.constexpr,
-    BLOCK: tl.constexpr,
+    K: tl.constexpr,
+    MAX_CODE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, factor = column < WIDTH, 1.0
-    if gain is not None:
-        gains = tl.load(gain + column, inside, 0.0).to(tl.float32)
+    """One program holds one token, and scales it so that its largest magnitude becomes MAX_CODE.
+
+    An RMSNorm may come first. Its factor is a scalar, so it goes into the token's scale and not its codes.
+    """
+    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_K)
+    mask, inverse_rms = k < K, 1.0
+    if norm_weight is not None:
+        gamma = tl.load(norm_weight + k, mask, 0.0).to(tl.float32)
     pdl_wait(HOPPER)
-    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    if gain is not None:
-        factor = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-        values *= gains
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / LARGEST
+    values = tl.load(x + token * K + k, mask, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(values * values) / K + eps)
+        values *= gamma
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-12) / MAX_CODE
     values *= 1 / scale
     if codes.dtype.element_ty.is_int():
         values = tl.floor(values + 0.5)
-    tl.store(codes + row * WIDTH + column, values, inside)
-    tl.store(scales + row, scale * factor)
+    tl.store(codes + token * K + k, values, mask)
+    tl.store(scales + token, scale * inverse_rms)
 
 
-def product_input(x: Tensor, norm: Norm | None, weight: Weight) -> tuple[Tensor, Tensor | None]:
-    """norm(x) as the product with `weight` takes it, and each row's scale if it was rounded."""
-    if isinstance(weight, Tensor) or not rounds_inputs(weight):
+def gemm_input(x: Tensor, norm: Norm | None, weight: Weight) -> tuple[Tensor, Tensor | None]:
+    """Return norm(x) as the GEMM with `weight` takes it, and each token's scale if it was quantised."""
+    if isinstance(weight, Tensor) or not quantizes_activations(weight):
         return rms_norm_triton(x, norm) if norm else x, None
-    (rows, width), (dtype, largest) = x.shape, BYTES[weight.levels]
-    codes, scales = torch.empty_like(x, dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
-    (gain, eps), block = norm or (None, 0.0), power_of_two(width)
-    warps = min(max(block // 512, 1), 16)
-    launch(_round_rows, (rows,), x, gain, codes, scales, eps, width, largest, block, num_warps=warps)
+    num_tokens, k = x.shape
+    dtype, max_code = BYTE_TYPES[weight.levels]
+    codes, scales = torch.empty_like(x, dtype=dtype), x.new_empty(num_tokens, 1, dtype=torch.float32)
+    norm_weight, eps = norm or (None, 0.0)
+    block_k = power_of_two(k)
+    launch(
+        _quantize_per_token,
+        (num_tokens,),
+        x=x,
+        norm_weight=norm_weight,
+        eps=eps,
+        codes=codes,
+        scales=scales,
+        K=k,
+        MAX_CODE=max_code,
+        BLOCK_K=block_k,
+        num_warps=min(max(block_k // 512, 1), 16),
+    )
     return codes, scales
-
-
-@jit
-def _dequantize(
-    codes: tl.tensor,
-    scaling: Scaling,
-    out: tl.tensor,
-    K: tl.constexpr,
-    BK: tl.constexpr,
-    HOPPER: tl.constexpr,
-) -> None:
-    n, k = tl.program_id(0) * 16, tl.program_id(1) * BK
-    row = (n + tl.arange(0, 16))[:, None].to(tl.int64)
-    packed, column = (
-        k // scaling.PACK + tl.arange(0, BK // scaling.PACK)[None, :],
-        k + tl.arange(0, BK)[None, :],
-    )
-    inside = row <= scaling.last_row
-    tile = tl.load(codes + row * (K // scaling.PACK) + packed, inside & (packed < K // scaling.PACK))
-    pdl_wait(HOPPER)
-    tl.store(
-        out + row * K + column,
-        weights_of(tile, scaling, n, k, out.dtype.element_ty, HOPPER),
-        inside & (column < K),
-    )
-
-
-def dequantize_triton(weight: Quantized, dtype: torch.dtype) -> Tensor:
-    (n, k), depth = weight.shape, 256
-    out = weight.codes.new_empty(n, k, dtype=dtype)
-    launch(_dequantize, (ceil_div(n, 16), ceil_div(k, depth)), *kernel_operands(weight), out, k, depth)
-    return out

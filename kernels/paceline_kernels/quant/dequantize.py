@@ -1,4 +1,4 @@
-"""Read quantised weights inside a kernel."""
+"""Dequantisation: of a tile in a GEMM, of packs of eight in a GEMV, or of a whole matrix for cuBLAS."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from paceline_kernels.language import jit, tl
-from paceline_kernels.quant.layout import NF4, NIBBLES, Levels, Weight
+from paceline_kernels.language import jit, pdl_wait, tl
+from paceline_kernels.launch import ceil_div, launch
+from paceline_kernels.quant.layout import NF4, NIBBLES, Levels, Quantized, Weight
 
-# Triton takes neither text nor None inside a tuple.
+# `Levels` as numbers, since Triton takes neither strings nor None inside a tuple.
 FP8, INT8, INT4, FP4, _ = map(tl.constexpr, range(len(get_args(Levels))))
 
 
-class Scaling(NamedTuple):
-    """What a kernel needs beside the codes of a `Quantized`."""
+class QuantParams(NamedTuple):
+    """What a kernel needs, besides its codes, to dequantise a `Quantized`."""
 
     scales: Any
     offsets: Any
-    table: Any
+    lookup_table: Any  # NF4's sixteen values
     last_row: Any
     LEVELS: Any
-    OFFSETS: Any
-    GROUP: Any
-    GROUPS: Any
+    HAS_OFFSETS: Any
+    GROUP_SIZE: Any
+    NUM_GROUPS: Any  # in one row
     PACK: Any  # weights in one element of the codes
 
 
@@ -34,19 +35,27 @@ def _nf4_table(device: torch.device) -> Tensor:
     return torch.tensor(NF4, device=device)
 
 
-def kernel_operands(weight: Weight, natively: bool = False) -> tuple[Tensor, Scaling | None]:
-    """The weights or their codes, as one matrix. Only some GPUs can take FP8 `natively`, not as bits."""
+def weight_operands(weight: Weight, native_fp8: bool = False) -> tuple[Tensor, QuantParams | None]:
+    """Return the weight or its codes as one matrix, and how they are quantised.
+
+    FP8 codes are passed as plain bytes unless `native_fp8`, since older GPUs have no such type.
+    """
     if isinstance(weight, Tensor):
         return weight.flatten(0, -2), None
-    codes, packed = weight.codes.flatten(0, -2), weight.levels in NIBBLES
-    if weight.levels == "fp8" and not natively:
+    codes, scales = weight.codes.flatten(0, -2), weight.scales
+    if weight.levels == "fp8" and not native_fp8:
         codes = codes.view(torch.uint8)
-    scales, has_offsets = weight.scales, weight.offsets is not None  # the scales stand in for what is absent
-    table = _nf4_table(codes.device) if weight.levels == "nf4" else scales
-    levels = get_args(Levels).index(weight.levels)
-    constants = map(tl.constexpr, (levels, has_offsets, weight.group, scales.shape[-1], 2 if packed else 1))
-    return codes, Scaling(
-        scales, weight.offsets if has_offsets else scales, table, len(codes) - 1, *constants
+    # The scales stand in for a tensor that is absent.
+    return codes, QuantParams(
+        scales=scales,
+        offsets=scales if weight.offsets is None else weight.offsets,
+        lookup_table=_nf4_table(codes.device) if weight.levels == "nf4" else scales,
+        last_row=len(codes) - 1,
+        LEVELS=tl.constexpr(get_args(Levels).index(weight.levels)),
+        HAS_OFFSETS=tl.constexpr(weight.offsets is not None),
+        GROUP_SIZE=tl.constexpr(weight.group),
+        NUM_GROUPS=tl.constexpr(scales.shape[-1]),
+        PACK=tl.constexpr(2 if weight.levels in NIBBLES else 1),
     )
 
 
@@ -56,102 +65,150 @@ def _from_half_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _levels(codes: tl.tensor, scaling: Scaling, HOPPER: tl.constexpr) -> tl.tensor:
-    """From single codes to float32."""
-    if scaling.LEVELS == INT8:
-        levels = codes.to(tl.float32)
-    elif scaling.LEVELS == FP8 and HOPPER:
-        levels = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    elif scaling.LEVELS == FP8:
-        levels = _from_half_bits((codes.to(tl.int32) & 127) << 7 | (codes.to(tl.int32) & 128) << 8) * 256
-    elif scaling.LEVELS == FP4:
-        levels = _from_half_bits((codes & 7) << 9 | (codes & 8) << 12) * 16384
-    elif scaling.LEVELS == INT4:  # adding to 2**23 is faster than converting
-        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 8)
+def _decode(codes: tl.tensor, quant: QuantParams, HOPPER: tl.constexpr) -> tl.tensor:
+    """Return the unscaled float32 value of each unpacked code."""
+    if quant.LEVELS == INT8:
+        values = codes.to(tl.float32)
+    elif quant.LEVELS == FP8 and HOPPER:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif quant.LEVELS == FP8:  # move the bits into a float16, and correct the exponent's bias
+        values = _from_half_bits((codes.to(tl.int32) & 127) << 7 | (codes.to(tl.int32) & 128) << 8) * 256
+    elif quant.LEVELS == FP4:
+        values = _from_half_bits((codes & 7) << 9 | (codes & 8) << 12) * 16384
+    elif quant.LEVELS == INT4:  # setting the low bits of 2**23 is faster than converting
+        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 8)
     else:
-        levels = tl.load(scaling.table + codes)
-    return levels
-
-
-@jit
-def by_group(table: tl.tensor, scaling: Scaling, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """These weights' scales or offsets. Those past the matrix's edge take the nearest."""
-    at = table + tl.minimum(rows, scaling.last_row).to(tl.int64) * scaling.GROUPS
-    if scaling.GROUPS > 1:
-        at += tl.minimum(columns // scaling.GROUP, scaling.GROUPS - 1)
-    return tl.load(at)
-
-
-@jit
-def _spread(
-    table: tl.tensor, scaling: Scaling, rows: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """`by_group` for a tile of codes. Selecting, unlike reshaping, leaves the tile in its registers."""
-    values = by_group(table, scaling, rows, k).to(tl.float32)
-    if scaling.GROUPS > 1:
-        for start in tl.static_range(scaling.GROUP, WIDTH * scaling.PACK, scaling.GROUP):
-            later = tl.arange(0, WIDTH)[None, :] >= start // scaling.PACK
-            values = tl.where(later, by_group(table, scaling, rows, k + start).to(tl.float32), values)
+        values = tl.load(quant.lookup_table + codes)
     return values
 
 
 @jit
-def weights_of(
-    codes: tl.tensor, scaling: Scaling, n: tl.tensor, k: tl.tensor, TYPE: tl.constexpr, HOPPER: tl.constexpr
+def load_by_group(table: tl.tensor, quant: QuantParams, n: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Load the scales or offsets of the weights at (n, k). One past the matrix's edge takes the nearest."""
+    pointers = table + tl.minimum(n, quant.last_row).to(tl.int64) * quant.NUM_GROUPS
+    if quant.NUM_GROUPS > 1:
+        pointers += tl.minimum(k // quant.GROUP_SIZE, quant.NUM_GROUPS - 1)
+    return tl.load(pointers)
+
+
+@jit
+def _load_for_tile(
+    table: tl.tensor, quant: QuantParams, n: tl.tensor, k_start: tl.tensor, TILE_WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The tile whose corner is (n, k)."""
-    rows = n + tl.arange(0, codes.shape[0])[:, None]
-    scales = _spread(scaling.scales, scaling, rows, k, codes.shape[1])
-    offsets = _spread(scaling.offsets, scaling, rows, k, codes.shape[1]) if scaling.OFFSETS else -0.0
-    if scaling.PACK == 1:
-        weights = (_levels(codes, scaling, HOPPER) * scales + offsets).to(TYPE)
+    """Apply `load_by_group` to a tile of codes. Selecting, unlike reshaping, leaves the tile in registers."""
+    values = load_by_group(table, quant, n, k_start).to(tl.float32)
+    if quant.NUM_GROUPS > 1:
+        for offset in tl.static_range(quant.GROUP_SIZE, TILE_WIDTH * quant.PACK, quant.GROUP_SIZE):
+            is_later = tl.arange(0, TILE_WIDTH)[None, :] >= offset // quant.PACK
+            values = tl.where(
+                is_later, load_by_group(table, quant, n, k_start + offset).to(tl.float32), values
+            )
+    return values
+
+
+@jit
+def dequantize_tile(
+    codes: tl.tensor,
+    quant: QuantParams,
+    n_start: tl.tensor,
+    k_start: tl.tensor,
+    DTYPE: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> tl.tensor:
+    """Return the weights of the tile of codes that starts at (n_start, k_start)."""
+    n = n_start + tl.arange(0, codes.shape[0])[:, None]
+    scales = _load_for_tile(quant.scales, quant, n, k_start, codes.shape[1])
+    offsets = _load_for_tile(quant.offsets, quant, n, k_start, codes.shape[1]) if quant.HAS_OFFSETS else -0.0
+    if quant.PACK == 1:
+        weights = (_decode(codes, quant, HOPPER) * scales + offsets).to(DTYPE)
     else:
-        even = _levels(codes.to(tl.int32) & 15, scaling, HOPPER) * scales + offsets
-        odd = _levels(codes.to(tl.int32) >> 4, scaling, HOPPER) * scales + offsets
-        weights = tl.interleave(even.to(TYPE), odd.to(TYPE))
+        even = _decode(codes.to(tl.int32) & 15, quant, HOPPER) * scales + offsets
+        odd = _decode(codes.to(tl.int32) >> 4, quant, HOPPER) * scales + offsets
+        weights = tl.interleave(even.to(DTYPE), odd.to(DTYPE))
     return weights
 
 
 @jit
-def load_runs(
-    codes: tl.tensor, scaling: Scaling, n: tl.tensor, START: tl.constexpr, RUNS: tl.constexpr, K: tl.constexpr
+def load_packs(
+    codes: tl.tensor,
+    quant: QuantParams,
+    n: tl.tensor,
+    K_START: tl.constexpr,
+    NUM_PACKS: tl.constexpr,
+    K: tl.constexpr,
 ) -> tl.tuple:
-    """Codes, scales and any offsets for runs of eight columns, each [runs, rows]; bytes have a third axis.
+    """Load the codes, scales and any offsets of packs of eight neighbouring weights, each as [packs, rows].
 
-    With the runs first and no wider loads, one thread holds a run of every row, as it does of the input.
+    A pack of 4-bit codes is one int32, and 8-bit codes get a third axis. With the packs first and no wider
+    loads, a thread holds the same pack of every row, and of the input.
     """
-    run, rows = START // 8 + tl.arange(0, RUNS)[:, None], n[None, :]
-    starts, inside = codes + rows.to(tl.int64) * (K // scaling.PACK), run < K // 8
-    if scaling.PACK == 1:
-        at, inside = starts[:, :, None] + (run[:, :, None] * 8 + tl.arange(0, 8)), inside[:, :, None]
+    pack, rows = K_START // 8 + tl.arange(0, NUM_PACKS)[:, None], n[None, :]
+    row_starts, mask = codes + rows.to(tl.int64) * (K // quant.PACK), pack < K // 8
+    if quant.PACK == 1:
+        pointers, mask = row_starts[:, :, None] + (pack[:, :, None] * 8 + tl.arange(0, 8)), mask[:, :, None]
     else:
-        at = tl.max_contiguous(starts.to(tl.pointer_type(tl.int32)) + run, (1, 1))
-    tile = (
-        tl.load(at, inside, 0, eviction_policy="evict_first"),
-        by_group(scaling.scales, scaling, rows, 8 * run),
+        pointers = tl.max_contiguous(row_starts.to(tl.pointer_type(tl.int32)) + pack, (1, 1))
+    packs = (
+        tl.load(pointers, mask, 0, eviction_policy="evict_first"),
+        load_by_group(quant.scales, quant, rows, 8 * pack),
     )
-    if scaling.OFFSETS:
-        tile += (by_group(scaling.offsets, scaling, rows, 8 * run),)  # type: ignore[assignment]
-    return tile
+    if quant.HAS_OFFSETS:
+        packs += (load_by_group(quant.offsets, quant, rows, 8 * pack),)  # type: ignore[assignment]
+    return packs
 
 
 @jit
-def run_products(tile: tl.tuple, values: tl.tensor, scaling: Scaling, HOPPER: tl.constexpr) -> tl.tensor:
-    """Each run of `load_runs` times its eight `values`."""
-    scales, total = tile[1].to(tl.float32), tl.sum(values, 1)[:, None]
-    if scaling.PACK == 1:
-        sums = tl.sum(_levels(tile[0], scaling, HOPPER) * values[:, None, :], 2)
+def dot_packs(packs: tl.tuple, x: tl.tensor, quant: QuantParams, HOPPER: tl.constexpr) -> tl.tensor:
+    """Return the dot product of each pack from `load_packs` with its eight inputs in `x`, [packs, 8]."""
+    codes, scales, x_sum = packs[0], packs[1].to(tl.float32), tl.sum(x, 1)[:, None]
+    if quant.PACK == 1:
+        dots = tl.sum(_decode(codes, quant, HOPPER) * x[:, None, :], 2)
     else:
-        # A masked nibble is a subnormal float: with the values scaled up to suit, it needs no conversion.
-        AS_BITS: tl.constexpr = scaling.LEVELS == INT4
-        sums = tl.zeros(tile[0].shape, tl.float32) + (total * -(2.0**-61) if AS_BITS else 0.0)
-        for place in tl.static_range(8):
-            value = tl.sum(tl.where(tl.arange(0, 8) == place, values, -0.0), 1)[:, None]
-            if AS_BITS:
-                bits = (tile[0] >> (place // 4 * 16)) & (15 << (place % 4 * 4))
-                sums += bits.to(tl.float32, bitcast=True) * (value * 2.0 ** (85 - place % 4 * 4))
+        # A masked nibble is a subnormal float: with the inputs scaled up to suit, it needs no conversion.
+        AS_SUBNORMAL: tl.constexpr = quant.LEVELS == INT4
+        dots = tl.zeros(codes.shape, tl.float32) + (x_sum * -(2.0**-61) if AS_SUBNORMAL else 0.0)
+        for i in tl.static_range(8):
+            x_i = tl.sum(tl.where(tl.arange(0, 8) == i, x, -0.0), 1)[:, None]
+            if AS_SUBNORMAL:
+                bits = (codes >> (i // 4 * 16)) & (15 << (i % 4 * 4))
+                dots += bits.to(tl.float32, bitcast=True) * (x_i * 2.0 ** (85 - i % 4 * 4))
             else:
-                sums += _levels((tile[0] >> 4 * place) & 15, scaling, HOPPER) * value
-        if AS_BITS:
-            sums *= 2.0**64
-    return sums * scales + tile[2].to(tl.float32) * total if scaling.OFFSETS else sums * scales
+                dots += _decode((codes >> 4 * i) & 15, quant, HOPPER) * x_i
+        if AS_SUBNORMAL:
+            dots *= 2.0**64
+    return dots * scales + packs[2].to(tl.float32) * x_sum if quant.HAS_OFFSETS else dots * scales
+
+
+@jit
+def _dequantize(
+    codes: tl.tensor,
+    quant: QuantParams,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """One program dequantises one [BLOCK_N, BLOCK_K] tile, whose codes it loads before `pdl_wait`."""
+    n_start, k_start = tl.program_id(0) * BLOCK_N, tl.program_id(1) * BLOCK_K
+    n = (n_start + tl.arange(0, BLOCK_N))[:, None].to(tl.int64)
+    packed_k = k_start // quant.PACK + tl.arange(0, BLOCK_K // quant.PACK)[None, :]
+    k = k_start + tl.arange(0, BLOCK_K)[None, :]
+    row_mask = n <= quant.last_row
+    tile = tl.load(codes + n * (K // quant.PACK) + packed_k, row_mask & (packed_k < K // quant.PACK))
+    pdl_wait(HOPPER)
+    tl.store(
+        out + n * K + k,
+        dequantize_tile(tile, quant, n_start, k_start, out.dtype.element_ty, HOPPER),
+        row_mask & (k < K),
+    )
+
+
+def dequantize_triton(weight: Quantized, dtype: torch.dtype) -> Tensor:
+    n, k = weight.shape
+    block_n, block_k = 16, 256
+    codes, quant = weight_operands(weight)
+    out = codes.new_empty(n, k, dtype=dtype)
+    grid = ceil_div(n, block_n), ceil_div(k, block_k)
+    launch(_dequantize, grid, codes=codes, quant=quant, out=out, K=k, BLOCK_N=block_n, BLOCK_K=block_k)
+    return out

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The data type of the codes. A code's level is its value before scaling.
 Levels = Literal["fp8", "int8", "int4", "fp4", "nf4"]
 
 FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -20,12 +21,14 @@ NF4 = (
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
     *(0.7229568362236023, 1.0),
 )
+# The sixteen levels of each 4-bit type.
 NIBBLES: dict[Levels, tuple[float, ...]] = {
     "int4": tuple(map(float, range(-8, 8))),
     "fp4": (*FP4, *(-level for level in FP4)),
     "nf4": NF4,
 }
-BYTES: dict[Levels, tuple[torch.dtype, float]] = {
+# The dtype and the largest level of each 8-bit type.
+BYTE_TYPES: dict[Levels, tuple[torch.dtype, float]] = {
     "fp8": (torch.float8_e4m3fn, 448),
     "int8": (torch.int8, 127),
 }
@@ -33,14 +36,14 @@ BYTES: dict[Levels, tuple[torch.dtype, float]] = {
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix [outputs, inputs], or a stack of them. Every tensor is contiguous."""
+    """A quantised matrix [outputs, inputs], or a stack of them. Every tensor is contiguous."""
 
     levels: Levels
-    codes: Tensor  # of the type in BYTES, or uint8 pairs of indices into NIBBLES, the even input lower
+    codes: Tensor  # of the type in BYTE_TYPES, or uint8 pairs of indices into NIBBLES, the even input lower
     scales: Tensor  # [..., outputs, groups], of any float type
     group: int  # inputs that share a scale: all of them, or a power of two from 16. The last may be short
     offsets: Tensor | None = None  # like `scales`
-    rounds_inputs: bool = False  # a product may round each row of its input to the same 8-bit levels
+    rounds_inputs: bool = False  # W8A8: a GEMM may quantise each token's activations to the same 8-bit type
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +51,7 @@ class Quantized:
         return (*leading, 2 * width if self.levels in NIBBLES else width)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Quantized:
-        """Change the three tensors alike, in any dimension but the last."""
+        """Apply `change` to the codes, scales and offsets. It must leave their last dimension alone."""
         offsets = None if self.offsets is None else change(self.offsets)
         return replace(self, codes=change(self.codes), scales=change(self.scales), offsets=offsets)
 
@@ -60,6 +63,7 @@ Weight = Tensor | Quantized
 
 
 def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return the weight as a plain tensor. This is the reference for every kernel that reads `Quantized`."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     codes = weight.codes
@@ -67,20 +71,21 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
         table = torch.tensor(NIBBLES[weight.levels], device=codes.device)
         codes = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
 
-    def spread(by_group: Tensor) -> Tensor:
+    def per_column(by_group: Tensor) -> Tensor:
         return by_group.repeat_interleave(weight.group, -1)[..., : codes.shape[-1]]
 
-    values = codes.float() * spread(weight.scales).float()
-    return (values if weight.offsets is None else values + spread(weight.offsets)).to(dtype)
+    values = codes.float() * per_column(weight.scales).float()
+    return (values if weight.offsets is None else values + per_column(weight.offsets)).to(dtype)
 
 
 def pack_nibbles(indices: Tensor) -> Tensor:
+    """Pack 4-bit indices two to a byte, the even column in the lower half."""
     indices = indices.to(torch.uint8)
     return indices[..., 0::2] | indices[..., 1::2] << 4
 
 
 def quantize(values: Tensor, levels: Literal["fp8", "int8", "int4"], group: int | None = None) -> Quantized:
-    """Round to the nearest level. With no `group`, each row has one scale and 8-bit products round inputs."""
+    """Quantise to the nearest level. With no `group`, each row has one scale, and 8 bits are W8A8."""
     width = values.shape[-1]
     size = min(group or width, width)
     groups = F.pad(values.float(), (0, -width % size)).unflatten(-1, (-1, size))
@@ -88,7 +93,7 @@ def quantize(values: Tensor, levels: Literal["fp8", "int8", "int4"], group: int 
         scales = (groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8).to(values.dtype)
         indices = (groups / scales).nan_to_num_(0).round_().clamp_(-8, 7) + 8
         return Quantized(levels, pack_nibbles(indices.flatten(-2)[..., :width]), scales[..., 0], size)
-    dtype, largest = BYTES[levels]
+    dtype, largest = BYTE_TYPES[levels]
     scales = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-12) / largest
     scaled = (groups / scales).flatten(-2)[..., :width].clamp(-largest, largest)
     codes = (scaled.round_() if levels == "int8" else scaled).to(dtype)

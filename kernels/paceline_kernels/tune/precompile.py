@@ -3,7 +3,8 @@
 import multiprocessing
 from collections.abc import Callable
 
-from paceline_kernels.launch import compile_only, pretend_gpu
+from paceline_kernels.gpu import Gpu, pretend_gpu
+from paceline_kernels.launch import compile_only
 
 
 def _compile(launch: Callable[[], None]) -> None:
@@ -11,8 +12,8 @@ def _compile(launch: Callable[[], None]) -> None:
         launch()
 
 
-def precompile(launches: list[Callable[[], None]], architecture: int) -> None:
+def precompile(launches: list[Callable[[], None]], gpu: Gpu) -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    with context.Pool(initializer=pretend_gpu, initargs=(architecture,)) as pool:
+    with context.Pool(initializer=pretend_gpu, initargs=(gpu,)) as pool:
         pool.map(_compile, launches, chunksize=1)

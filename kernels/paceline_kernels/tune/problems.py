@@ -1,4 +1,4 @@
-"""Real shapes to time the kernels on."""
+"""Inputs in the shapes of real models, on which the tuner and `bench kernels` time the kernels."""
 
 from typing import NamedTuple
 
@@ -10,149 +10,209 @@ from paceline_kernels.activation import Activation
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.attention.tiles import attention_planner
+from paceline_kernels.gemm.tile_rule import GemmKind
+from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import ExpertWeights
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Weight, quantize
-from paceline_kernels.tiles import Kind
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
 HEAD_SIZE = 128
 
 
-class Product(NamedTuple):
-    outputs: int
-    depth: int
-    activation: Activation | None = None
-    residual: bool = False  # the others follow a norm
+class FusedArguments(NamedTuple):
+    """The arguments of `ops.linear` that follow the weight."""
 
-    def weight(self, kind: Kind, device: torch.device) -> Weight:
-        values = normal(self.outputs, self.depth, device=device, std=0.02)
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
+    residual: Tensor | None = None
+
+
+class GemmShape(NamedTuple):
+    """One linear layer of a model. It either adds to the residual, or follows a norm."""
+
+    n: int
+    k: int
+    activation: Activation | None = None
+    residual: bool = False
+
+    def random_weight(self, kind: GemmKind, device: torch.device) -> Weight:
+        values = normal(self.n, self.k, device=device, std=0.02)
         if kind == "16-bit":
             return values
-        return quantize(values, "fp8") if kind == "fp8" else quantize(values, "int4", 128)
+        return quantize(values, "fp8") if kind == "fp8" else quantize(values, "int4", group=128)
 
-    def neighbours(
-        self, rows: int, device: torch.device
-    ) -> tuple[None, Norm | None, Activation | None, Tensor | None]:
-        """The arguments of `linear` that follow the weight."""
+    def weight_bytes(self, kind: GemmKind) -> int:
+        bits = {"16-bit": 16, "fp8": 8, "w4a16": 4}[kind]
+        return self.n * self.k * bits // 8
+
+    def fused_arguments(self, m: int, device: torch.device) -> FusedArguments:
         if self.residual:
-            return None, None, None, normal(rows, self.outputs, device=device)
-        return None, Norm(normal(self.depth, device=device), 1e-5), self.activation, None
+            return FusedArguments(residual=normal(m, self.n, device=device))
+        return FusedArguments(norm=Norm(normal(self.k, device=device), 1e-5), activation=self.activation)
 
 
 class ModelShape(NamedTuple):
-    hidden: int
-    inner: int
-    heads: int
-    kv_heads: int
-    vocab: int
-    experts: int = 0
-    chosen: int = 0
+    hidden_size: int
+    intermediate_size: int  # of the MLP, or of one expert
+    num_heads: int
+    num_kv_heads: int
+    vocab_size: int
+    num_experts: int = 0
+    top_k: int = 0
 
     @property
-    def products(self) -> dict[str, Product]:
+    def gemms(self) -> dict[str, GemmShape]:
+        """The dense GEMMs of one layer, and the LM head."""
         mlp = {
-            "up": Product(2 * self.inner, self.hidden, "silu"),
-            "down": Product(self.hidden, self.inner, residual=True),
+            "up": GemmShape(2 * self.intermediate_size, self.hidden_size, activation="silu"),
+            "down": GemmShape(self.hidden_size, self.intermediate_size, residual=True),
         }
         return {
-            "qkv": Product((self.heads + 2 * self.kv_heads) * HEAD_SIZE, self.hidden),
-            "output": Product(self.hidden, self.heads * HEAD_SIZE, residual=True),
-            **({"router": Product(self.experts, self.hidden)} if self.experts else mlp),
-            "head": Product(self.vocab, self.hidden),
+            "qkv": GemmShape((self.num_heads + 2 * self.num_kv_heads) * HEAD_SIZE, self.hidden_size),
+            "output": GemmShape(self.hidden_size, self.num_heads * HEAD_SIZE, residual=True),
+            **({"router": GemmShape(self.num_experts, self.hidden_size)} if self.num_experts else mlp),
+            "head": GemmShape(self.vocab_size, self.hidden_size),
         }
 
 
 MODELS = {
-    "llama-8b": ModelShape(4096, 14336, 32, 8, 128256),
-    "qwen3-0.6b": ModelShape(1024, 3072, 16, 8, 151936),
-    "qwen3-30b-a3b": ModelShape(2048, 768, 32, 4, 151936, experts=128, chosen=8),
+    "llama-8b": ModelShape(
+        hidden_size=4096, intermediate_size=14336, num_heads=32, num_kv_heads=8, vocab_size=128256
+    ),
+    "qwen3-0.6b": ModelShape(
+        hidden_size=1024, intermediate_size=3072, num_heads=16, num_kv_heads=8, vocab_size=151936
+    ),
+    "qwen3-30b-a3b": ModelShape(
+        hidden_size=2048,
+        intermediate_size=768,
+        num_heads=32,
+        num_kv_heads=4,
+        vocab_size=151936,
+        num_experts=128,
+        top_k=8,
+    ),
 }
 
 
 def normal(*shape: int, device: torch.device, std: float = 1.0) -> Tensor:
-    """Random, not zero: a GPU multiplies zeros faster."""
-    values = torch.empty(
-        shape, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16, device=device
-    )
+    """Return random values in the device's usual type. Not zeros, which a GPU multiplies faster."""
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    values = torch.empty(shape, dtype=dtype, device=device)
     return values if values.is_meta else values.normal_(std=std)
 
 
 class AttentionProblem:
-    """Rows that advance by `counts` tokens to `contexts`, in shuffled blocks of several layers' caches."""
+    """One step of attention, over sequences whose blocks are shuffled, with the caches of several layers."""
 
     def __init__(
-        self, model: ModelShape, counts: list[int], contexts: list[int], block_size: int, device: torch.device
+        self,
+        model: ModelShape,
+        query_lens: list[int],
+        seq_lens: list[int],
+        block_size: int,
+        device: torch.device,
     ) -> None:
         self.model, self.device = model, device
-        self.counts, self.contexts = np.array(counts), np.array(contexts)
-        lengths = -(-self.contexts // block_size)
-        owned = np.arange(-(-lengths.max() // 16) * 16) < lengths[:, None]
-        table = np.zeros(owned.shape)
-        table[owned] = np.random.default_rng(0).permutation(lengths.sum())
-        positions = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, contexts, strict=True)])
-        self.tokens = PagedTokens(
-            *map(self._upload, (np.arange(len(counts)).repeat(counts), positions, table))
+        self.query_lens, self.seq_lens = np.array(query_lens), np.array(seq_lens)
+        num_blocks = -(-self.seq_lens // block_size)
+        is_allocated = np.arange(ceil_div(num_blocks.max(), 16) * 16) < num_blocks[:, None]
+        block_table = np.zeros(is_allocated.shape)
+        block_table[is_allocated] = np.random.default_rng(0).permutation(num_blocks.sum())
+        positions = np.concatenate(
+            [np.arange(end - length, end) for length, end in zip(query_lens, seq_lens, strict=True)]
         )
-        self.cache_bytes = sum(contexts) * model.kv_heads * HEAD_SIZE * 4
-        page = 2, model.kv_heads, block_size, HEAD_SIZE
-        layers = min(max(COLD_BYTES // self.cache_bytes, 2), 32)
-        self.caches = normal(layers, int(lengths.sum()), *page, device=device).unbind()
-        self.qkv = normal(len(positions), model.products["qkv"].outputs, device=device)
-        self.queries = self.qkv.view(len(positions), -1, HEAD_SIZE)[:, : model.heads]
-        self.cos_sin = torch.ones(max(contexts), HEAD_SIZE, device=device)
-        self.operations = 4 * int((positions + 1).sum()) * model.heads * HEAD_SIZE
+        self.tokens = PagedTokens(
+            request_slots=self._upload(np.arange(len(query_lens)).repeat(query_lens)),
+            positions=self._upload(positions),
+            block_table=self._upload(block_table),
+        )
+        self.cache_bytes = sum(seq_lens) * model.num_kv_heads * HEAD_SIZE * 4  # of one layer, in 16 bits
+        num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), 32)
+        page_shape = 2, model.num_kv_heads, block_size, HEAD_SIZE
+        self.caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device).unbind()
+        self.qkv = normal(len(positions), model.gemms["qkv"].n, device=device)
+        self.queries = self.qkv.view(len(positions), -1, HEAD_SIZE)[:, : model.num_heads]
+        self.cos_sin = torch.ones(max(seq_lens), HEAD_SIZE, device=device)
+        self.flops = 4 * int((positions + 1).sum()) * model.num_heads * HEAD_SIZE
 
-    def planner(self, invariant: bool = False) -> JobPlanner:
-        return attention_planner(self.model.heads, self.model.kv_heads, HEAD_SIZE, 2, 2, invariant)
+    def planner(self, invariant: bool = False, max_decode_len: int = 1) -> JobPlanner:
+        return attention_planner(
+            self.model.num_heads,
+            self.model.num_kv_heads,
+            HEAD_SIZE,
+            element_size=2,
+            cache_element_size=2,
+            invariant=invariant,
+            max_decode_len=max_decode_len,
+        )
 
     def jobs(self, planner: JobPlanner | None = None) -> list[AttentionJobs]:
-        planner = (planner or self.planner()).for_step(self.counts, self.contexts)
-        firsts, single = self.counts.cumsum() - self.counts, self.counts == 1
-        narrow = planner.decode_jobs(firsts[single], self.counts[single], self.contexts[single])
-        wide = planner.prefill_jobs(firsts[~single], self.counts[~single], self.contexts[~single])
-        tables = (planner.decode_tile, narrow), (planner.prefill_tile, wide)
-        return [AttentionJobs(tile, self._upload(table)) for tile, table in tables if len(table)]
+        query_lens, seq_lens = self.query_lens, self.seq_lens
+        planner = (planner or self.planner()).for_step(query_lens, seq_lens)
+        sequences = np.stack([query_lens.cumsum() - query_lens, query_lens, seq_lens])
+        is_decode = query_lens <= planner.max_decode_len
+        launches = [
+            (planner.decode_tile, planner.decode_jobs(*sequences[:, is_decode])),
+            (planner.prefill_tile, planner.prefill_jobs(*sequences[:, ~is_decode])),
+        ]
+        return [AttentionJobs(tile, self._upload(table)) for tile, table in launches if len(table)]
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(self.device)
 
 
-class ExpertsProblem:
-    """Tokens that pass several layers of experts, and choose among them evenly."""
+class MoEProblem:
+    """Tokens that pass through one MoE layer several times, routed uniformly at random each time."""
 
-    def __init__(self, model: ModelShape, tokens: int, device: torch.device) -> None:
-        self.routing = Routing(model.chosen)
-        self.x, self.residual = (normal(tokens, model.hidden, device=device) for _ in range(2))
-        shapes = (2 * model.inner, model.hidden), (model.hidden, model.inner)
-        up, down = (normal(model.experts, *shape, device=device, std=0.02) for shape in shapes)
-        self.weights = ExpertWeights(up, down)
-        size = 3 * model.inner * model.hidden
-        self.operations = 2 * size * tokens * model.chosen
-        in_use = model.experts * (1 - (1 - model.chosen / model.experts) ** tokens)
-        self.weight_bytes = int(2 * size * in_use)
-        layers = range(-(-2 * COLD_BYTES // self.weight_bytes))
-        self.logits = [normal(tokens, model.experts, device=device) for _ in layers]
+    def __init__(self, model: ModelShape, num_tokens: int, device: torch.device) -> None:
+        hidden, intermediate, num_experts = model.hidden_size, model.intermediate_size, model.num_experts
+        self.routing = MoERouting(model.top_k)
+        self.x = normal(num_tokens, hidden, device=device)
+        self.residual = normal(num_tokens, hidden, device=device)
+        self.weights = ExpertWeights(
+            up=normal(num_experts, 2 * intermediate, hidden, device=device, std=0.02),
+            down=normal(num_experts, hidden, intermediate, device=device, std=0.02),
+        )
+        weights_per_expert = 3 * intermediate * hidden
+        self.flops = 2 * weights_per_expert * num_tokens * model.top_k
+        experts_in_use = num_experts * (1 - (1 - model.top_k / num_experts) ** num_tokens)
+        self.weight_bytes = int(2 * weights_per_expert * experts_in_use)
+        num_passes = ceil_div(2 * COLD_BYTES, self.weight_bytes)
+        self.router_logits = [normal(num_tokens, num_experts, device=device) for _ in range(num_passes)]
+
+
+class StepShape(NamedTuple):
+    query_lens: list[int]
+    seq_lens: list[int]
 
 
 def chat_lengths(count: int, median: int) -> list[int]:
     return np.random.default_rng(0).lognormal(np.log(median), 0.8, count).clip(8, 2048).astype(int).tolist()
 
 
-# Tokens to advance by, and context lengths.
+def _decode(seq_lens: list[int]) -> StepShape:
+    return StepShape([1] * len(seq_lens), seq_lens)
+
+
+def _prefill(seq_lens: list[int]) -> StepShape:
+    return StepShape(seq_lens, seq_lens)
+
+
 DECODE_STEPS = {
-    "1x384": ([1], [384]),
-    "1x8192": ([1], [8192]),
-    "8x8192": ([1] * 8, [8192] * 8),
-    "24 chats": ([1] * 24, chat_lengths(24, 400)),
-    "32x1024": ([1] * 32, [1024] * 32),
-    "256x640": ([1] * 256, [640] * 256),
-    "400 chats": ([1] * 400, chat_lengths(400, 350)),
+    "1x384": _decode([384]),
+    "1x8192": _decode([8192]),
+    "8x8192": _decode([8192] * 8),
+    "24 chats": _decode(chat_lengths(24, 400)),
+    "32x1024": _decode([1024] * 32),
+    "256x640": _decode([640] * 256),
+    "400 chats": _decode(chat_lengths(400, 350)),
 }
 PREFILL_STEPS = {
-    "16x512": ([512] * 16, [512] * 16),
-    "1x8192": ([8192], [8192]),
-    "32 chats": (chat_lengths(32, 150), chat_lengths(32, 150)),
+    "16x512": _prefill([512] * 16),
+    "1x8192": _prefill([8192]),
+    "32 chats": _prefill(chat_lengths(32, 150)),
 }

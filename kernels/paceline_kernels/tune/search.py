@@ -1,4 +1,4 @@
-"""Find the fastest tiles for products that run together, one product at a time."""
+"""Coordinate descent over the tiles of GEMMs that are timed together: one GEMM's tile varies at a time."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -6,13 +6,13 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-Tiles = dict[str, Any]  # by product
+Tiles = dict[str, Any]  # a tile for each GEMM, by its name
 
 
 def improve(
     seconds: Callable[[Tiles], float], best: Tiles, name: str, tiles: Iterable[Any], margin: float
 ) -> float:
-    """Put the fastest of `tiles` in `best`, if it wins by this share. Return the time of `best`."""
+    """Make the fastest of `tiles` `best[name]`, if it wins by the fraction `margin`. Return `best`'s time."""
     times = {}
     for tile in [best[name], *tiles]:
         with suppress(OutOfResources):
@@ -27,6 +27,6 @@ def improve(
     return finalists[best[name]]
 
 
-def report(rows: int, before: float, after: float, best: Tiles) -> None:
+def report(num_tokens: int, before: float, after: float, best: Tiles) -> None:
     tiles = (tile and tuple(tile) for tile in best.values())
-    print(f"{rows:5} rows: {before * 1e6:8.1f} -> {after * 1e6:8.1f} us", *tiles, flush=True)
+    print(f"{num_tokens:5} tokens: {before * 1e6:8.1f} -> {after * 1e6:8.1f} us", *tiles, flush=True)

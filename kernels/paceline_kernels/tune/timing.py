@@ -9,20 +9,20 @@ import torch
 
 
 @cache
-def _workplace() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """A stream to capture on, and a graph that keeps one pool of memory alive for all the others."""
-    stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(keeper, stream=stream):
+def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """Return a stream to capture on, and a graph that keeps one memory pool alive for all the others."""
+    stream, pool_owner = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(pool_owner, stream=stream):
         torch.zeros(1, device="cuda")
-    return stream, keeper
+    return stream, pool_owner
 
 
 def graph_seconds(work: Callable[[], object], for_seconds: float = 0.004) -> float:
-    """The median time of `work` as a CUDA graph, replayed back to back for about `for_seconds`."""
+    """Return the median time of `work` as a CUDA graph, replayed back to back for about `for_seconds`."""
     work()
-    graph, (stream, keeper) = torch.cuda.CUDAGraph(), _workplace()
+    graph, (stream, pool_owner) = torch.cuda.CUDAGraph(), _capture_context()
     with torch.cuda.stream(stream):
-        graph.capture_begin(keeper.pool(), capture_error_mode="relaxed")
+        graph.capture_begin(pool_owner.pool(), capture_error_mode="relaxed")
         try:
             work()
         finally:

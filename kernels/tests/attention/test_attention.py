@@ -19,32 +19,32 @@ head_shapes = pytest.mark.parametrize(
 )
 
 
-def paged(counts, contexts, shape, dtype):
-    """Rows in shuffled blocks. What they have not written holds large stale values."""
+def paged(query_lens, seq_lens, shape, dtype):
+    """Sequences in shuffled blocks. What they have not written holds large stale values."""
     _, kv_heads, size, block_size = shape
-    width = -(-max(contexts) // block_size)
-    table = int32(np.random.default_rng(0).permutation(len(counts) * width).reshape(-1, width) + 1)
+    width = -(-max(seq_lens) // block_size)
+    table = int32(np.random.default_rng(0).permutation(len(query_lens) * width).reshape(-1, width) + 1)
     cache = normal(table.numel() + 1, 2, kv_heads, block_size, size, dtype=dtype)
-    for row, context in enumerate(contexts):
+    for row, context in enumerate(seq_lens):
         unwritten = torch.arange(context, width * block_size, device=DEVICE)
         cache[table[row, unwritten // block_size], :, :, unwritten % block_size] = 1e4
     positions = np.concatenate(
-        [np.arange(end - count, end) for count, end in zip(counts, contexts, strict=True)]
+        [np.arange(end - count, end) for count, end in zip(query_lens, seq_lens, strict=True)]
     )
-    return cache, PagedTokens(int32(np.arange(len(counts)).repeat(counts)), int32(positions), table)
+    return cache, PagedTokens(int32(np.arange(len(query_lens)).repeat(query_lens)), int32(positions), table)
 
 
-def jobs_for(counts, contexts, shape, dtype, invariant=False, planner=None, max_decode_len=1, **changes):
+def jobs_for(query_lens, seq_lens, shape, dtype, invariant=False, planner=None, max_decode_len=1, **changes):
     """Padded decode and prefill jobs. `changes` apply to the prefill tile."""
     heads, kv_heads, size, _ = shape
     tiles = attention_tiles(size, dtype.itemsize, invariant)
     planner = planner or JobPlanner.create(kv_heads, heads // kv_heads, *tiles, max_decode_len=max_decode_len)
-    counts, contexts = np.array(counts), np.array(contexts)
-    starts, is_decode = counts.cumsum() - counts, counts <= planner.max_decode_len
-    upper_bounds = contexts[is_decode] + 100  # as under speculation
-    decode = planner.decode_jobs(starts[is_decode], counts[is_decode], upper_bounds)
-    prefill = planner.prefill_jobs(starts[~is_decode], counts[~is_decode], contexts[~is_decode])
-    assert len(decode) <= planner.max_decode_jobs(counts[is_decode].sum())
+    query_lens, seq_lens = np.array(query_lens), np.array(seq_lens)
+    starts, is_decode = query_lens.cumsum() - query_lens, query_lens <= planner.max_decode_len
+    upper_bounds = seq_lens[is_decode] + 100  # as under speculation
+    decode = planner.decode_jobs(starts[is_decode], query_lens[is_decode], upper_bounds)
+    prefill = planner.prefill_jobs(starts[~is_decode], query_lens[~is_decode], seq_lens[~is_decode])
+    assert len(decode) <= planner.max_decode_jobs(query_lens[is_decode].sum())
     padded = [int32(np.pad(jobs, ((0, 2), (0, 0)))) for jobs in (decode, prefill)]
     return [
         AttentionJobs(planner.decode_tile, padded[0]),
@@ -60,22 +60,25 @@ def test_rope_and_cache(dtype, shape, normed):
     cache, tokens = paged([1, 5, 3], [40, 5, 66], shape, dtype)
     qkv, cos_sin = normal(9, (heads + 2 * kv_heads) * size, dtype=dtype), normal(66, size)
     norms = [Norm(normal(size, dtype=dtype), 1e-6) for _ in range(2 * normed)]
-    twin_cache = cache.clone()
-    expected = rope_and_cache_reference(qkv.clone(), twin_cache, tokens, cos_sin, *norms)
+    reference_cache = cache.clone()
+    expected = rope_and_cache_reference(qkv.clone(), reference_cache, tokens, cos_sin, *norms)
     assert_rows_match(rope_and_cache_triton(qkv, cache, tokens, cos_sin, *norms), expected)
-    assert_rows_match(cache, twin_cache)
+    assert_rows_match(cache, reference_cache)
 
 
 @head_shapes
 @pytest.mark.parametrize(("dtype", "window"), [(torch.float32, None), (HALF, None), (HALF, 50)])
 def test_any_mix_of_query_lengths(dtype, shape, window):
-    counts, contexts = [1, 37, 1, 2, 1, 21], [1, 37, 300, 130, 64, 150]
+    query_lens, seq_lens = [1, 37, 1, 2, 1, 21], [1, 37, 300, 130, 64, 150]
     if ON_GPU:
-        counts, contexts = [*counts, 1, 700, *[1] * 40], [*contexts, 9001, 2500, *range(500, 1500, 25)]
-    cache, tokens = paged(counts, contexts, shape, dtype)
-    queries = normal(sum(counts), shape[0] + 2, shape[2], dtype=dtype, std=2)[:, :-2]
+        query_lens, seq_lens = (
+            [*query_lens, 1, 700, *[1] * 40],
+            [*seq_lens, 9001, 2500, *range(500, 1500, 25)],
+        )
+    cache, tokens = paged(query_lens, seq_lens, shape, dtype)
+    queries = normal(sum(query_lens), shape[0] + 2, shape[2], dtype=dtype, std=2)[:, :-2]
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, window)
-    jobs = jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF)
+    jobs = jobs_for(query_lens, seq_lens, shape, dtype, tma=dtype == HALF)
     for _ in range(20 if ON_GPU else 1):  # the splits race to merge
         assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
 
@@ -90,11 +93,14 @@ def test_any_mix_of_query_lengths(dtype, shape, window):
 )
 def test_decode_runs_of_drafts(shape, max_decode_len, mask):
     # 258 leaves the last split only keys that the run's first tokens may not see; 202 crosses a chunk.
-    counts = [max_decode_len, 1, 2, 20, max_decode_len, 3]
-    contexts = [258, 140, 2, 30, 202, 9001 if ON_GPU else 70]
-    cache, tokens = paged(counts, contexts, shape, HALF)
-    queries, sinks = normal(sum(counts), shape[0], shape[2], dtype=HALF, std=2), normal(shape[0], dtype=HALF)
-    jobs = jobs_for(counts, contexts, shape, HALF, max_decode_len=max_decode_len)
+    query_lens = [max_decode_len, 1, 2, 20, max_decode_len, 3]
+    seq_lens = [258, 140, 2, 30, 202, 9001 if ON_GPU else 70]
+    cache, tokens = paged(query_lens, seq_lens, shape, HALF)
+    queries, sinks = (
+        normal(sum(query_lens), shape[0], shape[2], dtype=HALF, std=2),
+        normal(shape[0], dtype=HALF),
+    )
+    jobs = jobs_for(query_lens, seq_lens, shape, HALF, max_decode_len=max_decode_len)
     _, num_tokens, _, num_splits = jobs[0].table.T
     assert ((num_tokens > 1) & (num_splits > 1)).any()
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, sinks=sinks, **mask)
@@ -104,9 +110,9 @@ def test_decode_runs_of_drafts(shape, max_decode_len, mask):
 
 
 def test_chunked_local_attention_in_prefill_and_decode():
-    shape, counts, contexts = (4, 2, 64, 16), [1, 1, 60], [40, 41, 130]
-    cache, tokens = paged(counts, contexts, shape, HALF)
-    queries, jobs = normal(62, 4, 64, dtype=HALF, std=2), jobs_for(counts, contexts, shape, HALF)
+    shape, query_lens, seq_lens = (4, 2, 64, 16), [1, 1, 60], [40, 41, 130]
+    cache, tokens = paged(query_lens, seq_lens, shape, HALF)
+    queries, jobs = normal(62, 4, 64, dtype=HALF, std=2), jobs_for(query_lens, seq_lens, shape, HALF)
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, chunk_size=40)
     cache[tokens.block_table[1:, :2]] = torch.nan  # blocks before the chunk are freed
     assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, jobs=jobs, chunk_size=40), expected)
@@ -126,7 +132,7 @@ def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(rope
 
 
 @pytest.mark.parametrize(
-    ("counts", "contexts", "is_long"),
+    ("query_lens", "seq_lens", "is_long"),
     [
         ([8192], [8192], True),
         ([1, 2048], [9, 2**30], True),
@@ -135,22 +141,22 @@ def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(rope
         ([512] * 16, [512] * 16, False),
     ],
 )
-def test_only_long_steps_take_the_long_tile(counts, contexts, is_long):
-    wide, long = AttentionTile(64, 32, 4, 3), AttentionTile(256, 64, 8, 3)
-    planner = JobPlanner(8, 4, wide, wide, long).for_step(np.int32(counts), np.int32(contexts))
-    assert planner.prefill_tile == (long if is_long else wide)
+def test_only_long_steps_take_the_long_tile(query_lens, seq_lens, is_long):
+    prefill, long = AttentionTile(64, 32, 4, 3), AttentionTile(256, 64, 8, 3)
+    planner = JobPlanner(8, 4, prefill, prefill, long).for_step(np.int32(query_lens), np.int32(seq_lens))
+    assert planner.prefill_tile == (long if is_long else prefill)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only a measured GPU has a long tile")
 @pytest.mark.parametrize(("heads", "block_size", "window"), [(2, 64, None), (8, 64, None), (14, 16, 50)])
 def test_the_long_tile(heads, block_size, window):
-    shape, counts, contexts = (heads, 2, 128, block_size), [1, 3, 700, 2100], [70, 130, 700, 6001]
-    cache, tokens = paged(counts, contexts, shape, HALF)
+    shape, query_lens, seq_lens = (heads, 2, 128, block_size), [1, 3, 700, 2100], [70, 130, 700, 6001]
+    cache, tokens = paged(query_lens, seq_lens, shape, HALF)
     queries, planner = (
-        normal(sum(counts), heads, 128, dtype=HALF, std=2),
+        normal(sum(query_lens), heads, 128, dtype=HALF, std=2),
         attention_planner(*shape[:3], 2, 2, False),
     )
-    jobs = jobs_for(counts, contexts, shape, HALF, planner=planner.for_long_steps())
+    jobs = jobs_for(query_lens, seq_lens, shape, HALF, planner=planner.for_long_steps())
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, window)
     assert_rows_match(paged_attention_triton(queries, cache, tokens, 0.1, window, jobs), expected)
 
@@ -180,10 +186,10 @@ def test_an_overflow_leaves_nothing_in_the_cache_that_could_spoil_its_next_owner
 
 @both_types
 def test_soft_cap_and_sinks(dtype):
-    shape, counts, contexts = (4, 1, 256, 16), [1, 20, 1], [2, 45, 200]
-    cache, tokens = paged(counts, contexts, shape, dtype)
+    shape, query_lens, seq_lens = (4, 1, 256, 16), [1, 20, 1], [2, 45, 200]
+    cache, tokens = paged(query_lens, seq_lens, shape, dtype)
     queries, sinks = normal(22, 4, 256, dtype=dtype), normal(4, dtype=dtype, std=3)
-    options = 0.1, 150, jobs_for(counts, contexts, shape, dtype), 2.0, sinks
+    options = 0.1, 150, jobs_for(query_lens, seq_lens, shape, dtype), 2.0, sinks
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, *options)
     assert_rows_match(paged_attention_triton(queries, cache, tokens, *options), expected)
 
@@ -207,13 +213,13 @@ def test_an_fp8_cache_is_scaled_and_saturates():
     # These are exact in FP8, since the interpreter does not round as a GPU does.
     qkv = normal(3, 4 * 64, std=8).to(FP8).to(HALF)
     qkv[qkv.abs() < 1], qkv[0, 130], qkv[1, 200] = 1, 500, -6e4
-    unrotated, twin_cache = (
+    unrotated, reference_cache = (
         torch.eye(2, device=DEVICE)[:1].repeat_interleave(32, 1).repeat(3, 1),
         cache.clone(),
     )
-    rope_and_cache_reference(qkv, twin_cache, tokens, unrotated, cache_scales=scales)
+    rope_and_cache_reference(qkv, reference_cache, tokens, unrotated, cache_scales=scales)
     rope_and_cache_triton(qkv, cache, tokens, unrotated, cache_scales=scales)
-    assert torch.equal(cache.float(), twin_cache.float())
+    assert torch.equal(cache.float(), reference_cache.float())
     assert (cache.float().min(), cache.float().max()) == (-448, 448)
     rope_and_cache_triton(qkv * torch.nan, cache, tokens, unrotated, cache_scales=scales)
     assert cache[:, 1].float().isfinite().all()
@@ -222,11 +228,11 @@ def test_an_fp8_cache_is_scaled_and_saturates():
 @needs_fp8
 @pytest.mark.parametrize(("dtype", "soft_cap"), [(torch.float32, 2.0), (HALF, None)])
 def test_attention_over_an_fp8_cache(dtype, soft_cap):
-    shape, counts, contexts = (8, 2, 128, 64), [1, 20, 1], [2, 45, 3000 if ON_GPU else 200]
-    cache, tokens = paged(counts, contexts, shape, torch.float32)
+    shape, query_lens, seq_lens = (8, 2, 128, 64), [1, 20, 1], [2, 45, 3000 if ON_GPU else 200]
+    cache, tokens = paged(query_lens, seq_lens, shape, torch.float32)
     cache, scales = cache.clamp(-448, 448).to(FP8), torch.tensor([0.7, 3.0], device=DEVICE)
     queries = normal(22, 8, 128, dtype=dtype)
-    options = 0.1, None, jobs_for(counts, contexts, shape, dtype, tma=dtype == HALF), soft_cap, None
+    options = 0.1, None, jobs_for(query_lens, seq_lens, shape, dtype, tma=dtype == HALF), soft_cap, None
     expected = paged_attention_reference(
         queries.float(), cache.float() * scales.view(2, 1, 1, 1), tokens, *options
     )
@@ -234,31 +240,33 @@ def test_attention_over_an_fp8_cache(dtype, soft_cap):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "latent", "rotary", "interleaved"),
+    ("dtype", "heads", "kv_lora_rank", "rotary", "interleaved"),
     [
         (torch.float32, 6, 40, 8, False),
         (HALF, 16, 512, 64, True),
         (HALF, 128 if ON_GPU else 32, 512, 64, True),
     ],
 )
-def test_latent_attention(dtype, heads, latent, rotary, interleaved):
-    shape, counts, contexts = (heads, 1, latent + rotary, 64), [1, 3, 1], [2, 70, 150]
+def test_mla(dtype, heads, kv_lora_rank, rotary, interleaved):
+    shape, query_lens, seq_lens = (heads, 1, kv_lora_rank + rotary, 64), [1, 3, 1], [2, 70, 150]
     if ON_GPU:
-        counts, contexts = [*counts, 1, 300], [*contexts, 9001, 1000]
-    cache, tokens = paged(counts, contexts, shape, dtype)
-    cache, count = cache[:, :1].contiguous(), sum(counts)
-    keys = normal(count, 24 + latent + rotary, dtype=dtype)[:, 24:]
+        query_lens, seq_lens = [*query_lens, 1, 300], [*seq_lens, 9001, 1000]
+    cache, tokens = paged(query_lens, seq_lens, shape, dtype)
+    cache, count = cache[:, :1].contiguous(), sum(query_lens)
+    keys = normal(count, 24 + kv_lora_rank + rotary, dtype=dtype)[:, 24:]
     unrotated = normal(count, heads, 16 + rotary, dtype=dtype)[..., 16:]
-    queries = normal(count, heads, latent + rotary, dtype=dtype)
-    rest = tokens, normal(max(contexts), rotary), Norm(normal(latent, dtype=dtype), 1e-6), interleaved
-    twin_queries, twin_cache = queries.clone(), cache.clone()
-    cache_latent_reference(keys, unrotated, twin_queries[..., latent:], twin_cache, *rest)
-    cache_latent_triton(keys, unrotated, queries[..., latent:], cache, *rest)
-    assert_rows_match(queries, twin_queries)
-    assert_rows_match(cache, twin_cache)
+    queries = normal(count, heads, kv_lora_rank + rotary, dtype=dtype)
+    rest = tokens, normal(max(seq_lens), rotary), Norm(normal(kv_lora_rank, dtype=dtype), 1e-6), interleaved
+    reference_queries, reference_cache = queries.clone(), cache.clone()
+    cache_latent_reference(keys, unrotated, reference_queries[..., kv_lora_rank:], reference_cache, *rest)
+    cache_latent_triton(keys, unrotated, queries[..., kv_lora_rank:], cache, *rest)
+    assert_rows_match(queries, reference_queries)
+    assert_rows_match(cache, reference_cache)
 
-    jobs = jobs_for(counts, contexts, shape, dtype, planner=mla_planner(heads, dtype.itemsize))
-    expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.07, kv_lora_rank=latent)
+    jobs = jobs_for(query_lens, seq_lens, shape, dtype, planner=mla_planner(heads, dtype.itemsize))
+    expected = paged_attention_reference(
+        queries.float(), cache.float(), tokens, 0.07, kv_lora_rank=kv_lora_rank
+    )
     assert_rows_match(
-        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, kv_lora_rank=latent), expected
+        paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, kv_lora_rank=kv_lora_rank), expected
     )

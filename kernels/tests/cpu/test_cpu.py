@@ -1,4 +1,4 @@
-"""The C kernels against their twins, for this CPU's vectors and for the portable ones."""
+"""The C kernels against their references, for this CPU's vectors and for the portable ones."""
 
 import platform
 from functools import partial
@@ -159,7 +159,7 @@ def test_rope_and_attention(vectors, heads, kv_heads, size, block_size, window, 
     blocks = 128 // block_size
     table = torch.randperm(4 * blocks).view(4, blocks).int()
     cache = torch.full((4 * blocks, 2, kv_heads, block_size, size), torch.nan)
-    twin_cache, angles = cache.clone(), torch.randn(128, size // 2)
+    reference_cache, angles = cache.clone(), torch.randn(128, size // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
     norms = [Norm(torch.rand(size), 1e-6) for _ in range(2 * normed)]
 
@@ -167,8 +167,8 @@ def test_rope_and_attention(vectors, heads, kv_heads, size, block_size, window, 
         tokens = PagedTokens(*paged(spans), table)
         qkv = torch.randn(len(tokens.request_slots), (heads + 2 * kv_heads) * size)
         queries = rope_and_cache_cpu(qkv, cache, tokens, cos_sin, *norms)
-        assert_close(queries, rope_and_cache_reference(qkv, twin_cache, tokens, cos_sin, *norms))
-        assert_close(cache, twin_cache, equal_nan=True)
+        assert_close(queries, rope_and_cache_reference(qkv, reference_cache, tokens, cos_sin, *norms))
+        assert_close(cache, reference_cache, equal_nan=True)
 
         for options in ((size**-0.5, window), (size**-0.5, window, (), 1.5, torch.randn(heads) * 3)):
             together = paged_attention_cpu(queries, cache, tokens, *options)

@@ -4,67 +4,65 @@ from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, int32, needs_t
 
 from paceline_kernels.activation import gated_activation_reference
 from paceline_kernels.gemm.linear import linear_reference
-from paceline_kernels.lora.shrink import (
-    NO_SLOT,
-    Updates,
-    adapted_linear_triton,
-    add_updates_reference,
-    add_updates_triton,
-)
+from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_reference, add_updates_triton
+from paceline_kernels.lora.weights import NO_SLOT, Updates
 from paceline_kernels.quant.layout import quantize
 
+pytestmark = pytest.mark.gpu
 CASES = [
-    # Tokens, slots, rank, inputs, the part of each output, activation.
+    # Tokens, slots, rank, inputs, the slice of each output, activation.
     (37, 11, 16, 304, [0] * 70 + [1] * 10 + [2] * 10, None),
     (5, 2, 64, 96, [0, 1] * 36, "silu"),
     (270, 2, 16, 32, [0] * 24, None),
 ]
 ON_GPU_ONLY = [
-    (tokens, 8, 16, inputs, parts, activation)
+    (tokens, 8, 16, inputs, slices, activation)
     for tokens in (1, 32, 200, 3000)
-    for inputs, parts, activation in ((4096, [0, 1] * 14336, "silu"), (14336, [0] * 4096, None))
+    for inputs, slices, activation in ((4096, [0, 1] * 14336, "silu"), (14336, [0] * 4096, None))
 ] + [(100, 3, 256, 1024, [0] * 512 + [1] * 128 + [2] * 128, None)]
 
 
 @pytest.mark.parametrize("add", [add_updates_reference, pytest.param(add_updates_triton, marks=needs_triton)])
 @pytest.mark.parametrize(
-    ("tokens", "count", "rank", "inputs", "parts", "activation"), CASES + ON_GPU_ONLY * ON_GPU
+    ("tokens", "num_slots", "rank", "inputs", "slices", "activation"), CASES + ON_GPU_ONLY * ON_GPU
 )
-def test_each_token_gets_its_own_adapter(add, tokens, count, rank, inputs, parts, activation):
-    dtype, parts = HALF if add is add_updates_triton else torch.float32, int32(parts)
-    down = normal(count, int(parts.max()) + 1, rank, inputs, dtype=dtype, std=inputs**-0.5)
-    updates = Updates(down, normal(count, len(parts), rank, dtype=dtype, std=rank**-0.5), parts)
-    x, y = normal(tokens, inputs, dtype=dtype), normal(tokens, len(parts), dtype=dtype)
-    slots = torch.randint(NO_SLOT, count, (tokens,), device=DEVICE).int()
+def test_each_token_gets_its_own_adapter(add, tokens, num_slots, rank, inputs, slices, activation):
+    dtype, slices = HALF if add is add_updates_triton else torch.float32, int32(slices)
+    lora_a = normal(num_slots, int(slices.max()) + 1, rank, inputs, dtype=dtype, std=inputs**-0.5)
+    lora = Updates(lora_a, normal(num_slots, len(slices), rank, dtype=dtype, std=rank**-0.5), slices)
+    x, y = normal(tokens, inputs, dtype=dtype), normal(tokens, len(slices), dtype=dtype)
+    slots = torch.randint(NO_SLOT, num_slots, (tokens,), device=DEVICE).int()
     slots[tokens // 2 :] = slots[tokens // 2 :].sort().values  # a prompt's tokens come in a run
     expected = y.float().clone()
-    for slot in range(count):
-        matrix = torch.einsum("nr,prk->pnk", updates.up[slot].float(), down[slot].float())[
-            parts, range(len(parts))
+    for slot in range(num_slots):
+        matrix = torch.einsum("nr,prk->pnk", lora.lora_b[slot].float(), lora_a[slot].float())[
+            slices, range(len(slices))
         ]
         expected[slots == slot] += x[slots == slot].float() @ matrix.T
     expected = gated_activation_reference(expected, activation) if activation else expected
-    assert_rows_match(add(y.clone(), x, slots, updates, activation), expected)
+    assert_rows_match(add(y.clone(), x, slots, lora, activation), expected)
     if ON_GPU and tokens > 3 and add is add_updates_triton:
-        whole, few = (add(y[:m].clone(), x[:m], slots[:m], updates, activation, True) for m in (tokens, 3))
+        whole, few = (add(y[:m].clone(), x[:m], slots[:m], lora, activation, True) for m in (tokens, 3))
         assert torch.equal(whole[:3], few)
 
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("tokens", "count", "rank", "inputs", "parts", "activation"), CASES + ON_GPU_ONLY * ON_GPU
+    ("tokens", "num_slots", "rank", "inputs", "slices", "activation"), CASES + ON_GPU_ONLY * ON_GPU
 )
-def test_the_fused_product_adds_the_same(tokens, count, rank, inputs, parts, activation):
-    outputs, parts = len(parts), int32(parts)
-    down = normal(count, int(parts.max()) + 1, rank, inputs, dtype=HALF, std=inputs**-0.5)
-    up, bias = normal(count, outputs, rank, dtype=HALF, std=rank**-0.5), normal(outputs, dtype=HALF)
+def test_the_expand_fused_into_the_gemm_adds_the_same(tokens, num_slots, rank, inputs, slices, activation):
+    outputs, slices = len(slices), int32(slices)
+    lora_a = normal(num_slots, int(slices.max()) + 1, rank, inputs, dtype=HALF, std=inputs**-0.5)
+    lora_b, bias = normal(num_slots, outputs, rank, dtype=HALF, std=rank**-0.5), normal(outputs, dtype=HALF)
     x, weight = normal(tokens, inputs, dtype=HALF), normal(outputs, inputs, dtype=HALF, std=inputs**-0.5)
-    weight = quantize(weight, "int4", 32) if count <= 3 else weight
-    slots = torch.randint(NO_SLOT, count, (tokens,), device=DEVICE).int()
+    weight = quantize(weight, "int4", 32) if num_slots <= 3 else weight
+    slots = torch.randint(NO_SLOT, num_slots, (tokens,), device=DEVICE).int()
     residual = None if activation else normal(tokens, outputs, dtype=HALF)
     base = linear_reference(x.float(), weight, bias.float()) + (0 if activation else residual)
     expected = add_updates_reference(
-        base, x.float(), slots, Updates(down.float(), up.float(), parts), activation
+        base, x.float(), slots, Updates(lora_a.float(), lora_b.float(), slices), activation
     )
-    actual = adapted_linear_triton(x, weight, bias, slots, Updates(down, up, parts), activation, residual)
+    actual = adapted_linear_triton(
+        x, weight, bias, slots, Updates(lora_a, lora_b, slices), activation, residual
+    )
     assert_rows_match(actual, expected)

@@ -3,15 +3,16 @@ import torch
 from kernel_cases import HALF, ON_GPU, assert_rows_match, needs_triton, normal
 
 from paceline_kernels.moe.fused_moe import ExpertWeights, experts_reference, experts_triton
-from paceline_kernels.moe.routing import Routing, route_reference, route_triton
+from paceline_kernels.moe.routing import MoERouting, route_reference, route_triton
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.gpu]
 
 
-def random_weights(experts, hidden, inner, dtype, bias):
-    biases = [normal(experts, size, dtype=dtype) for size in (2 * inner, hidden) if bias]
+def random_weights(experts, hidden, intermediate, dtype, bias):
+    biases = [normal(experts, size, dtype=dtype) for size in (2 * intermediate, hidden) if bias]
     up, down = (
-        normal(experts, n, k, dtype=dtype, std=k**-0.5) for n, k in ((2 * inner, hidden), (hidden, inner))
+        normal(experts, n, k, dtype=dtype, std=k**-0.5)
+        for n, k in ((2 * intermediate, hidden), (hidden, intermediate))
     )
     return ExpertWeights(up, down, *biases)
 
@@ -19,19 +20,19 @@ def random_weights(experts, hidden, inner, dtype, bias):
 @pytest.mark.parametrize(
     ("dtype", "tokens", "experts", "routing", "activation", "bias"),
     [
-        (torch.float32, 1, 8, Routing(2), "silu", False),
-        (HALF, 30, 7, Routing(3, renormalize=False), "clamped_silu", True),
-        (HALF, 90, 3, Routing(1), "silu", False),
-        *[(HALF, tokens, 128, Routing(8), "silu", False) for tokens in (1, 300, 700, 3000) if ON_GPU],
+        (torch.float32, 1, 8, MoERouting(2), "silu", False),
+        (HALF, 30, 7, MoERouting(3, renormalize=False), "clamped_silu", True),
+        (HALF, 90, 3, MoERouting(1), "silu", False),
+        *[(HALF, tokens, 128, MoERouting(8), "silu", False) for tokens in (1, 300, 700, 3000) if ON_GPU],
     ],
 )
-def test_experts(dtype, tokens, experts, routing, activation, bias):
-    hidden, inner = (2048, 768) if experts == 128 else (136, 40)
-    weights = random_weights(experts, hidden, inner, dtype, bias)
+def test_fused_moe(dtype, tokens, experts, routing, activation, bias):
+    hidden, intermediate = (2048, 768) if experts == 128 else (136, 40)
+    weights = random_weights(experts, hidden, intermediate, dtype, bias)
     x, logits = normal(tokens, hidden, dtype=dtype), normal(tokens, experts, dtype=dtype).round()  # with ties
     logits[:, 1] += 2  # one expert needs several tiles
-    wide = ExpertWeights(*(None if part is None else part.float() for part in weights))
-    expected = experts_reference(x.float(), logits, wide, routing, activation)
+    in_float32 = ExpertWeights(*(None if part is None else part.float() for part in weights))
+    expected = experts_reference(x.float(), logits, in_float32, routing, activation)
     actual = experts_triton(x, logits, weights, routing, activation)
     assert_rows_match(actual, expected)
     residual = normal(tokens, hidden, dtype=dtype, std=0.1)
@@ -42,40 +43,43 @@ def test_experts(dtype, tokens, experts, routing, activation, bias):
 
 
 @pytest.mark.parametrize("experts", [experts_reference, experts_triton])
-def test_the_holders_of_some_experts_each_add_their_part(experts):
+def test_expert_parallel_ranks_each_add_their_part(experts):
     weights, x, logits = random_weights(6, 64, 32, torch.float32, True), normal(9, 64), normal(9, 6)
     halves = (
         experts(
             x,
             logits,
             ExpertWeights(*(each[at : at + 3] for each in weights)),
-            Routing(2, held=range(at, at + 3)),
+            MoERouting(2, local_experts=range(at, at + 3)),
             "silu",
         )
         for at in (0, 3)
     )
-    assert_rows_match(sum(halves), experts_reference(x, logits, weights, Routing(2), "silu"))
+    assert_rows_match(sum(halves), experts_reference(x, logits, weights, MoERouting(2), "silu"))
 
 
 def route(logits, routing):
-    """Each token's shares and experts, as the kernel gives them."""
-    shares, counts, members = route_triton(logits, routing)
-    experts = torch.full_like(shares, -1, dtype=torch.long)
+    """Return `topk_weights` and `topk_ids` as the kernel gives them."""
+    topk_weights, counts, pairs = route_triton(logits, routing)
+    experts = torch.full_like(topk_weights, -1, dtype=torch.long)
     for expert, count in enumerate(counts.tolist()):
-        experts.view(-1)[members[expert, :count]] = expert
+        experts.view(-1)[pairs[expert, :count]] = expert
     counts.zero_()
-    return shares, experts
+    return topk_weights, experts
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])
 @pytest.mark.parametrize(("experts", "groups", "kept"), [(18, 3, 2), (256, 8, 4), (64, 1, 1)])
 def test_routing_by_groups(experts, groups, kept, sigmoid):
     bias = normal(experts, std=0.2) if sigmoid else None
-    logits, routing = normal(5, experts), Routing(6, sigmoid, sigmoid, bias, groups, kept, gain=2.5)
+    logits, routing = (
+        normal(5, experts),
+        MoERouting(6, sigmoid, sigmoid, bias, groups, kept, routed_scaling_factor=2.5),
+    )
     torch.testing.assert_close(route(logits, routing), route_reference(logits, routing))
 
 
 def test_broken_logits_still_choose_distinct_experts():
     logits = normal(3, 5, dtype=HALF)
     logits[0], logits[1], logits[2] = torch.nan, -torch.inf, torch.inf
-    assert route(logits, Routing(3))[1].tolist() == [[0, 1, 2]] * 3
+    assert route(logits, MoERouting(3))[1].tolist() == [[0, 1, 2]] * 3

@@ -1,4 +1,4 @@
-"""Products with quantised weights, against the same product with the weights written out."""
+"""GEMMs with quantised weights, against the same GEMM with the weights dequantised."""
 
 import pytest
 import torch
@@ -6,15 +6,16 @@ from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, needs_triton, 
 
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.linear import linear_reference, linear_triton, linear_with_tile
-from paceline_kernels.gemm.mainloop import MatmulTile
+from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.tiles import ROW_BUCKETS
 from paceline_kernels.moe.fused_moe import ExpertWeights, experts_reference, experts_triton
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm, rms_norm_reference
-from paceline_kernels.quant.activations import product_input
-from paceline_kernels.quant.layout import BYTES, NIBBLES, Quantized, dequantize, quantize
-from paceline_kernels.tiles import ROW_BUCKETS
+from paceline_kernels.quant.activations import gemm_input
+from paceline_kernels.quant.layout import BYTE_TYPES, NIBBLES, Quantized, dequantize, quantize
 
-# Levels, group, offsets, whether inputs are rounded.
+pytestmark = pytest.mark.gpu
+# Levels, group size, whether there are offsets, whether activations are quantised.
 LAYOUTS = {
     "fp8": ("fp8", None, False, True),
     "fp8-blocks": ("fp8", 128, False, True),
@@ -36,7 +37,7 @@ def random_weight(layout, *shape):
     if levels in NIBBLES:
         codes, size = torch.randint(256, (*leading, width // 2), device=DEVICE).byte(), 3
     else:
-        codes, size = quantize(normal(*shape), levels).codes, BYTES[levels][1] / 3
+        codes, size = quantize(normal(*shape), levels).codes, BYTE_TYPES[levels][1] / 3
     by_group = *leading, -(-width // (group or width))
     scales = (normal(*by_group).abs() + 0.5) / size / width**0.5
     return Quantized(
@@ -46,7 +47,7 @@ def random_weight(layout, *shape):
 
 def as_multiplied(x, norm, weight):
     """The input that tensor cores get, in float32."""
-    codes, scales = product_input(x, norm, weight)
+    codes, scales = gemm_input(x, norm, weight)
     return codes.float() if scales is None else codes.float() * scales
 
 
@@ -63,7 +64,7 @@ def test_quantizing_loses_no_more_than_the_levels_must(levels, group, error):
 
 @needs_triton
 @pytest.mark.parametrize(("layout", "error"), [("fp8", 0.05), ("int8", 0.015)])
-def test_inputs_round_to_the_nearest_level(layout, error):
+def test_activations_are_quantised_to_the_nearest_level(layout, error):
     x, norm = normal(4, 600, dtype=HALF), Norm(normal(600, dtype=HALF), 0.1)
     x[0] = 0
     rounded, exact = (
@@ -83,7 +84,7 @@ def test_every_path_multiplies_by_the_same_weights(layout, fusion):
     n, k = 80, 352
     weight, bias = random_weight(layout, n, k), normal(n, dtype=HALF)
     norm, activation = (Norm(normal(k, dtype=HALF), 1e-5), "silu") if fusion == "activation" else (None, None)
-    paths = [(1, GemvTile(32, 256, 1)), (19, MatmulTile(16, 64, 128, 4, 3, 2 if activation else 1))]
+    paths = [(1, GemvTile(32, 256, 1)), (19, GemmTile(16, 64, 128, 4, 3, 2 if activation else 1))]
     if not weight.rounds_inputs or (ON_GPU and layout == "fp8"):
         paths.append((3, None))
     for rows, tile in paths:
@@ -97,12 +98,14 @@ def test_every_path_multiplies_by_the_same_weights(layout, fusion):
 
 @needs_triton
 @pytest.mark.parametrize("layout", LAYOUTS if ON_GPU else ["fp8-blocks", "int8", "mxfp4"])
-def test_experts(layout):
+def test_quantised_moe(layout):
     weights = ExpertWeights(random_weight(layout, 3, 320, 192), random_weight(layout, 3, 192, 160))
     for tokens in (1, 40, 400) if ON_GPU else (5,):
         x, logits = normal(tokens, 192, dtype=HALF), normal(tokens, 3)
-        expected = experts_reference(x.float(), logits, weights, Routing(2), "silu")
-        error = (experts_triton(x, logits, weights, Routing(2), "silu") - expected).norm() / expected.norm()
+        expected = experts_reference(x.float(), logits, weights, MoERouting(2), "silu")
+        error = (
+            experts_triton(x, logits, weights, MoERouting(2), "silu") - expected
+        ).norm() / expected.norm()
         assert error < (0.015 if not weights.up.rounds_inputs else 0.04 if layout == "int8" else 0.15)
 
 
@@ -111,9 +114,9 @@ def test_experts(layout):
 def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
     weights = ExpertWeights(random_weight(layout, 4, 1536, 2048), random_weight(layout, 4, 2048, 768))
     x, logits = normal(700, 2048, dtype=HALF), normal(700, 4)
-    whole = experts_triton(x, logits, weights, Routing(2), "silu", invariant=True)
+    whole = experts_triton(x, logits, weights, MoERouting(2), "silu", invariant=True)
     for tokens in (1, 13, 50, 200):
-        few = experts_triton(x[:tokens], logits[:tokens], weights, Routing(2), "silu", invariant=True)
+        few = experts_triton(x[:tokens], logits[:tokens], weights, MoERouting(2), "silu", invariant=True)
         assert torch.equal(few, whole[:tokens])
 
 

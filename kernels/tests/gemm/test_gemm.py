@@ -5,27 +5,30 @@ import torch
 from kernel_cases import HALF, ON_GPU, assert_rows_match, both_types, needs_triton, normal
 
 from paceline_kernels.activation import Activation, gated_activation_reference, gated_activation_triton
+from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
-from paceline_kernels.gemm.mainloop import MatmulTile
-from paceline_kernels.gemm.matmul import matmul_triton
+from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gpu import current_gpu
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
-from paceline_kernels.tiles import ROW_BUCKETS
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.gpu]
 fusions = pytest.mark.parametrize("fusion", ["norm", "activation", "residual"])
 
 
 def problem(m, n, k, dtype, fusion, bias=True):
-    """The operands, and the twin's answer in float32."""
+    """The operands, and the reference's answer in float32."""
     x, weight = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, std=k**-0.5)
     bias = normal(n, dtype=dtype) if bias else None
     norm = Norm(normal(k, dtype=dtype), 1e-5) if fusion != "residual" else None
     activation = "silu" if fusion == "activation" else None
     residual = normal(m, n, dtype=dtype) if fusion == "residual" else None
-    wide = [None if tensor is None else tensor.float().clone() for tensor in (x, weight, bias, residual)]
+    in_float32 = [
+        None if tensor is None else tensor.float().clone() for tensor in (x, weight, bias, residual)
+    ]
     return (x, weight, bias, norm, activation, residual), linear_reference(
-        *wide[:3], norm, activation, wide[3]
+        *in_float32[:3], norm, activation, in_float32[3]
     )
 
 
@@ -38,9 +41,9 @@ def test_rms_norm(dtype, width):
         Norm(normal(width, dtype=dtype), 0.1),
     )
     assert_rows_match(rms_norm_triton(x, norm), rms_norm_reference(x, norm))
-    twin_residual = residual.clone()
-    assert_rows_match(rms_norm_triton(x, norm, residual), rms_norm_reference(x, norm, twin_residual))
-    assert torch.equal(residual, twin_residual)
+    reference_residual = residual.clone()
+    assert_rows_match(rms_norm_triton(x, norm, residual), rms_norm_reference(x, norm, reference_residual))
+    assert torch.equal(residual, reference_residual)
 
 
 @both_types
@@ -62,17 +65,19 @@ def test_gemv(dtype, fusion, n, k):
 @pytest.mark.parametrize(
     ("dtype", "tile"),
     [
-        (torch.float32, MatmulTile(16, 32, 32, 4, 2)),
-        (HALF, MatmulTile(16, 64, 64, 4, 3, prefetch=256)),
-        (HALF, MatmulTile(32, 64, 64, 4, 3, splits=2, prefetch=256)),
-        (HALF, MatmulTile(64, 64, 64, 4, 3, programs=2)),
+        (torch.float32, GemmTile(16, 32, 32, 4, 2)),
+        (HALF, GemmTile(16, 64, 64, 4, 3, prefetch=256)),
+        (HALF, GemmTile(32, 64, 64, 4, 3, split_k=2, prefetch=256)),
+        (HALF, GemmTile(64, 64, 64, 4, 3, persistent=True)),
     ],
-    ids=["single", "swapped", "split", "persistent"],
+    ids=["single", "transposed", "split", "persistent"],
 )
-def test_matmul(dtype, tile, fusion):
+def test_gemm(dtype, tile, fusion, monkeypatch):
+    few_sms = current_gpu()._replace(num_sms=2)  # so that a persistent program takes several tiles
+    monkeypatch.setattr("paceline_kernels.gemm.gemm.current_gpu", lambda: few_sms)
     for m in (3, 70):  # the second run finds the counters as the first left them
         operands, expected = problem(m, 150, 520, dtype, fusion)
-        assert_rows_match(matmul_triton(*operands, tile), expected)
+        assert_rows_match(gemm_triton(*operands, tile), expected)
 
 
 SHAPES = [
@@ -80,6 +85,9 @@ SHAPES = [
     (28672, 4096, "activation"),
     (4096, 14336, "residual"),
     (1024, 2048, "residual"),
+    # The table has neither of these.
+    (9728, 896, "activation"),
+    (896, 4864, "residual"),
 ]
 
 
@@ -91,8 +99,8 @@ def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(n, k, fusion):
     (x, weight, _, norm, activation, residual), expected = problem(counts[-1], n, k, HALF, fusion, bias=False)
 
     def first_rows(m, invariant):
-        skipped = None if residual is None else residual[:m].clone()
-        return linear_triton(x[:m], weight, None, norm, activation, skipped, invariant)
+        own_residual = None if residual is None else residual[:m].clone()
+        return linear_triton(x[:m], weight, None, norm, activation, own_residual, invariant)
 
     whole = first_rows(counts[-1], invariant=True)
     assert_rows_match(whole, expected)

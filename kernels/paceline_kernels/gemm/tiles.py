@@ -1,0 +1,61 @@
+"""Choose a linear layer's tile: the measured one if the table has this very shape, and otherwise by rule."""
+
+from bisect import bisect_left
+from functools import cache
+
+import torch
+
+from paceline_kernels.gemm.gemv import GemvTile
+from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
+from paceline_kernels.gpu import current_gpu
+from paceline_kernels.quant.activations import quantizes_activations
+from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
+from paceline_kernels.slow_paths import log_slow_path
+from paceline_kernels.tile_table import measured_tiles
+
+# A GEMM takes the tile of the first of these values of M that holds its tokens, or of the last. One warm-up
+# step of each size therefore compiles every kernel.
+ROW_BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 8192)
+
+
+def m_bucket(m: int) -> int:
+    return ROW_BUCKETS[min(bisect_left(ROW_BUCKETS, m), len(ROW_BUCKETS) - 1)]
+
+
+def gemm_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
+    """Return how `weight` is multiplied by activations of type `dtype`."""
+    if quantizes_activations(weight):
+        assert isinstance(weight, Quantized)
+        per_channel_fp8 = weight.levels == "fp8" and weight.scales.shape[-1] == 1 and dtype == torch.bfloat16
+        return "fp8" if per_channel_fp8 else "w8a8"
+    if dtype == torch.float32:
+        return "32-bit"
+    if isinstance(weight, torch.Tensor):
+        return "16-bit"
+    return "w4a16" if weight.levels in NIBBLES else "w8a16"
+
+
+def table_section(kind: GemmKind, invariant: bool) -> str:
+    return f"{kind} invariant" if invariant else kind
+
+
+@cache
+def linear_tile(m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool = False) -> LinearTile:
+    """Return the tile for `m` tokens. `gated` says that a gated activation follows the GEMM."""
+    gpu, bucket = current_gpu(), m_bucket(m)
+    table = measured_tiles(gpu)
+    if kind == "32-bit":
+        log_slow_path("float32 GEMMs use no tensor cores; bfloat16 and float16 are several times faster")
+    elif not table:
+        log_slow_path(
+            f"no tiles have been measured for sm_{gpu.architecture}, so all are chosen by rule; "
+            "`python -m paceline_kernels.tune` measures them"
+        )
+    measured = table.get(table_section(kind, invariant), {}).get(f"{n}x{k}")
+    if measured is None:
+        return tile_by_rule(gpu, bucket, n, k, kind, invariant, gated)
+    fields = measured[str(bucket)]
+    if fields is None:
+        return None
+    return GemmTile(**fields) if "block_m" in fields else GemvTile(**fields)

@@ -1,0 +1,31 @@
+"""Choose the tile of a MoE layer's grouped GEMMs, by the mean number of tokens that an expert gets."""
+
+import math
+from functools import cache
+from typing import Literal
+
+from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.tile_rule import INVARIANT_BLOCK_M, GemmKind, portable_tile
+from paceline_kernels.gemm.tiles import m_bucket
+from paceline_kernels.gpu import current_gpu
+from paceline_kernels.tile_table import measured_tiles
+
+Projection = Literal["up", "down"]
+
+
+def moe_tile_by_rule(tokens_per_expert: float, kind: GemmKind) -> GemmTile:
+    """Return a tile with room for a little more than the mean, so that most experts need only one."""
+    return portable_tile(1.25 * tokens_per_expert, kind)
+
+
+@cache
+def moe_tile(
+    num_tokens: int, top_k: int, num_experts: int, projection: Projection, kind: GemmKind, invariant: bool
+) -> GemmTile:
+    """Return the tile. The table's are for 16-bit experts of any size, and none of them splits K."""
+    tokens_per_expert = m_bucket(num_tokens) * (top_k / num_experts)
+    measured = measured_tiles(current_gpu()).get("moe", {}).get(projection)
+    if measured and kind == "16-bit":
+        nearest = min(measured, key=lambda mean: abs(math.log(float(mean) / tokens_per_expert)))
+        return GemmTile(**measured[nearest])
+    return portable_tile(INVARIANT_BLOCK_M, kind) if invariant else moe_tile_by_rule(tokens_per_expert, kind)
