@@ -1,1 +1,1 @@
-"""Below the server: single kernels against their ceilings, and the kernels of a traced step."""
+"""`bench kernels`, which times single kernels, and `bench profile`, which breaks down a traced step."""

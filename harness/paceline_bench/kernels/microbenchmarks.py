@@ -1,4 +1,4 @@
-"""Each kernel on real shapes, with its twin and whichever libraries do the same work."""
+"""The cases of `bench kernels`: each kernel on real shapes, beside its reference and comparable libraries."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,11 +18,12 @@ from paceline_kernels.attention.rope import rope_and_cache_reference
 from paceline_kernels.cpu.calls import linear_cpu
 from paceline_kernels.cpu.packing import pack
 from paceline_kernels.gemm.linear import linear_reference
+from paceline_kernels.gemm.tile_rule import GemmKind
+from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import experts_reference
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
 from paceline_kernels.sampling.sample import sample_reference
 from paceline_kernels.slots import row_state
-from paceline_kernels.tiles import Kind
 from paceline_kernels.tune.problems import (
     COLD_BYTES,
     DECODE_STEPS,
@@ -30,86 +31,112 @@ from paceline_kernels.tune.problems import (
     MODELS,
     PREFILL_STEPS,
     AttentionProblem,
-    ExpertsProblem,
+    GemmShape,
     ModelShape,
-    Product,
+    MoEProblem,
+    StepShape,
     normal,
 )
 
 OURS = "paceline"
-BARE_PRODUCT = "BLAS, product alone"  # cuBLAS on a GPU; without the norm, activation or residual
+BARE_GEMM = "BLAS, GEMM alone"  # cuBLAS on a GPU; without the norm, activation or residual
 BLOCK_SIZE = 64
-SAMPLING = {"greedy": (0.0, 0, 1.0), "top-p": (0.8, 0, 0.9), "top-k": (0.8, 20, 0.9)}
+QUANTIZED_KINDS: dict[str, GemmKind] = {"fp8": "fp8", "4-bit": "w4a16"}
+
+
+class SamplingSettings(NamedTuple):
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+SAMPLING = {
+    "greedy": SamplingSettings(temperature=0.0),
+    "top-p": SamplingSettings(temperature=0.8, top_p=0.9),
+    "top-k": SamplingSettings(temperature=0.8, top_k=20, top_p=0.9),
+}
 
 
 class Microbenchmark(NamedTuple):
-    entries: dict[str, Callable[[int], Tensor]]  # each takes which copy of the data to work on
-    copies: int  # enough of them that no cache holds the data
-    least_bytes: int
-    operations: int = 0
-    overwritten: Tensor | None = None  # an input that the entries change
+    """One case's data, and the implementations that are timed on it."""
+
+    implementations: dict[str, Callable[[int], Tensor]]  # each takes the index of a copy of the data
+    num_copies: int  # enough that no cache can hold them all
+    min_bytes: int  # what any implementation must read and write
+    flops: int = 0
+    overwritten: Tensor | None = None  # an input that the implementations change in place
 
 
-def _linear(product: Product, rows: int, device: torch.device) -> Microbenchmark:
-    size = 2 * product.outputs * product.depth
-    weights = normal(-(-COLD_BYTES // size), product.outputs, product.depth, device=device, std=0.02)
-    x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
+class Case(NamedTuple):
+    kernel: str
+    shape: str
+    build: Callable[[], Microbenchmark]  # allocates the data, so only one case holds memory at a time
 
-    def entry(linear: Callable[..., Tensor], held: Tensor | list) -> Callable[[int], Tensor]:
-        return lambda copy: linear(x, held[copy], *neighbours)
-
-    if device.type == "cpu":
-        ours = entry(linear_cpu, [pack(weight, torch.float16) for weight in weights])
-    else:
-        ours = entry(ops.linear, weights)
-    entries = {
-        OURS: ours,
-        REFERENCE: entry(linear_reference, weights),
-        BARE_PRODUCT: lambda copy: F.linear(x, weights[copy]),
-    }
-    return Microbenchmark(entries, len(weights), size, size * rows, neighbours[-1])
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}/{self.shape}"
 
 
-def _quantized(product: Product, kind: Kind, rows: int, device: torch.device) -> Microbenchmark:
-    weights = [product.weight(kind, device) for _ in range(4)]
-    x, neighbours = normal(rows, product.depth, device=device), product.neighbours(rows, device)
-    entries: dict[str, Callable[..., Tensor]] = {
-        name: lambda copy, linear=linear: linear(x, weights[copy], *neighbours)
-        for name, linear in ((OURS, ops.linear), (REFERENCE, linear_reference))
-    }
-    size = product.outputs * product.depth // (1 if kind == "fp8" else 2)
-    return Microbenchmark(entries, len(weights), size, overwritten=neighbours[-1])
+def _ours_and_reference(
+    run: Callable[[Callable[..., Tensor], int], Tensor],
+    ours: Callable[..., Tensor],
+    reference: Callable[..., Tensor],
+) -> dict[str, Callable[[int], Tensor]]:
+    """Return both implementations of an operation. `run(operation, copy)` calls one on a copy of the data."""
+    return {OURS: partial(run, ours), REFERENCE: partial(run, reference)}
 
 
-def _experts(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
-    moe = ExpertsProblem(model, rows, device)
-    entries: dict[str, Callable[..., Tensor]] = {
-        name: lambda copy, mix=mix: mix(moe.x, moe.logits[copy], moe.weights, moe.routing, "silu")
-        for name, mix in ((OURS, ops.experts), (REFERENCE, experts_reference))
-    }
-    return Microbenchmark(entries, len(moe.logits), moe.weight_bytes, moe.operations)
+def _linear(gemm: GemmShape, num_tokens: int, device: torch.device) -> Microbenchmark:
+    weight_bytes = gemm.weight_bytes("16-bit")
+    weights = normal(ceil_div(COLD_BYTES, weight_bytes), gemm.n, gemm.k, device=device, std=0.02)
+    x, fused = normal(num_tokens, gemm.k, device=device), gemm.fused_arguments(num_tokens, device)
+    implementations = _ours_and_reference(
+        lambda linear, copy: linear(x, weights[copy], *fused), ops.linear, linear_reference
+    )
+    if device.type == "cpu":  # the C kernel takes its weights packed
+        packed = [pack(weight, torch.float16) for weight in weights]
+        implementations[OURS] = lambda copy: linear_cpu(x, packed[copy], *fused)
+    implementations[BARE_GEMM] = lambda copy: F.linear(x, weights[copy])
+    flops = 2 * num_tokens * gemm.n * gemm.k
+    return Microbenchmark(implementations, len(weights), weight_bytes, flops, overwritten=fused.residual)
 
 
-def _attention(
-    model: ModelShape, counts: list[int], contexts: list[int], device: torch.device
-) -> Microbenchmark:
-    step, scale = AttentionProblem(model, counts, contexts, BLOCK_SIZE, device), HEAD_SIZE**-0.5
+def _quantized_gemv(gemm: GemmShape, kind: GemmKind, device: torch.device) -> Microbenchmark:
+    weights = [gemm.random_weight(kind, device) for _ in range(4)]
+    x, fused = normal(1, gemm.k, device=device), gemm.fused_arguments(1, device)
+    implementations = _ours_and_reference(
+        lambda linear, copy: linear(x, weights[copy], *fused), ops.linear, linear_reference
+    )
+    return Microbenchmark(implementations, len(weights), gemm.weight_bytes(kind), overwritten=fused.residual)
+
+
+def _moe(model: ModelShape, num_tokens: int, device: torch.device) -> Microbenchmark:
+    moe = MoEProblem(model, num_tokens, device)
+    implementations = _ours_and_reference(
+        lambda layer, copy: layer(moe.x, moe.router_logits[copy], moe.weights, moe.routing, "silu"),
+        ops.experts,
+        experts_reference,
+    )
+    return Microbenchmark(implementations, len(moe.router_logits), moe.weight_bytes, moe.flops)
+
+
+def _attention(model: ModelShape, shape: StepShape, device: torch.device) -> Microbenchmark:
+    step = AttentionProblem(model, shape.query_lens, shape.seq_lens, BLOCK_SIZE, device)
     jobs = step.jobs()
-    entries = {
-        OURS: lambda copy: ops.paged_attention(
-            step.queries, step.caches[copy], step.tokens, scale, None, jobs
-        ),
-        REFERENCE: lambda copy: paged_attention_reference(
-            step.queries, step.caches[copy], step.tokens, scale
-        ),
-    }
+    implementations = _ours_and_reference(
+        lambda attend, copy: attend(step.queries, step.caches[copy], step.tokens, HEAD_SIZE**-0.5, jobs=jobs),
+        ops.paged_attention,
+        paged_attention_reference,
+    )
     if device.type == "cuda":
         with suppress(ImportError):
-            entries["FlashAttention-3"] = _flash_attention(step)
-        if counts == contexts and len(set(counts)) == 1:
-            entries["cuDNN, unpaged"] = _cudnn_attention(step)
-    cached = step.cache_bytes * step.queries.element_size() // 2
-    return Microbenchmark(entries, len(step.caches), cached + 2 * step.queries.nbytes, step.operations)
+            implementations["FlashAttention-3"] = _flash_attention(step)
+        if shape.query_lens == shape.seq_lens and len(set(shape.seq_lens)) == 1:
+            implementations["cuDNN, unpaged"] = _cudnn_attention(step)
+    cache_bytes = step.cache_bytes * step.queries.element_size() // 2
+    return Microbenchmark(
+        implementations, len(step.caches), cache_bytes + 2 * step.queries.nbytes, step.flops
+    )
 
 
 def _flash_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
@@ -119,10 +146,10 @@ def _flash_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
     attend = partial(
         flash_attn_varlen_func,
         step.queries,
-        max_seqlen_q=int(step.counts.max()),
-        cu_seqlens_q=torch.tensor([0, *step.counts.cumsum()], dtype=torch.int32, device=step.device),
-        max_seqlen_k=int(step.contexts.max()),
-        seqused_k=torch.tensor(step.contexts, dtype=torch.int32, device=step.device),
+        max_seqlen_q=int(step.query_lens.max()),
+        cu_seqlens_q=torch.tensor([0, *step.query_lens.cumsum()], dtype=torch.int32, device=step.device),
+        max_seqlen_k=int(step.seq_lens.max()),
+        seqused_k=torch.tensor(step.seq_lens, dtype=torch.int32, device=step.device),
         causal=True,
         block_table=step.tokens.block_table,
         fa_version=3,
@@ -131,87 +158,91 @@ def _flash_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
 
 
 def _cudnn_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
-    rows, length = len(step.counts), int(step.counts[0])
-    queries = step.queries.unflatten(0, (rows, length)).contiguous().transpose(1, 2)
-    blocks = step.tokens.block_table[:, : length // BLOCK_SIZE]
+    num_seqs, seq_len = len(step.seq_lens), int(step.seq_lens[0])
+    queries = step.queries.unflatten(0, (num_seqs, seq_len)).contiguous().transpose(1, 2)
+    blocks = step.tokens.block_table[:, : seq_len // BLOCK_SIZE]
     caches = [cache[blocks].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).contiguous() for cache in step.caches]
 
     def attend(copy: int) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             keys, values = caches[copy]
             out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2).reshape(rows * length, -1)
+        return out.transpose(1, 2).reshape(num_seqs * seq_len, -1)
 
     return attend
 
 
-def _rope(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
-    step = AttentionProblem(model, [rows], [rows], BLOCK_SIZE, device)
-    entries: dict[str, Callable[..., Tensor]] = {
-        name: lambda copy, rope=rope: rope(step.qkv, step.caches[copy], step.tokens, step.cos_sin)
-        for name, rope in ((OURS, ops.rope_and_cache), (REFERENCE, rope_and_cache_reference))
-    }
-    return Microbenchmark(entries, len(step.caches), 2 * step.qkv.nbytes, overwritten=step.qkv)
+def _rope(model: ModelShape, num_tokens: int, device: torch.device) -> Microbenchmark:
+    step = AttentionProblem(model, [num_tokens], [num_tokens], BLOCK_SIZE, device)
+    implementations = _ours_and_reference(
+        lambda rope, copy: rope(step.qkv, step.caches[copy], step.tokens, step.cos_sin),
+        ops.rope_and_cache,
+        rope_and_cache_reference,
+    )
+    return Microbenchmark(implementations, len(step.caches), 2 * step.qkv.nbytes, overwritten=step.qkv)
 
 
-def _by_row(ours: Callable, twin: Callable, x: Tensor, argument: object, written: float) -> Microbenchmark:
-    copies = x.expand(min(-(-COLD_BYTES // x.nbytes), 32), *x.shape).clone()
-    entries: dict[str, Callable[..., Tensor]] = {
-        name: lambda copy, operation=operation: operation(copies[copy], argument)
-        for name, operation in ((OURS, ours), (REFERENCE, twin))
-    }
-    return Microbenchmark(entries, len(copies), int(x.nbytes * (1 + written)))
+def _cold_copies(x: Tensor) -> Tensor:
+    return x.expand(min(ceil_div(COLD_BYTES, x.nbytes), 32), *x.shape).clone()
 
 
-def _norm(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
-    norm = Norm(normal(model.hidden, device=device), 1e-5)
-    return _by_row(rms_norm_triton, rms_norm_reference, normal(rows, model.hidden, device=device), norm, 1)
+def _norm(model: ModelShape, num_tokens: int, device: torch.device) -> Microbenchmark:
+    norm = Norm(normal(model.hidden_size, device=device), 1e-5)
+    inputs = _cold_copies(normal(num_tokens, model.hidden_size, device=device))
+    implementations = _ours_and_reference(
+        lambda rms_norm, copy: rms_norm(inputs[copy], norm), rms_norm_triton, rms_norm_reference
+    )
+    return Microbenchmark(implementations, len(inputs), 2 * inputs[0].nbytes)
 
 
-def _activation(model: ModelShape, rows: int, device: torch.device) -> Microbenchmark:
-    x = normal(rows, 2 * model.inner, device=device)
-    return _by_row(gated_activation_triton, gated_activation_reference, x, "silu", 0.5)
+def _activation(model: ModelShape, num_tokens: int, device: torch.device) -> Microbenchmark:
+    inputs = _cold_copies(normal(num_tokens, 2 * model.intermediate_size, device=device))
+    implementations = _ours_and_reference(
+        lambda activate, copy: activate(inputs[copy], "silu"),
+        gated_activation_triton,
+        gated_activation_reference,
+    )
+    return Microbenchmark(implementations, len(inputs), inputs[0].nbytes * 3 // 2)
 
 
 def _sampling(
-    model: ModelShape, rows: int, settings: tuple[float, int, float], device: torch.device
+    model: ModelShape, num_seqs: int, settings: SamplingSettings, device: torch.device
 ) -> Microbenchmark:
-    state = torch.tensor([row_state(1, 0, *settings, 0, seed).tolist() for seed in range(rows)])
-    state, order = state.to(device, torch.int32), torch.arange(rows, dtype=torch.int32, device=device)
-    ours, twin = (
-        lambda x, _, sample=sample: sample(x, state, order) for sample in (ops.sample, sample_reference)
+    states = [row_state(1, 0, *settings, 0, seed).tolist() for seed in range(num_seqs)]
+    state = torch.tensor(states, dtype=torch.int32, device=device)
+    slots = torch.arange(num_seqs, dtype=torch.int32, device=device)
+    logits = _cold_copies(normal(num_seqs, model.vocab_size, device=device, std=3))
+    implementations = _ours_and_reference(
+        lambda sample, copy: sample(logits[copy], state, slots), ops.sample, sample_reference
     )
-    return _by_row(ours, twin, normal(rows, model.vocab, device=device, std=3), None, 0)
+    return Microbenchmark(implementations, len(logits), logits[0].nbytes)
 
 
-def microbenchmarks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Microbenchmark]]]:
-    """The kernel's name, the case's, and how to set it up. A CPU takes the smaller model and steps."""
+def cases(device: torch.device) -> Iterator[Case]:
+    """Yield every case for this device. A CPU takes the smaller model and the smaller steps."""
     on_gpu = device.type == "cuda"
-    for name in ["llama-8b", "qwen3-0.6b"] if on_gpu else ["qwen3-0.6b"]:
-        for part, product in MODELS[name].products.items():
-            for rows in (1, 32, 512, 8192) if on_gpu else (1, 16, 512):
-                if part != "head" or rows <= (512 if on_gpu else 16):
-                    yield "linear", f"{name} {part}, {rows} rows", partial(_linear, product, rows, device)
+    for model_name in ["llama-8b", "qwen3-0.6b"] if on_gpu else ["qwen3-0.6b"]:
+        for layer, gemm in MODELS[model_name].gemms.items():
+            for m in (1, 32, 512, 8192) if on_gpu else (1, 16, 512):
+                if layer != "head" or m <= (512 if on_gpu else 16):
+                    yield Case("linear", f"{model_name} {layer}, {m} rows", partial(_linear, gemm, m, device))
     model = MODELS["llama-8b" if on_gpu else "qwen3-0.6b"]
     if on_gpu:
-        for weights in ("fp8", "4-bit"):
-            for part in ("up", "down"):
-                yield (
-                    "linear",
-                    f"llama-8b {part}, {weights}, 1 row",
-                    partial(_quantized, model.products[part], weights, 1, device),
-                )
-        for rows in (1, 32, 512, 8192):
-            yield "experts", f"{rows} rows", partial(_experts, MODELS["qwen3-30b-a3b"], rows, device)
-    for kind, steps in (("decode", DECODE_STEPS), ("prefill", PREFILL_STEPS)):
-        for name, (counts, contexts) in steps.items():
-            if on_gpu or (sum(contexts) <= 32768 and max(counts) <= 2048):
-                yield "attention", f"{kind} {name}", partial(_attention, model, counts, contexts, device)
-    # On a CPU the norm and the activation exist only inside the products.
+        for label, kind in QUANTIZED_KINDS.items():
+            for layer in ("up", "down"):
+                build = partial(_quantized_gemv, model.gemms[layer], kind, device)
+                yield Case("linear", f"llama-8b {layer}, {label}, 1 row", build)
+        for m in (1, 32, 512, 8192):
+            yield Case("experts", f"{m} rows", partial(_moe, MODELS["qwen3-30b-a3b"], m, device))
+    for phase, steps in (("decode", DECODE_STEPS), ("prefill", PREFILL_STEPS)):
+        for name, step in steps.items():
+            if on_gpu or (sum(step.seq_lens) <= 32768 and max(step.query_lens) <= 2048):
+                yield Case("attention", f"{phase} {name}", partial(_attention, model, step, device))
+    # On a CPU the norm and the activation exist only inside the GEMMs.
     elementwise = {"rope": _rope} | ({"norm": _norm, "activation": _activation} if on_gpu else {})
-    for kernel, build in elementwise.items():
-        for rows in (32, 8192) if on_gpu else (8192,):
-            yield kernel, f"{rows} rows", partial(build, model, rows, device)
+    for kernel, benchmark in elementwise.items():
+        for m in (32, 8192) if on_gpu else (8192,):
+            yield Case(kernel, f"{m} rows", partial(benchmark, model, m, device))
     for name, settings in SAMPLING.items():
-        for rows in (1, 256 if on_gpu else 16):
-            yield "sampling", f"{name}, {rows} rows", partial(_sampling, model, rows, settings, device)
+        for m in (1, 256 if on_gpu else 16):
+            yield Case("sampling", f"{name}, {m} rows", partial(_sampling, model, m, settings, device))

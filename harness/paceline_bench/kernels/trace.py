@@ -1,4 +1,4 @@
-"""Where the time of a step goes, from a trace that PyTorch's profiler wrote."""
+"""Break the mean engine step down into kernels, gaps and host time, from a PyTorch profiler trace."""
 
 import gzip
 import json
@@ -11,22 +11,22 @@ from paceline_bench.errors import BadInput
 from paceline_bench.table import NOTHING, Table
 
 DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
-STEP_WAIT = "cudaEventSynchronize"
+STEP_WAIT = "cudaEventSynchronize"  # the engine waits for one event in each step
 
 
 @dataclass(frozen=True)
-class StepSplit:
-    """Microseconds and launches of the mean step. Kernels and gaps add up to `step_us`."""
+class StepBreakdown:
+    """The microseconds and launches of the mean step. Kernels and gaps add up to `step_us`."""
 
     steps: int
     step_us: float
     kernels_us: dict[str, float]
     launches: dict[str, float]
     gaps_us: float
-    host_us: float  # while the host was not waiting for the device; it overlaps the rest
+    host_us: float  # the time that the host was not waiting for the device, which overlaps the rest
 
 
-def split_trace(path: Path, steps: int | None = None) -> StepSplit:
+def break_down_trace(path: Path, steps: int | None = None) -> StepBreakdown:
     try:
         data = path.read_bytes()
         events = json.loads(gzip.decompress(data) if path.suffix == ".gz" else data)["traceEvents"]
@@ -48,7 +48,7 @@ def split_trace(path: Path, steps: int | None = None) -> StepSplit:
         clock = max(clock, end)
     span = clock - first
     waited = sum(max(min(end, clock) - max(start, first), 0) for start, end in waits)
-    return StepSplit(
+    return StepBreakdown(
         steps,
         span / steps,
         {name: time / steps for name, time in sorted(charged.items(), key=lambda item: -item[1])},
@@ -58,9 +58,13 @@ def split_trace(path: Path, steps: int | None = None) -> StepSplit:
     )
 
 
-def split_table(split: StepSplit) -> Table:
-    parts = [(name[:60], f"{split.launches[name]:.1f}", time) for name, time in split.kernels_us.items()]
-    parts += [("gaps", NOTHING, split.gaps_us), ("host, alongside", NOTHING, split.host_us)]
-    lines = [[name, launches, f"{time:.1f}", f"{time / split.step_us:.1%}"] for name, launches, time in parts]
-    title = f"{split.steps} steps of {split.step_us:.1f} µs on average"
+def breakdown_table(breakdown: StepBreakdown) -> Table:
+    parts = [
+        (name[:60], f"{breakdown.launches[name]:.1f}", time) for name, time in breakdown.kernels_us.items()
+    ]
+    parts += [("gaps", NOTHING, breakdown.gaps_us), ("host, alongside", NOTHING, breakdown.host_us)]
+    lines = [
+        [name, launches, f"{time:.1f}", f"{time / breakdown.step_us:.1%}"] for name, launches, time in parts
+    ]
+    title = f"{breakdown.steps} steps of {breakdown.step_us:.1f} µs on average"
     return Table(title, ["Part", "Launches", "µs", "Of a step"], lines)
