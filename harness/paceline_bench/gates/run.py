@@ -16,7 +16,7 @@ from paceline_bench.suite.placement import check_args
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.validation import validate
 from paceline_bench.suite_reader import check_engines, new_engine
-from paceline_bench.vllm_compat.suite_files import TAKES_VLLM_FLAGS
+from paceline_bench.vllm_compat.server_flags import TAKES_VLLM_FLAGS
 
 SERVER_KEYS = ("dtype", "kv_cache_dtype", "enforce_eager", "moe_backend", "trust_remote_code")
 """The keys of a gate that become flags of the server."""

@@ -41,7 +41,8 @@ def suite(unruly, write_suite):
         {"name": name, "timeout_s": 3, "workload": {"num_prompts": REQUESTS, "output_len": length}}
         for name, length in LENGTHS.items()
     ]
-    return write_suite({"a": unruly()}, *tests, repeats=2)
+    # One start serves every pass, so that a fault can be placed at any request of the run.
+    return write_suite({"a": unruly()}, *tests, repeats=2, order="grouped")
 
 
 def finished_records(out):
