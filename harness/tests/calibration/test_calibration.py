@@ -4,12 +4,14 @@ import time
 
 import numpy as np
 import pytest
+from answering_server import invoke
 from busy_machine import best_of_three
 
 from paceline_bench.calibration import checks
 from paceline_bench.calibration.bare import bare_ttft_ms
 from paceline_bench.calibration.rig import COMMAND, rig
 from paceline_bench.client.pool import ClientPool
+from paceline_bench.errors import BadInput
 from paceline_bench.runner import timed
 
 pytestmark = pytest.mark.slow
@@ -61,3 +63,13 @@ def test_capacity_finds_the_limit_of_a_server_with_slots(run_rows, patience):
     test = {"type": "capacity", "slo": {"ttft_ms": 250}, "burstiness": "inf", "start_qps": 12, "probe_s": 2}
     (row,) = run_rows({"mock": {"kind": "openai", "command": COMMAND, "args": flags}}, test)
     assert row.metrics["capacity_qps"] == pytest.approx(8 / (0.1 + 7 * 0.02), rel=0.1)
+
+
+def test_calibrate_replaces_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "all_checks", lambda: [checks.Check("quick", True, "", "")])
+    path = tmp_path / "figures.json"
+    assert invoke("calibrate", "--out", path).exit_code == 0
+    stored = path.read_text()
+    with pytest.raises(BadInput, match="already exists"):
+        invoke("calibrate", "--out", path)
+    assert path.read_text() == stored

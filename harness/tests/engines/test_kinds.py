@@ -89,7 +89,7 @@ def test_an_engine_that_cannot_run_here_is_skipped_with_the_reason(engine, reaso
 def test_a_test_that_an_engine_would_ignore_part_of_is_skipped(wire, run_rows):
     tests = [{"name": "a", "workload": {"json_schema": {}}}, {"name": "b", "endpoint": "chat"}]
     rows = run_rows({"e": {"kind": "triton", "url": wire().url}}, *tests)
-    assert [row.notes for row in rows] == [["e takes no json_schema."], ["e has no chat endpoint."]]
+    assert [row.notes for row in rows] == [["e does not support json_schema."], ["e has no chat endpoint."]]
 
 
 def test_a_kind_may_come_from_an_entry_point(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from answering_server import invoke
 
 from paceline_bench.errors import BadInput
+from paceline_bench.vllm_compat.bench_serve import parse_flags, suite_for
 
 
 def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
@@ -32,3 +33,49 @@ def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
     ):
         with pytest.raises(BadInput, match=message):
             invoke("load", server.url, *wrong.split())
+
+
+SMALL = (
+    "--tokenizer",
+    "random:tiny",
+    "--num-prompts",
+    1,
+    "--input-len",
+    8,
+    "--output-len",
+    2,
+    "--num-warmups",
+    0,
+)
+
+
+@pytest.mark.parametrize("assignment", ["round-robin", "random"])
+def test_lora_flags_become_the_workloads_adapters(assignment):
+    words = [
+        "--model",
+        "m",
+        "--lora-assignment",
+        assignment,
+        "--lora-modules",
+        "sql",
+        "poems",
+        "http://127.0.0.1:1",
+    ]
+    suite = suite_for(parse_flags(words))
+    workload = suite.tests[0].workload
+    assert (workload.adapters, workload.adapter_assignment) == (["sql", "poems"], assignment)
+    assert suite.engines["server"].url == "http://127.0.0.1:1"
+
+
+def test_a_result_file_is_never_replaced(wire, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    server, path = wire(), tmp_path / "result.json"
+    path.write_text('{"notes": "mine"}')
+    for flag, message in (("--save-result", "already exists"), ("--append-result", "does not hold results")):
+        with pytest.raises(BadInput, match=message):
+            invoke("load", server.url, *SMALL, flag, "--result-filename", path)
+    assert (path.read_text(), server.timed) == ('{"notes": "mine"}', [])
+
+    path.write_text('{"request_rate": 1}')
+    invoke("load", server.url, *SMALL, "--append-result", "--result-filename", path)
+    assert [json.loads(line)["request_rate"] for line in path.read_text().splitlines()] == [1, "inf"]

@@ -2,8 +2,10 @@
 
 import json
 
+import pytest
 from answering_server import invoke
 
+from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import read_suite
@@ -37,3 +39,72 @@ def test_a_trace_and_a_ramp_come_back_from_vllms_files_as_the_same_rows(wire, wr
     assert json.loads(files[0].read_text())["ramp_up_end_rps"] == 90
     back = read_results(files, "vllm", "m")
     assert [(row.id, row.headline) for row in back.rows] == [(row.id, row.headline) for row in summary.rows]
+
+
+RESULT = {
+    "date": "20260701-120000",
+    "model_id": "m",
+    "num_prompts": 10,
+    "request_rate": 4.0,
+    "burstiness": 0.5,
+    "duration": 2.5,
+    "completed": 10,
+    "request_throughput": 4.0,
+    "median_ttft_ms": 20.0,
+    "median_tpot_ms": 5.0,
+    "spec_decode_acceptance_rate": 61.5,
+}
+
+
+def converted(tmp_path, *results):
+    """Return the rows of a file of these results, and the results that they convert back to."""
+    (tmp_path / "serving.json").write_text("\n".join(map(json.dumps, results)))
+    assert invoke("convert", tmp_path / "serving.json", "--out", tmp_path / "run").exit_code == 0
+    assert invoke("convert", tmp_path / "run", "--out", tmp_path / "back").exit_code == 0
+    back = [json.loads(path.read_text()) for path in (tmp_path / "back").glob("*.json")]
+    return read_summary(tmp_path / "run").rows, back
+
+
+def test_appended_results_with_a_repeated_rate_all_load(tmp_path):
+    results = [
+        RESULT,
+        RESULT | {"median_ttft_ms": 21.0},
+        RESULT | {"request_rate": 8.0, "median_ttft_ms": 22.0},
+    ]
+    rows, back = converted(tmp_path, *results)
+    assert [row.case for row in rows] == ["serving/qps=4", "serving/qps=4,result=2", "serving/qps=8"]
+    back.sort(key=lambda result: result["median_ttft_ms"])
+    assert [{key: each[key] for key in RESULT} for each in back] == results
+    assert invoke("report", tmp_path / "run").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "completed", "valid"),
+    [
+        ({}, 10, True),
+        ({"request_throughput": 3.2}, 8, False),
+        ({"failed": 3}, 7, False),
+        ({"request_throughput": None}, None, True),
+    ],
+)
+def test_a_result_without_completed_loads(tmp_path, changes, completed, valid):
+    result = {key: value for key, value in (RESULT | changes).items() if key != "completed" and value}
+    (row,), _ = converted(tmp_path, result)
+    assert (row.metrics.get("completed"), row.valid, row.metrics["median_ttft_ms"]) == (completed, valid, 20)
+
+
+def test_other_json_is_no_result(tmp_path):
+    with pytest.raises(BadInput, match="is not a result of `vllm bench`"):
+        converted(tmp_path, {"request_rate": 4})
+    assert not (tmp_path / "run").exists()
+
+
+def test_convert_replaces_no_file(tmp_path):
+    converted(tmp_path, RESULT, RESULT | {"request_rate": 8.0})
+    *others, last = sorted((tmp_path / "back").iterdir())
+    last.write_text("measured by vLLM itself")
+    for path in others:
+        path.unlink()
+    with pytest.raises(BadInput, match="already exists"):
+        invoke("convert", tmp_path / "run", "--out", tmp_path / "back")
+    assert [path.read_text() for path in (tmp_path / "back").iterdir()] == ["measured by vLLM itself"]

@@ -7,7 +7,9 @@ import pytest
 from answering_server import invoke
 
 from paceline_bench.errors import BadInput
+from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.cells import expand
+from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import Choices, read_suite
 
 SERVING = {
@@ -93,3 +95,79 @@ def test_only_vllms_timed_trace_keeps_its_times_under_a_rate(tmp_path, dataset, 
     test = {"test_name": "serving_a", "qps_list": [4], "server_parameters": {"model": "m"}}
     (path := tmp_path / "tests.json").write_text(json.dumps([test | {"client_parameters": client}]))
     assert read_suite(path).tests[0].qps == qps
+
+
+@pytest.fixture
+def vllm_file(tmp_path):
+    """Writes a serving test with these server and client parameters."""
+
+    def write(server=None, client=None, **keys):
+        small = {"num_prompts": 3, "random_input_len": 40, "random_output_len": 4, "num_warmups": 0}
+        test = {"test_name": "serving_a", "qps_list": ["inf"]} | keys
+        test["server_parameters"] = {"model": "random:tiny"} | (server or {})
+        test["client_parameters"] = small | (client or {})
+        (path := tmp_path / "tests.json").write_text(json.dumps([test]))
+        return path
+
+    return write
+
+
+def test_a_setting_that_changes_the_work_reaches_sglang(vllm_file):
+    server = {"quantization": "fp8", "kv_cache_dtype": "fp8", "seed": 7, "tokenizer": "org/words"}
+    server |= {"load_format": "dummy", "max_num_seqs": 8, "enforce_eager": ""}
+    path = vllm_file(server, server_environment_variables={"VLLM_USE_X": 1, "OMP_NUM_THREADS": 3})
+    command = invoke("check", path, "--engine", "sglang").stdout.splitlines()[0]
+    assert command.endswith(
+        "--quantization fp8 --kv-cache-dtype fp8_e4m3 --random-seed 7 --tokenizer-path org/words "
+        "--load-format dummy"
+    )
+    assert "OMP_NUM_THREADS=3" in command and "VLLM_USE_X" not in command
+
+
+@pytest.mark.parametrize("name", ["quantization", "speculative_config", "a_flag_of_next_year"])
+def test_an_engine_that_cannot_apply_a_setting_is_skipped(vllm_file, tmp_path, name):
+    out = tmp_path / "out"
+    assert invoke("run", vllm_file({name: "x"}), "--engine", "transformers", "--out", out).exit_code == 1
+    (row,) = read_summary(out).rows
+    assert row.status == "skipped" and f"cannot apply vLLM's {name}" in row.notes[0]
+
+
+def test_every_engine_loads_dummy_weights_or_none_does(vllm_file):
+    path = vllm_file({"load_format": "dummy"})
+    for peer, count in (("sglang", 2), ("lmdeploy", 0)):
+        printed = invoke("check", path, "--engine", "vllm", "--engine", peer).stdout
+        assert printed.count("--load-format dummy") == count
+
+
+def test_a_nightly_test_in_fp8_skips_an_engine_that_would_run_in_16_bits(tmp_path):
+    common = {"model": "m", "fp8": True, "neuralmagic_quantized_model": "m-fp8"}
+    (path := tmp_path / "n.json").write_text(
+        json.dumps([{"test_name": "a", "qps_list": [1], "common_parameters": common}])
+    )
+    (test,) = read_suite(path, Choices(engines=["sglang", "lmdeploy"])).tests
+    assert test.engines["sglang"].model == "m-fp8" and "cannot apply" in test.engines["lmdeploy"].skip
+
+
+def test_the_clients_seed_tokenizer_and_percentiles_apply(vllm_file, wire, tmp_path):
+    def lengths(seed):
+        server = wire()
+        client = {
+            "seed": seed,
+            "random_range_ratio": 0.9,
+            "tokenizer": "random:tiny",
+            "metric_percentiles": "75",
+        }
+        path = vllm_file({"model": str(tmp_path)}, client)  # This folder has no tokenizer.
+        (row,) = run_suite(read_suite(path, Choices(engines=[server.url])), tmp_path / "out").rows
+        assert "p75_ttft_ms" in row.metrics
+        return sorted(asked.prompt_len for asked in server.timed)
+
+    assert lengths(1) == lengths(1) != lengths(2)
+
+
+def test_remote_host_is_not_timed_as_two_engines(vllm_file, monkeypatch):
+    monkeypatch.setenv("REMOTE_HOST", "127.0.0.1")
+    monkeypatch.setenv("REMOTE_PORT", "1")
+    assert "vllm: http://127.0.0.1:1\n" in invoke("check", vllm_file()).stdout
+    with pytest.raises(BadInput, match="REMOTE_HOST names one server"):
+        invoke("check", vllm_file(), "--engine", "vllm", "--engine", "sglang")
