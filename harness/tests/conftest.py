@@ -29,7 +29,7 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def smollm2(tmp_path_factory):
-    """The URLs of SmolLM2 in float32 on paceline: sound, and with each planted fault."""
+    """The URLs of three paceline servers with SmolLM2 in float32: a correct one, and two with a fault."""
     model, folder = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("servers")
     dropping = [sys.executable, str(Path(__file__).with_name("dropped_block.py")), "serve", "{model}"]
     args = {"dtype": "float32", "block_size": 16, "num_gpu_blocks_override": 1024}
@@ -47,6 +47,7 @@ def smollm2(tmp_path_factory):
 
 @pytest.fixture
 def patience(monkeypatch):
+    """Keeps a busy machine from making a row invalid as "limited by the client"."""
     for name, limit in PATIENCE.items():
         monkeypatch.setattr(verdicts, name, limit)
 
@@ -60,6 +61,7 @@ def wire(patience):
 
 @pytest.fixture
 def unruly(tmp_path, patience):
+    """Makes engines that launch unruly_server.py, and tells how many started and which processes live."""
     (folder := tmp_path / "pids").mkdir()
 
     def engine(mode="serves", **more):

@@ -2,7 +2,8 @@
 
 Usage: unruly_server.py FOLDER MODE --port PORT. Each process notes its id in FOLDER.
 While the path in $HOLD exists, a request for `HELD_LENGTH` tokens is never answered.
-The file in $FAULT names a fault and the timed request at which it strikes, once.
+A request for `FATAL_LENGTH` tokens crashes the server.
+The file in $FAULT names a fault, and the number of timed requests after which it happens, once.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from paceline_bench.calibration import truth_server
 FATAL_LENGTH, HELD_LENGTH = 13, 14
 folder, mode = Path(sys.argv.pop(1)), sys.argv.pop(1)
 earlier = [path.name for path in folder.iterdir() if psutil.pid_exists(int(path.name))]
-print("still running:", earlier, "key:", os.environ.get("SERVER_API_KEY"), flush=True)
+print("still running:", earlier, flush=True)
 print("peers:", os.environ.get("PEERS"), flush=True)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if not (child := os.fork()):
@@ -56,9 +57,9 @@ def strike(fault):
 
 
 fault, countdown = "", -1
-if (orders := Path(os.environ.get("FAULT", ""))).is_file():
-    fault, countdown = json.loads(orders.read_text())
-    orders.unlink()
+if (fault_file := Path(os.environ.get("FAULT", ""))).is_file():
+    fault, countdown = json.loads(fault_file.read_text())
+    fault_file.unlink()
 if fault == "never-ready":
     strike(fault)
 

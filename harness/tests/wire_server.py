@@ -23,12 +23,15 @@ def delta(**fields):
 
 
 def ending(outputs, inputs=None, reason="length"):
+    """The events that end a stream: the finish reason, the usage if `outputs` is given, and [DONE]."""
     usage = [{"choices": [], "usage": {"prompt_tokens": inputs, "completion_tokens": outputs}}]
     return [token("", finish_reason=reason), *(usage if outputs else []), b"[DONE]"]
 
 
 @dataclass
 class Asked:
+    """One request that the server received, with the means to answer it."""
+
     path: str
     headers: dict
     raw: bytes
@@ -68,7 +71,10 @@ async def at_once(asked):
 
 
 class WireServer:
-    """`script` answers the load client, whose requests `timed` keeps; `probes` answers the harness's own."""
+    """`script` answers the load client, whose requests are kept in `timed`.
+
+    `probes` answers the harness's untimed requests, and `pages` maps other routes to their bodies.
+    """
 
     def __init__(self, script=at_once, probes=at_once, pages=None):
         self.script, self.probes, self.timed = script, probes, []

@@ -1,4 +1,4 @@
-"""The least that a client can do, as the yardstick for ours: write, and note when the first token comes."""
+"""A minimal client, as the baseline for ours: it writes a request and notes when the first token comes."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ class Stream(asyncio.Protocol):
 
 
 def bare_ttft_ms(url: str, count: int, output_len: int) -> float:
-    """The mean over `count` requests sent at once."""
+    """Return the mean TTFT of `count` requests that are sent at once."""
     fields = {"prompt": list(range(300, 332)), "max_tokens": output_len, "stream": True}
     body = json.dumps(fields | {"stream_options": {"include_usage": True}})
     request = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -31,16 +31,16 @@ def bare_ttft_ms(url: str, count: int, output_len: int) -> float:
 
     async def run() -> float:
         connect = asyncio.get_running_loop().create_connection
-        links = [
+        connections = [
             await connect(Stream, cast(str, address.hostname), cast(int, address.port)) for _ in range(count)
         ]
         sent = []
-        for transport, _ in links:
+        for transport, _ in connections:
             sent.append(monotonic())
             transport.write(request)
-        await asyncio.wait_for(asyncio.gather(*(stream.ended for _, stream in links)), 60)
-        for transport, _ in links:
+        await asyncio.wait_for(asyncio.gather(*(stream.ended for _, stream in connections)), 60)
+        for transport, _ in connections:
             transport.close()
-        return 1000 * fmean(stream.first - at for at, (_, stream) in zip(sent, links, strict=True))
+        return 1000 * fmean(stream.first - at for at, (_, stream) in zip(sent, connections, strict=True))
 
     return uvloop.run(run())

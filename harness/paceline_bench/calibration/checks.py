@@ -14,6 +14,7 @@ from paceline_bench.results.remarks import CLIENT_LIMITED, has_code
 
 QUIRKS = (*FRAMINGS, "reasoning", "short", *FAILURES)
 CAUSES = dict(zip(FAILURES, ("http_429", "error_event", "disconnected", "timeout"), strict=True))
+"""The cause that the client should record for each failure."""
 ROUNDS = 9
 
 
@@ -28,7 +29,8 @@ def ttft_error(reading: Reading) -> float:
     return reading.row.metrics["mean_ttft_ms"] - reading.truth["mean_ttft_ms"]
 
 
-def timing(pool: ClientPool) -> Iterator[Check]:
+def timing_checks(pool: ClientPool) -> Iterator[Check]:
+    """Check how much the client adds to TTFT, under a steady load and in a burst."""
     with rig(pool, ttft_ms=50, itl_ms=10) as mock:
         steady = mock.measure(500, 32, qps=100)
         error = ttft_error(steady)
@@ -44,18 +46,17 @@ def timing(pool: ClientPool) -> Iterator[Check]:
         yield Check("TTFT error at 256 at once", error <= 1.5 * floor, f"{error:.1f} ms", limit)
 
 
-def speed(pool: ClientPool) -> Iterator[Check]:
+def capacity_checks(pool: ClientPool) -> Iterator[Check]:
+    """Check how much load one client process can take, and that it says when it has too much."""
     with rig(pool, ttft_ms=1, itl_ms=1) as mock:
         flood = mock.measure(256, 1000)
         assert flood.record.requests is not None and flood.record.info.client
-        rate = (len(flood.record.requests.itl) + flood.row.metrics["completed"]) / flood.row.metrics[
-            "duration"
-        ]
+        num_chunks = len(flood.record.requests.itl) + flood.row.metrics["completed"]
+        rate = num_chunks / flood.row.metrics["duration"]
         yield Check("Chunks read by one process", rate >= 90_000, f"{rate:,.0f}/s", "90,000/s or more")
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-            2**20 if sys.platform == "darwin" else 2**10
-        )
-        memory = own + flood.record.info.client.peak_memory_mib
+        units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+        harness_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib
+        memory = harness_mib + flood.record.info.client.peak_memory_mib
         yield Check("Memory, harness and client", memory <= 250, f"{memory:.0f} MiB", "250 MiB")
         row = mock.measure(4000, 2, qps=1e6, burstiness="inf").row
         caught = not row.valid and has_code(row.remarks, CLIENT_LIMITED)
@@ -64,10 +65,11 @@ def speed(pool: ClientPool) -> Iterator[Check]:
 
 
 def misreadings(quirk: str, reading: Reading, slack_ms: float) -> list[str]:
-    """Where the client's account differs from the server's own."""
+    """Return each figure in which the client's account differs from the server's own."""
     metrics, truth = reading.row.metrics, reading.truth
     failed = truth["failed"] + truth["open"]
-    pairs = {
+    # The client's figure, the server's, and by how much they may differ.
+    figures = {
         "completed": (metrics["completed"], truth["completed"], 0),
         "failed": (metrics["errors"].get(CAUSES.get(quirk), metrics["failed"]), failed, 0),
         "requests": (metrics["completed"] + metrics["failed"], truth["requests"], 0),
@@ -77,7 +79,9 @@ def misreadings(quirk: str, reading: Reading, slack_ms: float) -> list[str]:
         "TPOT": (metrics.get("mean_tpot_ms", 0), truth["mean_tpot_ms"], slack_ms / 5),
     }
     wrong = [
-        f"{name} {ours:g}, not {true:g}" for name, (ours, true, by) in pairs.items() if abs(ours - true) > by
+        f"{name} {ours:g}, not {true:g}"
+        for name, (ours, true, slack) in figures.items()
+        if abs(ours - true) > slack
     ]
     if quirk in CAUSES and set(metrics["errors"]) != {CAUSES[quirk]}:
         wrong.append(f"causes {metrics['errors']}")
@@ -91,7 +95,8 @@ def read_quirk(pool: ClientPool, quirk: str) -> Reading:
         return mock.measure(16, 16, qps=100, endpoint="chat", timeout_s=1)
 
 
-def quirks(pool: ClientPool) -> Iterator[Check]:
+def quirk_checks(pool: ClientPool) -> Iterator[Check]:
+    """Check that the client reads each unusual or failing stream as the server meant it."""
     for quirk in QUIRKS:
         wrong = misreadings(quirk, read_quirk(pool, quirk), slack_ms=4)
         yield Check(
@@ -101,5 +106,5 @@ def quirks(pool: ClientPool) -> Iterator[Check]:
 
 def all_checks() -> Iterator[Check]:
     with ClientPool() as pool:
-        for group in (timing, speed, quirks):
+        for group in (timing_checks, capacity_checks, quirk_checks):
             yield from group(pool)

@@ -1,4 +1,4 @@
-"""The real client, pointed at the server of known timing."""
+"""Runs the real load client against the mock server whose timings are known."""
 
 import contextlib
 import sys
@@ -29,10 +29,12 @@ COMMAND = [sys.executable, "-P", truth_server.__file__, "--port", "{port}"]
 
 @dataclass
 class Reading:
+    """One pass, as the client measured it and as the server saw it."""
+
     record: Record
     row: Row
     truth: dict[str, Any]
-    """What the server saw."""
+    """The server's own account, from its /truth route."""
 
 
 @dataclass
@@ -41,10 +43,11 @@ class Rig:
     pool: ClientPool
 
     def truth(self) -> dict[str, Any]:
-        """Since it was last asked."""
+        """Return the server's account of the requests since this was last called."""
         return self.running.server.json("/truth")
 
     def measure(self, count: int, output_len: int, **settings: Any) -> Reading:
+        """Send one pass of a serving test. `settings` are further keys of that test."""
         workload = {"num_prompts": count, "input_len": 32, "output_len": output_len}
         test = {
             "name": "calibration",
@@ -57,14 +60,23 @@ class Rig:
             validate(Suite, {"model": MODEL, "engines": engines, "tests": [test]}, "calibration")
         )
         assert isinstance(cell.test, TimedTest)
-        sender = Sender(cell.test, self.running, self.pool, MODEL, 0, (0,), lambda finished, total: None)
-        self.truth()
+        sender = Sender(
+            test=cell.test,
+            running=self.running,
+            pool=self.pool,
+            tokenizer=MODEL,
+            seed=0,
+            content_seed=(0,),
+            on_progress=lambda finished, total: None,
+        )
+        self.truth()  # Discards the readiness probes.
         record = run_pass(sender, PassInfo(cell=cell.info))
         return Reading(record, build_row(cell.info, [record], 1, [99]), self.truth())
 
 
 @contextlib.contextmanager
 def rig(pool: ClientPool, **flags: Any) -> Iterator[Rig]:
+    """Start the mock server with these flags, and stop it afterwards."""
     launch = Launch("truth", Engine(kind="openai", command=COMMAND, args=flags), MODEL)
     with tempfile.TemporaryDirectory() as folder, start(launch, "completions", Path(folder)) as running:
         yield Rig(running, pool)

@@ -3,8 +3,8 @@
 Routes, on 127.0.0.1 only: GET /v1/models, /truth; POST /v1/completions and /v1/chat/completions,
 which always stream. A prompt counts one token per word or id. Output token i is " a" and is due
 TTFT + i * ITL after its request gets a slot; timers fire up to about 1 ms late, without drift.
-Each chunk has its own write, except that a quirk-free stream a whole ITL behind sends all that is
-due in one. A stream ends with a textless finish_reason chunk, usage if asked for, and [DONE].
+Each chunk has its own write, except that a stream with no quirk that has fallen a whole ITL behind
+sends all its due chunks in one. A stream ends with a textless finish_reason chunk, usage if asked for, and [DONE].
 
 Quirk            | What the server does                    | The right reading by a client
 -----------------|-----------------------------------------|--------------------------------------
@@ -49,6 +49,7 @@ Json = dict[str, Any]
 
 
 def chunk(data: bytes) -> bytes:
+    """Frame bytes for HTTP's chunked transfer encoding."""
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
@@ -69,15 +70,15 @@ class Truth:
     """What happened since the last GET /truth."""
 
     def __init__(self) -> None:
-        self.n = dict.fromkeys(COUNTS, 0)
-        self.eligible = 0
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.eligible = 0  # Requests that a failure quirk may hit, which it does to every fourth.
         self.prompts: set[int] = set()
         self.arrivals: list[float] = []
         self.ttfts: list[float] = []
         self.tpots: list[float] = []
 
     def report(self) -> Json:
-        return self.n | {
+        return self.counts | {
             "distinct_prompts": len(self.prompts),
             "mean_ttft_ms": 1000 * fmean(self.ttfts) if self.ttfts else None,
             "mean_tpot_ms": 1000 * fmean(self.tpots) if self.tpots else None,
@@ -96,18 +97,20 @@ class Server:
         self.running: set[Job] = set()
 
     def admit(self) -> None:
+        """Start queued jobs while there are free slots."""
         while self.queue and len(self.running) < self.slots:
             job = self.queue.popleft()
             self.running.add(job)
             self.loop.call_soon(self.step, job, job.play(time.monotonic()))
 
     def step(self, job: "Job", script: Iterator[float]) -> None:
+        """Run a job up to its next write, and set a timer for that write."""
         if job in self.running and (when := next(script, None)):
             self.loop.call_at(when, self.step, job, script)
 
 
 class Job:
-    """One generation request. play() does the writes and yields the times to sleep until."""
+    """One generation request. `play` writes its response, and yields each time that it must wait for."""
 
     def __init__(self, conn: "Connection", body: Json, chat: bool) -> None:
         self.conn, self.server, self.truth, self.chat = conn, conn.server, conn.server.truth, chat
@@ -116,18 +119,18 @@ class Job:
         self.limit = next(v for v in limits if v is not None)
         if type(self.limit) is not int or not 1 <= self.limit <= 1_000_000:
             raise ValueError("max_tokens must be an integer from 1 to 1000000")
-        self.n_prompt, self.sent = len(prompt), 0
+        self.prompt_len, self.sent = len(prompt), 0
         self.usage = bool((body.get("stream_options") or {}).get("include_usage"))
-        quirk, truth, n = self.server.quirk, self.truth, self.truth.n
+        quirk, truth, counts = self.server.quirk, self.truth, self.truth.counts
         truth.eligible += self.limit > 2
         spared = self.limit <= 2 or (quirk in FAILURES and truth.eligible % 4)
         self.quirk: str = "" if spared and quirk in (*FAILURES, "short") else quirk
         truth.prompts.add(hash(tuple(prompt)))
         truth.arrivals.append(self.arrived)
-        n["requests"] += 1
-        n["open"] += 1
+        counts["requests"] += 1
+        counts["open"] += 1
         kind = "chat.completion.chunk" if chat else "text_completion"
-        name = f"cmpl-{n['requests']}" + "✓" * (self.quirk == "split-writes")  # UTF-8 to cut.
+        name = f"cmpl-{counts['requests']}" + "✓" * (self.quirk == "split-writes")  # UTF-8 to cut.
         self.head = {"id": name, "object": kind, "created": int(time.time()), "model": "truth"}
 
     def event(self, data: Json | str) -> bytes:
@@ -141,20 +144,22 @@ class Job:
 
     def play(self, start: float) -> Iterator[float]:
         quirk, conn, write = self.quirk, self.conn, self.conn.transport.write
-        zero, itl, first, last = start + self.server.ttft, self.server.itl, 0.0, 0.0
+        first_due, itl = start + self.server.ttft, self.server.itl
+        first = last = 0.0
         total = self.limit // 2 if quirk in (*FAILURES, "short") else self.limit
-        thoughts = total // 2 if quirk == "reasoning" and self.chat else 0
+        reasoning_tokens = total // 2 if quirk == "reasoning" and self.chat else 0
         role = chunk(self.event(self.body(role="assistant", content="")))
         ping = chunk(b": ping\n\n")
         write(SSE + {"role-first": role, "ping": ping}.get(quirk, b""))
         shape, data, framed = None, b"", b""
         while self.sent < total:
             count = min(3, total - self.sent) if quirk == "multi-token" and self.sent else 1
-            due = zero + (self.sent + count - 1) * itl
-            if shape != (new := (count, self.sent < thoughts, self.sent == 0)):
-                delta = {"role": "assistant"} if new[2] and quirk != "role-first" else {}
-                delta["reasoning_content" if new[1] else "content"] = " a" * count
-                shape, data = new, self.event(self.body(**delta))
+            due = first_due + (self.sent + count - 1) * itl
+            is_reasoning, is_first = self.sent < reasoning_tokens, self.sent == 0
+            if shape != (count, is_reasoning, is_first):  # Otherwise the previous bytes serve again.
+                delta = {"role": "assistant"} if is_first and quirk != "role-first" else {}
+                delta["reasoning_content" if is_reasoning else "content"] = " a" * count
+                shape, data = (count, is_reasoning, is_first), self.event(self.body(**delta))
                 framed = chunk(data)
             if quirk == "split-writes":
                 cut, gap = data.index("✓".encode()) + 1, min(0.002, itl / 4)
@@ -172,8 +177,8 @@ class Job:
             write(framed * burst)
             first, self.sent = first or last, self.sent + count * burst
         finish = "stop" if quirk == "short" else "length"
-        usage = {"prompt_tokens": self.n_prompt, "completion_tokens": total}
-        usage["total_tokens"] = self.n_prompt + total
+        usage = {"prompt_tokens": self.prompt_len, "completion_tokens": total}
+        usage["total_tokens"] = self.prompt_len + total
         if quirk == "stall":
             return
         if quirk == "drop":
@@ -189,11 +194,11 @@ class Job:
         self.end(ok=quirk not in FAILURES)
 
     def end(self, ok: bool) -> None:
-        n, server = self.truth.n, self.server
-        n["open"] -= 1
-        n["completed" if ok else "failed"] += 1
-        n["output_tokens"] += self.sent * ok
-        n["prompt_tokens"] += self.n_prompt * ok
+        counts, server = self.truth.counts, self.server
+        counts["open"] -= 1
+        counts["completed" if ok else "failed"] += 1
+        counts["output_tokens"] += self.sent * ok
+        counts["prompt_tokens"] += self.prompt_len * ok
         (server.running if self in server.running else server.queue).remove(self)
         server.admit()
         self.conn.job = None

@@ -1,4 +1,4 @@
-"""Reading streams from recorded stamps, so that no figure depends on the machine."""
+"""Reading streams from recorded timestamps, so that no figure depends on the machine."""
 
 import codecs
 import itertools

@@ -176,11 +176,11 @@ def test_gpu_memory_that_never_returns_is_awaited_for_a_minute(unruly, run_rows,
 
 
 def test_a_flooded_log_keeps_its_start_and_its_end(run_rows, tmp_path):
-    flood = "print('first'); [print('x' * 99_999) for _ in range(500)]; print('last words')"
+    flood = "print('first'); [print('x' * 99_999) for _ in range(500)]; print('last line')"
     (row,) = run_rows({"a": {"kind": "openai", "command": [sys.executable, "-c", flood, "{port}"]}})
     log = next((tmp_path / "out" / "logs").iterdir()).read_text()
     assert log.startswith("first") and len(log) <= 32 << 20
-    assert row.problems[0].endswith("last words")
+    assert row.problems[0].endswith("last line")
 
 
 def test_vllms_suites_run_on_paceline(public_data, tmp_path, monkeypatch):

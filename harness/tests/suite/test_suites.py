@@ -136,10 +136,8 @@ def test_cells_are_the_product_of_the_sweeps_and_keep_their_ids(tmp_path_factory
         (path := tmp_path_factory.getbasetemp() / "swept.json").write_text(json.dumps(suite))
         return {cell.info.id: (cell.launch, cell.test.workload) for cell in expand(read_suite(path))}
 
-    found, (*sizes, flags) = (
-        cells(**axes),
-        (len(axes[key]) for key in ("models", "qps", "concurrency", "lengths", "flags")),
-    )
+    found = cells(**axes)
+    *sizes, flags = (len(axes[key]) for key in ("models", "qps", "concurrency", "lengths", "flags"))
     assert len(found) == math.prod(sizes) * (flags + 1)
     reordered = cells(**{key: values[::-1] for key, values in axes.items()})
     assert reordered.keys() == found.keys()

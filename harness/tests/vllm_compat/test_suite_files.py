@@ -29,7 +29,7 @@ SERVING = {
         ({"test_name": "startup_a", "parameters": {"model": "m"}}, "begins latency_ or throughput_"),
     ],
 )
-def test_a_slip_in_vllms_file_does_not_change_the_work_in_silence(tmp_path, change, message):
+def test_a_typo_in_vllms_file_is_refused(tmp_path, change, message):
     (path := tmp_path / "tests.json").write_text(json.dumps([SERVING | change]))
     with pytest.raises(BadInput, match=f"tests.json: test 1: .*{re.escape(message)}"):
         read_suite(path)
