@@ -4,7 +4,8 @@ Routes, on 127.0.0.1 only: GET /v1/models, /truth; POST /v1/completions and /v1/
 which always stream. A prompt counts one token per word or id. Output token i is " a" and is due
 TTFT + i * ITL after its request gets a slot; timers fire up to about 1 ms late, without drift.
 Each chunk has its own write, except that a stream with no quirk that has fallen a whole ITL behind
-sends all its due chunks in one. A stream ends with a textless finish_reason chunk, usage if asked for, and [DONE].
+sends all its due chunks in one.
+A stream ends with a textless finish_reason chunk, usage if asked for, and [DONE].
 
 Quirk            | What the server does                    | The right reading by a client
 -----------------|-----------------------------------------|--------------------------------------

@@ -158,9 +158,3 @@ def _docker_run(launch: Launch, kind: Kind, env: dict[str, str], scratch: Path) 
         default = f"--entrypoint python3 {{image}} -m {kind.module}"
     values = {"image": launch.engine.image, "scratch": scratch, "user": f"{os.getuid()}:{os.getgid()}"}
     return words + [word.format_map(values) for word in (kind.docker_arguments or default).split()]
-
-
-def __getattr__(name: str) -> Any:  # until their importers have moved
-    if name not in ("gpus_needed", "why_not_here"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("paceline_bench.engines.support"), name)

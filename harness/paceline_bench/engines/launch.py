@@ -35,7 +35,7 @@ def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None
 
     Its logs go to `folder/logs`, through `redactor`. If it never answers, `ServerError` is raised.
     """
-    redactor = redactor if isinstance(redactor, Redactor) else Redactor()
+    redactor = redactor or Redactor()
     # Each process is keyed by the placeholder of its port. The one that takes the requests comes last.
     launches = {f"{name}_port": part for name, part in launch.parts.items()} | {"port": launch}
     members = {name: _not_yet_started(each) for name, each in launches.items()}

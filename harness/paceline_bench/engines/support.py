@@ -92,7 +92,7 @@ def why_not_this_test(launch: Launch, test: BaseTest) -> str | None:
     # A command of the user's sets its own parallel sizes.
     must_apply = ["dtype"] if launch.engine.command else ["dtype", "tensor_parallel_size"]
     if load := test.load():
-        for feature in _features_of(load.workload, vars(test)["sampling"]):
+        for feature in _features_of(load.workload, load.sampling):
             if feature in kind.lacks:
                 return f"{launch.name} does not support {feature}."
             if feature in kind.routes[endpoint].ignores:

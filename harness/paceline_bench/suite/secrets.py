@@ -11,7 +11,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -149,14 +148,14 @@ class AllowList:
                 stored.append(f"{name}={self._argument(name, flag[2])}")
             else:
                 stored.append(self._argument(name, word))
-            takes_several = CREDENTIAL_NAME.search(name) or re.search("goodput|lora.modules", name)
+            takes_several = CREDENTIAL_NAME.search(name) or re.search("goodput|lora.modules|metadata", name)
             name = name if takes_several else ""
         return stored
 
     def _argument(self, flag: str, word: str) -> str:
         key, equals, value = word.partition("=")
         is_variable = re.fullmatch("[A-Z_]+", key) and not CREDENTIAL_NAME.search(flag)
-        if equals and value.strip("=") and (flag == "--set" or is_variable):
+        if equals and value.strip("=") and (flag in ("--set", "--metadata") or is_variable):
             return f"{key}={self.value(key, value)}"
         return self.value(flag, word)
 
@@ -236,7 +235,8 @@ def _secret_parts(text: str) -> Iterator[str]:
             yield match[2].rpartition(":")[2]
     for part in re.findall(r"[^\s=:,;@&?\"'()\[\]{}]+", text):
         for piece in [] if _is_path(part) or FLAG.fullmatch(part) else {part, *part.split("/")}:
-            if len(piece) >= 16 or (len(piece) >= 8 and re.search(r"\d", piece) and "." not in piece):
+            is_long = len(piece) >= 16 and not re.fullmatch("[a-z]+(_[a-z]+)+", piece)  # no identifier
+            if is_long or (len(piece) >= 8 and re.search(r"\d", piece) and "." not in piece):
                 yield piece
 
 
@@ -335,47 +335,3 @@ def short_paths(value: Any) -> Any:
         return known.sub(lambda found: names[found[0]], node) if isinstance(node, str) else node
 
     return shortened(value)
-
-
-# --- until their callers have moved to the Redactor
-_NAME = r"(?i)(^|[-_.=])(api[-_]?keys?|token|secret|password|(secret|access)[-_]key)"
-SECRET_NAME, SECRET_ASSIGNMENT = re.compile(_NAME + "$"), re.compile(_NAME + "=")
-SHORTEST, SHORTEST_AMBIENT = 4, 12
-"""Replacing a shorter value inside other text would mangle it; `SEND_TOKEN=true` is no secret."""
-
-
-def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    if isinstance(value, SecretStr):
-        yield value.get_secret_value()
-    elif isinstance(value, dict):
-        for key, each in value.items():
-            yield from _secrets_in(each, key)
-    elif isinstance(value, list):
-        for before, each in pairwise(["", *value]):
-            yield from _secrets_in(each, before if str(before).startswith("-") else name)
-    elif isinstance(value, str):
-        if SECRET_NAME.search(name):
-            yield value
-        elif assigned := SECRET_ASSIGNMENT.search(value):
-            yield value[assigned.end() :]
-
-
-def find_secrets(*documents: Any) -> list[str]:
-    """Those in the documents, which may be command lines, and in the environment. Longest first."""
-    found = {secret for secret in _secrets_in(dict(os.environ)) if len(secret) >= SHORTEST_AMBIENT}
-    found |= {secret for each in documents for secret in _secrets_in(each) if len(secret) >= SHORTEST}
-    return sorted((secret for secret in found if "{" not in secret), key=len, reverse=True)
-
-
-def without_secrets(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        kept = {key: without_secrets(each, secrets) for key, each in value.items()}
-        return kept | {
-            key: "***" for key in value if SECRET_NAME.search(key) and type(value[key]) in (str, int)
-        }
-    if isinstance(value, list):
-        return [without_secrets(each, secrets) for each in value]
-    if isinstance(value, str):
-        for secret in secrets:
-            value = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "***", value)
-    return value

@@ -41,7 +41,8 @@ def test_ollama_imports_its_model_inside_its_container(run_rows, patience, tmp_p
     docker.chmod(0o755)
     (weights := tmp_path / "model.gguf").touch()
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    (row,) = run_rows({"e": {"kind": "ollama", "image": "ollama/ollama", "model": str(weights)}})
+    engine = {"kind": "ollama", "image": "ollama/ollama", "model": str(weights)}
+    (row,) = run_rows({"e": engine}, {"workload": {"counting": False}})
     run, chat, raw, remove = (call.split() for call in (tmp_path / "docker.calls").read_text().splitlines())
     container = run[run.index("--name") + 1]
     assert row.valid and f"{weights}:{weights}" in run and run[-2:] == ["ollama/ollama", "serve"]

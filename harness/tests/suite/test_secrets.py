@@ -128,6 +128,18 @@ def test_no_planted_secret_is_in_any_file_of_a_run(wire, write_suite, tmp_path):
     assert "NEVER_MENTIONED=${NEVER_MENTIONED}" in log and "PGPASSWORD=***" in log
 
 
+def test_the_stored_command_line_can_be_run_again_but_for_its_secrets(wire, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = wire().url
+    flags = "--tokenizer random:tiny --dataset-name random --num-prompts 1 --input-len 8 --output-len 2 "
+    flags += "--goodput ttft:9000 tpot:9000 --out out --api-key"
+    words = ["load", url, *flags.split(), "made1Up", "--extra-body", '{"top_k": 1, "tenant": "made2Up"}']
+    monkeypatch.setattr(sys, "argv", ["bench", *words])
+    assert invoke(*words).exit_code == 0
+    command = json.loads((tmp_path / "out" / "run.json").read_text())["run"]["command"]
+    assert command == f"""bench load {url} {flags} '***' --extra-body '{{"top_k":1,"tenant":"***"}}'"""
+
+
 def test_a_short_key_damages_no_path(run_rows, patience, tmp_path):
     folder = tmp_path / "test"
     command = talkative_command(folder, says="my key is test, and the latest data is in data/test/x")
