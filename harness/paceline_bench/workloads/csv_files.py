@@ -155,8 +155,9 @@ def _without_totals(rows: Iterable[CsvRow], width: int) -> Iterator[CsvRow]:
                     return True
         return False
 
+    last_id = ""
     for row in rows:
-        if _looks_like_total(row.cells):
+        if _looks_like_total(row.cells) and not _is_next_id(row.cells[0], last_id):
             suspects.append(row)
             continue
         if suspects and suspects_add_up():
@@ -167,12 +168,18 @@ def _without_totals(rows: Iterable[CsvRow], width: int) -> Iterator[CsvRow]:
                 if len(cell) < 20 and cell.strip().isdecimal():
                     sums[column] += int(cell)
             yield data_row
-        suspects = []
+        suspects, last_id = [], row.cells[0]
     if suspects and not suspects_add_up():
         raise BadInput(
             f"{suspects[0].where} looks like a row of totals, but its figures are not the sums of the "
             "rows above: delete it, or move it up if it is data"
         )
+
+
+def _is_next_id(cell: str, previous: str) -> bool:
+    """Return whether a row continues a numbering, as `3,Total` does below `2,Hello`. It is then data."""
+    are_numbers = all(len(text) < 20 and text.strip().isdecimal() for text in (cell, previous))
+    return are_numbers and int(cell) == int(previous) + 1
 
 
 def _looks_like_total(cells: list[str]) -> bool:

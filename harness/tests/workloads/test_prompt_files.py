@@ -54,6 +54,8 @@ CSV_FILES = {
     "a formula": ("prompt,max_tokens\na,5\nSum,=SUM(B2:B2)\n", ["a"]),
     "subtotals": ("prompt,max_tokens\na,5\nSubtotal,5\nb,7\nSubtotal,7\nc,4\nTotal,16\n", ["a", "b", "c"]),
     "Total as a prompt": ("prompt,max_tokens\na,5\nTotal,9\nb,7\n", ["a", "Total", "b"]),
+    "Total as a numbered prompt": ("id,prompt\n1,a\n2,b\n3,Total\n", ["a", "b", "Total"]),
+    "a total before its label": ("max_tokens,prompt\n5,a\n7,b\n12,Total\n", ["a", "b"]),
     "Total as a prompt in one column": ("prompt\na\nTotal\n", ["a", "Total"]),
 }
 
