@@ -1,4 +1,4 @@
-"""The requests, drawn from a seed."""
+"""The soak's mix of requests, drawn at random from a seed."""
 
 import json
 import string
@@ -12,10 +12,10 @@ from ci.soak.wire import http_request
 Json = dict[str, Any]
 
 CONTEXT = 1024
-MOST_BODY_BYTES = 2**17
+MAX_BODY_BYTES = 2**17
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS = "/v1/embeddings"
-SERVED_ADAPTERS = 3  # from the start; the others take turns under one name
+SERVED_ADAPTERS = 3  # loaded at start; the other adapters take turns under the name SPARE_ADAPTER
 SPARE_ADAPTER = "spare"
 
 
@@ -35,11 +35,11 @@ class Case:
 
 class Mix:
     def __init__(self, seed: str, vocab_size: int, adapters: dict[str, str]) -> None:
-        """`adapters` has each one's path, by name."""
+        """`adapters` maps each adapter's name to its path."""
         self.random, self._vocab_size, self._adapters = Random(seed), vocab_size, adapters
 
     def kinds(self) -> dict[Callable[[], Case], float]:
-        """With their weights."""
+        """Return the function that makes each kind of request, with its weight in the mix."""
         return {
             self.completion: 6,
             self.chat: 4,
@@ -60,11 +60,11 @@ class Mix:
         kinds = self.kinds()
         return self.random.choices(list(kinds), list(kinds.values()))[0]()
 
-    def smallest(self, sequences: int) -> Case:
-        """The least work that takes so many places in the queue, which may be full."""
+    def minimal(self, sequences: int) -> Case:
+        """Return the cheapest request that opens this many sequences. A full queue may refuse it."""
         body = {"prompt": [self._id()], "max_tokens": 2, "n": sequences, "stream": self._chance(0.5)}
         body["stream_options"] = {"include_usage": True} if body["stream"] else None
-        return Case("smallest", COMPLETIONS, body, (200, 429))
+        return Case("minimal", COMPLETIONS, body, (200, 429))
 
     def completion(self) -> Case:
         prompt = self.random.choice([self._ids, self._text])
@@ -119,13 +119,17 @@ class Mix:
 
     def repeated(self) -> Case:
         """One of a few seeded requests, whose tokens must not depend on what else is running."""
-        twin = Mix(str(self.random.randrange(16)), self._vocab_size, self._adapters)
-        body = twin._model() | twin._edits() | {"prompt": twin._ids(), "max_tokens": 48, "seed": 1}
-        body |= {"temperature": twin.random.choice([0, 1]), "return_token_ids": True}
+        fixed = Mix(str(self.random.randrange(16)), self._vocab_size, self._adapters)
+        body = (
+            fixed._model()
+            | fixed._logits_processors()
+            | {"prompt": fixed._ids(), "max_tokens": 48, "seed": 1}
+        )
+        body |= {"temperature": fixed.random.choice([0, 1]), "return_token_ids": True}
         return Case("repeated", COMPLETIONS, body)
 
     def beam_round(self) -> Case:
-        """What `LLM.beam_search` asks of the engine. No route searches beams."""
+        """One round of `LLM.beam_search`, which has no route of its own."""
         stem = self._ids()
         body = {"prompt": [[*stem, self._id()] for _ in range(4)], "max_tokens": 1, "logprobs": 8}
         return Case("beam round", COMPLETIONS, body)
@@ -175,7 +179,7 @@ class Mix:
             cache_salt=random.choice("ab"),
             return_token_ids=True,
         )
-        return self._plain() | some | self._edits() | {"max_tokens": length}
+        return self._plain() | some | self._logits_processors() | {"max_tokens": length}
 
     def _plain(self) -> Json:
         body = self._model() | self._some(n=self.random.randrange(2, 5))
@@ -183,8 +187,8 @@ class Mix:
             body |= {"stream": True, "stream_options": {"include_usage": self._chance(0.7)}}
         return body | {"temperature": self.random.choice([0, 0.7, 1.5])}
 
-    def _edits(self) -> Json:
-        if self._chance(0.7):  # many steps must have none, as an edit takes a step's tail out of its graph
+    def _logits_processors(self) -> Json:
+        if self._chance(0.7):  # many steps must have none, so that plain sampling runs too
             return {}
         random = self.random
         return self._some(
@@ -193,7 +197,7 @@ class Mix:
             presence_penalty=random.uniform(-2, 2),
             logit_bias={self._id(): random.uniform(-100, 100) for _ in range(5)},
             bad_words=[self._word() + self._word()],
-            allowed_token_ids=[self._id() for _ in range(3)],  # which repeats, so that drafts are right
+            allowed_token_ids=[self._id() for _ in range(3)],  # the output repeats, so drafts are accepted
         )
 
     def _model(self) -> Json:
@@ -201,7 +205,7 @@ class Mix:
         return self._some(model=self.random.choice(names)) if names else {}
 
     def _ids(self) -> list[int]:
-        """Half begin with one of a few prefixes, which together overflow the device's cache."""
+        """Return a prompt. Half begin with one of a few prefixes, which together overflow the KV cache."""
         shared = Random(self.random.randrange(8)).choices(range(2, self._vocab_size), k=300)
         return (shared if self._chance(0.5) else []) + [self._id() for _ in range(self._length(400))]
 
@@ -235,8 +239,8 @@ class PoolingMix(Mix):
     def kinds(self) -> dict[Callable[[], Case], float]:
         return {self.embedding: 6, self.ranking: 2, self.tokenize: 1, self.query: 1, self.invalid: 2}
 
-    def smallest(self, sequences: int) -> Case:
-        return Case("smallest", EMBEDDINGS, {"input": [[self._id()]] * sequences}, (200, 429))
+    def minimal(self, sequences: int) -> Case:
+        return Case("minimal", EMBEDDINGS, {"input": [[self._id()]] * sequences}, (200, 429))
 
     def embedding(self) -> Case:
         inputs = [self.random.choice([self._ids, self._text])() for _ in range(self._length(4))]
@@ -293,6 +297,6 @@ _BAD_REQUESTS = [
     (http_request("POST", RESPONSES, b'{"input": "a", "previous_response_id": "b"}'), 400),
     (http_request("GET", "/absent"), 404),
     (http_request("GET", COMPLETIONS), 405),
-    (http_request("POST", COMPLETIONS, b" " * (MOST_BODY_BYTES + 1)), 413),
+    (http_request("POST", COMPLETIONS, b" " * (MAX_BODY_BYTES + 1)), 413),
     (b"NOT HTTP\r\n\r\n", 400),
 ]

@@ -1,4 +1,4 @@
-"""Whether a reply is what its request asked for."""
+"""Checks that a response is what its request asked for."""
 
 import json
 import math
@@ -16,6 +16,8 @@ Check = Literal[
 
 
 class Fault(Exception):
+    """One of the soak's checks has failed."""
+
     def __init__(self, check: Check, message: str) -> None:
         super().__init__(message)
         self.check = check
@@ -28,10 +30,10 @@ class Choice:
     text: str = ""  # with each call's name and arguments
     token_ids: list[int] = field(default_factory=list)
     scored: int = 0  # tokens with log-probabilities
-    endings: list[str] = field(default_factory=list)
+    finish_reasons: list[str] = field(default_factory=list)
 
     def add(self, chunk: Json) -> None:
-        require(not self.endings, "a choice went on after its end")
+        require(not self.finish_reasons, "a choice went on after its end")
         message = chunk.get("delta") or chunk.get("message") or {}
         self.text += chunk.get("text") or message.get("content") or ""
         for call in message.get("tool_calls", []):
@@ -41,7 +43,7 @@ class Choice:
             values = scores.get("token_logprobs") or [each["logprob"] for each in scores.get("content", [])]
             self.scored += len(values)
             require(all(-1e4 < (value or 0) <= 1e-3 for value in values), "a log-probability is out of range")
-        self.endings += filter(None, [chunk["finish_reason"]])
+        self.finish_reasons += filter(None, [chunk["finish_reason"]])
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -49,8 +51,10 @@ def require(holds: object, otherwise: str) -> None:
         raise Fault("replies", otherwise)
 
 
-def judge(case: Case, response: Response) -> list[Choice]:
-    """Raises a `Fault`, or returns the choices if there are any."""
+def check_response(case: Case, response: Response) -> list[Choice]:
+    """Raise a `Fault` if the response is wrong. Otherwise return its choices, if it has any."""
+    if case.body.get("model") == SPARE_ADAPTER and b"adapter was unloaded" in response.body:
+        return []  # another client replaced it while the request was on its way
     if response.status not in case.statuses:
         check: Check = (
             "errors" if response.status >= 500 else "replies" if 200 in case.statuses else "refusals"
@@ -127,12 +131,13 @@ def _read_choices(case: Case, text: str) -> list[Choice]:
 
 
 def _count_tokens(case: Case, choice: Choice) -> tuple[int, int]:
-    """Checks a choice, and gives the least and the most tokens that it can have."""
+    """Check a choice, and return the fewest and the most tokens that it can have."""
     body = case.body
-    if body.get("model") == SPARE_ADAPTER and choice.endings == ["abort"]:  # unloaded before it was queued
-        return 0, 0
-    require(choice.endings in (["stop"], ["length"], ["tool_calls"]), f"a choice ends with {choice.endings}")
-    cut, most = choice.endings == ["length"], body["max_tokens"]
+    require(
+        choice.finish_reasons in (["stop"], ["length"], ["tool_calls"]),
+        f"a choice ends with {choice.finish_reasons}",
+    )
+    cut, most = choice.finish_reasons == ["length"], body["max_tokens"]
     least = most if cut else body.get("min_tokens") or 1
     counts = {len(choice.token_ids)} if body.get("return_token_ids") else set()
     if "logprobs" in body:

@@ -1,4 +1,4 @@
-"""The server under test: its flags, its process and its figures."""
+"""The server under test: its flags, its process and its measurements."""
 
 import json
 import re
@@ -13,25 +13,25 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from ci.soak.mix import CONTEXT, MOST_BODY_BYTES, SERVED_ADAPTERS
+from ci.soak.mix import CONTEXT, MAX_BODY_BYTES, SERVED_ADAPTERS
 from ci.soak.wire import HOST, Connection, http_request
 from paceline_bench.checkpoints.locate import adapters_path, model_config, weights_path, write_if_random
 
 PACELINE = (sys.executable, "-m", "paceline")
 FEATURES = ("adapters", "speculation", "offload")
 BLOCK_SIZE, BLOCKS, HOST_BLOCKS = 64, 32, 128
-MOST_OPEN = 768  # more than the mix opens, and fewer than a crowd
+MAX_OPEN = 768  # more than the mix opens, and fewer than a crowd
 ADAPTERS, RANK = SERVED_ADAPTERS + 3, 8
 START_SECONDS = 600
 
 
 def prepare(model: str, features: Collection[str]) -> tuple[list[str], dict[str, str]]:
-    """Writes the checkpoint. Returns the words after `serve`, and each adapter's path by its name."""
+    """Write the checkpoint. Return the arguments of `serve`, and each adapter's path by its name."""
     write_if_random(model)
     flags = f"""
         --host {HOST} --port 0 --max-model-len {CONTEXT} --max-num-seqs 32 --max-num-batched-tokens 256
         --block-size {BLOCK_SIZE} --num-gpu-blocks-override {BLOCKS} --api-server-count 2
-        --max-open-sequences {MOST_OPEN} --max-body-bytes {MOST_BODY_BYTES}
+        --max-open-sequences {MAX_OPEN} --max-body-bytes {MAX_BODY_BYTES}
         --tool-call-parser hermes --reasoning-parser qwen3
     """.split()
     adapters = {}
@@ -60,7 +60,7 @@ class Server:
     async def get(self, path: str) -> str:
         connection = Connection(self.port)
         try:
-            response = await connection.ask(http_request("GET", path))
+            response = await connection.send_request(http_request("GET", path))
         finally:
             connection.close()
         if response.status != 200:
@@ -72,7 +72,7 @@ class Server:
         return {each.name.partition(":")[2]: each.value for family in families for each in family.samples}
 
     def resident_mib(self) -> list[float]:
-        """For each of its processes, in the order in which they started: supervisor, loop, front ends."""
+        """Return each process's resident memory, in order of start: supervisor, engine, front ends."""
         root = psutil.Process(self.process.pid)
         children = sorted(root.children(recursive=True), key=lambda child: (child.create_time(), child.pid))
         return [round(each.memory_info().rss / 2**20, 1) for each in [root, *children]]

@@ -9,7 +9,7 @@ from random import Random
 import httptools
 
 HOST = "127.0.0.1"
-DEPARTURES = ("before sending", "while sending", "once sent", "while waiting", "while reading")
+DISCONNECT_PHASES = ("before sending", "while sending", "once sent", "while waiting", "while reading")
 
 
 def http_request(method: str, path: str, body: bytes = b"", length: int | None = None) -> bytes:
@@ -19,7 +19,7 @@ def http_request(method: str, path: str, body: bytes = b"", length: int | None =
 
 @dataclass
 class Response:
-    """httptools fills it in."""
+    """An HTTP response, which httptools' parser fills in through the callbacks."""
 
     status: int = 0
     headers: dict[bytes, bytes] = field(default_factory=dict)
@@ -44,11 +44,11 @@ class Connection:
         self._socket: socket.socket | None = None
         self._events = asyncio.get_running_loop()
 
-    async def open(self, narrow: bool = False) -> socket.socket:
+    async def open(self, small_buffers: bool = False) -> socket.socket:
         if not self._socket:
             self._socket = socket.socket()
             self._socket.setblocking(False)
-            if narrow:  # or the kernel's buffers would take up all that a slow reader leaves
+            if small_buffers:  # or the kernel's buffers would take up all that a slow reader leaves
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
             await self._events.sock_connect(self._socket, (HOST, self._port))
@@ -61,18 +61,18 @@ class Connection:
             self._socket.close()
         self._socket = None
 
-    async def ask(self, request: bytes, stall: float = 0) -> Response:
-        """With `stall`, read nothing for so long, and then in sips."""
+    async def send_request(self, request: bytes, stall: float = 0) -> Response:
+        """Return the response. With `stall`, read nothing for that many seconds, and then small pieces."""
         if stall:
             self.close()
-        own, response = await self.open(narrow=bool(stall)), Response()
+        sock, response = await self.open(small_buffers=bool(stall)), Response()
         parser = httptools.HttpResponseParser(response)
-        await self._events.sock_sendall(own, request)
+        await self._events.sock_sendall(sock, request)
         pauses = iter([stall, *[stall / 50] * 10] if stall else [])
         while not response.complete:
             if pause := next(pauses, 0):
                 await asyncio.sleep(pause)
-            if not (data := await self._events.sock_recv(own, 100 if pause else 2**16)):
+            if not (data := await self._events.sock_recv(sock, 100 if pause else 2**16)):
                 raise ConnectionError(f"closed after {len(response.body)} bytes of the body")
             parser.feed_data(data)
         response.status = parser.get_status_code()
@@ -80,13 +80,14 @@ class Connection:
             self.close()
         return response
 
-    async def depart(self, request: bytes, phase: str, random: Random) -> None:
-        own = await self.open()
+    async def disconnect_early(self, request: bytes, phase: str, random: Random) -> None:
+        """Begin a request, and close the connection in one of the `DISCONNECT_PHASES`."""
+        sock = await self.open()
         sent = {"before sending": 0, "while sending": random.randrange(len(request))}.get(phase, len(request))
-        await self._events.sock_sendall(own, request[:sent])
+        await self._events.sock_sendall(sock, request[:sent])
         if phase == "while waiting":
             await asyncio.sleep(10 ** random.uniform(-3, 0))
         if phase == "while reading":
-            await self._events.sock_recv(own, 2**16)
+            await self._events.sock_recv(sock, 2**16)
             await asyncio.sleep(10 ** random.uniform(-3, 0))
         self.close(reset=random.random() < 0.5)

@@ -66,7 +66,11 @@ class AsyncLLM:
             target=self._run_engine, args=(config, assets, loaded, stop_notifier), daemon=True
         )
         self._engine_thread.start()
-        self._input_processor = loaded.result()
+        try:
+            self._input_processor = loaded.result()
+        except KeyboardInterrupt:  # loading cannot be stopped, but nobody could ever shut this engine down
+            loaded.add_done_callback(lambda _: loaded.exception() or self._engine_proc.stop())
+            raise
         self._adapters = AdapterCache(self._input_processor, self._send_adapter)
         self._adapter_lock = threading.Lock()
 

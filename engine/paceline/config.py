@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 from paceline.host import available_memory
 
 HOST_BYTES = available_memory()
-_MOST = {
+_MAXIMUMS = {
     "tensor_parallel_size": 256,
     "pipeline_parallel_size": 256,
     "data_parallel_size": 64,
@@ -79,12 +79,12 @@ class EngineConfig:
             "kv_cache_memory_bytes",
             "max_cpu_loras",
         )
-        for name in (*counts, *_MOST):
+        for name in (*counts, *_MAXIMUMS):
             value = getattr(self, name)
             if value is not None and value < 1:
                 raise ConfigError(f"{name} must be at least 1, not {value}")
-            if value is not None and value > _MOST.get(name, value):
-                raise ConfigError(f"{name} must be at most {_MOST[name]}, not {value}")
+            if value is not None and value > _MAXIMUMS.get(name, value):
+                raise ConfigError(f"{name} must be at most {_MAXIMUMS[name]}, not {value}")
         if (threshold := self.long_prefill_token_threshold) < 0:
             raise ConfigError(f"long_prefill_token_threshold must be at least 0, not {threshold}")
         if self.block_size is not None and self.block_size.bit_count() != 1:
@@ -94,24 +94,24 @@ class EngineConfig:
         for name in ("kv_offloading_size", "cpu_kvcache_space"):
             if (size := getattr(self, name)) is not None and not 0 < size < 2**20:
                 raise ConfigError(f"{name} must be a positive number of GiB, not {size}")
-        self._check_together()
+        self._check_combinations()
 
     @property
     def world_size(self) -> int:
-        """How many devices one replica takes."""
+        """The number of devices that one data-parallel replica takes."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def has_workers(self) -> bool:
-        """Whether the model runs outside the step loop's process."""
+        """Whether the model runs in worker processes, apart from the engine core."""
         return self.world_size > 1 or self.distributed_executor_backend in ("mp", "ray")
 
     @property
     def host_cache_bytes(self) -> int:
-        """Blocks pass through host memory on their way to or from another instance."""
+        """The size of the KV cache in host memory. KV transfer stages its blocks there, so it needs one."""
         return int((self.kv_offloading_size or (4 if self.kv_transfer_config else 0)) * 2**30)
 
-    def _check_together(self) -> None:
+    def _check_combinations(self) -> None:
         if self.distributed_executor_backend == "uni" and self.world_size > 1:
             raise ConfigError(f"distributed_executor_backend uni runs one device, not {self.world_size}")
         if self.enable_expert_parallel and self.tensor_parallel_size == 1:

@@ -41,9 +41,10 @@ class DeferredSignals:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._deferring = False
             self._restore_handlers()
         finally:
+            self._deferring = False
+            self._restore_handlers()  # again, in case a restored handler raised before the rest were back
             self.deliver()
 
     def deliver(self) -> None:

@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any
@@ -61,7 +61,7 @@ class LLM:
         self._input_processor = InputProcessor(assets, self._engine_core.info, config.seed)
         self._adapters = AdapterCache(self._input_processor, self._send_adapter)
         self._lock = threading.RLock()
-        self._in_call = False
+        self._stepping_thread: threading.Thread | None = None
 
     @property
     def max_model_len(self) -> int:
@@ -278,20 +278,12 @@ class LLM:
         _raise_if_failed(sequences, outputs)
         return outputs
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Give one call sole use of the engine core, which is not thread-safe."""
+    def _exclusive(self) -> AbstractContextManager[Any]:
+        """Return the lock that gives one call sole use of the engine core, which is not thread-safe."""
         refuse_after_fork()
-        with self._lock:
-            if self._in_call:
-                raise RuntimeError(
-                    "An LLM cannot be called from its own logits processor or a signal handler."
-                )
-            try:
-                self._in_call = True
-                yield
-            finally:
-                self._in_call = False
+        if self._stepping_thread is threading.current_thread():
+            raise RuntimeError("An LLM cannot be called from its own logits processor or a signal handler.")
+        return self._lock
 
     def _load_adapters(self, requests: LoRARequestArg, num_prompts: int) -> list[str]:
         """Load the adapters of one call, and return each prompt's adapter key."""
@@ -317,6 +309,7 @@ class LLM:
         progress = Progress(*columns, console=Console(stderr=True), disable=not show_progress)
         with DeferredSignals(interruptible=_call_logits_processor) as signals, progress:
             bar = progress.add_task("Generating", total=len(sequences))
+            self._stepping_thread = threading.current_thread()
             try:
                 for sequence in sequences:
                     sequence.on_finish = lambda _: progress.advance(bar)
@@ -329,6 +322,7 @@ class LLM:
                     for error in processor_errors:
                         raise error
             finally:
+                self._stepping_thread = None
                 for request_id in running:
                     self._engine_core.abort(request_id)
 

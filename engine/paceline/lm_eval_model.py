@@ -1,6 +1,6 @@
 """paceline as an lm-eval model. Importing this module registers it under the name `paceline`.
 
-`python -m paceline.lm_eval_model` is lm-eval's own command line, with that name known.
+`python -m paceline.lm_eval_model` runs lm-eval's own command line with that name registered.
 """
 
 from typing import Any
@@ -78,7 +78,7 @@ class PacelineLM(TemplateLM):
             stop = None if self._think_end else stops[-1]
             params.append(SamplingParams(max_tokens=options.pop("max_gen_toks"), stop=stop, **options))
             prompts.append(self.tok_encode(context))
-            # LLM would end the answer with the context, which lowers the score and does not say so.
+            # LLM would cut the answer short at the end of the context, and silently lower the score.
             if (needed := len(prompts[-1]) + (params[-1].max_tokens or 0)) > self.max_length:
                 raise ValueError(
                     f"A question and max_gen_toks need {needed} tokens; max_model_len is {self.max_length}."
@@ -108,17 +108,17 @@ class PacelineLM(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        owners, windows = [], []
-        for owner, request in enumerate(requests):
-            # Two places are kept: for the token before a window, and for one that is generated.
+        request_indices, windows = [], []
+        for index, request in enumerate(requests):
+            # Leave room for the token before the window, and for the one token that is generated.
             tokens, width = self.tok_encode(request.args[0]), self.max_length - 2
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, width, context_len=1):
-                owners.append(owner)
+                request_indices.append(index)
                 windows.append((None, *make_disjoint_window(window)))
         scored = self._loglikelihood_tokens(windows, disable_tqdm)
         totals = [0.0] * len(requests)
-        for owner, (logprob, _) in zip(owners, scored, strict=True):
-            totals[owner] += logprob
+        for index, (logprob, _) in zip(request_indices, scored, strict=True):
+            totals[index] += logprob
         return totals
 
 

@@ -1,6 +1,6 @@
 """Measures the CPU time that the server spends around the model: measure_front_end.py TOKENIZER
 
-The step loop is replaced by one that gives every request a random token at a fixed pace.
+The engine core is replaced by one that gives every request a random token at a fixed pace.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ CASES = [
 ]
 
 
-class PacedLoop:
+class PacedEngine:
     info = EngineInfo(device="cpu", dtype="float32", vocab_size=VOCAB, max_model_len=16384, kv_cache_tokens=0)
 
     def __init__(self, config):
@@ -84,15 +84,16 @@ def main(tokenizer):
                     uvloop.run(load(port, requests, prompt_tokens, output_tokens)) for _ in range(rounds)
                 )
                 tokens, seconds = requests * output_tokens * rounds, time.monotonic() - start
-                loop, front = (sum(c.cpu_times()[:2]) - b for c, b in zip(children, before, strict=True))
+                engine, front = (sum(c.cpu_times()[:2]) - b for c, b in zip(children, before, strict=True))
                 unit = "token" if output_tokens > 1 else "request"
                 print(
-                    f"{name}: front end {front / tokens * 1e6:.1f} us and loop {loop / tokens * 1e6:.1f} us a"
-                    f" {unit}; {tokens / seconds:,.0f} a second, {tokens / chunks:.2f} tokens a chunk"
+                    f"{name}: front end {front / tokens * 1e6:.1f} us and"
+                    f" engine {engine / tokens * 1e6:.1f} us a {unit};"
+                    f" {tokens / seconds:,.0f} a second, {tokens / chunks:.2f} tokens a chunk"
                 )
         finally:
             server.terminate()
 
 
 if __name__ == "__main__":
-    cli.main(start=PacedLoop) if sys.argv[1] == "serve" else main(sys.argv[1])
+    cli.main(start=PacedEngine) if sys.argv[1] == "serve" else main(sys.argv[1])

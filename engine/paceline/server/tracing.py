@@ -33,6 +33,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("paceline")
 
     def record(self, request_id: str, headers: dict[bytes, bytes], sequences: list[Sequence]) -> None:
+        """Export the span of a request that has just ended."""
         first, params = sequences[0], sequences[0].params
         elapsed = monotonic() - first.arrived_at
         attributes: dict[str, str | float] = {

@@ -1,4 +1,4 @@
-"""The Python API and logits edits, on the real step loop with a tiny random model."""
+"""The Python API and logits processors, on the real engine with a tiny random model."""
 
 import asyncio
 import json
@@ -128,7 +128,7 @@ def test_mistaken_arguments_are_named(llm):
             mistake()
 
 
-def test_edits_match_transformers_and_leave_other_rows_alone(llm, reference):
+def test_logits_processors_match_transformers_and_leave_other_requests_alone(llm, reference):
     plain = reference_tokens(reference, lambda _, logits: logits)
     tokenizer = llm.get_tokenizer()
     letters = tokenizer.encode("abc", add_special_tokens=False)
@@ -174,7 +174,7 @@ def test_edits_match_transformers_and_leave_other_rows_alone(llm, reference):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_edits_in_16_bits_with_a_tokenizer_larger_than_the_model(tiny_model, folder, dtype):
+def test_logits_processors_in_16_bits_with_a_tokenizer_larger_than_the_model(tiny_model, folder, dtype):
     llm = LLM(tiny_model(vocab_size=250), tokenizer=folder, **ENGINE | {"dtype": dtype})
     params = [
         greedy(8, repetition_penalty=1e-6, allowed_token_ids=[20, 249]),

@@ -13,7 +13,7 @@ PROMPT = {"prompt_token_ids": list(range(20, 60))}
 
 @pytest.fixture(scope="module")
 def llms(folder):
-    """The model drafts for itself, so a draft is wrong only where an edit changes the choice."""
+    """The model drafts for itself, so a draft is wrong only where a logits processor changes the choice."""
     how = dict(model=folder, num_speculative_tokens=4, adaptive=False)
     return LLM(folder, **ENGINE), LLM(folder, speculative_config=how, **ENGINE)
 
@@ -33,7 +33,7 @@ def same_outputs(llms, params, prompt=PROMPT):
     return drafted
 
 
-def test_e17_output_ends_inside_a_run_of_accepted_drafts(llms):
+def test_output_ends_inside_a_run_of_accepted_drafts(llms):
     common = dict(temperature=1.0, seed=1, logprobs=1, ignore_eos=True)
     whole, short, longer = same_outputs(
         llms, [SamplingParams(max_tokens=count, **common) for count in (40, 5, 3)]
@@ -46,7 +46,7 @@ def test_e17_output_ends_inside_a_run_of_accepted_drafts(llms):
 
 
 @pytest.mark.parametrize(("length", "tokens"), [(120, 8), (127, 1)])
-def test_e13_output_reaches_the_edge_of_the_context(llms, length, tokens):
+def test_output_reaches_the_edge_of_the_context(llms, length, tokens):
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=tokens)
     (output,) = same_outputs(llms, [params], {"prompt_token_ids": [25] * length})
     assert (len(output.token_ids), output.finish_reason) == (tokens, "length")

@@ -49,7 +49,7 @@ def test_stop_string_across_tokens(server, max_tokens, text, reason, per_step):
     assert (joined(chunks), chunks[-1].choices[0].finish_reason) == (text, reason)
 
 
-def test_stop_string_frees_the_row_and_can_be_kept(server):
+def test_stop_string_aborts_the_request_and_can_be_kept(server):
     server.say("ab.cd")
     server.loop.stall_after = 4
     choice = server.complete(stop=".", max_tokens=100, include_stop_str_in_output=True).choices[0]
@@ -116,7 +116,7 @@ def test_lists_of_prompts_and_choices(server):
     assert texts == ["aabc", "aabc", "babc", "babc"]
 
 
-def test_sampling_settings_reach_the_loop(server):
+def test_sampling_settings_reach_the_engine(server):
     server.complete(temperature=0.5, top_p=0.9, top_k=7, min_p=0.1, seed=-3, n=2, priority=2, cache_salt="s")
     server.complete(temperature=0.5, seed=-3, top_k=-1)
     server.complete(temperature=1e-7)
@@ -152,7 +152,7 @@ def test_values_are_read_as_vllm_reads_them(server):
     assert server.chat(max_tokens=1).choices[0].message.reasoning is None
 
 
-def test_edits_travel_once_for_all_of_a_requests_sequences(server):
+def test_logits_processors_travel_once_for_all_of_a_requests_sequences(server):
     server.complete(["a", "b"], n=2, max_tokens=1, allowed_token_ids=[72])
     first, *others = (request.logits_processors for request in server.loop.added)
     assert (first.allowed_token_ids, [logits_processors is first for logits_processors in others]) == (
@@ -327,7 +327,7 @@ def test_bad_requests_name_the_field_and_disturb_no_other(start_server):
 @pytest.mark.parametrize("tokens_made", [0, 3])
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("n", [1, 3])
-def test_a_client_that_leaves_frees_its_rows(server, tokens_made, stream, n):
+def test_a_client_that_disconnects_has_its_request_aborted(server, tokens_made, stream, n):
     server.loop.stall_after = tokens_made
     body = json.dumps({"prompt": "hi", "max_tokens": 100, "stream": stream, "n": n}).encode()
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as connection:

@@ -1,4 +1,4 @@
-"""The real command and its processes, on the scripted loop."""
+"""The real command and its processes, on the scripted engine."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def have_ended(children):
         return all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
 
 
-def test_several_front_ends_feed_one_loop_without_torch(launch, scripted_folder):
+def test_several_front_ends_feed_one_engine_without_torch(launch, scripted_folder):
     process, server = launch("--api-server-count", 3)
 
     def ask(length):
@@ -98,7 +98,7 @@ def test_requests_that_outlast_the_drain_get_an_error(launch):
     assert "Traceback" not in process.stderr.read()
 
 
-def test_a_dead_loop_fails_open_requests_and_the_server(launch):
+def test_a_dead_engine_fails_open_requests_and_the_server(launch):
     process, server = launch("--max-model-len", "100k")
     stream = server.client.completions.create(model="tiny", prompt="hi", max_tokens=90_000, stream=True)
     next(stream)
@@ -109,7 +109,7 @@ def test_a_dead_loop_fails_open_requests_and_the_server(launch):
     assert process.wait() == 1
 
 
-def test_a_dead_loop_ends_the_server_without_waiting_for_a_stalled_client(launch):
+def test_a_dead_engine_ends_the_server_without_waiting_for_a_stalled_client(launch):
     process, server = launch("--shutdown-timeout", 3600)
     children = psutil.Process(process.pid).children()
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as stalled:

@@ -60,7 +60,7 @@ def test_every_check_can_fail(soak, monkeypatch):
         "replies": ["no [DONE]", "breaks its grammar", "other tokens than before"],
         "refusals": ["status 200"],
         "connections": ["closed after"],
-        "returned": ["every row and block", "counts sequences as open"],
+        "returned": ["every slot and block", "counts sequences as open"],
         "memory": ["host memory grew", "device memory grew"],
         "reach": ["num_preemptions"],
         "exit": ["status 3"],

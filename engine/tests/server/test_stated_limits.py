@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 CONTEXT, MIB = 4098, 2**20
 COMPLETE, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
-# It leaves out all but the last message, and the tools, so that no other limit is met first.
+# This template renders only the last message and no tools, so that no other limit is met first.
 SHORT_TEMPLATE = "{{ messages[-1].content }}"
 
 
@@ -67,7 +67,7 @@ def chat(**fields):
 
 
 def padded(wrap, size):
-    """What `wrap` makes of as much text as brings its JSON to `size` bytes."""
+    """Return `wrap(text)`, with as much text as makes its JSON `size` bytes long."""
     return wrap("a" * (size - len(json.dumps(wrap(""), separators=(",", ":")))))
 
 

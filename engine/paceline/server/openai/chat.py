@@ -33,12 +33,13 @@ class ChatReply(ChoicesReply):
         super().__init__(service, body, request_id, sequences)
         self._body = body
         self._parsers = [ReplyParser(markup) for _ in sequences] if markup.markers else []
-        self._announced: set[str] = set()  # the calls whose id and name have been sent
+        self._announced_calls: set[str] = set()  # the ids of the tool calls whose name has been sent
         self.text_only &= not self._parsers
         last = body.messages[-1]
         self._echo = text_in(last) if body.echo and last["role"] == "assistant" else ""
         self.check_echo(self._echo)
-        # OpenAI's client counts the log-probabilities in a later choice's first chunk twice.
+        # Open each choice with an empty chunk: OpenAI's client counts the log-probabilities in the first
+        # chunk of any choice but the first twice.
         if self.streaming and params.n > 1:
             self.open_choices({"delta": {"role": "assistant", "content": ""}, "logprobs": None})
 
@@ -59,12 +60,12 @@ class ChatReply(ChoicesReply):
         message = self._parse(self._parsers[index], text, sequence) if self._parsers else {"content": text}
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")
-            message |= (
-                {"content": content} if self.first_events else {"role": "assistant", "content": content}
-            )
+            message["content"] = content
+            if not self.first_events:  # which have given the role already
+                message["role"] = "assistant"
         if self.streaming:
             choice["delta"] = message
-        else:  # programs read these without asking whether they are there
+        else:  # clients expect these keys even when they are null
             choice["message"] = {"reasoning": None, "reasoning_content": None, "refusal": None} | message
         called = self._parsers and self._parsers[index].calls
         # As at OpenAI, a call that the request named ends with "stop".
@@ -73,20 +74,21 @@ class ChatReply(ChoicesReply):
         return choice
 
     def _parse(self, parser: ReplyParser, text: str, sequence: Sequence) -> Json:
+        """Split new text into a message's content, reasoning and tool calls."""
         message: Json = {}
         for part in parser.feed(text, last=sequence.finish_reason is not None):
             if call := part.call:
                 entry: Json = {"index": call.index} if self.streaming else {}
                 entry["function"] = {"arguments": part.text}
-                if call.id not in self._announced:
-                    self._announced.add(call.id)
+                if call.id not in self._announced_calls:
+                    self._announced_calls.add(call.id)
                     entry |= {"id": call.id, "type": "function"}
                     entry["function"]["name"] = call.name
                 message.setdefault("tool_calls", []).append(entry)
             elif part.kind == "content":
                 message["content"] = message.get("content", "") + part.text
             elif self._body.include_reasoning:
-                # Clients know it by either name.
+                # Some clients read `reasoning`, and others `reasoning_content`.
                 message["reasoning"] = message["reasoning_content"] = part.text
         return message
 
@@ -94,12 +96,12 @@ class ChatReply(ChoicesReply):
         if sequence.logprobs is None:
             return None
         content = [
-            self._entry(id, scores.logprob)
-            | {"top_logprobs": list(map(self._entry, scores.top_ids, scores.top_logprobs))}
+            self._logprob_entry(id, scores.logprob)
+            | {"top_logprobs": list(map(self._logprob_entry, scores.top_ids, scores.top_logprobs))}
             for id, scores in zip(sequence.token_ids[start:], sequence.logprobs[start:], strict=True)
         ]
         return {"content": content}
 
-    def _entry(self, token_id: int, logprob: float) -> Json:
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
         data = list(self.tokenizer.token_bytes(token_id))
         return {"token": self.token_name(token_id), "logprob": max(logprob, LEAST_LOGPROB), "bytes": data}

@@ -31,7 +31,7 @@ class CompletionReply(ChoicesReply):
         )
         super().__init__(service, body, request_id, sequences)
         self._offsets = [0] * len(sequences)
-        self._echoes = list(map(self._as_text, prompts, sequences[:: params.n])) if body.echo else []
+        self._echoes = list(map(self._echo_text, prompts, sequences[:: params.n])) if body.echo else []
         self.check_echo(*self._echoes)
 
     def text_fields(self, text: str) -> Json:
@@ -51,19 +51,20 @@ class CompletionReply(ChoicesReply):
             choice["logprobs"] = self._logprobs(index, start)
         return choice
 
-    def _as_text(self, prompt: str | list[int], sequence: Sequence) -> str:
+    def _echo_text(self, prompt: str | list[int], sequence: Sequence) -> str:
         if isinstance(prompt, str) and self.params.truncate_prompt_tokens is None:
             return prompt
         return self.tokenizer.decode(sequence.request.prompt)
 
     def _prompt_offsets(self, index: int) -> list[int]:
-        """Counted back from the echo's end, as a tokenizer may start with what the text does not show."""
+        """Return each prompt token's offset in the echoed text."""
+        # Count back from the end, since the prompt may start with a token that the text does not show.
         end = self._offsets[index] = len(self._echoes[index // self.params.n])
-        widths = map(self._width, reversed(self.sequences[index].request.prompt))
-        return [max(end - behind, 0) for behind in accumulate(widths)][::-1]
+        lengths = map(self._num_characters, reversed(self.sequences[index].request.prompt))
+        return [max(end - behind, 0) for behind in accumulate(lengths)][::-1]
 
-    def _width(self, token_id: int) -> int:
-        """A character counts at its first byte."""
+    def _num_characters(self, token_id: int) -> int:
+        """Return how many UTF-8 characters begin in the token."""
         return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token_id))
 
     def _logprobs(self, index: int, start: int) -> Json:
@@ -76,17 +77,17 @@ class CompletionReply(ChoicesReply):
         for id in sequence.token_ids[start:]:
             offsets.append(self._offsets[index])
             if not (self.params.skip_special_tokens and id in self.tokenizer.special_ids):
-                self._offsets[index] += self._width(id)
+                self._offsets[index] += self._num_characters(id)
         return {
             "tokens": [self.token_name(id) for id in token_ids],
             "token_logprobs": [score and max(score.logprob, LEAST_LOGPROB) for score in scores],
             "top_logprobs": [
-                score and self._top(id, score) for id, score in zip(token_ids, scores, strict=True)
+                score and self._top_logprobs(id, score) for id, score in zip(token_ids, scores, strict=True)
             ],
             "text_offset": offsets,
         }
 
-    def _top(self, token_id: int, scores: TokenLogprobs) -> dict[str, float]:
+    def _top_logprobs(self, token_id: int, scores: TokenLogprobs) -> dict[str, float]:
         likeliest = list(zip(scores.top_ids, scores.top_logprobs, strict=True))[: self.params.logprobs]
         top: dict[str, float] = {}
         for id, logprob in [*likeliest, (token_id, scores.logprob)]:
@@ -95,7 +96,7 @@ class CompletionReply(ChoicesReply):
 
 
 def each_prompt(prompt: Any, field: str) -> list[str | list[int]]:
-    """The door finds whatever is not a token id in a list that starts with one."""
+    """Return the prompts in a field that holds one or a list. The input processor checks their token ids."""
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]
     if any(isinstance(each, int) for each in prompt):

@@ -12,34 +12,38 @@ from paceline.server.service import Service
 
 DONE = b"data: [DONE]\n\n"
 MAX_ECHO = 2**24  # characters, in all of a reply's choices
-MAX_PROMPT_LOGPROBS = 2**20  # likewise, and with each token's own
-_HOLE = "\0"
+MAX_PROMPT_LOGPROBS = 2**20  # entries in all of a reply's choices, counting each prompt token's own
+_TEXT_PLACEHOLDER = "\0"
 
 
 def event(data: Json) -> bytes:
+    """Encode one server-sent event."""
     return b"data: %b\n\n" % encode(data)
 
 
 class Reply(ABC):
-    """Made from a request that has passed every check. It does no I/O."""
+    """A validated request's sequences, and how their results become a response. It does no I/O."""
 
     sequences: list[Sequence]
 
     @abstractmethod
     def whole(self) -> "Json | str | Reply":
-        """The body once every sequence has ended, or the reply that goes on from their results."""
+        """Return the response body once every sequence has ended, or a further reply that must run first."""
 
 
 class StreamableReply(Reply):
+    """A reply that can also be sent as server-sent events."""
+
     streaming: bool
-    first_events = b""
+    first_events = b""  # sent before any token
 
     @abstractmethod
     def events(self, sequence: Sequence) -> bytes:
-        """The events for what a sequence has gained since the last call."""
+        """Return the events for what a sequence has gained since the last call."""
 
     @abstractmethod
-    def last_events(self) -> bytes: ...
+    def last_events(self) -> bytes:
+        """Return the events that end the stream, once every sequence has ended."""
 
     def error_events(self, error: Json) -> bytes:
         return event(error) + DONE
@@ -65,67 +69,76 @@ class ChoicesReply(StreamableReply):
         as_ids = service.config.return_tokens_as_token_ids if as_ids is None else as_ids
         self.token_name = "token_id:{}".format if as_ids else self.tokenizer.token_text
         options = body.stream_options or StreamOptions()
-        self._final_usage = options.include_usage or service.config.enable_force_include_usage
-        self._running_usage = self._final_usage and options.continuous_usage_stats
-        self._head = {
+        self._include_usage = options.include_usage or service.config.enable_force_include_usage
+        self._continuous_usage = self._include_usage and options.continuous_usage_stats
+        self._common_fields = {
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if self.streaming else self.whole_object,
             "created": int(time()),
             "model": service.name_in_reply(body.model),
         }
         self._indices = {sequence: index for index, sequence in enumerate(sequences)}
-        self._sent: dict[Sequence, int] = {}
-        # Between its first and last chunks, a stream of text alone differs only in that text.
-        self.text_only = self.params.logprobs is None and not (self.with_token_ids or self._running_usage)
-        self._frames: dict[Sequence, tuple[bytes, bytes]] = {}
+        self._num_sent_tokens: dict[Sequence, int] = {}
+        # In a stream of plain text, the middle chunks differ only in their text, so the rest is encoded once.
+        self.text_only = self.params.logprobs is None and not (self.with_token_ids or self._continuous_usage)
+        self._chunk_templates: dict[Sequence, tuple[bytes, bytes]] = {}
 
     def check_echo(self, *texts: str) -> None:
         check_size("echo", sum(map(len, texts)) * self.params.n, MAX_ECHO, "characters over all choices")
 
     def open_choices(self, fields: Json) -> None:
         """Start the stream with a chunk of `fields` for each choice, in order."""
-        head = self._head | self.prompt_fields()
-        if self._running_usage:
-            head["usage"] = _counts(len(self.sequences[0].request.prompt), 0)
+        common = self._common_fields | self.prompt_fields()
+        if self._continuous_usage:
+            common["usage"] = _usage_counts(len(self.sequences[0].request.prompt), 0)
         choices = ({"index": index, **fields, "finish_reason": None} for index in range(len(self.sequences)))
-        self.first_events = b"".join(event(head | {"choices": [choice]}) for choice in choices)
+        self.first_events = b"".join(event(common | {"choices": [choice]}) for choice in choices)
 
     @abstractmethod
     def choice(self, index: int, start: int) -> Json:
-        """A choice's own fields, from its token number `start` on."""
+        """Return the route's own fields of a choice, for its tokens from index `start` on."""
 
     @abstractmethod
     def text_fields(self, text: str) -> Json:
-        """The fields of a streamed choice that gained only `text`."""
+        """Return the fields of a streamed choice that gained only `text`."""
 
     def prompt_fields(self) -> Json:
-        """What the body, or a choice's first chunk, says of the prompt beside the choices."""
+        """Return the top-level fields about the prompt, for the body or for a choice's first chunk."""
         return {}
 
     def whole(self) -> Json:
         choices = [self._choice(index, 0) for index in range(len(self.sequences))]
-        return self._head | {"choices": choices, "usage": self._usage()} | self.prompt_fields()
+        return self._common_fields | {"choices": choices, "usage": self._usage()} | self.prompt_fields()
 
     def events(self, sequence: Sequence) -> bytes:
-        start = self._sent.get(sequence, 0)
-        self._sent[sequence] = len(sequence.texts)
+        start = self._num_sent_tokens.get(sequence, 0)
+        self._num_sent_tokens[sequence] = len(sequence.texts)
         if start and self.text_only and not sequence.finish_reason:
-            before, after = self._frames.get(sequence) or self._frame(sequence)
+            before, after = self._chunk_templates.get(sequence) or self._chunk_template(sequence)
             return before + encode("".join(sequence.texts[start:])) + after
-        chunk = self._head | {"choices": [self._choice(self._indices[sequence], start)]}
-        if self._running_usage:
-            chunk["usage"] = _counts(len(sequence.request.prompt), len(sequence.token_ids))
+        chunk = self._common_fields | {"choices": [self._choice(self._indices[sequence], start)]}
+        if self._continuous_usage:
+            chunk["usage"] = _usage_counts(len(sequence.request.prompt), len(sequence.token_ids))
         return event(chunk if start else chunk | self.prompt_fields())
 
     def last_events(self) -> bytes:
         return (
-            event(self._head | {"choices": [], "usage": self._usage()}) + DONE if self._final_usage else DONE
+            event(self._common_fields | {"choices": [], "usage": self._usage()}) + DONE
+            if self._include_usage
+            else DONE
         )
 
-    def _frame(self, sequence: Sequence) -> tuple[bytes, bytes]:
-        choice = {"index": self._indices[sequence], **self.text_fields(_HOLE), "finish_reason": None}
-        before, _, after = event(self._head | {"choices": [choice]}).rpartition(encode(_HOLE))
-        self._frames[sequence] = before, after
+    def _chunk_template(self, sequence: Sequence) -> tuple[bytes, bytes]:
+        """Return, and keep, the encoded bytes before and after the text of a sequence's chunks."""
+        choice = {
+            "index": self._indices[sequence],
+            **self.text_fields(_TEXT_PLACEHOLDER),
+            "finish_reason": None,
+        }
+        before, _, after = event(self._common_fields | {"choices": [choice]}).rpartition(
+            encode(_TEXT_PLACEHOLDER)
+        )
+        self._chunk_templates[sequence] = before, after
         return before, after
 
     def _choice(self, index: int, start: int) -> Json:
@@ -139,11 +152,11 @@ class ChoicesReply(StreamableReply):
     def _usage(self) -> Json:
         firsts = self.sequences[:: self.params.n]  # a prompt counts once, however many choices it has
         prompt_tokens = sum(len(first.request.prompt) for first in firsts)
-        usage = _counts(prompt_tokens, sum(len(sequence.token_ids) for sequence in self.sequences))
+        usage = _usage_counts(prompt_tokens, sum(len(sequence.token_ids) for sequence in self.sequences))
         return usage | {
             "prompt_tokens_details": {"cached_tokens": sum(f.started.cached_tokens for f in firsts)}
         }
 
 
-def _counts(prompt: int, completion: int) -> Json:
+def _usage_counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

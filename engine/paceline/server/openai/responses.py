@@ -2,7 +2,7 @@
 
 from secrets import token_hex
 from time import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.json import encode
 
@@ -14,16 +14,23 @@ from paceline.server.openai.reply import StreamableReply
 from paceline.server.openai.schemas import Json, NamedSchema, ResponseFormat, ResponsesRequest
 from paceline.server.service import Service
 
-# For each kind of part: its item's prefix and type, and the stem of its events.
+
+class _ItemNames(NamedTuple):
+    id_prefix: str
+    type: str
+    event_prefix: str
+
+
+# What the API calls the output item for each kind of parsed part.
 _ITEMS = {
-    "reasoning": ("rs", "reasoning", "reasoning_text"),
-    "content": ("msg", "message", "output_text"),
-    "call": ("fc", "function_call", "function_call_arguments"),
+    "reasoning": _ItemNames("rs", "reasoning", "reasoning_text"),
+    "content": _ItemNames("msg", "message", "output_text"),
+    "call": _ItemNames("fc", "function_call", "function_call_arguments"),
 }
 
 
 class ResponsesReply(StreamableReply):
-    """The output is built as a stream of events. An unstreamed reply is the last event's response."""
+    """Builds the output as a list of events. Without streaming, the body is the last event's response."""
 
     def __init__(self, service: Service, body: ResponsesRequest, request_id: str) -> None:
         echoed = {
@@ -36,7 +43,7 @@ class ResponsesReply(StreamableReply):
         params = body.sampling_params(service.input_processor.assets)
         self.sequences, markup = admit_conversation(service, body, _messages(body), params)
         self.streaming = bool(body.stream)
-        self._head = echoed | {
+        self._common_fields = echoed | {
             "id": f"resp_{request_id}",
             "object": "response",
             "created_at": int(time()),
@@ -47,12 +54,12 @@ class ResponsesReply(StreamableReply):
         self._parser = ReplyParser(markup)
         self._with_reasoning = body.include_reasoning
         self._output: list[Json] = []
-        self._open: Part | None = None  # the last item, while it may grow
-        self._pieces: list[str] = []  # of its text
+        self._open_item: Part | None = None  # the last item, while it may grow
+        self._open_texts: list[str] = []  # the pieces of its text so far
         self._events: list[Json] = []
-        self._read = self._events_sent = self._reasoning_tokens = 0
+        self._num_parsed_tokens = self._num_sent_events = self._reasoning_tokens = 0
         for kind in ("created", "in_progress"):
-            self._add(kind, response=self._head | {"status": "in_progress", "output": []})
+            self._add_event(kind, response=self._common_fields | {"status": "in_progress", "output": []})
 
     def whole(self) -> Json:
         self._advance(self.sequences[0])
@@ -64,58 +71,62 @@ class ResponsesReply(StreamableReply):
 
     def last_events(self) -> bytes:
         events, self._events = self._events, []
-        self._events_sent += len(events)
+        self._num_sent_events += len(events)
         return b"".join(
             b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events
         )
 
     def error_events(self, error: Json) -> bytes:
         failure = {"code": "server_error", "message": error["error"]["message"]}
-        self._add("failed", response=self._head | {"status": "failed", "output": [], "error": failure})
+        self._add_event(
+            "failed", response=self._common_fields | {"status": "failed", "output": [], "error": failure}
+        )
         return self.last_events()
 
     def _advance(self, sequence: Sequence) -> None:
-        # A token at a time, to count those of the reasoning.
-        for text in sequence.texts[self._read :]:
-            self._read += 1
-            last = sequence.finish_reason is not None and self._read == len(sequence.texts)
+        # Parse a token at a time, so that the reasoning tokens can be counted.
+        for text in sequence.texts[self._num_parsed_tokens :]:
+            self._num_parsed_tokens += 1
+            last = sequence.finish_reason is not None and self._num_parsed_tokens == len(sequence.texts)
             for part in self._parser.feed(text, last):
                 if part.kind == "reasoning":
-                    self._reasoning_tokens = self._read
+                    self._reasoning_tokens = self._num_parsed_tokens
                 if part.kind != "reasoning" or self._with_reasoning:
-                    self._grow(part)
+                    self._append_part(part)
         if sequence.finish_reason:
             self._finish(sequence)
 
-    def _grow(self, part: Part) -> None:
-        if not self._open or (self._open.kind, self._open.call) != (part.kind, part.call):
+    def _append_part(self, part: Part) -> None:
+        if not self._open_item or (self._open_item.kind, self._open_item.call) != (part.kind, part.call):
             self._close_item("completed")
-            self._open, self._pieces = Part(part.kind, "", part.call), []
-            self._output.append({"id": f"{_ITEMS[part.kind][0]}_{token_hex(12)}"})
-            self._add("output_item.added", output_index=len(self._output) - 1, item=self._item("in_progress"))
+            self._open_item, self._open_texts = Part(part.kind, "", part.call), []
+            self._output.append({"id": f"{_ITEMS[part.kind].id_prefix}_{token_hex(12)}"})
+            self._add_event(
+                "output_item.added", output_index=len(self._output) - 1, item=self._item("in_progress")
+            )
             if not part.call:
-                self._add_to_item("content_part.added", part=_content(self._open))
-        self._pieces.append(part.text)
-        self._add_to_item(f"{_ITEMS[part.kind][2]}.delta", delta=part.text)
+                self._add_item_event("content_part.added", part=_content(self._open_item))
+        self._open_texts.append(part.text)
+        self._add_item_event(f"{_ITEMS[part.kind].event_prefix}.delta", delta=part.text)
 
     def _close_item(self, status: str) -> None:
-        if not (part := self._open):
+        if not (part := self._open_item):
             return
-        part.text = "".join(self._pieces)
-        done = f"{_ITEMS[part.kind][2]}.done"
+        part.text = "".join(self._open_texts)
+        done = f"{_ITEMS[part.kind].event_prefix}.done"
         if part.call:
-            self._add_to_item(done, name=part.call.name, arguments=part.text)
+            self._add_item_event(done, name=part.call.name, arguments=part.text)
         else:
-            self._add_to_item(done, text=part.text)
-            self._add_to_item("content_part.done", part=_content(part))
+            self._add_item_event(done, text=part.text)
+            self._add_item_event("content_part.done", part=_content(part))
         self._output[-1] = self._item(status)
-        self._add("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
-        self._open = None
+        self._add_event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+        self._open_item = None
 
     def _item(self, status: str) -> Json:
-        part = self._open
+        part = self._open_item
         assert part
-        item = {"id": self._output[-1]["id"], "type": _ITEMS[part.kind][1], "status": status}
+        item = {"id": self._output[-1]["id"], "type": _ITEMS[part.kind].type, "status": status}
         if part.call:
             return item | {"call_id": part.call.id, "name": part.call.name, "arguments": part.text}
         own: Json = {"role": "assistant"} if part.kind == "content" else {"summary": []}
@@ -135,19 +146,19 @@ class ResponsesReply(StreamableReply):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + output,
         }
-        why = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        ending = {"status": status, "incomplete_details": why, "output": self._output, "usage": usage}
-        self._add(status, response=self._head | ending)
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        ending = {"status": status, "incomplete_details": details, "output": self._output, "usage": usage}
+        self._add_event(status, response=self._common_fields | ending)
 
-    def _add_to_item(self, kind: str, **fields: Any) -> None:
+    def _add_item_event(self, kind: str, **fields: Any) -> None:
         if not kind.startswith("function"):
             fields["content_index"] = 0
         if kind.startswith("output_text"):
             fields["logprobs"] = []
-        self._add(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+        self._add_event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
-    def _add(self, kind: str, **fields: Any) -> None:
-        number = self._events_sent + len(self._events)
+    def _add_event(self, kind: str, **fields: Any) -> None:
+        number = self._num_sent_events + len(self._events)
         self._events.append({"type": f"response.{kind}", "sequence_number": number, **fields})
 
 
@@ -184,6 +195,7 @@ def _as_chat_request(body: ResponsesRequest) -> None:
 
 
 def _messages(body: ResponsesRequest) -> list[Json]:
+    """Convert `instructions` and the input items to chat messages."""
     messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
         match item.get("type", "message"):
@@ -200,7 +212,7 @@ def _messages(body: ResponsesRequest) -> list[Json]:
                     {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
                 )
             case "reasoning":
-                pass  # of an earlier turn
+                pass  # an earlier turn's reasoning is not sent to the model
             case other:
                 raise RequestError(f"input cannot hold an item of type {other!r:.200}.", "input")
     return messages
