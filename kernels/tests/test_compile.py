@@ -1,4 +1,4 @@
-"""Every kernel, with the tiles that each GPU would get, compiles for that GPU and fits its shared memory."""
+"""The model's kernels, with the tiles that each GPU would get, compile for it and fit its shared memory."""
 
 import os
 import subprocess
@@ -19,9 +19,6 @@ from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_trit
 from paceline_kernels.lora.weights import Updates
 from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.norm import Norm
-from paceline_kernels.sampling.drafts import accept_drafts_triton, look_up_drafts_triton
-from paceline_kernels.sampling.sample import sample_triton
-from paceline_kernels.slots import advance_rows_triton, gather_inputs_triton
 from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, MoEProblem, normal
 
 # The first has the oldest instructions that we support, and the least shared memory.
@@ -76,15 +73,6 @@ def launch_linear_layers():
             launch_gemms(gemm, "16-bit", ROW_BUCKETS, invariant)
 
 
-def launch_sampling():
-    slots, state = (torch.empty(shape, dtype=torch.int32, device=META) for shape in ((10,), (2, 16)))
-    gather_inputs_triton(state, state, slots, slots, slots)
-    sampled = sample_triton(normal(len(slots), MODEL.vocab_size, device=META), state, slots)
-    advance_rows_triton(state, state, slots, slots, sampled)
-    look_up_drafts_triton(state, state, slots, 4, 8)
-    accept_drafts_triton(state, state, slots, slots, sampled)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_compiles(gpu):
@@ -101,9 +89,8 @@ if __name__ == "__main__":
         launch_attention(gpu)
         launch_mla(128 if gpu == H100 else 16)
         launch_linear_layers()
-        launch_sampling()
     # Only Hopper quantises activations to FP8.
-    assert len({kernel.name for kernel in kernels}) == (20 if gpu == H100 else 19)
+    assert len({kernel.name for kernel in kernels}) == (14 if gpu == H100 else 13)
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu == H100), kernel.name

@@ -1,4 +1,4 @@
-"""Kernels that were compiled in the background come out loaded, each with its own launcher."""
+"""Launching kernels, and compiling them in the background."""
 
 import threading
 from types import SimpleNamespace
@@ -47,3 +47,13 @@ def test_launchers_built_side_by_side_are_not_swapped(monkeypatch):
         for kernel in kernels:
             launch(SimpleNamespace(run=lambda kernel=kernel, **options: kernel), (1,))
     assert [kernel.launcher for kernel in kernels] == names
+
+
+@pytest.mark.parametrize(
+    ("hopper", "pdl", "dependent"), [(True, True, True), (True, False, False), (False, True, False)]
+)
+def test_a_barrier_is_an_ordinary_launch(monkeypatch, hopper, pdl, dependent):
+    monkeypatch.setattr("paceline_kernels.launch.is_hopper", lambda: hopper)
+    given = {}
+    launch(SimpleNamespace(run=given.update), (1,), pdl=pdl, x=3)
+    assert given == {"grid": (1,), "warmup": False, "HOPPER": hopper, "launch_pdl": dependent, "x": 3}

@@ -294,7 +294,7 @@ def paged_attention_triton(
     group_size, block_d = num_heads // num_kv_heads, max(power_of_two(head_size), 16)
     out = queries.new_empty(num_tokens, num_heads * head_size)
     for tile, table in jobs:
-        num_programs, block_n = len(table) * num_kv_heads, min(tile.block_n, block_size)
+        num_programs, block_n = table.shape[0] * num_kv_heads, min(tile.block_n, block_size)
         split_rows = tile.decode_tokens * group_size
         merge_rows = power_of_two(split_rows)
         merge_elements = 4096 * min(tile.num_warps, power_of_two(tile.decode_tokens))

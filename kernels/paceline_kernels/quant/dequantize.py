@@ -41,7 +41,7 @@ def weight_operands(weight: Weight, native_fp8: bool = False) -> tuple[Tensor, Q
     FP8 codes are passed as plain bytes unless `native_fp8`, since older GPUs have no such type.
     """
     if isinstance(weight, Tensor):
-        return weight.flatten(0, -2), None
+        return weight if weight.ndim == 2 else weight.flatten(0, -2), None
     codes, scales = weight.codes.flatten(0, -2), weight.scales
     if weight.levels == "fp8" and not native_fp8:
         codes = codes.view(torch.uint8)
@@ -50,7 +50,7 @@ def weight_operands(weight: Weight, native_fp8: bool = False) -> tuple[Tensor, Q
         scales=scales,
         offsets=scales if weight.offsets is None else weight.offsets,
         lookup_table=_nf4_table(codes.device) if weight.levels == "nf4" else scales,
-        last_row=len(codes) - 1,
+        last_row=codes.shape[0] - 1,
         LEVELS=tl.constexpr(get_args(Levels).index(weight.levels)),
         HAS_OFFSETS=tl.constexpr(weight.offsets is not None),
         GROUP_SIZE=tl.constexpr(weight.group),
