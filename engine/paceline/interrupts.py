@@ -1,12 +1,14 @@
-"""Holds back Ctrl-C and other signals while the engine core's state is half changed."""
+"""Holds back Ctrl-C and other signals until a point where it is safe to raise."""
 
 import inspect
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _SIGNALS = signal.valid_signals()
 
@@ -15,8 +17,8 @@ class DeferredSignals:
     """Within this context, Python's signal handlers run only at `deliver` and at the exit.
 
     A handler may raise, as Ctrl-C's does, between any two bytecodes. Inside the scheduler that would leak
-    blocks, and inside a finaliser the exception would be swallowed. Handlers run only in the main thread, so
-    in any other this does nothing.
+    blocks, and a finaliser or a C extension may swallow the exception. Handlers run only in the main thread,
+    so in any other this does nothing.
     """
 
     def __init__(self, interruptible: Callable[..., Any] | None = None) -> None:
@@ -64,3 +66,13 @@ class DeferredSignals:
         for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._on_signal:  # unless a handler has installed another
                 signal.signal(number, handler)
+
+
+def map_between_signals(function: Callable[..., Result], *iterables: Iterable[Any]) -> list[Result]:
+    """Like `map`, but signals are handled only between two calls of `function`."""
+    results = []
+    with DeferredSignals() as signals:
+        for result in map(function, *iterables):
+            results.append(result)
+            signals.deliver()
+    return results

@@ -37,7 +37,7 @@ from paceline.frontend.outputs import (
 )
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
-from paceline.interrupts import DeferredSignals
+from paceline.interrupts import DeferredSignals, map_between_signals
 from paceline.ipc.launch import refuse_after_fork, start_engine
 from paceline.matchers import with_matcher
 from paceline.messages import Adapter
@@ -139,21 +139,21 @@ class LLM:
     ) -> list[BeamSearchOutput]:
         """Return the `beam_width` best continuations that the search finds for each prompt."""
         refuse_unsupported(others)
-        processed = [
-            process_prompt(self._input_processor, prompt, SamplingParams())
-            for prompt in as_prompt_list(prompts)
-        ]
+        process = partial(process_prompt, self._input_processor, params=SamplingParams())
+        processed = map_between_signals(process, as_prompt_list(prompts))
         if any(choices[0].request.media for _, choices in processed):
             raise RequestError("beam_search takes no images.", "prompt")
         token_ids = [choices[0].request.prompt for _, choices in processed]
 
         def run(sequences: list[Sequence]) -> None:
             self._run(sequences, use_tqdm)
+            signals.deliver()
             _raise_if_failed(sequences)
 
         with self._exclusive():
             keys = self._load_adapters(lora_request, len(token_ids))
-            return beam_search(self._input_processor, token_ids, keys, params, run)
+            with DeferredSignals() as signals:
+                return beam_search(self._input_processor, token_ids, keys, params, run)
 
     def embed(
         self,
@@ -235,10 +235,14 @@ class LLM:
         each_params = _per_prompt("pooling_params", pooling_params or PoolingParams(), len(inputs))
         if not all(isinstance(params, PoolingParams) for params in each_params):
             raise RequestError("pooling_params must be a PoolingParams, or a list of them.", "pooling_params")
-        sequences = [
-            admit_inputs(self._input_processor, [given], replace(params, **changes), cache_salt=salt)[0]
-            for (given, salt), params in zip(inputs, each_params, strict=True)
-        ]
+
+        def process(given: tuple[Input, str | None], params: PoolingParams) -> Sequence:
+            prompt, salt = given
+            return admit_inputs(self._input_processor, [prompt], replace(params, **changes), cache_salt=salt)[
+                0
+            ]
+
+        sequences = map_between_signals(process, inputs, each_params)
         with self._exclusive():
             self._run(sequences, use_tqdm)
         _raise_if_failed(sequences)
@@ -258,13 +262,13 @@ class LLM:
         )
         each_priority = _per_prompt("priority", priorities or 0, len(prompts))
         processor_errors: list[BaseException] = []
-        # Every prompt is checked before any starts, so a bad one leaves nothing running.
-        processed = []
-        for prompt, given, priority in zip(prompts, each_params, each_priority, strict=True):
+
+        def process(prompt: Any, given: Any, priority: int) -> tuple[str | None, list[Sequence]]:
             guarded = self._guard_logits_processors(copy_sampling_params(given), processor_errors)
-            processed.append(
-                process_prompt(self._input_processor, prompt, guarded, priority, add_special_tokens)
-            )
+            return process_prompt(self._input_processor, prompt, guarded, priority, add_special_tokens)
+
+        # Every prompt is checked before any starts, so a bad one leaves nothing running.
+        processed = map_between_signals(process, prompts, each_params, each_priority)
         sequences = [sequence for _, choices in processed for sequence in choices]
         with self._exclusive():
             for (_, choices), key in zip(processed, self._load_adapters(adapters, len(prompts)), strict=True):

@@ -7,10 +7,11 @@ import signal
 import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 
 import pytest
 
-from paceline import LLM, AsyncLLM, SamplingParams
+from paceline import LLM, AsyncLLM, BeamSearchParams, SamplingParams
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +44,13 @@ def in_thread(function, *arguments):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+@pytest.fixture(autouse=True)
+def sigint_raises():
+    original = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, original)
 
 
 @pytest.fixture(scope="module")
@@ -84,17 +92,25 @@ def test_every_block_returns_wherever_an_interrupt_lands(llm, expected):
         assert next(lines) <= at_line, "the interrupt was swallowed"
         return False
 
-    original = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        at_line = 0
-        while generate_with_interrupt(at_line):
-            stats = llm._engine_core.stats()
-            assert (stats.used_blocks, stats.running, stats.waiting) == (0, 0, 0), at_line
-            at_line += 5
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, original)
+    at_line = 0
+    while generate_with_interrupt(at_line):
+        stats = llm._engine_core.stats()
+        assert (stats.used_blocks, stats.running, stats.waiting) == (0, 0, 0), at_line
+        at_line += 5
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert at_line > 100 and tokens(llm, PROMPTS[0]) == expected[0]
+
+
+@pytest.mark.parametrize("method", ["generate", "beam_search"])
+def test_an_interrupt_arrives_from_code_that_swallows_exceptions(llm, method):
+    def token_ids():
+        with suppress(KeyboardInterrupt):  # as msgspec does while it looks a type up
+            signal.raise_signal(signal.SIGINT)
+        yield from PROMPTS[0]
+
+    params = greedy() if method == "generate" else BeamSearchParams(1, 1)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(llm, method)({"prompt_token_ids": token_ids()}, params, use_tqdm=False)
 
 
 def test_any_signal_can_interrupt_a_logits_processor(llm, expected):
