@@ -93,13 +93,13 @@ def test_the_frames_have_their_columns_and_values():
         assert len(frame) == count and set(columns.split()) <= set(frame)
     rows = run.rows.set_index("id")
     assert rows.loc[CHAT, ["output_throughput", "roofline_share"]].tolist() == pytest.approx(
-        [18.3, 0.281], 3e-3
+        [17.5, 0.281], 3e-3
     )
     assert rows.mean_error["int8/fidelity"] == pytest.approx(0.0215, 3e-3)
     assert run.requests.groupby("engine").tpot_ms.median().round(1).to_dict() == {"plain": 73.6, "int8": 38.1}
     assert run.samples.groupby("engine").score.sum().to_dict() == {"plain": 13, "int8": 14}
     # Its three repeats shared one start of each server, which gives no interval.
-    assert run.ratios.ratio.round(2).tolist() == [1.71, 1.93] and run.ratios.low.isna().all()
+    assert run.ratios.ratio.round(2).tolist() == [1.79, 1.93] and run.ratios.low.isna().all()
     said = "| recall | plain (float32) | int8 (float32 with int8) | 0 | 1 | 16 | 1 | no clear difference |"
     assert said in report_markdown(run)
 
@@ -125,7 +125,7 @@ def test_compare_and_history(copy, tmp_path):
     latest = [
         line.split()[-1] for line in invoke("history", tmp_path).output.splitlines() if "release: " in line
     ]
-    assert latest == ["18.3", "73.6", "31.4", "38.1", "0.812", "0.875"]
+    assert latest == ["17.5", "73.6", "31.4", "38.1", "0.812", "0.875"]
 
 
 @pytest.mark.slow

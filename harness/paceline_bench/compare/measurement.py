@@ -26,6 +26,7 @@ NOT_WORK = {
 
 Any other key counts as work. A file is known by the digest of its contents, not by its path.
 """
+VLLM_LOAD_KEYS = ("num_prompts", "burstiness", "ramp_up_")
 SLO_METRICS = {"request_goodput", "capacity_qps"}
 TESTS: TypeAdapter[Test] = TypeAdapter(Test)
 
@@ -73,7 +74,7 @@ class Measurement:
             work |= {key: suite.get(key) for key in ("seed", "tokenizer") if work.get(key) is None}
             work["tokenizer"] = base_name(work["tokenizer"] or "") or None
         else:  # A result that was converted from vLLM's states these in its row.
-            work = {key: row.metrics[key] for key in ("num_prompts", "burstiness") if key in row.metrics}
+            work = {key: value for key, value in row.metrics.items() if key.startswith(VLLM_LOAD_KEYS)}
         if digest := self.run.data_digests.get(row.test_name):
             work["data"] = digest
         if SLO_METRICS & set(row.headline):

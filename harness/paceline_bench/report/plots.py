@@ -106,7 +106,8 @@ def latency_against_rate(run: Run, case: str | None = None, metric: str = "media
 @styled
 def frontier(run: Run, case: str | None = None) -> Figure:
     """Throughput against one user's speed. The band joins the points that nothing beats on both."""
-    rows = [row for row in _series(run, case) if value_of(row.metrics, "median_tpot_ms")]
+    needed = ("median_tpot_ms", "output_throughput")
+    rows = [row for row in _series(run, case) if all(value_of(row.metrics, name) for name in needed)]
 
     def point(metrics: dict[str, float]) -> tuple[float, float]:
         return 1000 / metrics["median_tpot_ms"], metrics["output_throughput"]

@@ -148,13 +148,15 @@ def _merged(key: str, values: list[Any]) -> Any:
     return values[0] if len(set(values)) == 1 else fmean(values)
 
 
-def _pooled_rates(each: list[Metrics]) -> Metrics:
+def pooled_rates(each: list[Metrics]) -> Metrics:
     """Return the rates of several passes as if they were one. A plain mean would favour the fast ones."""
 
     def column(key: str) -> np.ndarray:
         return np.array([one.get(key) for one in each], float)
 
     duration, completed = column("duration"), column("completed")
+    if not duration.sum() > 0:
+        return {}
     sent = completed + column("failed")
     pooled = {key: np.average(column(key), weights=duration) for key in PER_SECOND}
     pooled |= {key: sent.sum() / (sent / column(key)).sum() for key in ("target_qps", "achieved_qps")}
@@ -201,7 +203,7 @@ def cell_metrics(records: list[Record], percentiles: Sequence[float]) -> Metrics
     if not passes:
         return {key: value for key, value in metrics.items() if value is not None}
     if len(passes) == len(each) > 1:
-        metrics |= _pooled_rates(each)
+        metrics |= pooled_rates(each)
     for key in COUNTED:
         if any(key not in one for one in each):
             metrics.pop(key, None)

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
+from paceline_bench.results.metrics import pooled_rates
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
 from paceline_bench.results.remarks import Remark
 
@@ -47,11 +48,20 @@ class Row(CellInfo):
         self.notes.append(note.text)
         self.remarks.append(note)
 
-    @model_validator(mode="after")
-    def _migrate_bare_sentences(self) -> Self:
-        """Release 0.1.0 stored no `remarks`."""
-        self.remarks = self.remarks or list(map(Remark.from_version_1, self.problems + self.notes))
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_release_0_1(cls, stored: Any) -> Any:
+        """Release 0.1.0 stored no `remarks`, and a rate over several repeats as the mean of their rates."""
+        if not isinstance(stored, dict) or "remarks" in stored:
+            return stored
+        try:
+            sentences = [*stored.get("problems", []), *stored.get("notes", [])]
+            migrated = stored | {"remarks": list(map(Remark.from_version_1, sentences))}
+            repeats = stored.get("repeats", [])
+            rates = pooled_rates(repeats) if len(repeats) > 1 else {}
+            return migrated | {key: rate for key, rate in rates.items() if (stored.get(key) or 0) > 0}
+        except (TypeError, AttributeError):  # The validation of the fields will name the damage.
+            return stored
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

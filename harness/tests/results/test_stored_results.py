@@ -35,21 +35,29 @@ def assert_holds(found, stored, where):
 def test_a_published_run_opens_with_every_stored_measurement(name):
     stored = json.loads((RESULTS / name / "summary.json").read_text())
     run = paceline_bench.load(RESULTS / name)
-    assert_holds(run.summary.model_dump(mode="json"), stored, name)
+    assert_holds(run.summary.run.model_dump(mode="json"), stored["run"], name)
     assert run.rows.id.tolist() == [row["id"] for row in stored["rows"]]
     assert len(run.requests) == sum(row.get("completed", 0) + row.get("failed", 0) for row in stored["rows"])
     assert len(run.samples) == sum(row.get("questions", 0) for row in stored["rows"])
     assert (run.ratios.ratio > 0).all()
 
-    for derived, row in zip(
-        summarize(RESULTS / name).model_dump(mode="json")["rows"], stored["rows"], strict=True
-    ):
-        assert len(derived["notes"]) == len(row["notes"])
+    opened, derived = (
+        summary.model_dump(mode="json")["rows"] for summary in (run.summary, summarize(RESULTS / name))
+    )
+    assert [row["notes"] for row in opened] == [row["notes"] for row in stored["rows"]]
+    for found, row in zip(opened + derived, 2 * stored["rows"], strict=True):
+        assert len(found["notes"]) == len(row["notes"])
         corrected = POOLED & row.keys() if len(row["repeats"]) > 1 else set()
-        assert_holds(derived, {key: row[key] for key in row.keys() - corrected - {"notes"}}, row["id"])
+        assert_holds(found, {key: row[key] for key in row.keys() - corrected - {"notes"}}, row["id"])
         for key in corrected:
             total = sum(repeat[key] * repeat["duration"] for repeat in row["repeats"])
-            assert derived[key] == pytest.approx(total / row["duration"])
+            assert found[key] == pytest.approx(total / row["duration"])
+
+
+def test_a_rate_that_was_stored_as_a_mean_opens_as_total_over_total():
+    row = paceline_bench.load(RESULTS / "h100-offload").rows.set_index("id").loc["offload/fill/concurrency=1"]
+    assert row.output_throughput == pytest.approx(row.total_output_tokens / row.duration)
+    assert round(row.output_throughput, 1) == 19.1
 
 
 def test_files_beside_a_runs_records_are_not_read(tmp_path):
