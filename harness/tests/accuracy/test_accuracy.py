@@ -88,8 +88,8 @@ def test_servers_that_see_other_prompts_are_not_like_for_like(evaluate, added):
     assert run.rows.prompt_tokens.diff()[1] == 12 * added
     assert set(run.rows.asked_through) == {"completions"} and set(run.rows.chat_template) == {"none"}
     assert ["adds a template or a BOS" in notes for notes in run.rows.notes] == [False, True]
-    assert findings.flips_table(run).lines[0][-1].startswith("not like for like")
-    assert "not like for like" in findings.answer(run)["e1"]
+    assert findings.discordant_pairs_table(run).lines[0][-1].startswith("not like for like")
+    assert "not like for like" in findings.engine_summaries(run)["e1"]
 
 
 def test_reasoning_is_not_scored(evaluate):
