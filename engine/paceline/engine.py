@@ -1,4 +1,4 @@
-"""Put a scheduler and a worker together."""
+"""Builds an engine core: a scheduler, and the executor that runs its steps."""
 
 import logging
 from dataclasses import replace
@@ -9,11 +9,13 @@ import msgspec
 from paceline.config import ConfigError, EngineConfig
 from paceline.core.disaggregation import LOOPS, read_pairing
 from paceline.core.engine_core import EngineCore
-from paceline.core.scheduler import Scheduler
+from paceline.core.kv_cache.coordinator import KVCacheCoordinator
+from paceline.core.scheduler import Scheduler, SchedulingPolicy
+from paceline.step import KVCacheConfig, Limits
 
 if TYPE_CHECKING:
     from paceline.worker.base import Worker
-    from paceline.worker.distributed.executor import ParallelExecutor
+    from paceline.worker.distributed.executor import DistributedExecutor
 
 log = logging.getLogger("paceline")
 
@@ -23,67 +25,82 @@ def start_engine(config: EngineConfig) -> EngineCore:
 
     pairing = read_pairing(config.kv_transfer_config) if config.kv_transfer_config else None
     try:
-        worker = _start_worker(config)
+        executor = _start_executor(config)
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{config.model} does not fit on the GPU with these settings: {error}") from error
-    layout, capacity = worker.layout, worker.layout.tokens(worker.limits.block_size)
-    limits = replace(worker.limits, context=_context_that_fits(config, worker.limits.context, capacity))
-    info = msgspec.structs.replace(worker.info, max_model_len=limits.context, kv_cache_tokens=capacity)
-    scheduler = Scheduler(
-        limits, layout, info.vocab_size, config.enable_prefix_caching and worker.reuses_prefixes
-    )
-    if config.host_cache_bytes and not (layout.host_blocks and worker.reuses_prefixes):
+    kv_cache = executor.kv_cache_config
+    if config.host_cache_bytes and not (kv_cache.num_host_blocks and executor.supports_prefix_caching):
         raise ConfigError(f"{config.model} reuses no prefixes, so it has no blocks to offload or transfer")
+    limits = replace(executor.limits, max_model_len=max_len_that_fits(config, executor.limits, kv_cache))
+    info = msgspec.structs.replace(
+        executor.info, max_model_len=limits.max_model_len, kv_cache_tokens=_cache_tokens(limits, kv_cache)
+    )
+    policy = SchedulingPolicy(
+        enable_prefix_caching=config.enable_prefix_caching and executor.supports_prefix_caching,
+        enable_chunked_prefill=config.enable_chunked_prefill,
+        long_prefill_token_threshold=config.long_prefill_token_threshold,
+        scheduling_policy=config.scheduling_policy,
+    )
+    scheduler = Scheduler(limits, kv_cache, info.vocab_size, policy)
     if pairing:
         from paceline.weights.identity import identity_of
-        from paceline.worker.model_runner import Runner
+        from paceline.worker.model_runner import ModelRunner
 
-        assert isinstance(worker, Runner)
-        half = pairing, identity_of(config, worker.limits.context)
-        loop: EngineCore = LOOPS[pairing.kv_role](
-            scheduler, worker, worker.depth, info, worker.host_cache, *half
+        assert isinstance(executor, ModelRunner)
+        identity = identity_of(config, executor.limits.max_model_len)
+        engine: EngineCore = LOOPS[pairing.kv_role](
+            scheduler, executor, info, executor.host_cache, pairing, identity
         )
     else:
-        loop = EngineCore(scheduler, worker, worker.depth, info)
-    loop.device_bytes = torch.cuda.memory_reserved
+        engine = EngineCore(scheduler, executor, info)
+    engine.device_bytes = torch.cuda.memory_reserved
     if config.enable_lora:
         from paceline.lora_modules import load_at_start
 
-        load_at_start(config, loop)
-    return loop
+        load_at_start(config, engine)
+    return engine
 
 
-def _context_that_fits(config: EngineConfig, context: int, capacity: int) -> int:
-    """Any one request must fit by itself: then preemption always lets the first of them finish."""
-    if not 0 < capacity < context:
-        return context
-    if config.max_model_len:
-        raise ConfigError(f"max_model_len is {context}, but the KV cache holds only {capacity} tokens")
-    log.warning("the KV cache holds %d tokens, so max_model_len is that, not %d", capacity, context)
-    return capacity
+def max_len_that_fits(config: EngineConfig, limits: Limits, kv_cache: KVCacheConfig) -> int:
+    """Cap the context so that any one request fits alone. Then preemption always lets the first finish."""
+    wanted = limits.max_model_len
+    fitting = KVCacheCoordinator(limits, kv_cache, enable_prefix_caching=False).longest_sequence(wanted)
+    if not fitting:
+        raise ConfigError(
+            "the KV cache cannot hold one request; raise gpu_memory_utilization or kv_cache_memory_bytes"
+        )
+    if fitting < wanted:
+        if config.max_model_len:
+            raise ConfigError(f"max_model_len is {wanted}, but the KV cache holds only {fitting} tokens")
+        log.warning("the KV cache holds %d tokens, so max_model_len is that, not %d", fitting, wanted)
+    return fitting
 
 
-def _start_worker(config: EngineConfig) -> "Worker | ParallelExecutor":
+def _cache_tokens(limits: Limits, kv_cache: KVCacheConfig) -> int:
+    """Return how many tokens the cache holds when it is filled with requests of the greatest length."""
+    length = -(-limits.max_model_len // limits.block_size)
+    blocks_each = KVCacheCoordinator(limits, kv_cache, enable_prefix_caching=False).max_blocks(length)
+    return kv_cache.num_blocks * length // max(blocks_each, 1) * limits.block_size
+
+
+def _start_executor(config: EngineConfig) -> "Worker | DistributedExecutor":
     from paceline.models.bert import ENCODERS
     from paceline.weights.model_config import read_model_config
     from paceline.weights.pooling import read_pooling
-    from paceline.worker.model_runner import Runner
-    from paceline.worker.pooling import EncoderRunner, PoolingRunner
-    from paceline.worker.speculation import SpeculativeRunner
+    from paceline.worker.model_runner import ModelRunner
+    from paceline.worker.pooling.encoder_only_runner import EncoderOnlyRunner
 
     model = read_model_config(config)
-    is_encoder = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
-    pooling = read_pooling(config, model, is_encoder)
+    is_encoder_only = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
+    pooling = read_pooling(config, model, is_encoder_only)
+    if pooling and config.has_workers:
+        raise ConfigError("a pooling model runs on one device only; data_parallel_size can add copies of it")
+    if pooling and config.speculative_config:
+        raise ConfigError("speculative_config needs a model that generates")
     if config.has_workers:
-        from paceline.worker.distributed.executor import ParallelExecutor
+        from paceline.worker.distributed.executor import DistributedExecutor
 
-        if pooling:
-            raise ConfigError(
-                "a model that pools runs on one device only; data_parallel_size can add copies of it"
-            )
-        return ParallelExecutor(config, model)
-    if pooling:
-        if config.speculative_config:
-            raise ConfigError("speculative_config needs a model that generates")
-        return (EncoderRunner if is_encoder else PoolingRunner)(config, model, pooling)
-    return (SpeculativeRunner if config.speculative_config else Runner)(config, model)
+        return DistributedExecutor(config, model)
+    if pooling and is_encoder_only:
+        return EncoderOnlyRunner(config, model, pooling)
+    return ModelRunner(config, model, pooling=pooling)

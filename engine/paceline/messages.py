@@ -1,10 +1,12 @@
-"""The plain data that passes between a front end and the step loop."""
+"""The plain data that passes between a front end and the engine core."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+MAX_LOGIT_BIASES = 1024  # for one request; the sampler keeps them in a fixed buffer
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -31,27 +33,29 @@ class Grammar(Struct, frozen=True):
 
 
 class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
-    """Changes to one sequence's logits before it samples."""
+    """What changes one sequence's logits before it samples."""
 
+    # These four are applied by the sampler, in float32.
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    # These five make up a token mask, in core/constraints/.
     min_tokens: int = 0  # no stop token until the output is this long
     bad_words: list[list[int]] = []  # runs of tokens that the output may not complete
     banned_first: list[int] = []  # tokens that the output may not start with
     allowed_token_ids: list[int] = []
     grammar: Grammar | None = None
-    # These two are set inside the step loop's process, and never sent.
-    matcher: Any = None  # the grammar, compiled
-    processors: tuple[Any, ...] = ()  # each maps (prompt ids, output ids, logits) to logits
+    matcher: Any = None
+    # Python callables, each from (prompt ids, output ids, logits) to logits.
+    processors: tuple[Any, ...] = ()
 
 
 class Media(Struct, frozen=True):
     """One input to the model's encoder: an image, a tile of one, or a window of audio."""
 
     key: bytes  # a collision-resistant hash of `shape`, `values` and `grid`
-    # Its vectors stand in for `length` prompt tokens from `start`. Audio's take no place, and start at 0.
+    # Its embeddings replace `length` prompt tokens from `start`. Audio replaces none, and starts at 0.
     start: int
     length: int
     shape: tuple[int, ...]
@@ -67,28 +71,29 @@ class Pooling(Struct, frozen=True, omit_defaults=True):
 
     # Normalise an embedding, or make scores probabilities. None takes the model's setting.
     activation: bool | None = None
-    dimensions: int | None = None  # keep so many of an embedding's, before it is normalised
+    dimensions: int | None = None  # cut an embedding to this many, before it is normalised
+    skipped_tokens: int = 0  # an instruction before the text, which mean and CLS pooling leave out
 
 
 class Adapter(Struct, frozen=True):
-    """A low-rank adapter, already checked against the model."""
+    """A LoRA adapter, already checked against the model."""
 
     key: str  # a collision-resistant hash of the rest
     tensors: bytes  # a safetensors file
-    # By the name of the matrix that it changes: the names of its two factors, and their product's scale.
+    # By the name of the matrix that it changes: the names of its A and B tensors, and its scale.
     targets: dict[str, tuple[str, str, float]]
 
 
-class AdapterMove(Struct, frozen=True):
-    """An adapter takes a slot of the device. With no slot, the worker forgets it."""
+class LoRAUpdate(Struct, frozen=True):
+    """Tells a worker to load an adapter into one of the device's LoRA slots or, with no slot, to drop it."""
 
     key: str
     slot: int | None
-    adapter: Adapter | None = None  # the first time
+    adapter: Adapter | None = None  # sent only the first time
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """One sequence, already validated: at least one prompt token, and it fits in the context."""
+    """One sequence, already validated: it has at least one prompt token, and it fits in the context."""
 
     id: int
     prompt: list[int]
@@ -99,14 +104,14 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     logits_processors: LogitsProcessors | None = None
     media: tuple[Media, ...] = ()  # in the prompt's order
-    pooling: Pooling | None = None  # for a model that pools. `max_tokens` is 1, and that token means nothing
+    pooling: Pooling | None = None  # for a pooling model. `max_tokens` is 1, and that token means nothing
     token_types: list[int] = []  # one for each prompt token, or none if all are 0
     adapter: str = ""  # the key of a loaded `Adapter`
     index: int = 0  # its place among the sequences of one call, which take turns with other calls
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
-    """Log-probabilities at one position, before temperature and filters."""
+    """Log-probabilities at one position, before logits processors, temperature and filters."""
 
     logprob: float
     rank: int  # 1 for the likeliest token
@@ -119,11 +124,11 @@ class Started(Struct, frozen=True, array_like=True):
 
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs] | None  # for every prompt token but the first
-    scheduled_at: float | None = None  # `time.monotonic()` when it first took a row
+    scheduled_at: float | None = None  # `time.monotonic()` when it was first scheduled
 
 
 class StepOutput(Struct, array_like=True):
-    """What one step produced. `ids` and `tokens` pair up, and an id repeats when it gained several."""
+    """What one engine step produced. `ids` and `tokens` pair up, and an id repeats if it got several."""
 
     ids: list[int] = []
     tokens: list[int] = []
@@ -149,8 +154,8 @@ class EngineInfo(Struct, frozen=True):
     token_types: int = 0  # how many the model tells apart
     media: Literal["image", "audio"] | None = None
     max_media_length: int = 0  # the longest that one `Media` may be
-    adaptable: dict[str, tuple[int, int]] = {}  # outputs and inputs of each matrix that adapters may change
-    adapters: dict[str, tuple[str, str]] = {}  # by name, the key and path of each given at start
+    adaptable: dict[str, tuple[int, int]] = {}  # outputs and inputs of each matrix that LoRA may change
+    adapters: dict[str, tuple[str, str]] = {}  # by name, the key and path of each adapter given at start
 
 
 class EngineStats(Struct, frozen=True):
@@ -163,9 +168,9 @@ class EngineStats(Struct, frozen=True):
     preemptions: int
     prefix_queried_tokens: int
     prefix_hit_tokens: int
-    draft_rounds: int = 0  # one row's drafts in one step
+    draft_rounds: int = 0  # a round is one request's drafts in one step
     draft_tokens: int = 0
-    accepted_drafts: tuple[int, ...] = ()  # by depth
+    accepted_drafts: tuple[int, ...] = ()  # by position among a round's drafts
     external_queried_tokens: int = 0  # those that the device's cache missed, if there is one on the host
     external_hit_tokens: int = 0
-    device_bytes: int = 0  # what PyTorch now holds of the GPU, in the loop's own process
+    device_bytes: int = 0  # the GPU memory that PyTorch holds in the engine's own process

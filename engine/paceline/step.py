@@ -2,113 +2,135 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from paceline.messages import AdapterMove, Request, TokenLogprobs
+from paceline.messages import LoRAUpdate, Request, TokenLogprobs
 
 MAX_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
+MIN_DRAFT_LOGITS = 256  # a step has room for this many logits, however few requests may run
 
 
 @dataclass(frozen=True)
 class Limits:
-    rows: int
-    step_tokens: int
-    context: int
+    """The sizes that the scheduler keeps to, and that the worker's buffers are made for."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
     block_size: int
-    drafts: int = 0  # the most that a row checks in one step
-    adapts_drafts: bool = True
-    spare_rows: int = 0  # they seat no request, and leave a step room for drafts' entries
-    stages: int = 1  # of a pipeline
-    adapter_slots: int = 0
+    queue_depth: int = 1  # steps in flight at once
+    max_drafts: int = 0  # draft tokens for one request in one step
+    adaptive_drafts: bool = True
+    pipeline_stages: int = 1
+    max_loras: int = 0
+
+    @property
+    def max_num_logits(self) -> int:
+        """How many positions one step may sample: one for each request, and one for each draft."""
+        with_drafts = self.max_num_seqs * (self.max_drafts + 1)
+        return max(self.max_num_seqs, min(with_drafts, MIN_DRAFT_LOGITS, self.max_num_batched_tokens))
+
+
+class KVCacheGroup(NamedTuple):
+    """Layers that share a block table. `kind` chooses their manager in core/kv_cache/."""
+
+    kind: Literal["full", "mla", "sliding_window", "chunked", "cross"]
+    span: int = 0  # tokens in the window, in a chunk, or in the encoder's output
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    blocks: int  # usable ones, numbered from 1: padding writes to block 0
-    windows: tuple[int | None, ...]  # for each group of layers, how far back it reads
-    # If set, one more group follows those. It holds so many of an encoder's outputs for each row.
-    cross_tokens: int = 0
-    host_blocks: int = 0  # slots in host memory, numbered from 1
+class KVCacheConfig:
+    """The cache that a worker has allocated. Every group draws on the same blocks."""
 
-    @property
-    def groups(self) -> int:
-        return len(self.windows) + bool(self.cross_tokens)
-
-    def cross_blocks(self, block_size: int) -> int:
-        return -(-self.cross_tokens // block_size)
-
-    def tokens(self, block_size: int) -> int:
-        """How many one row could hold, if it had every block."""
-        growing = self.blocks - self.cross_blocks(block_size)
-        return growing // len(self.windows) * block_size if self.windows else 0
-
-    def blocks_a_row(self, tokens: int, block_size: int) -> int:
-        return len(self.windows) * -(-tokens // block_size) + self.cross_blocks(block_size)
+    num_blocks: int  # numbered from 1, since padding writes to block 0
+    groups: tuple[KVCacheGroup, ...]
+    num_host_blocks: int = 0  # for offloading, also numbered from 1
 
 
-class Admission(NamedTuple):
-    """A request takes a row, for the first time or after preemption."""
+class NewRequest(NamedTuple):
+    """A request that takes a slot, for the first time or after preemption."""
 
-    row: int
+    slot: int
     request: Request
-    tokens: np.ndarray
-    computed: int
+    tokens: np.ndarray  # its prompt and any output so far
+    num_computed_tokens: int  # its prefix cache hit
 
 
-class BlockGrant(NamedTuple):
-    """Entries of one row's block table, from `first` on."""
+class NewBlocks(NamedTuple):
+    """Blocks for one slot's block table, from the entry `start` on."""
 
     group: int
-    row: int
-    first: int
+    slot: int
+    start: int
     blocks: list[int]
 
 
-class Moves(NamedTuple):
-    """Copies between device and host, as (block, slot). Saves run first, then loads, then the step."""
+class Swaps(NamedTuple):
+    """Copies to run before a step, each as (device block, host block). Those to the host go first."""
 
-    saves: list[tuple[int, int]]
-    loads: list[tuple[int, int]]
+    to_host: list[tuple[int, int]]
+    to_device: list[tuple[int, int]]
 
 
-class PromptScoring(NamedTuple):
-    """The first `tokens` tokens of one of the plan's entries each predict a prompt token to score."""
+class PromptLogprobsRequest(NamedTuple):
+    """Asks for the log-probability of the prompt token after each of a sequence's first `num_tokens`."""
 
-    entry: int
-    tokens: int
-    top: int
+    sequence: int  # its index in the step
+    num_tokens: int
+    num_top: int
 
 
 @dataclass
 class SchedulerOutput:
-    """One step: which rows advance, and by how many tokens.
+    """One step: which requests advance, and by how many tokens. Each array has one entry a sequence.
 
-    The arrays have an entry for each such row, followed by an entry of one token for each of its drafts.
+    A sequence's tokens are one run: a chunk of its prompt, or its last token followed by its drafts.
     """
 
-    rows: np.ndarray
-    counts: np.ndarray
-    ends: np.ndarray  # an upper bound on each row's computed tokens after this step
-    yields: np.ndarray  # whether each entry may gain a token
+    slots: np.ndarray
+    query_lens: np.ndarray  # tokens to compute, drafts included
+    seq_lens: np.ndarray  # computed tokens after this step, if every draft in flight is accepted
+    samples: np.ndarray  # whether the run reaches the sequence's end, so that it samples a token
     epochs: np.ndarray
-    admissions: list[Admission]
-    grants: list[BlockGrant]
-    scorings: list[PromptScoring]
-    depths: np.ndarray | None = None  # if there are drafts: 0 for a row's own entry, then 1, 2, ...
-    moves: Moves | None = None
-    newest: np.ndarray | None = None  # for a pipeline: each entry's last token
-    adapter_moves: list[AdapterMove] = field(default_factory=list)
+    num_drafts: np.ndarray | None = None  # None if no sequence has any
+    new_requests: list[NewRequest] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
+    prompt_logprobs: list[PromptLogprobsRequest] = field(default_factory=list)
+    masked: list[int] = field(default_factory=list)  # the sequences that sample under a token mask
+    swaps: Swaps | None = None
+    lora_updates: list[LoRAUpdate] = field(default_factory=list)
+    last_tokens: np.ndarray | None = None  # for a pipeline, whose first stage never sees what is sampled
+
+    @property
+    def logits_starts(self) -> np.ndarray:
+        """Each sequence's first row of logits. Those of its drafts follow it."""
+        own = np.arange(len(self.slots))
+        return own if self.num_drafts is None else own + self.num_drafts.cumsum() - self.num_drafts
+
+    @property
+    def num_logits(self) -> int:
+        return len(self.slots) + (0 if self.num_drafts is None else int(self.num_drafts.sum()))
+
+
+@dataclass
+class TokenMasks:
+    """Which tokens the step's masked sequences may sample."""
+
+    logits_rows: list[int]
+    bitmasks: list[bytes]  # one for each of `logits_rows`. Bit i, counted little-endian, allows token i
+    held_slots: list[int]  # requests whose mask is not ready. They gain no token in this step
 
 
 @dataclass
 class ModelRunnerOutput:
-    gains: np.ndarray  # whether each of the plan's entries gained a token
-    tokens: np.ndarray  # those tokens
+    num_sampled: np.ndarray  # by sequence: 0, or 1 plus its accepted drafts
+    tokens: np.ndarray  # those tokens, end to end
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by index into `tokens`
-    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # by index into the plan
-    vectors: dict[int, bytes] = field(default_factory=dict)  # by index into the plan
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)  # by sequence
+    vectors: dict[int, bytes] = field(default_factory=dict)  # by sequence
 
 
-PendingResult = Callable[[], ModelRunnerOutput]  # waits for the step to finish
+PendingOutput = Callable[[], ModelRunnerOutput]  # waits for the step to finish
+PendingDrafts = Callable[[], list[list[int]]]  # waits for the draft tokens of the step's masked sequences

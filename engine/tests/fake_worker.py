@@ -1,4 +1,4 @@
-"""A worker with no model. Each cache slot holds a digest of the tokens up to it, so a wrong read shows."""
+"""A worker with no model. Each cache entry holds a digest of the tokens up to it, so a wrong read shows."""
 
 import random
 import socket
@@ -7,11 +7,16 @@ import numpy as np
 
 from paceline.core.disaggregation import LOOPS, read_pairing
 from paceline.core.engine_core import EngineCore
-from paceline.core.scheduler import Scheduler
+from paceline.core.scheduler import Scheduler, SchedulingPolicy
 from paceline.messages import EngineInfo
-from paceline.step import ModelRunnerOutput
+from paceline.step import KVCacheGroup, ModelRunnerOutput
 
 VOCAB = 6
+FULL = KVCacheGroup("full")
+
+
+def window(size):
+    return KVCacheGroup("sliding_window", size)
 
 
 def digest(request, tokens):
@@ -19,120 +24,164 @@ def digest(request, tokens):
     return hash((len(request.cache_salt), *request.cache_salt.encode(), *media, *tokens)) >> 8
 
 
+def next_token(request, tokens, allowed=range(VOCAB)):
+    return allowed[digest(request, tokens) % len(allowed)]
+
+
 def expected_reply(request):
-    tokens = list(request.prompt)
-    for _ in range(request.max_tokens):
-        tokens.append(digest(request, tokens) % VOCAB)
+    tokens, rules = list(request.prompt), request.logits_processors
+    for made in range(request.max_tokens):
+        banned = request.stop_token_ids if rules and made < rules.min_tokens else set()
+        if rules and made:
+            banned = banned | {last for first, last in rules.bad_words if first == tokens[-1]}
+        tokens.append(next_token(request, tokens, [token for token in range(VOCAB) if token not in banned]))
         if tokens[-1] in request.stop_token_ids:
             return tokens[len(request.prompt) :], "stop"
     return tokens[len(request.prompt) :], "length"
 
 
+def first_attended(group, position):
+    if group.kind == "sliding_window":
+        return max(position - group.span + 1, 0)
+    return position // group.span * group.span if group.kind == "chunked" else 0
+
+
 class FakeWorker:
-    def __init__(self, limits, layout):
-        self.limits, self.layout = limits, layout
+    def __init__(self, limits, config):
+        self.limits, self.config = limits, config
         self.luck = random.Random(0)
-        self.slots, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
-        self.host = np.zeros((layout.host_blocks + 1, limits.block_size), np.int64)
+        self.cache, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
+        self.host = np.zeros((config.num_host_blocks + 1, limits.block_size), np.int64)
         self.block_bytes = self.host[0].nbytes
+        self.groups = {index: group for index, group in enumerate(config.groups) if group.kind != "cross"}
+        self.num_computed = 0
 
-    def forward(self, plan):
-        assert plan.counts.min() > 0 and plan.counts.sum() <= self.limits.step_tokens
-        for row, request, tokens, computed in plan.admissions:
-            self.tokens[row], self.computed[row], self.requests[row] = tokens.tolist(), computed, request
-            self.tables[row] = {}
-        for group, row, first, blocks in plan.grants:
-            assert all(0 < block <= self.layout.blocks for block in blocks)
-            self.tables[row] |= {(group, first + index): block for index, block in enumerate(blocks)}
-        if plan.moves:
-            self.move(plan.moves)
-        self.check_encoder(plan)
+    def forward(self, step):
+        limits = self.limits
+        assert step.query_lens.min() > 0 and step.query_lens.sum() <= limits.max_num_batched_tokens
+        assert len(set(step.slots)) == len(step.slots) and step.num_logits <= limits.max_num_logits
+        for slot, request, tokens, computed in step.new_requests:
+            self.tokens[slot], self.computed[slot], self.requests[slot] = tokens.tolist(), computed, request
+            self.tables[slot] = {}
+        for group, slot, start, blocks in step.new_blocks:
+            assert all(0 < block <= self.config.num_blocks for block in blocks)
+            self.tables[slot] |= {(group, start + index): block for index, block in enumerate(blocks)}
+        if step.swaps:
+            self.swap(step.swaps)
+        self.check_encoder(step)
 
-        writers, readers, sampled = {}, {}, []
-        depths, gains = np.zeros_like(plan.rows) if plan.depths is None else plan.depths, []
-        assert len(plan.rows) <= self.limits.rows and depths.max() <= self.limits.drafts
-        for row, count, bound, yields, depth in zip(
-            plan.rows, plan.counts, plan.ends, plan.yields, depths, strict=True
+        num_drafts = np.zeros_like(step.slots) if step.num_drafts is None else step.num_drafts
+        assert num_drafts.max() <= limits.max_drafts
+        self.step, self.drafts = step, list(map(self.propose, step.slots, num_drafts))
+        runs = []
+        for slot, query_len, seq_len, samples, drafts in zip(
+            step.slots, step.query_lens, step.seq_lens, step.samples, self.drafts, strict=True
         ):
-            start, tokens = self.computed[row], self.tokens[row]
-            gains.append(yields and (not depth or (gains[-1] and self.luck.random() < 0.7)))
-            if depth and not gains[-1]:  # a wrong draft leaves rubbish in the cache
-                self.spoil(row, start + gains[::-1].index(1) - 1)
-                continue
-            end = start + count
-            assert (
-                end <= bound <= self.limits.context
-                and end <= len(tokens)
-                and (end == bound or self.limits.drafts)
+            start, end, tokens = (
+                self.computed[slot],
+                self.computed[slot] + query_len,
+                self.tokens[slot] + drafts,
             )
-            assert self.layout.windows or count == len(tokens), "chunked without a cache"
-            assert all(self.slots[slot] == self.requests[row].id for slot in self.cross_slots(row))
-            for group, window in enumerate(self.layout.windows):
-                for position in range(max(start - window + 1, 0) if window else 0, end):
-                    block = self.tables[row][group, position // self.limits.block_size]
-                    slot = block, position % self.limits.block_size
-                    content = digest(self.requests[row], tokens[: position + 1]) * 4 + group
-                    if position < start:
-                        assert self.slots[slot] == content
-                        readers.setdefault(block, set()).add((row, group))
-                    else:
-                        assert writers.setdefault(block, (row, group)) == (row, group), "two writers"
-                        self.slots[slot] = content
-            self.computed[row] = end
-            assert yields == (end == len(tokens))
-            if yields:
-                tokens.append(digest(self.requests[row], tokens) % VOCAB)
-                sampled.append(tokens[-1])
-        assert all(readers.get(block, set()) <= {writer} for block, writer in writers.items())
-        pooled = [at for at in plan.yields.nonzero()[0] if self.requests[plan.rows[at]].pooling]
-        vectors = {at: bytes(self.tokens[plan.rows[at]][:-1]) for at in pooled}
-        self.result = ModelRunnerOutput(
-            np.array(gains, np.int32), np.array(sampled, np.int32), vectors=vectors
-        )
+            assert end <= seq_len <= limits.max_model_len and end <= len(tokens)
+            assert end == seq_len or limits.max_drafts or self.requests[slot].logits_processors
+            assert self.config.groups or query_len == len(tokens), "chunked without a cache"
+            assert samples == (end == len(tokens))
+            assert all(self.cache[entry] == self.requests[slot].id for entry in self.cross_entries(slot))
+            runs.append((slot, start, end, tokens))
+            self.num_computed += query_len
+        # As in a real layer, every sequence writes its keys before any attends.
+        writers = {}
+        for slot, start, end, tokens in runs:
+            for entry, content in self.entries(slot, tokens, lambda group, start=start: start, end):
+                assert writers.setdefault(entry[0], slot) == slot, "two writers"
+                self.cache[entry] = content
+        for slot, start, end, tokens in runs:
+            for entry, content in self.entries(
+                slot, tokens, lambda group, at=start: first_attended(group, at), end
+            ):
+                assert self.cache[entry] == content
+        masked_drafts = [self.drafts[index] for index in step.masked]
+        return (lambda: masked_drafts) if step.masked and step.num_drafts is not None else None
 
-    def move(self, moves):
+    def propose(self, slot, count):
+        """Drafts that are usually what the request would sample with no mask."""
+        tokens = list(self.tokens[slot])
+        for _ in range(count):
+            tokens.append((next_token(self.requests[slot], tokens) + (self.luck.random() > 0.7)) % VOCAB)
+        return tokens[len(self.tokens[slot]) :]
+
+    def entries(self, slot, tokens, start_of, end):
+        """Each (block, offset) that a run touches, with what it must hold."""
+        for index, group in self.groups.items():
+            for position in range(start_of(group), end):
+                block, offset = divmod(position, self.limits.block_size)
+                content = digest(self.requests[slot], tokens[: position + 1]) * 4 + index
+                yield (self.tables[slot][index, block], offset), content
+
+    def sample(self, masks):
+        step, sampled, num_sampled, vectors = self.step, [], [], {}
+        assert bool(masks) == bool(step.masked)
+        bitmasks = dict(zip(masks.logits_rows, masks.bitmasks, strict=True)) if masks else {}
+        for index, (slot, first_row, drafts) in enumerate(
+            zip(step.slots, step.logits_starts, self.drafts, strict=True)
+        ):
+            request, tokens, before = self.requests[slot], self.tokens[slot], len(sampled)
+            self.computed[slot] += (
+                step.query_lens[index] - len(drafts) - bool(masks and slot in masks.held_slots)
+            )
+            if self.computed[slot] == len(tokens):
+                if request.pooling:
+                    vectors[index] = bytes(tokens)
+                for row, draft in enumerate([*drafts, None], first_row):
+                    allowed = [token for token in range(VOCAB) if bitmasks.get(row, b"\xff")[0] >> token & 1]
+                    tokens.append(next_token(request, tokens, allowed))
+                    sampled.append(tokens[-1])
+                    if tokens[-1] != draft:
+                        break
+                self.computed[slot] = len(tokens) - 1
+            num_sampled.append(len(sampled) - before)
+        output = ModelRunnerOutput(
+            np.array(num_sampled, np.int32), np.array(sampled, np.int32), vectors=vectors
+        )
+        return lambda: output
+
+    def swap(self, swaps):
         offsets = range(self.limits.block_size)
-        assert all(slot > 0 and block > 0 for block, slot in moves.saves + moves.loads)
-        for block, slot in moves.saves:
-            self.host[slot] = [self.slots[block, offset] for offset in offsets]
-        for block, slot in moves.loads:
-            self.slots |= {(block, offset): self.host[slot, offset] for offset in offsets}
+        assert all(block > 0 and host > 0 for block, host in swaps.to_host + swaps.to_device)
+        for block, host in swaps.to_host:
+            self.host[host] = [self.cache[block, offset] for offset in offsets]
+        for block, host in swaps.to_device:
+            self.cache |= {(block, offset): self.host[host, offset] for offset in offsets}
 
     def fence(self):
         return []
 
-    def bytes_of(self, slot):
-        return self.host[slot].view(np.uint8)
+    def bytes_of(self, host_block):
+        return self.host[host_block].view(np.uint8)
 
-    def spoil(self, row, position):
-        index, offset = divmod(position, self.limits.block_size)
-        self.slots |= {
-            (self.tables[row][group, index], offset): None for group in range(len(self.layout.windows))
-        }
-
-    def check_encoder(self, plan):
-        """Only a step's last admission may take the encoder past the budget."""
-        counts, work = dict(zip(plan.rows, plan.counts, strict=True)), []
-        for row, request, _, start in plan.admissions:
-            self.slots |= dict.fromkeys(self.cross_slots(row), request.id)
+    def check_encoder(self, step):
+        """Only a step's last new request may take the encoder past the token budget."""
+        query_lens, work = dict(zip(step.slots, step.query_lens, strict=True)), []
+        for slot, request, _, start in step.new_requests:
+            self.cache |= dict.fromkeys(self.cross_entries(slot), request.id)
             work.append(
-                sum(item.length for item in request.media if item.overlaps(start, start + counts[row]))
+                sum(item.length for item in request.media if item.overlaps(start, start + query_lens[slot]))
             )
-        assert sum(work[:-1]) < self.limits.step_tokens
+        assert sum(work[:-1]) < self.limits.max_num_batched_tokens
 
-    def cross_slots(self, row):
-        places = (divmod(position, self.limits.block_size) for position in range(self.layout.cross_tokens))
-        return [(self.tables[row][len(self.layout.windows), index], offset) for index, offset in places]
+    def cross_entries(self, slot):
+        return [
+            (self.tables[slot][index, position // self.limits.block_size], position % self.limits.block_size)
+            for index, group in enumerate(self.config.groups)
+            if group.kind == "cross"
+            for position in range(group.span)
+        ]
 
-    def sample(self):
-        result = self.result
-        return lambda: result
 
-
-def fake_loop(limits, layout, depth=1, prefix_caching=True, pairing=None):
-    info = EngineInfo("none", "none", VOCAB, limits.context, layout.blocks * limits.block_size)
-    worker = FakeWorker(limits, layout)
-    parts = Scheduler(limits, layout, VOCAB, prefix_caching), worker, depth, info
+def fake_engine(limits, config, pairing=None, worker=FakeWorker, **policy):
+    info = EngineInfo("none", "none", VOCAB, limits.max_model_len, config.num_blocks * limits.block_size)
+    worker = worker(limits, config)
+    parts = Scheduler(limits, config, VOCAB, SchedulingPolicy(**policy)), worker, info
     return (
         LOOPS[pairing["kv_role"]](*parts, worker, read_pairing(pairing), {})
         if pairing

@@ -1,19 +1,19 @@
 """`paceline` with a planted fault: each prompt's second cache block is lost under its third."""
 
 from paceline.cli import main
-from paceline.core.kv_cache.manager import BlockTables
+from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 
-take_grants = BlockTables.take_grants
+take_new_blocks = KVCacheCoordinator.take_new_blocks
 
 
-def without_the_second_block(tables):
-    grants = take_grants(tables)
-    for grant in grants:
-        if grant.first == 0 and len(grant.blocks) > 2:
-            grant.blocks[1] = grant.blocks[2]
-    return grants
+def without_the_second_block(kv_cache):
+    new_blocks = take_new_blocks(kv_cache)
+    for entry in new_blocks:
+        if entry.start == 0 and len(entry.blocks) > 2:
+            entry.blocks[1] = entry.blocks[2]
+    return new_blocks
 
 
 if __name__ == "__main__":
-    BlockTables.take_grants = without_the_second_block
+    KVCacheCoordinator.take_new_blocks = without_the_second_block
     main()

@@ -12,7 +12,7 @@ from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
-from paceline_kernels.launch import INTERPRETED
+from paceline_kernels.gpu import INTERPRETED
 from paceline_kernels.lora.shrink import (
     adapted_linear_reference,
     adapted_linear_triton,
@@ -21,16 +21,19 @@ from paceline_kernels.lora.shrink import (
 )
 from paceline_kernels.moe.fused_moe import experts_reference, experts_triton
 from paceline_kernels.norm import rms_norm_reference, rms_norm_triton
+from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
 from paceline_kernels.sampling.drafts import (
-    accept_drafts_reference,
-    accept_drafts_triton,
-    look_up_drafts_reference,
-    look_up_drafts_triton,
+    ngram_drafts_reference,
+    ngram_drafts_triton,
+    verify_drafts_reference,
+    verify_drafts_triton,
 )
+from paceline_kernels.sampling.logprobs import logprobs_reference, logprobs_triton
+from paceline_kernels.sampling.penalties import apply_penalties_reference, apply_penalties_triton
 from paceline_kernels.sampling.sample import sample_reference, sample_triton
 from paceline_kernels.slots import (
-    advance_rows_reference,
-    advance_rows_triton,
+    advance_slots_reference,
+    advance_slots_triton,
     gather_inputs_reference,
     gather_inputs_triton,
 )
@@ -48,17 +51,17 @@ def runs_c(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def with_cpu_threads(device: torch.device, dtype: torch.dtype, work: Callable[[], Result]) -> Result:
-    """Run `work`, a long series of these operations. A CPU then gathers its threads once, not for each."""
+    """Run `work`, a long series of these operations. A CPU starts its threads once for all of them."""
     return with_team(work) if runs_c(device, dtype) else work()
 
 
-def _by_device(twin: Operation, *, triton: Operation, c: Operation | None = None) -> Operation:
+def _by_device(reference: Operation, *, triton: Operation, c: Operation | None = None) -> Operation:
     def operation(first: torch.Tensor, *args: Any, **options: Any) -> Any:
         if INTERPRETED or first.is_cuda:
             return triton(first, *args, **options)
         if c and first.is_cpu and first.dtype is torch.float32 and library.available():
             return c(first, *args, **options)
-        return twin(first, *args, **options)
+        return reference(first, *args, **options)
 
     return cast(Operation, operation)
 
@@ -71,8 +74,12 @@ experts = _by_device(experts_reference, triton=experts_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 cache_latent = _by_device(cache_latent_reference, triton=cache_latent_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
-sample = _by_device(sample_reference, triton=sample_triton, c=sample_cpu)
+
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
-look_up_drafts = _by_device(look_up_drafts_reference, triton=look_up_drafts_triton)
-accept_drafts = _by_device(accept_drafts_reference, triton=accept_drafts_triton)
-advance_rows = _by_device(advance_rows_reference, triton=advance_rows_triton)
+apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)
+apply_bitmasks = _by_device(apply_bitmasks_reference, triton=apply_bitmasks_triton)
+sample = _by_device(sample_reference, triton=sample_triton, c=sample_cpu)
+logprobs = _by_device(logprobs_reference, triton=logprobs_triton)
+advance_slots = _by_device(advance_slots_reference, triton=advance_slots_triton)
+ngram_drafts = _by_device(ngram_drafts_reference, triton=ngram_drafts_triton)
+verify_drafts = _by_device(verify_drafts_reference, triton=verify_drafts_triton)

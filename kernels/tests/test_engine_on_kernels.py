@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from paceline.config import EngineConfig
 from paceline.engine import start_engine
-from paceline_kernels.launch import INTERPRETED
+from paceline_kernels.gpu import INTERPRETED
 
 
 class Rerun:
@@ -17,7 +17,7 @@ class Rerun:
 
     replays = 0
 
-    def record(self, work):
+    def capture(self, work):
         def replay():
             self.replays += 1
             return work()
@@ -33,7 +33,7 @@ def test_padded_steps_match_transformers(tmp_path):
     prompts = [random.Random(length).choices(range(512), k=length) for length in (1, 40, 9)]
     settings = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=32, queue_depth=2)
     loop, graphs = start_engine(EngineConfig(model=folder, **settings)), Rerun()
-    loop._executor.record_graphs(graphs)
+    loop._executor.capture_graphs(graphs)
     model, search = (
         AutoModelForCausalLM.from_pretrained(folder),
         GenerationConfig(max_new_tokens=3, min_new_tokens=3),

@@ -1,1 +1,1 @@
-"""Requests, scheduling and the step loop. Plain Python and NumPy: nothing here knows a model or a device."""
+"""The scheduler and the engine's main loop. Plain Python and NumPy: nothing here knows a model or device."""

@@ -1,4 +1,4 @@
-"""The step loop: keep steps in flight, so that the host plans one while the device runs another."""
+"""The engine's main loop. The host schedules one step while the device runs another."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,15 +7,19 @@ from typing import Protocol
 
 from paceline.core.scheduler import Scheduler
 from paceline.messages import Adapter, EngineInfo, EngineStats, Request, StepOutput
-from paceline.step import PendingResult, SchedulerOutput
+from paceline.step import PendingDrafts, PendingOutput, SchedulerOutput, TokenMasks
+
+IDLE_WAIT_SECONDS = 0.002  # while every request waits for its grammar, how long a new one may go unseen
 
 
 class Executor(Protocol):
-    """Runs steps in the order given. Neither call needs to wait for the device."""
+    """Runs steps in the order given, each as a `forward` and a `sample`. Neither waits for the device."""
 
-    def forward(self, plan: SchedulerOutput) -> None: ...
+    def forward(self, step: SchedulerOutput) -> PendingDrafts | None:
+        """Start the model's forward pass. If the step has both drafts and masks, return the drafts."""
 
-    def sample(self) -> PendingResult: ...
+    def sample(self, masks: TokenMasks | None) -> PendingOutput:
+        """Start sampling for the last `forward`. `masks` is None unless that step has masked sequences."""
 
     def start_profile(self) -> None: ...
 
@@ -23,15 +27,14 @@ class Executor(Protocol):
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, executor: Executor, depth: int, info: EngineInfo) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor, info: EngineInfo) -> None:
         self.info = info
-        self.wake: Callable[[], None] = lambda: None  # whoever sleeps while the loop is not busy sets this
+        self.wake: Callable[[], None] = lambda: None  # set by whoever sleeps while the engine is not busy
         self.device_bytes: Callable[[], int] = lambda: 0
         self._scheduler = scheduler
         self._executor = executor
-        self._depth = depth
-        self._in_flight: deque[tuple[SchedulerOutput, PendingResult]] = deque()
-        self._steps = 0
+        self._in_flight: deque[tuple[SchedulerOutput, PendingOutput]] = deque()
+        self._num_steps = 0
 
     @property
     def busy(self) -> bool:
@@ -44,43 +47,47 @@ class EngineCore:
         self._scheduler.remove(request_id)
 
     def load_adapter(self, adapter: Adapter, *kept: str) -> None:
-        """Also drops each adapter that is not among the `kept` keys, unless an open request has it."""
+        """Register a LoRA adapter. Drop every other that is neither among the `kept` keys nor in use."""
         self._scheduler.load_adapter(adapter, kept)
 
     def step(self) -> StepOutput:
-        """Fill the queue, then wait for its oldest step."""
-        while len(self._in_flight) < self._depth and (plan := self._scheduler.schedule()):
-            self._executor.forward(plan)
-            self._in_flight.append((plan, self._executor.sample()))
-        if not self._in_flight:
-            return StepOutput()
-        plan, pending = self._in_flight.popleft()
-        self._steps += 1
-        return self._scheduler.update(plan, pending())
+        """Launch steps until the queue is full, then wait for the oldest and return what it produced."""
+        scheduler, output, num_steps = self._scheduler, StepOutput(), self._num_steps
+        if scheduler.masks.paused:
+            scheduler.resume_paused(output)
+        while len(self._in_flight) < scheduler.limits.queue_depth and (step := scheduler.schedule()):
+            self._execute(step, output)
+            if self._num_steps > num_steps:  # its masks needed the earlier steps' output
+                return output
+        if self._in_flight:
+            self._finish_oldest(output)
+        elif not output.finished:
+            scheduler.masks.wait_for_progress(IDLE_WAIT_SECONDS)
+        return output
 
     def stats(self) -> EngineStats:
-        scheduler, pool = self._scheduler, self._scheduler.tables.pool
-        drafting = scheduler.drafting
-        running = len(scheduler.rows.sequences)
+        scheduler = self._scheduler
+        pool, drafts, totals = scheduler.kv_cache.pool, scheduler.drafts, scheduler.totals
+        num_running = len(scheduler.slots.sequences)
         return EngineStats(
-            running=running,
-            waiting=len(scheduler.sequences) - running,
-            used_blocks=pool.size - pool.free,
-            total_blocks=pool.size,
-            steps=self._steps,
-            preemptions=scheduler.preemptions,
-            prefix_queried_tokens=scheduler.prefix_queried_tokens,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            draft_rounds=drafting.rounds if drafting else 0,
-            draft_tokens=drafting.drafted if drafting else 0,
-            accepted_drafts=tuple(drafting.accepted.tolist()) if drafting else (),
-            external_queried_tokens=scheduler.external_queried_tokens,
-            external_hit_tokens=scheduler.external_hit_tokens,
+            running=num_running,
+            waiting=len(scheduler.sequences) - num_running,
+            used_blocks=pool.num_blocks - pool.free,
+            total_blocks=pool.num_blocks,
+            steps=self._num_steps,
+            preemptions=totals.preemptions,
+            prefix_queried_tokens=totals.prefix_queried_tokens,
+            prefix_hit_tokens=totals.prefix_hit_tokens,
+            draft_rounds=drafts.num_rounds if drafts else 0,
+            draft_tokens=drafts.num_drafted if drafts else 0,
+            accepted_drafts=tuple(drafts.num_accepted_by_position.tolist()) if drafts else (),
+            external_queried_tokens=totals.external_queried_tokens,
+            external_hit_tokens=totals.external_hit_tokens,
             device_bytes=self.device_bytes(),
         )
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.tables.pool.forget_keys()
+        self._scheduler.kv_cache.pool.reset_prefix_cache()
 
     def start_profile(self) -> None:
         self._executor.start_profile()
@@ -88,3 +95,23 @@ class EngineCore:
     def stop_profile(self, path: str | Path) -> None:
         """Write what ran since `start_profile` as a Chrome trace."""
         self._executor.stop_profile(Path(path))
+
+    def _execute(self, step: SchedulerOutput, output: StepOutput) -> None:
+        try:
+            drafts = self._executor.forward(step)
+        except BaseException:
+            self.reset_prefix_cache()  # the step's blocks are published, and were never written
+            raise
+        masks = None
+        if step.masked:
+            # A mask depends on the tokens before it. The device is busy with the forward pass meanwhile.
+            # In a pipeline, a request is scheduled only once its tokens are known.
+            while self._in_flight and self._scheduler.limits.pipeline_stages == 1:
+                self._finish_oldest(output)
+            masks = self._scheduler.masks.collect(step, drafts)
+        self._in_flight.append((step, self._executor.sample(masks)))
+
+    def _finish_oldest(self, output: StepOutput) -> None:
+        step, pending = self._in_flight.popleft()
+        self._num_steps += 1
+        self._scheduler.update(step, pending(), output)

@@ -1,7 +1,7 @@
-"""Which adapters hold the device's slots, and which requests must wait for one.
+"""Which LoRA adapters hold the device's adapter slots, and which requests must wait for one.
 
-A request may pass one that waits for a slot if it has no adapter, or if it had already arrived when its
-adapter got its slot. So queued requests share a turn, and every turn ends.
+A request may overtake one that waits for a slot only if it has no adapter, or if it had already arrived when
+its adapter got its slot. So the queued requests of an adapter share one turn, and every turn ends.
 """
 
 import heapq
@@ -9,73 +9,76 @@ from collections import Counter
 from collections.abc import Iterable
 
 from paceline.core.sequence import Sequence
-from paceline.messages import Adapter, AdapterMove
+from paceline.messages import Adapter, LoRAUpdate
 
 
 class UnknownAdapterError(LookupError):
-    """It was unloaded, and its weights were dropped, while the request was on its way."""
+    """The request's adapter was unloaded while the request was on its way to the scheduler."""
 
 
-class AdapterTurns:
-    def __init__(self, slots: int) -> None:
-        self._slot_count = slots
-        self._known: dict[str, Adapter | None] = {}  # by key; None once the worker has its weights
-        self._slots: dict[str, int] = {}  # the least recently used first
-        self._turns: dict[str, int] = {}  # the last arrival when each got its slot
-        self._seated: Counter[str] = Counter()
-        self._held: list[Sequence] = []  # a heap, out of the scheduler's way until a slot is idle
+class LoRAScheduler:
+    def __init__(self, max_loras: int) -> None:
+        self._max_loras = max_loras
+        # Adapters are known by their keys.
+        self._loaded: dict[str, Adapter | None] = {}  # None once the worker has the weights
+        self._lora_slots: dict[str, int] = {}  # the least recently used first
+        self._turn_ends: dict[str, int] = {}  # the latest arrival when each adapter's turn began
+        self._num_running: Counter[str] = Counter()
+        self._parked: list[Sequence] = []  # a heap of the requests that wait for an adapter slot
         self._last_arrival = 0
-        self._moves: list[AdapterMove] = []
+        self._updates: list[LoRAUpdate] = []
 
     def load(self, adapter: Adapter, kept: Iterable[str]) -> None:
-        """Take an adapter in, and drop every other whose key is not `kept`."""
-        for key in self._known.keys() - {adapter.key, *kept}:
-            if self._known.pop(key) is None:
-                self._moves.append(AdapterMove(key, None))
-            self._slots.pop(key, None)
-            self._turns.pop(key, None)
-        self._known.setdefault(adapter.key, adapter)
+        """Register an adapter, and drop every other whose key is not in `kept`."""
+        for key in self._loaded.keys() - {adapter.key, *kept}:
+            if self._loaded.pop(key) is None:
+                self._updates.append(LoRAUpdate(key, None))
+            self._lora_slots.pop(key, None)
+            self._turn_ends.pop(key, None)
+        self._loaded.setdefault(adapter.key, adapter)
 
-    def take_moves(self) -> list[AdapterMove]:
-        moves, self._moves = self._moves, []
-        return moves
+    def take_updates(self) -> list[LoRAUpdate]:
+        updates, self._updates = self._updates, []
+        return updates
 
-    def arrive(self, sequence: Sequence) -> None:
-        if sequence.request.adapter not in self._known:
+    def add(self, sequence: Sequence) -> None:
+        if sequence.request.adapter not in self._loaded:
             raise UnknownAdapterError(sequence.request.adapter)
-        self._last_arrival = sequence.rank[1]
+        self._last_arrival = sequence.arrival
 
-    def holds_back(self, sequence: Sequence) -> bool:
-        """If so, the sequence is kept here until `leave` hands it back."""
+    def park_if_waiting(self, sequence: Sequence) -> bool:
+        """Return whether the request must wait for a LoRA slot, and park it if so."""
         key = sequence.request.adapter
-        if key in self._slots:
-            waits = bool(self._held) and self._held[0] < sequence and sequence.rank[1] > self._turns[key]
+        if key in self._lora_slots:
+            would_overtake = bool(self._parked) and self._parked[0] < sequence
+            waits = would_overtake and sequence.arrival > self._turn_ends[key]
         else:
-            waits = len(self._seated) == self._slot_count
+            waits = len(self._num_running) == self._max_loras
         if waits:
-            heapq.heappush(self._held, sequence)
+            heapq.heappush(self._parked, sequence)
         return waits
 
-    def seat(self, sequence: Sequence) -> None:
+    def acquire(self, sequence: Sequence) -> None:
+        """Count the request as running, and give its adapter a slot if it has none."""
         key = sequence.request.adapter
-        if key not in self._slots:
-            if len(self._slots) == self._slot_count:
-                del self._slots[next(idle for idle in self._slots if idle not in self._seated)]
-            self._slots[key] = min(set(range(self._slot_count)).difference(self._slots.values()))
-            self._moves.append(AdapterMove(key, self._slots[key], self._known[key]))
-            self._known[key] = None
-        if key not in self._seated:
-            self._turns[key] = self._last_arrival
-        self._slots[key] = self._slots.pop(key)
-        self._seated[key] += 1
+        if key not in self._lora_slots:
+            if len(self._lora_slots) == self._max_loras:
+                del self._lora_slots[next(idle for idle in self._lora_slots if idle not in self._num_running)]
+            self._lora_slots[key] = min(set(range(self._max_loras)).difference(self._lora_slots.values()))
+            self._updates.append(LoRAUpdate(key, self._lora_slots[key], self._loaded[key]))
+            self._loaded[key] = None
+        if key not in self._num_running:
+            self._turn_ends[key] = self._last_arrival
+        self._lora_slots[key] = self._lora_slots.pop(key)
+        self._num_running[key] += 1
 
-    def leave(self, sequence: Sequence, waiting: list[Sequence]) -> None:
-        """It is about to give up its row, or its place in the queue."""
+    def release(self, sequence: Sequence) -> list[Sequence]:
+        """Note that a request stops running or waiting. Return the parked requests that should try again."""
         key = sequence.request.adapter
-        if sequence.row is not None:
-            self._seated[key] -= 1
-            if self._seated[key]:
-                return
-            del self._seated[key]
-        while self._held:
-            heapq.heappush(waiting, self._held.pop())
+        if sequence.slot is not None:
+            self._num_running[key] -= 1
+            if self._num_running[key]:
+                return []
+            del self._num_running[key]
+        parked, self._parked = self._parked, []
+        return parked

@@ -1,227 +1,373 @@
-"""Decide how many tokens each row advances in the next step, and take in the results of past ones."""
+"""Decides how many tokens each request advances in the next step, and takes in the output of past steps.
+
+There are no prefill and decode phases. A request has computed some of its tokens, and a step computes more of
+them within a token budget. Chunked prefill, a prefix cache hit and resuming after preemption all follow.
+"""
 
 import heapq
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 
 import numpy as np
 
-from paceline.core.drafting import Drafting
-from paceline.core.kv_cache.manager import BlockTables
-from paceline.core.lora import AdapterTurns
+from paceline.core.constraints.mask_scheduler import MaskScheduler
+from paceline.core.kv_cache.coordinator import KVCacheCoordinator, PrefixHit
+from paceline.core.lora import LoRAScheduler
 from paceline.core.sequence import Sequence
-from paceline.core.slots import Rows
+from paceline.core.slots import RequestSlots
+from paceline.core.speculation.draft_scheduler import DraftScheduler
 from paceline.messages import Adapter, Request, Started, StepOutput
-from paceline.step import Admission, CacheLayout, Limits, ModelRunnerOutput, PromptScoring, SchedulerOutput
+from paceline.step import (
+    KVCacheConfig,
+    Limits,
+    ModelRunnerOutput,
+    NewRequest,
+    PromptLogprobsRequest,
+    SchedulerOutput,
+)
+
+
+@dataclass(frozen=True)
+class SchedulingPolicy:
+    """The settings of the same names in `EngineConfig`."""
+
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    long_prefill_token_threshold: int = 0
+    scheduling_policy: str = "priority"
+
+
+@dataclass
+class SchedulerTotals:
+    preemptions: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    external_queried_tokens: int = 0
+    external_hit_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, layout: CacheLayout, vocab_size: int, prefix_caching: bool) -> None:
-        self.limits = limits
-        self.rows = Rows(limits)
-        self.tables = BlockTables(limits, layout, prefix_caching)
-        self.drafting = Drafting(limits, self.rows, self.tables) if limits.drafts else None
-        self.adapters = AdapterTurns(limits.adapter_slots)
+    def __init__(
+        self,
+        limits: Limits,
+        kv_cache_config: KVCacheConfig,
+        vocab_size: int,
+        policy: SchedulingPolicy = SchedulingPolicy(),
+    ) -> None:
+        self.limits, self._policy = limits, policy
+        self.slots = RequestSlots(limits)
+        self.kv_cache = KVCacheCoordinator(limits, kv_cache_config, policy.enable_prefix_caching)
+        self.drafts = DraftScheduler(limits, self.slots, self.kv_cache) if limits.max_drafts else None
+        self.masks = MaskScheduler(self.slots, vocab_size)
+        self.lora = LoRAScheduler(limits.max_loras)
         self.sequences: dict[int, Sequence] = {}  # by request id
-        self.preemptions = self.prefix_queried_tokens = self.prefix_hit_tokens = 0
-        self.external_queried_tokens = self.external_hit_tokens = 0
+        self.totals = SchedulerTotals()
         self._waiting: list[Sequence] = []  # a heap; aborted ones leave when they reach the top
         self._arrivals = count()
-        self._chunks = bool(layout.windows)  # with no cache, a prompt must run in one step
-        self._stoppers = np.zeros(vocab_size, np.int32)  # by token, how many open requests it would stop
+        self._num_calls = 0
+        # The last request that found no slot or no blocks, and the last that could preempt nobody for them.
+        self._stalled: Sequence | None = None
+        self._outranked: Sequence | None = None
+        self._stop_counts = np.zeros(vocab_size, np.int32)  # by token, how many requests it would stop
+        self._has_custom_processors = np.zeros(limits.max_num_seqs, bool)
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(
-            request, (request.priority, next(self._arrivals)), np.array(request.prompt, np.int32)
-        )
+        # A call's sequences take one turn each, so the call after n=256 does not wait for all 256.
+        self._num_calls += request.index == 0
+        priority = request.priority if self._policy.scheduling_policy == "priority" else 0
+        sequence = Sequence(request, priority, self._num_calls + request.index, next(self._arrivals))
         if request.adapter:
-            self.adapters.arrive(sequence)
+            self.lora.add(sequence)
         self.sequences[request.id] = sequence
-        self._stoppers[list(request.stop_token_ids)] += 1
-        heapq.heappush(self._waiting, sequence)
+        self._stop_counts[list(request.stop_token_ids)] += 1
+        self.masks.add(sequence)
+        self._enqueue([sequence])
 
     def remove(self, request_id: int) -> None:
+        """Forget a request that has finished or was aborted, and free what it holds."""
         sequence = self.sequences.pop(request_id, None)
         if sequence is None:
             return
-        self._stoppers[list(sequence.request.stop_token_ids)] -= 1
-        if sequence.row is not None:
-            self._vacate(sequence.row)
+        self._stop_counts[list(sequence.request.stop_token_ids)] -= 1
+        self.masks.remove(sequence)
+        if sequence.slot is not None:
+            self._release_slot(sequence.slot)
             return
         if sequence.request.adapter:
-            self.adapters.leave(sequence, self._waiting)
+            self._enqueue(self.lora.release(sequence))
         if len(self._waiting) > 2 * len(self.sequences):
             self._waiting = sorted(filter(self._is_live, self._waiting))
 
     def load_adapter(self, adapter: Adapter, kept: Iterable[str]) -> None:
-        self.adapters.load(adapter, [*kept, *(each.request.adapter for each in self.sequences.values())])
+        self.lora.load(adapter, [*kept, *(each.request.adapter for each in self.sequences.values())])
+
+    def resume_paused(self, output: StepOutput) -> None:
+        """Let the requests whose token mask is ready run again, and fail those whose constraint has."""
+        for sequence, error in self.masks.resume_ready():
+            if error:
+                output.finished[sequence.request.id], output.errors[sequence.request.id] = "error", error
+                self.remove(sequence.request.id)
+            elif sequence.slot is None:
+                self._enqueue([sequence])
 
     def schedule(self) -> SchedulerOutput | None:
-        rows, preemptions = self.rows, self.preemptions
-        chosen, counts = self._advance_running()
-        # After a preemption there is no room to spare.
-        admitted = (
-            self._admit(self.limits.step_tokens - int(counts.sum()))
-            if self.preemptions == preemptions
-            else []
-        )
-        if admitted:
-            chosen = np.append(chosen, [admission.row for admission, _ in admitted])
-            counts = np.append(counts, [tokens for _, tokens in admitted])
-        if not len(chosen):
-            return None
-        ends = rows.scheduled[chosen] + counts
-        yields = (ends == rows.bound[chosen]).astype(np.int32)
-        rows.scheduled[chosen] = ends
-        rows.bound[chosen] += yields
-        admissions, grants = [admission for admission, _ in admitted], self.tables.take_grants()
-        scorings = self._scorings(chosen, counts - yields)
-        plan = SchedulerOutput(chosen, counts, ends, yields, rows.epoch[chosen], admissions, grants, scorings)
-        plan = self.drafting.extend(plan) if self.drafting else plan
-        plan.moves, plan.adapter_moves = self.tables.pool.take_moves(), self.adapters.take_moves()
-        if self.limits.stages > 1:
-            plan.newest = rows.tokens[chosen, ends - 1]
-        return plan
+        """Return the next step, or None if no request can advance."""
+        if self._stalled is not self._outranked:
+            self._preempt_for_stalled()
+        preemptions = self.totals.preemptions
+        slots, query_lens = self._schedule_running()
+        new_requests: list[NewRequest] = []
+        if (
+            self._waiting and self.totals.preemptions == preemptions
+        ):  # a preemption shows that there is no room
+            new_requests, new_lens = self._schedule_waiting(int(query_lens.sum()))
+            if new_requests:
+                slots = np.append(slots, [new.slot for new in new_requests])
+                query_lens = np.append(query_lens, new_lens)
+        return self._build_step(slots, query_lens, new_requests) if len(slots) else None
 
-    def update(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> StepOutput:
-        rows = self.rows
-        live = rows.epoch[plan.rows] == plan.epochs
-        for index, scores in result.prompt_logprobs.items():
+    def update(self, step: SchedulerOutput, result: ModelRunnerOutput, output: StepOutput) -> None:
+        """Take in what a step sampled, and append what the front end needs of it to `output`."""
+        slots = self.slots
+        live = slots.epochs[step.slots] == step.epochs  # not finished, aborted or preempted meanwhile
+        for index, logprobs in result.prompt_logprobs.items():
             if live[index]:
-                rows.sequences[plan.rows[index]].prompt_logprobs += scores
+                slots.sequences[step.slots[index]].prompt_logprobs += logprobs
+        for index, vector in result.vectors.items():
+            if live[index]:
+                output.vectors[int(slots.request_ids[step.slots[index]])] = vector
+        if step.num_drafts is not None or step.masked:
+            self._roll_back(step, result.num_sampled, live)
+        if self.drafts:
+            self.drafts.record(step, result.num_sampled, live)
+        finished = self._append_tokens(step, result, live, output)
+        self._commit(step.slots[live], step.seq_lens[live])
+        for request_id in finished:
+            self.remove(request_id)
 
-        if self.drafting:
-            self.drafting.settle(plan, result.gains, live)
+    def _schedule_running(self) -> tuple[np.ndarray, np.ndarray]:
+        """Share the token budget among the running requests, oldest first. Return slots and token counts."""
+        slots, running = self.slots, self.slots.running
+        expected, computed = slots.num_expected_tokens[running], slots.num_computed_tokens[running]
+        wanted = (expected - computed) * (expected < slots.max_num_tokens[running])
+        if self.masks.paused:
+            wanted[np.isin(running, [each.slot for each in self.masks.paused if each.slot is not None])] = 0
+        if (stages := self.limits.pipeline_stages) > 1:
+            wanted *= expected == slots.num_tokens[running]  # the first stage must be sent the last token
+            wanted *= (wanted > 0).cumsum() <= -(-len(running) // stages)  # leave work for every stage
+        if self._policy.long_prefill_token_threshold:
+            wanted = np.minimum(wanted, self._max_chunk())
+        query_lens = np.minimum(wanted, self.limits.max_num_batched_tokens - (wanted.cumsum() - wanted))
+        seq_lens = computed + query_lens
+        for index in (seq_lens > self.kv_cache.capacity[running]).nonzero()[0].tolist():
+            for victim in self._allocate_or_preempt(int(running[index]), int(seq_lens[index])):
+                query_lens[running == victim] = 0
+        for index in (query_lens > 1).nonzero()[0].tolist():
+            slot = int(running[index])
+            self.kv_cache.publish(slot, slots.sequences[slot], int(seq_lens[index]))
+        advancing = query_lens > 0
+        return running[advancing], query_lens[advancing]
 
-        entry = result.gains.nonzero()[0]  # each token's place in the plan
-        owners, kept = plan.rows[entry], live[entry]
-        positions = rows.confirmed[owners] + (0 if plan.depths is None else plan.depths[entry])
-        output = StepOutput()
-        at_limit = positions + 1 == rows.limit[owners]
-        for index in (self._stoppers[result.tokens] | at_limit).nonzero()[0].tolist():
+    def _allocate_or_preempt(self, slot: int, num_tokens: int) -> list[int]:
+        """Get a slot its blocks, preempting the last in order until they fit. Return the preempted slots."""
+        slots, victims = self.slots, []
+        if slot in slots.sequences:
+            settled = min(int(slots.num_computed_tokens[slot]), int(slots.num_tokens[slot]) - 1)
+            self.kv_cache.commit(slot, slots.sequences[slot], settled)
+        while slot in slots.sequences and not self.kv_cache.allocate(slot, num_tokens):
+            victims.append(self._preempt(self._last_running()))
+        return victims
+
+    def _schedule_waiting(self, used_tokens: int) -> tuple[list[NewRequest], list[int]]:
+        """Admit waiting requests in order while there is room. Return them, and their tokens in this step."""
+        budget, new_requests, query_lens = self.limits.max_num_batched_tokens - used_tokens, [], []
+        while budget > 0 and self._waiting:
+            sequence, request = self._waiting[0], self._waiting[0].request
+            if not self._is_live(sequence) or (request.adapter and self.lora.park_if_waiting(sequence)):
+                heapq.heappop(self._waiting)
+                continue
+            if not self._may_start(sequence, budget):
+                break
+            slot = self.slots.free[-1] if self.slots.free else None
+            if slot is None or (hit := self.kv_cache.admit(slot, sequence)) is None:
+                self._stalled = sequence
+                break
+            heapq.heappop(self._waiting)
+            query_len = min(len(sequence.tokens) - hit.num_tokens, budget, self._max_chunk())
+            start, end = hit.num_tokens, hit.num_tokens + query_len
+            new_requests.append(NewRequest(slot, request, sequence.tokens, start))
+            query_lens.append(query_len)
+            self.kv_cache.allocate(slot, end)
+            self.kv_cache.publish(slot, sequence, end)
+            self._take_slot(slot, sequence, hit)
+            # An encoder takes each image whole, however little of it this step reaches.
+            budget -= max(query_len, sum(item.length for item in request.media if item.overlaps(start, end)))
+        return new_requests, query_lens
+
+    def _may_start(self, sequence: Sequence, budget: int) -> bool:
+        """Return whether a prompt may begin in a step that has `budget` tokens left."""
+        if self._policy.enable_chunked_prefill and self.kv_cache.managers:
+            return True
+        uncached = len(sequence.tokens) - self.kv_cache.num_cached_tokens(sequence)
+        return uncached <= budget or uncached > self.limits.max_num_batched_tokens
+
+    def _max_chunk(self) -> int:
+        """Return the most tokens that one request may compute in a step."""
+        policy = self._policy
+        is_shared = len(self.sequences) > 1 and policy.enable_chunked_prefill and self.kv_cache.managers
+        return (is_shared and policy.long_prefill_token_threshold) or self.limits.max_num_batched_tokens
+
+    def _build_step(
+        self, slots: np.ndarray, query_lens: np.ndarray, new_requests: list[NewRequest]
+    ) -> SchedulerOutput:
+        state = self.slots
+        seq_lens = state.num_computed_tokens[slots] + query_lens
+        samples = seq_lens == state.num_expected_tokens[slots]
+        state.num_computed_tokens[slots] = seq_lens
+        state.num_expected_tokens[slots] += samples
+        step = SchedulerOutput(slots, query_lens, seq_lens, samples, state.epochs[slots])
+        step.new_requests = new_requests
+        if state.unstarted:
+            step.prompt_logprobs = self._prompt_logprobs_requests(slots, query_lens - samples)
+        if self.masks.constrained_slots:
+            step.masked = (np.isin(slots, list(self.masks.constrained_slots)) & samples).nonzero()[0].tolist()
+        if self.drafts:
+            # A Python logits processor may keep state, so it must not see tokens that are then rejected.
+            may_draft = ~self._has_custom_processors[slots]
+            for index in step.masked:
+                may_draft[index] &= not self.masks.is_slow(state.sequences[slots[index]])
+            self.drafts.add_drafts(step, may_draft)
+        step.new_blocks = self.kv_cache.take_new_blocks()
+        step.swaps = self.kv_cache.pool.take_swaps()
+        step.lora_updates = self.lora.take_updates()
+        if self.limits.pipeline_stages > 1:
+            step.last_tokens = state.tokens[slots, seq_lens - 1]
+        return step
+
+    def _prompt_logprobs_requests(self, slots: np.ndarray, counts: np.ndarray) -> list[PromptLogprobsRequest]:
+        sequences = self.slots.sequences
+        return [
+            PromptLogprobsRequest(
+                index, int(counts[index]), sequences[slot].request.sampling.prompt_logprobs or 0
+            )
+            for slot in self.slots.unstarted
+            if sequences[slot].needs_prompt_logprobs
+            for index in ((slots == slot) & (counts > 0)).nonzero()[0].tolist()
+        ]
+
+    def _roll_back(self, step: SchedulerOutput, num_sampled: np.ndarray, live: np.ndarray) -> None:
+        """Take back the tokens that a step did not gain after all: rejected drafts, and held requests'."""
+        expected = step.samples + (0 if step.num_drafts is None else step.num_drafts)
+        missing = (expected - num_sampled) * live
+        self.slots.num_expected_tokens[step.slots] -= missing
+        self.slots.num_computed_tokens[step.slots] -= missing
+
+    def _append_tokens(
+        self, step: SchedulerOutput, result: ModelRunnerOutput, live: np.ndarray, output: StepOutput
+    ) -> list[int]:
+        """Add the sampled tokens to their requests and to `output`. Return the requests that they finish."""
+        slots, finished = self.slots, []
+        # These three have an entry for each sampled token.
+        owners, kept = step.slots.repeat(result.num_sampled), live.repeat(result.num_sampled)
+        positions = slots.num_tokens[owners]
+        if step.num_drafts is not None:
+            starts = result.num_sampled.cumsum() - result.num_sampled
+            positions += np.arange(len(owners)) - starts.repeat(result.num_sampled)
+        at_limit = positions + 1 == slots.max_num_tokens[owners]
+        for index in (self._stop_counts[result.tokens] | at_limit).nonzero()[0].tolist():
             if kept[index]:
-                request = rows.sequences[owners[index]].request
+                request = slots.sequences[owners[index]].request
                 stops = int(result.tokens[index]) in request.stop_token_ids
                 if stops or at_limit[index]:
+                    finished.append(request.id)
                     output.finished[request.id] = "stop" if stops else "length"
-                    later = slice(index + 1, index + 1 + self.limits.drafts)
+                    later = slice(index + 1, index + 1 + self.limits.max_drafts)
                     kept[later] &= owners[later] != owners[index]
 
         owners, positions, tokens = owners[kept], positions[kept], result.tokens[kept]
-        rows.tokens[owners, positions] = tokens
-        rows.confirmed[owners] = positions + 1  # where a row repeats, its last token counts
-        output.ids, output.tokens = rows.ids[owners].tolist(), tokens.tolist()
+        slots.tokens[owners, positions] = tokens
+        slots.num_tokens[owners] = positions + 1  # where a slot repeats, its last token counts
         if result.logprobs:
-            renumbered = (kept.cumsum() - 1).tolist()
-            output.logprobs = {renumbered[at]: scores for at, scores in result.logprobs.items() if kept[at]}
-        if result.vectors:
-            output.vectors = {
-                int(rows.ids[plan.rows[index]]): vector
-                for index, vector in result.vectors.items()
-                if live[index]
-            }
-        if rows.unstarted:
-            self._report_starts(rows.unstarted.intersection(owners.tolist()), output)
-        self._seal(plan.rows[live], plan.ends[live])
-        for request_id in output.finished:
-            self.remove(request_id)
-        return output
-
-    def _advance_running(self) -> tuple[np.ndarray, np.ndarray]:
-        """Share the budget among the running rows, oldest first, preempting until their tokens fit."""
-        rows = self.rows
-        running = rows.running
-        bound, scheduled = rows.bound[running], rows.scheduled[running]
-        wanted = (bound - scheduled) * (bound < rows.limit[running])
-        if self.limits.stages > 1:  # a row waits for its token, and rows take turns so that every stage works
-            wanted *= bound == rows.confirmed[running]
-            wanted *= (wanted > 0).cumsum() <= -(-len(running) // self.limits.stages)
-        counts = np.minimum(wanted, self.limits.step_tokens - (wanted.cumsum() - wanted))
-        ends = scheduled + counts
-        for index in (ends > self.tables.capacity[running]).nonzero()[0].tolist():
-            row = int(running[index])
-            while row in rows.sequences and not self.tables.grow(row, int(ends[index])):
-                victim = max(rows.sequences, key=lambda row: rows.sequences[row].rank)
-                counts[running == victim] = 0
-                self._preempt(victim)
-        advancing = counts > 0
-        return running[advancing], counts[advancing]
-
-    def _admit(self, budget: int) -> list[tuple[Admission, int]]:
-        """Seat waiting requests while there is room. Returns each with its tokens for this step."""
-        admitted = []
-        while budget > 0 and self._waiting and self.rows.free:
-            sequence, row = self._waiting[0], self.rows.free[-1]
-            adapter = sequence.request.adapter
-            if self._is_live(sequence) and not (adapter and self.adapters.holds_back(sequence)):
-                fits = self._chunks or len(sequence.tokens) <= budget
-                computed = self.tables.open(row, sequence) if fits else None
-                if computed is None:
-                    break
-                tokens = min(len(sequence.tokens) - computed, budget)
-                self.tables.grow(row, computed + tokens)
-                admitted.append((Admission(row, sequence.request, sequence.tokens, computed), tokens))
-                self.rows.occupy(sequence, computed)
-                if adapter:
-                    self.adapters.seat(sequence)
-                # An encoder takes each item whole, however little of it this step reaches.
-                reached = (
-                    item for item in sequence.request.media if item.overlaps(computed, computed + tokens)
-                )
-                budget -= max(tokens, sum(item.length for item in reached))
-                if sequence.scheduled_at is None:
-                    self._count_hit(sequence, computed)
-            heapq.heappop(self._waiting)
-        return admitted
-
-    def _count_hit(self, sequence: Sequence, computed: int) -> None:
-        sequence.scheduled_at, sequence.cached_tokens = time.monotonic(), computed
-        asked, on_device = len(sequence.request.prompt), computed - sequence.loaded_tokens
-        self.prefix_queried_tokens += asked
-        self.prefix_hit_tokens += on_device
-        if self.tables.offload:
-            self.external_queried_tokens += asked - on_device
-            self.external_hit_tokens += sequence.loaded_tokens
-
-    def _scorings(self, chosen: np.ndarray, counts: np.ndarray) -> list[PromptScoring]:
-        return [
-            PromptScoring(
-                index, int(counts[index]), self.rows.sequences[row].request.sampling.prompt_logprobs or 0
-            )
-            for row in self.rows.unstarted
-            if self.rows.sequences[row].scores_prompt
-            for index in ((chosen == row) & (counts > 0)).nonzero()[0].tolist()
-        ]
+            places = (kept.cumsum() - 1 + len(output.tokens)).tolist()
+            output.logprobs |= {places[index]: each for index, each in result.logprobs.items() if kept[index]}
+        output.ids += slots.request_ids[owners].tolist()
+        output.tokens += tokens.tolist()
+        if slots.unstarted:
+            self._report_starts(slots.unstarted.intersection(owners.tolist()), output)
+        return finished
 
     def _report_starts(self, starting: set[int], output: StepOutput) -> None:
-        self.rows.unstarted -= starting
-        for row in starting:
-            sequence = self.rows.sequences[row]
-            scores = sequence.prompt_logprobs if sequence.scores_prompt else None
-            output.started[sequence.request.id] = Started(
-                sequence.cached_tokens, scores, sequence.scheduled_at
-            )
+        self.slots.unstarted -= starting
+        for slot in starting:
+            sequence = self.slots.sequences[slot]
+            logprobs = sequence.prompt_logprobs if sequence.needs_prompt_logprobs else None
+            started = Started(sequence.num_cached_tokens, logprobs, sequence.scheduled_at)
+            output.started[sequence.request.id] = started
             sequence.started, sequence.prompt_logprobs = True, []
 
-    def _seal(self, advanced: np.ndarray, ends: np.ndarray) -> None:
-        blocks = np.minimum(ends, self.rows.confirmed[advanced] - 1) // self.limits.block_size
-        for index in (blocks > self.tables.sealed[advanced]).nonzero()[0].tolist():
-            row = int(advanced[index])
-            self.tables.seal(row, self.rows.sequences[row], int(blocks[index]))
+    def _commit(self, slots: np.ndarray, seq_lens: np.ndarray) -> None:
+        settled = np.minimum(seq_lens, self.slots.num_tokens[slots] - 1)
+        has_new_block = settled // self.limits.block_size > self.kv_cache.num_committed[slots]
+        for index in has_new_block.nonzero()[0].tolist():
+            slot = int(slots[index])
+            self.kv_cache.commit(slot, self.slots.sequences[slot], int(settled[index]))
 
     def _is_live(self, sequence: Sequence) -> bool:
         return self.sequences.get(sequence.request.id) is sequence
 
-    def _preempt(self, row: int) -> None:
-        sequence = self._vacate(row)
-        sequence.prompt_logprobs = []
-        heapq.heappush(self._waiting, sequence)
-        self.preemptions += 1
+    def _enqueue(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence not in self.masks.paused:  # or `resume_paused` will
+                heapq.heappush(self._waiting, sequence)
 
-    def _vacate(self, row: int) -> Sequence:
-        if (sequence := self.rows.sequences[row]).request.adapter:
-            self.adapters.leave(sequence, self._waiting)
+    def _last_running(self) -> Sequence:
+        return max(self.slots.sequences.values(), key=attrgetter("order"))
+
+    def _preempt_for_stalled(self) -> None:
+        """Make room for a waiting request whose turn comes before that of another call's later sequence."""
+        stalled = self._outranked = self._stalled
+        if stalled and stalled.slot is None and self._is_live(stalled) and self.slots.sequences:
+            victim = self._last_running()
+            if victim.request.index and stalled < victim:
+                self._preempt(victim)
+                self._outranked = None
+
+    def _preempt(self, sequence: Sequence) -> int:
+        """Send a running request back to the queue, to be recomputed. Return the slot that it had."""
+        slot = sequence.slot
+        assert slot is not None
+        self._release_slot(slot)
+        sequence.prompt_logprobs = []
+        self._enqueue([sequence])
+        self.totals.preemptions += 1
+        return slot
+
+    def _take_slot(self, slot: int, sequence: Sequence, hit: PrefixHit) -> None:
+        request = sequence.request
+        self.slots.assign(sequence, hit.num_tokens)
+        self.masks.admit(slot, sequence)
+        self._has_custom_processors[slot] = bool(
+            request.logits_processors and request.logits_processors.processors
+        )
+        if request.adapter:
+            self.lora.acquire(sequence)
+        if sequence.scheduled_at is None:
+            sequence.scheduled_at, sequence.num_cached_tokens = time.monotonic(), hit.num_tokens
+            on_device = hit.num_tokens - hit.num_host_tokens
+            self.totals.prefix_queried_tokens += len(request.prompt)
+            self.totals.prefix_hit_tokens += on_device
+            if self.kv_cache.offload:
+                self.totals.external_queried_tokens += len(request.prompt) - on_device
+                self.totals.external_hit_tokens += hit.num_host_tokens
+
+    def _release_slot(self, slot: int) -> None:
+        sequence = self.slots.sequences[slot]
+        if sequence.request.adapter:
+            self._enqueue(self.lora.release(sequence))
         # A step in flight may still write to these blocks, but it runs before any step of their next owner.
-        self.tables.close(row)
-        return self.rows.vacate(row)
+        self.kv_cache.free(slot)
+        self.masks.release(slot)
+        self.slots.release(slot)

@@ -1,6 +1,5 @@
-"""What the scheduler remembers of a request, whether it holds a row or not."""
+"""The scheduler's record of one request, whether it is waiting or running."""
 
-from dataclasses import dataclass, field
 from hashlib import sha256
 
 import numpy as np
@@ -8,38 +7,43 @@ import numpy as np
 from paceline.messages import Request, TokenLogprobs
 
 
-@dataclass(eq=False, slots=True)
 class Sequence:
-    request: Request
-    rank: tuple[int, int]  # priority, then arrival: the lowest is admitted first and preempted last
-    tokens: np.ndarray  # while it holds a row, a view of that row's whole buffer
-    row: int | None = None
-    started: bool = False  # its first token has been reported
-    scheduled_at: float | None = None  # when it first took a row
-    cached_tokens: int = 0
-    loaded_tokens: int = 0  # of its latest hit, those from the first block that was only on the host
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    _block_keys: list[bytes] = field(default_factory=list)
+    def __init__(self, request: Request, priority: int = 0, turn: int = 0, arrival: int = 0) -> None:
+        self.request = request
+        self.arrival = arrival
+        # The lowest is admitted first and preempted last.
+        self.order = priority, turn, arrival
+        self.tokens = np.array(request.prompt, np.int32)  # while it runs, a view of its slot's whole buffer
+        self.slot: int | None = None
+        self.started = False  # whether its first token has been reported
+        self.scheduled_at: float | None = None  # when it first took a slot
+        self.num_cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self._block_hashes: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.rank < other.rank
+        return self.order < other.order
 
     @property
-    def scores_prompt(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and not self.started
 
-    def block_keys(self, blocks: int, block_size: int) -> list[bytes]:
-        """Keys for at least the first `blocks` blocks. Each covers all input up to its end."""
-        keys = self._block_keys
-        for index in range(len(keys), blocks):
-            parent = keys[-1] if keys else self._root_key()
+    def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
+        """Return the hashes of at least the first `num_blocks` blocks.
+
+        A hash covers everything that decides the block's contents: all tokens and media up to its end, the
+        LoRA adapter and the cache salt.
+        """
+        hashes = self._block_hashes
+        for index in range(len(hashes), num_blocks):
+            parent = hashes[-1] if hashes else self._root_hash()
             start, end = index * block_size, (index + 1) * block_size
-            key = sha256(parent + self.tokens[start:end].tobytes())
+            digest = sha256(parent + self.tokens[start:end].tobytes())
             for item in self.request.media:
                 if start <= item.start < end:
-                    key.update(repr((item.start, item.key)).encode())
-            keys.append(key.digest())
-        return keys
+                    digest.update(repr((item.start, item.key)).encode())
+            hashes.append(digest.digest())
+        return hashes
 
-    def _root_key(self) -> bytes:
+    def _root_hash(self) -> bytes:
         return sha256(ascii((self.request.cache_salt, self.request.adapter)).encode()).digest()

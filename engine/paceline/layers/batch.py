@@ -16,9 +16,9 @@ from paceline_kernels.attention.rope import PagedTokens
 class Inserts(NamedTuple):
     """What images change in a step, token by token."""
 
-    replaced: Tensor  # [tokens, 1]: where `vectors` stand in for the token's embedding
+    replaced: Tensor  # [tokens, 1]: whether the token's embedding is replaced by its row of `vectors`
     vectors: Tensor
-    shifts: Tensor  # [tokens, 3]: how far its rotary position in time, height and width is from its own
+    shifts: Tensor  # [tokens, 3]: its M-RoPE position in time, height and width, minus its plain position
 
     def into(self, embeddings: Tensor) -> Tensor:
         return self.vectors.where(self.replaced, embeddings)
@@ -26,29 +26,35 @@ class Inserts(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """A step's tokens, one sequence after another. Under a CUDA graph, padding follows them."""
+
     ids: Tensor
-    groups: Sequence[PagedTokens]  # where the tokens live, in each cache group
-    jobs: Sequence[AttentionJobs]
-    wanted: Tensor | None  # the tokens whose logits are needed; None for all
+    # These two are the attention metadata. A layer reads its own entry of each, at `Attention.group`.
+    groups: Sequence[PagedTokens]
+    jobs: Sequence[Sequence[AttentionJobs]]
+    logits_indices: Tensor | None  # the tokens whose logits are needed; None for all
+    # Sequence i has the tokens from `query_start_loc[i]` up to the next entry. Padding sequences are empty.
+    query_start_loc: Tensor | None = None
+    request_slots: Tensor | None = None  # by sequence
     inserts: Inserts | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
-    slots: TokenSlots | None = None  # shared with the layers that adapters change
+    lora_slots: TokenSlots | None = None  # shared with the LoRA layers
 
     @property
     def positions(self) -> Tensor:
         return self.groups[0].positions
 
     def keep_wanted(self, x: Tensor) -> Tensor:
-        """From here on, the layers see only those tokens."""
-        if self.wanted is None:
+        """Keep only the rows of `x` whose logits are needed. Every later layer must see only those."""
+        if self.logits_indices is None:
             return x
-        if self.slots:
-            self.slots.current = self.slots.wanted
-        return x.index_select(0, self.wanted)
+        if self.lora_slots:
+            self.lora_slots.current = self.lora_slots.wanted
+        return x.index_select(0, self.logits_indices)
 
 
 def upload(array: np.ndarray, beside: Tensor) -> Tensor:
-    """Copy to the device without waiting for it."""
+    """Copy an array to the device of `beside`, without waiting for that device."""
     tensor = torch.from_numpy(array)
     return (
         tensor.pin_memory().to(beside.device, non_blocking=True)
@@ -58,7 +64,7 @@ def upload(array: np.ndarray, beside: Tensor) -> Tensor:
 
 
 def download(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Start copying to the host. The result waits for that copy, and for the work before it."""
+    """Start copying a tensor to the host. Return a function that waits for the copy and returns it."""
     copy = tensor.to("cpu", non_blocking=True)
     done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 

@@ -1,1 +1,1 @@
-"""Everything that touches the device: its rows, the cache, the model's body and the tail that samples."""
+"""Everything that touches the device. `model_runner.ModelRunner` puts the parts together."""

@@ -1,121 +1,155 @@
-"""The first half of a step: from the plan to the hidden states that logits are made from."""
+"""The model's forward pass: from a scheduled step to the hidden states that logits are computed from."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from operator import le
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.layers.batch import Batch
-from paceline.models import Model
-from paceline.step import Limits, SchedulerOutput
-from paceline.weights.lora import AdapterSlots
-from paceline.worker.cuda_graphs import GraphRecorder, graph_sizes
-from paceline.worker.inputs import Shape, StepInputs, lay_out
-from paceline.worker.lora import AdapterStore
-from paceline.worker.multimodal.encoder_runner import Feed
-from paceline.worker.slots import DeviceRows
+from paceline.models.interfaces import Model
+from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput
+from paceline.worker.cuda_graphs import GraphCapturer, graph_sizes
+from paceline.worker.inputs import BatchShape, DeviceLayout, StepInputs, lay_out
+from paceline.worker.kv_cache import BlockTableId, KVCache
+from paceline.worker.lora import LoRAManager
+from paceline.worker.multimodal.encoder_runner import EncoderRunner
+from paceline.worker.slots import DeviceSlots
 from paceline_kernels import ops
-from paceline_kernels.attention.jobs import JOB_WIDTH, LONG_STEP, AttentionJobs, JobPlanner
+from paceline_kernels.attention.jobs import LONG_STEP, AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
 
 
-class Body:
+class ModelForward:
+    """Runs the model, under a CUDA graph where one fits.
+
+    Attention reads a list of jobs from a fixed buffer, so steps that include prefill replay graphs too.
+    """
+
     def __init__(
         self,
         model: Model,
-        rows: DeviceRows,
-        planner: JobPlanner,
+        caches: Sequence[KVCache],
+        slots: DeviceSlots,
         limits: Limits,
-        depth: int,
         hidden: Tensor,
-        feed: Feed | None,
-        adapters: AdapterSlots | None = None,
+        *,
+        batch_invariant: bool = False,
+        num_in_flight: int | None = None,
+        encoder_runner: EncoderRunner | None = None,
+        lora: LoRAManager | None = None,
     ) -> None:
-        self._model, self._rows, self._limits, self._hidden, self._feed = model, rows, limits, hidden, feed
-        self._planner, self._has_jobs = planner, ops.runs_triton(hidden.device)
-        tokens = limits.step_tokens
-        largest = Shape(tokens, tokens + limits.rows, planner.most_narrow_jobs(limits.rows), tokens)
-        self.inputs = StepInputs(limits, largest, depth, hidden.device)
+        """`hidden` is the fixed buffer that gets the hidden state of each position that samples."""
+        self._model, self._slots, self._limits, self._hidden = model, slots, limits, hidden
+        self._encoder_runner, self._lora = encoder_runner, lora
+        # Layers share attention metadata if they read the same block table and their work divides alike.
+        metadata: dict[tuple[BlockTableId, JobPlanner | None], int] = {}
+        for cache in caches:
+            for layer, table_id in cache.block_table_ids.items():
+                planner = None
+                if ops.runs_triton(hidden.device):  # no other implementation takes jobs
+                    planner = layer.job_planner(hidden.dtype, batch_invariant, limits.max_drafts + 1)
+                layer.group = metadata.setdefault((table_id, planner), len(metadata))
+        self._planners = list(dict.fromkeys(planner for _, planner in metadata if planner))
+        self._metadata = [
+            (slots.block_tables[table_id], self._planners.index(planner) if planner else None)
+            for table_id, planner in metadata
+        ]
+        tokens, logits = limits.max_num_batched_tokens, limits.max_num_logits
+        most_jobs = tuple(
+            count for each in self._planners for count in (each.max_decode_jobs(logits), tokens)
+        )
+        largest = BatchShape(tokens, tokens + logits, most_jobs)
+        self.inputs = StepInputs(limits, largest, num_in_flight or limits.queue_depth, hidden.device)
         self._ids = torch.zeros(tokens, dtype=torch.int32, device=hidden.device)
-        self._adapters = AdapterStore(adapters, limits.rows, hidden) if adapters else None
-        self._variants = self._adapters.variants if self._adapters else (False,)
-        self._graphs: dict[tuple[Shape, bool], Callable[[], Tensor]] = {}
-        self._shapes: dict[bool, list[Shape]] = {False: [], True: []}  # by whether they have wide jobs
+        self._lora_variants = lora.variants if lora else (False,)
+        self._graphs: dict[tuple[BatchShape, bool], Callable[[], Tensor]] = {}  # by shape and use of LoRA
+        self._decode_shapes: list[BatchShape] = []
+        self._mixed_shapes: list[BatchShape] = []
 
-    def run(self, plan: SchedulerOutput) -> Tensor:
-        """Fill `hidden` with one state for each row. Return those of the tokens that score a prompt."""
-        if self._feed:
-            self._feed.prepare(plan)
-        adapted = self._adapters.apply(plan) if self._adapters else False
-        planner = self._planner.for_step(plan.counts, plan.ends)
-        layout = lay_out(plan, planner if self._has_jobs else None)
+    def run(self, step: SchedulerOutput, prompt_states: Sequence[PromptLogprobsRequest] = ()) -> Tensor:
+        """Fill `hidden`, and return the hidden states of the tokens that `prompt_states` asks for."""
+        if self._encoder_runner:
+            self._encoder_runner.prepare(step)
+        uses_lora = self._lora.prepare(step) if self._lora else False
+        planners = [planner.for_step(step.query_lens, step.seq_lens) for planner in self._planners]
+        layout = lay_out(step, planners, prompt_states)
         shape = layout.shape
-        padded = None if plan.scorings or planner is not self._planner else self._graph_shape(shape)
-        counts = plan.counts if plan.depths is None else np.where(plan.depths, -plan.depths, plan.counts)
-        self.inputs.send(plan.rows, counts, layout, padded or shape)
+        padded = self._graph_shape(shape) if planners == self._planners and not prompt_states else None
+        self.inputs.send(step, layout, padded or shape)
         if padded:
-            return self._graphs[padded, adapted]()
-        return self._compute(shape, len(plan.rows), adapted, planner)
+            return self._graphs[padded, uses_lora]()
+        return self._compute(shape, step.num_logits, uses_lora, planners)
 
-    def rehearse(self, tokens: int) -> None:
+    def dummy_run(self, num_tokens: int) -> None:
         """Run a step of padding, to compile its kernels or to measure its memory."""
-        shape = self._mixed_shape(tokens)
-        planner = self._planner.for_long_steps() if tokens > LONG_STEP else self._planner
-        for adapted in self._variants:
+        shape = self._mixed_shape(num_tokens)
+        planners = [each.for_long_steps() if num_tokens > LONG_STEP else each for each in self._planners]
+        for uses_lora in self._lora_variants:
             self.inputs.send_padding(shape)
-            self._compute(shape, shape.wanted, adapted, planner)
+            self._compute(shape, shape.num_logits_indices, uses_lora, planners)
 
-    def record_graphs(self, recorder: GraphRecorder) -> None:
-        # Steps of one token a row are the commonest, and need neither wide jobs nor a choice of tokens.
-        self._shapes = {
-            False: [
-                Shape(size, 0, self._planner.most_narrow_jobs(size), 0)
-                for size in graph_sizes(self._limits.rows)
-            ],
-            True: [self._mixed_shape(size) for size in graph_sizes(self._limits.step_tokens) if size >= 16],
-        }
+    def capture_graphs(self, capturer: GraphCapturer) -> None:
+        mixed_sizes = [size for size in graph_sizes(self._limits.max_num_batched_tokens) if size >= 16]
+        self._decode_shapes = list(map(self._decode_shape, graph_sizes(self._limits.max_num_logits)))
+        self._mixed_shapes = list(map(self._mixed_shape, mixed_sizes))
+        variants = product(self._decode_shapes + self._mixed_shapes, self._lora_variants)
         # Largest first, so that the others fit in the memory that it frees.
-        for shape, adapted in sorted(product(self._shapes[False] + self._shapes[True], self._variants))[::-1]:
-            work = partial(self._compute, shape, shape.wanted or shape.tokens, adapted, self._planner)
-            self._graphs[shape, adapted] = recorder.record(work)
+        for shape, uses_lora in sorted(variants, reverse=True):
+            num_logits = shape.num_logits_indices or shape.num_tokens
+            work = partial(self._compute, shape, num_logits, uses_lora, self._planners)
+            self._graphs[shape, uses_lora] = capturer.capture(work)
 
-    def _mixed_shape(self, tokens: int) -> Shape:
-        rows = min(tokens, self._limits.rows)
-        # Padding jobs are cheap but not free: a step of very many short prompts takes a larger graph.
-        wide_jobs = min(tokens // self._planner.tokens_a_wide_job + max(tokens // 64, 4), tokens)
-        return Shape(tokens, rows, self._planner.most_narrow_jobs(rows), wide_jobs)
+    def _decode_shape(self, num_tokens: int) -> BatchShape:
+        jobs = (count for planner in self._planners for count in (planner.max_decode_jobs(num_tokens), 0))
+        return BatchShape(num_tokens, 0, tuple(jobs))
 
-    def _graph_shape(self, shape: Shape) -> Shape | None:
-        shapes = self._shapes[shape.wide_jobs > 0]
-        return next(
-            (padded for padded in shapes[bisect_left(shapes, shape[:1]) :] if all(map(le, shape, padded))),
-            None,
+    def _mixed_shape(self, num_tokens: int) -> BatchShape:
+        num_logits, jobs = min(num_tokens, self._limits.max_num_logits), []
+        for planner in self._planners:
+            # Padding jobs are cheap but not free, so a step of very many short prompts takes a larger graph.
+            prefill_jobs = num_tokens // planner.tokens_per_prefill_job + max(num_tokens // 64, 4)
+            jobs += [planner.max_decode_jobs(num_logits), min(prefill_jobs, num_tokens)]
+        return BatchShape(num_tokens, num_logits, tuple(jobs))
+
+    def _graph_shape(self, shape: BatchShape) -> BatchShape | None:
+        """Return the smallest captured shape that holds this one."""
+        shapes = self._decode_shapes if shape.is_decode else self._mixed_shapes
+        return next(filter(shape.fits_in, shapes[bisect_left(shapes, shape[:1]) :]), None)
+
+    def _compute(
+        self, shape: BatchShape, num_logits: int, uses_lora: bool, planners: list[JobPlanner]
+    ) -> Tensor:
+        layout, ids = self.inputs.device_layout(shape), self._ids[: shape.num_tokens]
+        logits_indices = None if shape.is_decode else layout.logits_indices
+        # Kernels read metadata early (see `pdl_wait`), so none may be written after `gather_inputs`.
+        lora_slots = (
+            self._lora.token_slots(uses_lora, layout.token_slots, logits_indices) if self._lora else None
         )
-
-    def _compute(self, shape: Shape, rows: int, adapted: bool, planner: JobPlanner) -> Tensor:
-        token_rows, positions, wanted, *tables = self.inputs.parts(shape)
-        ids = self._ids[: shape.tokens]
-        ops.gather_inputs(self._rows.state, self._rows.tokens, token_rows, positions, ids)
-        tiles = planner.narrow, planner.wide
+        ops.gather_inputs(self._slots.state, self._slots.tokens, layout.token_slots, layout.positions, ids)
+        jobs = _attention_jobs(layout, planners)
         batch = Batch(
-            ids,
-            [PagedTokens(token_rows, positions, table) for table in self._rows.block_tables],
-            [
-                AttentionJobs(tile, jobs.view(-1, JOB_WIDTH))
-                for tile, jobs in zip(tiles, tables, strict=True)
-                if len(jobs)
-            ],
-            wanted if shape.wanted else None,
-            self._feed.inserts(token_rows) if self._feed else None,
-            slots=self._adapters.begin(adapted, token_rows, wanted) if self._adapters else None,
+            ids=ids,
+            groups=[PagedTokens(layout.token_slots, layout.positions, table) for table, _ in self._metadata],
+            jobs=[() if planner is None else jobs[planner] for _, planner in self._metadata],
+            logits_indices=logits_indices,
+            query_start_loc=self.inputs.query_start_loc[: num_logits + 1],
+            request_slots=self.inputs.slots[:num_logits],
+            inserts=self._encoder_runner.inserts(layout.token_slots) if self._encoder_runner else None,
+            lora_slots=lora_slots,
         )
-        states = ops.with_cpu_threads(
-            self._hidden.device, self._hidden.dtype, partial(self._model.forward, batch)
-        )
-        self._hidden[:rows] = states[:rows]
-        return states[rows:] if len(states) > rows else self._hidden[:0]
+        hidden = self._hidden
+        states = ops.with_cpu_threads(hidden.device, hidden.dtype, partial(self._model.forward, batch))
+        hidden[:num_logits] = states[:num_logits]
+        return states[num_logits:] if len(states) > num_logits else hidden[:0]
+
+
+def _attention_jobs(layout: DeviceLayout, planners: list[JobPlanner]) -> list[list[AttentionJobs]]:
+    """Return the launches of attention for each planner: decode, prefill, or both."""
+    launches = []
+    for planner, decode, prefill in zip(planners, layout.jobs[::2], layout.jobs[1::2], strict=True):
+        both = AttentionJobs(planner.decode_tile, decode), AttentionJobs(planner.prefill_tile, prefill)
+        launches.append([each for each in both if len(each.table)])
+    return launches

@@ -1,116 +1,184 @@
-"""A step's metadata: laid out on the host, and sent in one copy to a buffer that graphs read."""
+"""A step's metadata: laid out on the host, and sent in one copy to a fixed buffer that CUDA graphs read."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from paceline.step import Limits, SchedulerOutput
+from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput
 from paceline_kernels.attention.jobs import JOB_WIDTH, JobPlanner
-
-
-class Shape(NamedTuple):
-    """The sizes of a step, or of the graph that it is padded to."""
-
-    tokens: int
-    wanted: int  # 0 when every token is
-    narrow_jobs: int
-    wide_jobs: int
-
-
-class Layout(NamedTuple):
-    """The parts of a step, before padding."""
-
-    token_rows: np.ndarray
-    offsets: np.ndarray  # each token's distance from its row's first in this step
-    wanted: np.ndarray  # each row's last token, then the tokens that score a prompt
-    narrow_jobs: np.ndarray
-    wide_jobs: np.ndarray
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(len(self.token_rows), len(self.wanted), len(self.narrow_jobs), len(self.wide_jobs))
-
 
 NOTHING = np.zeros(0, np.int32)
 
 
-def lay_out(plan: SchedulerOutput, planner: JobPlanner | None) -> Layout:
-    """Only Triton's attention needs a `planner`'s jobs."""
-    rows, counts, ends = plan.rows, plan.counts, plan.ends
-    stops = counts.cumsum()
-    firsts = stops - counts
-    depths = plan.depths
-    if stops[-1] == len(rows) and not plan.scorings:
-        jobs = planner.narrow_jobs(firsts, ends) if planner else NOTHING
-        return Layout(rows, NOTHING if depths is None else depths, NOTHING, jobs, NOTHING)
-    scored = [firsts[scoring.entry] + np.arange(scoring.tokens) for scoring in plan.scorings]
-    single = counts == 1
-    return Layout(
-        rows.repeat(counts),
-        np.arange(stops[-1]) - (firsts if depths is None else firsts - depths).repeat(counts),
-        np.concatenate([stops - 1, *scored]),
-        planner.narrow_jobs(firsts[single], ends[single]) if planner else NOTHING,
-        planner.wide_jobs(firsts[~single], counts[~single], ends[~single]) if planner else NOTHING,
+class BatchShape(NamedTuple):
+    """The sizes of a step's forward pass, or of the graph that it is padded to."""
+
+    num_tokens: int
+    num_logits_indices: int  # 0 in a decode step, where every token's logits are needed
+    num_jobs: tuple[int, ...]  # of attention: decode and then prefill jobs, for each planner
+
+    @property
+    def is_decode(self) -> bool:
+        return not self.num_logits_indices
+
+    def fits_in(self, other: "BatchShape") -> bool:
+        own, others = (*self[:2], *self.num_jobs), (*other[:2], *other.num_jobs)
+        return all(map(int.__le__, own, others))
+
+
+class TokenLayout(NamedTuple):
+    """What the forward pass needs to know of a step's tokens, before padding."""
+
+    token_slots: np.ndarray
+    offsets: np.ndarray  # each token's index in its sequence's run; may be empty if all are 0
+    logits_indices: np.ndarray  # the tokens that sample, then those whose hidden states are wanted
+    jobs: list[np.ndarray]
+
+    @property
+    def shape(self) -> BatchShape:
+        return BatchShape(len(self.token_slots), len(self.logits_indices), tuple(map(len, self.jobs)))
+
+
+class DeviceLayout(NamedTuple):
+    """A `TokenLayout` in the device's buffer, padded."""
+
+    token_slots: Tensor
+    positions: Tensor  # the offsets, until `ops.gather_inputs` has run
+    logits_indices: Tensor
+    jobs: list[Tensor]
+
+
+def lay_out(
+    step: SchedulerOutput, planners: Sequence[JobPlanner], prompt_states: Sequence[PromptLogprobsRequest]
+) -> TokenLayout:
+    """Lay out a step's tokens. `prompt_states` asks for the hidden states of tokens that sample nothing."""
+    slots, query_lens, seq_lens = step.slots, step.query_lens, step.seq_lens
+    stops = query_lens.cumsum()
+    starts = stops - query_lens
+    jobs = []
+    if stops[-1] == step.num_logits and not prompt_states:
+        for planner in planners:
+            jobs += planner.decode_jobs(starts, query_lens, seq_lens), NOTHING
+        if step.num_drafts is None:
+            return TokenLayout(slots, NOTHING, NOTHING, jobs)
+        return TokenLayout(slots.repeat(query_lens), _ranges(query_lens), NOTHING, jobs)
+
+    if step.num_drafts is None:
+        decodes, sampling = query_lens == 1, stops - 1
+    else:
+        num_logits = step.num_drafts + 1
+        decodes, sampling = (
+            query_lens == num_logits,
+            (stops - num_logits).repeat(num_logits) + _ranges(num_logits),
+        )
+    for planner in planners:
+        jobs.append(planner.decode_jobs(starts[decodes], query_lens[decodes], seq_lens[decodes]))
+        jobs.append(planner.prefill_jobs(starts[~decodes], query_lens[~decodes], seq_lens[~decodes]))
+    scored = [starts[each.sequence] + np.arange(each.num_tokens) for each in prompt_states]
+    return TokenLayout(
+        slots.repeat(query_lens), _ranges(query_lens), np.concatenate([sampling, *scored]), jobs
     )
 
 
 class StepInputs:
-    """The buffer starts with each entry's row and token count (a draft's is minus its depth).
+    """The buffer starts with arrays at fixed places, which the sampler's graphs read too. A layout follows.
 
-    The parts of a `Layout` follow.
+    Padding belongs to the scratch slot, and a padding sequence has no tokens.
     """
 
-    def __init__(self, limits: Limits, largest: Shape, depth: int, device: torch.device) -> None:
-        self._scratch_row = limits.rows
-        self._head = _padded(limits.rows)
-        self._buffer = torch.zeros(self._bounds(largest)[-1], dtype=torch.int32, device=device)
-        self.rows, self.counts = self._buffer[: 2 * self._head].chunk(2)
-        # One for each step in flight, so that none is refilled before its copy has run.
-        staging = torch.zeros(depth, len(self._buffer), dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._staging = cycle([(slot, slot.numpy()) for slot in staging])
+    def __init__(self, limits: Limits, largest: BatchShape, num_in_flight: int, device: torch.device) -> None:
+        self._scratch_slot, self._has_drafts = limits.max_num_seqs, bool(limits.max_drafts)
+        self._width = _aligned(limits.max_num_logits + 1)
+        self._num_fixed = 5 if self._has_drafts else 2
+        self._fixed_size = self._num_fixed * self._width
+        size = _starts(largest, self._fixed_size)[-1]
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        fixed = self._buffer[: self._fixed_size].view(self._num_fixed, -1)
+        # By sequence.
+        self.slots, self.query_start_loc = fixed[:2]
+        # With drafts, a sequence has several rows of logits. By row: its slot, and the drafts before it.
+        self.logits_slots = fixed[2] if self._has_drafts else self.slots
+        if self._has_drafts:
+            self.logits_offsets, self.logits_start_loc = fixed[3:]
+        # One pinned buffer for each step in flight, so that none is refilled before its copy has run.
+        staging = torch.zeros(num_in_flight, size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._staging = cycle([(each, each.numpy()) for each in staging])
+        self.shape = largest  # of the last layout that was sent
 
-    def parts(self, shape: Shape) -> list[torch.Tensor]:
-        """The device's views, in the order of `Layout`."""
-        starts = self._bounds(shape)
-        return [
+    def device_layout(self, shape: BatchShape) -> DeviceLayout:
+        starts = _starts(shape, self._fixed_size)
+        parts = (
             self._buffer[start : start + size] for start, size in zip(starts, _sizes(shape), strict=False)
-        ]
+        )
+        token_slots, positions, logits_indices, *jobs = parts
+        return DeviceLayout(
+            token_slots, positions, logits_indices, [each.view(-1, JOB_WIDTH) for each in jobs]
+        )
 
-    def send(self, rows: np.ndarray, counts: np.ndarray, layout: Layout, shape: Shape) -> None:
-        (slot, host), bounds = next(self._staging), self._bounds(shape)
-        host[: bounds[-1]] = 0
-        host[: self._head] = host[bounds[0] : bounds[1]] = self._scratch_row
-        for start, part in zip((0, self._head, *bounds), (rows, counts, *layout), strict=False):
-            host[start : start + part.size] = part.ravel()
-        self._buffer[: bounds[-1]].copy_(slot[: bounds[-1]], non_blocking=True)
+    def send(self, step: SchedulerOutput, layout: TokenLayout, shape: BatchShape) -> None:
+        """Send a step, padded to `shape`."""
+        (pinned, host), starts = next(self._staging), _starts(shape, self._fixed_size)
+        host[: starts[-1]] = 0
+        self._write_sequences(host[: self._fixed_size].reshape(self._num_fixed, -1), step)
+        host[starts[0] : starts[1]] = self._scratch_slot
+        for start, part in zip(starts, (*layout[:3], *layout.jobs), strict=False):
+            if part.size:
+                host[start : start + part.size] = part.ravel()
+        self._buffer[: starts[-1]].copy_(pinned[: starts[-1]], non_blocking=True)
         self.shape = shape
 
-    def send_entries(self, rows: np.ndarray, counts: np.ndarray) -> None:
-        """All that a tail reads."""
-        self.send(rows, counts, Layout(*[NOTHING] * 5), Shape(0, 0, 0, 0))
+    def send_sequences(self, step: SchedulerOutput) -> None:
+        """Send only what sampling reads."""
+        self.send(step, TokenLayout(NOTHING, NOTHING, NOTHING, []), BatchShape(0, 0, ()))
 
-    def send_padding(self, shape: Shape) -> None:
-        """A step of this shape that touches only the scratch row and block."""
-        self.send(NOTHING, NOTHING, Layout(*[NOTHING] * 5), shape)
+    def send_padding(self, shape: BatchShape) -> None:
+        """Send a step of this shape that touches only the scratch slot and the scratch block."""
+        self.send(SchedulerOutput(*[NOTHING] * 5), TokenLayout(NOTHING, NOTHING, NOTHING, []), shape)
         if self._buffer.is_cuda:
             torch.cuda.synchronize()
 
-    def _bounds(self, shape: Shape) -> list[int]:
-        return list(accumulate(map(_padded, _sizes(shape)), initial=2 * self._head))
+    def _write_sequences(self, fixed: np.ndarray, step: SchedulerOutput) -> None:
+        _write_padded(fixed[0], step.slots, self._scratch_slot)
+        _write_start_loc(fixed[1], step.query_lens)
+        if self._has_drafts:
+            num_logits = np.ones_like(step.slots) if step.num_drafts is None else step.num_drafts + 1
+            _write_padded(fixed[2], step.slots.repeat(num_logits), self._scratch_slot)
+            _write_padded(fixed[3], _ranges(num_logits), 0)
+            _write_start_loc(fixed[4], num_logits)
 
 
-def _sizes(shape: Shape) -> tuple[int, ...]:
-    return (
-        shape.tokens,
-        shape.tokens,
-        shape.wanted,
-        shape.narrow_jobs * JOB_WIDTH,
-        shape.wide_jobs * JOB_WIDTH,
-    )
+def _write_padded(target: np.ndarray, values: np.ndarray, padding: int) -> None:
+    target[: len(values)] = values
+    target[len(values) :] = padding
 
 
-def _padded(size: int) -> int:
+def _write_start_loc(zeros: np.ndarray, lengths: np.ndarray) -> None:
+    if len(lengths):
+        stops = lengths.cumsum()
+        _write_padded(zeros[1:], stops, stops[-1])
+
+
+def _ranges(lengths: np.ndarray) -> np.ndarray:
+    """For lengths [2, 3], return [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+
+
+def _sizes(shape: BatchShape) -> tuple[int, ...]:
+    jobs = (count * JOB_WIDTH for count in shape.num_jobs)
+    return shape.num_tokens, shape.num_tokens, shape.num_logits_indices, *jobs
+
+
+@lru_cache(maxsize=1024)
+def _starts(shape: BatchShape, first: int) -> tuple[int, ...]:
+    """Return where each part of a layout starts in the buffer, and then where the last ends."""
+    return tuple(accumulate(map(_aligned, _sizes(shape)), initial=first))
+
+
+def _aligned(size: int) -> int:
     """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
     return -(-size // 4) * 4

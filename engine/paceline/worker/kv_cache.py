@@ -1,68 +1,104 @@
-"""One pool of blocks for all layers."""
+"""The KV cache's memory: one pool of equal blocks, for layers of any kind and shape.
 
+The pool is [columns, blocks, column size]. Layers with the same spec form groups, and a block holds
+`block_size` tokens of every layer of one group. A layer's part of a block is its page. Where layers differ in
+shape, a column is wide enough for a whole number of any layer's pages, and smaller pages lie side by side.
+"""
+
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from paceline.config import HOST_BYTES, ConfigError
+from paceline.config import ConfigError
+from paceline.host import available_memory
 from paceline.layers.attention.paged import Attention, CacheSpec
-from paceline_kernels.attention.jobs import JobPlanner, latent_planner
 from paceline_kernels.ops import runs_triton
-from paceline_kernels.tiles import attention_planner
 
 
-class KvCache:
-    """Layers form groups of one size and kind. A block holds some tokens of every layer of one group."""
+class BlockTableId(NamedTuple):
+    """Which block table a layer reads. It lists the layer's pages: the group's blocks times `stride`."""
 
+    group: int
+    stride: int = 1  # pages in one column of a block
+
+
+class KVCache:
     def __init__(
         self,
         layers: Sequence[Attention],
         block_size: int,
         dtype: torch.dtype,
         device: torch.device,
-        stored: str = "auto",
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        kinds: dict[CacheSpec, list[Attention]] = {}
+        """Group the layers, and give them a pool with only the scratch block, for dummy runs."""
+        self._block_size, self._device = block_size, device
+        self._dtype = dtype if kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        self._sharing = [layer for layer in layers if layer.kv_sharing_target]
+        by_spec: dict[CacheSpec, list[Attention]] = {}
         for layer in layers:
-            kinds.setdefault(layer.spec, []).append(layer)
-        self._size = min(map(len, kinds.values()))
-        self._groups = [
-            kind[at : at + self._size] for kind in kinds.values() for at in range(0, len(kind), self._size)
+            if not layer.kv_sharing_target:
+                by_spec.setdefault(layer.spec, []).append(layer)
+        page_sizes = {spec: math.prod(spec.page_shape(block_size)) for spec in by_spec}
+        self._column_size = math.lcm(*page_sizes.values())
+        strides = {spec: self._column_size // size for spec, size in page_sizes.items()}
+        # The rarest kind of layer fills one group, and the others are cut into groups of that size.
+        self._num_columns = min(-(-len(alike) // strides[spec]) for spec, alike in by_spec.items())
+        self._members = [
+            alike[start : start + self._num_columns * strides[spec]]
+            for spec, alike in by_spec.items()
+            for start in range(0, len(alike), self._num_columns * strides[spec])
         ]
-        spec = layers[0].spec
-        self._page = (1 if spec.latent else 2, spec.kv_heads, block_size, spec.head_size)
-        self._element_size, self._device = dtype.itemsize, device
-        self._dtype = dtype if stored == "auto" else torch.float8_e4m3fn
-        if stored != "auto":
-            if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-                raise ConfigError(f"kv_cache_dtype {stored} needs an Ada or Hopper GPU, or a later one")
-            for layer in layers:
-                if layer.cache_scales is None:
-                    layer.cache_scales = torch.ones(2, dtype=torch.float32, device=device)
-        self.windows = tuple(group[0].spec.window for group in self._groups)
-        self.block_bytes = self._size * torch.Size(self._page).numel() * self._dtype.itemsize
+        self.groups = tuple(members[0].spec.group for members in self._members)
+        self.block_bytes = self._num_columns * self._column_size * self._dtype.itemsize
+        self.block_table_ids = {
+            layer: BlockTableId(group, strides[layer.spec])
+            for group, members in enumerate(self._members)
+            for layer in members
+        }
+        for layer in self._sharing:
+            target = layer.kv_sharing_target
+            if target not in self.block_table_ids or target.spec != layer.spec:
+                raise ConfigError(
+                    "a layer can share only the cache of a layer with its own, of the same spec"
+                )
+            self.block_table_ids[layer] = self.block_table_ids[target]
+        if kv_cache_dtype != "auto":
+            self._prepare_fp8(layers, kv_cache_dtype)
+        self.allocate(0)
 
-    def planner(self, invariant: bool) -> JobPlanner:
-        """How attention over this cache divides its work."""
-        heads, spec = self._groups[0][0].heads, self._groups[0][0].spec
-        if spec.latent:
-            gpu: Any = self._device.type == "cuda" and torch.cuda.get_device_properties(self._device)
-            return latent_planner(heads, self._element_size, gpu.shared_memory_per_block_optin if gpu else 0)
-        sizes = spec.head_size, self._element_size, self._dtype.itemsize
-        return attention_planner(heads, spec.kv_heads, *sizes, invariant)
+    def renumber_groups(self, group_ids: Sequence[int]) -> None:
+        """Make this cache's group i use the block table of the scheduler's group `group_ids[i]`."""
+        for layer, table_id in self.block_table_ids.items():
+            self.block_table_ids[layer] = table_id._replace(group=group_ids[table_id.group])
 
-    def allocate(self, blocks: int) -> None:
-        """Hand each layer its part of `blocks` blocks and the scratch block."""
-        if self._device.type == "cpu" and blocks * self.block_bytes > HOST_BYTES:
+    def allocate(self, num_blocks: int) -> None:
+        """Allocate so many blocks and the scratch block, and give each layer its pages."""
+        if self._device.type == "cpu" and num_blocks * self.block_bytes > available_memory():
             raise ConfigError(
-                f"a KV cache of {blocks} blocks does not fit in memory; "
+                f"a KV cache of {num_blocks} blocks does not fit in memory; "
                 "lower num_gpu_blocks_override or kv_cache_memory_bytes"
             )
-        pool = torch.empty(self._size, blocks + 1, *self._page, dtype=self._dtype, device=self._device)
+        shape = self._num_columns, num_blocks + 1, self._column_size
+        self.pool = torch.empty(shape, dtype=self._dtype, device=self._device)
         if runs_triton(self._device):  # its attention reads whole tiles, so none may hold NaN
-            pool.zero_()
-        self.pool = pool
-        for index, group in enumerate(self._groups):
-            for layer, cache in zip(group, pool, strict=False):
-                layer.group, layer.cache = index, cache
+            self.pool.zero_()
+        for members in self._members:
+            for index, layer in enumerate(members):
+                column, offset = divmod(index, self.block_table_ids[layer].stride)
+                layer.cache = self.pool[column].view(-1, *layer.spec.page_shape(self._block_size))[offset:]
+        for layer in self._sharing:
+            assert layer.kv_sharing_target
+            layer.cache, layer.cache_scales = (
+                layer.kv_sharing_target.cache,
+                layer.kv_sharing_target.cache_scales,
+            )
+
+    def _prepare_fp8(self, layers: Sequence[Attention], kv_cache_dtype: str) -> None:
+        if self._device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+            raise ConfigError(f"kv_cache_dtype {kv_cache_dtype} needs an Ada or Hopper GPU, or a later one")
+        for layer in layers:
+            if layer.cache_scales is None:
+                layer.cache_scales = torch.ones(2, dtype=torch.float32, device=self._device)

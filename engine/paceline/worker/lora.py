@@ -1,4 +1,4 @@
-"""A worker's adapters: all of them in host memory, and some in the device's slots."""
+"""A worker's LoRA adapters: all of them in host memory, and some in the device's LoRA slots."""
 
 from math import prod
 
@@ -10,82 +10,89 @@ from torch import Tensor
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.batch import upload
 from paceline.messages import Adapter
-from paceline.models import Family
-from paceline.models.gpt2 import Gpt2
-from paceline.models.llama import Llama
+from paceline.models.interfaces import Family, supports_lora
 from paceline.step import SchedulerOutput
 from paceline.weights.lora import AdapterSlots, TokenSlots
 from paceline_kernels.lora.shrink import NO_SLOT
 
-Factors = list[tuple[Tensor, Tensor]]  # each layer's `down` and `up`, at the largest rank of its parts
+HostWeights = list[tuple[Tensor, Tensor]]  # each layer's A and B, at the largest rank of its fused matrices
 
 
-def adapter_slots(config: EngineConfig, family: Family) -> AdapterSlots | None:
+def lora_slots_for(config: EngineConfig, family: Family) -> AdapterSlots | None:
     if not config.enable_lora:
         return None
-    if not (isinstance(family, type) and issubclass(family, Llama | Gpt2)):
+    if not supports_lora(family):
         raise ConfigError("enable_lora is not supported for Whisper, or for a model on transformers' code")
     return AdapterSlots(config.max_loras, config.max_lora_rank, config.batch_invariant)
 
 
-class AdapterStore:
-    def __init__(self, slots: AdapterSlots, rows: int, like: Tensor) -> None:
-        self._slots, self._like = slots, like
-        # Whether a step runs the adapters' kernels, which round unlike the fused ones that they replace.
-        self.variants = (True,) if slots.invariant else (False, True)
-        self._factors: dict[str, Factors] = {}  # by key
-        self._places = {"": NO_SLOT}  # by key, the slot that each last had
-        self._by_row = np.full(rows + 1, NO_SLOT, np.int32)  # with the scratch row
-        self._by_row_on_device = torch.tensor(self._by_row, device=like.device)
+class LoRAManager:
+    def __init__(self, lora_slots: AdapterSlots, max_num_seqs: int, like: Tensor) -> None:
+        self._lora_slots, self._like = lora_slots, like
+        # Whether a step runs the LoRA kernels. They round differently from the fused ones that they replace.
+        self.variants = (True,) if lora_slots.invariant else (False, True)
+        self._host_weights: dict[str, HostWeights] = {}  # by the adapter's key
+        self._lora_slot_by_key = {"": NO_SLOT}  # the slot that each adapter last had
+        self._by_request = np.full(
+            max_num_seqs + 1, NO_SLOT, np.int32
+        )  # by request slot, the scratch one too
+        self._by_request_on_device = torch.tensor(self._by_request, device=like.device)
 
-    def apply(self, plan: SchedulerOutput) -> bool:
-        """Returns the step's variant. Copies queue behind the steps in flight, which read the old values."""
-        for move in plan.adapter_moves:
-            if move.adapter:
-                self._factors[move.key] = self._lay_out(move.adapter)
-            if move.slot is None:
-                del self._factors[move.key], self._places[move.key]
+    def prepare(self, step: SchedulerOutput) -> bool:
+        """Load the step's adapters, and return whether it runs the LoRA kernels.
+
+        The copies queue behind the steps in flight, which therefore still read the old adapters.
+        """
+        for update in step.lora_updates:
+            if update.adapter:
+                self._host_weights[update.key] = self._lay_out(update.adapter)
+            if update.slot is None:
+                del self._host_weights[update.key], self._lora_slot_by_key[update.key]
             else:
-                self._fill(move.slot, self._factors[move.key])
-                self._places[move.key] = move.slot
-        if plan.admissions:
-            for admission in plan.admissions:
-                self._by_row[admission.row] = self._places[admission.request.adapter]
-            self._by_row_on_device.copy_(upload(self._by_row, self._like))
-        return self._slots.invariant or bool(self._by_row[plan.rows].max() != NO_SLOT)
+                self._copy_to_slot(update.slot, self._host_weights[update.key])
+                self._lora_slot_by_key[update.key] = update.slot
+        if step.new_requests:
+            for new in step.new_requests:
+                self._by_request[new.slot] = self._lora_slot_by_key[new.request.adapter]
+            self._by_request_on_device.copy_(upload(self._by_request, self._like))
+        return self._lora_slots.invariant or bool(self._by_request[step.slots].max() != NO_SLOT)
 
-    def begin(self, adapted: bool, token_rows: Tensor, wanted: Tensor) -> TokenSlots:
-        """The kernels read a token's slot before their other inputs are ready, so all are gathered now."""
-        tokens = self._slots.tokens
+    def token_slots(
+        self, uses_lora: bool, request_slots: Tensor, logits_indices: Tensor | None
+    ) -> TokenSlots:
+        """Gather each token's LoRA slot, for the layers before `Batch.keep_wanted` and for those after it."""
+        tokens = self._lora_slots.tokens
         tokens.current = tokens.wanted = None
-        if adapted:
-            tokens.current = self._by_row_on_device.index_select(0, token_rows)
-            tokens.wanted = tokens.current.index_select(0, wanted) if len(wanted) else None
+        if uses_lora:
+            tokens.current = self._by_request_on_device.index_select(0, request_slots)
+            if logits_indices is not None:
+                tokens.wanted = tokens.current.index_select(0, logits_indices)
         return tokens
 
-    def _lay_out(self, adapter: Adapter) -> Factors:
+    def _lay_out(self, adapter: Adapter) -> HostWeights:
+        """Arrange an adapter's matrices as the layers hold them, in one piece of pinned memory."""
         stored, shapes = safetensors.torch.load(adapter.tensors), []
-        ranks = {name: len(stored[down]) for name, (down, _, _) in adapter.targets.items()}
-        for parts, updates in self._slots.layers:
+        ranks = {name: len(stored[a_name]) for name, (a_name, _, _) in adapter.targets.items()}
+        for parts, updates in self._lora_slots.layers:
             rank = max(ranks.get(part.name, 0) for part in parts)
             shapes += [(len(parts), rank, updates.down.shape[-1]), (len(updates.parts), rank)]
         sizes = list(map(prod, shapes))
         whole = torch.zeros(sum(sizes), dtype=self._like.dtype, pin_memory=self._like.is_cuda)
         views = [piece.view(shape) for piece, shape in zip(whole.split(sizes), shapes, strict=True)]
-        factors = list(zip(views[::2], views[1::2], strict=True))
-        for (parts, _), (down, up) in zip(self._slots.layers, factors, strict=True):
+        weights = list(zip(views[::2], views[1::2], strict=True))
+        for (parts, _), (lora_a, lora_b) in zip(self._lora_slots.layers, weights, strict=True):
             for index, part in enumerate(parts):
                 if rank := ranks.get(part.name, 0):
-                    down_name, up_name, scale = adapter.targets[part.name]
-                    down[index, :rank] = stored[down_name][:, part.columns]
-                    up[part.place, :rank] = stored[up_name][part.rows].float() * scale
-        return factors
+                    a_name, b_name, scale = adapter.targets[part.name]
+                    lora_a[index, :rank] = stored[a_name][:, part.columns]
+                    lora_b[part.place, :rank] = stored[b_name][part.rows].float() * scale
+        return weights
 
-    def _fill(self, slot: int, factors: Factors) -> None:
-        for (_, updates), (down, up) in zip(self._slots.layers, factors, strict=True):
-            rank = up.shape[1]
+    def _copy_to_slot(self, slot: int, weights: HostWeights) -> None:
+        for (_, updates), (lora_a, lora_b) in zip(self._lora_slots.layers, weights, strict=True):
+            rank = lora_b.shape[1]
             if rank < updates.up.shape[-1]:
                 updates.down[slot].zero_()
                 updates.up[slot].zero_()
-            updates.down[slot, :, :rank].copy_(down, non_blocking=True)
-            updates.up[slot, :, :rank].copy_(up, non_blocking=True)
+            updates.down[slot, :, :rank].copy_(lora_a, non_blocking=True)
+            updates.up[slot, :, :rank].copy_(lora_b, non_blocking=True)

@@ -1,164 +1,207 @@
-"""One decoder on one device: load it, size its cache, and run the scheduler's plans."""
+"""Runs a decoder on one device: loads it, sizes its KV cache, and executes the scheduler's steps.
+
+The runner is composed of a communicator (alone, or one of several workers), an optional drafter, and an
+output stage (the sampler or the pooler). Any of them goes with any other.
+"""
 
 from dataclasses import replace
 
 import msgspec
+import numpy as np
 import torch
-from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.layers.attention.cross import CrossAttention, CrossSpec
-from paceline.models import Family, Model
+from paceline.models.interfaces import Model, is_capturable
 from paceline.models.registry import find_family
-from paceline.step import CacheLayout, PendingResult, SchedulerOutput
+from paceline.step import (
+    KVCacheConfig,
+    KVCacheGroup,
+    PendingDrafts,
+    PendingOutput,
+    SchedulerOutput,
+    TokenMasks,
+)
 from paceline.weights.model_config import ModelConfig, contexts_of
+from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source
 from paceline.worker.base import Worker
-from paceline.worker.cuda_graphs import MOST_GRAPH_TOKENS, GraphRecorder
-from paceline.worker.forward import Body
+from paceline.worker.cuda_graphs import GraphCapturer
+from paceline.worker.defaults import choose_max_model_len
+from paceline.worker.distributed.communicator import Communicator
+from paceline.worker.distributed.pipeline import PipelineStage
+from paceline.worker.forward import ModelForward
 from paceline.worker.host_cache import HostCache
-from paceline.worker.kv_cache import KvCache
-from paceline.worker.lora import adapter_slots
-from paceline.worker.multimodal.encoder_cache import ENCODER_CACHE_BYTES, EncoderCache
-from paceline.worker.multimodal.encoder_runner import AudioFeed, Feed, ImageFeed
-from paceline.worker.sampling.sampler import BareTail, Tail
-from paceline.worker.slots import DeviceRows
+from paceline.worker.kv_cache import KVCache
+from paceline.worker.lora import LoRAManager, lora_slots_for
+from paceline.worker.memory import NO_ROOM, GpuMemory, cpu_cache_bytes
+from paceline.worker.multimodal.factory import make_encoder_runner
+from paceline.worker.output_stage import OutputStage
+from paceline.worker.pooling.pooler import Pooler
+from paceline.worker.pooling.stage import PoolingStage, as_language_model
+from paceline.worker.sampling.sampler import Sampler
+from paceline.worker.slots import DeviceSlots
+from paceline.worker.speculation.drafter import Drafter, Target, download_drafts
+from paceline.worker.speculation.factory import make_drafter
 from paceline_kernels.launch import compile_in_background
 
-CPU_CACHE_BYTES = 4 << 30
-DRIVER_GRAPH_BYTES = 256 << 20
-EXTRAS_BYTES = 2 << 30  # always left free, for steps that edit logits or report log-probabilities
 
-
-class Runner(Worker):
+class ModelRunner(Worker):
     @torch.inference_mode()
     def __init__(
-        self, config: EngineConfig, model_config: ModelConfig, usual_context: int | None = None
+        self,
+        config: EngineConfig,
+        model_config: ModelConfig,
+        communicator: Communicator | None = None,
+        pooling: PoolingSettings | None = None,
     ) -> None:
-        family, text = find_family(model_config, config), model_config.get_text_config()
-        longest, usual = contexts_of(text)
-        super().__init__(config, model_config, longest, usual_context or usual)
-        device, dtype, limits, on_gpu = self.device, self.dtype, self.limits, self.device.type == "cuda"
-        free_at_start = self._free_memory() if on_gpu else 0
-        self._note("opened the device")
+        if pooling:
+            as_language_model(model_config)
+        family, text_config = find_family(model_config, config), model_config.get_text_config()
+        longest, usual = contexts_of(text_config)
+        usual = (pooling and pooling.context) or usual
+        super().__init__(config, model_config, choose_max_model_len(config, longest, usual))
+        self._communicator = communicator = communicator or Communicator()
+        limits, on_gpu = self.limits, self.device.type == "cuda"
+        gpu_memory = GpuMemory(config, limits, communicator) if on_gpu else None
+        self._log_progress("opened the device")
 
-        adapters = adapter_slots(config, family)
-        source = replace(self._open_source(), adapters=adapters)
-        model = self._build_model(family, model_config, source)
-        if adapters:
-            self.info = msgspec.structs.replace(self.info, adaptable=adapters.shapes)
-        self._uses_graphs = on_gpu and not config.enforce_eager and getattr(model, "capturable", True)
-        cache = KvCache(model.attentions, limits.block_size, dtype, device, config.kv_cache_dtype)
-        cache.allocate(0)
-        self._caches = [cache]  # a tail may add its own, which share the block numbers
-        last = model.attentions[-1].spec  # cross-attention comes last
-        layout = (
-            CacheLayout(0, cache.windows[:-1], last.tokens)
-            if isinstance(last, CrossSpec)
-            else CacheLayout(0, self._agree_on_windows(cache.windows))
+        lora_slots = lora_slots_for(config, family)
+        source = replace(self._open_source(), adapters=lora_slots, shard=communicator.shard)
+        communicator.barrier()  # a collective would not wait as long as another worker's download can take
+        if pooling:
+            source.checkpoint.forget("lm_head.weight")
+        model = family(model_config, source, limits.max_model_len)
+        self._uses_graphs = on_gpu and not config.enforce_eager and is_capturable(model)
+        if lora_slots:
+            self.info = msgspec.structs.replace(self.info, adaptable=communicator.merge(lora_slots.shapes))
+
+        cache = KVCache(model.attentions, limits.block_size, self.dtype, self.device, config.kv_cache_dtype)
+        groups, group_ids = communicator.agree_on_groups(cache.groups)
+        cache.renumber_groups(group_ids)
+        self._slots = DeviceSlots(limits, groups, cache.block_table_ids.values(), self.device)
+        self._hidden = source.empty(limits.max_num_logits, text_config.hidden_size).zero_()
+        self._encoder_runner = make_encoder_runner(model, cache, self._slots, limits, self._hidden, config)
+        if self._encoder_runner:
+            self.info = self._encoder_runner.describe(self.info)
+        self._pipeline = None
+        if limits.pipeline_stages > 1:
+            self._pipeline = PipelineStage(model, source, self._slots, limits, text_config.hidden_size)
+        self._forward = ModelForward(
+            self._pipeline or model,
+            [cache],
+            self._slots,
+            limits,
+            self._hidden,
+            batch_invariant=config.batch_invariant,
+            encoder_runner=self._encoder_runner,
+            lora=LoRAManager(lora_slots, limits.max_num_seqs, self._hidden) if lora_slots else None,
         )
-        hidden = torch.zeros(limits.rows, text.hidden_size, dtype=dtype, device=device)
-        self._rows = DeviceRows(limits, layout.groups, layout.cross_tokens, device)
-        self._feed = self._make_feed(model, hidden)
-        planner = cache.planner(config.batch_invariant)
-        self._body = Body(model, self._rows, planner, limits, self.depth, hidden, self._feed, adapters)
-        self._tail = self._make_tail(model, source, hidden)
+        self._output = self._make_output_stage(model, model_config, source, pooling)
+        self._drafter: Drafter | None = None
+        if config.speculative_config:
+            target = Target(
+                model, text_config, groups, self._slots, self._forward.inputs, limits, self._hidden
+            )
+            self._drafter = make_drafter(config, target)
+        self._caches = [cache, *(self._drafter.caches if self._drafter else ())]  # they share block numbers
+
         if on_gpu:
-            self._compile()  # while the weights are still arriving
-            self._note("compiled the kernels")
+            with compile_in_background():  # while the weights are still arriving
+                for num_tokens in self._dummy_run_sizes():
+                    self._dummy_run(num_tokens)
+            self._log_progress("compiled the kernels")
         source.checkpoint.close()
-        self._note("loaded the weights")
-
-        if config.host_cache_bytes:  # first, since it takes some of a GPU's memory too
-            self.host_cache = HostCache(self._caches, config.host_cache_bytes // config.world_size, device)
-            layout = replace(layout, host_blocks=self._agree(self.host_cache.blocks))
-        room = self._gpu_room(free_at_start) if on_gpu else CPU_CACHE_BYTES
-        useful = (limits.rows - limits.spare_rows) * layout.blocks_a_row(limits.context, limits.block_size)
-        fitting = (config.kv_cache_memory_bytes or room) // sum(each.block_bytes for each in self._caches) - 1
-        blocks = config.num_gpu_blocks_override or self._agree(fitting if on_gpu else min(fitting, useful))
-        if blocks < layout.blocks_a_row(1, limits.block_size):
-            raise ConfigError(
-                "no memory is left for the KV cache; raise gpu_memory_utilization or kv_cache_memory_bytes"
-            )
-        for each in self._caches:
-            each.allocate(blocks)
-        self.layout = replace(layout, blocks=blocks)
-        self._note("allocated the cache")
+        self._log_progress("loaded the weights")
+        self.kv_cache_config = self._allocate_kv_cache(groups, gpu_memory)
+        self._log_progress("allocated the KV cache")
         if self._uses_graphs:
-            self.record_graphs(GraphRecorder())
+            self.capture_graphs(GraphCapturer())
+            self._log_progress("captured the CUDA graphs")
 
-    def record_graphs(self, recorder: GraphRecorder) -> None:
-        self._body.record_graphs(recorder)
-        self._tail.record_graphs(recorder)
-        self._note("recorded the graphs")
-
-    @torch.inference_mode()
-    def forward(self, plan: SchedulerOutput) -> None:
-        self._prepare(plan)
-        self._step = plan, self._body.run(plan)
+    def capture_graphs(self, capturer: GraphCapturer) -> None:
+        self._forward.capture_graphs(capturer)
+        self._output.capture_graphs(capturer)
+        if self._drafter:
+            self._drafter.capture_graphs(capturer)
 
     @torch.inference_mode()
-    def sample(self) -> PendingResult:
-        return self._tail.run(*self._step)
+    def forward(self, step: SchedulerOutput) -> PendingDrafts | None:
+        if step.swaps:
+            self.host_cache.swap(step.swaps)
+        self._slots.apply(step)
+        for new in step.new_requests:
+            self._output.add_request(new)
+        drafts = None
+        if self._drafter:
+            self._drafter.propose(step)
+            drafts = download_drafts(step, self._slots)
+        if self._pipeline:
+            self._pipeline.receive(step)
+        self._step = step
+        self._prompt_states = self._forward.run(step, self._output.wanted_prompt_states(step))
+        if self._pipeline:
+            self._pipeline.send(step)
+        return drafts
 
-    def _prepare(self, plan: SchedulerOutput) -> None:
-        if plan.moves:
-            self.host_cache.move(plan.moves)
-        self._rows.apply(plan)
-        for admission in plan.admissions:
-            self._tail.admit(admission)
+    @torch.inference_mode()
+    def sample(self, masks: TokenMasks | None) -> PendingOutput:
+        held = np.array(masks.held_slots) if masks and masks.held_slots else None
+        if held is not None:
+            # With its last token not counted as computed, a sequence gains nothing, like a chunk of a prompt.
+            self._slots.add_computed(held, np.full_like(held, -1))
+        pending = self._output.run(self._step, self._prompt_states, masks)
+        if self._drafter:
+            self._drafter.observe(held)
+        return pending
 
-    def _build_model(self, family: Family, config: ModelConfig, source: Source) -> Model:
-        return family(config, source, self.limits.context)
-
-    def _agree(self, blocks: int) -> int:
-        """The number of blocks that every worker has room for."""
-        return blocks
-
-    def _agree_on_windows(self, own: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        return own
-
-    def _free_memory(self) -> int:
-        return torch.cuda.mem_get_info()[0]
-
-    def _make_tail(self, model: Model, source: Source, hidden: Tensor) -> BareTail:
-        return Tail(model, self._rows, self._body.inputs, hidden)
-
-    def _make_feed(self, model: Model, hidden: Tensor) -> Feed | None:
-        encoder = getattr(model, "media_encoder", None)
-        if not encoder:
-            return None
-        self.info = msgspec.structs.replace(
-            self.info, media=encoder.kind, max_media_length=encoder.largest.length
+    def _make_output_stage(
+        self, model: Model, model_config: ModelConfig, source: Source, pooling: PoolingSettings | None
+    ) -> OutputStage:
+        slots, inputs, limits = self._slots, self._forward.inputs, self.limits
+        if pooling:
+            source.skip("score.weight")
+            pooler = Pooler(pooling, model_config, source, limits.max_num_seqs, classifier=("score",))
+            self.info, self.supports_prefix_caching = pooler.describe(self.info), pooling.method == "LAST"
+            return PoolingStage(model, pooler, slots, inputs, self._hidden)
+        if not source.shard.is_last_stage:
+            return OutputStage(slots, inputs)
+        # Under tensor parallelism every rank gathers the same logits and draws the same noise.
+        return Sampler(
+            model, slots, inputs, self._hidden, limits, self.info.vocab_size, self._config.batch_invariant
         )
-        cache = EncoderCache(encoder, hidden, self._config.batch_invariant)
-        if encoder.kind == "image":
-            return ImageFeed(cache, encoder.merge, self.limits, hidden)
-        return AudioFeed(
-            cache, [each for each in model.attentions if isinstance(each, CrossAttention)], self._rows
-        )
 
-    def _compile(self) -> None:
-        with compile_in_background():
-            for tokens in self._rehearsed_sizes():
-                self._body.rehearse(tokens)
-                self._tail.rehearse(tokens)
+    def _dummy_run(self, num_tokens: int) -> None:
+        self._forward.dummy_run(num_tokens)
+        self._output.dummy_run(num_tokens)
+        if self._drafter:
+            self._drafter.dummy_run(num_tokens)
 
-    def _gpu_room(self, free_at_start: int) -> int:
-        """Bytes for the cache: our share of the GPU, less the weights and what the largest step needs."""
-        torch.cuda.empty_cache()
-        settled = torch.cuda.memory_reserved()
-        self._body.rehearse(self.limits.step_tokens)
-        self._tail.rehearse(self.limits.step_tokens)
-        working = torch.cuda.memory_reserved() - settled
-        graphs = 0.0
-        if self._uses_graphs:  # they work in memory of their own
-            logits = self.limits.rows * self.info.vocab_size * self.dtype.itemsize
-            graphs = (
-                working * min(MOST_GRAPH_TOKENS / self.limits.step_tokens, 1) + logits + DRIVER_GRAPH_BYTES
+    def _allocate_kv_cache(
+        self, groups: tuple[KVCacheGroup, ...], gpu_memory: GpuMemory | None
+    ) -> KVCacheConfig:
+        config, limits, communicator = self._config, self.limits, self._communicator
+        num_host_blocks = 0
+        if config.host_cache_bytes:  # first, since it takes some of a GPU's memory too
+            self.host_cache = HostCache(
+                self._caches, config.host_cache_bytes // config.world_size, self.device
             )
-        if self._feed:
-            self._feed.rehearse()
-        free, total = self._free_memory(), torch.cuda.mem_get_info()[1]
-        share = total * self._config.gpu_memory_utilization - (free_at_start - free)
-        return int(min(share, free - EXTRAS_BYTES) - graphs - (ENCODER_CACHE_BYTES if self._feed else 0))
+            num_host_blocks = communicator.minimum(self.host_cache.num_blocks)
+        if gpu_memory:
+            logits_bytes = limits.max_num_logits * self.info.vocab_size * (self.dtype.itemsize + 4)
+            room = gpu_memory.cache_bytes(
+                self._dummy_run, self._encoder_runner, logits_bytes * self._uses_graphs
+            )
+        else:
+            room = cpu_cache_bytes(config, communicator.workers_on_device)
+        block_bytes = sum(cache.block_bytes for cache in self._caches)
+        num_blocks = (config.kv_cache_memory_bytes or room) // block_bytes - 1  # less the scratch block
+        if not gpu_memory:  # take no more of the host's memory than the requests could fill
+            longest = (group.span if group.kind == "cross" else limits.max_model_len for group in groups)
+            per_request = sum(-(-tokens // limits.block_size) for tokens in longest)
+            num_blocks = min(num_blocks, limits.max_num_seqs * per_request)
+        num_blocks = config.num_gpu_blocks_override or communicator.minimum(num_blocks)
+        if num_blocks < len(groups):
+            raise ConfigError(NO_ROOM)
+        for cache in self._caches:
+            cache.allocate(num_blocks)
+        return KVCacheConfig(num_blocks, groups, num_host_blocks)

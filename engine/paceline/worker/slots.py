@@ -1,59 +1,111 @@
-"""The device's copy of the running requests. The host sends only what changed."""
+"""The device's copy of the running requests. The host sends only what has changed."""
 
+from collections.abc import Iterable, Iterator
 from copy import copy
+from math import prod
 
 import numpy as np
 import torch
 
-from paceline.step import Limits, SchedulerOutput
-from paceline_kernels.slots import LENGTH, STATE_WIDTH, row_state
+from paceline.layers.batch import upload
+from paceline.messages import MAX_LOGIT_BIASES, LogitsProcessors
+from paceline.step import KVCacheGroup, Limits, NewRequest, SchedulerOutput
+from paceline.worker.kv_cache import BlockTableId
+from paceline_kernels.slots import NUM_COMPUTED, STATE_WIDTH, slot_state
+
+_NO_PROCESSORS = LogitsProcessors()
+
+Write = tuple[int, np.ndarray | list[int]]  # values for the buffer, and where they start
 
 
-class DeviceRows:
-    """State, block tables and tokens lie in one buffer, so that any set of changes is one scatter."""
+class DeviceSlots:
+    """Every slot's state, tokens, logit biases and block tables, in one buffer: any change is one scatter."""
 
-    def __init__(self, limits: Limits, groups: int, cross_tokens: int, device: torch.device) -> None:
-        self.scratch = limits.rows  # the row that padding belongs to; it never advances
-        rows = _aligned(limits.rows + 1)
+    def __init__(
+        self,
+        limits: Limits,
+        groups: tuple[KVCacheGroup, ...],
+        table_ids: Iterable[BlockTableId],
+        device: torch.device,
+    ) -> None:
+        self.scratch = limits.max_num_seqs  # the slot that padding belongs to; it never advances
+        num_slots = _aligned(limits.max_num_seqs + 1)
+        longest = max([limits.max_model_len, *(group.span for group in groups if group.kind == "cross")])
+        # A drafter reads a group's plain block numbers, whatever strides the model's own layers have.
+        table_ids = sorted({*table_ids, *map(BlockTableId, range(len(groups)))})
         shapes = [
-            (rows, STATE_WIDTH),
-            (groups, rows, _aligned(-(-max(limits.context, cross_tokens) // limits.block_size))),
-            (rows, _aligned(limits.context + 1)),
+            (num_slots, STATE_WIDTH),
+            (num_slots, _aligned(limits.max_model_len + 1)),
+            (num_slots, 2, MAX_LOGIT_BIASES),
+            (len(table_ids), num_slots, _aligned(-(-longest // limits.block_size))),
         ]
-        sizes = [int(np.prod(shape)) for shape in shapes]
+        sizes = list(map(prod, shapes))
         self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        parts = zip(self._buffer.split(sizes), shapes, strict=True)
-        self.state, self.block_tables, self.tokens = (part.view(shape) for part, shape in parts)
-        self.state[self.scratch, LENGTH] = 1
+        parts = [part.view(shape) for part, shape in zip(self._buffer.split(sizes), shapes, strict=True)]
+        self.state, self.tokens, self.biases, tables = parts
+        self.block_tables = dict(zip(table_ids, tables, strict=True))
+        self.state[self.scratch] = torch.tensor(slot_state(num_tokens=1))
+        # For each group: where each of its tables starts in the buffer, and that table's stride.
+        self._table_starts: list[list[tuple[int, int]]] = [[] for _ in groups]
+        for (group, stride), table in self.block_tables.items():
+            self._table_starts[group].append((int(table.storage_offset()), stride))
+        self._table_width = tables.shape[2]
 
-    def shadow(self, group: int) -> "DeviceRows":
-        """The same tokens and one group's blocks, under a state of its own."""
-        shadow = copy(self)
-        shadow.state, shadow.block_tables = self.state.clone(), self.block_tables[group : group + 1]
-        return shadow
+    def with_own_state(self) -> "DeviceSlots":
+        """Return a view of the same tokens and block tables, in which a drafter can run ahead."""
+        view = copy(self)
+        view.state = self.state.clone()
+        return view
 
-    def apply(self, plan: SchedulerOutput) -> None:
-        runs: list[tuple[int, np.ndarray | list[int]]] = []
-        tables_at, tokens_at = int(self.block_tables.storage_offset()), int(self.tokens.storage_offset())
-        group_stride, row_stride, _ = self.block_tables.stride()
-        for group, row, first, blocks in plan.grants:
-            runs.append((tables_at + group * group_stride + row * row_stride + first, blocks))
-        for row, request, tokens, computed in plan.admissions:
-            how = request.sampling
-            state = row_state(
-                len(tokens), computed, how.temperature, how.top_k, how.top_p, how.min_p, how.seed
-            )
-            runs += [(row * STATE_WIDTH, state), (tokens_at + row * self.tokens.stride(0), tokens)]
-        if not runs:
+    def apply(self, step: SchedulerOutput) -> None:
+        """Write the step's new requests and blocks."""
+        writes: list[Write] = []
+        for group, slot, start, blocks in step.new_blocks:
+            for table_start, stride in self._table_starts[group]:
+                pages = blocks if stride == 1 else [block * stride for block in blocks]
+                writes.append((table_start + slot * self._table_width + start, pages))
+        for new in step.new_requests:
+            writes += self._describe(new)
+        if not writes:
             return
-        starts, lengths = np.array([(start, len(values)) for start, values in runs]).T
+        starts, lengths = np.array([(start, len(values)) for start, values in writes]).T
         # PyTorch does not reuse pinned memory until the copy out of it has run.
         changes = torch.empty(2, lengths.sum(), dtype=torch.int64, pin_memory=self._buffer.is_cuda)
-        places, values = changes.numpy()
-        places[:] = np.arange(len(places)) + (starts - lengths.cumsum() + lengths).repeat(lengths)
-        np.concatenate([run for _, run in runs], out=values)
+        indices, values = changes.numpy()
+        indices[:] = np.arange(len(indices)) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+        np.concatenate([each for _, each in writes], out=values)
         on_device = changes.to(self._buffer.device, non_blocking=True)
         self._buffer.scatter_(0, on_device[0], on_device[1].int())
+
+    def add_computed(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        """Change the slots' numbers of computed tokens."""
+        changes = upload(np.stack([slots, counts]).astype(np.int32), self.state)
+        self.state[:, NUM_COMPUTED].index_add_(0, *changes)
+
+    def _describe(self, new: NewRequest) -> Iterator[Write]:
+        sampling, processors = new.request.sampling, new.request.logits_processors or _NO_PROCESSORS
+        state = slot_state(
+            num_tokens=len(new.tokens),
+            num_computed=new.num_computed_tokens,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed=sampling.seed,
+            prompt_len=len(new.request.prompt),
+            num_top_logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+            repetition_penalty=processors.repetition_penalty,
+            frequency_penalty=processors.frequency_penalty,
+            presence_penalty=processors.presence_penalty,
+            num_biases=len(processors.logit_bias),
+        )
+        yield new.slot * STATE_WIDTH, state
+        yield int(self.tokens.storage_offset()) + new.slot * self.tokens.stride(0), new.tokens
+        if biases := processors.logit_bias:
+            assert len(biases) <= MAX_LOGIT_BIASES
+            start = int(self.biases.storage_offset()) + new.slot * self.biases.stride(0)
+            yield start, list(biases)
+            yield start + MAX_LOGIT_BIASES, np.fromiter(biases.values(), np.float32).view(np.int32)
 
 
 def _aligned(size: int) -> int:

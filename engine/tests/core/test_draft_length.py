@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paceline.core.draft_length import DraftLength
+from paceline.core.speculation.draft_length import DraftLength
 
 
 def simulate(chooser, rows, acceptance, token_cost, steps, seed=0):
@@ -12,11 +12,11 @@ def simulate(chooser, rows, acceptance, token_cost, steps, seed=0):
     for _ in range(steps):
         length = chooser.choose(rows, 8, timed=True)
         cost = (1 + token_cost * rows * (length + 1)) / (1 + token_cost * rows) * random.lognormal(0, 0.03)
-        right = np.hstack([np.ones((rows, 1)), random.random((rows, length)) < acceptance]).cumprod(1).ravel()
+        right = np.hstack([np.ones((rows, 1)), random.random((rows, length)) < acceptance]).cumprod(1)
         if last or not length:
             chooser.record_time(rows, length, cost)
         if length:
-            chooser.record_acceptance(np.tile(np.arange(length + 1), rows), right)
+            chooser.record_acceptance(np.full(rows, length), right.sum(1) - 1)
         tokens, seconds, last = tokens + right.sum() / rows, seconds + cost, length
     return tokens / seconds
 

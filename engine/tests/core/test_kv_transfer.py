@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import zmq
-from fake_worker import expected_reply, fake_loop, pair_settings
+from fake_worker import FULL, expected_reply, fake_engine, pair_settings
 from tiny_models import greedy, run
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.core.disaggregation.link import Answer, Ask
 from paceline.engine import start_engine
 from paceline.messages import Request
-from paceline.step import CacheLayout, Limits
+from paceline.step import KVCacheConfig, Limits
 from paceline.weights.identity import identity_of
 from paceline.worker import host_cache
 
@@ -50,7 +50,13 @@ def together(producing, consuming):
 
 @pytest.mark.parametrize(
     ("family", "extra"),
-    [("llama", ""), ("gemma3", ""), ("deepseek-v2-lite", ""), ("llama", "fp8"), ("llama", "drafts")],
+    [
+        ("llama", ""),
+        pytest.param("gemma3", "", marks=pytest.mark.gpu),
+        ("deepseek-v2-lite", ""),
+        ("llama", "fp8"),
+        ("llama", "drafts"),
+    ],
 )
 def test_an_evicted_prefix_is_loaded_and_gives_the_same_tokens(tiny_model, monkeypatch, family, extra):
     model = tiny_model(family)
@@ -77,7 +83,7 @@ def test_a_pair_gives_one_instances_tokens_and_the_decoder_does_not_prefill(tiny
     with together(prefill, decode) as (_, consumer):
         forward = consumer._executor.forward
         monkeypatch.setattr(
-            consumer._executor, "forward", lambda plan: (counts.append(plan.counts.sum()), forward(plan))
+            consumer._executor, "forward", lambda step: (counts.append(step.query_lens.sum()), forward(step))
         )
         assert_same(run(consumer, requests), expected)
         assert consumer.stats().external_hit_tokens == sum(WHOLE_BLOCKS)
@@ -104,8 +110,11 @@ def test_only_longrope_makes_the_context_part_of_a_blocks_identity(tiny_model, f
 
 
 def fake(pairing, block_size=4, context=64, slots=32, step_tokens=64):
-    limits, layout = Limits(4, step_tokens, context, block_size), CacheLayout(64, (None,), host_blocks=slots)
-    return closing(fake_loop(limits, layout, pairing=pairing))
+    limits, layout = (
+        Limits(4, step_tokens, context, block_size),
+        KVCacheConfig(64, (FULL,), num_host_blocks=slots),
+    )
+    return closing(fake_engine(limits, layout, pairing=pairing))
 
 
 def cached_tokens(loop, requests):

@@ -1,15 +1,19 @@
+"""The scheduler and the KV cache managers, against a fake worker that checks every read."""
+
 import random
 import sys
 
 import numpy as np
 import pytest
-from fake_worker import VOCAB, expected_reply, fake_loop, pair_settings
+from fake_worker import FULL, VOCAB, expected_reply, fake_engine, pair_settings, window
 from tiny_models import run
 
+from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler
-from paceline.messages import Media, Pooling, Request, TokenLogprobs
-from paceline.step import CacheLayout, Limits, ModelRunnerOutput
+from paceline.messages import LogitsProcessors, Media, Pooling, Request, StepOutput, TokenLogprobs
+from paceline.step import KVCacheConfig, KVCacheGroup, Limits, ModelRunnerOutput
 
+CROSS, CHUNKED = KVCacheGroup("cross", 7), KVCacheGroup("chunked", 12)
 CONTEXT = 40
 
 
@@ -20,10 +24,10 @@ def random_media(rng, prompt, cross_tokens):
     return (Media(key, start, 6, (), b""),) if start + 6 <= len(prompt) and rng.random() < 0.4 else ()
 
 
-def random_request(rng, request_id, layout):
+def random_request(rng, request_id, groups):
     shared = random.Random(rng.randrange(3)).choices(range(VOCAB), k=rng.randrange(20))
     prompt = shared + rng.choices(range(VOCAB), k=rng.randint(1, 8))
-    if not layout.windows:
+    if not groups:
         return Request(request_id, prompt, 1, pooling=Pooling())
     return Request(
         request_id,
@@ -32,53 +36,64 @@ def random_request(rng, request_id, layout):
         stop_token_ids=frozenset(rng.choice([[], [], [rng.randrange(VOCAB)]])),
         priority=rng.choice([0, 0, 0, -1, 1]),
         cache_salt=rng.choice(["", "", "other"]),
-        media=random_media(rng, prompt, layout.cross_tokens),
+        media=random_media(rng, prompt, CROSS.span * (CROSS in groups)),
+        logits_processors=rng.choice(
+            [None, None, LogitsProcessors(min_tokens=9, bad_words=[[1, 2], [3, 3]])]
+        ),
+        index=request_id % 4,
     )
 
 
-def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False, paired=False):
+def drive(seed, depth, groups, drafts=0, offloads=False, paired=False):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
-    step_tokens = rng.choice([3, 8, 32]) if windows else CONTEXT
+    step_tokens = rng.choice([3, 8, 32]) if groups else CONTEXT
     limits = Limits(
-        rng.randint(1, 6) + 2 * drafts,
-        step_tokens,
-        CONTEXT,
-        rng.choice([1, 2, 4, 8]),
-        drafts,
-        False,
-        2 * drafts,
+        max_num_seqs=rng.randint(1, 6),
+        max_num_batched_tokens=step_tokens,
+        max_model_len=CONTEXT,
+        block_size=rng.choice([1, 2, 4, 8]),
+        queue_depth=depth,
+        max_drafts=drafts,
+        adaptive_drafts=False,
     )
-    needed = CacheLayout(0, windows, cross_tokens).blocks_a_row(CONTEXT, limits.block_size)
-    slots = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
-    layout = CacheLayout(needed + rng.choice([0, 1, 6]), windows, cross_tokens, slots)
+    needed = KVCacheCoordinator(limits, KVCacheConfig(0, groups), True).max_blocks(
+        CONTEXT // limits.block_size
+    )
+    host_blocks = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
+    config = KVCacheConfig(needed + rng.choice([0, 1, 6]), groups, host_blocks)
     if paired:
-        prefill, loop = (fake_loop(limits, layout, depth, pairing=each) for each in pair_settings())
+        prefill, engine = (fake_engine(limits, config, pairing=each) for each in pair_settings())
     else:
-        prefill, loop = None, fake_loop(limits, layout, depth, prefix_caching=rng.random() < 0.8)
-    requests = [random_request(rng, index, layout) for index in range(16)]
+        policy = dict(
+            enable_prefix_caching=rng.random() < 0.8,
+            enable_chunked_prefill=rng.random() < 0.8,
+            long_prefill_token_threshold=rng.choice([0, 0, 5]),
+        )
+        prefill, engine = None, fake_engine(limits, config, **policy)
+    requests = [random_request(rng, index, groups) for index in range(16)]
     coming, tokens, ends, started = requests[::-1], {request.id: [] for request in requests}, {}, set()
     for _ in range(5000):
         while coming and rng.random() < 0.3:
-            loop.add(coming.pop())
+            engine.add(coming.pop())
         if rng.random() < 0.05 and (victim := rng.randrange(16)) < 16 - len(coming):
-            loop.abort(victim)
+            engine.abort(victim)
             ends.setdefault(victim, "abort")
         if rng.random() < 0.01:
-            loop.reset_prefix_cache()
+            engine.reset_prefix_cache()
         if prefill and rng.random() < 0.005:
             prefill = prefill.close()
         if prefill:
             prefill.step()
-        output = loop.step()
+        output = engine.step()
         assert set(output.started) == set(output.ids) - started
         started.update(output.started)
         for owner, token in zip(output.ids, output.tokens, strict=True):
             assert owner not in ends
             tokens[owner].append(token)
-        assert output.vectors == {id: bytes(requests[id].prompt) for id in output.finished if not windows}
+        assert output.vectors == {id: bytes(requests[id].prompt) for id in output.finished if not groups}
         ends |= output.finished
-        if not coming and not loop.busy:
+        if not coming and not engine.busy:
             break
 
     for request in requests:
@@ -87,26 +102,30 @@ def drive(seed, depth, windows, cross_tokens=0, drafts=0, offloads=False, paired
             assert tokens[request.id] == expected[: len(tokens[request.id])]
         else:
             assert (tokens[request.id], ends[request.id]) == (expected, reason)
-    stats = loop.stats()
+    stats = engine.stats()
     assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
-    for each in filter(None, (prefill, loop) if paired else ()):
+    for each in filter(None, (prefill, engine) if paired else ()):
         each.close()
     if offloads:
-        assert loop._scheduler.tables.offload.host.free == slots
+        assert engine._scheduler.kv_cache.offload.host.free == host_blocks
     return stats
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-@pytest.mark.parametrize("cache", [[(None,)], [(None, 5)], [(None,), 7]], ids=["full", "windowed", "cross"])
-def test_every_request_ends_rightly_and_every_block_returns(depth, cache):
-    runs = [drive(seed, depth, *cache) for seed in range(60)]
+@pytest.mark.parametrize(
+    "groups",
+    [(FULL,), (FULL, window(5)), (CHUNKED, FULL), (FULL, CROSS)],
+    ids=["full", "windowed", "chunked", "cross"],
+)
+def test_every_request_ends_rightly_and_every_block_returns(depth, groups):
+    runs = [drive(seed, depth, groups) for seed in range(60)]
     assert sum(stats.preemptions for stats in runs) > 30
     assert sum(stats.prefix_hit_tokens for stats in runs) > 300
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_drafts_change_no_reply_and_spoil_no_block(depth):
-    runs = [drive(seed, depth, (None, 5), drafts=4) for seed in range(60)]
+    runs = [drive(seed, depth, (FULL, window(5)), drafts=4) for seed in range(60)]
     assert sum(stats.preemptions for stats in runs) > 30
     assert sum(stats.prefix_hit_tokens for stats in runs) > 300
     assert (
@@ -116,28 +135,28 @@ def test_drafts_change_no_reply_and_spoil_no_block(depth):
 
 @pytest.mark.parametrize(
     ("depth", "cache"),
-    [(1, [(None,)]), (2, [(None, 5), 0, 4]), (2, [(5,)]), (2, [(None,), 7])],
+    [(1, [(FULL,)]), (2, [(FULL, window(5)), 4]), (2, [(window(5),)]), (2, [(FULL, CROSS)])],
     ids=["full", "drafts", "window", "cross"],
 )
 def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
-    runs = [drive(seed, depth, *cache, offloads=True) for seed in range(20)]
+    runs = [drive(seed, depth, *cache, offloads=True) for seed in range(25)]
     assert any(stats.preemptions for stats in runs)
     assert sum(stats.external_hit_tokens for stats in runs) > 50
 
 
 def test_another_instance_prefills_until_it_goes_away():
-    runs = [drive(seed, 1 + seed % 2, (None, 5), offloads=True, paired=True) for seed in range(20)]
+    runs = [drive(seed, 1 + seed % 2, (FULL, window(5)), offloads=True, paired=True) for seed in range(20)]
     assert sum(stats.external_hit_tokens for stats in runs) > 500
 
 
 def test_a_reset_empties_the_host_too():
-    loop, prompt = fake_loop(Limits(1, 64, 16, 4), CacheLayout(4, (None,), host_blocks=8)), [1] * 13
+    engine, prompt = fake_engine(Limits(1, 64, 16, 4), KVCacheConfig(4, (FULL,), num_host_blocks=8)), [1] * 13
     for reset, hit in [(False, 12), (True, 0)]:
-        run(loop, [Request(0, prompt, 1), Request(1, [2] * 13, 1)])
+        run(engine, [Request(0, prompt, 1), Request(1, [2] * 13, 1)])
         if reset:
-            loop.reset_prefix_cache()
-        assert run(loop, [Request(2, prompt, 1)])[0]["started"].cached_tokens == hit
-    assert (loop.stats().external_hit_tokens, loop.stats().prefix_hit_tokens) == (24, 12)
+            engine.reset_prefix_cache()
+        assert run(engine, [Request(2, prompt, 1)])[0]["started"].cached_tokens == hit
+    assert (engine.stats().external_hit_tokens, engine.stats().prefix_hit_tokens) == (24, 12)
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -147,29 +166,31 @@ def test_with_no_cache_prompts_run_whole_and_are_never_preempted(depth):
 
 
 def test_a_window_frees_the_blocks_behind_it():
-    loop = fake_loop(Limits(1, 4, 200, 4), CacheLayout(100, (None, 8)))
-    loop.add(Request(0, [1] * 4, 180))
+    engine = fake_engine(Limits(1, 4, 200, 4), KVCacheConfig(100, (FULL, window(8))))
+    engine.add(Request(0, [1] * 4, 180))
     for _ in range(157):
-        loop.step()
-    assert loop.stats().used_blocks == 160 // 4 + 8 // 4
+        engine.step()
+    assert engine.stats().used_blocks == 160 // 4 + 8 // 4
 
 
 def test_a_prefix_is_shared_only_under_the_same_salt_and_never_its_last_token():
-    loop, prompt = fake_loop(Limits(4, 64, 64, 4), CacheLayout(64, (None,))), [1, 2, 3, 4] * 3
-    hits = [run(loop, [Request(0, prompt, 1, cache_salt=salt)])[0]["started"].cached_tokens for salt in "aab"]
+    engine, prompt = fake_engine(Limits(4, 64, 64, 4), KVCacheConfig(64, (FULL,))), [1, 2, 3, 4] * 3
+    hits = [
+        run(engine, [Request(0, prompt, 1, cache_salt=salt)])[0]["started"].cached_tokens for salt in "aab"
+    ]
     assert hits == [0, 8, 0]
 
 
 def test_priority_decides_who_runs_first():
-    loop = fake_loop(Limits(1, 64, 64, 4), CacheLayout(64, (None,)))
+    engine = fake_engine(Limits(1, 64, 64, 4), KVCacheConfig(64, (FULL,)))
     for request_id, priority in enumerate([0, 5, -1, 0]):
-        loop.add(Request(request_id, [1], 1, priority=priority))
-    assert [loop.step().ids for _ in range(4)] == [[2], [0], [3], [1]]
+        engine.add(Request(request_id, [1], 1, priority=priority))
+    assert [engine.step().ids for _ in range(4)] == [[2], [0], [3], [1]]
 
 
 def test_several_tokens_in_one_step_end_at_a_stop_or_the_limit():
     scheduler = Scheduler(
-        Limits(16, 64, 64, 4, drafts=4, adapts_drafts=False), CacheLayout(64, (None,)), VOCAB, True
+        Limits(16, 64, 64, 4, max_drafts=4, adaptive_drafts=False), KVCacheConfig(64, (FULL,)), VOCAB
     )
     for request in (
         Request(7, [1], 9, stop_token_ids=frozenset([5])),
@@ -177,20 +198,20 @@ def test_several_tokens_in_one_step_end_at_a_stop_or_the_limit():
         Request(9, [1], 9),
     ):
         scheduler.add(request)
-    scheduler.update(scheduler.schedule(), ModelRunnerOutput(np.ones(3, int), np.zeros(3, int)))
-    plan = scheduler.schedule()
-    assert plan.depths.tolist() == [0, 1, 2, 3, 4, 0, 1, 0, 1, 2, 3, 4]
+    scheduler.update(scheduler.schedule(), ModelRunnerOutput(np.ones(3, int), np.zeros(3, int)), StepOutput())
+    step = scheduler.schedule()
+    assert (step.query_lens.tolist(), step.num_drafts.tolist()) == ([5, 2, 5], [4, 1, 4])
     scores = {index: TokenLogprobs(-index, 1, [], []) for index in range(9)}
-    result = ModelRunnerOutput(np.array([1] * 9 + [0] * 3), np.array([0, 5, 1, 5, 1, 2, 3, 5, 1]), scores)
-    output = scheduler.update(plan, result)
+    result = ModelRunnerOutput(np.array([5, 2, 2]), np.array([0, 5, 1, 5, 1, 2, 3, 5, 1]), scores)
+    scheduler.update(step, result, output := StepOutput())
     assert (output.ids, output.tokens) == ([7, 7, 8, 8, 9, 9], [0, 5, 2, 3, 5, 1])
     assert output.finished == {7: "stop", 8: "length"}
     assert [output.logprobs[index].logprob for index in range(6)] == [0, -1, -5, -6, -7, -8]
 
 
 def lines_run_by_a_step(running, waiting):
-    """Over 16 steps, in which each row fills one block."""
-    scheduler = Scheduler(Limits(running, 8192, 64, 16), CacheLayout(4 * running, (None,)), VOCAB, True)
+    """Over 16 steps, in which each request fills one block."""
+    scheduler = Scheduler(Limits(running, 8192, 64, 16), KVCacheConfig(4 * running, (FULL,)), VOCAB)
     for request_id in range(running + waiting):
         scheduler.add(Request(request_id, [1] * 8, 50))
     lines = 0
@@ -200,15 +221,81 @@ def lines_run_by_a_step(running, waiting):
         lines += 1
         return count
 
-    for step in range(17):
-        sys.settrace(count if step else None)
-        plan = scheduler.schedule()
-        scheduler.update(plan, ModelRunnerOutput(plan.yields, np.zeros(running, np.int32)))
+    for number in range(17):
+        sys.settrace(count if number else None)
+        step = scheduler.schedule()
+        scheduler.update(
+            step, ModelRunnerOutput(step.samples.astype(int), np.zeros(running, np.int32)), StepOutput()
+        )
         sys.settrace(None)
     return lines / 16
 
 
-def test_a_steps_work_ignores_the_queue_and_grows_no_faster_than_the_rows():
+def test_a_steps_work_ignores_the_queue_and_grows_no_faster_than_the_batch():
     few = lines_run_by_a_step(running=64, waiting=1)
     assert lines_run_by_a_step(running=64, waiting=10_000) == few
     assert lines_run_by_a_step(running=512, waiting=10_000) < 8 * few
+
+
+def test_first_come_first_served_ignores_priority():
+    engine = fake_engine(Limits(1, 64, 64, 4), KVCacheConfig(64, (FULL,)), scheduling_policy="fcfs")
+    for request_id, priority in enumerate([0, 5, -1, 0]):
+        engine.add(Request(request_id, [1], 1, priority=priority))
+    assert [engine.step().ids for _ in range(4)] == [[0], [1], [2], [3]]
+
+
+def query_lens_of(requests, **policy):
+    """Each step's token counts, until every request has finished."""
+    engine, seen = fake_engine(Limits(4, 16, 64, 4), KVCacheConfig(64, (FULL,)), **policy), []
+    for index, length in enumerate(requests):
+        engine.add(Request(index, [index] * length, 1))
+    while engine.busy:
+        engine.step()
+        seen.append(engine._executor.step.query_lens.tolist())
+    return seen
+
+
+def test_a_long_prefill_threshold_leaves_room_for_the_next_request():
+    assert query_lens_of([30, 3]) == [[16], [14, 2], [1]]
+    assert query_lens_of([30, 3], long_prefill_token_threshold=6) == [[6, 3], [16], [8]]
+
+
+def test_without_chunked_prefill_a_prompt_waits_for_a_step_that_holds_it():
+    assert query_lens_of([10, 10]) == [[10, 6], [4]]
+    assert query_lens_of([10, 10], enable_chunked_prefill=False) == [[10], [10]]
+
+
+@pytest.mark.parametrize("step_tokens", [16, 512])
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, window(8))], ids=["full", "windowed"])
+def test_requests_that_arrive_together_compute_their_prefix_once(groups, step_tokens):
+    engine = fake_engine(Limits(8, step_tokens, 64, 4, queue_depth=2), KVCacheConfig(400, groups))
+    requests = [Request(index, [1, 2, 3, 4] * 10 + [index % VOCAB, index // VOCAB], 1) for index in range(8)]
+    replies = run(engine, requests)
+    assert [reply["tokens"] for reply in replies] == [expected_reply(request)[0] for request in requests]
+    assert [reply["started"].cached_tokens for reply in replies] == [0] + [40] * 7
+    assert engine._executor.num_computed == 40 + 8 * 2
+
+
+@pytest.mark.parametrize(("max_num_seqs", "num_blocks"), [(8, 1000), (256, 40)], ids=["slots", "blocks"])
+def test_a_call_with_many_choices_does_not_hold_up_the_next(max_num_seqs, num_blocks):
+    engine = fake_engine(Limits(max_num_seqs, 512, 64, 4), KVCacheConfig(num_blocks, (FULL,)))
+    for index in range(256):
+        engine.add(Request(index, [1] * 4, 40, index=index))
+    engine.step()
+    engine.add(Request(999, [2] * 4, 10))
+    steps = next(number for number in range(1, 5000) if 999 in engine.step().finished)
+    assert steps <= 12  # its own ten, and those that make room for it
+    finished = set()
+    while engine.busy:
+        finished.update(engine.step().finished)
+    assert finished == set(range(256))
+
+
+def test_a_failed_forward_pass_leaves_no_unwritten_block_in_the_prefix_cache(monkeypatch):
+    engine, request = fake_engine(Limits(1, 64, 64, 4), KVCacheConfig(64, (FULL,))), Request(0, [1] * 13, 1)
+    engine.add(request)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(engine._executor, "forward", lambda step: 1 / 0)
+        engine.step()
+    engine.abort(0)
+    assert run(engine, [request])[0]["started"].cached_tokens == 0

@@ -34,18 +34,18 @@ def watch_probe(loop, events):
     """Note what the scheduler does to the probe itself."""
     forward, seen = loop._executor.forward, set()
 
-    def watched(plan):
-        for admission in plan.admissions:
-            if admission.request.prompt is PROMPT:
-                advance = plan.counts[plan.rows == admission.row][0]
+    def watched(step):
+        for new in step.new_requests:
+            if new.request.prompt is PROMPT:
+                advance = step.query_lens[step.slots == new.slot][0]
                 happened = {
-                    "preempted": admission.request.id in seen,
-                    "prefix hit": admission.computed > 0,
-                    "chunked": admission.computed + advance < len(admission.tokens),
+                    "preempted": new.request.id in seen,
+                    "prefix hit": new.num_computed_tokens > 0,
+                    "chunked": new.num_computed_tokens + advance < len(new.tokens),
                 }
                 events.update(name for name, did in happened.items() if did)
-                seen.add(admission.request.id)
-        forward(plan)
+                seen.add(new.request.id)
+        return forward(step)
 
     loop._executor.forward = watched
 
@@ -61,7 +61,7 @@ SECOND = (
     ("family", "variant", "few_blocks"),
     [
         ("qwen2-window", {}, 48),
-        ("qwen2-window", SECOND, 48),
+        pytest.param("qwen2-window", SECOND, 48, marks=pytest.mark.gpu),
         pytest.param("qwen3-moe", {"quantization": "int4"}, 24, marks=pytest.mark.slow),
     ],
     ids=["tiny", "large or int8", "4-bit experts"],

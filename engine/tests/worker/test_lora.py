@@ -134,12 +134,14 @@ def test_drafts_are_checked_by_the_adapted_model(tiny_model, three, drafter):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_in_sixteen_bits(tiny_model, three):
     folders, models = three("merged")
     check(start(tiny_model(), folders, dtype="float16"), models, tolerance=0.03)
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_batch_invariance_covers_adapters(tiny_model, three):
     folders, _ = three("merged")
     loop = start(tiny_model(), folders, batch_invariant=True, enable_prefix_caching=False)

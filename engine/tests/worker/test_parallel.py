@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
+from llguidance import LLMatcher
 from scripted import EOS, write_tokenizer
 from tiny_adapters import write_adapter
 from tiny_models import greedy, reference_logprobs, run
@@ -18,14 +18,8 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.frontend.grammar import checked_grammar
-from paceline.matchers import with_matcher
-from paceline.messages import LogitsProcessors, Request, Sampling
-from paceline.weights.checkpoint import open_checkpoint
-from paceline.weights.shards import Scattered, Shard
-from paceline.weights.source import Source
+from paceline.messages import Grammar, LogitsProcessors, Request, Sampling
 from paceline.worker.distributed.executor import WorkerLostError
-from paceline_kernels.quant.layout import dequantize
 
 QUANTIZED = Path(__file__).parents[1] / "quantized"
 TENSOR, PIPELINE = dict(tensor_parallel_size=2), dict(pipeline_parallel_size=2)
@@ -57,6 +51,13 @@ def assert_same_as_one_worker(model, layout, requests, tolerance=2e-4, **setting
     return loop
 
 
+def letters_grammar(folder):
+    write_tokenizer(folder)
+    return Grammar(
+        LLMatcher.grammar_from_lark("start: /([a-f]{3},){9}/"), str(folder / "tokenizer.json"), 512, (EOS,)
+    )
+
+
 def workers():
     return [psutil.Process(child.pid) for child in multiprocessing.active_children()]
 
@@ -65,9 +66,7 @@ def workers():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_kind_of_request_under_preemption(tiny_model, tmp_path, layout):
     folder = shutil.copytree(tiny_model("qwen3-moe"), tmp_path / "model")
-    write_tokenizer(folder)
-    rules = [{"lark_grammar": "start: /([a-f]{3},){9}/"}]
-    grammar = checked_grammar(rules, str(folder / "tokenizer.json"), 512, (EOS,))
+    grammar = letters_grammar(folder)
     sent = prompts(1, 7, 33, 64, 90, 41)
     requests = [
         *greedy(sent[:3], 16, logprobs=2, prompt_logprobs=1),
@@ -75,7 +74,7 @@ def test_every_kind_of_request_under_preemption(tiny_model, tmp_path, layout):
         Request(
             4, sent[4], 20, logits_processors=LogitsProcessors(repetition_penalty=1.5, logit_bias={300: 1.0})
         ),
-        with_matcher(Request(5, sent[5], 20, logits_processors=LogitsProcessors(grammar=grammar))),
+        Request(5, sent[5], 20, logits_processors=LogitsProcessors(grammar=grammar)),
     ]
     loop = assert_same_as_one_worker(folder, LAYOUTS[layout], requests, num_gpu_blocks_override=9)
     assert loop.stats().preemptions > 0
@@ -116,35 +115,6 @@ def test_quantised_checkpoints(name):
     assert_same_as_one_worker(QUANTIZED / name, TENSOR, requests, 2e-3)
 
 
-@pytest.mark.parametrize("folder", sorted(QUANTIZED.iterdir()), ids=lambda folder: folder.name)
-def test_the_shards_of_a_quantised_matrix_add_up_to_it(folder):
-    config = EngineConfig(model=str(next(folder.glob("*.gguf"), folder)))
-    checkpoint, expected = open_checkpoint(config), load_file(folder / "expected.safetensors")
-    shards = [Shard(rank, 2, group="theirs") for rank in range(2)]
-    one, *two = (
-        Source(checkpoint, config, torch.device("cpu"), torch.float32, shard=s) for s in [Shard(), *shards]
-    )
-    shapes = {
-        name.removesuffix(".shape"): shape.tolist()
-        for name, shape in expected.items()
-        if name.endswith(".shape")
-    }
-    for layer, (*stack, rows, columns) in shapes.items():
-        matrix = one.values(layer, *stack, rows, columns)
-        halves = [each.values(layer, *stack, each.shard.covering(rows), columns) for each in two]
-        assert torch.equal(halves[0], matrix[..., : (rows + 1) // 2, :])
-        assert torch.equal(halves[1], matrix[..., rows // 2 :, :])
-        if columns % 32:
-            continue
-        total = torch.zeros_like(matrix)
-        for rank, source in enumerate(two):
-            part = source.matrix(layer, *stack, rows, source.shard.share(columns))
-            checkpoint.wait()
-            places = part.order if isinstance(part, Scattered) else torch.arange(columns).chunk(2)[rank]
-            total[..., places] += dequantize(part)
-        assert torch.equal(total, matrix)
-
-
 @slow
 @pytest.mark.parametrize(("family", "layout"), [("qwen3", "both"), ("phi4-mini", "tensor")])
 def test_an_adapter_equals_merging_it(tiny_model, tmp_path, family, layout):
@@ -178,10 +148,14 @@ def test_an_interrupted_wait_does_not_shift_later_results(tiny_model, monkeypatc
 
 
 @slow
-def test_ngram_drafts(tiny_model):
+def test_ngram_drafts(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "model")
     drafts = dict(model="ngram", num_speculative_tokens=3, adaptive=False)
     requests = greedy([[1, 2, 3] * 5, [7] * 9], 40, logprobs=0)
-    loop = assert_same_as_one_worker(tiny_model("qwen2"), TENSOR | dict(speculative_config=drafts), requests)
+    requests.append(
+        Request(2, [7] * 9, 30, logits_processors=LogitsProcessors(grammar=letters_grammar(folder)))
+    )
+    loop = assert_same_as_one_worker(folder, TENSOR | dict(speculative_config=drafts), requests)
     assert sum(loop.stats().accepted_drafts) > 0
 
 
@@ -223,10 +197,10 @@ def test_a_workers_reason_for_not_starting_is_the_error(tiny_model):
         ("llama", dict(tensor_parallel_size=4), "tensor_parallel_size 4 does not divide .*; these do: 1, 2$"),
         ("granite-moe", EXPERT, "these do: 1$"),
         ("llama", dict(pipeline_parallel_size=4), "has 3 layers"),
-        ("llama", EXPERT, "needs a mixture of experts"),
+        ("llama", EXPERT, "needs an MoE model"),
         ("mixtral", dict(enable_expert_parallel=True), "tensor_parallel_size over 1"),
         ("gpt2", TENSOR, "GPT2LMHeadModel runs on one device only"),
-        ("llama", TENSOR | dict(runner="pooling"), "a model that pools"),
+        ("llama", TENSOR | dict(runner="pooling"), "a pooling model"),
         (
             "llama",
             PIPELINE | dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)),
@@ -241,6 +215,7 @@ def test_a_layout_is_refused_from_the_config_alone(tiny_model, tmp_path, family,
 
 
 @slow
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_nccl_runs_inside_the_graphs(tiny_model, family):

@@ -4,12 +4,9 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
-from llguidance import LLMatcher
 from safetensors.torch import load_file
 from scipy.stats import chisquare
 from tiny_eagle import HIDDEN, VOCAB, write_head
@@ -18,10 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.matchers import compile_matcher
-from paceline.messages import Grammar, LogitsProcessors, Request, Sampling
-from paceline.step import Admission
-from paceline.worker.logits_processors.row import EditedRow
+from paceline.messages import LogitsProcessors, Request, Sampling
 
 DRAFTERS = ["ngram", "draft_model", "eagle3"]
 LAYERS = 6
@@ -77,6 +71,7 @@ def plain_replies(models):
     return run(engine(models), varied_requests())
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("method", "depth", "adaptive"), [*((method, 2, False) for method in DRAFTERS), ("draft_model", 1, True)]
 )
@@ -96,6 +91,7 @@ def test_output_is_unchanged_under_batching_and_preemption(models, plain_replies
     assert 0 < sum(stats.accepted_drafts) < stats.draft_tokens
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_model_that_drafts_for_itself_is_always_right(models, depth):
     """So the drafter's cache has no gap, though the prompts are long, cached, and not drafted for at once."""
@@ -215,31 +211,6 @@ def test_bad_settings_are_refused_by_name(models, how, cause):
 def test_a_draft_model_with_another_vocabulary_is_refused(models, tmp_path):
     with pytest.raises(ConfigError, match="has 512 tokens, and the served one 24"):
         engine(models, "draft_model", model=write_tiny_model(tmp_path, "llama"))
-
-
-@pytest.mark.slow
-def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
-    source = LLMatcher.grammar_from_json_schema({"type": "object"})
-    grammar = Grammar(source, hf_hub_download(SMOLLM, "tokenizer.json"), 49152, (2,))
-    logits_processors, encode = (
-        LogitsProcessors(grammar=grammar, matcher=compile_matcher(grammar)),
-        AutoTokenizer.from_pretrained(SMOLLM).encode,
-    )
-    plain, drafting = (
-        EditedRow(
-            Admission(0, Request(0, [1], 9, logits_processors=logits_processors), np.array([1]), 0),
-            logits_processors,
-        )
-        for _ in "ab"
-    )
-    for token in encode('{"a":') + encode(' ["'):
-        drafting.matcher.compute_bitmask()
-        if drafting.try_draft(*encode(' {"')):
-            drafting.matcher.compute_bitmask()
-        drafting.forget_drafts()
-        plain.append(token)
-        drafting.append(token)
-    assert drafting.matcher.compute_bitmask() == plain.matcher.compute_bitmask()
 
 
 @pytest.mark.slow

@@ -1,4 +1,9 @@
-"""Draft tokens lie in a row's buffer, past its length. One operation guesses them, and one checks them."""
+"""Kernels for draft tokens, which lie in a slot's token buffer past its `NUM_TOKENS`.
+
+N-gram lookup takes one program for each sequence. It scans the sequence in blocks, scoring every position by
+how many of the last tokens it matches. Verification takes one warp for each sequence and a lane for each
+draft: it keeps the sampled tokens up to and including the first that differs from its draft.
+"""
 
 from __future__ import annotations
 
@@ -7,115 +12,156 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import launch, power_of_two
-from paceline_kernels.slots import COMPUTED, LENGTH, STATE_WIDTH
+from paceline_kernels.slots import NUM_COMPUTED, NUM_TOKENS, STATE_WIDTH
 
 REJECTED = -1
-MOST_DRAFTS = 31  # so that one warp checks a row
+MAX_DRAFTS = 31  # so that one warp verifies a sequence
 
-_LENGTH, _COMPUTED, _WIDTH = tl.constexpr(LENGTH), tl.constexpr(COMPUTED), tl.constexpr(STATE_WIDTH)
-_REJECTED = tl.constexpr(REJECTED)
-
-
-def look_up_drafts_reference(state: Tensor, tokens: Tensor, rows: Tensor, longest: int, count: int) -> None:
-    """Find the longest, then latest, earlier match of each row's last tokens, and draft what followed it."""
-    for row, length in zip(rows.tolist(), state[rows, LENGTH].tolist(), strict=True):
-        own, ends = tokens[row], torch.arange(1, length, device=tokens.device)
-        matched, matching = torch.zeros_like(ends), torch.ones_like(ends, dtype=torch.bool)
-        for back in range(1, min(longest, length - 1) + 1):
-            matching &= (ends >= back) & (own[ends - back] == own[length - back])
-            matched += matching
-        start = int((matched * length + ends).max()) % length if length > 1 else 0
-        drafts = own[length : length + count]
-        drafts.copy_(
-            own[start + torch.arange(len(drafts), device=own.device) % (length - start)]
-        )  # a short period repeats
+_NUM_TOKENS, _NUM_COMPUTED = tl.constexpr(NUM_TOKENS), tl.constexpr(NUM_COMPUTED)
+_STATE_WIDTH, _REJECTED = tl.constexpr(STATE_WIDTH), tl.constexpr(REJECTED)
 
 
-def accept_drafts_reference(
-    state: Tensor, tokens: Tensor, rows: Tensor, counts: Tensor, sampled: Tensor
+def ngram_drafts_reference(
+    state: Tensor, tokens: Tensor, slots: Tensor, max_ngram: int, num_drafts: int
 ) -> None:
-    """`rows.advance_rows_reference`, where an entry whose count is -d checked its row's dth draft.
+    """Find the longest, then latest, earlier match of each slot's last tokens, and draft what followed it."""
+    for slot, length in zip(slots.tolist(), state[slots, NUM_TOKENS].tolist(), strict=True):
+        own, ends = tokens[slot], torch.arange(1, length, device=tokens.device)
+        match_lens, matching = torch.zeros_like(ends), torch.ones_like(ends, dtype=torch.bool)
+        for back in range(1, min(max_ngram, length - 1) + 1):
+            matching &= (ends >= back) & (own[ends - back] == own[length - back])
+            match_lens += matching
+        start = int((match_lens * length + ends).max()) % length if length > 1 else 0
+        drafts = own[length : length + num_drafts]
+        # If the match is close to the end, what follows it repeats.
+        drafts.copy_(own[start + torch.arange(len(drafts), device=own.device) % (length - start)])
 
-    Its token is gained if that draft and those before it are what was sampled, and is otherwise REJECTED.
+
+def verify_drafts_reference(
+    state: Tensor,
+    tokens: Tensor,
+    slots: Tensor,
+    query_start_loc: Tensor,
+    logits_start_loc: Tensor,
+    sampled: Tensor,
+) -> None:
+    """Advance sequences as `advance_slots_reference` does, where each has sampled after every draft too.
+
+    Sequence i sampled `sampled[logits_start_loc[i] : logits_start_loc[i + 1]]`. It gains those tokens up to
+    and including the first that differs from its draft. Every token that is not gained becomes REJECTED.
     """
-    right = False
-    for entry, (row, count) in enumerate(zip(rows.tolist(), counts.tolist(), strict=True)):
-        if count < 0 and not right:
-            sampled[entry] = REJECTED
+    query_lens, starts = query_start_loc.diff().tolist(), logits_start_loc.tolist()
+    for slot, query_len, start, stop in zip(slots.tolist(), query_lens, starts, starts[1:], strict=False):
+        if start == stop:  # padding
             continue
-        length, computed = int(state[row, LENGTH]), int(state[row, COMPUTED]) + (1 if count < 0 else count)
-        state[row, COMPUTED], right = computed, False
-        if computed == length:
-            right = bool(tokens[row, length] == sampled[entry])
-            tokens[row, length], state[row, LENGTH] = sampled[entry], length + 1
+        own, length = sampled[start:stop], int(state[slot, NUM_TOKENS])
+        num_computed = int(state[slot, NUM_COMPUTED]) + query_len - (len(own) - 1)
+        num_gained = 0
+        if num_computed == length:
+            matches = own[:-1] == tokens[slot, length : length + len(own) - 1]
+            num_gained = 1 + int(matches.cumprod(0).sum())
+        tokens[slot, length : length + num_gained] = own[:num_gained]
+        own[num_gained:] = REJECTED
+        state[slot, NUM_TOKENS] = length + num_gained
+        state[slot, NUM_COMPUTED] = num_computed + max(num_gained - 1, 0)
 
 
-@jit(do_not_specialize=["count"])
-def _look_up_drafts(
+@jit(do_not_specialize=["num_drafts"])
+def _ngram_drafts(
     state: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    LONGEST: tl.constexpr,
+    slots: tl.tensor,
+    num_drafts: tl.tensor,
+    tokens_stride: tl.tensor,
+    MAX_NGRAM: tl.constexpr,
     BLOCK: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     pdl_wait(HOPPER)
-    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
-    own, length, index = tokens + row * width, tl.load(state + row * _WIDTH + _LENGTH), tl.arange(0, BLOCK)
+    slot, lane = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCK)
+    own, length = tokens + slot * tokens_stride, tl.load(state + slot * _STATE_WIDTH + _NUM_TOKENS)
     best = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, length, BLOCK):
-        ends = first + index
-        matched, matching = tl.zeros((BLOCK,), tl.int32), ends < length
-        for back in tl.static_range(1, LONGEST + 1):
+        ends = first + lane
+        match_lens, matching = tl.zeros((BLOCK,), tl.int32), ends < length
+        for back in tl.static_range(1, MAX_NGRAM + 1):
             inside = (ends >= back) & (ends < length)
-            matching &= inside & (
-                tl.load(own + ends - back, inside) == tl.load(own + length - back, length >= back)
-            )
-            matched += matching.to(tl.int32)
-        best = tl.maximum(best, tl.where(ends < length, matched * length + ends, 0))
+            wanted = tl.load(own + length - back, length >= back)
+            matching &= inside & (tl.load(own + ends - back, inside) == wanted)
+            match_lens += matching.to(tl.int32)
+        best = tl.maximum(best, tl.where(ends < length, match_lens * length + ends, 0))
     start = tl.max(best) % length
-    drafts = tl.load(own + start + index % (length - start))
-    tl.store(own + length + index, drafts, (index < count) & (length + index < width))
+    drafts = tl.load(own + start + lane % (length - start))
+    tl.store(own + length + lane, drafts, (lane < num_drafts) & (length + lane < tokens_stride))
 
 
-@jit(do_not_specialize=["entries"])
-def _accept_drafts(
+@jit
+def _verify_drafts(
     state: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
-    counts: tl.tensor,
+    slots: tl.tensor,
+    query_start_loc: tl.tensor,
+    logits_start_loc: tl.tensor,
     sampled: tl.tensor,
-    entries: tl.tensor,
-    width: tl.tensor,
-    DEPTHS: tl.constexpr,
+    tokens_stride: tl.tensor,
+    LANES: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A row's first entry does the work of all of them."""
-    first, depth = tl.program_id(0), tl.arange(0, DEPTHS)
+    sequence, lane = tl.program_id(0), tl.arange(0, LANES)
     pdl_wait(HOPPER)
-    row, count = tl.load(rows + first).to(tl.int64), tl.load(counts + first)
-    if count > 0:
-        own = state + row * _WIDTH
-        length, computed = tl.load(own + _LENGTH), tl.load(own + _COMPUTED) + count
-        inside = first + depth < tl.where(computed == length, entries, 0)  # none, for part of a prompt
-        mine = inside & (tl.load(rows + first + depth, inside) == row)
-        drafts, picks = tokens + row * width + length + depth, tl.load(sampled + first + depth, mine)
-        wrong = tl.min(tl.where(mine & (tl.load(drafts, mine) == picks), DEPTHS, depth))
-        gained = tl.minimum(wrong + 1, tl.sum(mine.to(tl.int32)))
-        tl.store(drafts, picks, depth < gained)
-        tl.store(sampled + first + depth, _REJECTED, mine & (depth >= gained))
-        tl.store(own + _LENGTH, length + gained)
-        tl.store(own + _COMPUTED, computed + tl.maximum(gained - 1, 0))
+    start = tl.load(logits_start_loc + sequence)
+    num_drafts = tl.load(logits_start_loc + sequence + 1) - start - 1
+    if num_drafts >= 0:  # or it is padding
+        slot = tl.load(slots + sequence).to(tl.int64)
+        query_len = tl.load(query_start_loc + sequence + 1) - tl.load(query_start_loc + sequence)
+        own = state + slot * _STATE_WIDTH
+        length = tl.load(own + _NUM_TOKENS)
+        num_computed = tl.load(own + _NUM_COMPUTED) + query_len - num_drafts
+        drafts = tokens + slot * tokens_stride + length + lane
+        picks = tl.load(sampled + start + lane, lane <= num_drafts)
+        matches = (lane < num_drafts) & (tl.load(drafts, lane < num_drafts) == picks)
+        num_accepted = tl.min(tl.where(matches, LANES, lane))
+        num_gained = tl.where(num_computed == length, num_accepted + 1, 0)
+        tl.store(drafts, picks, lane < num_gained)
+        tl.store(sampled + start + lane, _REJECTED, (lane >= num_gained) & (lane <= num_drafts))
+        tl.store(own + _NUM_TOKENS, length + num_gained)
+        tl.store(own + _NUM_COMPUTED, num_computed + tl.maximum(num_gained - 1, 0))
 
 
-def look_up_drafts_triton(state: Tensor, tokens: Tensor, rows: Tensor, longest: int, count: int) -> None:
-    launch(_look_up_drafts, (len(rows),), state, tokens, rows, count, tokens.shape[1], longest, 1024)
-
-
-def accept_drafts_triton(
-    state: Tensor, tokens: Tensor, rows: Tensor, counts: Tensor, sampled: Tensor
+def ngram_drafts_triton(
+    state: Tensor, tokens: Tensor, slots: Tensor, max_ngram: int, num_drafts: int
 ) -> None:
-    sizes = len(rows), tokens.shape[1], power_of_two(MOST_DRAFTS + 1)
-    launch(_accept_drafts, (len(rows),), state, tokens, rows, counts, sampled, *sizes, num_warps=1)
+    launch(
+        _ngram_drafts,
+        (len(slots),),
+        state=state,
+        tokens=tokens,
+        tokens_stride=tokens.stride(0),
+        slots=slots,
+        num_drafts=num_drafts,
+        MAX_NGRAM=max_ngram,
+        BLOCK=1024,
+    )
+
+
+def verify_drafts_triton(
+    state: Tensor,
+    tokens: Tensor,
+    slots: Tensor,
+    query_start_loc: Tensor,
+    logits_start_loc: Tensor,
+    sampled: Tensor,
+) -> None:
+    launch(
+        _verify_drafts,
+        (len(slots),),
+        state=state,
+        tokens=tokens,
+        tokens_stride=tokens.stride(0),
+        slots=slots,
+        query_start_loc=query_start_loc,
+        logits_start_loc=logits_start_loc,
+        sampled=sampled,
+        LANES=power_of_two(MAX_DRAFTS + 1),
+        num_warps=1,
+    )

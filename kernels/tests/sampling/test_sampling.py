@@ -4,9 +4,10 @@ import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, both_types, int32, needs_triton, normal
 from scipy.stats import chisquare
 
-from paceline_kernels import slots as device_rows
 from paceline_kernels.sampling.sample import sample_reference, sample_triton
-from paceline_kernels.slots import row_state
+from paceline_kernels.slots import slot_state
+
+pytestmark = pytest.mark.gpu
 
 # Temperature, top-k, top-p, min-p.
 FILTERS = [
@@ -31,7 +32,7 @@ def states(settings, lengths=None, seeds=None):
     rows = zip(
         lengths or [9] * count, settings, seeds or [(index + 1) << 31 for index in range(count)], strict=True
     )
-    return int32([row_state(length, 0, *own, seed) for length, own, seed in rows]), int32(range(count))
+    return int32([slot_state(length, 0, *own, seed) for length, own, seed in rows]), int32(range(count))
 
 
 def exact_distribution(logits, temperature, top_k, top_p, min_p):
@@ -59,7 +60,7 @@ def test_frequencies_match_the_exact_distribution(sample, settings):
 @needs_triton
 @both_types
 @pytest.mark.parametrize("vocab", [151_936, 50_257] if ON_GPU else [8300])
-def test_the_kernel_draws_the_twins_tokens(dtype, vocab):
+def test_the_kernel_draws_the_references_tokens(dtype, vocab):
     settings = (FILTERS + EXTREMES + [(1.0, 4400, 0.95, 0.0), (2.0, 300, 1.0, 0.0)]) * (8 if ON_GPU else 1)
     logits = normal(len(settings), vocab, dtype=dtype, std=2)
     logits[1::3] -= 20
@@ -92,26 +93,3 @@ def test_broken_logits_still_give_a_token_in_the_vocabulary(sample, value):
     settings = FILTERS + EXTREMES
     tokens = sample(torch.full((len(settings), 40), value, dtype=HALF, device=DEVICE), *states(settings))
     assert ((tokens >= 0) & (tokens < 40)).all()
-
-
-@needs_triton
-def test_opening_and_closing_a_step():
-    outcomes = []
-    for kind in ("torch", "triton"):
-        state = int32(
-            [row_state(length, done, 0, 0, 1, 0, 0) for length, done in [(5, 4), (9, 2), (3, 0), (1, 0)]]
-        )
-        tokens, positions, ids = (
-            int32(np.arange(64).reshape(4, 16)),
-            int32([0, 1, 2, 0, 0, 1, 0]),
-            int32([0] * 7),
-        )
-        getattr(device_rows, f"gather_inputs_{kind}")(
-            state, tokens, int32([2, 2, 2, 0, 1, 1, 3]), positions, ids
-        )
-        closing = int32([2, 0, 1, 3, 3]), int32([3, 1, 2, 0, 0]), int32([100, 101, 102, 103, 104])
-        getattr(device_rows, f"advance_rows_{kind}")(state, tokens, *closing)
-        assert ids.tolist() == [32, 33, 34, 4, 18, 19, 48]
-        assert state[:, :2].tolist() == [[6, 5], [9, 4], [4, 3], [1, 0]]
-        outcomes.append((positions.tolist(), tokens.tolist()))
-    assert outcomes[0] == outcomes[1]

@@ -1,65 +1,72 @@
-"""Reference-counted cache blocks. A free block can still be found by its key, until it is reused."""
+"""Reference-counted blocks, and the prefix cache: a free block is found by its key until it is reused."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
-from paceline.step import Moves
+from paceline.step import Swaps
+
+BlockTable = dict[int, int]  # one request's blocks in one group, by their index in the sequence
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._users = [0] * (size + 1)
-        self._free = OrderedDict.fromkeys(range(1, size + 1))  # the next to be reused comes first
-        self._by_key: dict[Hashable, int] = {}
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._ref_counts = [0] * (num_blocks + 1)
+        self._free = OrderedDict.fromkeys(range(1, num_blocks + 1))  # the next to be evicted comes first
+        self._blocks_by_key: dict[Hashable, int] = {}
         self._keys: dict[int, Hashable] = {}
 
     @property
     def free(self) -> int:
+        """The number of blocks that no request holds."""
         return len(self._free)
 
     def in_use(self, block: int) -> bool:
-        return self._users[block] > 0
+        return self._ref_counts[block] > 0
 
     def find(self, key: Hashable) -> int | None:
-        return self._by_key.get(key)
+        return self._blocks_by_key.get(key)
 
     def key_of(self, block: int) -> Hashable | None:
         return self._keys.get(block)
 
     def take(self) -> int:
+        """Allocate a block, evicting the least recently used cached one if no blank one is left."""
         block, _ = self._free.popitem(last=False)
         if block in self._keys:
-            del self._by_key[self._keys.pop(block)]
-        self._users[block] = 1
+            del self._blocks_by_key[self._keys.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
     def share(self, block: int) -> None:
+        """Add a reference to a block."""
         self._free.pop(block, None)
-        self._users[block] += 1
+        self._ref_counts[block] += 1
 
-    def claim(self, tables: list[dict[int, int]]) -> None:
-        """Share the blocks that `find` gave."""
+    def claim(self, tables: list[BlockTable]) -> None:
+        """Add a reference to every block of a prefix cache hit."""
         for table in tables:
             for block in table.values():
                 self.share(block)
 
     def release(self, blocks: Iterable[int]) -> None:
+        """Drop a reference to each block. Of those that become free, the first is evicted first."""
         for block in blocks:
-            self._users[block] -= 1
-            if not self._users[block]:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
                 self._free[block] = None
                 if block not in self._keys:
                     self._free.move_to_end(block, last=False)
 
     def publish(self, block: int, key: Hashable) -> None:
-        if self._by_key.setdefault(key, block) == block:
+        """Enter a block in the prefix cache, unless another already has its key."""
+        if self._blocks_by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
-    def take_moves(self) -> Moves | None:
-        """Copies that the worker must be given before any later step. This pool needs none."""
+    def take_swaps(self) -> Swaps | None:
+        """Return the copies that must run before the next step. Only an offloading pool has any."""
         return None
 
-    def forget_keys(self) -> None:
-        self._by_key.clear()
+    def reset_prefix_cache(self) -> None:
+        self._blocks_by_key.clear()
         self._keys.clear()

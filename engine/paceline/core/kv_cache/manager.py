@@ -1,110 +1,66 @@
-"""Each row's blocks: one table for each group of layers, all drawn from one pool, with prefix reuse."""
+"""The interface of a cache group's manager."""
 
-import numpy as np
+from abc import ABC, abstractmethod
 
-from paceline.core.kv_cache.block_pool import BlockPool
-from paceline.core.kv_cache.offload import OffloadingPool
-from paceline.core.sequence import Sequence
-from paceline.step import BlockGrant, CacheLayout, Limits
+from paceline.core.kv_cache.block_pool import BlockPool, BlockTable
+from paceline.step import KVCacheGroup, Limits, NewBlocks
 
 
-class BlockTables:
-    def __init__(self, limits: Limits, layout: CacheLayout, prefix_caching: bool) -> None:
-        self.offload = OffloadingPool(layout.blocks, layout.host_blocks) if layout.host_blocks else None
-        self.pool = self.offload or BlockPool(layout.blocks)
-        self.capacity = np.zeros(limits.rows, np.int32)  # tokens that each row has room for
-        self.sealed = np.zeros(limits.rows, np.int32)  # whole blocks known to be written
-        self._size = limits.block_size
-        self._windows = layout.windows
-        self._cross_blocks = layout.cross_blocks(limits.block_size)
-        self._prefix_caching = prefix_caching and bool(layout.windows)
-        # By row, then group: {index in the table: block}. Entries behind a window are gone.
-        self._tables: list[list[dict[int, int]]] = [[] for _ in range(limits.rows)]
-        self._cross: dict[int, list[int]] = {}  # by row. They are filled on admission, and never shared.
-        self._grants: list[BlockGrant] = []
+class CacheManager(ABC):
+    """Keeps one group's block table for every running request.
 
-    def take_grants(self) -> list[BlockGrant]:
-        grants, self._grants = self._grants, []
-        return grants
+    Lengths are in whole blocks: a sequence of `length` has the indices 0 to `length` - 1.
+    """
 
-    def open(self, row: int, sequence: Sequence) -> int | None:
-        """Give the row its cached prefix and return that length, or None if the rest would not fit."""
-        length = len(sequence.tokens)
-        hit, tables = self._longest_prefix(sequence)
-        revived = sum(not self.pool.in_use(block) for table in tables for block in table.values())
-        if (self._blocks_for(length) - hit) * len(tables) + revived + self._cross_blocks > self.pool.free:
-            return None
-        absent = (index for table in tables for index, block in table.items() if block < 0)
-        sequence.loaded_tokens = (hit - min(absent, default=hit)) * self._size
-        self.pool.claim(tables)
-        for group, table in enumerate(tables):
-            if table:
-                self._grants.append(BlockGrant(group, row, hit - len(table), list(table.values())))
-        if self._cross_blocks:
-            self._cross[row] = [self.pool.take() for _ in range(self._cross_blocks)]
-            self._grants.append(BlockGrant(len(tables), row, 0, self._cross[row]))
-        self._tables[row], self.capacity[row], self.sealed[row] = tables, hit * self._size, hit
-        return hit * self._size
+    def __init__(self, group_id: int, group: KVCacheGroup, pool: BlockPool, limits: Limits) -> None:
+        self.group_id, self.group, self.pool, self.limits = group_id, group, pool, limits
+        self.tables: dict[int, BlockTable] = {}  # by slot
 
-    def grow(self, row: int, tokens: int) -> bool:
-        """Make room for so many tokens, if the pool can."""
-        indices = range(int(self.capacity[row]) // self._size, self._blocks_for(tokens))
-        if len(indices) * len(self._windows) > self.pool.free:
-            return False
-        for group, table in enumerate(self._tables[row]):
-            blocks = [self.pool.take() for _ in indices]
-            table.update(zip(indices, blocks, strict=True))
-            self._grants.append(BlockGrant(group, row, indices.start, blocks))
-        self.capacity[row] = indices.stop * self._size
-        return True
+    @abstractmethod
+    def max_blocks(self, length: int) -> int:
+        """Return the most blocks that a request holds at once while it grows to `length`."""
 
-    def seal(self, row: int, sequence: Sequence, blocks: int) -> None:
-        """The row's first `blocks` blocks are written: publish them, and free those behind a window."""
-        before = int(self.sealed[row])
-        for group, table in enumerate(self._tables[row]):
-            if self._prefix_caching:
-                keys = sequence.block_keys(blocks, self._size)
-                for index in range(before, blocks):
-                    self.pool.publish(table[index], (group, keys[index]))
-            behind = range(self._first_read(group, before), self._first_read(group, blocks))
-            self.pool.release(table.pop(index) for index in behind)
-        self.sealed[row] = blocks
+    @abstractmethod
+    def reused_indices(self, hit: int) -> range:
+        """Return the blocks that must be cached for a request to skip its first `hit`."""
 
-    def close(self, row: int) -> None:
-        for table in self._tables[row]:
-            self.pool.release(reversed(table.values()))  # a prefix outlives what follows it
-        self.pool.release(self._cross.pop(row, ()))
-        self._tables[row] = []
-        self._grants = [grant for grant in self._grants if grant.row != row]
+    @abstractmethod
+    def new_indices(self, length: int, new_length: int) -> range:
+        """Return the blocks to allocate for a request to grow from `length` to `new_length`."""
 
-    def prefix_keys(self, sequence: Sequence) -> list[tuple[int, bytes]]:
-        """What the pool must find for the sequence to compute only its last block."""
-        hit = (len(sequence.tokens) - 1) // self._size
-        keys, groups = sequence.block_keys(hit, self._size), range(len(self._windows))
-        return [(group, key) for group in groups for key in keys[self._first_read(group, hit) : hit]]
+    @abstractmethod
+    def publish(self, slot: int, hashes: list[bytes], indices: range) -> None:
+        """Enter blocks that are full, or that a scheduled step fills, in the prefix cache."""
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._size)
+    def free_skipped(self, slot: int, num_computed: int) -> None:  # noqa: B027
+        """Free the blocks that no token after the first `num_computed` blocks reads."""
 
-    def _first_read(self, group: int, blocks: int) -> int:
-        """The first block that the token after `blocks` whole blocks attends to."""
-        window = self._windows[group]
-        return 0 if window is None else max(blocks * self._size - window + 1, 0) // self._size
+    def num_blocks_to_admit(self, hit: int, reused: int, length: int) -> int:
+        """Return the free blocks that a request needs to get from `hit` to `length`, beside `reused` ones."""
+        return min(len(self.new_indices(hit, length)), self.max_blocks(length) - reused)
 
-    def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[dict[int, int]]]:
-        """The most blocks that every group can serve. The last token is always left to compute."""
-        reuse = self._prefix_caching and not sequence.scores_prompt
-        hit = (len(sequence.tokens) - 1) // self._size if reuse else 0
-        keys = sequence.block_keys(hit, self._size)
-        tables: list[dict[int, int]] = []
-        while len(tables) < len(self._windows):
-            group, table = len(tables), {}
-            for index in range(self._first_read(group, hit), hit):
-                block = self.pool.find((group, keys[index]))
-                if block is None:
-                    hit, tables = index, []
+    def admit(self, slot: int, hit: BlockTable) -> NewBlocks | None:
+        """Start a request's table with its prefix cache hit, which the caller has claimed."""
+        self.tables[slot] = hit
+        return NewBlocks(self.group_id, slot, min(hit), list(hit.values())) if hit else None
+
+    def find_longest_hit(self, hashes: list[bytes], longest: int) -> tuple[int, BlockTable]:
+        """Return the longest prefix, up to `longest`, that this group can skip, and the blocks it reuses."""
+        table = {}
+        while True:
+            for index in self.reused_indices(longest):
+                if (block := self.pool.find((self.group_id, hashes[index]))) is None:
+                    longest, table = index, {}  # every longer prefix needs this block too
                     break
                 table[index] = block
             else:
-                tables.append(table)
-        return hit, tables
+                return longest, table
+
+    def allocate(self, slot: int, indices: range) -> NewBlocks:
+        blocks = [self.pool.take() for _ in indices]
+        self.tables[slot].update(zip(indices, blocks, strict=True))
+        return NewBlocks(self.group_id, slot, indices.start, blocks)
+
+    def free(self, slot: int) -> None:
+        # Reversed, so that a prefix is evicted after what follows it.
+        self.pool.release(reversed(self.tables.pop(slot).values()))

@@ -1,4 +1,4 @@
-"""Attention in both directions over whole prompts, which keeps no cache."""
+"""Bidirectional attention for encoder-only models such as BERT. It has no KV cache."""
 
 from contextlib import AbstractContextManager
 
@@ -12,12 +12,15 @@ from paceline.layers.batch import upload
 
 
 def any_shape_attention() -> AbstractContextManager[None]:
-    """Keeps PyTorch's attention from cuDNN, which stops to plan for each new shape."""
+    """Keep PyTorch's attention off cuDNN, which stops to plan for each new shape."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class Prompts:
-    """Prompts that lie end to end. Only attention pads them, and to less than twice their length."""
+    """A batch of prompts, one after another.
+
+    Only attention pads them. It groups them by the next power of two, so padding less than doubles them.
+    """
 
     def __init__(self, ids: np.ndarray, types: np.ndarray, lengths: np.ndarray, like: Tensor) -> None:
         firsts, classes = lengths.cumsum() - lengths, np.frexp(lengths - 1)[1]

@@ -1,4 +1,4 @@
-"""Rotary attention over the paged cache."""
+"""Self-attention with RoPE, over the paged KV cache."""
 
 from dataclasses import dataclass, field
 
@@ -7,8 +7,11 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.batch import Batch
+from paceline.step import KVCacheGroup
 from paceline.weights.source import Source
 from paceline_kernels import ops
+from paceline_kernels.attention.jobs import JobPlanner
+from paceline_kernels.attention.tiles import attention_planner
 from paceline_kernels.norm import Norm
 
 # What checkpoints call the scales of an FP8 cache's keys and values.
@@ -17,15 +20,28 @@ SCALE_NAMES = [(f"{of}_scale", f"{of}_proj.{of}_scale", f"{of}_proj.output_scale
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a layer keeps for each token, and for how long. Layers alike share a block table."""
+    """What a layer caches for each token, and for how long."""
 
     kv_heads: int
     head_size: int
-    window: int | None = None
-    latent: int = 0  # if set, no values are kept: they are so many of each key's numbers
+    window: int | None = None  # sliding window attention: a token sees this many, itself included
+    kv_lora_rank: int = 0  # MLA: no values are cached, since they are this many of each key's elements
+    chunk_size: int | None = None  # chunked attention: a token sees only its own chunk of positions
+
+    @property
+    def group(self) -> KVCacheGroup:
+        if self.window:
+            return KVCacheGroup("sliding_window", self.window)
+        if self.chunk_size:
+            return KVCacheGroup("chunked", self.chunk_size)
+        return KVCacheGroup("mla" if self.kv_lora_rank else "full")
+
+    def page_shape(self, block_size: int) -> tuple[int, ...]:
+        """Return the shape of one layer's part of a block: keys and values, heads, tokens, head size."""
+        return 1 if self.kv_lora_rank else 2, self.kv_heads, block_size, self.head_size
 
 
-@dataclass
+@dataclass(eq=False)
 class Attention:
     heads: int
     spec: CacheSpec
@@ -36,22 +52,54 @@ class Attention:
     soft_cap: float | None = None
     sinks: Tensor | None = None
     cache_scales: Tensor | None = None  # of the keys and the values, if the cache is FP8
-    # The worker sets these, once it has sized the cache.
+    # An earlier layer with the same spec, whose cache this one reads. It is then called with queries alone.
+    kv_sharing_target: "Attention | None" = None
+    # The worker sets these: the layer's pages, and which of a batch's attention metadata is its own.
     cache: Tensor = field(init=False)
     group: int = field(init=False)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        tokens, spec, cache, scales = batch.groups[self.group], self.spec, self.cache, self.cache_scales
-        per_token, cos_sin = (False, self.cos_sin) if batch.cos_sin is None else (True, batch.cos_sin)
+        tokens = batch.groups[self.group]
         queries = ops.rope_and_cache(
-            qkv, cache, tokens, cos_sin, self.query_norm, self.key_norm, scales, per_token
+            qkv,
+            self.cache,
+            tokens,
+            self.cos_sin if batch.cos_sin is None else batch.cos_sin,
+            query_norm=self.query_norm,
+            key_norm=self.key_norm,
+            cache_scales=self.cache_scales,
+            per_token=batch.cos_sin is not None,
+            queries_only=self.kv_sharing_target is not None,
         )
         return ops.paged_attention(
-            queries, cache, tokens, self.scale, spec.window, batch.jobs, self.soft_cap, self.sinks, scales
+            queries,
+            self.cache,
+            tokens,
+            self.scale,
+            window=self.spec.window,
+            chunk_size=self.spec.chunk_size,
+            jobs=batch.jobs[self.group],
+            soft_cap=self.soft_cap,
+            sinks=self.sinks,
+            cache_scales=self.cache_scales,
+        )
+
+    def job_planner(
+        self, dtype: torch.dtype, batch_invariant: bool, max_decode_len: int
+    ) -> JobPlanner | None:
+        """Return what divides this layer's work among the kernel's programs, if it needs the step's jobs."""
+        return attention_planner(
+            num_heads=self.heads,
+            num_kv_heads=self.spec.kv_heads,
+            head_size=self.spec.head_size,
+            element_size=dtype.itemsize,
+            cache_element_size=self.cache.itemsize,
+            invariant=batch_invariant,
+            max_decode_len=max_decode_len,
         )
 
     def load_scales(self, source: Source) -> None:
-        """Take the scales that the checkpoint has for an FP8 cache."""
+        """Load the checkpoint's scales for an FP8 cache, if it has any."""
         stored = [[name for name in names if name in source] for names in SCALE_NAMES]
         source.skip(*stored[0], *stored[1])
         if source.config.kv_cache_dtype == "auto" or source.config.load_format == "dummy":

@@ -1,8 +1,14 @@
-"""How a worker joins the others in torch.distributed, and agrees on sizes with them."""
+"""How a worker joins the others in torch.distributed, and agrees with them on sizes at start.
+
+The collectives that run inside a step, such as the all-reduce, are in layers/.
+"""
 
 import os
+from collections import Counter
 from datetime import timedelta
+from functools import reduce
 from itertools import count
+from operator import or_
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,73 +16,110 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from paceline.config import ConfigError
+from paceline.config import ConfigError, EngineConfig
+from paceline.step import KVCacheGroup
 from paceline.weights.shards import Shard
-from paceline.worker.defaults import choose_device
-from paceline.worker.distributed.wire import Seat
+from paceline.worker.defaults import choose_device, choose_num_threads
+from paceline.worker.distributed.protocol import WorkerSpec
 
 Value = TypeVar("Value")
+Shapes = dict[str, tuple[int, int]]
+Groups = tuple[KVCacheGroup, ...]
 
-PATIENCE = timedelta(hours=12)  # a peer may be downloading; the loop notices one that has died
+STORE_TIMEOUT = timedelta(hours=12)  # another worker may be downloading; the executor notices one that died
 
 
-class Peers:
-    def __init__(self, seat: Seat) -> None:
-        config, self._rank, self._rounds = seat.config, seat.rank, count()
-        self._size, ranks = config.world_size, config.tensor_parallel_size
+class Communicator:
+    """The communicator of a worker that has the whole model to itself."""
+
+    shard = Shard()
+    workers_on_device = 1
+
+    def all_gather(self, value: Value, kind: Any) -> list[Value]:
+        """Return every worker's value, of the type `kind`, by rank. It waits until all have given theirs."""
+        return [value]
+
+    def barrier(self) -> None:
+        self.all_gather(None, None)
+
+    def minimum(self, value: int) -> int:
+        return min(self.all_gather(value, int))
+
+    def merge(self, shapes: Shapes) -> Shapes:
+        return reduce(or_, self.all_gather(shapes, Shapes))
+
+    def agree_on_groups(self, own: Groups) -> tuple[Groups, list[int]]:
+        """Return the scheduler's KV cache groups, and which of them each of this worker's groups is.
+
+        Pipeline stages hold different layers, so there are as many groups of a kind as any one stage has.
+        """
+        groups = tuple(reduce(or_, map(Counter, self.all_gather(own, Groups))).elements())
+        return groups, [groups.index(group) + own[:index].count(group) for index, group in enumerate(own)]
+
+
+class DistributedCommunicator(Communicator):
+    def __init__(self, spec: WorkerSpec) -> None:
+        config, self._rank, self._rounds = spec.config, spec.rank, count()
+        self._world_size, tp_size = config.world_size, config.tensor_parallel_size
         if config.device != "cpu" and torch.cuda.is_available():
-            torch.cuda.set_device(seat.rank % torch.cuda.device_count())
-        self.device = choose_device(config)
-        on_gpu, self._store = self.device.type == "cuda", self._open_store(seat.store)
-        identity = str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else seat.host
-        devices = self.exchange(identity, str)
-        self.sharers = devices.count(identity)  # of this device, this worker included
-        if not on_gpu:
-            torch.set_num_threads(max(torch.get_num_threads() // self.sharers, 1))
-        backend = self._choose_backend(seat, len(set(devices)))
-        _listen_only_on(seat.host)
-        dist.init_process_group(backend, store=self._store, rank=seat.rank, world_size=self._size)
-        stage, rank = divmod(seat.rank, ranks)
-        groups = [dist.new_group(list(range(first, first + ranks))) for first in range(0, self._size, ranks)]
+            torch.cuda.set_device(spec.rank % torch.cuda.device_count())
+        device = choose_device(config)
+        self._store = self._open_store(spec.store)
+        device_id = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else spec.host
+        device_ids = self.all_gather(device_id, str)
+        self.workers_on_device = device_ids.count(device_id)
+        if device.type == "cpu":
+            torch.set_num_threads(max(choose_num_threads() // self.workers_on_device, 1))
+        backend = _choose_backend(config, device, num_devices=len(set(device_ids)))
+        _listen_only_on(spec.host)
+        dist.init_process_group(backend, store=self._store, rank=spec.rank, world_size=self._world_size)
+        pp_rank, tp_rank = divmod(spec.rank, tp_size)
+        firsts = range(0, self._world_size, tp_size)
+        tp_groups = [dist.new_group(list(range(first, first + tp_size))) for first in firsts]
         # A lone worker keeps its collectives, which lets one GPU exercise them.
-        group = groups[stage] if ranks > 1 or self._size == 1 else None
-        stages = config.pipeline_parallel_size
-        self.shard = Shard(rank, ranks, group, config.enable_expert_parallel, stage, stages)
+        tp_group = tp_groups[pp_rank] if tp_size > 1 or self._world_size == 1 else None
+        self.shard = Shard(
+            tp_rank=tp_rank,
+            tp_size=tp_size,
+            tp_group=tp_group,
+            expert_parallel=config.enable_expert_parallel,
+            pp_rank=pp_rank,
+            pp_size=config.pipeline_parallel_size,
+        )
 
-    def exchange(self, value: Value, kind: Any) -> list[Value]:
-        """Every worker's value, by rank. None returns until all have given theirs."""
-        turn = next(self._rounds)
-        self._store.set(f"paceline/{turn}/{self._rank}", msgspec.json.encode(value).decode())
-        stored = (self._store.get(f"paceline/{turn}/{rank}") for rank in range(self._size))
+    def all_gather(self, value: Value, kind: Any) -> list[Value]:
+        prefix = f"paceline/{next(self._rounds)}"
+        self._store.set(f"{prefix}/{self._rank}", msgspec.json.encode(value).decode())
+        stored = (self._store.get(f"{prefix}/{rank}") for rank in range(self._world_size))
         return [msgspec.json.decode(each, type=kind) for each in stored]
 
-    def _open_store(self, place: str) -> dist.Store:
+    def _open_store(self, location: str) -> dist.Store:
         store: dist.Store
-        if place.startswith("/"):
-            store = dist.FileStore(place, self._size)
+        if location.startswith("/"):
+            store = dist.FileStore(location, self._world_size)
         else:
-            host, _, port = place.rpartition(":")
+            host, _, port = location.rpartition(":")
             store = dist.TCPStore(host, int(port))
-        store.set_timeout(PATIENCE)
+        store.set_timeout(STORE_TIMEOUT)
         return store
 
-    def _choose_backend(self, seat: Seat, devices: int) -> str:
-        asked = seat.config.distributed_backend
-        if self.device.type == "cpu":
-            if asked == "nccl":
-                raise ConfigError("distributed_backend nccl needs GPUs")
-            return "gloo"
-        if asked == "gloo":
-            if not seat.config.enforce_eager:
-                raise ConfigError("distributed_backend gloo cannot run in CUDA graphs; add --enforce-eager")
-            return "gloo"
-        if devices < self._size:
-            raise ConfigError(f"this layout needs {self._size} GPUs, but PyTorch finds {devices}")
-        return "nccl"
+
+def _choose_backend(config: EngineConfig, device: torch.device, num_devices: int) -> str:
+    if device.type == "cpu":
+        if config.distributed_backend == "nccl":
+            raise ConfigError("distributed_backend nccl needs GPUs")
+        return "gloo"
+    if config.distributed_backend == "gloo":
+        if not config.enforce_eager:
+            raise ConfigError("distributed_backend gloo cannot run in CUDA graphs; add --enforce-eager")
+        return "gloo"
+    if num_devices < config.world_size:
+        raise ConfigError(f"this layout needs {config.world_size} GPUs, but PyTorch finds {num_devices}")
+    return "nccl"
 
 
 def _listen_only_on(host: str) -> None:
-    """Left alone, both libraries would take the machine's outward address."""
+    """Bind gloo and NCCL to this address. Left alone, both would take the machine's outward one."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

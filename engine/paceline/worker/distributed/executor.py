@@ -1,4 +1,4 @@
-"""The loop's end of several workers: each gets every plan, and one of them answers."""
+"""The executor for several workers: each gets every step, and one of them replies."""
 
 import atexit
 import secrets
@@ -13,76 +13,73 @@ import msgspec
 import zmq
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.step import ModelRunnerOutput, PendingResult, SchedulerOutput
+from paceline.step import ModelRunnerOutput, PendingDrafts, PendingOutput, SchedulerOutput, TokenMasks
 from paceline.weights.model_config import ModelConfig
 from paceline.worker.distributed.launchers import Launcher, LocalLauncher
-from paceline.worker.distributed.sizes import check_layout
-from paceline.worker.distributed.wire import (
-    Answer,
+from paceline.worker.distributed.protocol import (
+    Drafts,
+    Execute,
+    Output,
     Profile,
     Ready,
-    Result,
-    Run,
-    Seat,
+    Reply,
+    Sample,
+    Status,
+    WorkerSpec,
     decode_reply,
     encode,
     open_socket,
-    without_matcher,
 )
+from paceline.worker.distributed.sizes import check_layout
 
-GLANCE_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 
 class WorkerLostError(RuntimeError):
-    """The engine cannot go on."""
+    """A worker has exited, so the engine cannot go on."""
 
 
-class ParallelExecutor:
-    reuses_prefixes = True
+class DistributedExecutor:
+    supports_prefix_caching = True
 
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         check_layout(config, model)
         if Path(config.model).exists():  # a Ray worker has a working folder of its own
             config = replace(config, model=str(Path(config.model).absolute()))
         launcher, self._socket = _open_launcher(config), open_socket(zmq.ROUTER)
-        self._watch = watch = Watch(launcher, self._socket)
-        self.close = weakref.finalize(self, watch.close)
-        # Before multiprocessing or Ray ends a worker, which would look like a loss.
+        self._monitor = monitor = WorkerMonitor(launcher, self._socket)
+        self.close = weakref.finalize(self, monitor.close)
+        # Close before multiprocessing or Ray ends a worker, which would look like a failure.
         atexit.register(self.close)
         self._socket.bind(launcher.endpoint)
         secret, address = secrets.token_hex(16), self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        seats = [
-            Seat(config, rank, address, launcher.store, secret, host)
+        specs = [
+            WorkerSpec(config, rank, address, launcher.store, secret, host)
             for rank, host in enumerate(launcher.hosts)
         ]
-        self._secret, self._names = secret.encode(), [f"{secret}{seat.rank}".encode() for seat in seats]
-        self._reporter = next(self._names[seat.rank] for seat in seats if seat.reports)
-        self._results: deque[Result] = deque()  # that came before an answer
-        self._steps, self._sent_tokenizers = 0, set[str]()
+        self._secret, self._names = secret.encode(), [f"{secret}{spec.rank}".encode() for spec in specs]
+        self._reporter = next(self._names[spec.rank] for spec in specs if spec.reports)
+        self._outputs: deque[Output] = deque()  # received, and not yet asked for
+        self._drafts: Drafts | None = None  # the latest
+        self._num_steps = 0
         try:
-            launcher.start(list(map(msgspec.json.encode, seats)))
+            launcher.start(list(map(msgspec.json.encode, specs)))
             first = self._wait_until_ready(launcher)
         except BaseException:
             self.close()
             raise
-        self.info, self.limits, self.layout = first.info, first.limits, first.layout
-        self.depth = first.depth
-        watch.start()
+        self.info, self.limits, self.kv_cache_config = first.info, first.limits, first.kv_cache_config
+        monitor.start()
 
-    def forward(self, plan: SchedulerOutput) -> None:
-        logits_processors = (admission.request.logits_processors for admission in plan.admissions)
-        files = {
-            each.grammar.tokenizer_file for each in logits_processors if each and each.grammar
-        } - self._sent_tokenizers
-        self._steps += 1
-        plan = replace(plan, admissions=list(map(without_matcher, plan.admissions)))
-        message = encode(Run(self._steps, plan, {file: Path(file).read_text("utf-8") for file in files}))
-        for name in self._names:
-            self._socket.send_multipart([name, message])
-        self._sent_tokenizers |= files
+    def forward(self, step: SchedulerOutput) -> PendingDrafts | None:
+        self._num_steps += 1
+        self._broadcast(Execute(self._num_steps, step))
+        return self._wait_for_drafts if step.masked and step.num_drafts is not None else None
 
-    def sample(self) -> PendingResult:
-        return partial(self._result, self._steps)
+    def sample(self, masks: TokenMasks | None) -> PendingOutput:
+        if masks:
+            self._broadcast(Sample(masks))
+        return partial(self._wait_for_output, self._num_steps)
 
     def start_profile(self) -> None:
         self._profile(None)
@@ -90,15 +87,20 @@ class ParallelExecutor:
     def stop_profile(self, path: Path) -> None:
         self._profile(str(path.absolute()))
 
+    def _broadcast(self, command: Execute | Sample) -> None:
+        message = encode(command)
+        for name in self._names:
+            self._socket.send_multipart([name, message])
+
     def _wait_until_ready(self, launcher: Launcher) -> Ready:
         ready: list[Ready] = []
         while len(ready) < len(self._names):
             reply = self._receive()
             if isinstance(reply, Ready):
                 ready.append(reply)
-            elif isinstance(reply, Answer):
+            elif isinstance(reply, Status):
                 raise ConfigError(reply.error)
-            elif cause := launcher.ended(0):
+            elif cause := launcher.wait_for_exit(0):
                 raise ConfigError(f"at start, {cause}")
         if any((each.info, each.limits) != (ready[0].info, ready[0].limits) for each in ready):
             raise ConfigError(
@@ -106,45 +108,52 @@ class ParallelExecutor:
             )
         return ready[0]
 
-    def _result(self, number: int) -> ModelRunnerOutput:
-        """Earlier ones are still there if an interrupt cut the wait for them short."""
+    def _wait_for_drafts(self) -> list[list[int]]:
+        while not (self._drafts and self._drafts.number == self._num_steps):
+            self._receive()
+        return self._drafts.tokens
+
+    def _wait_for_output(self, number: int) -> ModelRunnerOutput:
         while True:
-            while not self._results:
+            while not self._outputs:
                 self._receive()
-            if (result := self._results.popleft()).number == number:
-                return result.step
+            # Earlier outputs are still there if an exception cut the wait for them short.
+            if (reply := self._outputs.popleft()).number == number:
+                return reply.output
 
     def _profile(self, path: str | None) -> None:
         self._socket.send_multipart([self._reporter, encode(Profile(path))])
-        while not isinstance(reply := self._receive(), Answer):
+        while not isinstance(reply := self._receive(), Status):
             pass
         if reply.error:
             raise RuntimeError(reply.error)
 
-    def _receive(self) -> Ready | Result | Answer | None:
-        if self._watch.loss:
-            raise WorkerLostError(self._watch.loss)
-        if not self._socket.poll(int(1000 * GLANCE_SECONDS)):
+    def _receive(self) -> Reply | None:
+        if self._monitor.failure:
+            raise WorkerLostError(self._monitor.failure)
+        if not self._socket.poll(int(1000 * POLL_SECONDS)):
             return None
         sender, *parts = self._socket.recv_multipart()
         reply = decode_reply(parts[0]) if sender.startswith(self._secret) else None
-        if isinstance(reply, Result):
-            self._results.append(reply)
+        if isinstance(reply, Output):
+            self._outputs.append(reply)
+        elif isinstance(reply, Drafts):
+            self._drafts = reply
         return reply
 
 
-class Watch(threading.Thread):
-    """When one worker ends, it ends the others, which may be waiting for that one. Then it raises."""
+class WorkerMonitor(threading.Thread):
+    """When a worker exits, it stops the others, which may be waiting for that one, and raises."""
 
     def __init__(self, launcher: Launcher, socket: zmq.Socket) -> None:
         super().__init__(name="workers", daemon=True)
         self._launcher, self._socket, self._closed = launcher, socket, False
-        self.loss: str | None = None
+        self.failure: str | None = None
 
     def run(self) -> None:
         while not self._closed:
-            if (cause := self._launcher.ended(GLANCE_SECONDS)) and not self._closed:
-                self.loss = cause
+            if (cause := self._launcher.wait_for_exit(POLL_SECONDS)) and not self._closed:
+                self.failure = cause
                 self._launcher.stop()
                 raise WorkerLostError(cause)
 
@@ -152,7 +161,7 @@ class Watch(threading.Thread):
         self._closed = True
         if self.is_alive() and self is not threading.current_thread():
             self.join()
-        if not self.loss:
+        if not self.failure:
             self._launcher.stop()
         self._socket.close()
 

@@ -1,4 +1,4 @@
-"""Where workers run: in local processes, or on a Ray cluster."""
+"""The interface for starting workers, and its implementation with local processes."""
 
 import logging
 import multiprocessing
@@ -15,20 +15,20 @@ from typing import Any, Protocol
 import torch
 
 from paceline.config import EngineConfig
-from paceline.worker.distributed.rank import serve_rank
+from paceline.worker.distributed.worker_process import run_worker
 
 LOOPBACK = "127.0.0.1"
 
 
 class Launcher(Protocol):
-    endpoint: str  # for the loop's socket to bind
+    endpoint: str  # for the executor's socket to bind
     store: str
     hosts: list[str]  # by rank
 
-    def start(self, seats: Sequence[bytes]) -> None: ...
+    def start(self, specs: Sequence[bytes]) -> None: ...
 
-    def ended(self, timeout: float) -> str | None:
-        """Wait so long for a worker to end, and say how it did."""
+    def wait_for_exit(self, timeout: float) -> str | None:
+        """Wait up to `timeout` seconds for any worker to exit. Return what happened to it, if one did."""
 
     def stop(self) -> None: ...
 
@@ -37,24 +37,24 @@ class LocalLauncher:
     def __init__(self, config: EngineConfig) -> None:
         # Only its owner may enter it. Not under TMPDIR, which may be longer than a socket's path can be.
         self._folder = tempfile.mkdtemp(prefix="paceline-", dir="/tmp")
-        self.endpoint, self.store = f"ipc://{self._folder}/loop", f"{self._folder}/store"
+        self.endpoint, self.store = f"ipc://{self._folder}/executor", f"{self._folder}/store"
         self.hosts = [LOOPBACK] * config.world_size
         self._on_gpu = config.device != "cpu" and torch.cuda.is_available()
         self._processes: list[BaseProcess] = []
 
-    def start(self, seats: Sequence[bytes]) -> None:
+    def start(self, specs: Sequence[bytes]) -> None:
         # A fork server imports once for all, but any import that touched CUDA would break its children.
         context: Any = multiprocessing.get_context("spawn" if self._on_gpu else "forkserver")
         context.set_forkserver_preload(
             [__name__, "transformers.modeling_rope_utils", "transformers.models.llama.configuration_llama"]
         )
-        for rank, seat in enumerate(seats):
+        for rank, spec in enumerate(specs):
             level = logging.getLogger("paceline").getEffectiveLevel() if not rank else logging.WARNING
-            process = context.Process(target=_run, args=(seat, self._folder, level), daemon=True)
+            process = context.Process(target=_run, args=(spec, self._folder, level), daemon=True)
             process.start()
             self._processes.append(process)
 
-    def ended(self, timeout: float) -> str | None:
+    def wait_for_exit(self, timeout: float) -> str | None:
         sentinels = [process.sentinel for process in self._processes]
         if not (ready := wait(sentinels, timeout)):
             return None
@@ -71,8 +71,8 @@ class LocalLauncher:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _run(seat: bytes, folder: str, log_level: int) -> None:
-    """Leave an interrupt to the parent, and never outlive it."""
+def _run(spec: bytes, folder: str, log_level: int) -> None:
+    """Run a worker that leaves Ctrl-C to its parent, and exits when the parent does."""
 
     def exit_with(parent: BaseProcess) -> None:
         parent.join()
@@ -83,4 +83,4 @@ def _run(seat: bytes, folder: str, log_level: int) -> None:
     threading.Thread(target=exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("paceline").setLevel(log_level)
-    serve_rank(seat)
+    run_worker(spec)

@@ -1,4 +1,4 @@
-"""Ray places the workers and notices when one ends. No step passes through it."""
+"""Starts the workers on a Ray cluster. Ray only places and watches them: no step passes through it."""
 
 import logging
 import os
@@ -21,11 +21,11 @@ class RayWorker:
     def host(self) -> str:
         return ray.util.get_node_ip_address()
 
-    def serve(self, seat: bytes, environment: dict[str, str]) -> None:
+    def serve(self, spec: bytes, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        from paceline.worker.distributed.rank import serve_rank
+        from paceline.worker.distributed.worker_process import run_worker
 
-        serve_rank(seat)
+        run_worker(spec)
 
 
 class RayLauncher:
@@ -65,13 +65,13 @@ class RayLauncher:
         )
         self.endpoint, self.store = f"tcp://{host}:*", f"{host}:{port}"
 
-    def start(self, seats: Sequence[bytes]) -> None:
+    def start(self, specs: Sequence[bytes]) -> None:
         environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
         self._runs = [
-            worker.serve.remote(seat, environment) for worker, seat in zip(self._workers, seats, strict=True)
+            worker.serve.remote(spec, environment) for worker, spec in zip(self._workers, specs, strict=True)
         ]
 
-    def ended(self, timeout: float) -> str | None:
+    def wait_for_exit(self, timeout: float) -> str | None:
         for run in ray.wait(self._runs, timeout=timeout)[0]:
             rank = self._runs.index(run)
             try:

@@ -1,8 +1,8 @@
-"""Refuse a layout that the model cannot take, from its config alone."""
+"""Refuses parallel sizes that the model cannot take, from its config alone and before any worker starts."""
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models import FAMILIES
-from paceline.models.llama import Llama
+from paceline.models.interfaces import supports_parallelism
+from paceline.models.registry import FAMILIES
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import LEAST_GROUP
 from paceline.worker.speculation.settings import read_speculation
@@ -11,47 +11,47 @@ EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def check_layout(config: EngineConfig, model: ModelConfig) -> None:
-    ranks, stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    tp_size, pp_size = config.tensor_parallel_size, config.pipeline_parallel_size
     architecture = (model.architectures or [model.model_type])[0]
     family = FAMILIES.get(architecture)
-    if not (isinstance(family, type) and issubclass(family, Llama) and model.get_text_config() is model):
+    if not (family and supports_parallelism(family)):
         raise ConfigError(f"{architecture} runs on one device only; data_parallel_size can add copies of it")
     if config.model_impl == "transformers":
         raise ConfigError("model_impl transformers runs on one device only")
-    if (drafts := config.speculative_config) and (stages > 1 or read_speculation(drafts).method != "ngram"):
+    if (drafts := config.speculative_config) and (pp_size > 1 or read_speculation(drafts).method != "ngram"):
         raise ConfigError("with several workers, speculative_config takes only ngram, and no pipeline")
-    if stages > model.num_hidden_layers:
+    if pp_size > model.num_hidden_layers:
         raise ConfigError(
-            f"pipeline_parallel_size is {stages}, but {config.model} has {model.num_hidden_layers} layers"
+            f"pipeline_parallel_size is {pp_size}, but {config.model} has {model.num_hidden_layers} layers"
         )
     experts = next((getattr(model, name) for name in EXPERT_COUNTS if getattr(model, name, None)), 0)
     if config.enable_expert_parallel and not experts:
-        raise ConfigError(f"enable_expert_parallel needs a mixture of experts, which {config.model} is not")
+        raise ConfigError(f"enable_expert_parallel needs an MoE model, which {config.model} is not")
     heads = model.num_attention_heads
     sizes = [size for size in range(1, heads + 1) if _divides(size, config, model, experts)]
-    if ranks not in sizes:
+    if tp_size not in sizes:
         raise ConfigError(
-            f"tensor_parallel_size {ranks} does not divide {config.model}; "
+            f"tensor_parallel_size {tp_size} does not divide {config.model}; "
             f"these do: {', '.join(map(str, sizes))}"
         )
 
 
-def _divides(ranks: int, config: EngineConfig, model: ModelConfig, experts: int) -> bool:
+def _divides(tp_size: int, config: EngineConfig, model: ModelConfig, experts: int) -> bool:
     heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
     head_size = getattr(model, "v_head_dim", getattr(model, "head_dim", None)) or model.hidden_size // heads
     counts, widths = [heads], [heads * head_size]
-    narrow = getattr(model, "moe_intermediate_size", None)  # if set, some layers may have no experts
-    if narrow or not experts:
+    expert_size = getattr(model, "moe_intermediate_size", None)  # if set, some layers may have no experts
+    if expert_size or not experts:
         widths.append(model.intermediate_size)
-    if narrow and getattr(model, "n_shared_experts", None):
-        widths.append(narrow * model.n_shared_experts)
+    if expert_size and getattr(model, "n_shared_experts", None):
+        widths.append(expert_size * model.n_shared_experts)
     if experts and config.enable_expert_parallel:
         counts.append(experts)
     elif experts:
-        widths.append(narrow or model.intermediate_size)
-    unit = LEAST_GROUP if ranks > 1 and getattr(model, "quantization_config", None) else 1
+        widths.append(expert_size or model.intermediate_size)
+    unit = LEAST_GROUP if tp_size > 1 and getattr(model, "quantization_config", None) else 1
     return (
-        all(count % ranks == 0 for count in counts)
-        and all(width % (ranks * unit) == 0 for width in widths)
-        and max(kv_heads, ranks) % min(kv_heads, ranks) == 0
+        all(count % tp_size == 0 for count in counts)
+        and all(width % (tp_size * unit) == 0 for width in widths)
+        and max(kv_heads, tp_size) % min(kv_heads, tp_size) == 0
     )

@@ -1,4 +1,4 @@
-"""Runs a model's encoder of images or audio, and keeps its latest results."""
+"""Runs a model's image or audio encoder, and caches its latest outputs by content."""
 
 from collections import OrderedDict
 
@@ -17,24 +17,24 @@ Key = tuple[str, bytes]  # a request's cache salt, and an item's own key
 
 
 class EncoderCache:
-    """Requests keep their media, so a result that was dropped too soon is simply made again."""
+    """An LRU cache. Requests keep their media, so an output that was evicted too soon is computed again."""
 
     def __init__(self, encoder: MediaEncoder, like: Tensor, invariant: bool) -> None:
-        self._encoder, self._like = encoder, like
-        self._at_once = encoder.at_once if like.is_cuda and not invariant else 1
+        self.encoder, self._like = encoder, like
+        self._batch_size = encoder.at_once if like.is_cuda and not invariant else 1
         self._results: OrderedDict[Key, Tensor] = OrderedDict()  # the next to be dropped comes first
         self._bytes = 0
 
     def fetch(self, items: list[tuple[str, Media]]) -> list[Tensor]:
-        """The vectors of items, each with its request's cache salt."""
+        """Return the embeddings of each (cache salt, item), encoding those that are not cached."""
         missing: dict[object, dict[Key, Media]] = {}  # by shape
         for salt, item in items:
             if (salt, item.key) not in self._results:
                 missing.setdefault((item.shape, item.grid), {})[salt, item.key] = item
         for alike in missing.values():
             keys = list(alike)
-            for first in range(0, len(keys), self._at_once):
-                self._add({key: alike[key] for key in keys[first : first + self._at_once]})
+            for first in range(0, len(keys), self._batch_size):
+                self._add({key: alike[key] for key in keys[first : first + self._batch_size]})
         for salt, item in items:
             self._results.move_to_end((salt, item.key))
         results = [self._results[salt, item.key] for salt, item in items]
@@ -42,10 +42,10 @@ class EncoderCache:
             self._bytes -= self._results.popitem(last=False)[1].nbytes
         return results
 
-    def rehearse(self) -> Tensor:
-        """Encode the most that is ever encoded together, and return one item's vectors."""
-        largest = self._encoder.largest
-        values = self._like.new_zeros(self._at_once, *largest.shape, dtype=torch.float32)
+    def dummy_run(self) -> Tensor:
+        """Encode the largest batch that there can be, and return one item's embeddings."""
+        largest = self.encoder.largest
+        values = self._like.new_zeros(self._batch_size, *largest.shape, dtype=torch.float32)
         return self._encode(values, largest.grid)[0]
 
     def _add(self, items: dict[Key, Media]) -> None:
@@ -58,4 +58,4 @@ class EncoderCache:
 
     def _encode(self, values: Tensor, grid: tuple[int, ...]) -> Tensor:
         with any_shape_attention(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self._encoder.encode(values.to(self._like.dtype), grid)
+            return self.encoder.encode(values.to(self._like.dtype), grid)

@@ -1,34 +1,42 @@
-"""Log-probabilities of chosen tokens, computed on the device and read when the step is done."""
+"""Reads the log-probabilities that `ops.logprobs` computed, once its step has finished."""
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from paceline.layers.batch import download
 from paceline.messages import TokenLogprobs
+from paceline_kernels import ops
+from paceline_kernels.sampling.logprobs import LOGPROB, RANK, TOP
 
 
 class PendingLogprobs:
-    def __init__(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> None:
-        """Score one token for each row of `logits`, beside that row's `tops` likeliest."""
-        # A row's sum depends on its alignment in memory, so give every row the same.
-        logprobs = F.pad(logits.float(), (0, -logits.shape[1] % 16), value=-torch.inf).log_softmax(-1)
-        chosen = logprobs.gather(1, tokens[:, None].long())
-        best = _likeliest(logprobs, min(max(tops), logits.shape[1]))
-        columns = chosen[:, 0], (logprobs > chosen).sum(1) + 1, best, logprobs.gather(1, best)
-        self._columns = [column.to("cpu", non_blocking=True) for column in columns]
-        self._tops = tops
+    def __init__(self, results: Tensor) -> None:
+        self._wait = download(results)
 
-    def read(self) -> list[TokenLogprobs]:
-        rows = zip(self._tops, *(column.tolist() for column in self._columns), strict=True)
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor, num_top: int) -> "PendingLogprobs":
+        """Score one token for each row of `logits`, beside that row's `num_top` likeliest."""
+        tokens = tokens.to(torch.int32, copy=True)  # aligned, so that no kernel is compiled again
+        return cls(ops.logprobs(logits, tokens, torch.full_like(tokens, num_top), num_top))
+
+    def read(
+        self, rows: np.ndarray | slice = slice(None), num_top: list[int] | None = None
+    ) -> list[TokenLogprobs]:
+        """Return these rows, each with its own number of likeliest tokens, or with all that were computed."""
+        results = self._wait()[rows]
+        floats, width = results.view(np.float32), (results.shape[1] - TOP) // 2
+        counts = [width] * len(results) if num_top is None else num_top
+        longest = max(counts, default=0)
+        columns = (
+            floats[:, LOGPROB],
+            results[:, RANK],
+            results[:, TOP : TOP + longest],
+            floats[:, TOP + width : TOP + width + longest],
+        )
         return [
-            TokenLogprobs(logprob, rank, ids[:top], values[:top]) for top, logprob, rank, ids, values in rows
+            TokenLogprobs(logprob, rank, ids[:count], values[:count])
+            for count, logprob, rank, ids, values in zip(
+                counts, *(each.tolist() for each in columns), strict=True
+            )
         ]
-
-
-def _likeliest(logprobs: Tensor, count: int) -> Tensor:
-    """Ties go to the lower id, as in greedy sampling. `topk` alone orders them by how many are asked for."""
-    if not count:
-        return logprobs.new_empty(len(logprobs), 0, dtype=torch.long)
-    surprise = logprobs.abs().view(torch.int32).long()  # a positive float's bits are in its order
-    ids = torch.arange(logprobs.shape[1], device=logprobs.device)
-    return (surprise << 32 | ids).topk(count, largest=False).indices

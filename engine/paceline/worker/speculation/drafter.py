@@ -1,49 +1,61 @@
-"""What a drafter is given, and what it does."""
+"""The interface of a drafter, and what it may use of the model that it drafts for."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from paceline.models import Model
-from paceline.step import Limits, SchedulerOutput
+from paceline.layers.batch import download, upload
+from paceline.models.interfaces import Model
+from paceline.step import KVCacheGroup, Limits, PendingDrafts, SchedulerOutput
 from paceline.weights.model_config import ModelConfig
-from paceline.worker.cuda_graphs import GraphRecorder
-from paceline.worker.forward import Body
-from paceline.worker.kv_cache import KvCache
-from paceline.worker.slots import DeviceRows
+from paceline.worker.cuda_graphs import GraphCapturer
+from paceline.worker.inputs import StepInputs
+from paceline.worker.kv_cache import KVCache
+from paceline.worker.slots import DeviceSlots
+from paceline_kernels.slots import NUM_TOKENS
 
 
 class Target(NamedTuple):
-    """The model that is served, as its worker holds it."""
+    """The model that is served, as its runner holds it."""
 
     model: Model
     config: ModelConfig
-    rows: DeviceRows
-    body: Body
-    caches: list[KvCache]  # its own, then a drafter's; they share block numbers
+    groups: tuple[KVCacheGroup, ...]
+    slots: DeviceSlots
+    inputs: StepInputs
     limits: Limits
-    depth: int
     hidden: Tensor
 
 
 class Drafter(ABC):
-    """Whatever it writes is only checked, so a drafter can cost time but never change an output."""
+    """Every draft is verified, so a drafter can cost time but never change an output."""
+
+    caches: Sequence[KVCache] = ()  # the runner allocates these with the same blocks as the target's
 
     @abstractmethod
-    def propose(self, plan: SchedulerOutput) -> None:
-        """Write the plan's drafts into their rows, past the length. Sees every plan."""
+    def propose(self, step: SchedulerOutput) -> None:
+        """Write each sequence's drafts after its last token on the device. It is called for every step."""
 
-    def observe(self) -> None:  # noqa: B027
-        """Learn from the step that was just sampled."""
+    def observe(self, held_slots: np.ndarray | None) -> None:  # noqa: B027
+        """Learn from the step that was just sampled. `held_slots` did not advance past their last token."""
 
     @abstractmethod
-    def rehearse(self, tokens: int) -> None: ...
+    def dummy_run(self, num_tokens: int) -> None: ...
 
-    def record_graphs(self, recorder: GraphRecorder) -> None:  # noqa: B027
+    def capture_graphs(self, capturer: GraphCapturer) -> None:  # noqa: B027
         pass
 
 
-def drafted_rows(plan: SchedulerOutput, depth: int = 1) -> np.ndarray:
-    return plan.rows[:0] if plan.depths is None else plan.rows[plan.depths == depth]
+def download_drafts(step: SchedulerOutput, slots: DeviceSlots) -> PendingDrafts | None:
+    """Start copying the drafts of the step's masked sequences to the host, whose masks depend on them."""
+    if step.num_drafts is None or not step.masked:
+        return None
+    counts = step.num_drafts[step.masked]
+    stops = counts.cumsum()
+    offsets = np.arange(stops[-1]) - (stops - counts).repeat(counts)
+    owners, on_device = upload(np.stack([step.slots[step.masked].repeat(counts), offsets]), slots.state)
+    wait = download(slots.tokens[owners, slots.state[owners, NUM_TOKENS] + on_device])
+    return lambda: [own.tolist() for own in np.split(wait(), stops[:-1])]

@@ -1,78 +1,61 @@
-"""Draft with an EAGLE-3 head. Every step fills its cache, since the hidden states do not last."""
+"""Drafts with an EAGLE-3 head. Every step fills its KV cache, as the target's hidden states do not last."""
 
-from dataclasses import dataclass
-from typing import Any
-
+import numpy as np
 import torch
-from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.layers.batch import Batch
 from paceline.models.eagle3 import Eagle3
-from paceline.models.llama import Llama
+from paceline.models.interfaces import SupportsAuxHiddenStates
 from paceline.step import SchedulerOutput
 from paceline.weights.model_config import ModelConfig, read_fields
-from paceline.worker.speculation.decoder import Decoder, open_source
+from paceline.worker.kv_cache import BlockTableId
+from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, open_source
 from paceline.worker.speculation.drafter import Target
 from paceline_kernels import ops
 from paceline_kernels.attention.rope import PagedTokens
-from paceline_kernels.slots import COMPUTED
+from paceline_kernels.slots import NUM_COMPUTED
 
 
-@dataclass(frozen=True, eq=False)
-class Tap:
-    """Stands in for a block, and keeps a copy of its input."""
-
-    block: Any
-    copy: Tensor
-
-    def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
-        self.copy[: len(x)] = x
-        return self.block(x, batch, last)
-
-
-class Eagle(Decoder):
+class Eagle(AutoregressiveDrafter):
     def __init__(self, target: Target, config: EngineConfig) -> None:
-        model: Any = target.model
-        if not isinstance(model, Llama):
+        model, limits = target.model, target.limits
+        if not isinstance(model, SupportsAuxHiddenStates):
             raise ConfigError(f"an EAGLE-3 head cannot read the hidden states of {target.config.model_type}")
-        own, source, limits = _read_head_config(config), open_source(target, config), target.limits
-        self.head = Eagle3(own, source, model, len(target.rows.state), limits.context)
+        own, source = _read_head_config(config), open_source(target, config)
+        self.head = Eagle3(own, source, model, len(target.slots.state), limits.max_model_len)
         super().__init__(target, self.head, own.hidden_size, config)
         source.checkpoint.close()
-        self._tapped = target.hidden.new_zeros(
-            limits.step_tokens, len(self.head.taps), target.hidden.shape[1]
-        )
-        blocks: list[Any] = model.blocks
-        for index, layer in enumerate(self.head.taps):
-            blocks[layer] = Tap(blocks[layer], self._tapped[:, index])
+        shape = limits.max_num_batched_tokens, len(self.head.taps), target.hidden.shape[1]
+        self._aux_hidden_states = target.hidden.new_zeros(shape)
+        model.record_aux_hidden_states(self.head.taps, self._aux_hidden_states)
+        self._num_tokens = 0  # of the target's step
 
-    def propose(self, plan: SchedulerOutput) -> None:
-        self._tokens = int(plan.counts.sum())
-        super().propose(plan)
+    def propose(self, step: SchedulerOutput) -> None:
+        self._num_tokens = int(step.query_lens.sum())
+        super().propose(step)
 
-    def observe(self) -> None:
-        """Cache each token's features with the next token, and keep those of a row's last right one."""
-        head, rows, attention = self.head, self._target.rows, self.head.block.attention
-        inputs = self._target.body.inputs
-        token_rows, positions = (part[: self._tokens] for part in inputs.parts(inputs.shape)[:2])
-        features = head.fuse(self._tapped[: self._tokens].flatten(1))
-        last = positions + 1 == rows.state[token_rows, COMPUTED]
-        head.features[torch.where(last, token_rows, rows.scratch)] = features
-        qkv, _ = head.block.project(head.embed(rows.tokens[token_rows, positions + 1]), features)
-        tokens = PagedTokens(token_rows, positions, rows.block_tables[self._group])
+    def observe(self, held_slots: np.ndarray | None) -> None:
+        """Cache each token's features with the token after it, and keep those of the last accepted one."""
+        head, slots, attention = self.head, self._target.slots, self.head.block.attention
+        layout = self._target.inputs.device_layout(self._target.inputs.shape)
+        token_slots, positions = layout.token_slots[: self._num_tokens], layout.positions[: self._num_tokens]
+        features = head.fuse(self._aux_hidden_states[: self._num_tokens].flatten(1))
+        is_last = positions + 1 == slots.state[token_slots, NUM_COMPUTED]
+        head.features[torch.where(is_last, token_slots, slots.scratch)] = features
+        qkv, _ = head.block.project(head.embed(slots.tokens[token_slots, positions + 1]), features)
+        tokens = PagedTokens(token_slots, positions, slots.block_tables[BlockTableId(self._group)])
         ops.rope_and_cache(
-            qkv, attention.cache, tokens, attention.cos_sin, None, None, attention.cache_scales
+            qkv, attention.cache, tokens, attention.cos_sin, cache_scales=attention.cache_scales
         )
 
-    def rehearse(self, tokens: int) -> None:
-        super().rehearse(tokens)
-        self._tokens = self._target.body.inputs.shape.tokens
-        self.observe()
+    def dummy_run(self, num_tokens: int) -> None:
+        super().dummy_run(num_tokens)
+        self._num_tokens = self._target.inputs.shape.num_tokens
+        self.observe(None)
 
 
 def _read_head_config(config: EngineConfig) -> ModelConfig:
-    """The original layout is a Llama config. That of the `speculators` library nests one."""
+    """Read either layout: the authors' is a Llama config, and that of `speculators` nests one."""
     from transformers import LlamaConfig
 
     fields = read_fields(config)

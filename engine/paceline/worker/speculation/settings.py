@@ -6,22 +6,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from paceline.config import ConfigError
-from paceline_kernels.sampling.drafts import MOST_DRAFTS
+from paceline_kernels.sampling.drafts import MAX_DRAFTS
 
-Match = Annotated[int, Meta(ge=1, le=16)]
+NgramSize = Annotated[int, Meta(ge=1, le=16)]
 
 
 class Speculation(Struct, frozen=True, forbid_unknown_fields=True):
-    num_speculative_tokens: Annotated[int, Meta(ge=1, le=MOST_DRAFTS)]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFTS)]
     method: Literal["ngram", "draft_model", "eagle3"]
     model: str | None = None
     revision: str | None = None
     quantization: str | None = None
-    prompt_lookup_max: Match = 4
+    prompt_lookup_max: NgramSize = 4
     adaptive: bool = True
 
 
-# A step's size is fixed before the lookup, so a short match beats none. The others tune vLLM's insides.
+# None changes an output. A step is sized before the lookup, so even a short match is worth drafting.
 IGNORED = {"prompt_lookup_min", "disable_by_batch_size", "draft_tensor_parallel_size", "max_model_len"}
 
 
@@ -33,11 +33,10 @@ def read_speculation(options: dict[str, Any]) -> Speculation:
     elif model:
         options.setdefault("method", "eagle3" if "eagle3" in model.lower() else "draft_model")
     try:
-        how = msgspec.convert(options, Speculation, strict=False)
+        speculation = msgspec.convert(options, Speculation, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"speculative_config is not valid: {error}") from None
-    if (how.method == "ngram") != (how.model is None):
-        raise ConfigError(
-            f"speculative_config's method {how.method} takes {'no' if how.model else 'a'} model"
-        )
-    return how
+    if (speculation.method == "ngram") != (speculation.model is None):
+        article = "no" if speculation.model else "a"
+        raise ConfigError(f"speculative_config's method {speculation.method} takes {article} model")
+    return speculation

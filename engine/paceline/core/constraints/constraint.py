@@ -1,0 +1,103 @@
+"""One request's rules on which token may come next, as a bitmask over the vocabulary."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher
+
+from paceline.messages import LogitsProcessors, Request
+
+
+class ConstraintError(Exception):
+    """The output cannot go on under its rules. The message is for the request's sender."""
+
+
+def is_constrained(rules: LogitsProcessors, num_output_tokens: int) -> bool:
+    """Return whether the token after so many needs a mask. Once that is false, it stays false."""
+    if rules.grammar or rules.bad_words or rules.allowed_token_ids:
+        return True
+    return num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
+
+
+class Constraint:
+    """Follows a request's output. Only one thread at a time may use it."""
+
+    def __init__(self, request: Request, rules: LogitsProcessors, vocab_size: int) -> None:
+        self.rules = rules
+        self.output: list[int] = []
+        self.matcher: LLMatcher | None = None  # the request's own copy, once its grammar is compiled
+        self._next_mask: bytes | None = None  # for the token after `output`, once it has been computed
+        self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
+
+    def masks(self, new_tokens: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes] | None:
+        """Append tokens to the output. Return the mask for the next token, and one for after each draft.
+
+        The list ends at a draft that its mask forbids, since that draft will be rejected. The result is None
+        if the rules would fail after a draft: that is no error yet, so the caller retries without drafts.
+        """
+        if new_tokens or self._next_mask is None:
+            self.output += new_tokens
+            _consume(self.matcher, new_tokens)
+            self._next_mask = self._mask(self.matcher, self.output)
+        masks = [self._next_mask]
+        if drafts:
+            # Drafts go to a copy: after a rollback, llguidance can give the abandoned branch's mask.
+            matcher, output = self.matcher and self.matcher.deep_copy(), list(self.output)
+            for draft in drafts:
+                if draft in self._stop_token_ids or not masks[-1][draft // 8] >> draft % 8 & 1:
+                    break
+                output.append(draft)
+                _consume(matcher, [draft])
+                try:
+                    masks.append(self._mask(matcher, output))
+                except ConstraintError:
+                    return None
+        return masks
+
+    def _mask(self, matcher: LLMatcher | None, output: list[int]) -> bytes:
+        mask = self._allowed.copy()
+        if matcher:
+            grammar_mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            if matcher.is_error():
+                cause = matcher.get_error().partition("\n")[0]
+                raise ConstraintError(f"The grammar failed after {len(output)} tokens: {cause:.200}")
+            mask &= grammar_mask[: len(mask)]
+        for token in self._banned(output):
+            mask[token // 8] &= 0xFF ^ 1 << token % 8
+        if not mask.any():
+            raise ConstraintError(
+                f"After {len(output)} tokens, no token satisfies {' and '.join(self._names(output))}."
+            )
+        return mask.tobytes()
+
+    @cached_property
+    def _allowed(self) -> np.ndarray:
+        allowed = np.zeros(-(-self._vocab_size // 32) * 32, bool)  # whole 32-bit words
+        allowed[self.rules.allowed_token_ids or slice(self._vocab_size)] = True
+        return np.packbits(allowed, bitorder="little")
+
+    def _banned(self, output: list[int]) -> Iterable[int]:
+        if len(output) < self.rules.min_tokens:
+            yield from self._stop_token_ids
+        if not output:
+            yield from self.rules.banned_first
+        for *head, last in self.rules.bad_words:
+            if not head or output[-len(head) :] == head:
+                yield last
+
+    def _names(self, output: list[int]) -> list[str]:
+        in_force = {
+            "the structured output": self.rules.grammar,
+            "allowed_token_ids": self.rules.allowed_token_ids,
+            "bad_words": self.rules.bad_words,
+            "min_tokens": len(output) < self.rules.min_tokens,
+        }
+        return [name for name, applies in in_force.items() if applies]
+
+
+def _consume(matcher: LLMatcher | None, tokens: Sequence[int]) -> None:
+    """Advance a grammar. If it fails, its next mask says so."""
+    for token in tokens:
+        if matcher and not matcher.is_stopped():  # under `ignore_eos`, tokens follow a finished grammar
+            matcher.consume_token(token)

@@ -1,0 +1,150 @@
+"""The scheduler's view of the KV cache: every group's manager, acting together on one pool."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.core.kv_cache.block_pool import BlockPool, BlockTable
+from paceline.core.kv_cache.cross_attention import CrossAttentionManager
+from paceline.core.kv_cache.full_attention import FullAttentionManager
+from paceline.core.kv_cache.local_attention import ChunkedAttentionManager, SlidingWindowManager
+from paceline.core.kv_cache.manager import CacheManager
+from paceline.core.kv_cache.offload import OffloadingPool
+from paceline.core.sequence import Sequence
+from paceline.step import KVCacheConfig, Limits, NewBlocks
+
+MANAGERS: dict[str, type[CacheManager]] = {
+    "full": FullAttentionManager,
+    "mla": FullAttentionManager,
+    "sliding_window": SlidingWindowManager,
+    "chunked": ChunkedAttentionManager,
+    "cross": CrossAttentionManager,
+}
+
+
+class PrefixHit(NamedTuple):
+    num_tokens: int
+    num_host_tokens: int  # of those, the tokens from the first block that had to be swapped in
+
+
+class KVCacheCoordinator:
+    def __init__(self, limits: Limits, config: KVCacheConfig, enable_prefix_caching: bool) -> None:
+        num_blocks, num_host_blocks = config.num_blocks, config.num_host_blocks
+        self.offload = OffloadingPool(num_blocks, num_host_blocks) if num_host_blocks else None
+        self.pool = self.offload or BlockPool(num_blocks)
+        self.managers = [
+            MANAGERS[group.kind](group_id, group, self.pool, limits)
+            for group_id, group in enumerate(config.groups)
+        ]
+        self.capacity = np.zeros(limits.max_num_seqs, np.int32)  # tokens that each slot has blocks for
+        self.num_committed = np.zeros(limits.max_num_seqs, np.int32)  # blocks, as of each slot's `commit`
+        self._num_published = [0] * limits.max_num_seqs
+        self._block_size = limits.block_size
+        self._caches_prefixes = enable_prefix_caching and bool(self.managers)
+        self._new_blocks: list[NewBlocks] = []
+
+    def longest_sequence(self, at_most: int) -> int:
+        """Return how many tokens, up to `at_most`, one request may have if it gets the whole pool."""
+        lengths = range(1, self._blocks_for(at_most) + 1)
+        fitting = bisect_right(lengths, self.pool.num_blocks, key=self.max_blocks)
+        return min(fitting * self._block_size, at_most)
+
+    def max_blocks(self, length: int) -> int:
+        """Return the most blocks that a request holds at once while it grows to `length` blocks."""
+        return sum(manager.max_blocks(length) for manager in self.managers)
+
+    def take_new_blocks(self) -> list[NewBlocks]:
+        """Return the block table entries that the worker has yet to be told of."""
+        new_blocks, self._new_blocks = self._new_blocks, []
+        return new_blocks
+
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        return self._find_longest_hit(sequence)[0] * self._block_size
+
+    def admit(self, slot: int, sequence: Sequence) -> PrefixHit | None:
+        """Give the slot the sequence's cached prefix, or return None if the rest of it would not fit."""
+        hit, tables = self._find_longest_hit(sequence)
+        length = self._blocks_for(len(sequence.tokens))
+        needed = sum(not self.pool.in_use(block) for table in tables for block in table.values())
+        for manager, table in zip(self.managers, tables, strict=True):
+            needed += manager.num_blocks_to_admit(hit, len(table), length)
+        if needed > self.pool.free:
+            return None
+        on_host = (index for table in tables for index, block in table.items() if block < 0)
+        first_on_host = min(on_host, default=hit)
+        self.pool.claim(tables)
+        for manager, table in zip(self.managers, tables, strict=True):
+            if new_blocks := manager.admit(slot, table):
+                self._new_blocks.append(new_blocks)
+        self.capacity[slot] = hit * self._block_size
+        self.num_committed[slot] = self._num_published[slot] = hit
+        return PrefixHit(hit * self._block_size, (hit - first_on_host) * self._block_size)
+
+    def allocate(self, slot: int, num_tokens: int) -> bool:
+        """Give the slot blocks for `num_tokens` tokens in all. Return False if the pool has too few."""
+        length, new_length = int(self.capacity[slot]) // self._block_size, self._blocks_for(num_tokens)
+        wanted = [manager.new_indices(length, new_length) for manager in self.managers]
+        if sum(map(len, wanted)) > self.pool.free:
+            return False
+        for manager, indices in zip(self.managers, wanted, strict=True):
+            if indices:
+                self._new_blocks.append(manager.allocate(slot, indices))
+        self.capacity[slot] = new_length * self._block_size
+        return True
+
+    def publish(self, slot: int, sequence: Sequence, num_tokens: int) -> None:
+        """Enter the full blocks of the slot's first `num_tokens` tokens in the prefix cache.
+
+        The step that computes them only has to be scheduled. Steps run in order, and within a step each
+        layer writes its cache before it reads it, so a request of the very same step may reuse them.
+        """
+        indices = range(self._num_published[slot], num_tokens // self._block_size)
+        if self._caches_prefixes and indices:
+            hashes = sequence.block_hashes(indices.stop, self._block_size)
+            for manager in self.managers:
+                manager.publish(slot, hashes, indices)
+            self._num_published[slot] = indices.stop
+
+    def commit(self, slot: int, sequence: Sequence, num_tokens: int) -> None:
+        """Note that no later step computes the slot's first `num_tokens` again, and free what none reads."""
+        num_blocks = num_tokens // self._block_size
+        if num_blocks > self.num_committed[slot]:
+            self.publish(slot, sequence, num_tokens)
+            for manager in self.managers:
+                manager.free_skipped(slot, num_blocks)
+            self.num_committed[slot] = num_blocks
+
+    def free(self, slot: int) -> None:
+        for manager in self.managers:
+            manager.free(slot)
+        self._new_blocks = [each for each in self._new_blocks if each.slot != slot]
+
+    def prefix_keys(self, sequence: Sequence) -> list[tuple[int, bytes]]:
+        """Return the keys that the pool must have for the sequence to compute only its last block."""
+        hit = self._longest_possible_hit(sequence)
+        hashes = sequence.block_hashes(hit, self._block_size)
+        return [
+            (each.group_id, hashes[index]) for each in self.managers for index in each.reused_indices(hit)
+        ]
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)
+
+    def _longest_possible_hit(self, sequence: Sequence) -> int:
+        return (len(sequence.tokens) - 1) // self._block_size  # the last token must be computed, for logits
+
+    def _find_longest_hit(self, sequence: Sequence) -> tuple[int, list[BlockTable]]:
+        """Return the most blocks that every group can skip, and the blocks that each reuses for that."""
+        reuses = self._caches_prefixes and not sequence.needs_prompt_logprobs
+        hit = self._longest_possible_hit(sequence) if reuses else 0
+        hashes = sequence.block_hashes(hit, self._block_size)
+        tables: list[BlockTable] = []
+        while len(tables) < len(self.managers):
+            own_hit, table = self.managers[len(tables)].find_longest_hit(hashes, hit)
+            if own_hit < hit and tables:  # the earlier groups may need other blocks for a shorter prefix
+                tables = []
+            else:
+                tables.append(table)
+            hit = own_hit
+        return hit, tables

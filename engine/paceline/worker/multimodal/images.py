@@ -1,0 +1,95 @@
+"""Encodes the images that a step reaches, whose embeddings replace those of their placeholder tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.layers.batch import Inserts, upload
+from paceline.messages import Media, Request
+from paceline.step import Limits, NewRequest, SchedulerOutput
+from paceline.worker.multimodal.encoder_cache import EncoderCache
+from paceline.worker.multimodal.encoder_runner import EncoderRunner
+
+
+class ImageEncoderRunner(EncoderRunner):
+    """Under M-RoPE, all tokens after a request's last image have their positions shifted by one amount.
+
+    That shift stays on the device, so a step that only decodes sends nothing.
+    """
+
+    def __init__(self, cache: EncoderCache, limits: Limits, hidden: Tensor) -> None:
+        super().__init__(cache)
+        self._merge_size, num_tokens = cache.encoder.merge, limits.max_num_batched_tokens  # 0 without M-RoPE
+        self._inserts = Inserts(
+            replaced=hidden.new_zeros(num_tokens, 1, dtype=torch.bool),
+            vectors=hidden.new_zeros(num_tokens, hidden.shape[1]),
+            shifts=hidden.new_zeros(num_tokens, 3, dtype=torch.int64),  # in addition to the slot's own
+        )
+        self._inserts_are_clear = True
+        self._slot_shifts = hidden.new_zeros(limits.max_num_seqs + 1, 1, dtype=torch.int64)
+        self._media_ends = np.zeros(limits.max_num_seqs, np.int64)  # by slot, where its last image ends
+        self._unfinished: dict[int, tuple[Request, np.ndarray]] = {}  # by slot, with each token's shifts
+
+    def prepare(self, step: SchedulerOutput) -> None:
+        for new in step.new_requests:
+            self._add_request(new)
+        if not self._inserts_are_clear:
+            self._inserts.replaced.zero_()
+            self._inserts.shifts.zero_()
+            self._inserts_are_clear = True
+        if self._unfinished:
+            self._fill_inserts(step)
+
+    def inserts(self, token_slots: Tensor) -> Inserts:
+        replaced, vectors, shifts = (part[: len(token_slots)] for part in self._inserts)
+        if self._merge_size:
+            shifts = shifts + self._slot_shifts.index_select(0, token_slots)
+        return Inserts(replaced, vectors, shifts)
+
+    def dummy_run(self) -> None:
+        self._cache.dummy_run()
+
+    def _add_request(self, new: NewRequest) -> None:
+        shifts = _mrope_shifts(new.request.media, self._merge_size)
+        if self._merge_size:
+            self._slot_shifts[new.slot].fill_(int(shifts[-1, 0]))
+        self._unfinished.pop(new.slot, None)
+        self._media_ends[new.slot] = len(shifts) - 1
+        if new.num_computed_tokens < self._media_ends[new.slot]:
+            self._unfinished[new.slot] = new.request, shifts - shifts[-1]
+
+    def _fill_inserts(self, step: SchedulerOutput) -> None:
+        starts, query_starts = step.seq_lens - step.query_lens, step.query_lens.cumsum() - step.query_lens
+        items, destinations = [], []
+        for index in (starts < self._media_ends[step.slots]).nonzero()[0].tolist():
+            slot, query_start = int(step.slots[index]), int(query_starts[index])
+            start, end = int(starts[index]), int(step.seq_lens[index])
+            request, shifts = self._unfinished[slot]
+            self._inserts_are_clear = False
+            if self._merge_size:
+                own = upload(shifts[start:end], self._inserts.shifts)
+                self._inserts.shifts[query_start : query_start + len(own)] = own
+            for item in request.media:
+                if item.overlaps(start, end):
+                    items.append((request.cache_salt, item))
+                    reached = slice(max(start - item.start, 0), end - item.start)
+                    destinations.append((query_start + max(item.start - start, 0), reached))
+            if end >= self._media_ends[slot]:
+                del self._unfinished[slot]
+        for embeddings, (first_token, reached) in zip(self._cache.fetch(items), destinations, strict=True):
+            tokens = slice(first_token, first_token + len(embeddings[reached]))
+            self._inserts.vectors[tokens] = embeddings[reached]
+            self._inserts.replaced[tokens].fill_(True)
+
+
+def _mrope_shifts(media: tuple[Media, ...], merge_size: int) -> np.ndarray:
+    """Return M-RoPE positions minus plain ones, as [tokens, 3], up to the token after the last image.
+
+    An image's tokens share one time, and count along its sides. Text resumes past the longer side.
+    """
+    shifts = np.zeros((media[-1].start + media[-1].length + 1 if media else 1, 3), np.int64)
+    for item in media if merge_size else ():
+        sides, end = (1, item.grid[1] // merge_size, item.grid[2] // merge_size), item.start + item.length
+        shifts[item.start : end] += (np.indices(sides).reshape(3, -1) - np.arange(item.length)).T
+        shifts[end:] += max(sides) - item.length
+    return shifts

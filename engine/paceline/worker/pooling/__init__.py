@@ -1,0 +1,1 @@
+"""Embeddings and classification: models whose output is one vector for each prompt."""
