@@ -4,7 +4,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart lint quick test test-engine-and-harness test-kernels
+.PHONY: install quickstart lint quick test test-gpu test-nightly test-engine-and-harness test-kernels
 
 install: .venv/installed
 
@@ -18,18 +18,28 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 quick: .venv/installed-dev
-	$(MAKE) -j -O test-engine-and-harness test-kernels MARKS="not slow and not clock"
+	$(MAKE) -j -O test-engine-and-harness test-kernels MARKS="not slow and not clock and not nightly"
 
 test: .venv/installed-dev
-	$(MAKE) -j -O lint test-engine-and-harness test-kernels MARKS="not clock"
-	$(PYTEST) $(DEALT) -m clock harness/tests
+	$(MAKE) -j -O lint test-engine-and-harness test-kernels MARKS="not clock and not nightly"
+	$(PYTEST) $(SHARDED) -m "clock and not nightly" harness/tests
+
+test-nightly: .venv/installed-dev
+	$(PYTEST) --timeout 3600 -m nightly engine/tests harness/tests
+
+# It installs nothing and needs no network. Most of its time is compiling, so every core takes part.
+test-gpu: TEST_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu:
+	@$(TEST_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU')"
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONPATH=engine:kernels:harness:$$PYTHONPATH $(TEST_PYTHON) -m pytest -q \
+		--durations=10 -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' */tests)
 
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=10
 # Two workers take the groups of conftest.py in turn, so both cores are busy until the end.
-DEALT = -n 2 --dist loadgroup --no-loadscope-reorder
+SHARDED = -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-engine-and-harness: .venv/installed-dev
-	$(PYTEST) $(DEALT) -m "$(MARKS)" engine/tests harness/tests
+	$(PYTEST) $(SHARDED) -m "$(MARKS)" engine/tests harness/tests
 
 # Triton decides on import whether it interprets, so these have a process of their own.
 test-kernels: .venv/installed-dev

@@ -1,4 +1,4 @@
-"""What the engine's tests and the harness's share: a Ray cluster, and how they are dealt to two cores."""
+"""What the engine's tests and the harness's share: a Ray cluster, and how they are sharded over two cores."""
 
 import pytest
 from ray_nodes import ray_cluster, ray_head  # noqa: F401

@@ -13,7 +13,7 @@ from paceline_kernels.cpu.calls import sample_cpu, with_team
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gpu import INTERPRETED
-from paceline_kernels.lora.shrink import (
+from paceline_kernels.lora.linear import (
     adapted_linear_reference,
     adapted_linear_triton,
     add_updates_reference,

@@ -14,7 +14,7 @@ from paceline.weights.checkpoint import open_checkpoint
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline.worker.defaults import choose_device, choose_dtype, choose_limits, choose_num_threads
-from paceline_kernels.tiles import ROW_BUCKETS
+from paceline_kernels.gemm.tiles import ROW_BUCKETS
 
 log = logging.getLogger("paceline")
 

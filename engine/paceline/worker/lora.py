@@ -13,7 +13,7 @@ from paceline.messages import Adapter
 from paceline.models.interfaces import Family, supports_lora
 from paceline.step import SchedulerOutput
 from paceline.weights.lora import AdapterSlots, TokenSlots
-from paceline_kernels.lora.shrink import NO_SLOT
+from paceline_kernels.lora.weights import NO_SLOT
 
 HostWeights = list[tuple[Tensor, Tensor]]  # each layer's A and B, at the largest rank of its fused matrices
 
@@ -73,9 +73,9 @@ class LoRAManager:
         """Arrange an adapter's matrices as the layers hold them, in one piece of pinned memory."""
         stored, shapes = safetensors.torch.load(adapter.tensors), []
         ranks = {name: len(stored[a_name]) for name, (a_name, _, _) in adapter.targets.items()}
-        for parts, updates in self._lora_slots.layers:
+        for parts, on_device in self._lora_slots.layers:
             rank = max(ranks.get(part.name, 0) for part in parts)
-            shapes += [(len(parts), rank, updates.down.shape[-1]), (len(updates.parts), rank)]
+            shapes += [(len(parts), rank, on_device.lora_a.shape[-1]), (len(on_device.output_slices), rank)]
         sizes = list(map(prod, shapes))
         whole = torch.zeros(sum(sizes), dtype=self._like.dtype, pin_memory=self._like.is_cuda)
         views = [piece.view(shape) for piece, shape in zip(whole.split(sizes), shapes, strict=True)]
@@ -89,10 +89,10 @@ class LoRAManager:
         return weights
 
     def _copy_to_slot(self, slot: int, weights: HostWeights) -> None:
-        for (_, updates), (lora_a, lora_b) in zip(self._lora_slots.layers, weights, strict=True):
+        for (_, on_device), (lora_a, lora_b) in zip(self._lora_slots.layers, weights, strict=True):
             rank = lora_b.shape[1]
-            if rank < updates.up.shape[-1]:
-                updates.down[slot].zero_()
-                updates.up[slot].zero_()
-            updates.down[slot, :, :rank].copy_(lora_a, non_blocking=True)
-            updates.up[slot, :, :rank].copy_(lora_b, non_blocking=True)
+            if rank < on_device.lora_b.shape[-1]:
+                on_device.lora_a[slot].zero_()
+                on_device.lora_b[slot].zero_()
+            on_device.lora_a[slot, :, :rank].copy_(lora_a, non_blocking=True)
+            on_device.lora_b[slot, :, :rank].copy_(lora_b, non_blocking=True)
