@@ -10,6 +10,7 @@ from paceline_bench.checkpoints.locate import random_shape
 from paceline_bench.engines.command import has_known_port
 from paceline_bench.engines.kind import find_kind, kind_names
 from paceline_bench.errors import BadInput, check_version, nearest
+from paceline_bench.suite.allow_list import AllowList
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.overrides import (
     VARIABLE,
@@ -20,7 +21,7 @@ from paceline_bench.suite.overrides import (
 )
 from paceline_bench.suite.paths import as_local, resolve_paths
 from paceline_bench.suite.schema import Engine, Suite, Test, check_url
-from paceline_bench.suite.secrets import AllowList, check_row_names
+from paceline_bench.suite.secrets import check_row_names
 from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import parse_json, read_text
 from paceline_bench.vllm_compat import suite_files

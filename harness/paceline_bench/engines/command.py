@@ -14,10 +14,10 @@ from paceline_bench.checkpoints.locate import adapters_path, weights_path
 from paceline_bench.checkpoints.shapes import random_adapter_names
 from paceline_bench.engines.gpus import visible_gpus
 from paceline_bench.engines.kind import Kind, find_kind
+from paceline_bench.suite.allow_list import HIDDEN, AllowList
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import CommonArgs, Engine
-from paceline_bench.suite.secrets import HIDDEN, AllowList
 
 HOST = "127.0.0.1"
 COMMON_ENV = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -146,7 +146,8 @@ def _docker_run(launch: Launch, kind: Kind, env: dict[str, str], scratch: Path) 
     paths = [Path(HF_HOME), Path(weights_path(launch.weights)), scratch]
     if adapters := launch.engine.random_adapters:
         paths.append(adapters_path(launch.weights, adapters.count, adapters.rank))
-    for path in filter(Path.is_absolute, paths):
+    paths = [path for path in paths if path.is_absolute()]
+    for path in dict.fromkeys([*paths, *map(Path.resolve, paths)]):  # A link's target must be there too.
         words += ["--volume", f"{path}:{path}"]
     # Docker takes the values from its own environment, so no key is on a command line.
     for variable in (f"HF_HOME={HF_HOME}", "HF_TOKEN", *env):

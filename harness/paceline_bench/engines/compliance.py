@@ -125,7 +125,8 @@ def _schema_fault(validator: Any, request: Request, reply: Reply, forced_length:
 
 def _is_start_of_json(text: str) -> bool:
     try:
-        from_json(text)
+        # A grammar may allow half of a surrogate pair, which this parser does not.
+        from_json(text.replace("\\ud", "\\u0").replace("\\uD", "\\u0"))
     except ValueError as error:
         return str(error).startswith("EOF while parsing")
     return True

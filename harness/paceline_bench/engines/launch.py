@@ -11,6 +11,7 @@ from pathlib import Path
 from paceline_bench.checkpoints.locate import weights_path, write_if_random
 from paceline_bench.engines.command import HOST, build_command, has_known_port, public_launch
 from paceline_bench.engines.facts import describe_server
+from paceline_bench.engines.gpus import Device
 from paceline_bench.engines.kind import find_kind
 from paceline_bench.engines.probes import find_capabilities, wait_until_ready
 from paceline_bench.engines.process import ServerProcess, free_ports
@@ -50,7 +51,7 @@ def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None
             for name, member in members.items():
                 _spawn(member, launches[name], ports | {"port": ports[name]}, folder, redactor, stack)
                 # Each process waits for the GPU's memory as it ends, so all must be stopping by then.
-                stack.callback(lambda: [process.request_stop() for process in running.processes])
+                stack.callback(running.request_stop)
 
         began = time.monotonic()
         for name, member in members.items():
@@ -131,7 +132,7 @@ def _spawn(
 
 def _find_gpus(running: Running, launches: list[Launch]) -> None:
     """Set `running.gpus`. `launches` are those of its parts, and then its own."""
-    in_use = {}
+    in_use: dict[str, Device] = {}
     for member, launch in zip((*running.parts, running), launches, strict=True):
         if member.process and launch.engine.args.get("device") != "cpu":
             in_use |= {gpu.uuid: gpu for gpu in member.process.gpus_in_use(gpus_needed(launch))}

@@ -28,6 +28,11 @@ class Running:
     def processes(self) -> list[ServerProcess]:
         return [member.process for member in (self, *self.parts) if member.process]
 
+    def request_stop(self) -> None:
+        """Tell all its processes to stop, without waiting for them."""
+        for process in self.processes:
+            process.request_stop()
+
     def count_compiles(self) -> int:
         """Return how often its logs have said that requests waited for a kernel to compile."""
         return sum(

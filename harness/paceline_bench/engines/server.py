@@ -12,7 +12,7 @@ import httpx
 from paceline_bench.client.replies import excerpt
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
-from paceline_bench.suite.secrets import HIDDEN, AllowList
+from paceline_bench.suite.allow_list import HIDDEN, AllowList
 
 MOST_REPLY_BYTES = 256 << 20
 

@@ -16,7 +16,8 @@ import psutil
 
 from paceline_bench.engines.gpus import driver_version, visible_gpus
 from paceline_bench.results.rows import Gpu, Hardware, Provenance
-from paceline_bench.suite.secrets import AllowList, short_paths
+from paceline_bench.suite.allow_list import AllowList
+from paceline_bench.suite.secrets import short_paths
 
 PACKAGES = ("paceline", "torch", "triton", "transformers", "tokenizers", "lm-eval", "uvloop")
 

@@ -33,6 +33,17 @@ def test_a_reply_that_breaks_its_schema_makes_the_row_invalid(wire, run_rows, te
     assert fault is None or fault in row.problems[0]
 
 
+def test_a_structured_reply_may_be_cut_anywhere(wire, run_rows):
+    whole = '{"n": -10, "x": [1.5e-3, true, null, {}], "s": "é \\" \\\\ \\ud83d \\u00e9", "f": false}'
+    lengths = iter(range(len(whole) + 1))
+
+    async def cut(asked):
+        asked.send(token(whole[: next(lengths)]), *ending(8))
+
+    (row,) = run_rows({"a": wire(cut)}, {"workload": {"json_schema": SCHEMA, "num_prompts": len(whole) + 1}})
+    assert (row.problems, next(lengths, None)) == ([], None)
+
+
 def test_reasoning_before_a_structured_reply_is_no_part_of_it(wire, run_rows):
     server = wire(replying(delta(reasoning="Hm."), delta(content='{"n": 1}'), *ending(2, reason="stop")))
     (row,) = run_rows({"a": server}, {"endpoint": "chat", "workload": {"json_schema": SCHEMA}})
@@ -53,10 +64,13 @@ def test_a_peer_is_skipped_where_it_would_ignore_a_field(wire, run_rows, kind):
     assert [row.status for row in rows] == ["skipped", "ok", "skipped", "ok"]
 
 
-def test_llamacpp_gets_a_schema_in_the_field_that_its_completions_read(wire, run_rows):
+def test_llamacpp_gets_each_field_under_the_name_that_it_reads(wire, run_rows):
     server = wire()
-    run_rows({"e": {"kind": "llamacpp", "url": server.url}}, {"workload": {"json_schema": SCHEMA}})
-    assert server.timed[0].body.get("json_schema") == SCHEMA
+    run_rows(
+        {"e": {"kind": "llamacpp", "url": server.url}},
+        {"workload": {"json_schema": SCHEMA}, "sampling": {"repetition_penalty": 1.1}},
+    )
+    assert [server.timed[0].body.get(key) for key in ("json_schema", "repeat_penalty")] == [SCHEMA, 1.1]
 
 
 def test_a_server_that_drops_images_makes_the_row_invalid(wire, run_rows):

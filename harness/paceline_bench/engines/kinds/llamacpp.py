@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from paceline_bench.client.routes import OPENAI_ROUTES, Json, completion_body, openai_routes
+from paceline_bench.client.routes import OPENAI_ROUTES, Json, as_json, completion_body, openai_routes
 from paceline_bench.engines.kind import Kind, ignore_eos
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
@@ -18,6 +18,11 @@ def completion_with_schema(request: Request, fields: Json) -> Json:
     """Only its chat route reads `response_format`. Completions take the schema as `json_schema`."""
     schema = {} if request.json_schema is None else {"json_schema": request.json_schema}
     return completion_body(replace(request, json_schema=None), fields | schema)
+
+
+def encode(body: Json) -> tuple[str, bytes]:
+    """It ignores `repetition_penalty`, which it knows as `repeat_penalty`."""
+    return as_json({"repeat_penalty" if key == "repetition_penalty" else key: body[key] for key in body})
 
 
 def slot_settings(slots: Slots, given: EngineSettings) -> EngineSettings:
@@ -45,8 +50,11 @@ KIND = Kind(
     },
     slot_settings=slot_settings,
     key_variable="LLAMA_API_KEY",
-    routes=openai_routes("chat", "embeddings", "rerank")
-    | {"completions": replace(OPENAI_ROUTES["completions"], body=completion_with_schema)},
+    routes=openai_routes("embeddings", "rerank")
+    | {
+        "chat": replace(OPENAI_ROUTES["chat"], encode=encode),
+        "completions": replace(OPENAI_ROUTES["completions"], body=completion_with_schema, encode=encode),
+    },
     token_ids=True,
     force_length=ignore_eos,
     describe=describe,

@@ -18,7 +18,7 @@ def import_model(server: Server, program: list[str], env: dict[str, str], model:
     """Create two models from the same weights: `chat`, and `raw` for completions."""
     store = Path(env["OLLAMA_MODELS"])
     if Path(model).exists():
-        source = Path(model).absolute()
+        source = Path(model).resolve()
     else:
         from huggingface_hub import snapshot_download
 
