@@ -69,7 +69,7 @@ class AsyncLLM:
         try:
             self._input_processor = loaded.result()
         except KeyboardInterrupt:  # loading cannot be stopped, but nobody could ever shut this engine down
-            loaded.add_done_callback(lambda _: loaded.exception() or self._engine_proc.stop())
+            loaded.add_done_callback(lambda _: None if loaded.exception() else self._engine_proc.stop())
             raise
         self._adapters = AdapterCache(self._input_processor, self._send_adapter)
         self._adapter_lock = threading.Lock()

@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args, get_origin
 
 from paceline.host import available_memory
 
-HOST_BYTES = available_memory()
 _MAXIMUMS = {
     "tensor_parallel_size": 256,
     "pipeline_parallel_size": 256,

@@ -39,7 +39,6 @@ from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
 from paceline.interrupts import DeferredSignals, map_between_signals
 from paceline.ipc.launch import refuse_after_fork, start_engine
-from paceline.matchers import with_matcher
 from paceline.messages import Adapter
 
 Prompts = Prompt | Iterable[Prompt]
@@ -317,7 +316,7 @@ class LLM:
             try:
                 for sequence in sequences:
                     sequence.on_finish = lambda _: progress.advance(bar)
-                    self._engine_core.add(with_matcher(sequence.request))
+                    self._engine_core.add(sequence.request)
                     running.add(sequence)
                     signals.deliver()
                 while running:

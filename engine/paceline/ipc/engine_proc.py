@@ -6,7 +6,6 @@ thus encodes once a step, where splitting the output would cost it Python work f
 
 import threading
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -33,9 +32,6 @@ class EngineCoreProc:
         self._outboxes: dict[int, zmq.Socket] = {}  # by client index
         self._open_request_ids: dict[int, set[int]] = defaultdict(set)  # by client index
         self._encode = msgspec.msgpack.Encoder().encode
-        # Requests with a grammar wait here, out of the loop's way, while a thread compiles it.
-        self._compiler = ThreadPoolExecutor(2, "grammars")
-        self._compiling: list[tuple[int, Future[list[Request]]]] = []
         self._wake_socket = link.connect_to_inbox(self._context, ENGINE)
         self._wake_lock = threading.Lock()
         self._stopped = False
@@ -54,7 +50,6 @@ class EngineCoreProc:
                 if output.ids or output.finished:
                     self._broadcast(output)
         finally:
-            self._compiler.shutdown(cancel_futures=True)
             with self._wake_lock:
                 self._context.destroy()
 
@@ -63,7 +58,7 @@ class EngineCoreProc:
         self._stopped = True
         self._wake()
 
-    def _wake(self, _: object = None) -> None:
+    def _wake(self) -> None:
         with self._wake_lock:
             if not self._wake_socket.closed:
                 self._wake_socket.send(msgspec.msgpack.encode(Wake()))
@@ -83,18 +78,7 @@ class EngineCoreProc:
     def _handle(self, command: ToEngine) -> None:
         match command:
             case Add(client_index):
-                requests = command.full_requests()
-                self._open_request_ids[client_index].update(request.id for request in requests)
-                if command.logits_processors and command.logits_processors.grammar:
-                    self._compiling.append((client_index, self._compiler.submit(_compile, requests)))
-                    self._compiling[-1][1].add_done_callback(self._wake)
-                else:
-                    self._add(client_index, requests)
-            case Wake():
-                for entry in [entry for entry in self._compiling if entry[1].done()]:
-                    self._compiling.remove(entry)
-                    ids = self._open_request_ids[entry[0]]
-                    self._add(entry[0], [request for request in entry[1].result() if request.id in ids])
+                self._add(client_index, command.full_requests())
             case Abort(client_index, request_id):
                 self._open_request_ids[client_index].discard(request_id)
                 self._engine_core.abort(request_id)
@@ -111,14 +95,8 @@ class EngineCoreProc:
         for request in requests:
             try:
                 self._engine_core.add(request)
+                self._open_request_ids[client_index].add(request.id)
             except UnknownAdapterError:
-                self._open_request_ids[client_index].discard(request.id)
                 cause = "The request's LoRA adapter was unloaded before the request started."
                 failure = StepOutput(finished={request.id: "error"}, errors={request.id: cause})
                 self._send(client_index, self._encode(Step(failure)))
-
-
-def _compile(requests: list[Request]) -> list[Request]:
-    from paceline.matchers import with_matcher
-
-    return list(map(with_matcher, requests))

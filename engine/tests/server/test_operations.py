@@ -13,7 +13,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 from scripted import wait_until
 
-from paceline.ipc import engine_proc
 from paceline.server import terminal
 from paceline.server.routes import ROUTES
 
@@ -136,19 +135,6 @@ def test_a_reader_that_falls_behind_gets_its_tokens_in_fewer_chunks(start_server
         lines = [line for line in connection.makefile("rb") if line.startswith(b"data: {")]
     assert sum(len(json.loads(line[6:])["choices"][0]["text"]) for line in lines) == tokens
     assert len(lines) < tokens / 4
-
-
-def test_a_compiling_grammar_holds_up_no_other_request(server, monkeypatch):
-    compile, may_finish = engine_proc._compile, threading.Event()
-    monkeypatch.setattr(engine_proc, "_compile", lambda requests: may_finish.wait() and compile(requests))
-    fields = {"model": "tiny", "prompt": "hi", "stream": True, "extra_body": {"guided_regex": "[a-z]+"}}
-    try:
-        waiting = server.client.completions.create(**fields)
-        assert server.complete(max_tokens=2).choices[0].text == "ab"
-        assert len(server.loop.added) == 1
-    finally:
-        may_finish.set()
-    assert list(waiting)[-1].choices[0].finish_reason == "length"
 
 
 def test_traces(start_server, monkeypatch):

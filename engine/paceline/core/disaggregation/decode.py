@@ -43,9 +43,9 @@ class DecodeLoop(PairedLoop):
         return bool(self._queue or self._fetches) or super().busy
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, (0, 0), np.array(request.prompt, np.int32))
-        plain = not (request.media or request.adapter or sequence.scores_prompt)
-        keys = self._scheduler.tables.prefix_keys(sequence) if plain else []
+        sequence = Sequence(request)
+        plain = not (request.media or request.adapter or sequence.needs_prompt_logprobs)
+        keys = self._scheduler.kv_cache.prefix_keys(sequence) if plain else []
         if all(map(self._pool.find, keys)):
             super().add(request)
         else:
@@ -131,8 +131,8 @@ class DecodeLoop(PairedLoop):
             raise ValueError(answer.refusal)
         if any(len(block) != self._slots.block_bytes for block in blocks):
             raise ValueError("it sent a block of another size")
-        for wait_for_moves in fence:  # the slots' last contents may still be on the bus
-            wait_for_moves()
+        for wait_for_swaps in fence:  # the slots' last contents may still be on the bus
+            wait_for_swaps()
         for key, block in zip(answer.keys, blocks, strict=True):
             self._slots.bytes_of(slots[key])[:] = np.frombuffer(block.buffer, np.uint8)
         return answer.keys

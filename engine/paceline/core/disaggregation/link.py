@@ -13,7 +13,7 @@ from paceline.core.disaggregation.settings import Pairing
 from paceline.core.engine_core import EngineCore, Executor
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
-from paceline.step import Moves
+from paceline.step import Swaps
 
 Key = tuple[int, bytes]  # a group of layers, and a block's hash
 HEARTBEAT_MS = 1000
@@ -39,7 +39,7 @@ class Answer(Struct, array_like=True):
 class HostSlots(Protocol):
     block_bytes: int
 
-    def move(self, moves: Moves) -> None: ...
+    def swap(self, swaps: Swaps) -> None: ...
 
     def fence(self) -> list[Callable[[], None]]: ...
 
@@ -51,16 +51,15 @@ class PairedLoop(EngineCore, ABC):
         self,
         scheduler: Scheduler,
         executor: Executor,
-        depth: int,
         info: EngineInfo,
         slots: HostSlots,
         pairing: Pairing,
         identity: dict[str, str],
     ) -> None:
         """Two instances exchange blocks only if they have the same `identity`."""
-        super().__init__(scheduler, executor, depth, info)
-        assert scheduler.tables.offload
-        self._pool, self._slots, self._pairing = scheduler.tables.offload, slots, pairing
+        super().__init__(scheduler, executor, info)
+        assert scheduler.kv_cache.offload
+        self._pool, self._slots, self._pairing = scheduler.kv_cache.offload, slots, pairing
         shape = scheduler.limits.block_size, slots.block_bytes
         self._identity = identity | {"device": info.device, "dtype": info.dtype, "block size": str(shape)}
         self._context = zmq.Context()

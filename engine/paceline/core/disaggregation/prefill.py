@@ -77,8 +77,8 @@ class PrefillLoop(PairedLoop):
     def _hand_over(self, peer: bytes, ask: Ask) -> None:
         """The prompt's blocks are free by now, but no step has been planned since."""
         slots = {key: slot for key in dict.fromkeys(ask.keys) if (slot := self._pool.save(key))}
-        if moves := self._pool.take_moves():
-            self._slots.move(moves)
+        if swaps := self._pool.take_swaps():
+            self._slots.swap(swaps)
         self._ready.append((peer, slots, self._slots.fence()))
         self._bell.send(b"")
 

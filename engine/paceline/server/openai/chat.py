@@ -57,7 +57,9 @@ class ChatReply(ChoicesReply):
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
         text, choice = "".join(sequence.texts[start:]), Json(logprobs=self._logprobs(sequence, start))
-        message = self._parse(self._parsers[index], text, sequence) if self._parsers else {"content": text}
+        message: Json = (
+            self._parse(self._parsers[index], text, sequence) if self._parsers else {"content": text}
+        )
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")
             message["content"] = content
