@@ -10,7 +10,7 @@ EVERY = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_p
 
 
 def write_adapter(folder, base, rank, targets=EVERY, seed=0, dtype=torch.float32, std=0.05):
-    """Returns a copy of the model `base` with the adapter merged in."""
+    """Write a random LoRA adapter for the model `base`, and return a copy with the adapter merged in."""
     model, tensors, noise = deepcopy(base), {}, torch.Generator().manual_seed(seed)
     for name, module in model.named_modules():
         if name.split(".")[-1] in targets:

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_engines import prompts, worst_error
@@ -12,6 +13,11 @@ from paceline.config import EngineConfig
 from paceline.engine import start_engine
 
 QUANTIZED = Path(__file__).parent / "quantized"  # written by ci/write_formats.py
+
+
+def case(*values, on_gpu, id=None):
+    """A test's parameters, marked for `make test-gpu` if `on_gpu`. Each model there costs kernel compiles."""
+    return pytest.param(*values, id=id, marks=[pytest.mark.gpu] if on_gpu else [])
 
 
 def start_small(folder, **settings):

@@ -96,7 +96,7 @@ def write_tiny_model(folder, family, **changes):
 
 @torch.inference_mode()
 def reference_logprobs(model, tokens):
-    """Row i predicts token i + 1."""
+    """transformers' log-probabilities, [tokens, vocabulary]. Row i predicts token i + 1."""
     return model(torch.tensor([tokens], device=model.device)).logits[0].float().log_softmax(-1).cpu()
 
 
@@ -105,7 +105,7 @@ def greedy(prompts, max_tokens, **sampling):
 
 
 def run(loop, requests):
-    """Each request's tokens, their log-probabilities, its start and its finish reason."""
+    """Run the requests to their end. Each reply has `tokens`, `logprobs`, `started` and `finish`."""
     replies = {request.id: dict(tokens=[], logprobs=[]) for request in requests}
     for request in requests:
         loop.add(request)

@@ -1,8 +1,8 @@
-"""Read how sentence-transformers prepares a model's input text. Imports no torch."""
+"""Read sentence-transformers' settings files: a model's modules and its prompts. Imports no torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -40,7 +40,7 @@ class ModelSettings(msgspec.Struct):
 
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
-    truncate_dim: int | None = None
+    truncate_dim: Annotated[int, msgspec.Meta(ge=1)] | None = None
     activation_fn: str | None = None  # of a cross-encoder
 
 
@@ -65,6 +65,7 @@ class TextSettings:
 
 
 def read_files(model: str, revision: str | None) -> SentenceTransformerFiles:
+    """Fetch and parse the settings files, which include the config of each Pooling and Dense module."""
     if is_gguf(model):
         return SentenceTransformerFiles(Path(model))
     folder = fetch_files(model, revision, ["config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS])

@@ -6,6 +6,7 @@ from hashlib import sha256
 import pytest
 import torch
 import transformers
+from tiny_checkpoints import case
 from tiny_engines import CRAMPED, TOLERANCE, start
 from tiny_models import run
 
@@ -116,7 +117,7 @@ class Family:
         return self.model(input_ids=ids, **inputs, use_cache=False).logits
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module")
 def family(request, tmp_path_factory):
     return Family(request.param, tmp_path_factory.mktemp(request.param))
 
@@ -131,7 +132,7 @@ def encoded(monkeypatch):
     return keys
 
 
-CASES = [
+CASES = [  # the lengths of the runs of text, and a seed for each image or for the audio
     ((3, 5), [0]),
     ((9,), [1]),
     ((20, 1, 7), [1, 2]),
@@ -141,22 +142,31 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("cramped", [False, True], ids=["ample", "cramped"])
+@pytest.mark.parametrize(
+    ("family", "cramped"),
+    [
+        case(name, cramped, id=f"{name}-{cache}", on_gpu=name == "Whisper" and not cramped)
+        for name in CONFIGS
+        for cache, cramped in {"ample": False, "cramped": True}.items()
+    ],
+    indirect=["family"],
+)
 def test_matches_transformers(family, cramped, encoded, monkeypatch):
     if cramped:  # no result outlives its step, so an image that straddles two is encoded again
         monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 0)
     loop = start(family.folder, **CRAMPED, num_gpu_blocks_override=9) if cramped else start(family.folder)
-    requests = [family.request(index, *case) for index, case in enumerate(CASES)]
+    requests = [family.request(index, *inputs) for index, inputs in enumerate(CASES)]
     replies = run(loop, requests)
     assert family.worst_error(requests, replies) < TOLERANCE
     assert (loop.stats().preemptions > 0) == (len(encoded) > len(set(encoded))) == cramped
     assert loop.stats().used_blocks == 0
 
     # With room these are prefix hits, some of which end inside an image.
-    again = run(loop, [family.request(index, *case, logprobs=None) for index, case in enumerate(CASES)])
+    again = run(loop, [family.request(index, *inputs, logprobs=None) for index, inputs in enumerate(CASES)])
     assert [reply["tokens"] for reply in again] == [reply["tokens"] for reply in replies]
 
 
+@pytest.mark.parametrize("family", CONFIGS, indirect=True)
 def test_reuse_ends_before_media_that_differ(family):
     loop, requests = start(family.folder), [family.request(0, (20, 30), [seed]) for seed in (0, 2, 2)]
     replies = [run(loop, [request])[0] for request in requests]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tiny_checkpoints import case
 from tiny_engines import CRAMPED, TOLERANCE, prompts, start, worst_error
 from tiny_models import FAMILIES, greedy, reference_logprobs, run
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -9,9 +10,17 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from paceline.messages import Request, Sampling
 from paceline.worker.sampling.logprobs import PendingLogprobs
 
+GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample"}  # dense; MoE, sinks and windows; MLA
 
-@pytest.mark.parametrize("cramped", [False, True], ids=["ample", "cramped"])
-@pytest.mark.parametrize("family", FAMILIES)
+
+@pytest.mark.parametrize(
+    ("family", "cramped"),
+    [
+        case(family, cramped, id=f"{family}-{name}", on_gpu=f"{family}-{name}" in GPU_CASES)
+        for family in FAMILIES
+        for name, cramped in {"ample": False, "cramped": True}.items()
+    ],
+)
 def test_matches_transformers(tiny_model, family, cramped):
     folder, sent = tiny_model(family), prompts(1, 7, 33, 64, 90, 41, 70)
     groups = 3 if len(set(getattr(AutoConfig.from_pretrained(folder), "layer_types", None) or [])) > 1 else 1
@@ -29,6 +38,7 @@ def test_matches_transformers(tiny_model, family, cramped):
         assert [reply["started"].cached_tokens for reply in again] == [0, 0, 32, 48, 80, 32, 64]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has a tile for long steps")
 def test_a_long_prompt_in_one_step(tiny_model):
     folder, sent = tiny_model(head_dim=128, max_position_embeddings=8192), prompts(5000, 30)

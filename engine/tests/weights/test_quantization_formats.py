@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_checkpoints import QUANTIZED, config_of, copy_of_quantized, prompt_logprobs, quantized_errors
+from tiny_checkpoints import QUANTIZED, case, config_of, copy_of_quantized, prompt_logprobs, quantized_errors
 from tiny_models import reference_logprobs
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -32,6 +32,7 @@ each_folder = pytest.mark.parametrize(
     FOLDERS + [path.parent for path in REAL],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
+GPU_FORMATS = {"compressed-fp8-channel", "awq-experts"}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -41,6 +42,7 @@ def source_of(folder, **settings):
 
 
 @each_folder
+@pytest.mark.gpu
 def test_every_matrix_is_what_its_library_restores(folder):
     expected, source = load_file(folder / "expected.safetensors"), source_of(folder)
     layers = [name.removesuffix(".shape") for name in expected if name.endswith(".shape")]
@@ -56,18 +58,20 @@ def test_every_matrix_is_what_its_library_restores(folder):
 @each_folder
 @pytest.mark.slow
 def test_the_cpu_kernels_match_transformers_on_the_restored_weights(folder):
-    # Integer products round their inputs to 16 bits, which SmolLM2's outliers feel.
+    # Integer GEMMs quantise their inputs to 16 bits, which matters for SmolLM2's outlier activations.
     assert quantized_errors(folder, device="cpu").mean() < (3e-4 if folder in FOLDERS else 5e-3)
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [case(folder, id=folder.name, on_gpu=folder.name in GPU_FORMATS) for folder in FOLDERS]
+)
 @pytest.mark.slow
 def test_the_gpu_layout_matches_transformers_on_the_restored_weights(folder):
-    """With no GPU, 16-bit arithmetic takes the same weights to the reference kernels."""
-    rounds_inputs = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
-    assert quantized_errors(folder, dtype="float16").quantile(0.9) < (
-        0.15 if rounds_inputs else 8e-3
-    )  # a router may flip
+    """Without a GPU, float16 makes the reference kernels run on the GPU's layout of the weights."""
+    quantizes_activations = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
+    errors = quantized_errors(folder, dtype="float16")
+    # Not the maximum, since rounding may send a token to another expert.
+    assert errors.quantile(0.9) < (0.15 if quantizes_activations else 8e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
@@ -86,7 +90,7 @@ def test_quantising_at_load_equals_rounding_each_projection(tiny_model, family, 
         (found - table[range(len(prompt) - 1), prompt[1:]]).abs().median()
         for table in (reference_logprobs(model, prompt), plain)
     )
-    assert error < (2 if ON_GPU and not group else 0.2) * unrounded  # a GPU rounds the inputs too
+    assert error < (2 if ON_GPU and not group else 0.2) * unrounded  # a GPU quantises activations too
     assert unrounded < {"fp8": 0.2, "int8": 0.06, "int4": 0.5}[name]
 
 
