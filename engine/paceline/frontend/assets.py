@@ -15,7 +15,7 @@ from paceline.weights.gguf.tokenizer import write_assets
 
 if TYPE_CHECKING:
     from paceline.frontend.multimodal.images import Images
-    from paceline.frontend.multimodal.transcription import Speech
+    from paceline.frontend.multimodal.whisper import Speech
 
 _FILES = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "*.jinja"]
 _FILES += ["vocab.txt", "sentence_bert_config.json", "*processor_config.json", "chat_template.json"]
@@ -66,7 +66,7 @@ def _images(family: str, folder: Path, tokenizer: Tokenizer, config: FrontendCon
 
 def _speech(folder: Path, tokenizer: Tokenizer, generation: dict[str, Any]) -> "Speech":
     try:
-        from paceline.frontend.multimodal.transcription import Speech
+        from paceline.frontend.multimodal.whisper import Speech
     except ImportError:
         raise ConfigError("a speech model needs an extra: pip install 'paceline[audio]'") from None
     return Speech(folder, tokenizer, generation)

@@ -16,7 +16,7 @@ from paceline.server.openai.schemas import Body, Json, Refused
 from paceline.server.service import Service
 
 if TYPE_CHECKING:
-    from paceline.frontend.multimodal.transcription import Window
+    from paceline.frontend.multimodal.whisper import Window
 
 _SAMPLING = ("top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
