@@ -1,20 +1,31 @@
-"""Compiles a grammar in whichever process needs it."""
+"""Compiles grammars into llguidance matchers, which compute the token masks of structured output."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paceline.messages import Grammar, Request
 
-TOKENIZERS: dict[str, str] = {}  # the contents of another machine's files, by path
+TOKENIZERS: dict[str, str] = {}  # tokenizer.json's contents by path, on a worker that lacks the file
 
 # llguidance recurses once for each level of a grammar, and a stack overflow ends the whole process.
 # This is address space: only the pages that a grammar reaches take memory.
 STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
+
+# Ten or more times llguidance's defaults, which fail on an object of 500 optional keys (four items each).
+# A mask that passes one of these fails its request.
+_PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=32_768,
+    step_max_items=500_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,  # a verbose error quotes the grammar and the output
+)
+_LARGE_GRAMMAR_BYTES = 32 * 1024  # the matcher of a larger one can take hundreds of megabytes
 
 
 def grammar_threads(count: int, name: str) -> ThreadPoolExecutor:
@@ -40,18 +51,34 @@ def with_matcher(request: Request) -> Request:
     """The request with its grammar compiled. This releases the GIL."""
     if not (request.logits_processors and request.logits_processors.grammar):
         return request
-    logits_processors = msgspec.structs.replace(
-        request.logits_processors, matcher=compile_matcher(request.logits_processors.grammar)
-    )
+    with grammar_threads(1, "grammar") as thread:
+        matcher = thread.submit(compile_matcher, request.logits_processors.grammar).result()
+    logits_processors = msgspec.structs.replace(request.logits_processors, matcher=matcher)
     return msgspec.structs.replace(request, logits_processors=logits_processors)
 
 
-@lru_cache(maxsize=128)
 def compile_matcher(grammar: Grammar) -> LLMatcher:
+    """Return the grammar's matcher, which is cached and shared: advance only a `deep_copy` of it.
+
+    Call this on one of `grammar_threads`. It releases the GIL.
+    """
+    is_large = len(grammar.source) > _LARGE_GRAMMAR_BYTES
+    return (_cached_large if is_large else _cached_small)(grammar)
+
+
+def compile_uncached(grammar: Grammar) -> LLMatcher:
     vocabulary = _vocabulary(grammar.tokenizer_file, grammar.vocab_size, grammar.eos_ids)
-    matcher = LLMatcher(vocabulary, grammar.source, log_level=0)
-    matcher.compute_bitmask()  # every row's copy then starts with the first states built
+    matcher = new_matcher(vocabulary, grammar.source)
+    matcher.compute_bitmask()  # every request's copy then starts with the lexer's first states built
     return matcher
+
+
+_cached_small = lru_cache(maxsize=128)(compile_uncached)
+_cached_large = lru_cache(maxsize=8)(compile_uncached)
+
+
+def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+    return LLMatcher(vocabulary, source, log_level=0, limits=_PARSER_LIMITS)
 
 
 @lru_cache(maxsize=4)

@@ -1,3 +1,5 @@
+"""Images for tests, and the forms in which requests carry them."""
+
 import base64
 import io
 
@@ -19,7 +21,7 @@ def data_url(data):
 
 
 def parts(*items):
-    """A message's content, from texts and Pillow images."""
+    """Return a message's content, made of texts and Pillow images."""
     return [
         {"type": "text", "text": item}
         if isinstance(item, str)

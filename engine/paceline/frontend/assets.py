@@ -1,4 +1,7 @@
-"""What the front end knows of a model before the engine is up: tokenizer, chat template and defaults."""
+"""Loads what the front end needs of a model: tokenizer, chat template, media processors and defaults.
+
+None of it depends on the engine, so it loads while the engine starts.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,17 +12,34 @@ from paceline.frontend.chat.template import ChatTemplate
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
-from paceline.weights.files import find_folder, read_json
+from paceline.weights.files import read_json
 from paceline.weights.gguf.header import is_gguf
 from paceline.weights.gguf.tokenizer import write_assets
+from paceline.weights.hub import fetch_files
+from paceline.weights.sentence_transformers import read_text_settings
 
 if TYPE_CHECKING:
-    from paceline.frontend.multimodal.images import Images
-    from paceline.frontend.multimodal.whisper import Speech
+    from paceline.frontend.multimodal.image_processors import ImageProcessor
+    from paceline.frontend.multimodal.whisper import WhisperProcessor
 
-_FILES = ["config.json", "generation_config.json", "token*", "special_tokens_map.json", "*.jinja"]
-_FILES += ["vocab.txt", "sentence_bert_config.json", "*processor_config.json", "chat_template.json"]
-_IMAGES = {"idefics3": "TiledImages", "smolvlm": "TiledImages", "qwen2_5_vl": "PatchedImages"}
+_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.txt",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
+# By model_type, the class in multimodal/image_processors.py.
+_IMAGE_PROCESSORS = {
+    "idefics3": "Idefics3ImageProcessor",
+    "smolvlm": "Idefics3ImageProcessor",
+    "qwen2_5_vl": "Qwen2VLImageProcessor",
+}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -28,62 +48,76 @@ class Assets:
         self.engine = engine
         self.config = config
         if is_gguf(engine.model):
-            self._unpacked = TemporaryDirectory(prefix="paceline-")
-            folder = tokenizer_folder = Path(self._unpacked.name)
+            self._unpacked_gguf = TemporaryDirectory(prefix="paceline-")
+            folder = tokenizer_folder = Path(self._unpacked_gguf.name)
             write_assets(Path(engine.model), folder, tokenizer=not config.tokenizer)
         else:
-            folder = tokenizer_folder = find_folder(engine.model, engine.revision, _FILES)
+            folder = tokenizer_folder = fetch_files(engine.model, engine.revision, _FILES)
         if config.tokenizer or config.tokenizer_revision:
-            tokenizer_folder = find_folder(
+            tokenizer_folder = fetch_files(
                 config.tokenizer or engine.model, config.tokenizer_revision, _FILES
             )
         if not any(folder.iterdir()):
             raise ConfigError(f"{folder} is empty: it has no config.json")
-        self.tokenizer = Tokenizer(tokenizer_folder)
-        self.lower_case = bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+        self.tokenizer = tokenizer = Tokenizer(tokenizer_folder)
+        self.text_settings = read_text_settings(engine.model, engine.revision)
 
-        model = read_json(folder / "config.json") | engine.hf_overrides
-        generation = read_json(folder / "generation_config.json")
-        family = str(model.get("model_type"))
-        self.images = _images(family, folder, self.tokenizer, config) if family in _IMAGES else None
-        self.speech = _speech(folder, self.tokenizer, model | generation) if family == "whisper" else None
-        self.template = ChatTemplate(self.tokenizer, config, takes_images=self.images is not None)
+        model_config = read_json(folder / "config.json") | engine.hf_overrides
+        generation_config = read_json(folder / "generation_config.json")
+        model_type = str(model_config.get("model_type"))
+        self.image_processor: ImageProcessor | None = None
+        self.whisper: WhisperProcessor | None = None
+        if model_type in _IMAGE_PROCESSORS:
+            self.image_processor = _load_image_processor(model_type, folder, tokenizer, config)
+        elif model_type == "whisper":
+            self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
+        self.template = ChatTemplate(tokenizer, config, self.image_processor and self.image_processor.token)
 
-        listed = (model | generation).get("eos_token_id")
-        own = self.tokenizer.token_id(self.tokenizer.named_tokens.get("eos_token", ""))
-        ids = [own, *listed] if isinstance(listed, list) else [own, listed]
-        self.eos_ids = [id for id in dict.fromkeys(ids) if isinstance(id, int)]
-        self.sampling_defaults = _sampling_defaults(generation, config)
-        # The model's own max_new_tokens is a default. One that the operator set is also a ceiling.
+        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config)
+        self.sampling_defaults = _sampling_defaults(generation_config, config)
+        # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.output_ceiling: int | None = _sampling_defaults({}, config).get("max_tokens")
 
 
-def _images(family: str, folder: Path, tokenizer: Tokenizer, config: FrontendConfig) -> "Images":
-    from paceline.frontend.multimodal import images  # brings in Pillow and transformers
+def _load_image_processor(
+    model_type: str, folder: Path, tokenizer: Tokenizer, config: FrontendConfig
+) -> "ImageProcessor":
+    from paceline.frontend.multimodal import image_processors  # brings in Pillow and transformers
 
-    return getattr(images, _IMAGES[family])(folder, tokenizer, config)
+    return getattr(image_processors, _IMAGE_PROCESSORS[model_type])(folder, tokenizer, config)
 
 
-def _speech(folder: Path, tokenizer: Tokenizer, generation: dict[str, Any]) -> "Speech":
+def _load_whisper(
+    folder: Path, tokenizer: Tokenizer, generation_config: dict[str, Any]
+) -> "WhisperProcessor":
     try:
-        from paceline.frontend.multimodal.whisper import Speech
+        from paceline.frontend.multimodal.whisper import WhisperProcessor
     except ImportError:
         raise ConfigError("a speech model needs an extra: pip install 'paceline[audio]'") from None
-    return Speech(folder, tokenizer, generation)
+    return WhisperProcessor(folder, tokenizer, generation_config)
 
 
-def _sampling_defaults(generation: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:
+def _eos_ids(tokenizer: Tokenizer, generation_config: dict[str, Any]) -> list[int]:
+    """Return the tokenizer's end-of-sequence token, and those that the model's configs list."""
+    listed = generation_config.get("eos_token_id")
+    ids = [tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))]
+    ids += listed if isinstance(listed, list) else [listed]
+    return [id for id in dict.fromkeys(ids) if isinstance(id, int)]
+
+
+def _sampling_defaults(generation_config: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:
+    """Return the fields of SamplingParams that the model's generation config and the settings give."""
     if config.generation_config == "vllm":
-        generation = {}
+        generation_config = {}
     elif config.generation_config != "auto":
         path = Path(config.generation_config, "generation_config.json")
         if not path.is_file():
             raise ConfigError(f"generation_config must be auto, vllm or a folder, and {path} does not exist")
-        generation = read_json(path)
-    generation = generation | config.override_generation_config
-    defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
-    if generation.get("max_new_tokens") is not None:
-        defaults["max_tokens"] = generation["max_new_tokens"]
+        generation_config = read_json(path)
+    given = generation_config | config.override_generation_config
+    defaults = {name: given[name] for name in _SAMPLING_DEFAULTS if given.get(name) is not None}
+    if given.get("max_new_tokens") is not None:
+        defaults["max_tokens"] = given["max_new_tokens"]
     try:
         SamplingParams(**defaults)
     except RequestError as error:

@@ -1,4 +1,4 @@
-"""Turns a prompt and its parameters into sequences that the core can finish, or refuses them."""
+"""Validates prompts and their parameters, and turns them into requests that the engine can finish."""
 
 import itertools
 import random
@@ -8,27 +8,29 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from paceline.frontend.assets import Assets
-from paceline.frontend.grammar import Rules, checked_grammar, output_rules, spelled_out
+from paceline.frontend.detokenizer import Detokenizer
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
     INT64,
+    MAX_LOGIT_BIAS,
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
     RequestError,
     SamplingParams,
+    check_cache_salt,
     check_number,
+    check_priority,
 )
-from paceline.frontend.tokenizer import Detokenizer
-from paceline.messages import EngineInfo, Grammar, LogitsProcessors, Media, Request, Sampling
+from paceline.frontend.satisfiability import refuse_unsatisfiable
+from paceline.frontend.structured_output.compiler import Vocabulary, compile_grammar
+from paceline.frontend.structured_output.constraints import Constraint, constraint_from_params
+from paceline.messages import EngineInfo, LogitsProcessors, Media, Request, Sampling
 
-GREEDY_BELOW = 1e-5
-MAX_BIAS = 100.0
-MAX_PRIORITY = 2**31 - 1
-MAX_SALT_LENGTH = 1024
+GREEDY_TEMPERATURE = 1e-5  # any lower temperature means greedy decoding
 _NO_PROCESSORS = LogitsProcessors()
 
 Task = Literal["generate", "embed", "classify", "score", "transcribe"]
-_TASKS: dict[Task, str] = {
+_TASK_DESCRIPTIONS: dict[Task, str] = {
     "generate": "generate text",
     "embed": "make embeddings",
     "classify": "classify text",
@@ -41,23 +43,33 @@ class InputProcessor:
     def __init__(
         self, assets: Assets, info: EngineInfo, seed: int | None, rank: int = 0, ranks: int = 1
     ) -> None:
-        """`ranks` front ends share one step loop, so each takes every `ranks`th request id."""
+        """This is front end number `rank` of the `ranks` that share an engine, and with it the request ids.
+
+        `seed` fixes the seeds of requests that bring none.
+        """
         self.assets = assets
         self.tokenizer = assets.tokenizer
         self.info = info
+        self.next_id = itertools.count(rank, ranks).__next__
+        self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
         self._tasks: list[Task] = ["transcribe" if info.media == "audio" else info.task]
         if info.task == "embed" or (info.task == "classify" and info.vector_size == 1):
             self._tasks.append("score")
-        self.next_id = itertools.count(rank, ranks).__next__
-        # The system's generator has no state, so a restart, a replica or a fork cannot repeat another's seeds.
+        # The system's generator has no state, so no restart, replica or fork repeats another's seeds.
         self._seeds = random.SystemRandom() if seed is None else random.Random(f"{seed} {rank}")
-        self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
-        self._token_ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
+        self._token_id_list: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
+        self._vocabulary = Vocabulary(
+            tokenizer_file=str(self.tokenizer.path.absolute()),
+            size=max(info.vocab_size, self.tokenizer.size),  # either may be the larger
+            eos_ids=tuple(sorted(self.eos_ids)),
+            added_tokens=self.tokenizer.added_tokens,
+        )
 
     def require(self, task: Task) -> None:
+        """Raise a RequestError unless the model can do `task`."""
         if task not in self._tasks:
-            able = " and ".join(_TASKS[own] for own in self._tasks)
-            raise RequestError(f"This model cannot {_TASKS[task]}. It can {able}.", "model")
+            supported = " and ".join(_TASK_DESCRIPTIONS[each] for each in self._tasks)
+            raise RequestError(f"This model cannot {_TASK_DESCRIPTIONS[task]}. It can {supported}.", "model")
 
     def admit(
         self,
@@ -67,153 +79,181 @@ class InputProcessor:
         add_special_tokens: bool = True,
         priority: int = 0,
         cache_salt: str | None = None,
-        rules: Rules | None = None,
-        shown: Collection[str] = (),
+        constraint: Constraint | None = None,
+        kept_special_tokens: Collection[str] = (),
         clip_output: bool = False,
         images: Collection[Any] = (),
         audio: Media | None = None,
         banned_first: Collection[int] = (),
     ) -> list[Sequence]:
-        """One sequence for each of each prompt's `n` choices. They share their edits.
+        """Return `params.n` sequences for each prompt, in order. They share their logits processors.
 
-        `rules` replace the grammar that `params` ask for, and `shown` are special tokens to keep in the text.
-        With `clip_output`, a `max_tokens` that runs past the context is shortened instead of refused.
-        `images` or `audio` go with a single prompt. No output starts with a token of `banned_first`.
+        Args:
+            constraint: takes the place of `params.structured_outputs`.
+            kept_special_tokens: stay in the text despite `skip_special_tokens`, for a parser to read.
+            clip_output: shorten a `max_tokens` that runs past the context, instead of refusing it.
+            images, audio: go with a single prompt.
+            banned_first: token ids that the output may not start with.
         """
         self.require("transcribe" if audio else "generate")
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"A request may ask for at most {MAX_SEQUENCES} completions.", "prompt")
-        salt = check_placing(priority, cache_salt)
+        check_priority(priority)
+        check_cache_salt(cache_salt)
         media: tuple[Media, ...] = (audio,) if audio else ()
         if images:
-            text, unplaced = self.with_images(prompts[0], images)
+            text, image_inputs = self.with_images(prompts[0], images)
             prompts = [text]
-        fitted = [self._fit(prompt, params, add_special_tokens, clip_output) for prompt in prompts]
-        if sum(map(len, fitted)) * params.n > MAX_PROMPT_TOKENS:
-            raise RequestError(
-                f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}.", "n"
-            )
-        if images and self.assets.images:
-            media = self.assets.images.place(fitted[0], unplaced)
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name)) is not None:
-                check_number(name, count, True, 0, min(self.assets.config.max_logprobs, self.info.vocab_size))
-        stop_ids = frozenset() if params.ignore_eos else self.eos_ids
-        if params.stop_token_ids:
-            self.check_ids("stop_token_ids", params.stop_token_ids)
-            stop_ids = stop_ids.union(params.stop_token_ids)
-        wanted = params.max_tokens
-        if wanted is None:
-            wanted = self.assets.sampling_defaults.get("max_tokens") or self.info.max_model_len
-        hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
-        if shown:
-            hidden = hidden.difference(map(self.tokenizer.token_id, shown))
-        logits_processors, sequences = self._logits_processors(params, rules, stop_ids, banned_first), []
-        for token_ids, choice in itertools.product(fitted, range(params.n)):
-            max_tokens = max(min(int(wanted), self.info.max_model_len - len(token_ids)), 1)
-            sampling = self._sampling(params, choice)
+        prompt_ids = [self._tokenize(prompt, params, add_special_tokens, clip_output) for prompt in prompts]
+        if sum(map(len, prompt_ids)) * params.n > MAX_PROMPT_TOKENS:
+            cause = f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}."
+            raise RequestError(cause, "n")
+        if images and self.assets.image_processor:
+            media = self.assets.image_processor.locate_placeholders(prompt_ids[0], image_inputs)
+        self._check_logprobs(params)
+        if params.structured_outputs and not constraint:
+            constraint = constraint_from_params(params.structured_outputs)
+        stop_ids = self._stop_token_ids(params)
+        logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
+        skipped_ids = self._skipped_token_ids(params, kept_special_tokens)
+
+        sequences: list[Sequence] = []
+        for token_ids, choice in itertools.product(prompt_ids, range(params.n)):
             request = Request(
-                self.next_id(),
-                token_ids,
-                max_tokens,
-                sampling,
-                stop_ids,
-                int(priority),
-                salt,
-                logits_processors,
-                media,
+                id=self.next_id(),
+                prompt=token_ids,
+                max_tokens=self._max_tokens(params, len(token_ids)),
+                sampling=self._sampling(params, choice),
+                stop_token_ids=stop_ids,
+                priority=int(priority),
+                cache_salt=cache_salt or "",
+                logits_processors=logits_processors,
+                media=media,
                 index=len(sequences),
             )
-            sequences.append(Sequence(request, params, Detokenizer(self.tokenizer, hidden)))
+            detokenizer = Detokenizer(self.tokenizer.pieces, skipped_ids)
+            sequences.append(Sequence(request, params, detokenizer, constraint))
         return sequences
 
     def with_images(self, prompt: str | list[int], images: Collection[Any]) -> tuple[str, list[Media]]:
-        if self.info.media != "image" or not self.assets.images:
+        """Return the prompt with each image's placeholder tokens written out, and the encoder's inputs."""
+        if self.info.media != "image" or not self.assets.image_processor:
             raise RequestError("This model does not take images.", "messages")
         if not isinstance(prompt, str):
             raise RequestError("A prompt with images must be text.", "prompt")
-        return self.assets.images.expand(prompt, list(images), self.info)
+        return self.assets.image_processor.expand_prompt(prompt, list(images), self.info)
 
-    def check_ids(self, name: str, token_ids: list[int]) -> None:
+    def check_ids(self, field: str, token_ids: list[int]) -> None:
+        """Raise a RequestError unless every entry is a token id of the model."""
         try:
-            msgspec.convert(token_ids, self._token_ids)  # several times as fast as min and max
+            msgspec.convert(token_ids, self._token_id_list)  # several times as fast as min and max
         except msgspec.ValidationError:
             size = self.info.vocab_size
             stray = next((id for id in token_ids if type(id) is not int or not 0 <= id < size), token_ids)
-            message = f"{name} holds {stray!r:.50}, which is no token id in the vocabulary of {size}."
-            raise RequestError(message, name) from None
+            message = f"{field} holds {stray!r:.50}, which is no token id in the vocabulary of {size}."
+            raise RequestError(message, field) from None
 
-    def _fit(
+    def _tokenize(
         self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool, clip_output: bool
     ) -> list[int]:
-        """The prompt's tokens, once it is certain that they and the output fit in the context."""
+        """Return the prompt's tokens, truncated if asked, once they and the output fit in the context."""
         limit, keep = self.info.max_model_len, params.truncate_prompt_tokens
-        wanted = 1 if params.max_tokens is None else params.max_tokens
+        output_tokens = 1 if params.max_tokens is None else params.max_tokens
         too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
         if keep == -1:
-            keep = limit - (wanted if wanted < limit else 1)
+            keep = limit - (output_tokens if output_tokens < limit else 1)
         if isinstance(prompt, str):
             text = prompt
-            prompt, whole = self.tokenizer.encode_end(
-                text, add_special_tokens, min(keep or INT64, limit + 1), "last"
+            prompt, is_complete = self.tokenizer.encode_bounded(
+                text,
+                add_special_tokens=add_special_tokens,
+                max_tokens=min(keep or INT64, limit + 1),
+                keep="last",
             )
-            if not whole and len(prompt) > limit:
+            if not is_complete and len(prompt) > limit:
                 raise RequestError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
         if keep:
             prompt = prompt[-keep:]
         if not prompt:
             raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
-        if len(prompt) + (min(wanted, 1) if clip_output else wanted) > limit:
-            counts = f"{len(prompt) + wanted}: {len(prompt)} in the prompt and {wanted} for the output."
-            raise RequestError(f"{too_long} {counts}", "prompt" if len(prompt) >= limit else "max_tokens")
+        if len(prompt) + (min(output_tokens, 1) if clip_output else output_tokens) > limit:
+            raise RequestError(
+                f"{too_long} {len(prompt) + output_tokens}: "
+                f"{len(prompt)} in the prompt and {output_tokens} for the output.",
+                "prompt" if len(prompt) >= limit else "max_tokens",
+            )
         self.check_ids("prompt", prompt)
         return prompt
+
+    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
+        max_tokens = params.max_tokens
+        if max_tokens is None:
+            max_tokens = self.assets.sampling_defaults.get("max_tokens") or self.info.max_model_len
+        return max(min(int(max_tokens), self.info.max_model_len - prompt_length), 1)
+
+    def _check_logprobs(self, params: SamplingParams) -> None:
+        most = min(self.assets.config.max_logprobs, self.info.vocab_size)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, field)) is not None:
+                check_number(field, count, True, 0, most)
+
+    def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
+        stop_ids = frozenset() if params.ignore_eos else self.eos_ids
+        if not params.stop_token_ids:
+            return stop_ids
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+        return stop_ids.union(params.stop_token_ids)
+
+    def _skipped_token_ids(self, params: SamplingParams, kept: Collection[str]) -> frozenset[int]:
+        """Return the tokens that add nothing to the output's text."""
+        if not params.skip_special_tokens:
+            return frozenset()
+        special_ids = self.tokenizer.special_ids
+        return special_ids.difference(map(self.tokenizer.token_id, kept)) if kept else special_ids
 
     def _logits_processors(
         self,
         params: SamplingParams,
-        rules: Rules | None,
+        constraint: Constraint | None,
         stop_ids: frozenset[int],
         banned_first: Collection[int],
     ) -> LogitsProcessors | None:
-        biases = params.logit_bias or {}
-        for name in ("logit_bias", "allowed_token_ids"):
-            if token_ids := getattr(params, name):
-                self.check_ids(name, list(token_ids))
-        if params.structured_outputs and not rules:
-            rules = output_rules(params.structured_outputs)
-        logits_processors = LogitsProcessors(
+        for field in ("logit_bias", "allowed_token_ids"):
+            if token_ids := getattr(params, field):
+                self.check_ids(field, list(token_ids))
+        biases = (params.logit_bias or {}).items()
+        processors = LogitsProcessors(
             repetition_penalty=float(params.repetition_penalty),
             frequency_penalty=float(params.frequency_penalty),
             presence_penalty=float(params.presence_penalty),
-            logit_bias={id: max(-MAX_BIAS, min(float(bias), MAX_BIAS)) for id, bias in biases.items()},
+            logit_bias={id: max(-MAX_LOGIT_BIAS, min(float(bias), MAX_LOGIT_BIAS)) for id, bias in biases},
             min_tokens=int(params.min_tokens) if stop_ids else 0,
-            bad_words=[run for word in params.bad_words or () for run in self._spellings(word)],
+            bad_words=[ids for word in params.bad_words or () for ids in self._bad_word_ids(word)],
             allowed_token_ids=list(set(params.allowed_token_ids or ())),
             banned_first=list(banned_first),
-            grammar=self._grammar(rules) if rules else None,
+            grammar=compile_grammar(constraint, self._vocabulary) if constraint else None,
             processors=tuple(params.logits_processors or ()),
         )
-        return None if logits_processors == _NO_PROCESSORS else logits_processors
+        if processors == _NO_PROCESSORS:
+            return None
+        refuse_unsatisfiable(params, processors, constraint, stop_ids)
+        return processors
 
-    def _grammar(self, rules: Rules) -> Grammar:
-        size = max(self.info.vocab_size, self.tokenizer.size)  # either may be the larger
-        rules = spelled_out(rules, self.tokenizer.added_tokens)
-        return checked_grammar(rules, str(self.tokenizer.path), size, tuple(sorted(self.eos_ids)))
-
-    def _spellings(self, word: str) -> list[list[int]]:
-        """A word's tokens at the start of a text, and after a space."""
-        runs = [self.tokenizer.encode(space + word.lstrip(), add_special_tokens=False) for space in ("", " ")]
-        if not runs[0]:
+    def _bad_word_ids(self, word: str) -> list[list[int]]:
+        """Return a word's tokens at the start of a text, and its tokens after a space."""
+        word = word.lstrip()
+        at_start = self.tokenizer.encode(word, add_special_tokens=False)
+        after_space = self.tokenizer.encode(" " + word, add_special_tokens=False)
+        if not at_start:
             raise RequestError("A word in bad_words is blank.", "bad_words")
-        self.check_ids("bad_words", runs[0] + runs[1])
-        return runs
+        self.check_ids("bad_words", at_start + after_space)
+        return [at_start, after_space]
 
     def _sampling(self, params: SamplingParams, choice: int) -> Sampling:
-        # Plain numbers, whatever the caller gave: the step loop decodes nothing else.
+        # The caller may have given NumPy's numbers, and only Python's can be sent to the engine.
         logprobs = None if params.logprobs is None else int(params.logprobs)
         prompt_logprobs = None if params.prompt_logprobs is None else int(params.prompt_logprobs)
-        if params.temperature < GREEDY_BELOW:
+        if params.temperature < GREEDY_TEMPERATURE:
             return Sampling(logprobs=logprobs, prompt_logprobs=prompt_logprobs)
         seeds = self._seeds if params.seed in (None, -1) else random.Random(f"{params.seed} {choice}")
         return Sampling(
@@ -225,12 +265,3 @@ class InputProcessor:
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-
-
-def check_placing(priority: int, cache_salt: str | None) -> str:
-    """Checks what places a request in the queue and in the cache, and returns its salt."""
-    check_number("priority", priority, True, -MAX_PRIORITY, MAX_PRIORITY)
-    salt = "" if cache_salt is None else cache_salt
-    if cache_salt == "" or not isinstance(salt, str) or len(salt) > MAX_SALT_LENGTH:
-        raise RequestError(f"cache_salt must be text of 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
-    return salt

@@ -1,27 +1,28 @@
-"""Finds markers in text that arrives in pieces."""
+"""Finds markers, such as stop strings and tool-call tags, in text that arrives in pieces."""
 
 from collections.abc import Collection
 
 
-def split_at_marker(text: str, markers: Collection[str], past: int = 0) -> tuple[str, str | None, str]:
-    """Split `text` around the marker that ends first, so that how it was cut into pieces does not matter.
+def split_at_marker(text: str, markers: Collection[str], searched: int = 0) -> tuple[str, str | None, str]:
+    """Return the text before the first marker, that marker, and the text after it.
 
-    A marker counts only if it ends beyond the first `past` characters. With none, the last part is the end of
-    `text` that a later piece could make into one.
+    The first marker is the one that ends first, so the result does not depend on how the text was cut into
+    pieces. One that ends within the first `searched` characters does not count. If there is none, the marker
+    is None, and the third part is the end of `text` that a later piece could complete into one.
     """
     found = [
-        (at + len(marker), at, marker)
+        (start + len(marker), start, marker)
         for marker in markers
-        if (at := text.find(marker, past and max(past - len(marker) + 1, 0))) >= 0
+        if (start := text.find(marker, searched and max(searched - len(marker) + 1, 0))) >= 0
     ]
     if found:
         end, start, marker = min(found)
         return text[:start], marker, text[end:]
-    held = len(text)
+    held_from = len(text)
     for marker in markers:
-        at = text.find(marker[0], max(0, len(text) - len(marker) + 1), held)
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1, held)
-        if at >= 0:
-            held = at
-    return text[:held], None, text[held:]
+        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), held_from)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, held_from)
+        if start >= 0:
+            held_from = start
+    return text[:held_from], None, text[held_from:]

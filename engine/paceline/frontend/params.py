@@ -1,11 +1,11 @@
-"""What a caller may ask of a generation, and the checks that need no model."""
+"""Sampling and structured-output parameters, the limits on a request, and the checks that need no model."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_SEQUENCES = 1024  # in one request: prompts times n
 MAX_INPUTS = 2048  # in one pooling request
@@ -16,6 +16,9 @@ MAX_STOPS = 64
 MAX_BAD_WORDS = 256
 MAX_STOP_LENGTH = 256
 MAX_LISTED_IDS = 1024  # in logit_bias, and in stop_token_ids
+MAX_LOGIT_BIAS = 100.0  # a larger one is clipped
+MAX_PRIORITY = 2**31 - 1
+MAX_CACHE_SALT_LENGTH = 1024
 INT64 = 2**63 - 1
 
 
@@ -38,13 +41,15 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None  # Lark or GBNF
     disable_any_whitespace: bool = False
-    # vLLM's, and refused.
+    # vLLM has these too. Setting one is an error.
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     structural_tag: str | None = None
 
     def __post_init__(self) -> None:
-        _check_kinds(self, _FORM_KINDS)
+        _check_types(self, _STRUCTURED_OUTPUT_TYPES)
+        if not all(isinstance(choice, str) for choice in self.choice or ()):
+            raise RequestError("choice must hold only strings.", "structured_outputs")
         for name in ("disable_additional_properties", "whitespace_pattern", "structural_tag"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported", "structured_outputs")
@@ -96,10 +101,10 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
 
     def __post_init__(self) -> None:
-        _check_kinds(self, _KINDS)
-        for name, (whole, low, high) in _RANGES.items():
+        _check_types(self, _SAMPLING_TYPES)
+        for name, (low, high, whole, optional) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or name not in _OPTIONAL:
+            if value is not None or not optional:
                 check_number(name, value, whole, low, high)
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or at least 1.", "truncate_prompt_tokens")
@@ -121,33 +126,38 @@ class SamplingParams:
             check_number("logit_bias", bias, False, -math.inf, math.inf)
 
 
-# Whether a field is a whole number, and its least and greatest values.
-_RANGES: dict[str, tuple[bool, float, float]] = {
-    "n": (True, 1, MAX_SEQUENCES),
-    "max_tokens": (True, 0, INT64),
-    "min_tokens": (True, 0, INT64),
-    "presence_penalty": (False, -2, 2),
-    "frequency_penalty": (False, -2, 2),
-    "repetition_penalty": (False, 1e-6, 1e6),
-    "temperature": (False, 0, 1e6),
-    "top_p": (False, 1e-30, 1),
-    "top_k": (True, -1, INT64),
-    "min_p": (False, 0, 1),
-    "seed": (True, -INT64 - 1, INT64),
-    "logprobs": (True, 0, INT64),
-    "prompt_logprobs": (True, 0, INT64),
-    "truncate_prompt_tokens": (True, -1, INT64),
+class _Range(NamedTuple):
+    low: float
+    high: float
+    whole: bool = False
+    optional: bool = False
+
+
+_RANGES = {
+    "n": _Range(1, MAX_SEQUENCES, whole=True),
+    "max_tokens": _Range(0, INT64, whole=True, optional=True),
+    "min_tokens": _Range(0, INT64, whole=True),
+    "presence_penalty": _Range(-2, 2),
+    "frequency_penalty": _Range(-2, 2),
+    "repetition_penalty": _Range(1e-6, 1e6),
+    "temperature": _Range(0, 1e6),
+    "top_p": _Range(1e-30, 1),
+    "top_k": _Range(-1, INT64, whole=True),
+    "min_p": _Range(0, 1),
+    "seed": _Range(-INT64 - 1, INT64, whole=True, optional=True),
+    "logprobs": _Range(0, INT64, whole=True, optional=True),
+    "prompt_logprobs": _Range(0, INT64, whole=True, optional=True),
+    "truncate_prompt_tokens": _Range(-1, INT64, whole=True, optional=True),
 }
-_OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
 # The types that a field may have besides None. A string where a list belongs would be read letter by letter.
 _LIST = (list, tuple, set)
-_KINDS: dict[str, tuple[type, ...]] = {
+_SAMPLING_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("bad_words", "allowed_token_ids", "stop_token_ids", "logits_processors"), _LIST),
     "stop": (str, *_LIST),
     "logit_bias": (dict,),
     "structured_outputs": (StructuredOutputsParams,),
 }
-_FORM_KINDS: dict[str, tuple[type, ...]] = {
+_STRUCTURED_OUTPUT_TYPES: dict[str, tuple[type, ...]] = {
     "json": (dict, str),
     "regex": (str,),
     "choice": _LIST,
@@ -160,6 +170,7 @@ def as_strings(given: str | list[str] | None) -> list[str]:
 
 
 def check_number(name: str, value: float, whole: bool, low: float, high: float) -> None:
+    """Raise a RequestError unless `value` is a number from `low` to `high`, and an integer if `whole`."""
     # The built-in types come first because a check against an abstract class is slow.
     if not (isinstance(value, (int, Integral) if whole else (float, int, Real)) and low <= value <= high):
         kind = "a whole number" if whole else "a number"
@@ -172,8 +183,19 @@ def check_size(name: str, size: int, limit: int, unit: str) -> None:
         raise RequestError(f"{name} may hold at most {limit} {unit}, not {size}.", name)
 
 
-def _check_kinds(params: object, kinds: dict[str, tuple[type, ...]]) -> None:
-    for name, allowed in kinds.items():
+def check_priority(priority: int) -> None:
+    check_number("priority", priority, True, -MAX_PRIORITY, MAX_PRIORITY)
+
+
+def check_cache_salt(salt: str | None) -> None:
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_CACHE_SALT_LENGTH):
+        raise RequestError(
+            f"cache_salt must be text of 1 to {MAX_CACHE_SALT_LENGTH} characters.", "cache_salt"
+        )
+
+
+def _check_types(params: object, types: dict[str, tuple[type, ...]]) -> None:
+    for name, allowed in types.items():
         if (value := getattr(params, name)) is not None and not isinstance(value, allowed):
             names = " or ".join(kind.__name__ for kind in allowed)
             raise RequestError(f"{name} must be a {names}, not {value!r:.50}.", name)

@@ -1,4 +1,4 @@
-"""Reading sound, and the audio routes on a scripted loop."""
+"""Decoding audio, and the audio routes on a scripted engine."""
 
 import io
 import json
@@ -12,6 +12,7 @@ from scripted import EOS, ScriptedEngine, threaded_server, write_tokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
+from paceline.frontend.multimodal.spectrogram import Spectrogram
 from paceline.frontend.multimodal.timestamps import TimestampRules
 from paceline.frontend.settings import FrontendConfig
 
@@ -57,7 +58,7 @@ def test_the_spectrogram_is_transformers(bands):
 
     samples = np.float32(tone(3) + np.random.default_rng(0).normal(0, 0.01, 48_000))
     wanted = WhisperFeatureExtractor(bands)(samples, sampling_rate=16_000)["input_features"][0]
-    np.testing.assert_allclose(sound.Spectrogram(feature_size=bands)(samples), wanted, atol=2e-4)
+    np.testing.assert_allclose(Spectrogram(feature_size=bands)(samples), wanted, atol=2e-4)
 
 
 @pytest.mark.slow
@@ -83,10 +84,10 @@ def test_long_sound_is_cut_in_its_pauses():
     for pause in (27, 54):
         samples[pause * 16_000 : pause * 16_000 + 3200] = 0
     samples[26 * 16_000 : 26 * 16_000 + 800] = 0  # as inside a word
-    starts, ends = np.transpose(sound.Spectrogram().windows(samples)) / 16_000
+    starts, ends = np.transpose(Spectrogram().windows(samples)) / 16_000
     assert [*starts, *ends] == pytest.approx([0, 27.1, 54.1, 27.1, 54.1, 70], abs=0.01)
-    assert sound.Spectrogram().windows(tone(30)) == [(0, 480_000)]
-    assert all(2 < (end - start) / 16_000 <= 30 for start, end in sound.Spectrogram().windows(tone(30.01)))
+    assert Spectrogram().windows(tone(30)) == [(0, 480_000)]
+    assert all(2 < (end - start) / 16_000 <= 30 for start, end in Spectrogram().windows(tone(30.01)))
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def transcribe(server, data=None, **fields):
 
 
 def script(server, *windows):
-    """Each window says its texts and timestamps. The language is Spanish."""
+    """Have the model detect Spanish, and write for each window its list of texts and timestamp numbers."""
 
     def tokens(request):
         if request.prompt == [START]:
@@ -214,7 +215,7 @@ def test_refusals(listening):
 
 def test_a_missing_extra_is_named(listening, whisper_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
-    for name in ("sound", "speech"):
-        monkeypatch.delitem(sys.modules, f"paceline.frontend.{name}")
+    for name in ("audio", "whisper"):
+        monkeypatch.delitem(sys.modules, f"paceline.frontend.multimodal.{name}")
     with pytest.raises(ConfigError, match=r"pip install 'paceline\[audio\]'"):
         Assets(EngineConfig(model=str(whisper_folder)), FrontendConfig())

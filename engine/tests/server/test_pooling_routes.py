@@ -1,4 +1,4 @@
-"""The pooling routes on a scripted loop, whose vectors are sums of token ids."""
+"""The pooling routes on a scripted engine, whose vectors are sums of token ids."""
 
 import http.client
 import json
@@ -70,6 +70,36 @@ def test_the_longer_of_a_huge_pair_gets_the_spare_token(bert, sizes):
     server.fetch("/score", {"queries": query, "documents": text, "truncate_prompt_tokens": -1})
     kept = 7 if sizes[0] > sizes[1] else 6
     assert server.loop.added[-1].prompt == [2, *[5] * kept, 3, *[6] * (13 - kept), 3]
+
+
+def test_the_longer_of_a_pair_is_the_one_with_more_tokens(bert):
+    server, query = bert["cross"], "a   " * 20_000
+    server.fetch("/score", {"queries": query, "documents": "b " * 30_000, "truncate_prompt_tokens": -1})
+    assert server.loop.added[-1].prompt == [2, *[5] * 6, 3, *[6] * 7, 3]
+
+
+def test_a_checkpoints_prompts(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS))
+    settings = {"prompts": {"query": "q ", "passage": "p "}, "default_prompt_name": "passage"}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(settings))
+
+    def sent(path, **body):
+        assert server.fetch(path, body)[0] == 200
+        return "".join(WORDS[id] for id in server.loop.added[-1].prompt[1:-1])
+
+    engine = ScriptedEngine(16, len(WORDS), **KINDS["embed"])
+    with threaded_server(engine, tmp_path) as url:
+        server = Server(url, engine)
+        assert sent("/v1/embeddings", input="a") == "pa"
+        assert sent("/v1/embeddings", input="a", prompt_name="query") == "qa"
+        assert sent("/v1/embeddings", input="a", prompt_name="") == "a"
+        assert sent("/v1/embeddings", input=[2, 5, 3]) == "a"
+        status, reply, _ = server.fetch("/v1/embeddings", {"input": "a", "prompt_name": "title"})
+        assert status == 400 and "one of query, document, passage" in reply["error"]["message"]
+    engine = ScriptedEngine(16, len(WORDS), **KINDS["cross"])
+    with threaded_server(engine, tmp_path) as url:
+        server = Server(url, engine)
+        assert sent("/score", queries="a", documents="b") == "pa[SEP]b"
 
 
 def test_a_pair_keeps_its_types_without_special_tokens(bert):

@@ -1,4 +1,4 @@
-"""The server on the real step loop, with a tiny random model."""
+"""The server on the real engine, with a tiny random model."""
 
 import json
 import random

@@ -23,8 +23,8 @@ TEXTS = ["Berlin has 3.5 million inhabitants.", "What a dreadful film!", "", "Tr
 
 @contextmanager
 def served(llm, name, **options):
-    """A server on the step loop of `llm`, so that the model loads once for both."""
-    with threaded_server(llm._loop, name, **options) as url:
+    """Serve the engine of `llm`, so that the model loads once for both."""
+    with threaded_server(llm._engine_core, name, **options) as url:
         yield Server(url)
 
 

@@ -63,7 +63,7 @@ def test_forced_calls_need_no_parser(start_server):
     say(server, CALLS[1], 1000)
     named = server.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "g"}}).choices[0]
     assert (calls_of(named.message), named.finish_reason) == (EXPECTED[1:], "stop")
-    assert all(request.logits_processors.matcher for request in server.loop.added)
+    assert all(request.logits_processors.grammar for request in server.loop.added)
     for fields, cause in [
         ({"tools": TOOLS}, "--tool-call-parser"),
         ({"tool_choice": "required"}, "needs tools"),

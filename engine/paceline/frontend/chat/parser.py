@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, content and tool calls as its text arrives.
 
-The grammar is written as generators, which yield when they need more text. So it reads like a parser of whole
-replies, and gives the same result wherever the text was cut.
+This is both the reasoning parser and the tool-call parser. It is a recursive-descent parser whose methods are
+generators, which yield when they need more text. So the result is the same wherever the text was cut.
 """
 
 import json
@@ -12,15 +12,16 @@ from itertools import groupby
 from secrets import token_hex
 from typing import Literal, TypeVar
 
-from paceline.frontend.chat.formats import NAME_END, ReasoningFormat, ToolFormat
+from paceline.frontend.chat.formats import ARGUMENTS_MARKER, ReasoningFormat, ToolFormat
 from paceline.frontend.markers import split_at_marker
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Parsing = Generator[None, None, Result]  # yields to wait for text, and returns a Result
 Kind = Literal["reasoning", "content", "call"]
 
-_PIECE = 256  # characters. Long text is read in pieces, so that what is left of it is cheap to copy
+_CHUNK_CHARACTERS = 256  # long text is fed in chunks, so that the unread rest is cheap to copy
 _SPACE = re.compile(r"\s*")
+_NEWLINES = re.compile(r"\n*")
 _BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _NAME = re.compile(r"[\w.-]*")
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -30,6 +31,8 @@ _IN_BRACKETS = re.compile(r'[^"\[\]{}]*')
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call whose name is known. Its arguments follow in parts."""
+
     index: int
     id: str
     name: str
@@ -37,7 +40,7 @@ class Call:
 
 @dataclass
 class Part:
-    """More of the reasoning, of the content, or of one call's arguments."""
+    """A delta: more of the reasoning, of the content, or of one call's arguments."""
 
     kind: Kind
     text: str
@@ -46,58 +49,64 @@ class Part:
 
 @dataclass(frozen=True)
 class Markup:
-    """What to look for in the replies to one request."""
+    """The formats of reasoning and tool calls to parse in the replies to one request."""
 
     reasoning: ReasoningFormat | None = None
     starts_reasoning: bool = False  # the prompt has already opened it
     tools: ToolFormat | None = None
     tool_names: Collection[str] = ()
-    one_call: bool = False
+    one_call: bool = False  # drop every call but the first
+    constrained: bool = False  # the content follows a grammar, so a space that starts it belongs to it
 
     @property
     def markers(self) -> list[str]:
+        """The strings that the parser looks for, which must stay in the text even as special tokens."""
         thinking = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
-        return thinking + ([self.tools.start, self.tools.end, NAME_END] if self.tools else [])
+        return thinking + ([self.tools.start, self.tools.end, ARGUMENTS_MARKER] if self.tools else [])
 
 
 class ReplyParser:
+    """Parses one reply incrementally. `calls` counts the tool calls so far."""
+
     def __init__(self, markup: Markup) -> None:
         self.calls = 0
         self._markup = markup
-        self._text, self._ended = "", False  # what has come and is not yet read
-        self._read: list[str] = []  # what has been read as markup, and may turn out to be none
-        self._found: list[tuple[Kind, Call | None, str]] = []
-        self._steps = self._reply()
+        self._unread = ""
+        self._ended = False  # no more text will come
+        self._consumed: list[str] = []  # text consumed as markup, kept in case it turns out to be content
+        self._parts: list[Part] = []
+        self._coroutine = self._reply()
 
     def feed(self, text: str, last: bool) -> list[Part]:
-        for start in range(0, len(text) or 1, _PIECE):
-            self._text += text[start : start + _PIECE]
-            self._ended = last and start + _PIECE >= len(text)
-            next(self._steps, None)
-        found, self._found = self._found, []
-        runs = groupby(found, lambda each: each[:2])
-        return [Part(kind, "".join([each[2] for each in run]), call) for (kind, call), run in runs]
+        """Add text, and return the parts that it settles. `last` says that the reply ends here."""
+        for start in range(0, len(text) or 1, _CHUNK_CHARACTERS):
+            self._unread += text[start : start + _CHUNK_CHARACTERS]
+            self._ended = last and start + _CHUNK_CHARACTERS >= len(text)
+            next(self._coroutine, None)
+        parts, self._parts = self._parts, []
+        runs = groupby(parts, lambda part: (part.kind, part.call))
+        return [Part(kind, "".join([part.text for part in run]), call) for (kind, call), run in runs]
 
-    def _reply(self) -> Reading[None]:
+    def _reply(self) -> Parsing[None]:
         reasoning, tools = self._markup.reasoning, self._markup.tools
-        if reasoning and ((yield from self._take(reasoning.start)) or self._markup.starts_reasoning):
-            yield from self._skip(_SPACE)
-            yield from self._copy("reasoning", [reasoning.end])
-            yield from self._skip(_SPACE)
-        if tools and tools.unmarked:
+        if reasoning and ((yield from self._accept(reasoning.start)) or self._markup.starts_reasoning):
+            yield from self._consume_run(_SPACE)
+            yield from self._emit_until("reasoning", [reasoning.end])
+            yield from self._consume_run(_NEWLINES if self._markup.constrained else _SPACE)
+        if tools and tools.marker_optional:
             yield from self._calls(tools, marker="")
-        while marker := (yield from self._copy("content", [tools.start] if tools else [])):
+        while marker := (yield from self._emit_until("content", [tools.start] if tools else [])):
             assert tools
             yield from self._calls(tools, marker)
 
-    def _copy(self, kind: Kind, markers: list[str]) -> Reading[str]:
-        """Pass text on until a marker. Returns that with the space before it, or nothing at the end."""
+    def _emit_until(self, kind: Kind, markers: list[str]) -> Parsing[str]:
+        """Emit text up to a marker. Return the marker with the whitespace before it, or "" at the end."""
         space: list[str] = []
         while True:
-            before, marker, self._text = split_at_marker(self._text, markers)
+            before, marker, self._unread = split_at_marker(self._unread, markers)
             if self._ended and not marker:
-                self._emit(kind, "".join(space) + before + self._text)
-                self._text = ""
+                self._emit(kind, "".join(space) + before + self._unread)
+                self._unread = ""
                 return ""
             if shown := before.rstrip() if markers else before:
                 self._emit(kind, "".join(space) + shown)
@@ -107,108 +116,117 @@ class ReplyParser:
                 return "".join(space) + marker
             yield
 
-    def _calls(self, tools: ToolFormat, marker: str) -> Reading[None]:
-        """Read a run of calls. What turns out to be none is content, and so is a marker with no call."""
-        self._read.clear()
-        before = self.calls
-        listed = yield from self._take("[")
+    def _calls(self, tools: ToolFormat, marker: str) -> Parsing[None]:
+        """Parse the calls after `marker`. Text that turns out to be no call is content, marker included."""
+        self._consumed.clear()
+        calls_before = self.calls
+        in_list = yield from self._accept("[")
         while (yield from self._call(tools, marked=bool(marker))):
-            yield from self._skip(_BETWEEN_CALLS)
-            self._read.clear()
-        if self.calls == before:
+            yield from self._consume_run(_BETWEEN_CALLS)
+            self._consumed.clear()
+        if self.calls == calls_before:
             self._emit("content", marker)
-        if "{" in (tried := self._since(0)):  # read once, however many markers the object holds
+        if "{" in (
+            tried := self._consumed_since(0)
+        ):  # emit it whole: parsing it again at each marker is quadratic
             return self._emit("content", tried)
         self._rewind(0)
-        if self.calls > before:
-            for closer in filter(None, ["]" * listed, tools.end]):
-                if not (yield from self._take(closer)) and closer.startswith(self._text.lstrip()):
-                    self._text = ""  # the reply ended inside it
-            yield from self._skip(_SPACE)
+        if self.calls > calls_before:
+            for closer in filter(None, ["]" * in_list, tools.end]):
+                if not (yield from self._accept(closer)) and closer.startswith(self._unread.lstrip()):
+                    self._unread = ""  # the reply ended inside it
+            yield from self._consume_run(_SPACE)
         return None
 
-    def _call(self, tools: ToolFormat, marked: bool) -> Reading[bool]:
-        if (yield from self._take("{")):
+    def _call(self, tools: ToolFormat, marked: bool) -> Parsing[bool]:
+        """Parse one call, and return whether there was one. `marked` says that a marker came before it."""
+        if (yield from self._accept("{")):
             return (yield from self._call_object(tools, marked))
         if not (marked and tools.name_first):
             return False
-        yield from self._skip(_SPACE)
-        name = yield from self._skip(_NAME)
-        yield from self._take(NAME_END)
+        yield from self._consume_run(_SPACE)
+        name = yield from self._consume_run(_NAME)
+        yield from self._accept(ARGUMENTS_MARKER)
         if not name or (yield from self._peek()) != "{":
             return False
-        yield from self._value(self._open(tools, name))
+        yield from self._value(self._start_call(tools, name))
         return True
 
-    def _call_object(self, tools: ToolFormat, marked: bool) -> Reading[bool]:
+    def _call_object(self, tools: ToolFormat, marked: bool) -> Parsing[bool]:
+        """Parse a call's JSON object, whose opening brace has been consumed."""
         name, arguments, call = None, None, None
         while (yield from self._peek()) == '"':
-            key = _string((yield from self._value(None)))
-            yield from self._take(":")
+            key = _decode_string((yield from self._value(None)))
+            yield from self._accept(":")
             if key in ("arguments", "parameters") and arguments is None:
                 if name and (yield from self._peek()) == "{":
-                    call = self._open(tools, name)
+                    call = self._start_call(tools, name)
                 arguments = yield from self._value(call)
             else:
                 value = yield from self._value(None)
                 # With no marker, only a tool's name tells a call from other JSON.
-                if key == "name" and not call and (marked or _string(value) in self._markup.tool_names):
-                    name = _string(value)
-            if not (yield from self._take(",")):
+                if (
+                    key == "name"
+                    and not call
+                    and (marked or _decode_string(value) in self._markup.tool_names)
+                ):
+                    name = _decode_string(value)
+            if not (yield from self._accept(",")):
                 break
-        closed = yield from self._take("}")
+        closed = yield from self._accept("}")
         if name and closed and not call:  # the arguments came first, as a string, or not at all
-            call = self._open(tools, name)
+            call = self._start_call(tools, name)
             given = arguments if arguments and arguments not in ("null", '""') else "{}"
-            self._emit("call", _string(given) or given, call)
+            self._emit("call", _decode_string(given) or given, call)
         return call is not None
 
-    def _open(self, tools: ToolFormat, name: str) -> Call:
+    def _start_call(self, tools: ToolFormat, name: str) -> Call:
         call = Call(self.calls, tools.id_prefix + token_hex(tools.id_length)[: tools.id_length], name)
         self.calls += 1
         return call
 
-    def _value(self, call: Call | None) -> Reading[str]:
-        """Read one JSON value, passing it on as it comes if it is a call's arguments."""
+    def _value(self, call: Call | None) -> Parsing[str]:
+        """Consume one JSON value and return its text. With a `call`, also emit it as its arguments."""
         first = yield from self._peek()
         if first not in ("{", "[", '"'):
-            return (yield from self._skip(_SCALAR))
-        start, depth, in_string = len(self._read), 0, False
-        while letter := (yield from self._letter(call)):
-            if letter == "\\":
-                yield from self._letter(call)
-            in_string ^= letter == '"'
-            depth += (letter in "{[") - (letter in "}]")
+            return (yield from self._consume_run(_SCALAR))
+        start, depth, in_string = len(self._consumed), 0, False
+        while character := (yield from self._character(call)):
+            if character == "\\":
+                yield from self._character(call)
+            in_string ^= character == '"'
+            depth += (character in "{[") - (character in "}]")
             if not depth and not in_string:
                 break
-            yield from self._skip(_IN_STRING if in_string else _IN_BRACKETS, call)
-        return self._since(start)
+            yield from self._consume_run(_IN_STRING if in_string else _IN_BRACKETS, call)
+        return self._consumed_since(start)
 
-    def _letter(self, call: Call | None) -> Reading[str]:
-        while not self._text and not self._ended:
+    def _character(self, call: Call | None) -> Parsing[str]:
+        while not self._unread and not self._ended:
             yield
         return self._advance(1, call)
 
-    def _skip(self, run: re.Pattern[str], call: Call | None = None) -> Reading[str]:
-        """Read the longest run of some class of characters."""
-        start = len(self._read)
-        while match := run.match(self._text):
+    def _consume_run(self, run: re.Pattern[str], call: Call | None = None) -> Parsing[str]:
+        """Consume and return the longest run of a class of characters."""
+        start = len(self._consumed)
+        while match := run.match(self._unread):
             self._advance(match.end(), call)
-            if self._text or self._ended:
+            if self._unread or self._ended:
                 break
             yield
-        return self._since(start)
+        return self._consumed_since(start)
 
-    def _peek(self) -> Reading[str]:
-        yield from self._skip(_SPACE)
-        return self._text[:1]
+    def _peek(self) -> Parsing[str]:
+        """Consume whitespace, and return the next character without consuming it."""
+        yield from self._consume_run(_SPACE)
+        return self._unread[:1]
 
-    def _take(self, word: str) -> Reading[bool]:
-        """Read `word` and the space before it, or else nothing."""
-        start = len(self._read)
-        yield from self._skip(_SPACE)
-        while not self._text.startswith(word):
-            if self._ended or not word.startswith(self._text):
+    def _accept(self, word: str) -> Parsing[bool]:
+        """Consume `word` and the whitespace before it, or else nothing. Return whether it was there."""
+        start = len(self._consumed)
+        yield from self._consume_run(_SPACE)
+        while not self._unread.startswith(word):
+            if self._ended or not word.startswith(self._unread):
                 self._rewind(start)
                 return False
             yield
@@ -216,26 +234,26 @@ class ReplyParser:
         return True
 
     def _advance(self, count: int, call: Call | None = None) -> str:
-        text, self._text = self._text[:count], self._text[count:]
-        self._read.append(text)
+        text, self._unread = self._unread[:count], self._unread[count:]
+        self._consumed.append(text)
         if call:
             self._emit("call", text, call)
         return text
 
-    def _since(self, start: int) -> str:
-        return "".join(self._read[start:])
+    def _consumed_since(self, start: int) -> str:
+        return "".join(self._consumed[start:])
 
     def _rewind(self, start: int) -> None:
-        self._text = self._since(start) + self._text
-        del self._read[start:]
+        self._unread = self._consumed_since(start) + self._unread
+        del self._consumed[start:]
 
     def _emit(self, kind: Kind, text: str, call: Call | None = None) -> None:
         if text and not (call and call.index and self._markup.one_call):
-            self._found.append((kind, call, text))
+            self._parts.append(Part(kind, text, call))
 
 
-def _string(value: str) -> str | None:
-    """What a JSON string holds. None for any other value."""
+def _decode_string(value: str) -> str | None:
+    """Decode a JSON string. Return None for any other value."""
     try:
         return json.loads(value).encode().decode() if value.startswith('"') else None
     except ValueError:  # also half of a surrogate pair, which no reply could carry

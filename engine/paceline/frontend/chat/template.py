@@ -1,36 +1,41 @@
-"""Renders a conversation with a chat template, in the environment that transformers gives templates."""
+"""Renders a conversation with a chat template, in the Jinja environment that transformers gives templates."""
 
 import json
 import os
 import re
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
-import msgspec
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.config import ConfigError
+from paceline.frontend.chat.messages import ContentFormat, Message, template_message, text_part
+from paceline.frontend.chat.messages import images_in as images_in
+from paceline.frontend.chat.messages import text_in as text_in
 from paceline.frontend.params import MAX_MESSAGES, RequestError, check_size
 from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.weights.files import read_json
 
-Message = dict[str, Any]
-_IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
-_CUT = "PACELINE_CONTINUES_HERE"
-_NAMES_DEVELOPER = re.compile("['\"]developer['\"]")
+_CONTINUE_MARKER = "PACELINE_CONTINUES_HERE"
+_PROBE_TEXT = "PACELINE_PROBE"
+_MENTIONS_DEVELOPER_ROLE = re.compile("['\"]developer['\"]")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig, takes_images: bool = False) -> None:
-        self._takes_images = takes_images
-        self._variables = tokenizer.named_tokens | config.default_chat_template_kwargs
+    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig, image_token: str | None = None) -> None:
+        """`image_token` stands for an image in a prompt. It is None for a model that takes no images."""
+        self._image_token = image_token
+        self._content_format = config.chat_template_content_format
+        self._variables = {"documents": None} | tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
+        self._detect_content_format = lru_cache(maxsize=16)(self._probe_content_format)
         if config.chat_template:
             if "{" not in self._source(has_tools=False):
                 raise ConfigError(f"chat_template {config.chat_template} holds no Jinja template")
@@ -38,9 +43,6 @@ class ChatTemplate:
                 _compile(self._source(has_tools=False))
             except jinja2.TemplateError as error:
                 raise ConfigError(f"chat_template is not valid Jinja: {error}") from None
-
-    def _source(self, has_tools: bool) -> str:
-        return (has_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
 
     def render(
         self,
@@ -51,7 +53,9 @@ class ChatTemplate:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        content_format: ContentFormat | Literal["auto"] | None = None,
     ) -> str:
+        """Return the prompt for `messages`. A `content_format` of None takes the configured one."""
         source = chat_template or self._source(bool(tools))
         if not source:
             raise RequestError("This model has no chat template: give one with --chat-template.", "messages")
@@ -63,30 +67,69 @@ class ChatTemplate:
         if continue_final_message and add_generation_prompt:
             cause = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(cause, "continue_final_message")
-        messages = [_plain_message(message, self._takes_images) for message in messages]
+        content_format = self._resolve_content_format(content_format or self._content_format, str(source))
+        messages = [template_message(message, content_format, self._image_token) for message in messages]
         for message in messages:
-            # OpenAI's newer name for the system. Templates drop or garble a role that they do not know.
-            if message["role"] == "developer" and not _NAMES_DEVELOPER.search(source):
+            # OpenAI's newer name for the system role. Templates drop or garble a role that they do not know.
+            if message["role"] == "developer" and not _MENTIONS_DEVELOPER_ROLE.search(source):
                 message["role"] = "system"
         if continue_final_message:
-            messages[-1]["content"] += [_part(_CUT + " ")] if self._takes_images else _CUT + " "
-        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
+            marker = _CONTINUE_MARKER + " "
+            messages[-1]["content"] += [text_part(marker)] if content_format == "openai" else marker
         try:
-            text = _compile(source).render(
-                {"documents": None} | self._variables | (chat_template_kwargs or {}) | given
+            text = self._run(
+                source, messages, tools or None, add_generation_prompt, chat_template_kwargs or {}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
-        if not continue_final_message:
-            return text
-        head, found, tail = text.rpartition(_CUT)
-        if not found:
-            raise RequestError("The chat template drops the final message.", "continue_final_message")
-        # A template that trimmed the marker's space would have trimmed the message's too.
-        return head if tail.startswith(" ") else head.rstrip()
+        return _cut_at_marker(text) if continue_final_message else text
+
+    def _source(self, has_tools: bool) -> str:
+        return (has_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
+
+    def _run(
+        self,
+        source: str,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        return _compile(source).render(self._variables | variables | conversation)
+
+    def _resolve_content_format(self, given: ContentFormat | Literal["auto"], source: str) -> ContentFormat:
+        if given not in ("auto", "string", "openai"):
+            field = "chat_template_content_format"
+            raise RequestError(f"{field} must be auto, string or openai, not {given!r:.50}.", field)
+        if given != "auto":
+            return given
+        return "openai" if self._image_token else self._detect_content_format(source)
+
+    def _probe_content_format(self, source: str) -> ContentFormat:
+        """Choose a string, unless the template shows a user's text only when it comes as parts."""
+
+        def shows(content: Any) -> bool:
+            with suppress(Exception):
+                return _PROBE_TEXT in self._run(
+                    source, [{"role": "user", "content": content}], None, True, {}
+                )
+            return False
+
+        return "openai" if not shows(_PROBE_TEXT) and shows([text_part(_PROBE_TEXT)]) else "string"
+
+
+def _cut_at_marker(text: str) -> str:
+    """Return the prompt up to the end of the final message's text."""
+    head, found, tail = text.rpartition(_CONTINUE_MARKER)
+    if not found:
+        raise RequestError("The chat template drops the final message.", "continue_final_message")
+    # A template that trimmed the marker's space would have trimmed the message's too.
+    return head if tail.startswith(" ") else head.rstrip()
 
 
 def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+    """Return the templates by name. `override` is the setting: a template, or the path of one."""
     if override and "{" in override and not os.path.isfile(override):  # noqa: PTH113 (Path raises on long names)
         return {"default": override}
     path = Path(override) if override else tokenizer.path.with_name("chat_template.jinja")
@@ -102,76 +145,8 @@ def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     return {entry["name"]: entry["template"] for entry in stored}
 
 
-def images_in(messages: list[Message]) -> list[Any]:
-    """The URL or the Pillow image of each image part, in messages that `render` has accepted."""
-    lists = [content for message in messages if isinstance(content := message.get("content"), list)]
-    given = [
-        part.get("image_url") or part.get(part["type"])
-        for parts in lists
-        for part in parts
-        if _is_image(part)
-    ]
-    return [each.get("url") if isinstance(each, dict) else each for each in given]
-
-
-def text_in(message: Message) -> str:
-    return _plain_message(message, takes_images=False)["content"]
-
-
-def _plain_message(message: Message, takes_images: bool) -> Message:
-    """An OpenAI message as templates expect it.
-
-    A call's arguments are an object. Content is one string, or for a model that takes images a list of parts.
-    """
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise RequestError("Each message must be an object with a role.", "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content", "")
-    if not isinstance(content, str | list):
-        raise RequestError("A message's content must be a string or a list of parts.", "messages")
-    parts = [content] if isinstance(content, str) else content or [""]
-    plain["content"] = list(map(_part, parts)) if takes_images else "\n".join(map(_part_text, parts))
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = _plain_calls(calls)
-    return plain
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
-
-
-def _part(part: Any) -> dict[str, str]:
-    return {"type": "image"} if _is_image(part) else {"type": "text", "text": _part_text(part)}
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(f"This model does not take content of type {kind!r:.50}.", "messages")
-    text = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(text, str):
-        raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")
-    return text
-
-
-def _plain_calls(calls: Any) -> list[dict[str, Any]]:
-    plain = []
-    try:
-        for call in calls:
-            arguments = call["function"].get("arguments") or {}
-            parsed = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-            plain.append(call | {"function": call["function"] | {"arguments": parsed}})
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise RequestError("Each tool call needs a function whose arguments are JSON.", "messages") from None
-    return plain
-
-
 class _GenerationBlock(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only groups."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training, and renders its body."""
 
     tags = {"generation"}
 
@@ -180,8 +155,17 @@ class _GenerationBlock(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _tojson(value: Any, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, **{"ensure_ascii": False} | options)
 
 
 @lru_cache(maxsize=16)
@@ -189,11 +173,6 @@ def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
     )
-    # Jinja's own filter escapes HTML and sorts keys.
-    environment.filters["tojson"] = lambda value, **style: json.dumps(
-        value, **{"ensure_ascii": False} | style
-    )
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
+    environment.filters["tojson"] = _tojson
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return environment.from_string(source)

@@ -1,4 +1,4 @@
-"""Whisper's rules for timestamp tokens: the one logits processor that can travel to the step loop."""
+"""Whisper's logits processor for timestamps. It is plain data, so it can be sent to the engine's process."""
 
 from math import inf
 from typing import TYPE_CHECKING
@@ -10,25 +10,26 @@ if TYPE_CHECKING:
 
 
 class TimestampRules(Struct, frozen=True):
-    """Text comes in segments, each between two timestamps that do not run backwards."""
+    """Makes text come in segments, each between two timestamps that do not run backwards."""
 
-    text_end: int  # the first token past those of text
-    first: int  # the token for time 0. The one before it asks for no timestamps
-    first_choices: int  # how many timestamps the first segment may start at
+    text_end: int  # the first token id after those of text
+    timestamp_begin: int  # the token for time 0. The one before it is <|notimestamps|>
+    num_initial_timestamps: int  # the first segment starts at one of this many
 
     def __call__(self, prompt: list[int], output: list[int], logits: "Tensor") -> "Tensor":
-        others, times = logits[: self.first], logits[self.first :]
+        begin = self.timestamp_begin
+        others, timestamps = logits[:begin], logits[begin:]
         others[-1:] = -inf
         if not output:
-            others[:] = times[self.first_choices :] = -inf
+            others[:] = timestamps[self.num_initial_timestamps :] = -inf
             return logits
-        latest = max(output) - self.first
-        if output[-1] < self.first:  # inside a segment
-            times[: latest + 1] = -inf
-        elif len(output) > 1 and output[-2] < self.first:  # one has ended
-            others[: self.text_end] = times[:latest] = -inf
-        else:  # one has begun
-            times[:] = -inf
-        # A pause spreads its probability over many neighbouring times, so they count together.
-        others.masked_fill_(times.float().logsumexp(0) > others.max(), -inf)
+        latest = max(output) - begin
+        if output[-1] < begin:  # inside a segment, which must end later than it began
+            timestamps[: latest + 1] = -inf
+        elif len(output) > 1 and output[-2] < begin:  # a segment has ended: start the next, or stop
+            others[: self.text_end] = timestamps[:latest] = -inf
+        else:  # a segment has begun, and needs text
+            timestamps[:] = -inf
+        # A pause spreads its probability over many neighbouring timestamps, so they count together.
+        others.masked_fill_(timestamps.float().logsumexp(0) > others.max(), -inf)
         return logits

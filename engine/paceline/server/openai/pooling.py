@@ -16,15 +16,16 @@ from paceline.server.service import Service
 Texts = str | list[str]
 
 
-class Pool(Body, kw_only=True):
-    """What every pooling route takes."""
+class PoolingRequest(Body, kw_only=True):
+    """The fields that every pooling route takes."""
 
     use_activation: bool | None = None
-    normalize: bool | None = None  # its old name, refused even when false
+    normalize: bool | None = None  # the former name of use_activation, refused even when false
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
+    prompt_name: str | None = None
     priority: int | None = None
     cache_salt: str | None = None
     request_id: RequestId | None = None
@@ -33,7 +34,7 @@ class Pool(Body, kw_only=True):
     max_tokens_per_doc: Refused = None
 
 
-class ClassifyRequest(Pool, kw_only=True):
+class ClassifyRequest(PoolingRequest, kw_only=True):
     input: str | list[int | str | list[int]]
 
 
@@ -43,7 +44,7 @@ class EmbeddingRequest(ClassifyRequest, kw_only=True):
     endianness: Literal["native", "little"] | None = None
 
 
-class ScoreRequest(Pool, kw_only=True):
+class ScoreRequest(PoolingRequest, kw_only=True):
     # vLLM has had several names for each side.
     queries: Texts | None = None
     text_1: Texts | None = None
@@ -53,14 +54,15 @@ class ScoreRequest(Pool, kw_only=True):
     data_2: Texts | None = None
     items: Texts | None = None
 
-    def side(self, *names: str) -> Texts:
+    def one_of(self, *names: str) -> Texts:
+        """Return the value of the only one of these fields that was given."""
         given = [texts for name in names if (texts := getattr(self, name)) is not None]
         if len(given) != 1:
             raise RequestError(f"Give exactly one of {', '.join(names)}.", names[0])
         return given[0]
 
 
-class RerankRequest(Pool, kw_only=True):
+class RerankRequest(PoolingRequest, kw_only=True):
     query: str
     documents: Texts
     top_n: int | None = None  # 0 also means all
@@ -69,7 +71,7 @@ class RerankRequest(Pool, kw_only=True):
 class PoolingReply(Reply):
     id_prefix: str
 
-    def __init__(self, service: Service, body: Pool, request_id: str, inputs: list[Input]) -> None:
+    def __init__(self, service: Service, body: PoolingRequest, request_id: str, inputs: list[Input]) -> None:
         body.refuse_unsupported()
         if body.normalize is not None:
             raise RequestError("normalize is not supported: give use_activation.", "normalize")
@@ -79,6 +81,7 @@ class PoolingReply(Reply):
             truncate_prompt_tokens=body.truncate_prompt_tokens,
             truncation_side=body.truncation_side or "right",
             add_special_tokens=body.add_special_tokens,
+            prompt_name=body.prompt_name,
         )
         self.sequences = admit_inputs(
             service.input_processor, inputs, params, body.priority or 0, body.cache_salt
@@ -93,10 +96,11 @@ class PoolingReply(Reply):
         }
 
     @abstractmethod
-    def entries(self) -> list[Json]: ...
+    def entries(self) -> list[Json]:
+        """Return the items of the response's `data`, without their indices."""
 
     def whole(self) -> Json:
-        return self.head | {"data": [{"index": at, **entry} for at, entry in enumerate(self.entries())]}
+        return self.head | {"data": [{"index": index, **entry} for index, entry in enumerate(self.entries())]}
 
 
 def _inputs(body: ClassifyRequest) -> list[Input]:
@@ -110,10 +114,10 @@ class EmbeddingReply(PoolingReply):
 
     def __init__(self, service: Service, body: EmbeddingRequest, request_id: str) -> None:
         super().__init__(service, body, request_id, _inputs(body))
-        self._write = _as_base64 if body.encoding_format == "base64" else vector
+        self._encode_vector = _as_base64 if body.encoding_format == "base64" else vector
 
     def entries(self) -> list[Json]:
-        return [{"object": "embedding", "embedding": self._write(each)} for each in self.sequences]
+        return [{"object": "embedding", "embedding": self._encode_vector(each)} for each in self.sequences]
 
 
 def _as_base64(sequence: Sequence) -> str:
@@ -141,9 +145,9 @@ class ScoreReply(PoolingReply):
         if isinstance(body, RerankRequest):
             self.pairs = Pairs(service.input_processor, body.query, body.documents)
         else:
-            queries = body.side("queries", "text_1", "data_1")
+            queries = body.one_of("queries", "text_1", "data_1")
             self.pairs = Pairs(
-                service.input_processor, queries, body.side("documents", "text_2", "data_2", "items")
+                service.input_processor, queries, body.one_of("documents", "text_2", "data_2", "items")
             )
         check_count("documents", len(self.pairs.documents))
         super().__init__(service, body, request_id, self.pairs.inputs)

@@ -10,7 +10,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.params import RequestError, SamplingParams, StructuredOutputsParams
 
 Json = dict[str, Any]
-Refused = Any  # a field that would change the result, and is not supported
+Refused = Any  # marks a field that is not supported and would change the result, so setting it is an error
 RequestId = Annotated[str, Meta(max_length=256)]  # every chunk of a stream repeats it
 
 
@@ -37,17 +37,20 @@ class ResponseFormat(Struct):
 
 
 class Body(Struct, kw_only=True):
+    """The base of every request body."""
+
     model: str | None = None
 
     @property
     def is_slow(self) -> bool:
-        """Whether checking it could hold up the other requests, because of long text or a grammar."""
+        """Whether validating it may take long, as with a grammar, and so belongs off the event loop."""
         return False
 
     def refuse_unsupported(self) -> None:
+        """Raise a RequestError if a field of type `Refused` is set."""
         for name in _refused_fields(type(self)):
             value = getattr(self, name)
-            if value or (value, name) == (0, "thinking_token_budget"):  # where 0 does not mean off
+            if value or (value, name) == (0, "thinking_token_budget"):  # a budget of 0 is a setting too
                 raise RequestError(f"{name} is not supported.", name)
 
 
@@ -57,7 +60,7 @@ def _refused_fields(body: type) -> list[str]:
 
 
 class Generate(Body, kw_only=True):
-    """What every generating route takes. Null means the default."""
+    """The fields that every generating route takes. Null means the default."""
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -115,7 +118,8 @@ class Generate(Body, kw_only=True):
     def is_slow(self) -> bool:
         return bool(self.bad_words or self._constraints())
 
-    def sampling_params(self, assets: Assets, **decided: Any) -> SamplingParams:
+    def sampling_params(self, assets: Assets, **overrides: Any) -> SamplingParams:
+        """Return the model's defaults, overlaid by this request's fields and then by `overrides`."""
         self.refuse_unsupported()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported, unless it equals n.", "best_of")
@@ -132,8 +136,8 @@ class Generate(Body, kw_only=True):
             given["structured_outputs"] = constraints[0]
         if self.max_tokens and assets.output_ceiling:
             given["max_tokens"] = min(self.max_tokens, assets.output_ceiling)
-        # With no max_tokens, the door picks what both the context and the defaults allow.
-        return SamplingParams(**assets.sampling_defaults | Json(max_tokens=None) | given | decided)
+        # With no max_tokens, the input processor picks what both the context and the defaults allow.
+        return SamplingParams(**assets.sampling_defaults | Json(max_tokens=None) | given | overrides)
 
     def _constraints(self) -> list[StructuredOutputsParams]:
         asked = [self.structured_outputs, self.response_format.constraint() if self.response_format else None]
@@ -157,7 +161,7 @@ class CompletionRequest(Generate, kw_only=True):
 
 
 class Conversation(Generate, kw_only=True):
-    """What the routes that use the chat template take."""
+    """The fields of every route that uses the chat template."""
 
     tools: list[Json] | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None

@@ -1,7 +1,9 @@
-"""Reading images, and what the chat route makes of them, on a scripted loop."""
+"""Reading images, and what the chat route makes of them, on a scripted engine."""
 
 import json
+import struct
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -20,7 +22,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.multimodal import fetching, images
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
-from paceline.ipc.link import Add
+from paceline.ipc.protocol import Add
 
 PICTURE = noise(5, 4)
 TILES = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -56,11 +58,53 @@ def test_pictures_come_out_as_a_viewer_shows_them():
         assert pixels(data_url(data)) == [wanted]
 
 
+def png_with(kind, content, checksum=None, **options):
+    """Return PICTURE as a PNG with one more chunk after its header."""
+    checksum = zlib.crc32(kind + content) if checksum is None else checksum
+    data = file_of(PICTURE, **options)
+    return data[:33] + len(content).to_bytes(4) + kind + content + checksum.to_bytes(4) + data[33:]
+
+
+def exif_block(*entries):
+    """Return a little-endian EXIF block of (tag, type, value) entries."""
+    fields = b"".join(struct.pack("<HHII", tag, kind, 1, value) for tag, kind, value in entries)
+    return b"II*\0" + struct.pack("<IH", 8, len(entries)) + fields + bytes(4)
+
+
+TURNED = (0x0112, 3, 6)
+
+
+@pytest.mark.parametrize(
+    ("data", "quarter_turns"),
+    [
+        (png_with(b"eXIf", b"not a TIFF header"), 0),
+        (png_with(b"eXIf", exif_block(TURNED), checksum=0), 0),
+        (png_with(b"eXIf", exif_block(TURNED, (0x011A, 2, ord("x")))), -1),  # a resolution that is text
+        (png_with(b"tEXt", b"a\0b", checksum=0, exif=exif_block(TURNED)), -1),
+        (png_with(b"pHYs", b"\0"), 0),
+        (png_with(b"zTXt", b"a\0\0" + zlib.compress(bytes(2**21))), 0),
+        (file_of(PICTURE, "WEBP", lossless=True, exif=b"not a TIFF header"), 0),
+    ],
+    ids=["exif header", "exif checksum", "exif tag", "text checksum", "resolution", "huge text", "webp"],
+)
+def test_bad_metadata_never_rejects_good_pixels(data, quarter_turns):
+    assert pixels(data_url(data)) == np.rot90(PICTURE, quarter_turns).tolist()
+
+
+@pytest.mark.parametrize(
+    "segment", [b"\xff\xe0\0\x06JFIF", b"\xff\xee\0\x07Adobe", b"\xff\xe1\0\x09Exif\0\0x"]
+)
+def test_a_damaged_segment_leaves_a_jpeg_as_it_was(segment):
+    data = file_of(PICTURE, "JPEG")
+    assert pixels(data_url(data[:2] + segment + data[2:])) == pixels(data_url(data))
+
+
 @pytest.mark.parametrize(
     ("url", "options", "cause"),
     [
         (data_url(file_of(PICTURE)), {"max_image_pixels": 19}, "5 by 4 pixels"),
         (data_url(file_of(PICTURE)), {"max_image_bytes": 50}, "limit of 50 bytes"),
+        (data_url(file_of(Image.new("1", (1, 65_536)))), {}, "a side may have at most 65535"),
         (data_url(file_of(PICTURE)[:60]), {}, "truncated"),
         (data_url(file_of(PICTURE, "TIFF")), {}, "none of JPEG"),
         ("data:image/png;base64,a", {}, "cannot be read"),
@@ -69,7 +113,7 @@ def test_pictures_come_out_as_a_viewer_shows_them():
         ("picture.png", {}, "must start with"),
         (None, {}, "must be given as a URL"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_images_are_refused(url, options, cause):
     with pytest.raises(RequestError, match=cause):
@@ -116,6 +160,7 @@ def test_remote_images_come_only_from_allowed_hosts(monkeypatch):
             (f"{url}/4", allowed, "more than 3 times"),
             (f"{url}/gone", allowed, "status 404"),
             (f"{url}/moved", allowed | {"max_image_bytes": 50}, "limit of 50 bytes"),
+            (f"{url}/moved", allowed | {"media_url_allow_redirects": False}, "redirects, which"),
         ]:
             with pytest.raises(RequestError, match=cause):
                 pixels(target, **options)
@@ -193,6 +238,13 @@ def test_ids_and_pixels_are_the_processors(seeing, family):
         model="tiny", input=[{"role": "user", "content": [item]}], max_output_tokens=1
     )
     assert server.loop.added[-1].media[0] == request.media[0]
+
+
+@pytest.mark.slow
+def test_with_string_content_the_placeholders_come_first(seeing):
+    config = FrontendConfig(chat_template="{{ messages[0].content }}", chat_template_content_format="string")
+    template = Assets(EngineConfig(model=str(seeing["idefics3"].folder)), config).template
+    assert template.render([{"role": "user", "content": parts("a", PICTURE, "b")}]) == "<image>\na\nb"
 
 
 @pytest.mark.slow

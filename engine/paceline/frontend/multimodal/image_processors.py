@@ -1,0 +1,115 @@
+"""Turns a prompt's images into placeholder tokens and encoder inputs, as the model's own processor does."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from paceline.config import ConfigError
+from paceline.frontend.multimodal.fetching import refuse_image
+from paceline.frontend.multimodal.images import open_image
+from paceline.frontend.multimodal.media import as_media
+from paceline.frontend.params import RequestError
+from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.tokenizer import Tokenizer
+from paceline.messages import EngineInfo, Media
+
+
+class ImageProcessor(ABC):
+    token: str  # the placeholder. A chat template writes it once for each image
+    transformers_class: str
+    allowed_kwargs: tuple[str, ...]  # the processor's settings that do not change the encoder's shapes
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, config: FrontendConfig) -> None:
+        import transformers
+
+        self._config = config
+        self._token_id = tokenizer.token_id(self.token)
+        if self._token_id is None:
+            raise ConfigError(f"{tokenizer.path} has no token {self.token}")
+        if unknown := config.mm_processor_kwargs.keys() - set(self.allowed_kwargs):
+            raise ConfigError(
+                f"mm_processor_kwargs takes {', '.join(self.allowed_kwargs)}, not {min(unknown)}"
+            )
+        try:
+            processor_class = getattr(transformers, self.transformers_class)
+            self._processor = processor_class.from_pretrained(folder, **config.mm_processor_kwargs)
+            self._process(Image.new("RGB", (256, 8)), 1)  # so that bad settings show at the start
+        except Exception as error:  # the library raises many kinds
+            raise ConfigError(f"the image processor of {folder} cannot run: {error}") from None
+
+    @abstractmethod
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        """Return the text that replaces the image's `token`, and an encoder input for each run of it."""
+
+    def expand_prompt(self, prompt: str, sources: list[Any], info: EngineInfo) -> tuple[str, list[Media]]:
+        """Return the prompt with every placeholder, and the encoder inputs of these URLs or images."""
+        if len(sources) > (most := self._config.max_images):
+            raise RequestError(f"A prompt may have at most {most} images, not {len(sources)}.", "messages")
+        text, *texts_after = prompt.split(self.token)
+        if len(texts_after) != len(sources):
+            counts = f"{len(sources)} images, but holds {self.token} {len(texts_after)} times"
+            raise RequestError(f"The prompt has {counts}. Its own text may not spell that token.", "messages")
+        media: list[Media] = []
+        for source, text_after in zip(sources, texts_after, strict=True):
+            image = open_image(source, self._config)
+            try:
+                placeholders, inputs = self._process(image, info.max_media_length)
+            except ValueError as error:  # such as for a very narrow image
+                refuse_image(str(error))
+            text += placeholders + text_after
+            media += inputs
+            if (length := inputs[0].length) > info.max_media_length:
+                refuse_image(f"it takes {length} tokens, and the limit for one is {info.max_media_length}")
+            if sum(each.length for each in media) > info.max_model_len:
+                refuse_image(f"the images alone exceed the maximum context length of {info.max_model_len}")
+        return text, media
+
+    def locate_placeholders(self, token_ids: list[int], media: list[Media]) -> tuple[Media, ...]:
+        """Return `media`, each with the position of its first placeholder in the tokenised prompt."""
+        positions = [position for position, id in enumerate(token_ids) if id == self._token_id]
+        if len(positions) != sum(each.length for each in media):
+            raise RequestError("truncate_prompt_tokens would cut an image.", "truncate_prompt_tokens")
+        located = []
+        for each in media:
+            located.append(replace(each, start=positions[0]))
+            del positions[: each.length]
+        return tuple(located)
+
+
+class Idefics3ImageProcessor(ImageProcessor):
+    """SmolVLM sees an image as square tiles, and then once as a whole. Each has `max_media_length` tokens."""
+
+    token = "<image>"
+    transformers_class = "Idefics3ImageProcessorPil"
+    allowed_kwargs = ("size", "do_image_splitting")
+
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        output = self._processor([[image]], return_row_col_info=True, do_pad=False)
+        rows = range(1, 1 + int(output["rows"][0][0]))
+        columns = range(1, 1 + int(output["cols"][0][0]))
+        edge, placeholders = "<fake_token_around_image>", self.token * max_media_length
+        lines = [
+            "".join(f"{edge}<row_{row}_col_{column}>{placeholders}" for column in columns) for row in rows
+        ]
+        tiles = "\n".join(lines) + "\n\n" if lines else ""
+        inputs = [as_media(tile, max_media_length) for tile in output["pixel_values"][0]]
+        return f"{tiles}{edge}<global-img>{placeholders}{edge}", inputs
+
+
+class Qwen2VLImageProcessor(ImageProcessor):
+    """Qwen2.5-VL sees an image near its own size, as a grid of patches."""
+
+    token = "<|image_pad|>"
+    transformers_class = "Qwen2VLImageProcessorPil"
+    allowed_kwargs = ("min_pixels", "max_pixels")
+
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        output = self._processor([image])
+        patches = np.asarray(output["pixel_values"])
+        grid = tuple(map(int, output["image_grid_thw"][0]))
+        num_tokens = len(patches) // self._processor.merge_size**2
+        return self.token * num_tokens, [as_media(patches, num_tokens, grid)]

@@ -1,0 +1,205 @@
+"""The forms that a request can demand of its output. Each makes a grammar, and judges a finished text.
+
+Making a constraint is cheap. Its methods work on untrusted input, and are called only in helper processes.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from llguidance import gbnf_to_lark, regex_to_lark
+
+from paceline.frontend.chat.formats import ReasoningFormat
+from paceline.frontend.params import RequestError, StructuredOutputsParams
+from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, named, quoted
+from paceline.frontend.structured_output.json_schema import Schema, schema_grammars
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_TOOLS_BYTES = 512 * 1024
+_KEYWORDS_THAT_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
+
+
+class Constraint(ABC):
+    # Whether an output that ran to its end-of-sequence token still has to pass `find_violation`.
+    # One that a stop string or a stop token cut short always has to.
+    always_check = True
+
+    @abstractmethod
+    def grammars(self) -> Grammars: ...
+
+    def find_violation(self, text: str) -> str | None:
+        """Return why `text` does not fit, or None if it does."""
+        return None if accepts(self.grammars(), text) else f"{text[:100]!r} does not match"
+
+
+@dataclass(frozen=True)
+class Regex(Constraint):
+    pattern: str
+
+    def grammars(self) -> Grammars:
+        # As in a schema's pattern, \d and \w are ASCII: nobody who asks for a digit means Unicode's.
+        return [lark(f"start: /{regex_to_lark(self.pattern, 'dw') or '(?:)'}/")]
+
+
+@dataclass(frozen=True)
+class Choice(Constraint):
+    choices: tuple[str, ...]
+
+    def grammars(self) -> Grammars:
+        # As one terminal the choices form a trie in the lexer. As rules, each would be an item of the parser.
+        return [lark("start: CHOICE\nCHOICE: " + " | ".join(map(quoted, self.choices)))]
+
+    def find_violation(self, text: str) -> str | None:
+        return None if text in self.choices else f"{text[:100]!r} is not one of the choices"
+
+
+@dataclass(frozen=True)
+class UserGrammar(Constraint):
+    """A grammar in Lark or GBNF."""
+
+    source: str
+    always_check = False  # it is its own definition, and may name special tokens that the text leaves out
+
+    def grammars(self) -> Grammars:
+        try:
+            return [lark(gbnf_to_lark.any_to_lark(self.source))]
+        except Exception as error:  # the converter raises nothing narrower
+            raise RequestError(f"The grammar is not valid: {error!s:.500}") from None
+
+
+@dataclass(frozen=True)
+class JsonSchema(Constraint):
+    schema_json: str
+    compact: bool = False  # no whitespace between tokens
+
+    def grammars(self) -> Grammars:
+        try:
+            schema = msgspec.json.decode(self.schema_json, type=dict)
+        except ValueError as error:
+            raise RequestError(f"The schema is not a JSON object: {error}.") from None
+        return schema_grammars(schema, compact=self.compact)
+
+    def find_violation(self, text: str) -> str | None:
+        try:
+            value = json.loads(text)
+        except ValueError as error:
+            return f"it is not valid JSON ({error})"
+        return self.find_violation_in(value)
+
+    def find_violation_in(self, value: Any) -> str | None:
+        # Only a helper process pays for importing jsonschema.
+        from paceline.frontend.structured_output.validator import find_schema_violation
+
+        return find_schema_violation(self.schema_json, value)
+
+
+@dataclass(frozen=True)
+class ToolCalls(Constraint):
+    """One call as a bare JSON object, or with `parallel` a list of calls."""
+
+    tools: tuple[tuple[str, JsonSchema], ...]  # each tool's name, and the schema of its arguments
+    parallel: bool
+
+    def grammars(self) -> Grammars:
+        calls, argument_grammars = [], []
+        for index, (name, arguments) in enumerate(self.tools):
+            head = f'{{"name": {json.dumps(name)}, "arguments": '
+            calls.append(f'{quoted(head)} @tool{index} "}}"')
+            argument_grammars += named(f"tool{index}", arguments.grammars())
+        start = '"[" call (", " call)* "]"' if self.parallel else "call"
+        return [lark(f"start: {start}\ncall: {' | '.join(calls)}"), *argument_grammars]
+
+    def find_violation(self, text: str) -> str | None:
+        try:
+            calls = json.loads(text) if self.parallel else [json.loads(text)]
+        except ValueError as error:
+            return f"the tool call is not valid JSON ({error})"
+        schemas = dict(self.tools)
+        for call in calls:
+            if violation := schemas[call["name"]].find_violation_in(call["arguments"]):
+                return f"in the arguments of {call['name']}, {violation}"
+        return None
+
+
+@dataclass(frozen=True)
+class AfterReasoning(Constraint):
+    """Lets the model reason freely, and applies `answer` to what follows."""
+
+    answer: Constraint
+    markers: ReasoningFormat
+    opened_by_prompt: bool
+    # None for a marker that is not a single token.
+    start_token_id: int | None
+    end_token_id: int | None
+
+    @property
+    def always_check(self) -> bool:  # type: ignore[override]
+        return self.answer.always_check
+
+    def grammars(self) -> Grammars:
+        if self.end_token_id is None:
+            thought = f"thought[suffix={quoted(self.markers.end)}]: /(?s:.*)/"
+        else:
+            thought = f"thought: /(?s:.*)/ <[{self.end_token_id}]>"
+        reasoning = r"thought /\n{0,2}/"
+        if not self.opened_by_prompt:
+            opener = (
+                quoted(self.markers.start) if self.start_token_id is None else f"<[{self.start_token_id}]>"
+            )
+            reasoning = f"({opener} {reasoning})?"
+        return [lark(f"start: {reasoning} @answer\n{thought}"), *named("answer", self.answer.grammars())]
+
+    def find_violation(self, text: str) -> str | None:
+        """Judge the content as the reply's parser will give it to the user."""
+        if self.opened_by_prompt or text.lstrip().startswith(self.markers.start):
+            text = text.partition(self.markers.end)[2].lstrip("\n")
+        return self.answer.find_violation(text)
+
+
+def constraint_from_params(params: StructuredOutputsParams) -> Constraint:
+    form: Any = {"type": "object"} if params.json_object else params.json
+    form = next(each for each in (form, params.regex, params.choice, params.grammar) if each is not None)
+    encoded = _encode(form, "structured_outputs")
+    if len(encoded) > MAX_GRAMMAR_BYTES:
+        cause = f"A schema or grammar may have at most {MAX_GRAMMAR_BYTES} bytes."
+        raise RequestError(cause, "structured_outputs")
+    if params.regex is not None:
+        return Regex(params.regex)
+    if params.choice is not None:
+        return Choice(tuple(params.choice))
+    if params.grammar is not None:
+        return UserGrammar(params.grammar)
+    return JsonSchema(encoded.decode(), compact=params.disable_any_whitespace)
+
+
+def forced_tool_calls(tools: dict[str, Schema | None], *, parallel: bool) -> ToolCalls:
+    """Return the constraint of `tool_choice`. `tools` maps names to the schemas of their arguments."""
+    if len(_encode(tools, "tools")) > MAX_TOOLS_BYTES:
+        raise RequestError(f"The schemas of forced tools may have at most {MAX_TOOLS_BYTES} bytes.", "tools")
+    schemas = {name: _close_arguments(schema or {"properties": {}}) for name, schema in tools.items()}
+    return ToolCalls(
+        tuple((name, JsonSchema(_encode(schema, "tools").decode())) for name, schema in schemas.items()),
+        parallel,
+    )
+
+
+def _close_arguments(schema: Schema) -> Schema:
+    """A tool that lists its arguments takes no others, unless its schema may name more elsewhere."""
+    closed = {"type": "object"} | schema
+    try:
+        lists_every_argument = set(schema.get("required", ())) <= set(schema["properties"])
+    except (KeyError, TypeError):  # llguidance says what is wrong, if anything is
+        return closed
+    if lists_every_argument and schema.keys().isdisjoint(_KEYWORDS_THAT_ADD_PROPERTIES):
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def _encode(form: Any, field: str) -> bytes:
+    """Return text in UTF-8, and anything else as JSON."""
+    try:
+        return form.encode() if isinstance(form, str) else msgspec.json.encode(form)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise RequestError(f"{field} cannot be written as JSON: {error}.", field) from None
