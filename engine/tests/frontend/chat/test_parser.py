@@ -161,7 +161,7 @@ def test_work_grows_no_faster_than_the_reply(monkeypatch, start, repeated):
         monkeypatch.setattr(parser, "_advance", lambda *given: sizes.append(1) or advance(*given))
         for piece in [start, *[repeated] * count]:
             parser.feed(piece, last=False)
-            sizes.append(len(parser._text) + 1)
+            sizes.append(len(parser._unread) + 1)
         parser.feed("", last=True)
         return sum(sizes)
 
