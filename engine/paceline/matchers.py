@@ -9,8 +9,6 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from paceline.messages import Grammar, Request
 
-TOKENIZERS: dict[str, str] = {}  # tokenizer.json's contents by path, on a worker that lacks the file
-
 # llguidance recurses once for each level of a grammar, and a stack overflow ends the whole process.
 # This is address space: only the pages that a grammar reaches take memory.
 STACK_BYTES = 256 * 2**20
@@ -83,6 +81,4 @@ def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(
-        TOKENIZERS.get(tokenizer_file, tokenizer_file), n_vocab=vocab_size, eos_token=list(eos_ids)
-    )
+    return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))

@@ -7,6 +7,8 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+from paceline.messages import MAX_LOGIT_BIASES
+
 MAX_SEQUENCES = 1024  # in one request: prompts times n
 MAX_INPUTS = 2048  # in one pooling request
 MAX_PROMPT_TOKENS = 2**22  # in all of a request's sequences together
@@ -15,7 +17,7 @@ MAX_MESSAGES = 2**15
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
 MAX_STOP_LENGTH = 256
-MAX_LISTED_IDS = 1024  # in logit_bias, and in stop_token_ids
+MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIAS = 100.0  # a larger one is clipped
 MAX_PRIORITY = 2**31 - 1
 MAX_CACHE_SALT_LENGTH = 1024
@@ -120,8 +122,8 @@ class SamplingParams:
             raise RequestError(
                 "allowed_token_ids cannot be used with structured output.", "allowed_token_ids"
             )
-        for name in ("logit_bias", "stop_token_ids"):
-            check_size(name, len(getattr(self, name) or ()), MAX_LISTED_IDS, "tokens")
+        check_size("logit_bias", len(self.logit_bias or ()), MAX_LOGIT_BIASES, "tokens")
+        check_size("stop_token_ids", len(self.stop_token_ids or ()), MAX_STOP_TOKEN_IDS, "tokens")
         for bias in (self.logit_bias or {}).values():
             check_number("logit_bias", bias, False, -math.inf, math.inf)
 

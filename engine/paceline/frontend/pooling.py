@@ -76,6 +76,7 @@ def admit_inputs(
         pooling = Pooling(
             activation=None if params.use_activation is None else bool(params.use_activation),
             dimensions=params.dimensions and int(params.dimensions),
+            skipped_tokens=encoder.unpooled_tokens if isinstance(each, str) else 0,
         )
         request = Request(
             id=input_processor.next_id(),
