@@ -1,4 +1,4 @@
-"""What keeps a busy machine from failing a test. As a script, it is `bench` with `PATIENCE`."""
+"""Keeps a busy machine from failing a test. Run as a script, it is `bench` with `PATIENCE` applied."""
 
 import functools
 import math
@@ -14,11 +14,11 @@ from paceline_bench.results import verdicts
 ROUNDS = int(os.environ.get("FAULT_ROUNDS", 1))
 """How much longer than usual the seeded tests run; ci/harness_faults.sh sets it."""
 PATIENCE = dict.fromkeys(("LATE_MEDIAN_S", "LATE_TAIL_S", "SATURATED"), math.inf)
-"""For tests of anything but the verdict on a client that fell behind."""
+"""Limits under which a client never counts as behind, for the tests that are about something else."""
 
 
 def best_of_three(test):
-    """For a test that must read a clock. A stall spoils one try; a fault spoils all three."""
+    """Try a test that reads a clock up to three times. A stall spoils one try, and a fault all three."""
 
     @functools.wraps(test)
     def tries(*fixtures, **named):
@@ -33,7 +33,7 @@ def best_of_three(test):
 
 
 def heed_ctrl_c():
-    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    """Restore SIGINT, which a shell's background jobs and their children start out ignoring."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 

@@ -19,7 +19,7 @@ from paceline_bench.results.summary import summarize, write_summary
 
 
 def requests(count=8, tpot=0.02, ttft=0.1, prompt=100, output=11, at_once=1, failed=0, jitter=0.0):
-    """Waves of `at_once` requests, each wave sent as the one before it ends."""
+    """Make requests in waves of `at_once`. Each wave is sent as the one before it ends."""
     rng = np.random.default_rng(0)
     sent = np.arange(count) // at_once * (ttft + tpot * (output - 1)) * (1 + 1e-9)
     first = sent + ttft * rng.lognormal(0, jitter, count)

@@ -74,7 +74,7 @@ def test_the_nightly_script_catches_a_slowdown_of_the_mock_and_passes_a_rerun(tm
 
 
 def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path):
-    """A stand-in for `bench` runs at the speed that the night names, and fails a comparison if it fell."""
+    """A stand-in for `bench` stores the night's speed, and fails a comparison if that fell by over 3."""
     (bench := tmp_path / "bench").write_text(
         """#!/bin/sh
         case $1 in

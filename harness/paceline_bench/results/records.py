@@ -204,8 +204,8 @@ class PassInfo(BaseModel):
     """Why the pass was not run."""
     server_failed: bool = False
     """The server did not start, died or stopped answering; `--resume` tries such a pass again."""
-    problems: list[Remark | str] = []
-    notes: list[Remark | str] = []
+    problems: list[Remark] = []
+    notes: list[Remark] = []
     error_messages: dict[str, str] = {}
     """The first message for each cause of failure."""
     measured: dict[str, Any] = {}

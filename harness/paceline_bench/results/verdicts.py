@@ -130,10 +130,7 @@ def _streaming_notes(requests: Requests) -> Iterator[Remark]:
 def check_pass(record: Record) -> tuple[list[Remark], list[Remark]]:
     """Return the problems and the notes of one pass: those it stores, and those its requests show."""
     info, requests = record.info, record.requests
-    problems, notes = (
-        [Remark.from_version_1(each) if isinstance(each, str) else each for each in stored]
-        for stored in (info.problems, info.notes)
-    )
+    problems, notes = list(info.problems), list(info.notes)
     if requests is not None:
         problems += [*_problems(info, requests), *filter(None, [client_lag(record)])]
         notes += _notes(info, requests)

@@ -1,6 +1,7 @@
-"""Metrics and verdicts from records whose times are written out by hand."""
+"""Metrics, problems and notes, from records whose times the tests spell out."""
 
 import gzip
+import json
 import lzma
 import sys
 from functools import partial
@@ -44,6 +45,24 @@ def record(sent, first, end, tokens, cell=None, measured=None, **columns):
 
 def row_of(*passes):
     return build_row(passes[0].info.cell, list(passes), len(passes), [99])
+
+
+def test_a_problem_has_a_code_and_details_beside_its_sentence():
+    row = row_of(record([0, 0], 1, 2, 4, error=["timeout", ""]))
+    (remark,) = row.model_dump()["remarks"]
+    assert (remark["code"], remark["details"]) == ("requests_failed", {"cause": "timeout", "requests": 1})
+    assert row.problems == [remark["text"]]
+
+
+def test_a_version_1_record_opens_with_codes_for_its_sentences(tmp_path):
+    stored = record([0], [1], [2], [4]).info.model_dump() | {"version": 1}
+    stored |= {"problems": ["The reference has not scored this yet."], "notes": ["Anything else."]}
+    (path := tmp_path / "old.xz").write_bytes(lzma.compress(json.dumps(stored).encode()))
+    info = records.read_record(path).info
+    assert [(each.code, each.text) for each in info.problems + info.notes] == [
+        ("not_scored", "The reference has not scored this yet."),
+        ("unclassified", "Anything else."),
+    ]
 
 
 def test_each_definition():
@@ -124,7 +143,7 @@ def test_a_latency_test_times_whole_batches():
         ({"due": 0.95, "ready": 0.95, "taken": 0.95}, "in opening connections", ""),
     ],
 )
-def test_verdicts(columns, problem, note):
+def test_problems_and_notes(columns, problem, note):
     row = row_of(record([1], [1.1], [2], [10], **columns))
     assert (row.valid, bool(row.notes)) == (not problem, bool(note))
     assert problem in "".join(row.problems)
