@@ -1,12 +1,15 @@
-"""Disaggregated prefill. A decode instance asks a prefill instance for the blocks that a prompt lacks.
+"""Prefill/decode disaggregation: a decode instance fetches a prompt's KV blocks from a prefill instance.
 
-They pass from one host cache to the other, so to the scheduler they are an ordinary hit.
+The blocks pass from one instance's host cache to the other's, so to the scheduler they are a prefix hit.
 """
 
-from paceline.core.disaggregation.decode import DecodeLoop
-from paceline.core.disaggregation.prefill import PrefillLoop
-from paceline.core.disaggregation.settings import Pairing, read_pairing
+from paceline.core.disaggregation.decode import DecodeEngineCore
+from paceline.core.disaggregation.prefill import PrefillEngineCore
+from paceline.core.disaggregation.settings import read_pairing
 
-LOOPS: dict[str, type[PrefillLoop | DecodeLoop]] = {"kv_producer": PrefillLoop, "kv_consumer": DecodeLoop}
+LOOPS: dict[str, type[PrefillEngineCore | DecodeEngineCore]] = {
+    "kv_producer": PrefillEngineCore,
+    "kv_consumer": DecodeEngineCore,
+}
 
-__all__ = ["LOOPS", "Pairing", "read_pairing"]
+__all__ = ["LOOPS", "read_pairing"]

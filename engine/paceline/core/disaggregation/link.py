@@ -1,4 +1,4 @@
-"""What both instances of a pair have, and the messages between them."""
+"""The messages between a prefill and a decode instance, and the base class of their engine cores."""
 
 import hmac
 from abc import ABC, abstractmethod
@@ -9,34 +9,38 @@ import numpy as np
 import zmq
 from msgspec import Meta, Struct
 
-from paceline.core.disaggregation.settings import Pairing
+from paceline.core.disaggregation.settings import KVTransferConfig
 from paceline.core.engine_core import EngineCore, Executor
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
 from paceline.step import Swaps
 
-Key = tuple[int, bytes]  # a group of layers, and a block's hash
+BlockKey = tuple[int, bytes]  # a KV cache group, and a block's hash
 HEARTBEAT_MS = 1000
-SILENCE_MS = 5000  # after which the other instance counts as gone
-MOST_HEADER_BYTES = 64 << 20
+HEARTBEAT_TIMEOUT_MS = 5000  # after this much silence the other instance counts as gone
+MAX_MESSAGE_BYTES = 64 << 20
 
 
 class Ask(Struct, array_like=True):
+    """Asks the producer to prefill a prompt and send the blocks of `keys`. Signatures follow as frames."""
+
     identity: dict[str, str]
     prompt: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
     cache_salt: str
     priority: int
-    keys: list[Key]
+    keys: list[BlockKey]
 
 
 class Answer(Struct, array_like=True):
-    """A frame follows it for each key, with that block's bytes."""
+    """The producer's reply. A frame with the block's bytes follows it for each key."""
 
-    keys: list[Key]
+    keys: list[BlockKey]
     refusal: str = ""
 
 
-class HostSlots(Protocol):
+class HostCache(Protocol):
+    """The worker's KV cache in host memory."""
+
     block_bytes: int
 
     def swap(self, swaps: Swaps) -> None: ...
@@ -46,39 +50,44 @@ class HostSlots(Protocol):
     def bytes_of(self, slot: int) -> np.ndarray: ...
 
 
-class PairedLoop(EngineCore, ABC):
+class DisaggregatedEngineCore(EngineCore, ABC):
+    """An engine core that exchanges KV blocks with another instance."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         executor: Executor,
         info: EngineInfo,
-        slots: HostSlots,
-        pairing: Pairing,
+        host_cache: HostCache,
+        config: KVTransferConfig,
         identity: dict[str, str],
     ) -> None:
         """Two instances exchange blocks only if they have the same `identity`."""
         super().__init__(scheduler, executor, info)
         assert scheduler.kv_cache.offload
-        self._pool, self._slots, self._pairing = scheduler.kv_cache.offload, slots, pairing
-        shape = scheduler.limits.block_size, slots.block_bytes
+        self._pool = scheduler.kv_cache.offload
+        self._host_cache = host_cache
+        self._config = config
+        shape = scheduler.limits.block_size, host_cache.block_bytes
         self._identity = identity | {"device": info.device, "dtype": info.dtype, "block size": str(shape)}
         self._context = zmq.Context()
         self._start()
 
     @abstractmethod
     def close(self) -> None:
-        """End the threads and sockets, for a process that goes on without this loop."""
+        """Stop the threads and close the sockets, in a process that outlives this engine."""
 
     @abstractmethod
-    def _start(self) -> None: ...
+    def _start(self) -> None:
+        """Set up the role's own state, sockets and threads."""
 
     def _signatures(self, message: bytes) -> list[bytes]:
         """Return the message's HMAC under each API key. The link is not encrypted, so no key travels."""
-        return [hmac.digest(key.encode(), message, "sha256") for key in self._pairing.api_key]
+        return [hmac.digest(key.encode(), message, "sha256") for key in self._config.api_key]
 
-    def _open(self, kind: int) -> zmq.Socket:
+    def _open_socket(self, kind: int) -> zmq.Socket:
         socket = self._context.socket(kind)
-        socket.linger, socket.ipv6 = 0, ":" in self._pairing.kv_ip
-        socket.heartbeat_ivl, socket.heartbeat_timeout = HEARTBEAT_MS, SILENCE_MS
-        socket.maxmsgsize = max(self._slots.block_bytes, MOST_HEADER_BYTES)
+        socket.linger, socket.ipv6 = 0, ":" in self._config.kv_ip
+        socket.heartbeat_ivl, socket.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
+        socket.maxmsgsize = max(self._host_cache.block_bytes, MAX_MESSAGE_BYTES)
         return socket

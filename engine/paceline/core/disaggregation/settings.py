@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 from paceline.config import ConfigError
 
 
-class Extras(Struct, frozen=True, forbid_unknown_fields=True):
+class ExtraConfig(Struct, frozen=True, forbid_unknown_fields=True):
     timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 30
 
 
-class Pairing(Struct, frozen=True, forbid_unknown_fields=True):
+class KVTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer"]
     # Where the producer listens.
     kv_ip: str = "127.0.0.1"
@@ -20,7 +20,7 @@ class Pairing(Struct, frozen=True, forbid_unknown_fields=True):
     # The producer serves only a consumer that has one of its keys. The server fills in its `--api-key`.
     api_key: list[Annotated[str, Meta(min_length=1)]] = []
     kv_load_failure_policy: Literal["recompute"] = "recompute"
-    kv_connector_extra_config: Extras = Extras()
+    kv_connector_extra_config: ExtraConfig = ExtraConfig()
     # These choose or tune vLLM's transport, and are ignored.
     kv_connector: Any = None
     kv_buffer_device: Any = None
@@ -35,8 +35,8 @@ class Pairing(Struct, frozen=True, forbid_unknown_fields=True):
         return f"tcp://{host}:{self.kv_port}"
 
 
-def read_pairing(options: dict[str, Any]) -> Pairing:
+def read_pairing(options: dict[str, Any]) -> KVTransferConfig:
     try:
-        return msgspec.convert(options, Pairing, strict=False)
+        return msgspec.convert(options, KVTransferConfig, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"kv_transfer_config is not valid: {error}") from None
