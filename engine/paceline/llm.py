@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -21,7 +21,7 @@ from paceline.frontend.arguments import (
     refuse_unsupported,
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
-from paceline.frontend.chat.template import images_in
+from paceline.frontend.chat.messages import images_in
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
 from paceline.frontend.output_processor import OpenSequences, Sequence
@@ -105,6 +105,7 @@ class LLM:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template_content_format: Literal["auto", "string", "openai"] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them."""
@@ -117,6 +118,7 @@ class LLM:
             continue_final_message=continue_final_message,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
+            content_format=chat_template_content_format,
         )
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if several else [messages]

@@ -41,7 +41,7 @@ def read_options(model: str, options: dict[str, Any]) -> tuple[EngineConfig, Ass
 def refuse_unsupported(options: dict[str, Any]) -> None:
     """Refuse vLLM's other arguments, such as `tokenization_kwargs`, unless they are None."""
     for name, value in options.items():
-        if value is not None and name not in ("chat_template_content_format", "concurrency_limit"):
+        if value is not None and name != "concurrency_limit":  # which bounds only vLLM's memory
             raise RequestError(f"{name} is not supported.", name)
 
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import zmq
 
-from paceline.ipc.protocol import Add as Add
-
 ENGINE = "engine"  # the name of the engine's inbox; a client's inbox is named after its index
 
 

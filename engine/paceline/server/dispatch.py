@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -14,6 +15,8 @@ from paceline.server.service import Service
 
 # Longer text is tokenised in a thread, where media are decoded too, so that it holds up no stream.
 _MAX_INLINE_BYTES = 8192
+# Checking a grammar can take seconds, so such requests stay out of the default pool that text and media use.
+_slow_request_threads = ThreadPoolExecutor(32, "slow-requests")
 
 
 async def dispatch(
@@ -30,7 +33,9 @@ async def dispatch(
     prompt = getattr(body, "prompt", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
     if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES):
-        result = await asyncio.to_thread(route.handler, service, body, request_id)
+        threads = _slow_request_threads if body.is_slow else None
+        event_loop = asyncio.get_running_loop()
+        result = await event_loop.run_in_executor(threads, route.handler, service, body, request_id)
         adapter_key = service.adapter_key(body.model)  # the adapter may have been replaced meanwhile
     else:
         result = route.handler(service, body, request_id)

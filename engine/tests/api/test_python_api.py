@@ -19,6 +19,7 @@ from paceline import (
     LLM,
     AsyncLLM,
     BeamSearchParams,
+    GenerationError,
     RequestOutputKind,
     SamplingParams,
     StructuredOutputsParams,
@@ -86,6 +87,13 @@ def test_prompts_in_every_form_and_chat(llm):
         LLM("unused", kv_cache_dtype=None, mamba_block_size=4)
     with pytest.raises(ConfigError, match="--dtype cannot be 'int32'"):
         LLM("unused", dtype=torch.int32)
+
+
+def test_chat_gives_the_template_its_content_in_the_format_asked_for(llm):
+    messages, template = [{"role": "user", "content": "hi"}], "{{ messages[0].content is string }}"
+    for content_format, prompt in [("string", "True"), ("openai", "False")]:
+        options = {"chat_template": template, "chat_template_content_format": content_format}
+        assert llm.chat(messages, greedy(1), False, **options)[0].prompt == prompt
 
 
 def test_outputs_end_with_the_context(llm):
@@ -186,15 +194,17 @@ def test_logits_processors_in_16_bits_with_a_tokenizer_larger_than_the_model(tin
     assert (biased.token_ids, constrained.text) == ([249] * 8, "ab")
 
 
-def test_a_grammar_that_fails_midway_ends_only_its_own_output(llm, caplog):
+def test_a_grammar_that_fails_midway_ends_only_its_own_output(llm):
     def broken(output, logits):  # the sampler must then pick a token that the grammar forbids
         return logits.fill_(-torch.inf) if len(output) == 2 else logits
 
     form = StructuredOutputsParams(regex="a{20}")
     params = [SamplingParams(temperature=0, structured_outputs=form, logits_processors=[broken]), greedy()]
-    failed, other = generate(llm, [PROMPT] * 2, params)
-    assert (failed.text, other) == ("aa", generate(llm, PROMPT, greedy())[0])
-    assert "A grammar failed" in caplog.text
+    with pytest.raises(GenerationError, match=r"1 of 2 outputs failed.*grammar failed") as raised:
+        generate(llm, [PROMPT] * 2, params)
+    failed, other = (each.outputs[0] for each in raised.value.outputs)
+    assert (failed.text, failed.finish_reason) == ("aa", "error")
+    assert other == generate(llm, PROMPT, greedy())[0]
 
 
 def test_unseeded_requests_differ_between_starts_unless_the_engine_has_a_seed(folder):
@@ -217,8 +227,8 @@ def test_min_tokens(llm):
     ]
     (output,) = generate(llm, PROMPT, greedy(allowed_token_ids=[72], stop="aa", min_tokens=4))
     assert (output.text, len(output.token_ids)) == ("aaa", 5)
-    (output,) = generate(llm, PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4))
-    assert output.token_ids == [EOS]
+    with pytest.raises(GenerationError, match="no token satisfies allowed_token_ids and min_tokens"):
+        generate(llm, PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4))
 
 
 def test_a_processor_may_have_settings_of_its_own(llm):
@@ -313,6 +323,9 @@ def test_async_llm(folder, llm):
     async def collect_every_kind():
         return await asyncio.gather(*map(collect, RequestOutputKind))
 
+    async def fail():
+        await anext(engine.generate(PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4)))
+
     async def abort():
         async for result in engine.generate(PROMPT, greedy(400, logprobs=True), "mine", priority=np.int8(1)):  # noqa: B007
             await engine.abort("mine")
@@ -331,6 +344,8 @@ def test_async_llm(folder, llm):
             assert [id for each in outputs for (id,) in each.logprobs] == expected.token_ids
             assert outputs[-1].cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
             assert "".join(each.text for each in outputs) == expected.text
+        with pytest.raises(GenerationError, match="no token satisfies"):
+            asyncio.run(fail())
         assert asyncio.run(abort()) == asyncio.run(abort_at_once()) == "abort"
     finally:
         engine.shutdown()

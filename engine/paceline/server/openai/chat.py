@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
+from paceline.frontend.chat.messages import text_in
 from paceline.frontend.chat.parser import ReplyParser
-from paceline.frontend.chat.template import text_in
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
 from paceline.frontend.params import INT64, RequestError, check_number

@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`."""
 
-from paceline.frontend.chat.template import images_in
+from paceline.frontend.chat.messages import images_in
 from paceline.frontend.params import MAX_TEXT, RequestError, check_size
 from paceline.server.openai.conversation import render_prompt
 from paceline.server.openai.schemas import DetokenizeRequest, Json, TokenizeRequest
