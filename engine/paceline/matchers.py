@@ -4,10 +4,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
-import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from paceline.messages import Grammar, Request
+from paceline.messages import Grammar
 
 # llguidance recurses once for each level of a grammar, and a stack overflow ends the whole process.
 # This is address space: only the pages that a grammar reaches take memory.
@@ -43,16 +42,6 @@ def grammar_threads(count: int, name: str) -> ThreadPoolExecutor:
         finally:
             threading.stack_size(usual_size)
     return pool
-
-
-def with_matcher(request: Request) -> Request:
-    """The request with its grammar compiled. This releases the GIL."""
-    if not (request.logits_processors and request.logits_processors.grammar):
-        return request
-    with grammar_threads(1, "grammar") as thread:
-        matcher = thread.submit(compile_matcher, request.logits_processors.grammar).result()
-    logits_processors = msgspec.structs.replace(request.logits_processors, matcher=matcher)
-    return msgspec.structs.replace(request, logits_processors=logits_processors)
 
 
 def compile_matcher(grammar: Grammar) -> LLMatcher:
