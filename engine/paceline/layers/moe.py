@@ -1,6 +1,6 @@
 """Mixture-of-experts (MoE) layers: a router sends each token to its `top_k` experts, which are gated MLPs.
 
-A model loads a router and the experts, describes its routing in a `Routing`, and calls `make_moe`.
+A model loads a router and the experts, describes its routing in a `MoERouting`, and calls `make_moe`.
 """
 
 import logging
@@ -29,8 +29,8 @@ from paceline.weights.shards import local_range, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
-from paceline_kernels.moe.fused_moe import ExpertWeights, mix
-from paceline_kernels.moe.routing import Routing, route_reference
+from paceline_kernels.moe.fused_moe import ExpertWeights, unfused_moe
+from paceline_kernels.moe.routing import MoERouting, route_reference
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Weight
 
@@ -46,7 +46,7 @@ class FusedMoE:
     """An MoE layer whose experts are stacked, so that fused kernels run them all without the host."""
 
     router: Router
-    routing: Routing
+    routing: MoERouting
     experts: ExpertWeights
     activation: Activation
     batch_invariant: bool
@@ -64,17 +64,17 @@ class LoopedMoE:
     """An MoE layer that runs one expert at a time: for the CPU kernels, and for experts that do not stack."""
 
     router: Router
-    routing: Routing
+    routing: MoERouting
     experts: list[GatedMLP]
 
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = ops.rms_norm(x, norm) if norm else x
         router_logits = self.router(x)
         if not ops.runs_triton(x.device):
-            return mix(x, router_logits, self.routing, self._run_expert, residual)
+            return unfused_moe(x, router_logits, self.routing, self._run_expert, residual)
         # A CUDA graph cannot wait to learn the routing, so every expert runs on every token.
         topk_weights, topk_ids = route_reference(router_logits, self.routing)
-        first_expert = self.routing.held.start if self.routing.held else 0
+        first_expert = self.routing.local_experts.start if self.routing.local_experts else 0
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert_id, expert in enumerate(self.experts, first_expert):
             weight = (topk_weights * (topk_ids == expert_id)).sum(1, keepdim=True)
@@ -142,7 +142,7 @@ def load_experts(
 
 
 def make_moe(
-    source: Source, router: Router, experts: Experts, routing: Routing, activation: Activation
+    source: Source, router: Router, experts: Experts, routing: MoERouting, activation: Activation
 ) -> FeedForward:
     """Build an MoE layer from this rank's experts.
 
@@ -152,7 +152,9 @@ def make_moe(
     shard = source.shard
     if shard.expert_parallel:
         num_local = experts.up.shape[0] if isinstance(experts, ExpertWeights) else len(experts)
-        routing = routing._replace(held=range(shard.tp_rank * num_local, (shard.tp_rank + 1) * num_local))
+        routing = routing._replace(
+            local_experts=range(shard.tp_rank * num_local, (shard.tp_rank + 1) * num_local)
+        )
     elif shard.tp_rank > 0 and isinstance(experts, ExpertWeights):
         experts = experts._replace(down_bias=None)  # the all-reduce would add it once for every rank
 

@@ -23,6 +23,11 @@ class MediaEncoder:
     merge: int = 0  # for M-RoPE, the spatial merge size: the patches along one token's side. Otherwise 0
 
 
+def dummy_media(num_tokens: int, shape: tuple[int, ...], grid: tuple[int, ...] = ()) -> Media:
+    """Describe an item by its size alone, for `MediaEncoder.largest`."""
+    return Media(key=b"", start=0, length=num_tokens, shape=shape, values=b"", grid=grid)
+
+
 def load_tower(model_class: Any, config: ModelConfig, source: Source) -> Any:
     """Build a transformers module on the device, and start loading its parameters."""
     from transformers.initialization import no_init_weights

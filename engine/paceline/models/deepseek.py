@@ -20,7 +20,7 @@ from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import local_size
 from paceline.weights.source import Source
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 
 MLA_NORM_EPS = 1e-6  # the norms of MLA's two latents do not follow the config's rms_norm_eps
 
@@ -28,6 +28,8 @@ MLA_NORM_EPS = 1e-6  # the norms of MLA's two latents do not follow the config's
 class DeepseekV2Block(LlamaBlock):
     def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
         """Load MLA. `qkv_proj` gives the queries (or their latent), the KV latent and the rotary key."""
+        if window:
+            raise ConfigError("a sliding window is not supported with latent attention (MLA)")
         config, source, bias = self.config, self.source / "self_attn", self.config.attention_bias
         q_lora_rank, kv_lora_rank = config.q_lora_rank, config.kv_lora_rank
         nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -46,7 +48,7 @@ class DeepseekV2Block(LlamaBlock):
         kv_b_proj = kv_b_proj.view(local_size(heads), nope_dim + v_dim, kv_lora_rank)
         self.attention = MLAttention(
             heads=local_size(heads),
-            spec=CacheSpec(1, kv_lora_rank + rope_dim, window, kv_lora_rank),
+            spec=CacheSpec(1, kv_lora_rank + rope_dim, kv_lora_rank=kv_lora_rank),
             cos_sin=cos_sin,
             scale=(nope_dim + rope_dim) ** -0.5 * self.yarn_mscale() ** 2,
             query_norm=q_a_norm,
@@ -65,14 +67,16 @@ class DeepseekV2Block(LlamaBlock):
         rope = self.config.rope_parameters
         return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
 
-    def load_routing(self) -> Routing:
+    def load_routing(self) -> MoERouting:
         config = self.config
         if config.norm_topk_prob:  # transformers ignores it, and DeepSeek's own code does not
             raise ConfigError("norm_topk_prob is not supported for DeepSeek V2")
-        routing = Routing(config.num_experts_per_tok, renormalize=False, gain=config.routed_scaling_factor)
+        routing = MoERouting(
+            config.num_experts_per_tok, renormalize=False, routed_scaling_factor=config.routed_scaling_factor
+        )
         if config.topk_method == "greedy":
             return routing
-        return routing._replace(groups=config.n_group, kept_groups=config.topk_group)
+        return routing._replace(num_groups=config.n_group, topk_groups=config.topk_group)
 
     def load_mlp(self) -> FeedForward:
         config, source, hidden = self.config, self.source / "mlp", self.hidden_size
@@ -93,16 +97,16 @@ class DeepseekV2Block(LlamaBlock):
 
 
 class DeepseekV3Block(DeepseekV2Block):
-    def load_routing(self) -> Routing:
+    def load_routing(self) -> MoERouting:
         config, gate = self.config, replace(self.source / "mlp.gate", dtype=torch.float32)
-        return Routing(
+        return MoERouting(
             config.num_experts_per_tok,
             renormalize=config.norm_topk_prob,
             sigmoid=True,
-            bias=gate.tensor("e_score_correction_bias", config.n_routed_experts),
-            groups=config.n_group,
-            kept_groups=config.topk_group,
-            gain=config.routed_scaling_factor,
+            correction_bias=gate.tensor("e_score_correction_bias", config.n_routed_experts),
+            num_groups=config.n_group,
+            topk_groups=config.topk_group,
+            routed_scaling_factor=config.routed_scaling_factor,
         )
 
 

@@ -5,6 +5,7 @@ to one by `fc`. For a draft token they are the block's own output.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -80,11 +81,11 @@ class Eagle3:
         """
         (tokens,) = batch.groups
         earlier = tokens._replace(positions=(tokens.positions - 1).clamp_(min=0))
-        qkv, x = self.block.project(self.embed(batch.ids), self.features.index_select(0, tokens.rows))
-        x = self.block.after_attention(
-            x, self.block.attention(qkv, Batch(batch.ids, [earlier], batch.jobs, None))
+        qkv, x = self.block.project(
+            self.embed(batch.ids), self.features.index_select(0, tokens.request_slots)
         )
-        self.features[tokens.rows] = x
+        x = self.block.after_attention(x, self.block.attention(qkv, replace(batch, groups=[earlier])))
+        self.features[tokens.request_slots] = x
         return batch.keep_wanted(x)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.shards import Dim
 from paceline.weights.source import Source
 from paceline_kernels.moe.fused_moe import ExpertWeights
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.quant.layout import Weight
 
 SWIGLU_CONSTANTS = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}  # built into the kernels' activation
@@ -33,7 +33,7 @@ class GptOssBlock(LlamaBlock):
             source.tensor("experts.down_proj_bias", experts, hidden),
         )
         router = load_router(source, "router", hidden, config.num_local_experts, bias=True)
-        return make_moe(source, router, weights, Routing(config.num_experts_per_tok), "clamped_silu")
+        return make_moe(source, router, weights, MoERouting(config.num_experts_per_tok), "clamped_silu")
 
 
 class GptOss(Llama, SupportsParallelism):

@@ -10,7 +10,7 @@ from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.shards import concatenated
 from paceline_kernels.moe.fused_moe import ExpertWeights
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 
 
 class GraniteBlock(LlamaBlock):
@@ -33,7 +33,7 @@ class GraniteMoeBlock(GraniteBlock):
             source.tensor("output_linear.weight", experts, hidden, intermediate),
         )
         router = load_router(source, "router.layer", hidden, config.num_local_experts)
-        routing = Routing(config.num_experts_per_tok)
+        routing = MoERouting(config.num_experts_per_tok)
         return make_moe(source, router, weights, routing, get_activation(config.hidden_act))
 
 

@@ -5,7 +5,7 @@ from paceline.layers.mlp import FeedForward
 from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 
 GATE_UP_DOWN = "w1", "w3", "w2"  # the checkpoint's names for an expert's projections
 
@@ -18,7 +18,7 @@ class MixtralBlock(LlamaBlock):
             source,
             load_router(source, "gate", hidden, num_experts),
             load_experts(source / "experts", num_experts, hidden, config.intermediate_size, GATE_UP_DOWN),
-            Routing(config.num_experts_per_tok),
+            MoERouting(config.num_experts_per_tok),
             get_activation(config.hidden_act),
         )
 

@@ -8,7 +8,7 @@ from paceline.layers.mlp import FeedForward
 from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
-from paceline_kernels.moe.routing import Routing
+from paceline_kernels.moe.routing import MoERouting
 
 
 class Qwen2Block(LlamaBlock):
@@ -29,7 +29,7 @@ class Qwen3MoeBlock(Qwen3Block):
             source,
             load_router(source, "gate", hidden, config.num_experts),
             load_experts(source / "experts", config.num_experts, hidden, config.moe_intermediate_size),
-            Routing(config.num_experts_per_tok, renormalize=config.norm_topk_prob),
+            MoERouting(config.num_experts_per_tok, renormalize=config.norm_topk_prob),
             get_activation(config.hidden_act),
         )
 

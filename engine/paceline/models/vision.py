@@ -9,8 +9,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.layers.linear import load_linear
-from paceline.layers.towers import MediaEncoder, load_tower
-from paceline.messages import Media
+from paceline.layers.towers import MediaEncoder, dummy_media, load_tower
 from paceline.models.llama import Llama
 from paceline.models.qwen import Qwen2Block
 from paceline.weights.model_config import ModelConfig
@@ -51,8 +50,8 @@ class SmolVlm(VisionLlama):
             vision.hidden_size * self.merge_size**2,
             {"proj": self.config.hidden_size},
         )
-        tile = Media(
-            b"", 0, self.tile_side**2, (vision.num_channels, vision.image_size, vision.image_size), b""
+        tile = dummy_media(
+            self.tile_side**2, shape=(vision.num_channels, vision.image_size, vision.image_size)
         )
         self.media_encoder = MediaEncoder("image", self.encode, tile, at_once=17)
 
@@ -89,7 +88,7 @@ class Qwen25Vl(VisionLlama):
         tokens = min(context, MAX_IMAGE_TOKENS)
         side = (isqrt(tokens - 1) + 1) * merge
         shape = side**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        largest = Media(b"", 0, tokens, shape, b"", (1, side, side))
+        largest = dummy_media(tokens, shape, grid=(1, side, side))
         self.media_encoder = MediaEncoder("image", self.encode, largest, merge=merge)
 
     def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:

@@ -11,8 +11,7 @@ from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear, make_linear
 from paceline.layers.norm import load_layer_norm
 from paceline.layers.rope import unrotated_table
-from paceline.layers.towers import MediaEncoder, load_tower
-from paceline.messages import Media
+from paceline.layers.towers import MediaEncoder, dummy_media, load_tower
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
@@ -55,7 +54,7 @@ class Whisper:
         hidden, heads, frames = config.d_model, config.decoder_attention_heads, config.max_source_positions
         self.tower = load_tower(WhisperEncoder, config, source / "model.encoder")
         # The encoder's convolutions make one frame of every two in the mel spectrogram.
-        window = Media(b"", 0, frames, (config.num_mel_bins, 2 * frames), b"")
+        window = dummy_media(frames, shape=(config.num_mel_bins, 2 * frames))
         self.media_encoder = MediaEncoder("audio", self.encode, window, at_once=8)
 
         decoder, tied = source / "model.decoder", config.tie_word_embeddings

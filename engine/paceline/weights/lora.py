@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.launch import power_of_two
-from paceline_kernels.lora.shrink import Updates
+from paceline_kernels.lora.weights import Updates
 
 ALL = slice(None)
 MIN_RANK = 16  # the smallest dimension of a GEMM on tensor cores

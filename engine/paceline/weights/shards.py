@@ -94,12 +94,6 @@ class Shard:
         start, stop = (-(-num_layers * stage // self.pp_size) for stage in (self.pp_rank, self.pp_rank + 1))
         return range(start, stop)
 
-    # The worker's names for the above, until it has moved to them.
-    ranks = property(lambda self: self.tp_size)
-    stage = property(lambda self: self.pp_rank)
-    stages = property(lambda self: self.pp_size)
-    is_last = is_last_stage
-
 
 def full_size(dim: Dim) -> int:
     """Return the dimension's size in the checkpoint."""
@@ -143,6 +137,3 @@ def shard_tensor(stored: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def _ranges(dim: Dim) -> tuple[range, ...]:
     return dim.ranges if isinstance(dim, ShardedDim) else (range(dim),)
-
-
-Scattered = ShardedDim  # only so that the worker's tests import, until one of them is deleted

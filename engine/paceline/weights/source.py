@@ -104,8 +104,6 @@ class Source:
         self.checkpoint.wait()
         return dequantize_weight(weight, self.dtype)
 
-    values = dequantized  # until the worker's tests have moved to that name
-
     def skip(self, *names: str) -> None:
         """Allow the checkpoint to hold these tensors, though the model does not use them."""
         for name in names:

@@ -8,7 +8,6 @@ from tiny_models import FAMILIES, greedy, reference_logprobs, run
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from paceline.messages import Request, Sampling
-from paceline.worker.sampling.logprobs import PendingLogprobs
 
 GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample"}  # dense; MoE, sinks and windows; MLA
 
@@ -88,10 +87,3 @@ def test_a_request_may_fill_the_context(tiny_model):
     )
     assert [len(reply["tokens"]) for reply in replies] == [5, 1]
     assert worst_error(folder, sent, replies) < TOLERANCE
-
-
-def test_tied_tokens_are_listed_by_id_however_many_are_asked_for():
-    logits = torch.tensor([[1.0, 3, 0, 3, 3, -torch.inf, 3, 3]]).repeat(1, 40)
-    for top in (1, 3, 7):
-        (scores,) = PendingLogprobs(logits, torch.tensor([0]), [top]).read()
-        assert scores.top_ids == [1, 3, 4, 6, 7, 9, 11][:top]

@@ -17,9 +17,9 @@ from paceline.config import ConfigError
 DOCS = Path(__file__).parents[3] / "docs"
 # Each name's first parameters, then its members.
 KEPT = {
-    "Attention": "heads spec cos_sin scale query_norm key_norm soft_cap sinks |",
-    "Batch": "| ids positions keep_wanted",
-    "CacheSpec": "kv_heads head_size window |",
+    "Attention": "heads spec cos_sin scale query_norm key_norm soft_cap sinks | kv_sharing_target",
+    "Batch": "| ids positions query_start_loc keep_wanted",
+    "CacheSpec": "kv_heads head_size window | chunk_size",
     "ConfigError": "|",
     "Format": "settings | read",
     "Llama": "config source context | block",

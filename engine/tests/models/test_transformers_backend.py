@@ -51,6 +51,29 @@ def test_another_architecture_runs_with_a_notice(tiny_model, caplog):
         start(folder, model_impl="paceline")
 
 
+def test_layers_may_differ_in_the_size_and_number_of_their_heads(tiny_model):
+    """Gemma 4's full-attention layers have larger heads, and here fewer of them for keys and values."""
+    folder = tiny_model(
+        "Gemma4Text",
+        head_dim=16,
+        global_head_dim=32,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        sliding_window=24,
+        vocab_size_per_layer_input=512,
+        hidden_size_per_layer_input=8,
+    )
+    tensors = {
+        name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()
+    }
+    assert [len(tensors[f"model.layers.{index}.self_attn.q_proj.weight"]) for index in range(3)] == [
+        96,
+        96,
+        192,
+    ]
+    assert error_of(folder) < TOLERANCE
+
+
 def test_a_checkpoint_saved_without_its_head(tiny_model, tmp_path):
     original = tiny_model("gpt2")
     tensors = {}

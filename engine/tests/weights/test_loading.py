@@ -147,6 +147,11 @@ def test_a_path_that_is_no_folder(name):
         start_small(name)
 
 
+def test_mla_refuses_a_sliding_window(tiny_model):
+    with pytest.raises(ConfigError, match="sliding window is not supported with latent attention"):
+        start_small(tiny_model("deepseek-v3"), hf_overrides=dict(sliding_window=8))
+
+
 def test_gemma_refuses_float16(tiny_model):
     with pytest.raises(ConfigError, match="use --dtype bfloat16"):
         start_small(tiny_model("gemma3"), dtype="float16")

@@ -11,7 +11,7 @@ from paceline.weights.peft import name_within_decoder
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
-from paceline_kernels.lora.shrink import Updates
+from paceline_kernels.lora.weights import Updates
 from paceline_kernels.norm import Norm
 
 

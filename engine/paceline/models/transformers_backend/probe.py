@@ -132,8 +132,15 @@ def _compare_with_eager(wrapper: ModelWrapper, config: ModelConfig) -> ProbeResu
     def attend(call: AttentionCall) -> Tensor:
         layers.append(layer := _describe_attention(call, names[call.module], config.max_position_embeddings))
         cache = torch.stack([call.keys, call.values]).transpose(1, 2)[None]
-        options = layer.scale, layer.spec.window, (), layer.soft_cap, call.options.get("s_aux")
-        return paged_attention_reference(call.queries, cache, tokens, *options)
+        return paged_attention_reference(
+            call.queries,
+            cache,
+            tokens,
+            layer.scale,
+            window=layer.spec.window,
+            soft_cap=layer.soft_cap,
+            sinks=call.options.get("s_aux"),
+        )
 
     with _CheapGemms():
         model.config._attn_implementation = "eager"
@@ -146,8 +153,6 @@ def _compare_with_eager(wrapper: ModelWrapper, config: ModelConfig) -> ProbeResu
 
     if not layers:
         raise ConfigError("it does not use transformers' attention interface")
-    if len({(layer.heads, layer.spec.kv_heads, layer.spec.head_size) for layer in layers}) > 1:
-        raise ConfigError("its layers differ in the number or size of their heads")
     if (states.shape[1:], actual.shape[1:]) != ((config.hidden_size,), (config.vocab_size,)):
         raise ConfigError("its head does not take hidden_size numbers to vocab_size")
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
