@@ -1,4 +1,4 @@
-"""The C kernels, with the signatures of their twins. Activations and the cache are float32.
+"""Call the C kernels, with the signatures of their references. Activations and the cache are float32.
 
 A kernel takes one struct of 8-byte fields, which Python packs faster than ctypes converts arguments.
 """
@@ -20,11 +20,12 @@ from paceline_kernels.norm import Norm
 Result = TypeVar("Result")
 
 _Leader = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3}  # linear.c's
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3}  # as linear.c numbers them
 
 
 @cache
 def c_kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
+    """Return a function that calls the kernel with a struct of so many integers and then so many doubles."""
     function, pack = library()[name], Struct(f"{integers}q{floats}d").pack
 
     def call(*fields: float) -> None:
@@ -43,13 +44,13 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 
 def with_team(work: Callable[[], Result]) -> Result:
-    """Run `work` while the threads stand by for its kernels. PyTorch's operations in it get one thread."""
+    """Run `work` in one OpenMP region, which all its C kernels share. PyTorch's operations get one thread."""
     outcome: list[Any] = []
 
     def lead(_: int) -> None:
         try:
             outcome.extend((work(), None))
-        except BaseException as error:  # it cannot pass through C
+        except BaseException as error:  # an exception cannot unwind through C
             outcome.extend((None, error))
 
     library().with_team(_Leader(lead), None)
@@ -69,13 +70,21 @@ def linear_cpu(
     x, (rows, inputs) = x.contiguous(), x.shape
     width = weight.outputs // 2 if activation else weight.outputs
     if inputs != weight.inputs or (residual is not None and residual.shape != (rows, width)):
-        raise ValueError(f"the input or residual does not fit a weight of {weight.outputs} x {weight.inputs}")
+        raise ValueError(
+            f"the input or residual has the wrong shape for a weight of {weight.outputs} x {weight.inputs}"
+        )
     out = x.new_empty((rows, width)) if residual is None else residual
-    gain, eps = norm or (None, 0.0)
-    c_kernel("linear", 16, 1)(
+    norm_weight, eps = norm or (None, 0.0)
+    c_kernel("linear", integers=16, floats=1)(
         *weight.fields,
-        *(address(x), address(bias), address(gain), address(out)),
-        *(rows, _ACTIVATIONS[activation], residual is not None, eps),
+        address(x),
+        address(bias),
+        address(norm_weight),
+        address(out),
+        rows,
+        _ACTIVATIONS[activation],
+        residual is not None,
+        eps,
     )
     return out
 
@@ -83,12 +92,14 @@ def linear_cpu(
 def embed_cpu(ids: Tensor, table: PackedWeight) -> Tensor:
     ids, count = ids.int().contiguous(), ids.numel()
     out = torch.empty(count, table.inputs, dtype=torch.float32)
-    c_kernel("embed", 12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
+    c_kernel("embed", integers=12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
     return out
 
 
 def sample_cpu(logits: Tensor, state: Tensor, rows: Tensor) -> Tensor:
     logits, tokens = logits.contiguous(), torch.empty_like(rows)
     indices = address(state, torch.int32), address(rows, torch.int32)
-    c_kernel("sample", 7)(address(logits), *indices, tokens.data_ptr(), state.shape[1], *logits.shape)
+    c_kernel("sample", integers=7)(
+        address(logits), *indices, tokens.data_ptr(), state.shape[1], *logits.shape
+    )
     return tokens

@@ -22,9 +22,11 @@ FLAGS = (
     *("-std=gnu11", "-O3", "-fPIC", "-fno-strict-aliasing"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
-OPENMP = {
+# team.c's function pointers, and the symbols in PyTorch that they point to.
+THREAD_FUNCTIONS = {
     "parallel_region": "GOMP_parallel",
-    "thread_count": "omp_get_max_threads",
+    # at::get_num_threads(). OpenMP's own count ignores a `torch.set_num_threads` made on another thread.
+    "thread_count": "_ZN2at15get_num_threadsEv",
     "thread_number": "omp_get_thread_num",
 }
 
@@ -58,7 +60,7 @@ def _attempt() -> ctypes.PyDLL | BuildError:
 
 def _share_threads(built: ctypes.PyDLL) -> ctypes.PyDLL:
     pytorch = ctypes.CDLL(torch._C.__file__)  # a look-up in it also searches what it links
-    for pointer, function in OPENMP.items():
+    for pointer, function in THREAD_FUNCTIONS.items():
         ctypes.c_void_p.in_dll(built, pointer).value = ctypes.cast(pytorch[function], ctypes.c_void_p).value
     return built
 
@@ -82,7 +84,7 @@ def _build() -> ctypes.PyDLL:
 
 
 def _cache_folder() -> Path | None:
-    """None unless this user, and no other, can write to it: what lies there is run."""
+    """Return the cache's folder, or None unless only this user can write to it: its contents are executed."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "cpu")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

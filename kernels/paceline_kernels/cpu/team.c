@@ -1,7 +1,8 @@
-// Sharing tasks among PyTorch's OpenMP threads.
+// A work-stealing scheduler on a team of PyTorch's OpenMP threads.
 //
-// An OpenMP region ends only when every thread has turned up, which takes a time slice if another process
-// has its core. So one region lasts for many kernels, and in it the leader waits only for tasks under way.
+// An OpenMP parallel region ends only when every thread has reached it, which takes a time slice if another
+// process has that thread's core. So one region lasts for many kernels. Its first thread, the leader, publishes
+// each kernel's tasks, and waits only for the tasks that other threads have already begun.
 #include "team.h"
 
 #include <sched.h>
@@ -9,32 +10,32 @@
 
 #include "vector.h"
 
-// The loader points these into PyTorch's own OpenMP. Linking could bring in a second one, with rival threads.
+// library.py points these into PyTorch. Linking OpenMP could bring in a second runtime, with rival threads.
 void (*parallel_region)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
 int (*thread_count)(void), (*thread_number)(void);
 
-enum { MOST_THREADS = 256, SPINS_A_YIELD = 4096 };
+enum { MAX_THREADS = 256, SPINS_PER_YIELD = 4096 };
 
-// A thread starts on a run of neighbouring tasks, to stream through memory, and then helps the others.
+// A thread starts on its own range of neighbouring tasks, to stream through memory, and then steals from others.
 typedef struct {
     _Alignas(128) atomic_long next;
     long end;
-} Share;
+} TaskRange;
 
 typedef struct {
     void (*lead)(void *), *argument;
     Task *task;
     const void *job;
     int size;
-    atomic_long round;  // odd while helpers may join a job
-    atomic_int helping, dismissed;
-    Share shares[MOST_THREADS];
+    atomic_long round;  // odd while workers may take tasks
+    atomic_int busy_workers, stopped;
+    TaskRange ranges[MAX_THREADS];
 } Team;
 
-static _Thread_local Team *led;
+static _Thread_local Team *current_team;
 
-static void idle(unsigned *spins) {
-    if (++*spins % SPINS_A_YIELD == 0) sched_yield();  // the thread that we wait for may need this core
+static void spin_wait(unsigned *spins) {
+    if (++*spins % SPINS_PER_YIELD == 0) sched_yield();  // the thread that we wait for may need this core
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -42,71 +43,71 @@ static void idle(unsigned *spins) {
 #endif
 }
 
-static void work(Team *team, int member) {
+static void run_ranges(Team *team, int thread) {
     for (int turn = 0; turn < team->size; turn++) {
-        Share *share = &team->shares[(member + turn) % team->size];
-        for (long index; share->next < share->end && (index = share->next++) < share->end;)
+        TaskRange *range = &team->ranges[(thread + turn) % team->size];
+        for (long index; range->next < range->end && (index = range->next++) < range->end;)
             team->task(team->job, index);
     }
 }
 
-static void help(Team *team, int member) {
+static void worker_loop(Team *team, int thread) {
     long finished = 0;
-    for (unsigned spins = 0; !team->dismissed; idle(&spins)) {
+    for (unsigned spins = 0; !team->stopped; spin_wait(&spins)) {
         long round = team->round;
         if (round % 2 == 0 || round == finished) continue;
-        team->helping++;
-        if (team->round == round) work(team, member);
-        team->helping--;
+        team->busy_workers++;
+        if (team->round == round) run_ranges(team, thread);
+        team->busy_workers--;
         finished = round, spins = 0;
     }
 }
 
-static void take_part(void *argument) {
+static void region_body(void *argument) {
     Team *team = argument;
     if (thread_number()) {
-        help(team, thread_number());
+        worker_loop(team, thread_number());
     } else {
-        led = team;
+        current_team = team;
         team->lead(team->argument);
-        led = 0, team->dismissed = 1;
+        current_team = 0, team->stopped = 1;
     }
 }
 
-// Call `lead` on this thread, while the others stand by for its tasks.
+// Call `lead` on this thread, while the team's other threads wait for the tasks that it runs.
 void with_team(void (*lead)(void *), void *argument) {
-    if (led) {
+    if (current_team) {
         lead(argument);
         return;
     }
-    Team team = {lead, argument, .size = least(thread_count(), MOST_THREADS)};
-    parallel_region(take_part, &team, team.size, 0);
+    Team team = {lead, argument, .size = min(thread_count(), MAX_THREADS)};
+    parallel_region(region_body, &team, team.size, 0);
 }
 
 typedef struct {
     Task *task;
     const void *job;
     long count;
-} Order;
+} TaskList;
 
-static void share_out(void *argument) {
-    Order *order = argument;
-    Team *team = led;
-    team->task = order->task, team->job = order->job;
-    for (int member = 0; member < team->size; member++) {
-        Share *share = &team->shares[member];
-        atomic_store_explicit(&share->next, order->count * member / team->size, memory_order_relaxed);
-        share->end = order->count * (member + 1) / team->size;
+static void distribute(void *argument) {
+    TaskList *list = argument;
+    Team *team = current_team;
+    team->task = list->task, team->job = list->job;
+    for (int thread = 0; thread < team->size; thread++) {
+        TaskRange *range = &team->ranges[thread];
+        atomic_store_explicit(&range->next, list->count * thread / team->size, memory_order_relaxed);
+        range->end = list->count * (thread + 1) / team->size;
     }
     team->round++;
-    work(team, 0);
+    run_ranges(team, 0);
     team->round++;
-    for (unsigned spins = 0; team->helping;) idle(&spins);
+    for (unsigned spins = 0; team->busy_workers;) spin_wait(&spins);
 }
 
-void run_tasks(Task *task, const void *job, long count, int worthwhile) {
-    if (worthwhile && count > 1)
-        with_team(share_out, &(Order){task, job, count});
+void run_tasks(Task *task, const void *job, long count, int parallel) {
+    if (parallel && count > 1)
+        with_team(distribute, &(TaskList){task, job, count});
     else
         for (long index = 0; index < count; index++) task(job, index);
 }

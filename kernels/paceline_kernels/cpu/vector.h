@@ -1,7 +1,7 @@
-// The host's widest vectors. Only this file knows an instruction set.
+// SIMD types and operations at the host's widest vector width. Only this file knows an instruction set.
 //
 // The library is compiled without contraction or reassociation, so each sum is rounded as it is written.
-// That is why a row's result cannot depend on the tile, thread or batch that it falls in.
+// That is why a token's result cannot depend on the tile, thread or batch that it falls in.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -11,14 +11,14 @@
 #include <immintrin.h>
 #define LANES 16
 #define X86(name) _mm512_##name
-typedef __m512i Wide;
-typedef __m256i Narrow;
+typedef __m512i IntVector;
+typedef __m256i HalfVector;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 #define LANES 8
 #define X86(name) _mm256_##name
-typedef __m256i Wide;
-typedef __m128i Narrow;
+typedef __m256i IntVector;
+typedef __m128i HalfVector;
 #else
 #define LANES 4
 #endif
@@ -28,7 +28,7 @@ typedef __m128i Narrow;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#ifdef X86  // Regrouping integer sums, as compilers like to, needs more registers than there are.
+#ifdef X86  // Stop the compiler from reassociating integer sums, which would need more registers than there are.
 #define IN_ORDER(sum) __asm__("" : "+v"(sum))
 #else
 #define IN_ORDER(sum) (void)0
@@ -38,8 +38,8 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long most(long a, long b) { return a > b ? a : b; }
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
 INLINE Floats load(const void *from) {
@@ -52,11 +52,11 @@ INLINE void store(void *to, Floats v) { memcpy(to, &v, sizeof v); }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 
-INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+INLINE Floats select_lanes(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
-INLINE Floats greater(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats maximum(Floats a, Floats b) { return select_lanes(a > b, a, b); }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(X86)
@@ -68,10 +68,10 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// LANES finite float16 values.
+// Load LANES finite float16 values.
 INLINE Floats load_halves(const void *from) {
 #if defined(X86)
-    Narrow halves;
+    HalfVector halves;
     memcpy(&halves, from, sizeof halves);
     return X86(cvtph_ps)(halves);
 #elif defined(__aarch64__)
@@ -82,10 +82,10 @@ INLINE Floats load_halves(const void *from) {
 #endif
 }
 
-// 2 * LANES int8 values, as a pair of int16 in each lane.
+// Load 2 * LANES int8 values, as a pair of int16 in each lane.
 INLINE Ints load_pairs(const void *from) {
 #if defined(X86)
-    Narrow bytes;
+    HalfVector bytes;
     memcpy(&bytes, from, sizeof bytes);
     return (Ints)X86(cvtepi8_epi16)(bytes);
 #else
@@ -96,19 +96,19 @@ INLINE Ints load_pairs(const void *from) {
 #endif
 }
 
-// 2 * LANES finite FP8 (E4M3) values, divided by 256: in float16 the same bits mean that much less.
+// Load 2 * LANES finite FP8 (E4M3) values, divided by 256: their bits are read as float16, whose bias is larger.
 INLINE void load_fp8(Floats values[2], const void *from) {
     Bits halves = (Bits)load_pairs(from) << 7 & 0xBF80BF80;
     values[0] = load_halves(&halves), values[1] = load_halves((const char *)&halves + sizeof halves / 2);
 }
 
-// The entries of a table of 16 that the lowest four bits of each lane name.
+// Index a table of 16 entries by the lowest four bits of each lane.
 INLINE Floats look_up(const float *table, Bits indices) {
 #if LANES == 16
-    return _mm512_permutexvar_ps((Wide)indices, load(table));
+    return _mm512_permutexvar_ps((IntVector)indices, load(table));
 #elif LANES == 8
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (Wide)indices),
-                            _mm256_permutevar8x32_ps(load(table + 8), (Wide)indices), (Floats)(indices << 28));
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (IntVector)indices),
+                            _mm256_permutevar8x32_ps(load(table + 8), (IntVector)indices), (Floats)(indices << 28));
 #else
     return (Floats){table[indices[0] & 15], table[indices[1] & 15], table[indices[2] & 15], table[indices[3] & 15]};
 #endif
@@ -117,7 +117,7 @@ INLINE Floats look_up(const float *table, Bits indices) {
 // In each lane, the dot product of two pairs of int16.
 INLINE Ints dot_pairs(Ints a, Ints b) {
 #if defined(X86)
-    return (Ints)X86(madd_epi16)((Wide)a, (Wide)b);
+    return (Ints)X86(madd_epi16)((IntVector)a, (IntVector)b);
 #elif defined(__aarch64__)
     int16x8_t p = (int16x8_t)a, q = (int16x8_t)b;
     return vpaddq_s32(vmull_s16(vget_low_s16(p), vget_low_s16(q)), vmull_high_s16(p, q));
@@ -163,28 +163,28 @@ INLINE float sum_lanes(Floats v) {
     return sum;
 }
 
-INLINE float highest_lane(Floats v) {
-    float peak = v[0];
-    for (int i = 1; i < LANES; i++) peak = v[i] > peak ? v[i] : peak;
-    return peak;
+INLINE float max_lane(Floats v) {
+    float largest = v[0];
+    for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+    return largest;
 }
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Zero where the result would be subnormal.
-INLINE Floats exponential(Floats x) {
+INLINE Floats exp_nonpositive(Floats x) {
     Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
     Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
     const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     Floats series = splat(1.f / 5040);
     UNROLLED for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
-    return choose(x < -87.f, splat(0), series * (Floats)(((Bits)shifted + 127) << 23));
+    return select_lanes(x < -87.f, splat(0), series * (Floats)(((Bits)shifted + 127) << 23));
 }
 
-INLINE void rms_norm(float *out, const float *x, const float *gain, long size, float eps) {
+INLINE void rms_norm(float *out, const float *x, const float *weight, long size, float eps) {
     Floats squares = {0};
     long i = 0;
     for (; i + LANES <= size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
     float sum = sum_lanes(squares);
     for (; i < size; i++) sum += x[i] * x[i];
     float scale = 1 / sqrtf(sum / size + eps);
-    for (i = 0; i < size; i++) out[i] = x[i] * scale * gain[i];
+    for (i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }

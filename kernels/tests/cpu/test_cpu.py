@@ -1,6 +1,9 @@
 """The C kernels against their references, for this CPU's vectors and for the portable ones."""
 
+import ctypes
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -251,6 +254,18 @@ def test_a_team_returns_results_and_errors(vectors):
         calls.with_team(lambda: calls.embed_cpu(torch.tensor([256]), weight))
     with pytest.raises(TypeError, match="float32"):
         calls.linear_cpu(x.half(), weight)
+
+
+def test_a_team_follows_torchs_thread_count_on_any_thread():
+    team_size = ctypes.CDLL(torch._C.__file__).omp_get_num_threads
+    before = torch.get_num_threads()
+    wanted = os.cpu_count() + 1  # not OpenMP's default
+    torch.set_num_threads(wanted)
+    try:
+        with ThreadPoolExecutor(1) as new_thread:
+            assert new_thread.submit(calls.with_team, team_size).result() == wanted
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.slow
