@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from paceline_kernels.gpu import INTERPRETED as INTERPRETED  # OLD NAME
 from paceline_kernels.gpu import is_hopper
 
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
@@ -22,7 +21,7 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **arguments: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *, pdl: bool = True, **arguments: Any) -> None:
     """Run a Triton kernel, with its arguments and Triton's launch options given by keyword.
 
     On Hopper it uses programmatic dependent launch (PDL), so it may start while earlier kernels still run:
@@ -32,7 +31,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, pdl: bool = True, **a
     hopper = is_hopper()
     compiled = _compiled.get()
     result = kernel.run(
-        *args, grid=grid, warmup=compiled is not None, HOPPER=hopper, launch_pdl=hopper and pdl, **arguments
+        grid=grid, warmup=compiled is not None, HOPPER=hopper, launch_pdl=hopper and pdl, **arguments
     )
     if compiled is not None:
         compiled.append(result)

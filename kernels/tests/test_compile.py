@@ -1,8 +1,14 @@
-"""The model's kernels, with the tiles that each GPU would get, compile for it and fit its shared memory."""
+"""The model's kernels, with the tiles that each GPU would get, compile for it and fit its shared memory.
+
+On Hopper they also keep the rule of `pdl_wait`.
+"""
 
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -12,19 +18,42 @@ from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.attention.tiles import mla_planner
 from paceline_kernels.gemm.linear import linear_triton
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gemm.tiles import ROW_BUCKETS, gemm_kind, linear_tile
 from paceline_kernels.gpu import A100, H100, L4, pretend_gpu
 from paceline_kernels.launch import compile_only
 from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_triton
 from paceline_kernels.lora.weights import Updates
 from paceline_kernels.moe.fused_moe import experts_triton
 from paceline_kernels.norm import Norm
+from paceline_kernels.quant.layout import quantize
 from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, MoEProblem, normal
 
 # The first has the oldest instructions that we support, and the least shared memory.
 GPUS = {"sm80": L4._replace(architecture=80), "sm90": H100}
 META = torch.device("meta")
 MODEL = MODELS["llama-8b"]
+
+# What a kernel may read before `pdl_wait`: weights, and the step's metadata.
+READABLE_EARLY = {
+    *("weight", "codes", "quant", "norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin", "lora"),
+    *("positions", "request_slots", "block_table", "jobs", "lora_slots"),
+}
+
+
+def accesses_before_the_wait(ttir):
+    """Return the names of the arguments that are read, and of those that are written, before `pdl_wait`."""
+    origins = {value: {name} for value, name in re.findall(r'(%[\w.]+): !tt\.\w+<[^%]*?loc\("(\w+)', ttir)}
+    reads, writes = set(), set()
+    for line in ttir[ttir.index("tt.func") : ttir.rindex("griddepcontrol.wait")].splitlines()[1:]:
+        result, _, operation = line.strip().partition(" = ")
+        operands = re.findall(r"%[\w.]+", operation or result)
+        if re.search(r"tt\.(descriptor_)?load ", line):
+            reads |= origins[operands[0]]
+        elif re.search(r"tt\.(store|descriptor_store|atomic_\w+) ", line):
+            writes |= origins[operands[0]]
+        elif "!tt.ptr" in line:
+            origins[result] = set().union(*(origins.get(operand, ()) for operand in operands))
+    return reads, writes
 
 
 def launch_gemms(gemm, kind, token_counts, invariant=False):
@@ -73,18 +102,7 @@ def launch_linear_layers():
             launch_gemms(gemm, "16-bit", ROW_BUCKETS, invariant)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("gpu", GPUS)
-def test_compiles(gpu):
-    pytest.importorskip("triton")
-    # Triton decides on import whether it interprets.
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, __file__, gpu], env=environment, check=True)
-
-
-if __name__ == "__main__":
-    gpu = GPUS[sys.argv[1]]
-    pretend_gpu(gpu)
+def check_model_kernels(gpu):
     with compile_only() as kernels:
         launch_attention(gpu)
         launch_mla(128 if gpu == H100 else 16)
@@ -94,8 +112,65 @@ if __name__ == "__main__":
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu == H100), kernel.name
-    if gpu.architecture == A100.architecture:  # an A100 has the shared memory for MLA's larger tile
+    if gpu == H100:
+        accesses = [accesses_before_the_wait(kernel.asm["ttir"]) for kernel in kernels]
+        reads, writes = (set().union(*each) for each in zip(*accesses, strict=True))
+        assert (reads, writes) == (READABLE_EARLY, set()), (reads ^ READABLE_EARLY, writes)
+    else:  # an A100 has the shared memory for MLA's larger tile
         pretend_gpu(A100)
         with compile_only() as kernels:
             launch_mla(16)
         assert gpu.shared_memory < max(kernel.metadata.shared for kernel in kernels) <= A100.shared_memory
+
+
+def check_rule_tiles(gpu):
+    """Compile every GEMM tile that the rule picks, with the epilogues that need the most shared memory."""
+    k, seen, too_large = 8192, set(), []
+    for n, m, invariant in product((512, 3584, 7168, 37888), ROW_BUCKETS[1:], (False, True)):
+        x, values = normal(m, k, device=META), normal(n, k, device=META)
+        indices = torch.empty(n, dtype=torch.int32, device=META)
+        lora = Updates(normal(8, 3, 16, k, device=META), normal(8, n, 16, device=META), indices)
+        fused = {
+            "bias": normal(n, device=META),
+            "residual": normal(m, n, device=META),
+            "invariant": invariant,
+        }
+        block_fp8 = replace(quantize(values, "fp8", 128), rounds_inputs=True)
+        for weight in (
+            values,
+            quantize(values, "fp8"),
+            block_fp8,
+            quantize(values, "int8", 32),
+            quantize(values, "int4", 128),
+        ):
+            kind = gemm_kind(weight, x.dtype)
+            tile = linear_tile(m, n, k, kind, invariant)
+            if tile and (kind, tile, m <= 64) not in seen:
+                seen.add((kind, tile, m <= 64))
+                with compile_only() as kernels:
+                    linear_triton(x, weight, **fused)
+                    adapted_linear_triton(x, weight, lora_slots=indices, lora=lora, **fused)
+                too_large += [
+                    (kind, tile, each.metadata.shared)
+                    for each in kernels
+                    if each.metadata.shared > gpu.shared_memory
+                ]
+    assert len(seen) > 20 and not too_large, too_large
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(
+    "check", ["check_model_kernels", pytest.param("check_rule_tiles", marks=pytest.mark.nightly)]
+)
+def test_compiles(check, gpu):
+    pytest.importorskip("triton")
+    # Triton decides on import whether it interprets.
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, __file__, check, gpu], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    check, gpu = globals()[sys.argv[1]], GPUS[sys.argv[2]]
+    pretend_gpu(gpu)
+    check(gpu)

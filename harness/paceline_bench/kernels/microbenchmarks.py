@@ -23,7 +23,7 @@ from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import experts_reference
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
 from paceline_kernels.sampling.sample import sample_reference
-from paceline_kernels.slots import row_state
+from paceline_kernels.slots import slot_state
 from paceline_kernels.tune.problems import (
     COLD_BYTES,
     DECODE_STEPS,
@@ -208,7 +208,7 @@ def _activation(model: ModelShape, num_tokens: int, device: torch.device) -> Mic
 def _sampling(
     model: ModelShape, num_seqs: int, settings: SamplingSettings, device: torch.device
 ) -> Microbenchmark:
-    states = [row_state(1, 0, *settings, 0, seed).tolist() for seed in range(num_seqs)]
+    states = [slot_state(num_tokens=1, seed=seed, **settings._asdict()).tolist() for seed in range(num_seqs)]
     state = torch.tensor(states, dtype=torch.int32, device=device)
     slots = torch.arange(num_seqs, dtype=torch.int32, device=device)
     logits = _cold_copies(normal(num_seqs, model.vocab_size, device=device, std=3))

@@ -150,22 +150,6 @@ class JobPlanner:
         """The most jobs that split-KV adds to a step."""
         return self.decode_tile.split_programs // self.num_kv_heads
 
-    # OLD NAMES
-    narrow = property(lambda self: self.decode_tile)
-    wide = property(lambda self: self.prefill_tile)
-    tokens_a_wide_job = tokens_per_prefill_job
-    most_narrow_jobs = max_decode_jobs
-    wide_jobs = prefill_jobs
-
-    def narrow_jobs(self, firsts: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-        return self.decode_jobs(firsts, firsts, contexts)
-
-
-def latent_planner(heads: int, element_size: int, shared_memory: int = 0) -> JobPlanner:  # OLD NAME
-    from paceline_kernels.attention.tiles import mla_planner
-
-    return mla_planner(heads, element_size)
-
 
 def _grow(decode_tile: AttentionTile, block_m: int, prefill_tile: AttentionTile) -> AttentionTile:
     """Give a decode tile more rows. As large as the prefill tile, it takes that tile's options too."""

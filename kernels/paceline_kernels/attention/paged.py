@@ -34,7 +34,6 @@ def paged_attention_reference(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
-    latent: int = 0,  # OLD NAME
 ) -> Tensor:
     """Attend `queries`, [tokens, heads, head size], to the cache. Return [tokens, heads * head size].
 
@@ -47,7 +46,6 @@ def paged_attention_reference(
     multiply an FP8 cache's keys and values. With `kv_lora_rank` this is MLA: the cache holds only keys, of
     one KV head, and the first `kv_lora_rank` elements of a key are also its value.
     """
-    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
     block_size = cache.shape[3]
     slots, query_lens = (
         each.tolist() for each in tokens.request_slots.unique_consecutive(return_counts=True)
@@ -284,9 +282,7 @@ def paged_attention_triton(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
-    latent: int = 0,  # OLD NAME
 ) -> Tensor:
-    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
     num_tokens, num_heads, key_size = queries.shape
     _, _, num_kv_heads, block_size, head_size = cache.shape
     if kv_lora_rank:

@@ -87,7 +87,7 @@ def _panel_bytes(matrix: Tensor, width: int) -> Tensor:
 
 
 def _group_size(weight: Quantized) -> int:
-    """Return a divisor of the weight's group size that needs little padding and keeps sums in int32."""
+    """Return a divisor of its group size that needs little padding and keeps sums in int32."""
     inputs = weight.shape[1]
     return math.gcd(128, weight.group if weight.group < inputs else 0, ceil_div(inputs, GROUP) * GROUP)
 

@@ -78,9 +78,7 @@ def paged_attention_cpu(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
-    latent: int = 0,  # OLD NAME
 ) -> Tensor:
-    kv_lora_rank = kv_lora_rank or latent  # OLD NAME
     queries = queries.contiguous()
     num_tokens, num_heads, head_size = queries.shape
     out = queries.new_empty((num_tokens, num_heads * head_size))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -14,14 +12,6 @@ from paceline_kernels.lora.weights import Updates as Updates  # OLD NAME
 from paceline_kernels.workspace import current_workspace
 
 BLOCK_M = 32
-
-
-def __getattr__(name: str) -> Any:  # OLD NAMES
-    if not name.startswith(("adapted_linear", "add_updates")):
-        raise AttributeError(name)
-    from paceline_kernels.lora import linear
-
-    return getattr(linear, name)
 
 
 @jit(do_not_specialize=["M"])

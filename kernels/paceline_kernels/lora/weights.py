@@ -17,16 +17,3 @@ class Updates(NamedTuple):
     lora_a: Tensor  # [slots, slices, rank, K]
     lora_b: Tensor  # [slots, N, rank], already multiplied by the adapter's scaling
     output_slices: Tensor  # [N], int32: the slice that each output belongs to
-
-    # OLD NAMES
-    @property
-    def down(self) -> Tensor:
-        return self.lora_a
-
-    @property
-    def up(self) -> Tensor:
-        return self.lora_b
-
-    @property
-    def parts(self) -> Tensor:
-        return self.output_slices

@@ -21,7 +21,7 @@ from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Quantized, dequantize
 from paceline_kernels.sampling.sample import sample_reference
-from paceline_kernels.slots import row_state
+from paceline_kernels.slots import slot_state
 
 COMPILERS = ["cc", "cc -mno-avx"] if platform.machine() == "x86_64" else ["cc"]
 
@@ -236,7 +236,7 @@ def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(vect
 def test_sampling(vectors, vocabulary):
     filters = [(0, 1.0, 0.0), (7, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.2), (40, 0.5, 0.01), (1, 1e-6, 1.0)]
     settings = [(temperature, *own) for temperature in (0.0, 0.05, 0.8, 3.0) for own in filters] * 8
-    states = [row_state(row + 1, 0, *own, seed=row * 0x9E3779B97F4A7) for row, own in enumerate(settings)]
+    states = [slot_state(row + 1, 0, *own, seed=row * 0x9E3779B97F4A7) for row, own in enumerate(settings)]
     state, rows = torch.from_numpy(np.stack(states)), torch.randperm(len(settings)).int()
     logits = (torch.randn(len(rows), vocabulary) * 8).round() / 4  # with ties
     logits[:, 1] = -torch.inf
