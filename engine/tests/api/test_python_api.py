@@ -227,7 +227,7 @@ def test_min_tokens(llm):
     ]
     (output,) = generate(llm, PROMPT, greedy(allowed_token_ids=[72], stop="aa", min_tokens=4))
     assert (output.text, len(output.token_ids)) == ("aaa", 5)
-    with pytest.raises(GenerationError, match="no token satisfies allowed_token_ids and min_tokens"):
+    with pytest.raises(ValueError, match="min_tokens cannot be reached"):
         generate(llm, PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4))
 
 
@@ -324,7 +324,10 @@ def test_async_llm(folder, llm):
         return await asyncio.gather(*map(collect, RequestOutputKind))
 
     async def fail():
-        await anext(engine.generate(PROMPT, SamplingParams(allowed_token_ids=[EOS], min_tokens=4)))
+        only_a = SamplingParams(
+            allowed_token_ids=[72], structured_outputs=StructuredOutputsParams(regex="ab")
+        )
+        return [output async for output in engine.generate(PROMPT, only_a)]
 
     async def abort():
         async for result in engine.generate(PROMPT, greedy(400, logprobs=True), "mine", priority=np.int8(1)):  # noqa: B007
