@@ -1,28 +1,10 @@
 """Read a model's JSON files, and explain why a file cannot be read. Imports no torch."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from paceline.config import ConfigError
-
-
-def find_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The folder `name`, or the files that match `patterns` in the Hugging Face repository of that name."""
-    if os.path.isdir(name):  # noqa: PTH112 (Path's raises for a name that is too long)
-        return Path(name)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        is_path = isinstance(error, HFValidationError)
-        cause = "no folder has that path" if is_path else str(error).strip().splitlines()[0]
-        raise ConfigError(
-            f"{name} is neither a folder nor a Hugging Face model within reach: {cause}"
-        ) from None
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
