@@ -3,8 +3,9 @@
     python ci/write_formats.py suite [NAME ...]     SmolLM2, into the folder that SMOLLM2_FORMATS names
     python ci/write_formats.py fixtures [NAME ...]  tiny models, into engine/tests/quantized
 
-Each writer returns the matrices as its library restores them. `expected.safetensors` then records, for each,
-its product with a fixed vector, and the log-probabilities that transformers computes from them all.
+Each writer saves a quantised checkpoint, and returns its matrices as its library dequantises them.
+`expected.safetensors` then records each matrix's product with a fixed vector, and the log-probabilities that
+transformers computes with those matrices.
 """
 
 import json
@@ -41,6 +42,7 @@ runpy.run_module("convert_hf_to_gguf", run_name="__main__")
 
 
 def calibration(model: Path) -> list[dict[str, list[int]]]:
+    """Return calibration samples, cut from the text of our docs."""
     text = "\n".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))
     size = transformers.AutoConfig.from_pretrained(model).vocab_size
     ids = [id % size for id in AutoTokenizer.from_pretrained(model).encode(text[:40_000])]
@@ -64,13 +66,17 @@ def transformers_fp8(model: Path, out: Path, block: tuple[int, int] | None) -> T
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     settings = transformers.FineGrainedFP8Config(weight_block_size=block)
-    owner, tensors, restored = SimpleNamespace(quantization_config=settings), load_file(model / WEIGHTS), {}
+    owner, tensors, dequantized = (
+        SimpleNamespace(quantization_config=settings),
+        load_file(model / WEIGHTS),
+        {},
+    )
     for name, weight in projections(tensors).items():
         tensors |= Fp8Quantize(owner)._quantize_one(f"{name}.weight", weight)
         stored = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"]
-        restored[name] = Fp8Dequantize(owner)._dequantize_one(*stored)
+        dequantized[name] = Fp8Dequantize(owner)._dequantize_one(*stored)
     save(model, out, tensors, settings.to_dict())
-    return restored
+    return dequantized
 
 
 def llm_compressor(model: Path, out: Path, calibrated: bool = False, **recipe: Any) -> Tensors:
@@ -90,7 +96,7 @@ def llm_compressor(model: Path, out: Path, calibrated: bool = False, **recipe: A
 
     settings = json.loads((out / "config.json").read_text())["quantization_config"]
     schemes = QuantizationConfig.model_validate(settings).config_groups.values()
-    tensors, restored = load_file(out / WEIGHTS), {}
+    tensors, dequantized = load_file(out / WEIGHTS), {}
     for name in [key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")]:
         own = {
             key.removeprefix(f"{name}."): value
@@ -101,10 +107,10 @@ def llm_compressor(model: Path, out: Path, calibrated: bool = False, **recipe: A
         scheme = next(
             s for s in schemes if len(schemes) == 1 or name.endswith(s.targets[0].removeprefix("re:.*"))
         )
-        restored[name] = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)[
+        dequantized[name] = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)[
             "weight"
         ]
-    return restored
+    return dequantized
 
 
 def packed_act_order(model: Path, out: Path) -> Tensors:
@@ -116,7 +122,7 @@ def packed_act_order(model: Path, out: Path) -> Tensors:
     scheme = integers(4, 16)
     scheme["weights"]["actorder"] = "group"
     arguments, compressor = QuantizationArgs(**scheme["weights"]), PackedQuantizationCompressor()
-    tensors, restored = load_file(model / WEIGHTS), {}
+    tensors, dequantized = load_file(model / WEIGHTS), {}
     for name, weight in projections(tensors).items():
         order = torch.randperm(
             weight.shape[1], generator=torch.Generator().manual_seed(int("v_proj" in name))
@@ -126,14 +132,14 @@ def packed_act_order(model: Path, out: Path) -> Tensors:
         own = compressor.compress_weight(weight, scales, arguments, g_idx=groups) | {"weight_g_idx": groups}
         del tensors[f"{name}.weight"]
         tensors |= {f"{name}.{key}": value for key, value in (own | {"weight_scale": scales}).items()}
-        restored[name] = compressor.decompress_weight(own | {"weight_scale": scales.float()}, arguments)
+        dequantized[name] = compressor.decompress_weight(own | {"weight_scale": scales.float()}, arguments)
     settings = {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "config_groups": {"all": scheme},
     }
     save(model, out, tensors, settings)
-    return restored
+    return dequantized
 
 
 def integers(bits: int, group: int, symmetric: bool = True, target: str = "Linear") -> dict[str, Any]:
@@ -149,14 +155,14 @@ def gptq(model: Path, out: Path, dtype: torch.dtype | str = "auto", **settings: 
     loaded = GPTQModel.load(str(model), config, dtype=dtype)
     loaded.quantize(calibration(model), batch_size=16, backend=BACKEND.TORCH)
     loaded.save(str(out))
-    restored = {}
+    dequantized = {}
     for name, layer in GPTQModel.load(
         str(out), device="cpu", backend=BACKEND.TORCH, dtype=torch.float16
     ).model.named_modules():
         if hasattr(layer, "qweight"):
             layer.scales = layer.scales.float()
-            restored[name] = layer.dequantize_weight().T
-    return restored
+            dequantized[name] = layer.dequantize_weight().T
+    return dequantized
 
 
 def awq(model: Path, out: Path, group: int) -> Tensors:
@@ -165,7 +171,7 @@ def awq(model: Path, out: Path, group: int) -> Tensors:
     from awq.quantize.quantizer import AwqQuantizer
     from awq.utils.packing_utils import dequantize_gemm
 
-    tensors, restored = load_file(model / WEIGHTS), {}
+    tensors, dequantized = load_file(model / WEIGHTS), {}
     owner = SimpleNamespace(group_size=group, zero_point=True, w_bit=4)
     for name, weight in projections(tensors).items():
         layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False)
@@ -173,10 +179,10 @@ def awq(model: Path, out: Path, group: int) -> Tensors:
         packed = WQLinear_GEMM.from_linear(layer, 4, group, scales=scales.T, zeros=zeros.T)
         del tensors[f"{name}.weight"]
         tensors |= packed.state_dict(prefix=f"{name}.")
-        restored[name] = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, group).T
+        dequantized[name] = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, group).T
     settings = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
     save(model, out, tensors, settings)
-    return restored
+    return dequantized
 
 
 def nf4(model: Path, out: Path, double: bool) -> Tensors:
@@ -187,27 +193,27 @@ def nf4(model: Path, out: Path, double: bool) -> Tensors:
     )
     loaded = AutoModelForCausalLM.from_pretrained(model, quantization_config=settings, device_map="cpu")
     loaded.save_pretrained(out)
-    restored = {}
+    dequantized = {}
     for name, layer in loaded.named_modules():
         if state := getattr(getattr(layer, "weight", None), "quant_state", None):
             state.dtype = torch.float32
-            restored[name] = dequantize_4bit(layer.weight.data, state)
-    return restored
+            dequantized[name] = dequantize_4bit(layer.weight.data, state)
+    return dequantized
 
 
 def mxfp4(model: Path, out: Path) -> Tensors:
-    """transformers writes this format only on a GPU, so torchao rounds, and transformers restores."""
+    """transformers writes this format only on a GPU, so torchao quantises and transformers dequantises."""
     from torchao.prototype.mx_formats.mx_tensor import to_mx
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    tensors, restored = load_file(model / WEIGHTS), {}
+    tensors, dequantized = load_file(model / WEIGHTS), {}
     for name in [name for name in tensors if name.endswith("_proj")]:
         scales, codes = to_mx(tensors.pop(name).mT.contiguous(), torch.float4_e2m1fn_x2, 32)
         stored = codes.view(torch.uint8).unflatten(-1, (-1, 16)), scales.view(torch.uint8)
         tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = stored
-        restored[name] = convert_moe_packed_tensors(*stored, dtype=torch.float32).mT
+        dequantized[name] = convert_moe_packed_tensors(*stored, dtype=torch.float32).mT
     save(model, out, tensors, {"quant_method": "mxfp4"})
-    return restored
+    return dequantized
 
 
 def llama_cpp(model: Path, out: Path, kind: str, **types: str) -> Tensors:
@@ -225,7 +231,7 @@ def llama_cpp(model: Path, out: Path, kind: str, **types: str) -> Tensors:
     reader, config = gguf.GGUFReader(out / "model.gguf"), transformers.AutoConfig.from_pretrained(model)
     stored = {t.name: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for t in reader.tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    restored = {}
+    dequantized = {}
     for name, original in load_file(model / WEIGHTS).items():
         if original.ndim == 2:
             before, expert, after = name.partition(".experts.")
@@ -234,8 +240,8 @@ def llama_cpp(model: Path, out: Path, kind: str, **types: str) -> Tensors:
             weight = weight[int(index)] if expert else weight
             # The converter may move rows. Each goes back to the place of the original that it is nearest.
             rows = torch.cdist(original.float(), weight).argmin(1) if "self_attn" in name else slice(None)
-            restored[name.removesuffix(".weight")] = weight[rows]
-    return restored
+            dequantized[name.removesuffix(".weight")] = weight[rows]
+    return dequantized
 
 
 def write_tiny_model(folder: Path, family: str = "Llama", **changes: Any) -> None:
@@ -255,17 +261,18 @@ def write_tiny_model(folder: Path, family: str = "Llama", **changes: Any) -> Non
     model.bfloat16().save_pretrained(folder)
 
 
-def record(model: Path, out: Path, restored: Tensors) -> None:
+def record(model: Path, out: Path, dequantized: Tensors) -> None:
+    """Write `expected.safetensors`, against which the tests check the checkpoint in `out`."""
     tensors = {name: value.float() for name, value in load_file(model / WEIGHTS).items()}
     expected = {"prompt": torch.tensor(calibration(model)[3]["input_ids"][:48])}
-    for name, weight in restored.items():
+    for name, weight in dequantized.items():
         expected[name] = (weight.double() @ torch.arange(weight.shape[-1]).double().cos()).float()
         expected[f"{name}.shape"] = torch.tensor(weight.shape)
         if name not in tensors and f"{name}.weight" not in tensors:  # GPTQModel splits Phi's gate from its up
             mlp = name.rpartition(".")[0]
             name, weight = (
                 f"{mlp}.gate_up_proj",
-                torch.cat([restored[f"{mlp}.{of}_proj"] for of in ("gate", "up")]),
+                torch.cat([dequantized[f"{mlp}.{of}_proj"] for of in ("gate", "up")]),
             )
         key, value = (name, weight.mT) if name in tensors else (f"{name}.weight", weight)
         assert 0 < (value - tensors[key]).norm() < 0.4 * tensors[key].norm() or torch.equal(

@@ -60,7 +60,7 @@ def prompt_logprobs(config, prompt):
 
 
 def quantized_errors(folder, **settings):
-    """Each prompt token's difference from transformers on the weights that the format's library restores."""
+    """Each prompt token's difference from transformers on the weights as their library dequantises them."""
     expected = load_file(folder / "expected.safetensors")
     found = prompt_logprobs(config_of(folder, **settings), expected["prompt"].tolist())
     return (found - expected["logprobs"]).abs()

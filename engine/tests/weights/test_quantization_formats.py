@@ -1,4 +1,4 @@
-"""Files that each format's own library wrote (ci/write_formats.py), against what that library restores."""
+"""Files that each format's own library wrote (ci/write_formats.py), against what that library dequantises."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def source_of(folder, **settings):
 
 @each_folder
 @pytest.mark.gpu
-def test_every_matrix_is_what_its_library_restores(folder):
+def test_every_matrix_is_what_its_library_dequantises(folder):
     expected, source = load_file(folder / "expected.safetensors"), source_of(folder)
     layers = [name.removesuffix(".shape") for name in expected if name.endswith(".shape")]
     assert layers
@@ -57,7 +57,7 @@ def test_every_matrix_is_what_its_library_restores(folder):
 
 @each_folder
 @pytest.mark.slow
-def test_the_cpu_kernels_match_transformers_on_the_restored_weights(folder):
+def test_the_cpu_kernels_match_transformers_on_the_dequantised_weights(folder):
     # Integer GEMMs quantise their inputs to 16 bits, which matters for SmolLM2's outlier activations.
     assert quantized_errors(folder, device="cpu").mean() < (3e-4 if folder in FOLDERS else 5e-3)
 
@@ -66,12 +66,12 @@ def test_the_cpu_kernels_match_transformers_on_the_restored_weights(folder):
     "folder", [case(folder, id=folder.name, on_gpu=folder.name in GPU_FORMATS) for folder in FOLDERS]
 )
 @pytest.mark.slow
-def test_the_gpu_layout_matches_transformers_on_the_restored_weights(folder):
+def test_the_gpu_layout_matches_transformers_on_the_dequantised_weights(folder):
     """Without a GPU, float16 makes the reference kernels run on the GPU's layout of the weights."""
-    quantizes_activations = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
+    quantize_activations = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
     errors = quantized_errors(folder, dtype="float16")
     # Not the maximum, since rounding may send a token to another expert.
-    assert errors.quantile(0.9) < (0.15 if quantizes_activations else 8e-3)
+    assert errors.quantile(0.9) < (0.15 if quantize_activations else 8e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])

@@ -53,8 +53,8 @@ class CompressedTensors(Format):
         if "weight_packed" in layer:
             return _read_packed(layer, shape, bits, group, is_symmetric)
 
-        quantizes_activations = bits == 8 and is_symmetric and bool(scheme.get("input_activations"))
-        weight = read_8_bit(layer, "weight_scale", shape, (rows_per_scale, group), quantizes_activations)
+        quantize_activations = bits == 8 and is_symmetric and bool(scheme.get("input_activations"))
+        weight = read_8_bit(layer, "weight_scale", shape, (rows_per_scale, group), quantize_activations)
         if is_symmetric:
             return weight
         zero_point_shape = (outputs, -(-inputs // group)) if rows_per_scale == 1 else (1,)
@@ -81,7 +81,7 @@ class CompressedTensors(Format):
             self.checked_setting("num_bits", default=8, allowed=(8,), within=activations)
         if bits == 4:
             return OnlineQuantizer("int4", group)
-        return OnlineQuantizer("fp8" if is_float else "int8", group, quantizes_activations=bool(activations))
+        return OnlineQuantizer("fp8" if is_float else "int8", group, quantize_activations=bool(activations))
 
     def _scheme_for(self, layer_name: str) -> Scheme:
         """Return the scheme that targets a layer by its name, or else by a pattern, or else by its class."""

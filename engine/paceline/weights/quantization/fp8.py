@@ -15,20 +15,20 @@ class Fp8(Format):
         self.checked_setting("fmt", default="e4m3", allowed=("e4m3",))
         self.block = self.checked_setting("weight_block_size", allowed=(None, *BLOCK_SHAPES))
         group = self.block[1] if self.block else None
-        self.dummy_quantizer = OnlineQuantizer("fp8", group, quantizes_activations=True)
+        self.dummy_quantizer = OnlineQuantizer("fp8", group, quantize_activations=True)
 
     def read(self, layer: Source, *shape: int) -> Quantized | None:
         # Despite the "inv", both names hold the factor that dequantisation multiplies by.
         for scale_name in ("weight_scale_inv", "weight_scale"):
             if scale_name in layer:
-                return read_8_bit(layer, scale_name, shape, self.block or shape, quantizes_activations=True)
+                return read_8_bit(layer, scale_name, shape, self.block or shape, quantize_activations=True)
         return None
 
 
 class FbgemmFp8(Format):
-    dummy_quantizer = OnlineQuantizer("fp8", quantizes_activations=True)
+    dummy_quantizer = OnlineQuantizer("fp8", quantize_activations=True)
 
     def read(self, layer: Source, *shape: int) -> Quantized | None:
         if "weight_scale" not in layer:
             return None
-        return read_8_bit(layer, "weight_scale", shape, block=(1, shape[1]), quantizes_activations=True)
+        return read_8_bit(layer, "weight_scale", shape, block=(1, shape[1]), quantize_activations=True)

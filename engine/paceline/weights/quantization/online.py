@@ -18,7 +18,7 @@ class OnlineQuantizer:
 
     levels: Literal["fp8", "int8", "int4"]
     group: int | None = None  # the most inputs that share a scale. None gives each output one scale
-    quantizes_activations: bool = False  # whether a GEMM may quantise its input too (W8A8)
+    quantize_activations: bool = False  # whether a GEMM may quantise its input too (W8A8)
     only_experts: bool = False
 
     def __call__(self, values: Tensor) -> Weight:
@@ -32,11 +32,11 @@ class OnlineQuantizer:
         chunks = values.flatten(0, -2).split(rows_per_chunk(values))
         rows = join_quantized([quantize(chunk, self.levels, group) for chunk in chunks], torch.cat)
         weight = rows.map(lambda tensor: tensor.unflatten(0, values.shape[:-1]))
-        return replace(weight, rounds_inputs=self.quantizes_activations)
+        return replace(weight, rounds_inputs=self.quantize_activations)
 
 
 ONLINE_QUANTIZERS = {  # by the value of --quantization
-    "fp8": OnlineQuantizer("fp8", quantizes_activations=True),
-    "int8": OnlineQuantizer("int8", quantizes_activations=True),
+    "fp8": OnlineQuantizer("fp8", quantize_activations=True),
+    "int8": OnlineQuantizer("int8", quantize_activations=True),
     "int4": OnlineQuantizer("int4", group=128),
 }

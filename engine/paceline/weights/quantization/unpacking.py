@@ -57,7 +57,7 @@ def read_act_order(layer: Source, name: str, inputs: int, group: int) -> Tensor 
 
 
 def read_8_bit(
-    layer: Source, scale_name: str, shape: Sequence[int], block: Sequence[int], quantizes_activations: bool
+    layer: Source, scale_name: str, shape: Sequence[int], block: Sequence[int], quantize_activations: bool
 ) -> Quantized:
     """Read an FP8 or INT8 `weight` that has one scale for each `block` of [outputs, inputs]."""
     (outputs, inputs), (block_outputs, block_inputs) = shape, block
@@ -74,4 +74,4 @@ def read_8_bit(
     # Activations are scaled token by token, so static scales for them go unused.
     layer.skip("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
     levels: Levels = "int8" if codes.dtype == torch.int8 else "fp8"
-    return Quantized(levels, codes, scales, min(block_inputs, inputs), rounds_inputs=quantizes_activations)
+    return Quantized(levels, codes, scales, min(block_inputs, inputs), rounds_inputs=quantize_activations)
