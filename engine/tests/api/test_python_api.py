@@ -324,10 +324,9 @@ def test_async_llm(folder, llm):
         return await asyncio.gather(*map(collect, RequestOutputKind))
 
     async def fail():
-        only_a = SamplingParams(
-            allowed_token_ids=[72], structured_outputs=StructuredOutputsParams(regex="ab")
-        )
-        return [output async for output in engine.generate(PROMPT, only_a)]
+        form = StructuredOutputsParams(regex="[ab]{3}c")
+        cornered = SamplingParams(structured_outputs=form, bad_words=["ac", "bc"])
+        return [output async for output in engine.generate(PROMPT, cornered)]
 
     async def abort():
         async for result in engine.generate(PROMPT, greedy(400, logprobs=True), "mine", priority=np.int8(1)):  # noqa: B007
