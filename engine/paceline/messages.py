@@ -40,13 +40,12 @@ class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    # These five make up a token mask, in core/constraints/.
+    # These five make up a token mask, in core/token_masks/.
     min_tokens: int = 0  # no stop token until the output is this long
     bad_words: list[list[int]] = []  # runs of tokens that the output may not complete
     banned_first: list[int] = []  # tokens that the output may not start with
     allowed_token_ids: list[int] = []
     grammar: Grammar | None = None
-    matcher: Any = None
     # Python callables, each from (prompt ids, output ids, logits) to logits.
     processors: tuple[Any, ...] = ()
 

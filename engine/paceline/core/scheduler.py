@@ -13,12 +13,12 @@ from operator import attrgetter
 
 import numpy as np
 
-from paceline.core.constraints.mask_scheduler import MaskScheduler
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator, PrefixHit
 from paceline.core.lora import LoRAScheduler
 from paceline.core.sequence import Sequence
 from paceline.core.slots import RequestSlots
 from paceline.core.speculation.draft_scheduler import DraftScheduler
+from paceline.core.token_masks.mask_scheduler import MaskScheduler
 from paceline.messages import Adapter, Request, Started, StepOutput
 from paceline.step import (
     KVCacheConfig,
@@ -232,8 +232,8 @@ class Scheduler:
         step.new_requests = new_requests
         if state.unstarted:
             step.prompt_logprobs = self._prompt_logprobs_requests(slots, query_lens - samples)
-        if self.masks.constrained_slots:
-            step.masked = (np.isin(slots, list(self.masks.constrained_slots)) & samples).nonzero()[0].tolist()
+        if self.masks.masked_slots:
+            step.masked = (np.isin(slots, list(self.masks.masked_slots)) & samples).nonzero()[0].tolist()
         if self.drafts:
             # A Python logits processor may keep state, so it must not see tokens that are then rejected.
             may_draft = ~self._has_custom_processors[slots]

@@ -5,6 +5,7 @@ output stage (the sampler or the pooler). Any of them goes with any other.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -170,9 +171,10 @@ class ModelRunner(Worker):
             model, slots, inputs, self._hidden, limits, self.info.vocab_size, self._config.batch_invariant
         )
 
-    def _dummy_run(self, num_tokens: int) -> None:
+    def _dummy_run(self, num_tokens: int, with_output: bool = True) -> None:
         self._forward.dummy_run(num_tokens)
-        self._output.dummy_run(num_tokens)
+        if with_output:
+            self._output.dummy_run(num_tokens)
         if self._drafter:
             self._drafter.dummy_run(num_tokens)
 
@@ -188,9 +190,9 @@ class ModelRunner(Worker):
             num_host_blocks = communicator.minimum(self.host_cache.num_blocks)
         if gpu_memory:
             logits_bytes = limits.max_num_logits * self.info.vocab_size * (self.dtype.itemsize + 4)
-            room = gpu_memory.cache_bytes(
-                self._dummy_run, self._encoder_runner, logits_bytes * self._uses_graphs
-            )
+            # The sampler's graphs keep its logits in their own pool, so they are not counted twice.
+            dummy_run = partial(self._dummy_run, with_output=not self._uses_graphs)
+            room = gpu_memory.cache_bytes(dummy_run, self._encoder_runner, logits_bytes * self._uses_graphs)
         else:
             room = cpu_cache_bytes(config, communicator.workers_on_device)
         block_bytes = sum(cache.block_bytes for cache in self._caches)

@@ -9,18 +9,18 @@ from llguidance import LLMatcher
 from paceline.messages import LogitsProcessors, Request
 
 
-class ConstraintError(Exception):
+class MaskError(Exception):
     """The output cannot go on under its rules. The message is for the request's sender."""
 
 
-def is_constrained(rules: LogitsProcessors, num_output_tokens: int) -> bool:
+def needs_mask(rules: LogitsProcessors, num_output_tokens: int) -> bool:
     """Return whether the token after so many needs a mask. Once that is false, it stays false."""
     if rules.grammar or rules.bad_words or rules.allowed_token_ids:
         return True
     return num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
 
 
-class Constraint:
+class TokenMasker:
     """Follows a request's output. Only one thread at a time may use it."""
 
     def __init__(self, request: Request, rules: LogitsProcessors, vocab_size: int) -> None:
@@ -29,6 +29,8 @@ class Constraint:
         self.matcher: LLMatcher | None = None  # the request's own copy, once its grammar is compiled
         self._next_mask: bytes | None = None  # for the token after `output`, once it has been computed
         self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
+        fits_model = rules.grammar is not None and rules.grammar.vocab_size == vocab_size
+        self._only_grammar_forbids = fits_model and not rules.allowed_token_ids
 
     def masks(self, new_tokens: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes] | None:
         """Append tokens to the output. Return the mask for the next token, and one for after each draft.
@@ -51,22 +53,25 @@ class Constraint:
                 _consume(matcher, [draft])
                 try:
                     masks.append(self._mask(matcher, output))
-                except ConstraintError:
+                except MaskError:
                     return None
         return masks
 
     def _mask(self, matcher: LLMatcher | None, output: list[int]) -> bytes:
-        mask = self._allowed.copy()
+        banned, mask = list(self._banned(output)), self._allowed
         if matcher:
-            grammar_mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            grammar_mask = matcher.compute_bitmask()[: len(mask)]
             if matcher.is_error():
                 cause = matcher.get_error().partition("\n")[0]
-                raise ConstraintError(f"The grammar failed after {len(output)} tokens: {cause:.200}")
-            mask &= grammar_mask[: len(mask)]
-        for token in self._banned(output):
+                raise MaskError(f"The grammar failed after {len(output)} tokens: {cause:.200}")
+            if not banned and self._only_grammar_forbids:
+                return grammar_mask  # NumPy would release the GIL, which costs more than the mask did
+            mask = mask & np.frombuffer(grammar_mask, np.uint8)
+        mask = mask.copy()
+        for token in banned:
             mask[token // 8] &= 0xFF ^ 1 << token % 8
         if not mask.any():
-            raise ConstraintError(
+            raise MaskError(
                 f"After {len(output)} tokens, no token satisfies {' and '.join(self._names(output))}."
             )
         return mask.tobytes()

@@ -11,8 +11,8 @@ from tiny_engines import start
 from tiny_models import SMOLLM, run
 from tokenizers import Tokenizer
 
-from paceline.core.constraints import mask_scheduler
-from paceline.core.constraints.constraint import Constraint
+from paceline.core.token_masks import mask_scheduler
+from paceline.core.token_masks.masker import TokenMasker
 from paceline.matchers import compile_matcher
 from paceline.messages import Grammar, LogitsProcessors, Request, Sampling
 
@@ -98,17 +98,14 @@ def test_a_stuck_mask_holds_back_its_own_request_and_changes_no_token(
     requests = [constrained(0), constrained(1), Request(2, [1, 2], 60)]
     expected = [reply["tokens"] for reply in run(engine, requests)]
 
-    released, masks = threading.Event(), Constraint.masks
+    released, masks = threading.Event(), TokenMasker.masks
 
-    def stuck_after_five_tokens(constraint, new_tokens, drafts):
-        if (
-            constraint.rules is requests[0].logits_processors
-            and len(constraint.output) + len(new_tokens) >= 5
-        ):
+    def stuck_after_five_tokens(masker, new_tokens, drafts):
+        if masker.rules is requests[0].logits_processors and len(masker.output) + len(new_tokens) >= 5:
             released.wait(60)
-        return masks(constraint, new_tokens, drafts)
+        return masks(masker, new_tokens, drafts)
 
-    monkeypatch.setattr(Constraint, "masks", stuck_after_five_tokens)
+    monkeypatch.setattr(TokenMasker, "masks", stuck_after_five_tokens)
     tokens, finished = [[], [], []], set()
     for request in requests:
         engine.add(request)
@@ -141,7 +138,7 @@ def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
     file = hf_hub_download(SMOLLM, "tokenizer.json")
     grammar = Grammar(LLMatcher.grammar_from_json_schema(json.dumps({"type": "object"})), file, 49152, (2,))
     rules, tokenizer = LogitsProcessors(grammar=grammar), Tokenizer.from_file(file)
-    plain, drafting = (Constraint(Request(0, [1], 9), rules, 49152) for _ in range(2))
+    plain, drafting = (TokenMasker(Request(0, [1], 9), rules, 49152) for _ in range(2))
     plain.matcher, drafting.matcher = (compile_matcher(grammar).deep_copy() for _ in range(2))
     drafts = tokenizer.encode(' {"').ids
     for token in tokenizer.encode('{"a":').ids + tokenizer.encode(' ["').ids:

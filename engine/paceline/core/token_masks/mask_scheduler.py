@@ -19,9 +19,9 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from paceline.core.constraints.constraint import Constraint, ConstraintError, is_constrained
 from paceline.core.sequence import Sequence
 from paceline.core.slots import RequestSlots
+from paceline.core.token_masks.masker import MaskError, TokenMasker, needs_mask
 from paceline.matchers import compile_matcher, grammar_threads
 from paceline.messages import Grammar
 from paceline.step import PendingDrafts, SchedulerOutput, TokenMasks
@@ -29,15 +29,17 @@ from paceline.step import PendingDrafts, SchedulerOutput, TokenMasks
 SLOW_MASK_SECONDS = 0.002  # of CPU time
 # A step waits this long for its masks, and a little longer for each one.
 WAIT_SECONDS, WAIT_SECONDS_PER_MASK = 0.003, 0.00025
-NUM_THREADS = 8
+NUM_THREADS = 16
+# Most masks take tens of microseconds, so with more threads they would only wait for the GIL.
+MASKS_PER_THREAD, MAX_THREADS_PER_STEP = 16, 4
 BACKGROUND_NICENESS = 5  # where cores are few, the model's threads come first
 
 
 @dataclass(eq=False)
 class MaskJob:
-    """One call of `Constraint.masks`. Its results may be read once `done` is set."""
+    """One call of `TokenMasker.masks`. Its results may be read once `done` is set."""
 
-    constraint: Constraint
+    masker: TokenMasker
     new_tokens: list[int]
     drafts: list[int] = field(default_factory=list)
     compiled: Future[LLMatcher] | None = None  # for a request's first mask
@@ -49,11 +51,11 @@ class MaskJob:
     def run(self) -> None:
         try:
             if self.compiled:
-                self.constraint.matcher = self.compiled.result().deep_copy()
+                self.masker.matcher = self.compiled.result().deep_copy()
             started = time.thread_time()
-            self.masks = self.constraint.masks(self.new_tokens, self.drafts)
+            self.masks = self.masker.masks(self.new_tokens, self.drafts)
             self.is_slow = time.thread_time() - started > SLOW_MASK_SECONDS * (1 + len(self.drafts))
-        except ConstraintError as error:
+        except MaskError as error:
             self.error = str(error)
         except BaseException as error:  # a panic in llguidance is not an Exception
             self.error = f"The grammar failed: {error!s:.200}"
@@ -64,9 +66,9 @@ class MaskScheduler:
     def __init__(self, slots: RequestSlots, vocab_size: int) -> None:
         # The requests that must not be scheduled, each with its job. None awaits a token still in flight.
         self.paused: dict[Sequence, MaskJob | None] = {}
-        self.constrained_slots: set[int] = set()
+        self.masked_slots: set[int] = set()
         self._slots, self._vocab_size = slots, vocab_size
-        self._constraints: dict[Sequence, Constraint] = {}
+        self._maskers: dict[Sequence, TokenMasker] = {}
         self._slow: set[Sequence] = set()
         self._compiling: dict[Grammar, tuple[Future[LLMatcher], list[MaskJob]]] = {}
         self._running_jobs: set[Future] = set()
@@ -74,9 +76,9 @@ class MaskScheduler:
     def add(self, sequence: Sequence) -> None:
         """Follow a new request if it has constraints. One with a grammar is paused until that is compiled."""
         rules = sequence.request.logits_processors
-        if not (rules and is_constrained(rules, 0)):
+        if not (rules and needs_mask(rules, 0)):
             return
-        constraint = self._constraints[sequence] = Constraint(sequence.request, rules, self._vocab_size)
+        masker = self._maskers[sequence] = TokenMasker(sequence.request, rules, self._vocab_size)
         if rules.grammar:
             if rules.grammar not in self._compiling:
                 self._compiling[rules.grammar] = (
@@ -84,20 +86,20 @@ class MaskScheduler:
                     [],
                 )
             compiled, jobs = self._compiling[rules.grammar]
-            jobs.append(MaskJob(constraint, [], compiled=compiled))
+            jobs.append(MaskJob(masker, [], compiled=compiled))
             self.paused[sequence] = jobs[-1]
 
     def remove(self, sequence: Sequence) -> None:
-        self._constraints.pop(sequence, None)
+        self._maskers.pop(sequence, None)
         self.paused.pop(sequence, None)
         self._slow.discard(sequence)
 
     def admit(self, slot: int, sequence: Sequence) -> None:
-        if sequence in self._constraints:
-            self.constrained_slots.add(slot)
+        if sequence in self._maskers:
+            self.masked_slots.add(slot)
 
     def release(self, slot: int) -> None:
-        self.constrained_slots.discard(slot)
+        self.masked_slots.discard(slot)
 
     def is_slow(self, sequence: Sequence) -> bool:
         return sequence in self._slow
@@ -150,20 +152,20 @@ class MaskScheduler:
             masks.bitmasks += job.masks
             if job.is_slow or sequence in self._slow:
                 self.paused[sequence] = None
-            elif not is_constrained(job.constraint.rules, len(job.constraint.output) + 1):
-                self.constrained_slots.discard(slot)
+            elif not needs_mask(job.masker.rules, len(job.masker.output) + 1):
+                self.masked_slots.discard(slot)
         return masks
 
     def _next_job(self, sequence: Sequence, drafts: list[int] | None = None) -> MaskJob:
-        constraint = self._constraints[sequence]
-        num_seen = len(sequence.request.prompt) + len(constraint.output)
-        return MaskJob(constraint, self._slots.known_tokens(sequence)[num_seen:].tolist(), drafts or [])
+        masker = self._maskers[sequence]
+        num_seen = len(sequence.request.prompt) + len(masker.output)
+        return MaskJob(masker, self._slots.known_tokens(sequence)[num_seen:].tolist(), drafts or [])
 
     def _run_until_deadline(self, jobs: list[MaskJob]) -> None:
         """Run the jobs, and leave those that take too long to finish on their threads."""
         queue: deque[MaskJob] = deque()
         for job in jobs:
-            if job.constraint.matcher and (job.new_tokens or job.drafts):
+            if job.masker.matcher and (job.new_tokens or job.drafts):
                 queue.append(job)
             else:  # it takes microseconds
                 job.run()
@@ -175,8 +177,10 @@ class MaskScheduler:
 
         if queue:
             timeout = WAIT_SECONDS + WAIT_SECONDS_PER_MASK * sum(1 + len(job.drafts) for job in queue)
-            num_drains = min(len(queue), NUM_THREADS // 2)  # the others are spare, for when some are stuck
-            wait([self._track(self._step_threads.submit(drain)) for _ in range(num_drains)], timeout)
+            num_threads = min(-(-len(queue) // MASKS_PER_THREAD), MAX_THREADS_PER_STEP)
+            wait([self._track(self._step_threads.submit(drain)) for _ in range(num_threads)], timeout)
+            for _ in range(min(len(queue), NUM_THREADS)):  # so that none waits behind a slow one
+                self._track(self._step_threads.submit(drain))
 
     def _submit_in_background(self, function: Callable[..., Any], *arguments: object) -> Future:
         return self._track(self._background_threads.submit(_run_politely, function, *arguments))
