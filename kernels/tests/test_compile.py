@@ -35,16 +35,19 @@ MODEL = MODELS["llama-8b"]
 
 # What a kernel may read before `pdl_wait`: weights, and the step's metadata.
 READABLE_EARLY = {
-    *("weight", "codes", "quant", "norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin", "lora"),
-    *("positions", "request_slots", "block_table", "jobs", "lora_slots"),
+    *("weight", "codes", "quant.scales", "quant.offsets", "lora.lora_b", "lora.output_slices"),
+    *("norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin"),
+    *("positions", "request_slots", "block_table", "jobs", "lora_slots", "lora.lora_slots"),
+    *("quant", "lora"),  # Triton 3.6 does not name a tuple's fields
 }
 
 
 def accesses_before_the_wait(ttir):
     """Return the names of the arguments that are read, and of those that are written, before `pdl_wait`."""
-    origins = {value: {name} for value, name in re.findall(r'(%[\w.]+): !tt\.\w+<[^%]*?loc\("(\w+)', ttir)}
+    origins = {value: {name} for value, name in re.findall(r'(%[\w.]+): !tt\.\w+<[^%]*?loc\("([\w.]+)', ttir)}
     reads, writes = set(), set()
-    for line in ttir[ttir.index("tt.func") : ttir.rindex("griddepcontrol.wait")].splitlines()[1:]:
+    *_, wait = re.finditer("griddepcontrol.wait|grid_dependency_wait", ttir)  # an early exit has one too
+    for line in ttir[ttir.index("tt.func") : wait.start()].splitlines()[1:]:
         result, _, operation = line.strip().partition(" = ")
         operands = re.findall(r"%[\w.]+", operation or result)
         if re.search(r"tt\.(descriptor_)?load ", line):
@@ -115,7 +118,7 @@ def check_model_kernels(gpu):
     if gpu == H100:
         accesses = [accesses_before_the_wait(kernel.asm["ttir"]) for kernel in kernels]
         reads, writes = (set().union(*each) for each in zip(*accesses, strict=True))
-        assert (reads, writes) == (READABLE_EARLY, set()), (reads ^ READABLE_EARLY, writes)
+        assert {"weight", "positions"} <= reads <= READABLE_EARLY and not writes, (reads, writes)
     else:  # an A100 has the shared memory for MLA's larger tile
         pretend_gpu(A100)
         with compile_only() as kernels:

@@ -109,7 +109,7 @@ def _quantized_panel_bytes(weight: Quantized, width: int) -> Tensor:
 
 
 class _Slabs(threading.local):
-    """An allocator of memory in huge pages, which streams faster. A slab is freed with the last weight in it."""
+    """Allocates memory in huge pages, which stream faster. A slab is freed with the last weight in it."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
