@@ -51,11 +51,10 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
     architectures = config.architectures or []
     if settings.model_impl != "transformers":
         for architecture in architectures:
-            if plugin := load_plugin("paceline.models", architecture):
-                return plugin
-            if architecture in FAMILIES:
-                _check_causal(config.get_text_config())
-                return FAMILIES[architecture]
+            if family := native_family(architecture):
+                if family is FAMILIES.get(architecture):  # a plugin checks its own config
+                    _check_causal(config.get_text_config())
+                return family
     named = ", ".join(architectures or [config.model_type])
     if settings.model_impl == "paceline":
         raise ConfigError(f"the architecture {named} is not supported; paceline runs {', '.join(FAMILIES)}")
@@ -71,6 +70,11 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
         ) from reason
     log.warning("%s runs on transformers' code, which is slower than paceline's own families", named)
     return partial(TransformersModel, probe)
+
+
+def native_family(architecture: str) -> Family | None:
+    """Return the family that runs an architecture without transformers: a plugin's, or else ours."""
+    return load_plugin("paceline.models", architecture) or FAMILIES.get(architecture)
 
 
 def _check_causal(config: ModelConfig) -> None:

@@ -58,12 +58,10 @@ class SmolVlm(VisionLlama):
     def encode(self, tiles: Tensor, grid: tuple[int, ...]) -> Tensor:
         patches = self.tower(tiles).last_hidden_state
         # The pixel shuffle: concatenate each square of patches into one token's features.
-        squares = patches.reshape(len(tiles) * self.tile_side, self.merge_size, self.tile_side, -1).transpose(
-            1, 2
-        )
-        return self.connector(squares.reshape(len(tiles) * self.tile_side**2, -1)).unflatten(
-            0, (len(tiles), -1)
-        )
+        side = self.tile_side
+        squares = patches.reshape(len(tiles) * side, self.merge_size, side, -1).transpose(1, 2)
+        embeddings = self.connector(squares.reshape(len(tiles) * side**2, -1))
+        return embeddings.unflatten(0, (len(tiles), -1))
 
 
 class Qwen25Vl(VisionLlama):
