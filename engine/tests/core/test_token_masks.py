@@ -144,3 +144,23 @@ def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
     for token in tokenizer.encode('{"a":').ids + tokenizer.encode(' ["').ids:
         masks = drafting.masks([token], drafts)
         assert len(masks) == 2 and masks[:1] == plain.masks([token])
+
+
+def test_a_grammar_that_is_still_compiling_holds_up_no_other_request(tiny_model, constrained, monkeypatch):
+    released, engine = threading.Event(), start(tiny_model())
+    slow, quick = constrained(0), constrained(1, 'start: "ab"')
+
+    def compile_slowly(grammar):
+        if grammar == slow.logits_processors.grammar:
+            released.wait(60)
+        return compile_matcher(grammar)
+
+    monkeypatch.setattr(mask_scheduler, "compile_matcher", compile_slowly)
+    for request in (slow, quick, Request(2, [1], 4)):
+        engine.add(request)
+    order = []
+    while engine.busy:
+        order += engine.step().finished
+        if len(order) == 2:
+            released.set()
+    assert order[-1] == 0 and len(order) == 3
