@@ -2,7 +2,7 @@
 
 import os
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ def current_gpu() -> Gpu:
         return _pretended
     if INTERPRETED or not torch.cuda.is_available():
         return A100
-    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    device: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Gpu(
         architecture=10 * device.major + device.minor,
         num_sms=device.multi_processor_count,

@@ -1,7 +1,7 @@
 """RoPE and the cache write for multi-head latent attention (MLA).
 
-All heads share one key: a compressed latent, followed by a short part that is rotated. `paged.py` attends to
-it.
+All heads share one key: a compressed latent, followed by a short part that is rotated.
+`paged.py` has the attention itself.
 """
 
 from __future__ import annotations

@@ -22,10 +22,6 @@ class PagedTokens(NamedTuple):
     positions: Tensor  # [tokens]
     block_table: Tensor  # [request slots, blocks]
 
-    @property
-    def rows(self) -> Tensor:  # OLD NAME
-        return self.request_slots
-
 
 def rope_and_cache_reference(
     qkv: Tensor,

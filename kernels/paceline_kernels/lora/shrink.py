@@ -7,8 +7,6 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
-from paceline_kernels.lora.weights import NO_SLOT as NO_SLOT  # OLD NAME
-from paceline_kernels.lora.weights import Updates as Updates  # OLD NAME
 from paceline_kernels.workspace import current_workspace
 
 BLOCK_M = 32

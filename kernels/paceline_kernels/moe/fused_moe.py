@@ -44,7 +44,6 @@ def unfused_moe(
     residual: Tensor | None,
 ) -> Tensor:
     """Call `run_expert(local index, its tokens)` for each expert in use, and return the weighted sum."""
-    routing = MoERouting(*routing)  # OLD NAME
     topk_weights, topk_ids = route_reference(router_logits, routing)
     total = torch.zeros_like(x, dtype=torch.float32)
     local_experts = routing.local_experts or range(router_logits.shape[1])
@@ -54,9 +53,6 @@ def unfused_moe(
             outputs = run_expert(expert - local_experts.start, x[tokens])
             total[tokens] += outputs * topk_weights[tokens, choices, None]
     return total.to(x.dtype) if residual is None else residual.add_(total)
-
-
-mix = unfused_moe  # OLD NAME
 
 
 def experts_reference(
@@ -224,7 +220,6 @@ def experts_triton(
     tiles: Sequence[GemmTile] = (),
 ) -> Tensor:
     """`tiles` replace those of the up and the down GEMM, for tuning."""
-    routing = MoERouting(*routing)  # OLD NAME
     (num_tokens, hidden_size), num_experts = x.shape, router_logits.shape[1]
     up_tile, down_tile = tiles or (
         moe_tile(num_tokens, routing.top_k, num_experts, projection, gemm_kind(weight, x.dtype), invariant)

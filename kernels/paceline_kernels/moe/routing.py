@@ -27,17 +27,6 @@ class MoERouting(NamedTuple):
     local_experts: range | None = None  # under expert parallelism, this rank's; the others add nothing
 
 
-class Routing(NamedTuple):  # OLD NAME
-    chosen: int
-    renormalize: bool = True
-    sigmoid: bool = False
-    bias: Tensor | None = None
-    groups: int = 1
-    kept_groups: int = 1
-    gain: float = 1.0
-    held: range | None = None
-
-
 class RoutedTokens(NamedTuple):
     """The result of routing. A pair is one token's visit to one expert, numbered `token * top_k + choice`."""
 
@@ -54,7 +43,6 @@ def _stable_topk(scores: Tensor, k: int) -> Tensor:
 
 def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor, Tensor]:
     """Return `topk_weights` and `topk_ids`, each [tokens, top_k]. A tie goes to the lower expert."""
-    routing = MoERouting(*routing)  # OLD NAME
     scores = router_logits.float()
     weights = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
     if routing.correction_bias is not None:

@@ -14,32 +14,28 @@ from paceline_kernels.tune.search import Tiles, improve, report
 from paceline_kernels.tune.timing import graph_seconds
 
 MODEL = MODELS["qwen3-30b-a3b"]
-# For each (block_n, block_k, num_warps), the numbers of stages to try. block_m is 16 or 32.
-SMALL_M = {
-    (32, 256, 4): (3, 4),
-    (64, 64, 4): (4,),
-    (64, 128, 4): (3, 4, 6),
-    (64, 256, 4): (2, 3),
-    (128, 64, 4): (3, 4),
-    (128, 128, 4): (3,),
-    (256, 64, 8): (3,),
-}
-# The same for each (block_m, block_n, block_k, num_warps).
-LARGE_M = {
-    (64, 128, 64, 4): (3, 4),
-    (64, 256, 64, 4): (3,),
-    (64, 256, 64, 8): (4,),
-    (128, 128, 64, 4): (3,),
-    (128, 128, 64, 8): (3, 4),
-    (128, 256, 64, 8): (3, 4),
-}
+# These have their `block_m` replaced by 16 and by 32.
+SMALL_M_TILES = [
+    *(GemmTile(16, block_n=32, block_k=256, num_warps=4, num_stages=stages) for stages in (3, 4)),
+    GemmTile(16, block_n=64, block_k=64, num_warps=4, num_stages=4),
+    *(GemmTile(16, block_n=64, block_k=128, num_warps=4, num_stages=stages) for stages in (3, 4, 6)),
+    *(GemmTile(16, block_n=64, block_k=256, num_warps=4, num_stages=stages) for stages in (2, 3)),
+    *(GemmTile(16, block_n=128, block_k=64, num_warps=4, num_stages=stages) for stages in (3, 4)),
+    GemmTile(16, block_n=128, block_k=128, num_warps=4, num_stages=3),
+    GemmTile(16, block_n=256, block_k=64, num_warps=8, num_stages=3),
+]
+LARGE_M_TILES = [
+    *(GemmTile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=stages) for stages in (3, 4)),
+    GemmTile(block_m=64, block_n=256, block_k=64, num_warps=4, num_stages=3),
+    GemmTile(block_m=64, block_n=256, block_k=64, num_warps=8, num_stages=4),
+    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=4, num_stages=3),
+    *(GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=stages) for stages in (3, 4)),
+    *(GemmTile(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=stages) for stages in (3, 4)),
+]
 
 
 def candidates(tokens_per_expert: float) -> list[GemmTile]:
-    shapes = {
-        (block_m, *shape): stages for block_m in (16, 32) for shape, stages in SMALL_M.items()
-    } | LARGE_M
-    tiles = [GemmTile(*shape, num_stages) for shape, stages in shapes.items() for num_stages in stages]
+    tiles = [tile._replace(block_m=block_m) for block_m in (16, 32) for tile in SMALL_M_TILES] + LARGE_M_TILES
     lowest, highest = min(tokens_per_expert, 128), max(4 * tokens_per_expert, 16)
     return [tile for tile in tiles if lowest <= tile.block_m <= highest]
 
