@@ -15,7 +15,7 @@ from paceline_bench.results.rows import Row, Summary
 
 REFERENCE = "reference"
 """The engine name of a kernel's torch reference. It is there to be right, not fast, so it is no baseline."""
-STORED_REFERENCE_NAMES = (REFERENCE, "twin")
+STORED_REFERENCE_NAMES = (REFERENCE, "twin")  # The second is its name in the results of release 0.1.0.
 MAX_ANCHORS_TRIED = 8
 MAX_ENGINES_PAIRED = 4
 

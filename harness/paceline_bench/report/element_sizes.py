@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from paceline_bench.results.records import ServerFacts
 
-KV_CACHE_BITS = re.compile(r"(?:cache[-_]d?type(?:-[kv])?|-ct[kv])[= ](?:fp|int|i?q)(\d)(?!\d)", re.IGNORECASE)
+KV_CACHE_BITS = re.compile(
+    r"(?:cache[-_]d?type(?:-[kv])?|-ct[kv])[= ](?:fp|int|i?q)(\d)(?!\d)", re.IGNORECASE
+)
 """Finds the bits of a quantised KV cache in the flags or variables of vLLM, SGLang, llama.cpp and Ollama."""
 GGUF_TYPE = re.compile(r"(?<![a-z])i?q(\d)_", re.IGNORECASE)
 FOUR_BIT_METHODS = ("awq", "gptq", "bitsandbytes")

@@ -48,10 +48,10 @@ def engine_summaries(run: Run) -> dict[str, str]:
 
 
 def _speed_sentences(run: Run) -> dict[str, list[str]]:
-    contested = [ranking for ranking in run.rankings if ranking.leads]
+    with_rivals = [ranking for ranking in run.rankings if ranking.leads]
     said: dict[str, list[str]] = defaultdict(list)
-    for engine, entered in Counter(row.engine for ranking in contested for row in ranking.rows).items():
-        wins = [ranking.leads[0] for ranking in contested if ranking.rows[0].engine == engine]
+    for engine, entered in Counter(row.engine for ranking in with_rivals for row in ranking.rows).items():
+        wins = [ranking.leads[0] for ranking in with_rivals if ranking.rows[0].engine == engine]
         verdicts = Counter(win.verdict for win in wins)
         doubts = [
             f"{verdicts[verdict]} {words}"
@@ -62,7 +62,7 @@ def _speed_sentences(run: Run) -> dict[str, list[str]]:
             f"Fastest in {len(wins)} of {entered} comparisons" + f" ({', '.join(doubts)})" * bool(doubts)
         )
     ratios = defaultdict(list)
-    for each in (each for ranking in contested for each in ranking.against(run.baseline)):
+    for each in (each for ranking in with_rivals for each in ranking.against(run.baseline)):
         if each.ratio:
             ratios[each.row.engine, *each.labels].append(each.ratio.value)
     for (engine, label, baseline), values in ratios.items():

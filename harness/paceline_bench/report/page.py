@@ -39,14 +39,14 @@ def report_page(run: Run) -> str:
     for heading, figure in gallery(run):
         sections[heading].append(picture(figure))
     timed = [ranking for ranking in run.rankings if ranking.ranked]
-    contested = [ranking for ranking in timed if ranking.leads or ranking.left_out]
+    with_rivals = [ranking for ranking in timed if ranking.leads or ranking.left_out]
     return render(
         "report.html",
         run=run,
         about=run.summary.run,
         findings=findings,
         colours={engine: style.color for engine, style in engine_styles(run.summary.rows).items()},
-        cards=list(map(_card, contested or timed)),
+        cards=list(map(_card, with_rivals or timed)),
         sections=sections,
         max_pairs=MAX_DISCORDANT_PAIRS,
         suite=json.dumps(run.summary.run.suite, indent=1, ensure_ascii=False),

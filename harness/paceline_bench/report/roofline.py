@@ -63,7 +63,9 @@ def least_seconds(
     # For all but a prompt's last token, the last layer need only compute keys and values.
     tokens = (total - cached) - (prompt - cached - 1).clip(0) / cost.layers
     mlp_weights = cost.active_weights - cost.attention_weights
-    per_token = cost.attention_weights * relative_cost(sizes.attention) + mlp_weights * relative_cost(sizes.mlp)
+    per_token = cost.attention_weights * relative_cost(sizes.attention) + mlp_weights * relative_cost(
+        sizes.mlp
+    )
     gemms = tokens.sum() * per_token + output.sum() * cost.lm_head_weights * relative_cost(sizes.lm_head)
     keys = (cost.keys_seen(total) - cost.keys_seen(cached)).sum() * (1 - 1 / cost.layers)
     compute_s = 2 * (gemms + keys * cost.attention_width) / ceilings.flops_per_s
