@@ -87,11 +87,11 @@ def _merge_splits(
     num_splits: tl.tensor,
     split_stride: tl.tensor,
     num_rows: tl.tensor,
-    BLOCK_S: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
     """Average the splits' outputs by their shares of the softmax, BLOCK_S splits at a time."""
+    BLOCK_S: tl.constexpr = max(4096 // (BLOCK_R * BLOCK_D), 1)  # more would spill registers
     row, d = tl.arange(0, BLOCK_R)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
     row_max = tl.full((1, BLOCK_R, 1), NO_SCORE, tl.float32)
     row_sum, acc = tl.zeros((1, BLOCK_R, 1), tl.float32), tl.zeros((1, BLOCK_R, BLOCK_D), tl.float32)
@@ -141,7 +141,6 @@ def _paged_attention(
     BLOCK_D: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
-    MERGE_SPLITS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """FlashAttention over a paged cache, with split-KV. One program runs one job for one KV head.
@@ -259,7 +258,6 @@ def _paged_attention(
                 num_splits,
                 split_stride=NUM_KV_HEADS * PARTIAL_SIZE,
                 num_rows=num_rows,
-                BLOCK_S=MERGE_SPLITS,
                 BLOCK_R=MERGE_ROWS,
                 BLOCK_D=BLOCK_D,
             )
@@ -292,8 +290,6 @@ def paged_attention_triton(
     for tile, table in jobs:
         num_programs, block_n = table.shape[0] * num_kv_heads, min(tile.block_n, block_size)
         split_rows = tile.decode_tokens * group_size
-        merge_rows = power_of_two(split_rows)
-        merge_elements = 4096 * min(tile.num_warps, power_of_two(tile.decode_tokens))
         partials = arrivals = cache_descriptor = None
         if tile.split_programs:
             split_programs = min(num_programs, 2 * tile.split_programs)  # see `JobPlanner.decode_jobs`
@@ -335,8 +331,7 @@ def paged_attention_triton(
             partials=partials,
             arrivals=arrivals,
             DECODE_TOKENS=tile.decode_tokens,
-            MERGE_ROWS=merge_rows,
-            MERGE_SPLITS=max(merge_elements // (merge_rows * block_d), 1),
+            MERGE_ROWS=power_of_two(split_rows),
             # Tiling.
             BLOCK_M=tile.block_m,
             BLOCK_N=block_n,
