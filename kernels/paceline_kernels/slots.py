@@ -8,6 +8,7 @@ sequence, so the host never needs to know a sampled token before it launches the
 from __future__ import annotations
 
 import struct
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -141,7 +142,12 @@ def gather_inputs_triton(
     state: Tensor, tokens: Tensor, token_slots: Tensor, positions: Tensor, ids: Tensor
 ) -> None:
     grid = (ceil_div(len(ids), _BLOCK),)
-    step = {"token_slots": token_slots, "positions": positions, "num_tokens": len(ids), "BLOCK": _BLOCK}
+    step: dict[str, Any] = {
+        "token_slots": token_slots,
+        "positions": positions,
+        "num_tokens": len(ids),
+        "BLOCK": _BLOCK,
+    }
     launch(_compute_positions, grid, state=state, **step)
     # RoPE and attention read `positions` before their `pdl_wait`. This ordinary launch is what makes that
     # safe, for positions and for all other metadata written before it.

@@ -34,8 +34,8 @@ class Batch:
     jobs: Sequence[Sequence[AttentionJobs]]
     logits_indices: Tensor | None  # the tokens whose logits are needed; None for all
     # Sequence i has the tokens from `query_start_loc[i]` up to the next entry. Padding sequences are empty.
-    query_start_loc: Tensor | None = None
-    request_slots: Tensor | None = None  # by sequence
+    query_start_loc: Tensor
+    request_slots: Tensor  # by sequence
     inserts: Inserts | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
     lora_slots: TokenSlots | None = None  # shared with the LoRA layers

@@ -60,7 +60,7 @@ def lay_out(
     slots, query_lens, seq_lens = step.slots, step.query_lens, step.seq_lens
     stops = query_lens.cumsum()
     starts = stops - query_lens
-    jobs = []
+    jobs: list[np.ndarray] = []
     if stops[-1] == step.num_logits and not prompt_states:
         for planner in planners:
             jobs += planner.decode_jobs(starts, query_lens, seq_lens), NOTHING
@@ -138,7 +138,8 @@ class StepInputs:
 
     def send_padding(self, shape: BatchShape) -> None:
         """Send a step of this shape that touches only the scratch slot and the scratch block."""
-        self.send(SchedulerOutput(*[NOTHING] * 5), TokenLayout(NOTHING, NOTHING, NOTHING, []), shape)
+        no_sequences = SchedulerOutput(NOTHING, NOTHING, NOTHING, NOTHING, NOTHING)
+        self.send(no_sequences, TokenLayout(NOTHING, NOTHING, NOTHING, []), shape)
         if self._buffer.is_cuda:
             torch.cuda.synchronize()
 

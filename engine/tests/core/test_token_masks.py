@@ -164,3 +164,9 @@ def test_a_grammar_that_is_still_compiling_holds_up_no_other_request(tiny_model,
         if len(order) == 2:
             released.set()
     assert order[-1] == 0 and len(order) == 3
+
+
+def test_a_mask_that_takes_too_long_ends_its_request(tiny_model, constrained, monkeypatch):
+    monkeypatch.setattr(mask_scheduler, "MAX_MASK_SECONDS", -1)
+    _, reasons, errors = finish_all(start(tiny_model()), [constrained(0), Request(1, [1], 4)])
+    assert reasons == {0: "error", 1: "length"} and "It may be ambiguous" in errors[0]

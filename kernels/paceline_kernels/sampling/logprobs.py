@@ -7,6 +7,8 @@ then pops the likeliest token once for each that is wanted, and rescans only the
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -122,7 +124,7 @@ def logprobs_triton(logits: Tensor, tokens: Tensor, num_top: Tensor, width: int)
     num_rows, vocab_size = logits.shape
     num_blocks = ceil_div(vocab_size, _BLOCK)
     results = torch.empty(num_rows, TOP + 2 * width, dtype=torch.int32, device=logits.device)
-    shared = {
+    shared: dict[str, Any] = {
         "logits": logits,
         "tokens": tokens,
         "num_top": num_top,

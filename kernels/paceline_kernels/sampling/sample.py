@@ -10,6 +10,8 @@ draws again among the likelier ones. The noise stays the same, so that equals dr
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -227,7 +229,7 @@ def sample_triton(logits: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     num_rows, vocab_size = logits.shape
     num_blocks = ceil_div(vocab_size, _BLOCK)
     tokens = torch.empty_like(slots)
-    shared = {
+    shared: dict[str, Any] = {
         "logits": logits,
         "state": state,
         "slots": slots,

@@ -46,7 +46,7 @@ class CacheManager(ABC):
 
     def find_longest_hit(self, hashes: list[bytes], longest: int) -> tuple[int, BlockTable]:
         """Return the longest prefix, up to `longest`, that this group can skip, and the blocks it reuses."""
-        table = {}
+        table: BlockTable = {}
         while True:
             for index in self.reused_indices(longest):
                 if (block := self.pool.find((self.group_id, hashes[index]))) is None:

@@ -27,6 +27,7 @@ from paceline.messages import Grammar
 from paceline.step import PendingDrafts, SchedulerOutput, TokenMasks
 
 SLOW_MASK_SECONDS = 0.002  # of CPU time
+MAX_MASK_SECONDS = 2  # llguidance's own limits let an ambiguous grammar's masks grow ever slower
 # A step waits this long for its masks, and a little longer for each one.
 WAIT_SECONDS, WAIT_SECONDS_PER_MASK = 0.003, 0.00025
 NUM_THREADS = 16
@@ -53,8 +54,14 @@ class MaskJob:
             if self.compiled:
                 self.masker.matcher = self.compiled.result().deep_copy()
             started = time.thread_time()
-            self.masks = self.masker.masks(self.new_tokens, self.drafts)
-            self.is_slow = time.thread_time() - started > SLOW_MASK_SECONDS * (1 + len(self.drafts))
+            masks = self.masker.masks(self.new_tokens, self.drafts)
+            seconds_per_mask = (time.thread_time() - started) / (1 + len(self.drafts))
+            if seconds_per_mask > MAX_MASK_SECONDS:
+                raise MaskError(
+                    f"The grammar failed: one token's mask took more than {MAX_MASK_SECONDS} s. "
+                    "It may be ambiguous."
+                )
+            self.masks, self.is_slow = masks, seconds_per_mask > SLOW_MASK_SECONDS
         except MaskError as error:
             self.error = str(error)
         except BaseException as error:  # a panic in llguidance is not an Exception

@@ -2,7 +2,7 @@
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.models.interfaces import supports_parallelism
-from paceline.models.registry import FAMILIES
+from paceline.models.registry import native_family
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import LEAST_GROUP
 from paceline.worker.speculation.settings import read_speculation
@@ -13,7 +13,7 @@ EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 def check_layout(config: EngineConfig, model: ModelConfig) -> None:
     tp_size, pp_size = config.tensor_parallel_size, config.pipeline_parallel_size
     architecture = (model.architectures or [model.model_type])[0]
-    family = FAMILIES.get(architecture)
+    family = native_family(architecture)
     if not (family and supports_parallelism(family)):
         raise ConfigError(f"{architecture} runs on one device only; data_parallel_size can add copies of it")
     if config.model_impl == "transformers":
