@@ -21,7 +21,10 @@ class Case:
             return bool(re.fullmatch(self.form["regex"], text, re.ASCII))
         if "choice" in self.form:
             return text in self.form["choice"]
-        return jsonschema.Draft202012Validator(self.form["json"]).is_valid(json.loads(text))
+        formats = jsonschema.FormatChecker(["date", "ipv4"])
+        return jsonschema.Draft202012Validator(self.form["json"], format_checker=formats).is_valid(
+            json.loads(text)
+        )
 
 
 def random_case(rng, depth=2, width=3):

@@ -25,7 +25,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Whitespace before a digit, where transformers 5 drops a step of SmolLM2's tokenizer.json.
 SPACED_DIGITS = [
     "Steps:\n\n1. Boil the water.\n\n2. Add the pasta.\n\n3. Stir.\n\n4. Drain it.\n\n5. Serve.",
-    "primes = [\n    2,\n    3,\n    5,\n    7,\n    11,\n    13,\n]",
+    "total 12\n-rw-r--r--  1 root root   220 Jan  6 a.txt",
 ]
 
 
@@ -131,5 +131,4 @@ def test_smollm_finds_our_tokens_likelier_than_those_of_transformers(smollm_asse
     for text in SPACED_DIGITS:
         ours = log_likelihood(smollm_assets.tokenizer.encode(text, add_special_tokens=False))
         theirs = log_likelihood(AutoTokenizer.from_pretrained(SMOLLM).encode(text))
-        print(f"{ours:.1f} against {theirs:.1f} nats")
         assert ours > theirs + 5

@@ -16,8 +16,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.config import ConfigError
 from paceline.frontend.chat.messages import ContentFormat, Message, template_message, text_part
-from paceline.frontend.chat.messages import images_in as images_in
-from paceline.frontend.chat.messages import text_in as text_in
 from paceline.frontend.params import MAX_MESSAGES, RequestError, check_size
 from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.frontend.tokenizer import Tokenizer
