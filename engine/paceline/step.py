@@ -119,7 +119,8 @@ class TokenMasks:
     """Which tokens the step's masked sequences may sample."""
 
     logits_rows: list[int]
-    bitmasks: list[bytes]  # one for each of `logits_rows`. Bit i, counted little-endian, allows token i
+    # One for each of `logits_rows`, end to end, in bytes. Bit i, counted little-endian, allows token i.
+    bitmasks: np.ndarray | None
     held_slots: list[int]  # requests whose mask is not ready. They gain no token in this step
 
 

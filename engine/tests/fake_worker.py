@@ -121,7 +121,9 @@ class FakeWorker:
     def sample(self, masks):
         step, sampled, num_sampled, vectors = self.step, [], [], {}
         assert bool(masks) == bool(step.masked)
-        bitmasks = dict(zip(masks.logits_rows, masks.bitmasks, strict=True)) if masks else {}
+        bitmasks = {}
+        if masks and masks.logits_rows:
+            bitmasks = dict(zip(masks.logits_rows, masks.bitmasks.reshape(-1, 4), strict=True))
         for index, (slot, first_row, drafts) in enumerate(
             zip(step.slots, step.logits_starts, self.drafts, strict=True)
         ):

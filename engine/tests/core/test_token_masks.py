@@ -11,7 +11,7 @@ from tiny_engines import start
 from tiny_models import SMOLLM, run
 from tokenizers import Tokenizer
 
-from paceline.core.token_masks import mask_scheduler
+from paceline.core.token_masks import jobs, mask_scheduler
 from paceline.core.token_masks.masker import TokenMasker
 from paceline.matchers import compile_matcher
 from paceline.messages import Grammar, LogitsProcessors, Request, Sampling
@@ -98,14 +98,14 @@ def test_a_stuck_mask_holds_back_its_own_request_and_changes_no_token(
     requests = [constrained(0), constrained(1), Request(2, [1, 2], 60)]
     expected = [reply["tokens"] for reply in run(engine, requests)]
 
-    released, masks = threading.Event(), TokenMasker.masks
+    released, append = threading.Event(), TokenMasker.append
 
-    def stuck_after_five_tokens(masker, new_tokens, drafts):
-        if masker.rules is requests[0].logits_processors and len(masker.output) + len(new_tokens) >= 5:
+    def stuck_after_five_tokens(masker, tokens):
+        append(masker, tokens)
+        if masker.rules is requests[0].logits_processors and len(masker.output) >= 5:
             released.wait(60)
-        return masks(masker, new_tokens, drafts)
 
-    monkeypatch.setattr(TokenMasker, "masks", stuck_after_five_tokens)
+    monkeypatch.setattr(TokenMasker, "append", stuck_after_five_tokens)
     tokens, finished = [[], [], []], set()
     for request in requests:
         engine.add(request)
@@ -125,7 +125,7 @@ def test_masks_that_always_miss_their_step_survive_preemption(tiny_model, constr
     expected = run(start(tiny_model()), requests)
     monkeypatch.setattr(mask_scheduler, "WAIT_SECONDS", -1)
     for slow_seconds in (0, 60):
-        monkeypatch.setattr(mask_scheduler, "SLOW_MASK_SECONDS", slow_seconds)
+        monkeypatch.setattr(jobs, "SLOW_MASK_SECONDS", slow_seconds)
         engine = start(
             tiny_model(), queue_depth=2, block_size=16, num_gpu_blocks_override=3, max_model_len=48
         )
@@ -142,8 +142,10 @@ def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
     plain.matcher, drafting.matcher = (compile_matcher(grammar).deep_copy() for _ in range(2))
     drafts = tokenizer.encode(' {"').ids
     for token in tokenizer.encode('{"a":').ids + tokenizer.encode(' ["').ids:
-        masks = drafting.masks([token], drafts)
-        assert len(masks) == 2 and masks[:1] == plain.masks([token])
+        plain.append([token])
+        drafting.append([token])
+        before_draft, _ = drafting.masks(drafts)
+        assert before_draft.tobytes() == plain.masks()[0].tobytes()
 
 
 def test_a_grammar_that_is_still_compiling_holds_up_no_other_request(tiny_model, constrained, monkeypatch):
@@ -167,6 +169,6 @@ def test_a_grammar_that_is_still_compiling_holds_up_no_other_request(tiny_model,
 
 
 def test_a_mask_that_takes_too_long_ends_its_request(tiny_model, constrained, monkeypatch):
-    monkeypatch.setattr(mask_scheduler, "MAX_MASK_SECONDS", -1)
+    monkeypatch.setattr(jobs, "MAX_MASK_SECONDS", -1)
     _, reasons, errors = finish_all(start(tiny_model()), [constrained(0), Request(1, [1], 4)])
     assert reasons == {0: "error", 1: "length"} and "It may be ambiguous" in errors[0]

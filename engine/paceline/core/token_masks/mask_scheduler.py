@@ -1,8 +1,9 @@
 """Computes token masks on threads, so that a slow grammar delays its own request and no other.
 
-A mask depends on the token before it. Usually it is computed while the device runs the forward pass, and the
-sampler waits a few milliseconds for it. If it takes longer, the step goes on without that request, which is
-paused. A request whose masks are slow stays out of the batch until each is ready, and is never waited for.
+A mask depends on the token before it. Usually a step's masks are computed in one batch while the device runs
+the forward pass, and the sampler waits a few milliseconds for them. The step goes on without the requests
+whose masks take longer, and those are paused. A request that has held up a batch runs by itself from then on.
+While its masks are slow, it stays out of the steps until each is ready, and is never waited for.
 """
 
 import os
@@ -13,60 +14,35 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher
 
 from paceline.core.sequence import Sequence
 from paceline.core.slots import RequestSlots
-from paceline.core.token_masks.masker import MaskError, TokenMasker, needs_mask
+from paceline.core.token_masks.jobs import MaskBatch, MaskJob
+from paceline.core.token_masks.masker import TokenMasker, needs_mask
 from paceline.matchers import compile_matcher, grammar_threads
 from paceline.messages import Grammar
 from paceline.step import PendingDrafts, SchedulerOutput, TokenMasks
 
-SLOW_MASK_SECONDS = 0.002  # of CPU time
-MAX_MASK_SECONDS = 2  # llguidance's own limits let an ambiguous grammar's masks grow ever slower
 # A step waits this long for its masks, and a little longer for each one.
 WAIT_SECONDS, WAIT_SECONDS_PER_MASK = 0.003, 0.00025
+STUCK_BATCH_SECONDS = 0.05  # after this long, the requests of a batch replay their output on new matchers
 NUM_THREADS = 16
-# Most masks take tens of microseconds, so with more threads they would only wait for the GIL.
-MASKS_PER_THREAD, MAX_THREADS_PER_STEP = 16, 4
+STEP_THREADS = 2  # for jobs outside the batch. Most take microseconds, so more would only wait for the GIL
 BACKGROUND_NICENESS = 5  # where cores are few, the model's threads come first
 
 
-@dataclass(eq=False)
-class MaskJob:
-    """One call of `TokenMasker.masks`. Its results may be read once `done` is set."""
-
+@dataclass(eq=False, slots=True)
+class MaskedRequest:
     masker: TokenMasker
-    new_tokens: list[int]
-    drafts: list[int] = field(default_factory=list)
-    compiled: Future[LLMatcher] | None = None  # for a request's first mask
-    masks: list[bytes] | None = None
-    error: str | None = None
-    is_slow: bool = False
-    done: bool = False
-
-    def run(self) -> None:
-        try:
-            if self.compiled:
-                self.masker.matcher = self.compiled.result().deep_copy()
-            started = time.thread_time()
-            masks = self.masker.masks(self.new_tokens, self.drafts)
-            seconds_per_mask = (time.thread_time() - started) / (1 + len(self.drafts))
-            if seconds_per_mask > MAX_MASK_SECONDS:
-                raise MaskError(
-                    f"The grammar failed: one token's mask took more than {MAX_MASK_SECONDS} s. "
-                    "It may be ambiguous."
-                )
-            self.masks, self.is_slow = masks, seconds_per_mask > SLOW_MASK_SECONDS
-        except MaskError as error:
-            self.error = str(error)
-        except BaseException as error:  # a panic in llguidance is not an Exception
-            self.error = f"The grammar failed: {error!s:.200}"
-        self.done = True
+    compiled: Future[LLMatcher] | None = None
+    is_slow: bool = False  # as of its last mask
+    runs_alone: bool = False  # it has been slow, or was unfinished in a batch that missed its step
 
 
 class MaskScheduler:
@@ -75,61 +51,63 @@ class MaskScheduler:
         self.paused: dict[Sequence, MaskJob | None] = {}
         self.masked_slots: set[int] = set()
         self._slots, self._vocab_size = slots, vocab_size
-        self._maskers: dict[Sequence, TokenMasker] = {}
-        self._slow: set[Sequence] = set()
+        self._requests: dict[Sequence, MaskedRequest] = {}
         self._compiling: dict[Grammar, tuple[Future[LLMatcher], list[MaskJob]]] = {}
         self._running_jobs: set[Future] = set()
 
     def add(self, sequence: Sequence) -> None:
-        """Follow a new request if it has constraints. One with a grammar is paused until that is compiled."""
+        """Follow a new request if it needs masks. One with a grammar is paused until that is compiled."""
         rules = sequence.request.logits_processors
         if not (rules and needs_mask(rules, 0)):
             return
-        masker = self._maskers[sequence] = TokenMasker(sequence.request, rules, self._vocab_size)
+        own = self._requests[sequence] = MaskedRequest(TokenMasker(sequence.request, rules, self._vocab_size))
         if rules.grammar:
             if rules.grammar not in self._compiling:
                 self._compiling[rules.grammar] = (
                     self._submit_in_background(compile_matcher, rules.grammar),
                     [],
                 )
-            compiled, jobs = self._compiling[rules.grammar]
-            jobs.append(MaskJob(masker, [], compiled=compiled))
-            self.paused[sequence] = jobs[-1]
+            own.compiled, first_jobs = self._compiling[rules.grammar]
+            first_jobs.append(MaskJob(own.masker, [], compiled=own.compiled))
+            self.paused[sequence] = first_jobs[-1]
 
     def remove(self, sequence: Sequence) -> None:
-        self._maskers.pop(sequence, None)
+        self._requests.pop(sequence, None)
         self.paused.pop(sequence, None)
-        self._slow.discard(sequence)
 
     def admit(self, slot: int, sequence: Sequence) -> None:
-        if sequence in self._maskers:
+        if sequence in self._requests:
             self.masked_slots.add(slot)
 
     def release(self, slot: int) -> None:
         self.masked_slots.discard(slot)
 
     def is_slow(self, sequence: Sequence) -> bool:
-        return sequence in self._slow
+        return self._requests[sequence].is_slow
 
     def resume_ready(self) -> list[tuple[Sequence, str | None]]:
         """Start the jobs that can start. Return the requests that may run again, each with any error."""
-        for grammar, (compiled, jobs) in list(self._compiling.items()):
+        for grammar, (compiled, first_jobs) in list(self._compiling.items()):
             if compiled.done():
                 del self._compiling[grammar]
-                for first in jobs:
+                for first in first_jobs:
                     self._submit_in_background(first.run)
         resumed = []
         for sequence, job in list(self.paused.items()):
-            if job is None and not self._slots.has_token_in_flight(sequence):
-                job = self.paused[sequence] = self._next_job(sequence)
-                self._submit_in_background(job.run)
-            elif job and job.done:
+            own = self._requests[sequence]
+            if job is None:
+                if not self._slots.has_token_in_flight(sequence):
+                    self._start_in_background(sequence, self._next_job(sequence))
+            elif job.done:
                 del self.paused[sequence]
-                if job.is_slow or not job.masks:
-                    self._slow.add(sequence)
-                else:
-                    self._slow.discard(sequence)
+                own.is_slow = job.is_slow or not job.masks
+                own.runs_alone |= job.is_slow
                 resumed.append((sequence, job.error))
+            elif (batch := job.batch) and time.monotonic() - batch.started_at > STUCK_BATCH_SECONDS:
+                own.masker = TokenMasker(sequence.request, own.masker.rules, self._vocab_size)
+                replay = self._next_job(sequence)
+                replay.compiled = own.compiled
+                self._start_in_background(sequence, replay)
         return resumed
 
     def wait_for_progress(self, seconds: float) -> None:
@@ -140,54 +118,72 @@ class MaskScheduler:
     def collect(self, step: SchedulerOutput, pending_drafts: PendingDrafts | None) -> TokenMasks:
         """Return the masks of a step. Every earlier token of its masked sequences must have been seen."""
         drafts = pending_drafts() if pending_drafts else [[]] * len(step.masked)
-        jobs: dict[int, tuple[Sequence, MaskJob]] = {}
+        slots, logits_starts = step.slots.tolist(), step.logits_starts.tolist()
+        live = (self._slots.epochs[step.slots] == step.epochs).tolist()  # or it has just finished
+        indices, jobs = [], {}
         for index, own_drafts in zip(step.masked, drafts, strict=True):
-            slot = int(step.slots[index])
-            if self._slots.epochs[slot] == step.epochs[index]:  # or it has just finished
-                sequence = self._slots.sequences[slot]
-                jobs[index] = sequence, self._next_job(sequence, own_drafts)
-        self._run_until_deadline([job for _, job in jobs.values()])
+            if live[index]:
+                sequence = self._slots.sequences[slots[index]]
+                indices.append(index)
+                jobs[sequence] = self._next_job(sequence, own_drafts)
+        self._run_until_deadline(jobs)
 
-        masks, logits_starts = TokenMasks([], [], []), step.logits_starts.tolist()
-        for index, (sequence, job) in jobs.items():
-            slot = int(step.slots[index])
+        logits_rows: list[int] = []
+        bitmasks, held_slots = [], []
+        for index, (sequence, job) in zip(indices, jobs.items(), strict=True):
             if not (job.done and job.masks):
-                masks.held_slots.append(slot)
+                held_slots.append(slots[index])
                 self.paused[sequence] = job
                 continue
-            masks.logits_rows += range(logits_starts[index], logits_starts[index] + len(job.masks))
-            masks.bitmasks += job.masks
-            if job.is_slow or sequence in self._slow:
+            logits_rows += range(logits_starts[index], logits_starts[index] + len(job.masks))
+            bitmasks += job.masks
+            if job.is_slow or self._requests[sequence].is_slow:
                 self.paused[sequence] = None
             elif not needs_mask(job.masker.rules, len(job.masker.output) + 1):
-                self.masked_slots.discard(slot)
-        return masks
+                self.masked_slots.discard(slots[index])
+        return TokenMasks(logits_rows, np.concatenate(bitmasks) if bitmasks else None, held_slots)
 
     def _next_job(self, sequence: Sequence, drafts: list[int] | None = None) -> MaskJob:
-        masker = self._maskers[sequence]
+        masker = self._requests[sequence].masker
         num_seen = len(sequence.request.prompt) + len(masker.output)
         return MaskJob(masker, self._slots.known_tokens(sequence)[num_seen:].tolist(), drafts or [])
 
-    def _run_until_deadline(self, jobs: list[MaskJob]) -> None:
+    def _run_until_deadline(self, jobs: dict[Sequence, MaskJob]) -> None:
         """Run the jobs, and leave those that take too long to finish on their threads."""
-        queue: deque[MaskJob] = deque()
-        for job in jobs:
-            if job.masker.matcher and (job.new_tokens or job.drafts):
-                queue.append(job)
-            else:  # it takes microseconds
-                job.run()
+        batched: dict[MaskJob, MaskedRequest] = {}
+        alone: deque[MaskJob] = deque()
+        for sequence, job in jobs.items():
+            own = self._requests[sequence]
+            if not (own.compiled and (job.new_tokens or job.drafts)):
+                job.run()  # it needs no new mask from a grammar, so it takes microseconds
+            elif job.drafts or own.runs_alone or not own.masker.has_only_grammar:
+                alone.append(job)
+            else:
+                batched[job] = own
 
         def drain() -> None:
             with suppress(IndexError):
                 while True:
-                    queue.popleft().run()
+                    alone.popleft().run()
 
-        if queue:
-            timeout = WAIT_SECONDS + WAIT_SECONDS_PER_MASK * sum(1 + len(job.drafts) for job in queue)
-            num_threads = min(-(-len(queue) // MASKS_PER_THREAD), MAX_THREADS_PER_STEP)
-            wait([self._track(self._step_threads.submit(drain)) for _ in range(num_threads)], timeout)
-            for _ in range(min(len(queue), NUM_THREADS)):  # so that none waits behind a slow one
-                self._track(self._step_threads.submit(drain))
+        num_masks = len(batched) + sum(1 + len(job.drafts) for job in alone)
+        batch = MaskBatch(list(batched), self._vocab_size) if batched else None
+        work = [drain] * min(len(alone), STEP_THREADS) + ([batch.run] if batch else [])
+        if (
+            work
+            and wait(list(map(self._submit, work)), WAIT_SECONDS + WAIT_SECONDS_PER_MASK * num_masks).not_done
+        ):
+            for job in batch.unfinished() if batch else ():
+                batched[job].runs_alone = True
+            for _ in range(min(len(alone), NUM_THREADS)):  # so that none waits behind a slow one
+                self._submit(drain)
+
+    def _start_in_background(self, sequence: Sequence, job: MaskJob) -> None:
+        self.paused[sequence] = job
+        self._submit_in_background(job.run)
+
+    def _submit(self, work: Callable[[], None]) -> Future:
+        return self._track(self._step_threads.submit(work))
 
     def _submit_in_background(self, function: Callable[..., Any], *arguments: object) -> Future:
         return self._track(self._background_threads.submit(_run_politely, function, *arguments))

@@ -20,6 +20,10 @@ def needs_mask(rules: LogitsProcessors, num_output_tokens: int) -> bool:
     return num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
 
 
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 32) * 4  # whole 32-bit words
+
+
 class TokenMasker:
     """Follows a request's output. Only one thread at a time may use it."""
 
@@ -27,20 +31,35 @@ class TokenMasker:
         self.rules = rules
         self.output: list[int] = []
         self.matcher: LLMatcher | None = None  # the request's own copy, once its grammar is compiled
-        self._next_mask: bytes | None = None  # for the token after `output`, once it has been computed
+        self._next_mask: np.ndarray | None = None  # for the token after `output`, once it is computed
         self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
-        fits_model = rules.grammar is not None and rules.grammar.vocab_size == vocab_size
-        self._only_grammar_forbids = fits_model and not rules.allowed_token_ids
 
-    def masks(self, new_tokens: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes] | None:
-        """Append tokens to the output. Return the mask for the next token, and one for after each draft.
+    @property
+    def has_only_grammar(self) -> bool:
+        """Whether every mask after the next is just what llguidance gives."""
+        rules = self.rules
+        if rules.bad_words or rules.allowed_token_ids or len(self.output) < rules.min_tokens:
+            return False
+        return rules.grammar is not None and rules.grammar.vocab_size == self._vocab_size
+
+    def append(self, tokens: Sequence[int]) -> None:
+        if tokens:
+            self.output += tokens
+            _consume(self.matcher, tokens)
+            self._next_mask = None
+
+    def set_grammar_mask(self, mask: np.ndarray) -> None:
+        """Take the next mask from a caller that computed it with `matcher`, under `has_only_grammar`."""
+        _check_grammar(self.matcher, self.output)
+        self._next_mask = mask
+
+    def masks(self, drafts: Sequence[int] = ()) -> list[np.ndarray] | None:
+        """Return the mask for the next token, and one for after each draft.
 
         The list ends at a draft that its mask forbids, since that draft will be rejected. The result is None
         if the rules would fail after a draft: that is no error yet, so the caller retries without drafts.
         """
-        if new_tokens or self._next_mask is None:
-            self.output += new_tokens
-            _consume(self.matcher, new_tokens)
+        if self._next_mask is None:
             self._next_mask = self._mask(self.matcher, self.output)
         masks = [self._next_mask]
         if drafts:
@@ -57,28 +76,23 @@ class TokenMasker:
                     return None
         return masks
 
-    def _mask(self, matcher: LLMatcher | None, output: list[int]) -> bytes:
-        banned, mask = list(self._banned(output)), self._allowed
+    def _mask(self, matcher: LLMatcher | None, output: list[int]) -> np.ndarray:
         if matcher:
-            grammar_mask = matcher.compute_bitmask()[: len(mask)]
-            if matcher.is_error():
-                cause = matcher.get_error().partition("\n")[0]
-                raise MaskError(f"The grammar failed after {len(output)} tokens: {cause:.200}")
-            if not banned and self._only_grammar_forbids:
-                return grammar_mask  # NumPy would release the GIL, which costs more than the mask did
-            mask = mask & np.frombuffer(grammar_mask, np.uint8)
-        mask = mask.copy()
-        for token in banned:
+            grammar_mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, mask_bytes(self._vocab_size))
+            _check_grammar(matcher, output)
+            if output and self.has_only_grammar:
+                return grammar_mask
+        mask = self._allowed & grammar_mask if matcher else self._allowed.copy()
+        for token in self._banned(output):
             mask[token // 8] &= 0xFF ^ 1 << token % 8
         if not mask.any():
-            raise MaskError(
-                f"After {len(output)} tokens, no token satisfies {' and '.join(self._names(output))}."
-            )
-        return mask.tobytes()
+            rules = " and ".join(self._rules_in_force(output))
+            raise MaskError(f"After {len(output)} tokens, no token satisfies {rules}.")
+        return mask
 
     @cached_property
     def _allowed(self) -> np.ndarray:
-        allowed = np.zeros(-(-self._vocab_size // 32) * 32, bool)  # whole 32-bit words
+        allowed = np.zeros(8 * mask_bytes(self._vocab_size), bool)
         allowed[self.rules.allowed_token_ids or slice(self._vocab_size)] = True
         return np.packbits(allowed, bitorder="little")
 
@@ -91,7 +105,7 @@ class TokenMasker:
             if not head or output[-len(head) :] == head:
                 yield last
 
-    def _names(self, output: list[int]) -> list[str]:
+    def _rules_in_force(self, output: list[int]) -> list[str]:
         in_force = {
             "the structured output": self.rules.grammar,
             "allowed_token_ids": self.rules.allowed_token_ids,
@@ -102,7 +116,13 @@ class TokenMasker:
 
 
 def _consume(matcher: LLMatcher | None, tokens: Sequence[int]) -> None:
-    """Advance a grammar. If it fails, its next mask says so."""
+    """Advance a grammar. If it fails, `_check_grammar` says so."""
     for token in tokens:
         if matcher and not matcher.is_stopped():  # under `ignore_eos`, tokens follow a finished grammar
             matcher.consume_token(token)
+
+
+def _check_grammar(matcher: LLMatcher | None, output: list[int]) -> None:
+    if matcher and matcher.is_error():
+        cause = matcher.get_error().partition("\n")[0]
+        raise MaskError(f"The grammar failed after {len(output)} tokens: {cause:.200}")

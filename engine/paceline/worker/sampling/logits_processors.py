@@ -44,11 +44,11 @@ class LogitsProcessorRunner:
 
     def prepare(self, step: SchedulerOutput, masks: TokenMasks | None) -> bool:
         """Send the step's masks. Return whether any of its sequences has a mask, a bias or a penalty."""
-        had_masks, self._has_masks = self._has_masks, bool(masks and masks.bitmasks)
-        if masks and masks.bitmasks:
+        had_masks, self._has_masks = self._has_masks, bool(masks and masks.logits_rows)
+        if masks and masks.bitmasks is not None:
             indices = np.full(len(self._mask_indices), NO_MASK, np.int32)
-            indices[masks.logits_rows] = range(len(masks.bitmasks))
-            words = np.frombuffer(bytearray().join(masks.bitmasks), np.int32).reshape(len(masks.bitmasks), -1)
+            indices[masks.logits_rows] = range(len(masks.logits_rows))
+            words = masks.bitmasks.view(np.int32).reshape(len(masks.logits_rows), -1)
             self._mask_indices.copy_(upload(indices, self._mask_indices))
             self._bitmasks[: len(words)].copy_(upload(words, self._bitmasks))
         elif had_masks:
