@@ -65,17 +65,25 @@ class JobPlanner:
         prefill_tile: AttentionTile,
         long_prefill_tile: AttentionTile | None = None,
         max_decode_len: int = 1,
+        large_decode_tile: AttentionTile | None = None,
     ) -> "JobPlanner":
-        """Return a planner whose tiles are grown to hold a token's heads, and a decode run if they can."""
+        """Return a planner whose tiles hold all the heads of a token.
+
+        If a decode run overflows `decode_tile`, decode takes `large_decode_tile`, or else the prefill tile.
+        """
 
         def holding_a_token(tile: AttentionTile) -> AttentionTile:
             return tile._replace(block_m=max(tile.block_m, power_of_two(group_size)))
 
         decode_tile, prefill_tile = holding_a_token(decode_tile), holding_a_token(prefill_tile)
-        block_m = min(power_of_two(group_size * max_decode_len), prefill_tile.block_m)
-        if block_m > decode_tile.block_m:
-            decode_tile = _grow(decode_tile, block_m, prefill_tile)
+        if max_decode_len * group_size > decode_tile.block_m:
+            decode_tile = holding_a_token(large_decode_tile or prefill_tile)._replace(
+                split_programs=decode_tile.split_programs, min_split_keys=decode_tile.min_split_keys
+            )
         decode_tokens = min(max_decode_len, decode_tile.block_m // group_size)
+        if decode_tokens > 1 and decode_tile.split_programs:  # more rows make each split dearer to merge
+            min_split_keys = max(decode_tile.min_split_keys, 2 * decode_tile.block_n)
+            decode_tile = decode_tile._replace(min_split_keys=min_split_keys)
         return cls(
             num_kv_heads=num_kv_heads,
             group_size=group_size,
@@ -149,16 +157,6 @@ class JobPlanner:
     def _extra_splits(self) -> int:
         """The most jobs that split-KV adds to a step."""
         return self.decode_tile.split_programs // self.num_kv_heads
-
-
-def _grow(decode_tile: AttentionTile, block_m: int, prefill_tile: AttentionTile) -> AttentionTile:
-    """Give a decode tile more rows. As large as the prefill tile, it takes that tile's options too."""
-    if block_m == prefill_tile.block_m:
-        return prefill_tile._replace(
-            split_programs=decode_tile.split_programs, min_split_keys=decode_tile.min_split_keys
-        )
-    # A warp holds the accumulators of 16 rows without spilling.
-    return decode_tile._replace(block_m=block_m, num_warps=max(decode_tile.num_warps, block_m // 16))
 
 
 def _cut(query_lens: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -46,9 +46,11 @@ def attention_planner(
     `max_decode_len` is the longest run of query tokens that decode attention is given: 1 plus the drafts.
     """
     tma_aligned = head_size * cache_element_size % 16 == 0
-    decode_tile, prefill_tile = (
+    # The batch-invariant tile is large and tuned on decode steps, so it also suits long runs of drafts.
+    invariant_tile, _ = attention_tiles(head_size, element_size, invariant=True)
+    decode_tile, prefill_tile, large_decode_tile = (
         tile._replace(tma=tile.tma and tma_aligned)
-        for tile in attention_tiles(head_size, element_size, invariant)
+        for tile in (*attention_tiles(head_size, element_size, invariant), invariant_tile)
     )
     long_tile = measured_tiles(current_gpu()).get("attention", {}).get("long prefill")
     as_measured = (head_size, element_size, cache_element_size) == (128, 2, 2) and not invariant
@@ -58,6 +60,7 @@ def attention_planner(
         decode_tile=decode_tile,
         prefill_tile=prefill_tile,
         long_prefill_tile=AttentionTile(**long_tile) if long_tile and as_measured else None,
+        large_decode_tile=large_decode_tile,
         max_decode_len=max_decode_len,
     )
 

@@ -34,11 +34,11 @@ def paged(query_lens, seq_lens, shape, dtype):
     return cache, PagedTokens(int32(np.arange(len(query_lens)).repeat(query_lens)), int32(positions), table)
 
 
-def jobs_for(query_lens, seq_lens, shape, dtype, invariant=False, planner=None, max_decode_len=1, **changes):
+def jobs_for(query_lens, seq_lens, shape, dtype, invariant=False, planner=None, **changes):
     """Padded decode and prefill jobs. `changes` apply to the prefill tile."""
     heads, kv_heads, size, _ = shape
     tiles = attention_tiles(size, dtype.itemsize, invariant)
-    planner = planner or JobPlanner.create(kv_heads, heads // kv_heads, *tiles, max_decode_len=max_decode_len)
+    planner = planner or JobPlanner.create(kv_heads, heads // kv_heads, *tiles)
     query_lens, seq_lens = np.array(query_lens), np.array(seq_lens)
     starts, is_decode = query_lens.cumsum() - query_lens, query_lens <= planner.max_decode_len
     upper_bounds = seq_lens[is_decode] + 100  # as under speculation
@@ -87,7 +87,7 @@ def test_any_mix_of_query_lengths(dtype, shape, window):
     ("shape", "max_decode_len", "mask"),
     [
         ((8, 2, 128, 64), 4, {}),  # the decode tile already holds the run
-        ((9, 3, 64, 16), 7, {"window": 130}),  # it grows
+        ((9, 3, 64, 16), 7, {"window": 130}),  # it needs the large tile
         ((14, 2, 64, 32), 11, {"chunk_size": 200}),  # the run overflows the largest tile
     ],
 )
@@ -100,7 +100,8 @@ def test_decode_runs_of_drafts(shape, max_decode_len, mask):
         normal(sum(query_lens), shape[0], shape[2], dtype=HALF, std=2),
         normal(shape[0], dtype=HALF),
     )
-    jobs = jobs_for(query_lens, seq_lens, shape, HALF, max_decode_len=max_decode_len)
+    planner = attention_planner(*shape[:3], 2, 2, invariant=False, max_decode_len=max_decode_len)
+    jobs = jobs_for(query_lens, seq_lens, shape, HALF, planner=planner)
     _, num_tokens, _, num_splits = jobs[0].table.T
     assert ((num_tokens > 1) & (num_splits > 1)).any()
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, sinks=sinks, **mask)
