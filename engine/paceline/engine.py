@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.core.disaggregation import LOOPS, read_pairing
+from paceline.core.disaggregation import ENGINE_CORES_BY_ROLE, read_kv_transfer_config
 from paceline.core.engine_core import EngineCore
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler, SchedulingPolicy
@@ -23,7 +23,7 @@ log = logging.getLogger("paceline")
 def start_engine(config: EngineConfig) -> EngineCore:
     import torch
 
-    pairing = read_pairing(config.kv_transfer_config) if config.kv_transfer_config else None
+    kv_transfer = read_kv_transfer_config(config.kv_transfer_config) if config.kv_transfer_config else None
     try:
         executor = _start_executor(config)
     except torch.OutOfMemoryError as error:
@@ -42,14 +42,14 @@ def start_engine(config: EngineConfig) -> EngineCore:
         scheduling_policy=config.scheduling_policy,
     )
     scheduler = Scheduler(limits, kv_cache, info.vocab_size, policy)
-    if pairing:
-        from paceline.weights.identity import identity_of
+    if kv_transfer:
+        from paceline.weights.fingerprint import kv_cache_fingerprint
         from paceline.worker.model_runner import ModelRunner
 
         assert isinstance(executor, ModelRunner)
-        identity = identity_of(config, executor.limits.max_model_len)
-        engine: EngineCore = LOOPS[pairing.kv_role](
-            scheduler, executor, info, executor.host_cache, pairing, identity
+        identity = kv_cache_fingerprint(config, executor.limits.max_model_len)
+        engine: EngineCore = ENGINE_CORES_BY_ROLE[kv_transfer.kv_role](
+            scheduler, executor, info, executor.host_cache, kv_transfer, identity
         )
     else:
         engine = EngineCore(scheduler, executor, info)

@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 
-from paceline.core.disaggregation import LOOPS, read_pairing
+from paceline.core.disaggregation import ENGINE_CORES_BY_ROLE, read_kv_transfer_config
 from paceline.core.engine_core import EngineCore
 from paceline.core.scheduler import Scheduler, SchedulingPolicy
 from paceline.messages import EngineInfo
@@ -180,13 +180,13 @@ class FakeWorker:
         ]
 
 
-def fake_engine(limits, config, pairing=None, worker=FakeWorker, **policy):
+def fake_engine(limits, config, kv_transfer=None, worker=FakeWorker, **policy):
     info = EngineInfo("none", "none", VOCAB, limits.max_model_len, config.num_blocks * limits.block_size)
     worker = worker(limits, config)
     parts = Scheduler(limits, config, VOCAB, SchedulingPolicy(**policy)), worker, info
     return (
-        LOOPS[pairing["kv_role"]](*parts, worker, read_pairing(pairing), {})
-        if pairing
+        ENGINE_CORES_BY_ROLE[kv_transfer["kv_role"]](*parts, worker, read_kv_transfer_config(kv_transfer), {})
+        if kv_transfer
         else EngineCore(*parts)
     )
 

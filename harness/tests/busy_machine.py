@@ -9,7 +9,7 @@ import time
 import pytest
 
 from paceline_bench.cli import main
-from paceline_bench.results import verdicts
+from paceline_bench.results import validity
 
 ROUNDS = int(os.environ.get("FAULT_ROUNDS", 1))
 """How much longer than usual the seeded tests run; ci/harness_faults.sh sets it."""
@@ -45,5 +45,5 @@ def eventually(condition):
 
 
 if __name__ == "__main__":
-    vars(verdicts).update(PATIENCE)
+    vars(validity).update(PATIENCE)
     main()

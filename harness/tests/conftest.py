@@ -12,7 +12,7 @@ from busy_machine import PATIENCE
 from wire_server import WireServer
 
 from paceline_bench.engines.launch import start
-from paceline_bench.results import verdicts
+from paceline_bench.results import validity
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Engine
@@ -49,7 +49,7 @@ def smollm2(tmp_path_factory):
 def patience(monkeypatch):
     """Keeps a busy machine from making a row invalid as "limited by the client"."""
     for name, limit in PATIENCE.items():
-        monkeypatch.setattr(verdicts, name, limit)
+        monkeypatch.setattr(validity, name, limit)
 
 
 @pytest.fixture

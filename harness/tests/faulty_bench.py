@@ -17,7 +17,7 @@ from pathlib import Path
 from busy_machine import PATIENCE
 
 from paceline_bench.cli import main
-from paceline_bench.results import verdicts
+from paceline_bench.results import validity
 
 fault, pattern, skipped, share = (kind(sys.argv.pop(1)) for kind in (str, str, int, float))
 ballast = Path(tempfile.gettempdir(), "ballast")
@@ -44,5 +44,5 @@ def watch(event, arguments):
 
 
 sys.addaudithook(watch)
-vars(verdicts).update(PATIENCE)
+vars(validity).update(PATIENCE)
 main()

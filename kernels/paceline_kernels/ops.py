@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from paceline_kernels.attention.mla import cache_latent_reference, cache_latent_triton
+from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.cpu import library
@@ -14,12 +14,12 @@ from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gpu import INTERPRETED
 from paceline_kernels.lora.linear import (
-    adapted_linear_reference,
-    adapted_linear_triton,
-    add_updates_reference,
-    add_updates_triton,
+    add_lora_reference,
+    add_lora_triton,
+    lora_linear_reference,
+    lora_linear_triton,
 )
-from paceline_kernels.moe.fused_moe import experts_reference, experts_triton
+from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
 from paceline_kernels.norm import rms_norm_reference, rms_norm_triton
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
 from paceline_kernels.sampling.drafts import (
@@ -67,12 +67,12 @@ def _by_device(reference: Operation, *, triton: Operation, c: Operation | None =
 
 
 linear = _by_device(linear_reference, triton=linear_triton)
-adapted_linear = _by_device(adapted_linear_reference, triton=adapted_linear_triton)
-add_updates = _by_device(add_updates_reference, triton=add_updates_triton)
+lora_linear = _by_device(lora_linear_reference, triton=lora_linear_triton)
+add_lora = _by_device(add_lora_reference, triton=add_lora_triton)
 rms_norm = _by_device(rms_norm_reference, triton=rms_norm_triton)
-experts = _by_device(experts_reference, triton=experts_triton)
+fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
-cache_latent = _by_device(cache_latent_reference, triton=cache_latent_triton)
+mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)

@@ -13,17 +13,17 @@ from itertools import product
 import pytest
 import torch
 
-from paceline_kernels.attention.mla import cache_latent_triton
+from paceline_kernels.attention.mla import mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.attention.tiles import mla_planner
 from paceline_kernels.gemm.linear import linear_triton
-from paceline_kernels.gemm.tiles import ROW_BUCKETS, gemm_kind, linear_tile
+from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind, linear_tile
 from paceline_kernels.gpu import A100, H100, L4, pretend_gpu
 from paceline_kernels.launch import compile_only
-from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_triton
-from paceline_kernels.lora.weights import Updates
-from paceline_kernels.moe.fused_moe import experts_triton
+from paceline_kernels.lora.linear import add_lora_triton, lora_linear_triton
+from paceline_kernels.lora.weights import LoRAWeights
+from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import quantize
 from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, MoEProblem, normal
@@ -85,7 +85,7 @@ def launch_mla(num_heads):
     step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
     cache, queries = normal(4, 1, 1, 64, 576, device=META), normal(10, num_heads, 576, device=META)
     norm, rotary = Norm(normal(512, device=META), 1e-6), queries[..., 512:]
-    cache_latent_triton(queries[:, 0], rotary, rotary, cache, step.tokens, step.cos_sin, norm, True)
+    mla_rope_and_cache_triton(queries[:, 0], rotary, rotary, cache, step.tokens, step.cos_sin, norm, True)
     jobs = step.jobs(mla_planner(num_heads, element_size=2))
     paged_attention_triton(queries, cache, step.tokens, 0.1, jobs=jobs, kv_lora_rank=512)
 
@@ -93,16 +93,16 @@ def launch_mla(num_heads):
 def launch_linear_layers():
     weight, x = normal(1024, 4096, device=META), normal(32, 4096, device=META)
     indices = torch.empty(1024, dtype=torch.int32, device=META)
-    lora = Updates(normal(8, 2, 16, 4096, device=META), normal(8, 1024, 16, device=META), indices)
-    add_updates_triton(adapted_linear_triton(x, weight, None, indices, lora), x, indices, lora)
+    lora = LoRAWeights(normal(8, 2, 16, 4096, device=META), normal(8, 1024, 16, device=META), indices)
+    add_lora_triton(lora_linear_triton(x, weight, None, indices, lora), x, indices, lora)
     for num_tokens in (1, 400, 800, 8192):
         moe = MoEProblem(MODELS["qwen3-30b-a3b"], num_tokens, META)
-        experts_triton(moe.x, moe.router_logits[0], moe.weights, moe.routing, "silu", moe.residual)
+        fused_moe_triton(moe.x, moe.router_logits[0], moe.weights, moe.routing, "silu", moe.residual)
     for kind in ("fp8", "w4a16"):
         launch_gemms(MODEL.gemms["up"], kind, (1, 16, 128, 8192))
     for invariant in (False, True):
         for gemm in MODEL.gemms.values():
-            launch_gemms(gemm, "16-bit", ROW_BUCKETS, invariant)
+            launch_gemms(gemm, "16-bit", M_BUCKETS, invariant)
 
 
 def check_model_kernels(gpu):
@@ -129,16 +129,16 @@ def check_model_kernels(gpu):
 def check_rule_tiles(gpu):
     """Compile every GEMM tile that the rule picks, with the epilogues that need the most shared memory."""
     k, seen, too_large = 8192, set(), []
-    for n, m, invariant in product((512, 3584, 7168, 37888), ROW_BUCKETS[1:], (False, True)):
+    for n, m, invariant in product((512, 3584, 7168, 37888), M_BUCKETS[1:], (False, True)):
         x, values = normal(m, k, device=META), normal(n, k, device=META)
         indices = torch.empty(n, dtype=torch.int32, device=META)
-        lora = Updates(normal(8, 3, 16, k, device=META), normal(8, n, 16, device=META), indices)
+        lora = LoRAWeights(normal(8, 3, 16, k, device=META), normal(8, n, 16, device=META), indices)
         fused = {
             "bias": normal(n, device=META),
             "residual": normal(m, n, device=META),
             "invariant": invariant,
         }
-        block_fp8 = replace(quantize(values, "fp8", 128), rounds_inputs=True)
+        block_fp8 = replace(quantize(values, "fp8", 128), quantize_activations=True)
         for weight in (
             values,
             quantize(values, "fp8"),
@@ -152,7 +152,7 @@ def check_rule_tiles(gpu):
                 seen.add((kind, tile, m <= 64))
                 with compile_only() as kernels:
                     linear_triton(x, weight, **fused)
-                    adapted_linear_triton(x, weight, lora_slots=indices, lora=lora, **fused)
+                    lora_linear_triton(x, weight, lora_slots=indices, lora=lora, **fused)
                 too_large += [
                     (kind, tile, each.metadata.shared)
                     for each in kernels

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.weights.lora import TokenSlots
+from paceline.weights.lora import LoRAMapping
 from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.rope import PagedTokens
 
 
-class Inserts(NamedTuple):
+class ImageEmbeddings(NamedTuple):
     """What images change in a step, token by token."""
 
     replaced: Tensor  # [tokens, 1]: whether the token's embedding is replaced by its row of `vectors`
@@ -36,9 +36,9 @@ class Batch:
     # Sequence i has the tokens from `query_start_loc[i]` up to the next entry. Padding sequences are empty.
     query_start_loc: Tensor
     request_slots: Tensor  # by sequence
-    inserts: Inserts | None = None  # for a model that takes images
+    inserts: ImageEmbeddings | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
-    lora_slots: TokenSlots | None = None  # shared with the LoRA layers
+    lora_slots: LoRAMapping | None = None  # shared with the LoRA layers
 
     @property
     def positions(self) -> Tensor:

@@ -7,14 +7,14 @@ from torch import Tensor
 from paceline.weights.shards import Shard
 
 
-def carried(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def to_backend_device(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """Return `x` contiguous, on a device that the group's backend can send from: the host, unless NCCL."""
     return x.contiguous() if dist.get_backend(group) == "nccl" else x.cpu().contiguous()
 
 
 def all_reduce(x: Tensor, shard: Shard) -> Tensor:
     """Return the sum of every rank's `x`. It may overwrite `x`."""
-    total = carried(x, shard.tp_group)
+    total = to_backend_device(x, shard.tp_group)
     dist.all_reduce(total, group=shard.tp_group)
     return total.to(x.device)
 
@@ -22,7 +22,7 @@ def all_reduce(x: Tensor, shard: Shard) -> Tensor:
 def all_gather(x: Tensor, shard: Shard, total_columns: int) -> Tensor:
     """Concatenate the columns of every rank's `x`, without the repeats that `split_with_overlap` makes."""
     rows, columns = x.shape
-    local = carried(x, shard.tp_group)
+    local = to_backend_device(x, shard.tp_group)
     with torch.inference_mode(False):  # gloo's threads may write only to ordinary tensors
         gathered = torch.empty(shard.tp_size * rows, columns, dtype=local.dtype, device=local.device)
     dist.all_gather_into_tensor(gathered, local, group=shard.tp_group)

@@ -54,7 +54,7 @@ class FusedMoE:
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = ops.rms_norm(x, norm) if norm else x
         router_logits = self.router(x)
-        return ops.experts(
+        return ops.fused_moe(
             x, router_logits, self.experts, self.routing, self.activation, residual, self.batch_invariant
         )
 

@@ -62,6 +62,6 @@ def cos_sin_table(
     return torch.cat([cos, sin], dim=1)
 
 
-def unrotated_table(head_size: int, positions: int, device: torch.device) -> Tensor:
+def identity_rope_table(head_size: int, positions: int, device: torch.device) -> Tensor:
     """Return a table that rotates nothing, for attention layers that do not use our RoPE."""
     return F.pad(torch.ones(positions, head_size // 2, device=device), (0, head_size // 2))

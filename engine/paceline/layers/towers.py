@@ -19,7 +19,7 @@ class MediaEncoder:
     # Takes a stack of items of one shape, and their grid. Returns embeddings, [items, tokens, hidden size].
     encode: Callable[[Tensor, tuple[int, ...]], Tensor]
     largest: Media  # the shape of the largest item, without values, for profiling memory
-    at_once: int = 1  # how many items of that size a GPU encodes in one batch
+    max_batch_size: int = 1  # how many items of that size a GPU encodes in one batch
     merge: int = 0  # for M-RoPE, the spatial merge size: the patches along one token's side. Otherwise 0
 
 

@@ -54,8 +54,8 @@ class Eagle3:
         hidden, self._target_vocab_size = config.hidden_size, target.config.vocab_size
         draft_vocab_size = options.get("draft_vocab_size") or self._target_vocab_size
 
-        self.taps = aux_hidden_state_layers(config, target.config.num_hidden_layers)
-        self.fuse = load_linear(source, len(self.taps) * target.config.hidden_size, {"fc": hidden})
+        self.aux_layer_ids = aux_hidden_state_layers(config, target.config.num_hidden_layers)
+        self.fuse = load_linear(source, len(self.aux_layer_ids) * target.config.hidden_size, {"fc": hidden})
         layer = source / ("midlayer" if "midlayer.hidden_norm.weight" in source else "layers.0")
         self.block = Eagle3Block(config, layer, 0, cos_sin_table(config, source, context), window=None)
         self.attentions = [self.block.attention]

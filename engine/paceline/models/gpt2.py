@@ -10,7 +10,7 @@ from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear.stored_layouts import load_conv1d_linear
 from paceline.layers.norm import load_layer_norm
-from paceline.layers.rope import unrotated_table
+from paceline.layers.rope import identity_rope_table
 from paceline.models.interfaces import SupportsLoRA
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -43,7 +43,7 @@ class Gpt2(SupportsLoRA):
         # The original checkpoints lack the prefix that transformers now writes.
         decoder = source / "transformer" if "transformer.wte.weight" in source else source
         hidden, tied = config.n_embd, config.tie_word_embeddings
-        cos_sin = unrotated_table(hidden // config.n_head, context, source.device)
+        cos_sin = identity_rope_table(hidden // config.n_head, context, source.device)
         self.vocabulary = Vocabulary(
             source, config.vocab_size, hidden, f"{decoder.prefix}wte", "lm_head", tied
         )

@@ -53,7 +53,7 @@ class SmolVlm(VisionLlama):
         tile = dummy_media(
             self.tile_side**2, shape=(vision.num_channels, vision.image_size, vision.image_size)
         )
-        self.media_encoder = MediaEncoder("image", self.encode, tile, at_once=17)
+        self.media_encoder = MediaEncoder("image", self.encode, tile, max_batch_size=17)
 
     def encode(self, tiles: Tensor, grid: tuple[int, ...]) -> Tensor:
         patches = self.tower(tiles).last_hidden_state

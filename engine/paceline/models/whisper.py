@@ -4,13 +4,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.attention.cross import CrossAttention, CrossSpec, WholeView
+from paceline.layers.attention.cross import CrossAttention, CrossAttentionMetadata, CrossSpec
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear, make_linear
 from paceline.layers.norm import load_layer_norm
-from paceline.layers.rope import unrotated_table
+from paceline.layers.rope import identity_rope_table
 from paceline.layers.towers import MediaEncoder, dummy_media, load_tower
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -19,7 +19,9 @@ LAYER_NORM_EPS = 1e-5
 
 
 class WhisperBlock:
-    def __init__(self, config: ModelConfig, source: Source, view: WholeView, cos_sin: Tensor) -> None:
+    def __init__(
+        self, config: ModelConfig, source: Source, view: CrossAttentionMetadata, cos_sin: Tensor
+    ) -> None:
         hidden, heads, head_size = config.d_model, config.decoder_attention_heads, cos_sin.shape[1]
         self_attn, encoder_attn = source / "self_attn", source / "encoder_attn"
 
@@ -55,11 +57,11 @@ class Whisper:
         self.tower = load_tower(WhisperEncoder, config, source / "model.encoder")
         # The encoder's convolutions make one frame of every two in the mel spectrogram.
         window = dummy_media(frames, shape=(config.num_mel_bins, 2 * frames))
-        self.media_encoder = MediaEncoder("audio", self.encode, window, at_once=8)
+        self.media_encoder = MediaEncoder("audio", self.encode, window, max_batch_size=8)
 
         decoder, tied = source / "model.decoder", config.tie_word_embeddings
-        view = WholeView(CrossSpec(heads, hidden // heads, tokens=frames), source)
-        cos_sin = unrotated_table(hidden // heads, context, source.device)
+        view = CrossAttentionMetadata(CrossSpec(heads, hidden // heads, tokens=frames), source)
+        cos_sin = identity_rope_table(hidden // heads, context, source.device)
         self.vocabulary = Vocabulary(
             source, config.vocab_size, hidden, "model.decoder.embed_tokens", "proj_out", tied
         )

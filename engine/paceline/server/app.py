@@ -77,7 +77,7 @@ class App:
                 return None
             async for _ in generation:
                 pass
-            return None if disconnect.done() else reply.whole()
+            return None if disconnect.done() else reply.response_body()
         finally:
             disconnect.cancel()
             service.metrics.request_finished(reply.sequences)

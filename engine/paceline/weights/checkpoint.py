@@ -1,63 +1,165 @@
-"""Open a model's weights: find its safetensors or GGUF files, their tensors and their quantisation format."""
+"""`Checkpoint`, which copies stored tensors into the model's own on background threads."""
 
-from functools import partial
-from pathlib import Path
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
 
-from safetensors import SafetensorError, safe_open
+import torch
+from torch import Tensor
 
-from paceline.config import ConfigError, EngineConfig
-from paceline.weights.files import read_json, unreadable
-from paceline.weights.gguf.header import Header, is_gguf
-from paceline.weights.gguf.tensors import gguf_tensors
-from paceline.weights.hub import fetch_files
-from paceline.weights.model_config import read_fields
-from paceline.weights.quantization.online import ONLINE_QUANTIZERS
-from paceline.weights.quantization.registry import find_format
-from paceline.weights.tensors import Checkpoint, DummyCheckpoint, LazyTensors
+from paceline.config import ConfigError
+from paceline.weights.quantization.online import OnlineQuantizer
+from paceline.weights.shards import Dim, full_size, shard_tensor
+from paceline_kernels.quant.layout import Quantized
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+# By name, a function that maps the tensor into memory without reading it.
+LazyTensors = Mapping[str, Callable[[], Tensor]]
 
-
-def open_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Download the weights if need be, and map them into memory."""
-    format = find_format(config, read_fields(config).get("quantization_config"))
-    quantizer = ONLINE_QUANTIZERS[config.quantization] if config.quantization and not format else None
-    if config.load_format != "dummy":
-        return Checkpoint(config.model, stored_tensors(config), format, quantizer)
-    if format and not format.dummy_quantizer:
-        raise ConfigError(f"load_format dummy cannot imitate {format.settings['quant_method']}")
-    return DummyCheckpoint(config.seed or 0, format.dummy_quantizer if format else quantizer)
-
-
-def stored_tensors(config: EngineConfig) -> LazyTensors:
-    if is_gguf(config.model):
-        return gguf_tensors(Header(Path(config.model)))
-    paths = _safetensors_paths(config)
-    return {name: tensor for path in paths for name, tensor in map_safetensors(path).items()}
-
-
-def map_safetensors(path: Path) -> LazyTensors:
-    try:
-        file = safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise unreadable(path, f"it is truncated or damaged ({error})") from error
-    return {name: partial(file.get_tensor, name) for name in file.offset_keys()}
+COPY_THREADS = 8  # they mostly wait for the disk, so the number of cores does not limit them
+CHUNK_BYTES = 16 << 20
+# The endings of tensor names that a model need not use.
+OPTIONAL_TENSORS = (
+    # Tables and masks in old checkpoints, which the config already determines.
+    "rotary_emb.inv_freq",
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".attention.bias",
+    ".attention.masked_bias",
+    "embeddings.position_ids",
+    # The scales and zero points of a quantised KV cache.
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_scale",
+    ".prob_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+)
 
 
-def _safetensors_paths(config: EngineConfig) -> list[Path]:
-    folder = fetch_files(config.model, config.revision, ["config.json", WEIGHTS_FILE, INDEX_FILE])
-    # As in transformers, a single file is preferred to an index, which an earlier save may have left.
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise ConfigError(
-            f"{config.model} has no {WEIGHTS_FILE} or {INDEX_FILE}, and pytorch_model.bin is never read; "
-            "--load-format dummy runs without weights"
+class QuantizedReader(Protocol):
+    """What a checkpoint needs of its `Format`. That class reads through a `Source`, so it lies above this."""
+
+    def read(self, layer: Any, *shape: int) -> Quantized | None: ...
+
+
+class Checkpoint:
+    """A model's stored tensors. It checks each one's shape, and at the end that the model used them all."""
+
+    def __init__(
+        self,
+        model: str,
+        tensors: LazyTensors,
+        format: QuantizedReader | None = None,
+        online_quantizer: OnlineQuantizer | None = None,
+    ) -> None:
+        self.format = format
+        self.online_quantizer = online_quantizer
+        self._model = model
+        self._tensors = tensors
+        self._unused = {name for name in tensors if not name.endswith(OPTIONAL_TENSORS)}
+        self._threads = ThreadPoolExecutor(COPY_THREADS)
+        self._pending_copies: list[Future[None]] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def differ(self, first: str, second: str) -> bool:
+        """Return whether both tensors are stored, and are not equal."""
+        if first not in self._tensors or second not in self._tensors:
+            return False
+        one, other = self._tensors[first](), self._tensors[second]()
+        return one.dtype != other.dtype or not torch.equal(one, other)
+
+    def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
+        """Start copying this rank's part of a tensor into `target`, which has as many elements."""
+        stored = self._map(name, shape)
+        if target.is_floating_point() and (stored.itemsize == 1 or not stored.is_floating_point()):
+            raise ConfigError(
+                f"{name} in {self._model} holds {stored.dtype}, but has no scales that paceline reads"
+            )
+        self._pending_copies += self._start_copy(target, stored.view(target.shape))
+
+    def read(self, name: str, shape: Sequence[Dim] | None, device: torch.device) -> Tensor:
+        """Copy this rank's part of a tensor to the device in its stored dtype, and wait for it."""
+        stored = self._map(name, shape)
+        if device.type == "cpu" or stored.nbytes < 1 << 20:
+            return stored.to(device)
+        target = torch.empty_like(stored, device=device)
+        for copy in self._start_copy(target, stored):
+            copy.result()
+        return target
+
+    def skip(self, name: str) -> None:
+        """Allow the checkpoint to hold this tensor, though the model does not use it."""
+        self._unused.discard(name)
+
+    def skip_matching(self, pattern: str) -> None:
+        self._unused = {name for name in self._unused if not re.search(pattern, name)}
+
+    def forget(self, name: str) -> None:
+        """Act from now on as if the checkpoint did not hold this tensor."""
+        self.skip(name)
+        self._tensors = {key: tensor for key, tensor in self._tensors.items() if key != name}
+
+    def wait(self) -> None:
+        """Wait until every `fill` so far has finished."""
+        while self._pending_copies:
+            self._pending_copies.pop().result()
+
+    def close(self) -> None:
+        """Wait for the copies, and refuse a checkpoint that has tensors which the model did not ask for."""
+        self.wait()
+        self._threads.shutdown()
+        self._tensors = {}
+        if self._unused:
+            raise ConfigError(
+                f"the checkpoint of {self._model} has {len(self._unused)} tensors that its config does not "
+                f"account for, such as {min(self._unused)}"
+            )
+
+    def shape_error(self, name: str, found: Sequence[int], expected: Sequence[int]) -> ConfigError:
+        return ConfigError(
+            f"{name} in {self._model} has shape {list(found)}, but the config implies {list(expected)}"
         )
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise unreadable(folder / INDEX_FILE, "it has no weight_map")
-    names = sorted(set(map(str, weight_map.values())))
-    folder = fetch_files(config.model, config.revision, [INDEX_FILE, *names])
-    return [folder / name for name in names]
+
+    def _map(self, name: str, shape: Sequence[Dim] | None) -> Tensor:
+        """Map a tensor into memory, check its shape, mark it as used and return this rank's part."""
+        if name not in self._tensors:
+            raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
+        tensor = self._tensors[name]()
+        expected = [full_size(dim) for dim in shape or ()]
+        if shape is not None and list(tensor.shape or [1]) != (expected or [1]):  # a scalar counts as [1]
+            raise self.shape_error(name, tensor.shape, expected)
+        self.skip(name)
+        return shard_tensor(tensor, shape or ())
+
+    def _start_copy(self, target: Tensor, stored: Tensor) -> list[Future[None]]:
+        target, stored = torch.atleast_1d(target, stored)
+        rows = max(CHUNK_BYTES // stored[0].nbytes, 1)
+        chunks = zip(target.split(rows), stored.split(rows), strict=True)
+        return [self._threads.submit(_copy, *chunk) for chunk in chunks]
+
+
+class DummyCheckpoint(Checkpoint):
+    """Random weights for --load-format dummy. It holds any tensor that a model asks for."""
+
+    def __init__(self, seed: int, online_quantizer: OnlineQuantizer | None = None) -> None:
+        super().__init__("dummy", {}, online_quantizer=online_quantizer)
+        self._seed = seed
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
+        generator = torch.Generator(target.device).manual_seed(self._seed + zlib.crc32(name.encode()))
+        is_norm_weight = len(shape) == 1 and name.endswith("weight")
+        target.normal_(mean=1.0 if is_norm_weight else 0.0, std=0.02, generator=generator)
+
+
+@torch.inference_mode()
+def _copy(target: Tensor, stored: Tensor) -> None:
+    # Pinning is the slow part, and unlike the driver's own staging it runs on all our threads at once.
+    target.copy_(stored.contiguous().pin_memory() if target.is_cuda else stored)

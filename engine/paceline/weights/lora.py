@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.launch import power_of_two
-from paceline_kernels.lora.weights import Updates
+from paceline_kernels.lora.weights import LoRAWeights
 
 ALL = slice(None)
 MIN_RANK = 16  # the smallest dimension of a GEMM on tensor cores
@@ -27,20 +27,20 @@ class LoRATarget(NamedTuple):
 
 
 @dataclass
-class TokenSlots:
+class LoRAMapping:
     """Each token's LoRA slot in the step that is running. Both fields are None if no token has an adapter."""
 
     current: Tensor | None = None  # for the tokens that the layers see now
     wanted: Tensor | None = None  # for those that `Batch.keep_wanted` keeps, which then makes it `current`
 
 
-class AdapterSlots:
+class LoRASlots:
     """Every adaptable layer's LoRA A and B matrices, stacked by slot. Layers add themselves as they load."""
 
     def __init__(self, num_slots: int, max_rank: int, invariant: bool) -> None:
         self.invariant = invariant  # whether results must be batch-invariant
-        self.layers: list[tuple[list[LoRATarget], Updates]] = []
-        self.tokens = TokenSlots()
+        self.layers: list[tuple[list[LoRATarget], LoRAWeights]] = []
+        self.tokens = LoRAMapping()
         self._num_slots = num_slots
         self._rank = max(power_of_two(max_rank), MIN_RANK)
 
@@ -49,7 +49,7 @@ class AdapterSlots:
         """The [outputs, inputs] of every matrix that an adapter may target, by name."""
         return {target.name: target.shape for targets, _ in self.layers for target in targets}
 
-    def add_layer(self, targets: list[LoRATarget], device: torch.device, dtype: torch.dtype) -> Updates:
+    def add_layer(self, targets: list[LoRATarget], device: torch.device, dtype: torch.dtype) -> LoRAWeights:
         """Allocate zeroed slots for a linear layer that fuses `targets`."""
         inputs = len(range(targets[0].shape[1])[targets[0].columns])
         outputs = sum(len(torch.arange(target.shape[0])[target.rows]) for target in targets)
@@ -58,6 +58,6 @@ class AdapterSlots:
             target_of_output[target.place] = index
         lora_a = torch.zeros(self._num_slots, len(targets), self._rank, inputs, device=device, dtype=dtype)
         lora_b = torch.zeros(self._num_slots, outputs, self._rank, device=device, dtype=dtype)
-        updates = Updates(lora_a, lora_b, target_of_output.to(device))
+        updates = LoRAWeights(lora_a, lora_b, target_of_output.to(device))
         self.layers.append((targets, updates))
         return updates

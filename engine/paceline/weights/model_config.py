@@ -31,7 +31,7 @@ def _config_path(model: str, revision: str | None) -> Path:
     return fetch_files(model, revision, ["config.json"]) / "config.json"
 
 
-def read_fields(config: EngineConfig) -> dict[str, Any]:
+def read_config_dict(config: EngineConfig) -> dict[str, Any]:
     """Return the contents of config.json, or a GGUF header's equivalent, with --hf-overrides applied."""
     if is_gguf(config.model):
         fields = config_from_header(Header(Path(config.model)))
@@ -48,7 +48,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     """Parse and check the config. A multimodal model's decoder has its own, in `get_text_config()`."""
     if config.load_format == ("safetensors" if is_gguf(config.model) else "gguf"):
         raise ConfigError(f"load_format is {config.load_format}, but {config.model} is not in that format")
-    fields = read_fields(config)
+    fields = read_config_dict(config)
     if config.load_format == "bitsandbytes":
         config = replace(config, quantization="bitsandbytes")
     config_class = _config_class(config, fields)
@@ -66,7 +66,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     return model
 
 
-def contexts_of(text: ModelConfig) -> tuple[int, int | None]:
+def context_lengths(text: ModelConfig) -> tuple[int, int | None]:
     """Return the longest context that a decoder supports, and a shorter default for it if it has one."""
     longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
     rope = getattr(text, "rope_parameters", None) or {}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # Under tensor parallelism, a rank's part of a quantisation group must be a multiple of this many inputs.
-LEAST_GROUP = 16
+MIN_GROUP_SIZE = 16
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.lora import AdapterSlots
+from paceline.weights.checkpoint import Checkpoint
+from paceline.weights.lora import LoRASlots
 from paceline.weights.quantization.matrices import dequantize_weight
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.quantization.sharding import shard_quantized
 from paceline.weights.shards import Dim, Shard, full_size, local_size
-from paceline.weights.tensors import Checkpoint
 from paceline_kernels.quant.layout import Quantized, Weight
 
 
@@ -32,7 +32,7 @@ class Source:
     dtype: torch.dtype
     prefix: str = ""
     quantizable: bool = True  # whether --quantization applies to the layers under the prefix
-    adapters: AdapterSlots | None = None
+    adapters: LoRASlots | None = None
     shard: Shard = field(default_factory=Shard)
     sharded_shape: tuple[Dim, ...] = ()  # set for `Format.read`: this rank's part of the matrix to read
 

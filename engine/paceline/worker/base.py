@@ -10,11 +10,11 @@ import torch
 from paceline.config import EngineConfig
 from paceline.messages import EngineInfo
 from paceline.step import KVCacheConfig, PendingDrafts, PendingOutput, SchedulerOutput, TokenMasks
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline.worker.defaults import choose_device, choose_dtype, choose_limits, choose_num_threads
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gemm.tiles import M_BUCKETS
 
 log = logging.getLogger("paceline")
 
@@ -66,7 +66,7 @@ class Worker(ABC):
 
     def _dummy_run_sizes(self) -> list[int]:
         """Return token counts that between them use every GEMM tile, so that all kernels get compiled."""
-        return sorted({min(size, self.limits.max_num_batched_tokens) for size in ROW_BUCKETS})
+        return sorted({min(size, self.limits.max_num_batched_tokens) for size in M_BUCKETS})
 
     def _log_progress(self, done: str) -> None:
         log.info("%s at %.1f s", done, time.perf_counter() - self._started_at)

@@ -12,22 +12,22 @@ from paceline.layers.batch import upload
 from paceline.messages import Adapter
 from paceline.models.interfaces import Family, supports_lora
 from paceline.step import SchedulerOutput
-from paceline.weights.lora import AdapterSlots, TokenSlots
+from paceline.weights.lora import LoRAMapping, LoRASlots
 from paceline_kernels.lora.weights import NO_SLOT
 
 HostWeights = list[tuple[Tensor, Tensor]]  # each layer's A and B, at the largest rank of its fused matrices
 
 
-def lora_slots_for(config: EngineConfig, family: Family) -> AdapterSlots | None:
+def lora_slots_for(config: EngineConfig, family: Family) -> LoRASlots | None:
     if not config.enable_lora:
         return None
     if not supports_lora(family):
         raise ConfigError("enable_lora is not supported for Whisper, or for a model on transformers' code")
-    return AdapterSlots(config.max_loras, config.max_lora_rank, config.batch_invariant)
+    return LoRASlots(config.max_loras, config.max_lora_rank, config.batch_invariant)
 
 
 class LoRAManager:
-    def __init__(self, lora_slots: AdapterSlots, max_num_seqs: int, like: Tensor) -> None:
+    def __init__(self, lora_slots: LoRASlots, max_num_seqs: int, like: Tensor) -> None:
         self._lora_slots, self._like = lora_slots, like
         # Whether a step runs the LoRA kernels. They round differently from the fused ones that they replace.
         self.variants = (True,) if lora_slots.invariant else (False, True)
@@ -59,7 +59,7 @@ class LoRAManager:
 
     def token_slots(
         self, uses_lora: bool, request_slots: Tensor, logits_indices: Tensor | None
-    ) -> TokenSlots:
+    ) -> LoRAMapping:
         """Gather each token's LoRA slot, for the layers before `Batch.keep_wanted` and for those after it."""
         tokens = self._lora_slots.tokens
         tokens.current = tokens.wanted = None

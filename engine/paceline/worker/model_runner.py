@@ -22,7 +22,7 @@ from paceline.step import (
     SchedulerOutput,
     TokenMasks,
 )
-from paceline.weights.model_config import ModelConfig, contexts_of
+from paceline.weights.model_config import ModelConfig, context_lengths
 from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source
 from paceline.worker.base import Worker
@@ -58,7 +58,7 @@ class ModelRunner(Worker):
         if pooling:
             as_language_model(model_config)
         family, text_config = find_family(model_config, config), model_config.get_text_config()
-        longest, usual = contexts_of(text_config)
+        longest, usual = context_lengths(text_config)
         usual = (pooling and pooling.context) or usual
         super().__init__(config, model_config, choose_max_model_len(config, longest, usual))
         self._communicator = communicator = communicator or Communicator()

@@ -11,11 +11,11 @@ from fake_worker import FULL, expected_reply, fake_engine, pair_settings
 from tiny_models import greedy, run
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.core.disaggregation.link import Answer, Ask
+from paceline.core.disaggregation.link import PrefillRequest, PrefillResponse
 from paceline.engine import start_engine
 from paceline.messages import Request
 from paceline.step import KVCacheConfig, Limits
-from paceline.weights.identity import identity_of
+from paceline.weights.fingerprint import kv_cache_fingerprint
 from paceline.worker import host_cache
 
 SETTINGS = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=48, block_size=16, max_model_len=128)
@@ -106,15 +106,15 @@ def test_another_fine_tune_gets_no_blocks(tiny_model, tmp_path, caplog):
 @pytest.mark.parametrize(("family", "same"), [("llama", True), ("phi4-mini", False)])
 def test_only_longrope_makes_the_context_part_of_a_blocks_identity(tiny_model, family, same):
     config = EngineConfig(model=tiny_model(family))
-    assert (identity_of(config, 8) == identity_of(config, 256)) == same
+    assert (kv_cache_fingerprint(config, 8) == kv_cache_fingerprint(config, 256)) == same
 
 
-def fake(pairing, block_size=4, context=64, slots=32, step_tokens=64):
+def fake(kv_transfer, block_size=4, context=64, slots=32, step_tokens=64):
     limits, layout = (
         Limits(4, step_tokens, context, block_size),
         KVCacheConfig(64, (FULL,), num_host_blocks=slots),
     )
-    return closing(fake_engine(limits, layout, pairing=pairing))
+    return closing(fake_engine(limits, layout, kv_transfer=kv_transfer))
 
 
 def cached_tokens(loop, requests):
@@ -164,10 +164,10 @@ def test_a_malformed_ask_is_refused():
     producing, _ = pair_settings()
     with fake(producing) as producer, zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.connect(f"tcp://127.0.0.1:{producing['kv_port']}")
-        asks = [Ask(producer._identity, prompt, "", 0, []) for prompt in ([], [-1], [6])]
+        asks = [PrefillRequest(producer._identity, prompt, "", 0, []) for prompt in ([], [-1], [6])]
         for message in (b"\xc1", b"", *map(msgspec.msgpack.encode, asks)):
             socket.send(message)
-            assert msgspec.msgpack.decode(socket.recv(), type=Answer).refusal
+            assert msgspec.msgpack.decode(socket.recv(), type=PrefillResponse).refusal
         assert not producer.busy
         with pytest.raises(ConfigError, match="cannot listen on"):
             fake(producing)

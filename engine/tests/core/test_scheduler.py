@@ -63,7 +63,7 @@ def drive(seed, depth, groups, drafts=0, offloads=False, paired=False):
     host_blocks = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
     config = KVCacheConfig(needed + rng.choice([0, 1, 6]), groups, host_blocks)
     if paired:
-        prefill, engine = (fake_engine(limits, config, pairing=each) for each in pair_settings())
+        prefill, engine = (fake_engine(limits, config, kv_transfer=each) for each in pair_settings())
     else:
         policy = dict(
             enable_prefix_caching=rng.random() < 0.8,

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.models.registry import find_family
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.checkpoint import DummyCheckpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
-from paceline.weights.tensors import DummyCheckpoint
 
 DATA = os.environ.get("PACELINE_TEST_DATA")
 CONFIGS = sorted(Path(DATA, "model-configs").iterdir()) if DATA else []

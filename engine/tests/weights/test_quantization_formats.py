@@ -16,7 +16,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.layers.linear import load_linear
 from paceline.layers.linear.gemm import MixedFormatLinear
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import dequantize, quantize
@@ -101,7 +101,7 @@ def test_layers_are_fused_when_their_layouts_allow():
         return load_linear(source, 64, {"q_proj": 64, "k_proj": 32, "v_proj": 32})
 
     weight = qkv("compressed-fp8-static").weight
-    assert (weight.levels, weight.scales.shape, weight.group, weight.rounds_inputs) == (
+    assert (weight.levels, weight.scales.shape, weight.group, weight.quantize_activations) == (
         "fp8",
         (128, 1),
         64,

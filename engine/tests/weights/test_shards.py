@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from tiny_checkpoints import QUANTIZED, config_of
 
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.quantization.sharding import ShardedActOrderWeight
 from paceline.weights.shards import Shard, concatenated, shard_tensor
 from paceline.weights.source import Source

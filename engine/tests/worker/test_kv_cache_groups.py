@@ -12,7 +12,7 @@ from transformers import Gemma3TextConfig
 from paceline.config import EngineConfig
 from paceline.engine import max_len_that_fits, start_engine
 from paceline.layers.attention.paged import Attention, CacheSpec
-from paceline.layers.rope import unrotated_table
+from paceline.layers.rope import identity_rope_table
 from paceline.step import KVCacheConfig, Limits
 from paceline.worker import model_runner
 from paceline.worker.kv_cache import KVCache
@@ -75,7 +75,7 @@ class MixedModel:
 
         self.embedding, self.attentions, self.weights = weight(512, 96, std=1), [], []
         for heads, spec, shared in LAYERS:
-            table = unrotated_table(spec.head_size, context, source.device)
+            table = identity_rope_table(spec.head_size, context, source.device)
             target = None if shared is None else self.attentions[shared]
             self.attentions.append(
                 Attention(heads, spec, table, spec.head_size**-0.5, kv_sharing_target=target)

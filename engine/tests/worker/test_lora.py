@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import read_model_config
 from paceline.weights.peft import SETTINGS, TENSORS, read_adapter
 from paceline.weights.source import Source

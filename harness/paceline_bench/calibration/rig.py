@@ -11,7 +11,7 @@ from typing import Any
 from paceline_bench.calibration import truth_server
 from paceline_bench.client.pool import ClientPool
 from paceline_bench.engines.launch import start
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.rows import Row
 from paceline_bench.results.summary import build_row
@@ -39,7 +39,7 @@ class Reading:
 
 @dataclass
 class Rig:
-    running: Running
+    running: RunningServer
     pool: ClientPool
 
     def truth(self) -> dict[str, Any]:

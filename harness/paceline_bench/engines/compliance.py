@@ -1,6 +1,6 @@
 """Checks that a server did what a pass asked of it. Servers often accept a field and then ignore it.
 
-The lengths of prompts and outputs are checked later, from the stored record, in `results/verdicts.py`.
+The lengths of prompts and outputs are checked later, from the stored record, in `results/validity.py`.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from paceline_bench.client.replies import Reply, excerpt
 from paceline_bench.engines.facts import work_settings
 from paceline_bench.engines.probes import ignores_images
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import DTYPES
 from paceline_bench.results.remarks import Remark
@@ -23,7 +23,9 @@ from paceline_bench.workloads.request import Request
 Answered = list[tuple[Request, Reply]]
 
 
-def check_pass(running: Running, workload: Workload, answered: Answered) -> tuple[list[Remark], list[Remark]]:
+def check_pass(
+    running: RunningServer, workload: Workload, answered: Answered
+) -> tuple[list[Remark], list[Remark]]:
     """Return the problems and the notes of a pass, given its requests that succeeded."""
     problems = [*_schema_problems(workload, answered), *_setting_problems(running, answered)]
     notes = list(_unapplied_settings(running))
@@ -42,7 +44,7 @@ def check_pass(running: Running, workload: Workload, answered: Answered) -> tupl
     return problems, notes
 
 
-def active_args(running: Running) -> dict[str, Any]:
+def active_args(running: RunningServer) -> dict[str, Any]:
     """Return the settings that a server is known to run with."""
     active = dict(running.process.command.args) if running.process else {}
     if running.kind.read_args:
@@ -51,7 +53,7 @@ def active_args(running: Running) -> dict[str, Any]:
     return active
 
 
-def reports_cached_tokens(running: Running, answered: Answered) -> bool:
+def reports_cached_tokens(running: RunningServer, answered: Answered) -> bool:
     """Return whether a reply without a count of cached tokens had none. If not, the count is unknown."""
     if any(reply.cached_tokens is not None for _, reply in answered):
         return True
@@ -64,7 +66,7 @@ def _agrees(given: Any, wanted: Any) -> bool:
     return given == wanted or (given == "" and wanted is True)  # The empty string is a bare flag.
 
 
-def _setting_problems(running: Running, answered: Answered) -> Iterator[Remark]:
+def _setting_problems(running: RunningServer, answered: Answered) -> Iterator[Remark]:
     asked = DTYPES.get(str(running.args.get("dtype")).lower())
     reported = DTYPES.get(str(running.server.facts.dtype).lower())
     if asked and reported and asked != reported:
@@ -78,7 +80,7 @@ def _setting_problems(running: Running, answered: Answered) -> Iterator[Remark]:
             yield Remark.of("setting_ignored", text, name="enable_prefix_caching")
 
 
-def _unapplied_settings(running: Running) -> Iterator[Remark]:
+def _unapplied_settings(running: RunningServer) -> Iterator[Remark]:
     for name in () if running.process else work_settings(running.args):
         if not (name == "dtype" and running.server.facts.dtype):
             text = f"{name} was not applied: the server was already running."

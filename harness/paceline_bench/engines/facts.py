@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from paceline_bench.engines.command import public_launch
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.support import package_version
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
@@ -34,7 +34,7 @@ def work_settings(args: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def describe_server(running: Running, launch: Launch, redactor: Redactor) -> ServerFacts:
+def describe_server(running: RunningServer, launch: Launch, redactor: Redactor) -> ServerFacts:
     """Return a ready server's facts. What it reports about itself overrides what it was given."""
     server, kind, process = running.server, running.kind, running.process
     facts = server.facts.model_copy(update={"served_name": redactor.scrub(server.served_name)})

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from paceline_bench.client.routes import Route, openai_routes
-from paceline_bench.engines import kinds
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
 from paceline_bench.errors import BadInput, nearest
@@ -106,7 +106,7 @@ class Kind:
 
 @cache
 def kind_names() -> list[str]:
-    built_in = (module.name for module in pkgutil.iter_modules(kinds.__path__))
+    built_in = (module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("kinds"))]))
     return sorted({*built_in, *entry_points(group=ENTRY_POINTS).names})
 
 
@@ -117,4 +117,4 @@ def find_kind(name: str) -> Kind:
         raise BadInput(f"there is no kind {name!r}{nearest(name, kind_names())}")
     for plugin in entry_points(group=ENTRY_POINTS, name=name):
         return plugin.load()
-    return importlib.import_module(f"{kinds.__name__}.{name}").KIND
+    return importlib.import_module(f"{__package__}.kinds.{name}").KIND

@@ -15,7 +15,7 @@ from paceline_bench.engines.gpus import Device
 from paceline_bench.engines.kind import find_kind
 from paceline_bench.engines.probes import find_capabilities, wait_until_ready
 from paceline_bench.engines.process import ServerProcess, free_ports
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.support import gpus_needed
 from paceline_bench.results.records import ServerFacts, file_stem
@@ -31,7 +31,9 @@ def base_url(url: str) -> str:
 
 
 @contextlib.contextmanager
-def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None = None) -> Iterator[Running]:
+def start(
+    launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None = None
+) -> Iterator[RunningServer]:
     """Yield the server once it answers at `endpoint`, and stop it afterwards.
 
     Its logs go to `folder/logs`, through `redactor`. If it never answers, `ServerError` is raised.
@@ -57,7 +59,7 @@ def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None
         for name, member in members.items():
             if member is running or has_known_port(launches[name].engine):
                 member_endpoint = endpoint if member is running else "completions"
-                wait_until_ready(member, launches[name], member_endpoint, running.death)
+                wait_until_ready(member, launches[name], member_endpoint, running.exit_message)
                 if member.process:
                     member.server.facts.ready_s = round(time.monotonic() - began, 3)
 
@@ -73,7 +75,7 @@ def start(launch: Launch, endpoint: str, folder: Path, redactor: Redactor | None
         yield running
 
 
-def _not_yet_started(launch: Launch) -> Running:
+def _not_yet_started(launch: Launch) -> RunningServer:
     engine, public = launch.engine, public_launch(launch).engine
     keys = (
         [engine.api_key.get_secret_value()] if engine.api_key else as_list(engine.args.get("api_key") or [])
@@ -88,7 +90,7 @@ def _not_yet_started(launch: Launch) -> Running:
             kind=engine.kind, url=public.url and base_url(public.url), gpus=gpus_needed(launch)
         ),
     )
-    running = Running(server, find_kind(engine.kind), engine.args)
+    running = RunningServer(server, find_kind(engine.kind), engine.args)
     if public.model and engine.model != launch.model:
         name = Path(public.model).name
         running.notes.append(Remark.of(OWN_WEIGHTS, f"It loaded weights of its own: {name}.", weights=name))
@@ -104,7 +106,7 @@ def _write_random_weights(launch: Launch) -> None:
 
 
 def _spawn(
-    running: Running,
+    running: RunningServer,
     launch: Launch,
     ports: dict[str, int],
     folder: Path,
@@ -130,7 +132,7 @@ def _spawn(
     running.process = stack.enter_context(ServerProcess(command, folder / facts.log, redactor))
 
 
-def _find_gpus(running: Running, launches: list[Launch]) -> None:
+def _find_gpus(running: RunningServer, launches: list[Launch]) -> None:
     """Set `running.gpus`. `launches` are those of its parts, and then its own."""
     in_use: dict[str, Device] = {}
     for member, launch in zip((*running.parts, running), launches, strict=True):

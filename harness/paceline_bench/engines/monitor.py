@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from paceline_bench.engines.counters import read_counters
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.results.remarks import KERNEL_COMPILED, MACHINE_BUSY, Remark
 
 SAMPLE_S = 0.5
@@ -43,7 +43,7 @@ class Totals(NamedTuple):
 class Monitor:
     """Watches one pass, which may have several timed stretches, as a latency test's batches are."""
 
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: RunningServer) -> None:
         self.running, self.gpus = running, running.gpus
         self.tree: list[psutil.Process] = []
         self.earlier_compiles = running.count_compiles()

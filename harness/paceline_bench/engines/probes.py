@@ -12,7 +12,7 @@ from paceline_bench.checkpoints.locate import weights_path
 from paceline_bench.client.replies import Reply, read_reply
 from paceline_bench.client.routes import Route
 from paceline_bench.engines.kind import Kind
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Capabilities, Server
 from paceline_bench.errors import NO_SUCH_ROUTE, REFUSALS, BadInput, ServerError
 from paceline_bench.results.remarks import Remark
@@ -52,7 +52,7 @@ def _hello() -> Request:
 
 
 def wait_until_ready(
-    running: Running, launch: Launch, endpoint: str, exit_message: Callable[[], str | None]
+    running: RunningServer, launch: Launch, endpoint: str, exit_message: Callable[[], str | None]
 ) -> None:
     """Poll until the server has answered a real request, since a health route can pass before that."""
     process = running.process
@@ -73,7 +73,7 @@ def wait_until_ready(
         time.sleep(POLL_S)
 
 
-def _first_request(running: Running, launch: Launch, endpoint: str, timeout_s: float) -> None:
+def _first_request(running: RunningServer, launch: Launch, endpoint: str, timeout_s: float) -> None:
     """Find the model's name and the server's protocol by getting one reply, or raise `ServerError`."""
     server, kind = running.server, running.kind
     listed = listed_models(server, kind, min(timeout_s, PROBE_TIMEOUT_S))
@@ -95,7 +95,7 @@ def _first_request(running: Running, launch: Launch, endpoint: str, timeout_s: f
     server.served_name = name
 
 
-def _prepare(running: Running, launch: Launch) -> None:
+def _prepare(running: RunningServer, launch: Launch) -> None:
     assert running.process and running.kind.prepare
     command = running.process.command
     program = command.words[:1]
@@ -107,15 +107,15 @@ def _prepare(running: Running, launch: Launch) -> None:
         raise ServerError(f"the model could not be prepared: {error}", REFUSALS[0]) from None
 
 
-def why_lost(running: Running, endpoint: str, timeout_s: float) -> str | None:
+def why_unresponsive(running: RunningServer, endpoint: str, timeout_s: float) -> str | None:
     """After a failed request, return a message if the server has exited or has stopped answering."""
     try:
         _send(running.server, running.kind.routes[endpoint], _hello(), min(timeout_s, STILL_ANSWERS_S))
     except ServerError as error:
         if error.status is None or error.status >= 500:
             log = f" {running.process.log_tail()}" if running.process else ""
-            return running.death(within_s=1) or f"The server stopped answering: {error}.{log}"
-    return running.death()
+            return running.exit_message(within_s=1) or f"The server stopped answering: {error}.{log}"
+    return running.exit_message()
 
 
 def listed_models(server: Server, kind: Kind, timeout_s: float) -> list[str]:
@@ -131,7 +131,7 @@ def listed_models(server: Server, kind: Kind, timeout_s: float) -> list[str]:
         raise
 
 
-def check_adapters(running: Running, names: list[str | None]) -> None:
+def check_adapters(running: RunningServer, names: list[str | None]) -> None:
     """Raise `BadInput` unless the server lists these LoRA adapters.
 
     Some servers ignore a request's `model`, and the base model would then be timed in an adapter's place.
@@ -144,7 +144,7 @@ def check_adapters(running: Running, names: list[str | None]) -> None:
         raise BadInput(f"the server does not list the adapter {missing[0]} among its models")
 
 
-def ignores_images(running: Running, images: list[str]) -> bool:
+def ignores_images(running: RunningServer, images: list[str]) -> bool:
     """Return whether the server counts a prompt as equally long with these images and without them."""
     name = running.server.names_by_endpoint.get("chat", running.server.served_name)
     plain, pictured = (

@@ -11,7 +11,7 @@ from paceline_bench.results.remarks import Remark
 
 
 @dataclass
-class Running:
+class RunningServer:
     server: Server
     kind: Kind
     args: dict[str, Any]
@@ -20,7 +20,7 @@ class Running:
     """None for a server at a URL."""
     notes: list[Remark] = field(default_factory=list)
     """For every row that it serves."""
-    parts: list["Running"] = field(default_factory=list)
+    parts: list["RunningServer"] = field(default_factory=list)
     gpus: list[Device] = field(default_factory=list)
     """The GPUs that it and its parts compute on."""
 
@@ -41,7 +41,7 @@ class Running:
             if member.process and member.kind.compile_notice
         )
 
-    def death(self, within_s: float = 0) -> str | None:
+    def exit_message(self, within_s: float = 0) -> str | None:
         """If one of its processes has exited, or does within `within_s`, return a message that says so."""
         for member in (self, *self.parts):
             if member.process and (status := member.process.exit_status(within_s)) is not None:

@@ -14,7 +14,7 @@ from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
 from paceline_bench.suite.allow_list import HIDDEN, AllowList
 
-MOST_REPLY_BYTES = 256 << 20
+MAX_REPLY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Server:
                 # httpx limits each read, so a reply that trickles or never ends needs these two checks.
                 for piece in response.iter_bytes():
                     data += piece
-                    if len(data) > MOST_REPLY_BYTES:
-                        raise ValueError(f"the reply is longer than {MOST_REPLY_BYTES >> 20} MiB")
+                    if len(data) > MAX_REPLY_BYTES:
+                        raise ValueError(f"the reply is longer than {MAX_REPLY_BYTES >> 20} MiB")
                     if time.monotonic() > deadline:
                         raise ValueError("timed out")
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:

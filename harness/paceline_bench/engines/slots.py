@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline_bench.engines.gpus import visible_gpus
-from paceline_bench.suite.workload import Spread, Workload
+from paceline_bench.suite.workload import LengthDistribution, Workload
 
 MIN_SLOTS, MAX_SLOTS = 16, 256
 MIN_CONTEXT_LEN = 1024
@@ -40,7 +40,7 @@ def _longest_request(workload: Workload | None) -> int:
     """Return an upper bound on a request's prompt and output, in tokens."""
 
     def longest(length: Any) -> int:
-        return length.max if isinstance(length, Spread) else length or 0
+        return length.max if isinstance(length, LengthDistribution) else length or 0
 
     if workload and workload.dataset == "sharegpt":
         return SHAREGPT_MAX_TOKENS + CHAT_TEMPLATE_TOKENS

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import ConfigDict, Field, NonNegativeInt
 
-from paceline_bench.errors import BadInput, check_version, refuse_slips, repeated
+from paceline_bench.errors import BadInput, check_version, refuse_typos, repeated
 from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, GenKwargs, Limit
 from paceline_bench.suite.fields import Environment, Name, Several, Strict
 from paceline_bench.suite.paths import resolve_paths
@@ -130,7 +130,7 @@ def parse_gate(document: Any, where: Path) -> Gate:
     check_tree(document, where)
     check_version(document.get("version"), where)
     try:
-        refuse_slips(map(str, document), Gate.model_fields)
+        refuse_typos(map(str, document), Gate.model_fields)
     except BadInput as error:
         raise BadInput(f"{where}: {error}") from None
     gate = validate(Gate, document, where)

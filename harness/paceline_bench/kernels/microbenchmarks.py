@@ -20,7 +20,7 @@ from paceline_kernels.cpu.packing import pack
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.tile_rule import GemmKind
 from paceline_kernels.launch import ceil_div
-from paceline_kernels.moe.fused_moe import experts_reference
+from paceline_kernels.moe.fused_moe import fused_moe_reference
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
 from paceline_kernels.sampling.sample import sample_reference
 from paceline_kernels.slots import slot_state
@@ -114,8 +114,8 @@ def _moe(model: ModelShape, num_tokens: int, device: torch.device) -> Microbench
     moe = MoEProblem(model, num_tokens, device)
     implementations = _ours_and_reference(
         lambda layer, copy: layer(moe.x, moe.router_logits[copy], moe.weights, moe.routing, "silu"),
-        ops.experts,
-        experts_reference,
+        ops.fused_moe,
+        fused_moe_reference,
     )
     return Microbenchmark(implementations, len(moe.router_logits), moe.weight_bytes, moe.flops)
 

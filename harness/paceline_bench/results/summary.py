@@ -17,7 +17,7 @@ from paceline_bench.results.records import (
 )
 from paceline_bench.results.remarks import Remark, distinct
 from paceline_bench.results.rows import Manifest, Row, Summary, read_stored, status_fields
-from paceline_bench.results.verdicts import check_pass, note_unequal_work
+from paceline_bench.results.validity import check_pass, note_unequal_work
 
 
 def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: list[float]) -> Row:

@@ -14,7 +14,7 @@ from paceline_bench.suite.fields import MAX_CELLS, T, as_list
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.placement import EngineSettings
 from paceline_bench.suite.schema import Suite, Test
-from paceline_bench.suite.workload import Spread
+from paceline_bench.suite.workload import LengthDistribution
 
 
 @dataclass
@@ -68,7 +68,7 @@ def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, di
 
 def _plain(value: Any) -> Any:
     """Return a swept value as a row stores it."""
-    if isinstance(value, Spread):
+    if isinstance(value, LengthDistribution):
         shape = "lognormal({:g},{:g}):".format(*value.lognormal) if value.lognormal else ""
         return f"{shape}{value.min}-{value.max}"
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -10,8 +10,8 @@ from rich.progress import Progress
 
 from paceline_bench.client.pool import ClientPool
 from paceline_bench.engines.launch import start
-from paceline_bench.engines.probes import why_lost
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.probes import why_unresponsive
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.errors import NO_SUCH_ROUTE, ServerError
 from paceline_bench.results.records import PassInfo, Record, ServerFacts
 from paceline_bench.results.remarks import Remark
@@ -94,7 +94,11 @@ class Measurer:
                     record = self.measure(running, cell, repeat, warmed_up)
                     info, limit = record.info, cell.test.timeout_s
                     in_doubt = info.problems or info.error_messages or cell.test.may_overload
-                    if lost := why_lost(running, endpoint, limit) if in_doubt else running.death():
+                    if (
+                        lost := why_unresponsive(running, endpoint, limit)
+                        if in_doubt
+                        else running.exit_message()
+                    ):
                         info.problems.insert(0, Remark.of("server_lost", lost))
                         info.server_failed = True
                     yield record
@@ -114,7 +118,7 @@ class Measurer:
                     passes.append((cell, repeat))
 
     def measure(
-        self, running: Running, cell: Cell, repeat: int, warmed_up: dict[str, list[Remark]]
+        self, running: RunningServer, cell: Cell, repeat: int, warmed_up: dict[str, list[Remark]]
     ) -> Record:
         def advance(finished: int, total: int) -> None:
             self.progress.update(self.bar, completed=finished, total=total)

@@ -7,7 +7,7 @@ from pathlib import Path
 from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.client.pool import ClientPool
 from paceline_bench.engines.probes import check_adapters
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.errors import NO_SUCH_ROUTE, BadInput
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.remarks import Remark
@@ -27,7 +27,7 @@ class ServerPass:
 
     cell: Cell
     info: PassInfo
-    running: Running
+    running: RunningServer
     pool: ClientPool
     folder: Path
     prompt_seed: int

@@ -7,7 +7,7 @@ from paceline_bench.client.pool import check_open_files
 from paceline_bench.engines.support import why_not_here, why_not_this_test
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import Cell
-from paceline_bench.runner.sender import generator
+from paceline_bench.runner.sender import seeded_rng
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.factory import RequestFactory
 
@@ -53,8 +53,8 @@ def check_workloads(cells: list[Cell]) -> None:
                 workload=workload,
                 count=load.num_requests,
                 vocabulary=load_vocabulary(cell.tokenizer),
-                shape_rng=generator(cell.seed),
-                content_rng=generator(),
+                shape_rng=seeded_rng(cell.seed),
+                content_rng=seeded_rng(),
             )
             build_requests(factory, endpoint, token_ids=True)
         except BadInput as error:

@@ -15,7 +15,7 @@ from paceline_bench.client.driver import Call, Target
 from paceline_bench.client.pool import ClientPool, check_open_files
 from paceline_bench.client.worker import ClientCost, Outcome
 from paceline_bench.engines.monitor import Monitor
-from paceline_bench.engines.running import Running
+from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.provenance import usable_cores
@@ -41,7 +41,7 @@ class Sent:
     costs: list[ClientCost]
 
 
-def generator(*names: object) -> np.random.Generator:
+def seeded_rng(*names: object) -> np.random.Generator:
     """Return a random generator that is seeded by these JSON values."""
     return np.random.default_rng(int.from_bytes(hashlib.sha256(json.dumps(names).encode()).digest()))
 
@@ -56,7 +56,7 @@ class Sender:
     """Sends one cell's requests to one server."""
 
     test: TimedTest
-    running: Running
+    running: RunningServer
     pool: ClientPool
     tokenizer: str
     seed: int
@@ -76,9 +76,11 @@ class Sender:
     def requests(self, count: int | None, *label: object, workload: Workload | None = None) -> list[Request]:
         """Build requests. `seed` alone fixes their lengths; `content_seed` and `label` fix their tokens."""
         workload = workload or self.test.workload
-        content = generator(*self.content_seed, *label) if workload.fresh else generator(self.content_seed[0])
+        content = (
+            seeded_rng(*self.content_seed, *label) if workload.fresh else seeded_rng(self.content_seed[0])
+        )
         factory = RequestFactory(
-            workload, count, load_vocabulary(self.tokenizer), generator(self.seed), content
+            workload, count, load_vocabulary(self.tokenizer), seeded_rng(self.seed), content
         )
         return build_requests(factory, self.test.endpoint, self.running.server.capabilities.token_ids)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.results.records import PassInfo, Record
 from paceline_bench.results.remarks import Remark
-from paceline_bench.results.verdicts import client_lag
+from paceline_bench.results.validity import client_lag
 from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.runner.recording import make_record
-from paceline_bench.runner.sender import Sender, generator
+from paceline_bench.runner.sender import Sender, seeded_rng
 from paceline_bench.suite.workload import TRACES
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.request import Request
@@ -76,7 +76,7 @@ class SenderLoad:
     def _schedule(self, requests: list[Request], qps: float) -> list[Request]:
         """Set the arrival time of each conversation's first request."""
         first_turns = [request for request in requests if not request.follows]
-        random = generator(self.sender.seed, "arrivals")
+        random = seeded_rng(self.sender.seed, "arrivals")
         times = arrival_times(len(first_turns), qps, random, *self.sender.test.arrival_shape())
         for request, at_s in zip(first_turns, times.tolist(), strict=True):
             request.at_s = at_s

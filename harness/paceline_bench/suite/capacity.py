@@ -9,7 +9,7 @@ import numpy as np
 from paceline_bench.results.metrics import meets_slo
 from paceline_bench.results.records import Record, Requests
 from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
-from paceline_bench.results.verdicts import client_lag
+from paceline_bench.results.validity import client_lag
 
 MAX_HALVINGS = 4
 MAX_WAIT_GROWTH = 0.03

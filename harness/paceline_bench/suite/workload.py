@@ -20,7 +20,7 @@ from paceline_bench.suite.fields import (
 )
 
 
-class Spread(Strict):
+class LengthDistribution(Strict):
     """Lengths from `min` to `max`: uniform, or lognormal and clipped."""
 
     lognormal: tuple[float, NonNegativeFloat] | None = None
@@ -35,7 +35,7 @@ class Spread(Strict):
         return self
 
 
-Length = Tokens | Spread
+Length = Tokens | LengthDistribution
 PrefixLength = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 REQUIRED: Any = object()
 _SYNTHETIC = {"num_prompts": 100, "input_len": 1024, "output_len": 128, "range_ratio": 0, "counting": None}

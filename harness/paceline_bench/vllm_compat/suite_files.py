@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.errors import BadInput, refuse_slips
+from paceline_bench.errors import BadInput, refuse_typos
 from paceline_bench.vllm_compat.serve_options import (
     Options,
     is_on,
@@ -51,7 +51,7 @@ def translate(document: Any, path: Path, engines: list[str], model: str | None) 
     served_names: set[str | None] = set()
     for number, written in enumerate(document["tests"], 1):
         try:
-            refuse_slips(document, ("defaults", "tests"))
+            refuse_typos(document, ("defaults", "tests"))
             entry = _with_defaults(document.get("defaults", {}), written)
             tests.append(_test(entry, engines, previous=tests[-1] if tests else None))
             client = with_underscores(entry.get("client_parameters") or entry.get("common_parameters") or {})
@@ -114,7 +114,7 @@ def _with_defaults(defaults: Options, entry: Options) -> Options:
 
 
 def _test(entry: Options, engines: list[str], previous: Options | None) -> Options:
-    refuse_slips(entry, TEST_KEYS)
+    refuse_typos(entry, TEST_KEYS)
     if "common_parameters" in entry:
         return _nightly_test(entry, engines, previous)
     if "parameters" in entry:

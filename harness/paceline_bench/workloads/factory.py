@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.workload import Length, Spread, Workload
+from paceline_bench.suite.workload import Length, LengthDistribution, Workload
 from paceline_bench.workloads.request import Request
 
 MAX_PASS_TOKENS = 200_000_000
@@ -40,7 +40,7 @@ class RequestFactory:
         distribution, ratio = cast(Length, length), self.workload.range_ratio or 0
         if isinstance(distribution, int):
             least, most = max(1, int(distribution * (1 - ratio))), int(np.ceil(distribution * (1 + ratio)))
-            distribution = Spread.model_construct(min=least, max=most)
+            distribution = LengthDistribution.model_construct(min=least, max=most)
         if distribution.lognormal is None:
             return self.shape_rng.integers(distribution.min, distribution.max + 1, count).tolist()
         lengths = self.shape_rng.lognormal(*distribution.lognormal, count)

@@ -15,7 +15,7 @@ from paceline_bench.errors import BadInput
 from paceline_bench.results import records
 from paceline_bench.results.rows import read_summary
 from paceline_bench.results.summary import build_row, summarize
-from paceline_bench.results.verdicts import note_unequal_work
+from paceline_bench.results.validity import note_unequal_work
 from paceline_bench.suite.secrets import short_paths
 from paceline_bench.suite.timed import CapacityTest
 

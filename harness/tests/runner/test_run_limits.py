@@ -85,7 +85,7 @@ def test_a_reply_is_read_up_to_its_limit(wire, run_rows, beyond, errors):
     ],
 )
 def test_an_untimed_reply_that_never_ends_is_given_up(wire, monkeypatch, head, pause_s, timeout_s, message):
-    monkeypatch.setattr(handle, "MOST_REPLY_BYTES", 1 << 20)
+    monkeypatch.setattr(handle, "MAX_REPLY_BYTES", 1 << 20)
     server = wire(probes=lambda asked: send_forever(asked, head, b"a" * 4096, pause_s))
     with pytest.raises(ServerError, match=message):
         handle.Server("a", server.url, "m").fetch("/v1/completions", b"{}", timeout_s=timeout_s)

@@ -15,7 +15,7 @@ from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.norm import Norm, rms_norm_reference
 
 
-def cache_latent_reference(
+def mla_rope_and_cache_reference(
     keys: Tensor,
     queries: Tensor,
     out: Tensor,
@@ -113,7 +113,7 @@ def _mla_rope_and_cache(
         )
 
 
-def cache_latent_triton(
+def mla_rope_and_cache_triton(
     keys: Tensor,
     queries: Tensor,
     out: Tensor,

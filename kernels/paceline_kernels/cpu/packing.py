@@ -19,11 +19,13 @@ from torch import Tensor
 
 from paceline_kernels.cpu.library import library
 from paceline_kernels.launch import ceil_div
-from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
+from paceline_kernels.quant.layout import NIBBLE_LEVELS, Quantized, Weight
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as linear.c numbers them
 QUANTIZED_FORMATS = {"int8": 3, "int4": 4, "fp8": 5, "fp4": 6, "nf4": 6}
-TABLES = {name: torch.tensor(levels, dtype=torch.float32, device="cpu") for name, levels in NIBBLES.items()}
+TABLES = {
+    name: torch.tensor(levels, dtype=torch.float32, device="cpu") for name, levels in NIBBLE_LEVELS.items()
+}
 GROUP = 32  # inputs that share a scale in `to_int8`
 PIECE_VALUES = 1 << 18  # packed at a time, so that the temporaries stay in cache
 SLAB_BYTES = 64 << 20

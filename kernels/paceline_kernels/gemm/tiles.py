@@ -10,17 +10,17 @@ from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.quant.activations import quantize_activations
-from paceline_kernels.quant.layout import NIBBLES, Quantized, Weight
+from paceline_kernels.quant.layout import NIBBLE_LEVELS, Quantized, Weight
 from paceline_kernels.slow_paths import log_slow_path
 from paceline_kernels.tile_table import measured_tiles
 
 # A GEMM takes the tile of the first of these values of M that holds its tokens, or of the last. One warm-up
 # step of each size therefore compiles every kernel.
-ROW_BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 8192)
+M_BUCKETS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 8192)
 
 
 def m_bucket(m: int) -> int:
-    return ROW_BUCKETS[min(bisect_left(ROW_BUCKETS, m), len(ROW_BUCKETS) - 1)]
+    return M_BUCKETS[min(bisect_left(M_BUCKETS, m), len(M_BUCKETS) - 1)]
 
 
 def gemm_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
@@ -33,7 +33,7 @@ def gemm_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
         return "32-bit"
     if isinstance(weight, torch.Tensor):
         return "16-bit"
-    return "w4a16" if weight.levels in NIBBLES else "w8a16"
+    return "w4a16" if weight.levels in NIBBLE_LEVELS else "w8a16"
 
 
 def table_section(kind: GemmKind, invariant: bool) -> str:

@@ -11,15 +11,15 @@ from paceline_kernels.language import tl
 from paceline_kernels.launch import power_of_two
 from paceline_kernels.lora.expand import ExpandArgs, lora_expand_triton
 from paceline_kernels.lora.shrink import lora_shrink_triton
-from paceline_kernels.lora.weights import NO_SLOT, Updates
+from paceline_kernels.lora.weights import NO_SLOT, LoRAWeights
 from paceline_kernels.quant.layout import Weight
 
 
-def add_updates_reference(
+def add_lora_reference(
     y: Tensor,
     x: Tensor,
     lora_slots: Tensor,
-    lora: Updates,
+    lora: LoRAWeights,
     activation: Activation | None = None,
     invariant: bool = False,
 ) -> Tensor:
@@ -34,22 +34,22 @@ def add_updates_reference(
     return gated_activation_reference(y, activation) if activation else y
 
 
-def adapted_linear_reference(
+def lora_linear_reference(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
     lora_slots: Tensor,
-    lora: Updates,
+    lora: LoRAWeights,
     activation: Activation | None = None,
     residual: Tensor | None = None,
     invariant: bool = False,
 ) -> Tensor:
     """Apply a linear layer and its adapters. On a GPU, fusing them saves a launch and a pass over memory."""
     y = linear_reference(x, weight, bias, None, None, residual, invariant)
-    return add_updates_reference(y, x, lora_slots, lora, activation, invariant)
+    return add_lora_reference(y, x, lora_slots, lora, activation, invariant)
 
 
-def _shrink(x: Tensor, lora_slots: Tensor, lora: Updates, invariant: bool) -> ExpandArgs:
+def _shrink(x: Tensor, lora_slots: Tensor, lora: LoRAWeights, invariant: bool) -> ExpandArgs:
     """Launch the shrink, and return the arguments of the expand.
 
     A short step waits on latency, so it splits K and expands many slots at once. A long step is bound by
@@ -69,23 +69,23 @@ def _shrink(x: Tensor, lora_slots: Tensor, lora: Updates, invariant: bool) -> Ex
     )
 
 
-def add_updates_triton(
+def add_lora_triton(
     y: Tensor,
     x: Tensor,
     lora_slots: Tensor,
-    lora: Updates,
+    lora: LoRAWeights,
     activation: Activation | None = None,
     invariant: bool = False,
 ) -> Tensor:
     return lora_expand_triton(y, _shrink(x, lora_slots, lora, invariant), activation)
 
 
-def adapted_linear_triton(
+def lora_linear_triton(
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
     lora_slots: Tensor,
-    lora: Updates,
+    lora: LoRAWeights,
     activation: Activation | None = None,
     residual: Tensor | None = None,
     invariant: bool = False,

@@ -7,7 +7,7 @@ from torch import Tensor
 NO_SLOT = -1  # the LoRA slot of a token that has no adapter
 
 
-class Updates(NamedTuple):
+class LoRAWeights(NamedTuple):
     """The A and B matrices of one layer, for the adapter in each LoRA slot.
 
     A fused layer has several slices, such as q, k and v, each with an A of its own. The rank is a power of

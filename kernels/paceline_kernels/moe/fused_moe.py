@@ -55,7 +55,7 @@ def unfused_moe(
     return total.to(x.dtype) if residual is None else residual.add_(total)
 
 
-def experts_reference(
+def fused_moe_reference(
     x: Tensor,
     router_logits: Tensor,
     weights: ExpertWeights,
@@ -209,7 +209,7 @@ def _grouped_gemm(
     return out
 
 
-def experts_triton(
+def fused_moe_triton(
     x: Tensor,
     router_logits: Tensor,
     weights: ExpertWeights,

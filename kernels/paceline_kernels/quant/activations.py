@@ -15,7 +15,7 @@ from paceline_kernels.slow_paths import log_slow_path
 
 def quantize_activations(weight: Weight) -> bool:
     """Return whether a GEMM with `weight` runs in 8 bits: its format must allow it, and the GPU too."""
-    if isinstance(weight, Tensor) or not weight.rounds_inputs or weight.offsets is not None:
+    if isinstance(weight, Tensor) or not weight.quantize_activations or weight.offsets is not None:
         return False
     if weight.group < min(128, weight.shape[-1]):  # one step of the main loop takes one scale
         return False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch
-from paceline_kernels.quant.layout import NF4, NIBBLES, Levels, Quantized, Weight
+from paceline_kernels.quant.layout import NF4, NIBBLE_LEVELS, Levels, Quantized, Weight
 
 # `Levels` as numbers, since Triton takes neither strings nor None inside a tuple.
 FP8, INT8, INT4, FP4, _ = map(tl.constexpr, range(len(get_args(Levels))))
@@ -55,7 +55,7 @@ def weight_operands(weight: Weight, native_fp8: bool = False) -> tuple[Tensor, Q
         HAS_OFFSETS=tl.constexpr(weight.offsets is not None),
         GROUP_SIZE=tl.constexpr(weight.group),
         NUM_GROUPS=tl.constexpr(scales.shape[-1]),
-        PACK=tl.constexpr(2 if weight.levels in NIBBLES else 1),
+        PACK=tl.constexpr(2 if weight.levels in NIBBLE_LEVELS else 1),
     )
 
 

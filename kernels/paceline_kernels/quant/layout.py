@@ -22,7 +22,7 @@ NF4 = (
     *(0.7229568362236023, 1.0),
 )
 # The sixteen levels of each 4-bit type.
-NIBBLES: dict[Levels, tuple[float, ...]] = {
+NIBBLE_LEVELS: dict[Levels, tuple[float, ...]] = {
     "int4": tuple(map(float, range(-8, 8))),
     "fp4": (*FP4, *(-level for level in FP4)),
     "nf4": NF4,
@@ -43,12 +43,14 @@ class Quantized:
     scales: Tensor  # [..., outputs, groups], of any float type
     group: int  # inputs that share a scale: all of them, or a power of two from 16. The last may be short
     offsets: Tensor | None = None  # like `scales`
-    rounds_inputs: bool = False  # W8A8: a GEMM may quantise each token's activations to the same 8-bit type
+    quantize_activations: bool = (
+        False  # W8A8: a GEMM may quantise each token's activations to the same 8-bit type
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, width = self.codes.shape
-        return (*leading, 2 * width if self.levels in NIBBLES else width)
+        return (*leading, 2 * width if self.levels in NIBBLE_LEVELS else width)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Quantized:
         """Apply `change` to the codes, scales and offsets. It must leave their last dimension alone."""
@@ -67,8 +69,8 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     codes = weight.codes
-    if weight.levels in NIBBLES:
-        table = torch.tensor(NIBBLES[weight.levels], device=codes.device)
+    if weight.levels in NIBBLE_LEVELS:
+        table = torch.tensor(NIBBLE_LEVELS[weight.levels], device=codes.device)
         codes = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
 
     def per_column(by_group: Tensor) -> Tensor:
@@ -97,4 +99,4 @@ def quantize(values: Tensor, levels: Literal["fp8", "int8", "int4"], group: int 
     scales = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-12) / largest
     scaled = (groups / scales).flatten(-2)[..., :width].clamp(-largest, largest)
     codes = (scaled.round_() if levels == "int8" else scaled).to(dtype)
-    return Quantized(levels, codes, scales[..., 0], size, rounds_inputs=group is None)
+    return Quantized(levels, codes, scales[..., 0], size, quantize_activations=group is None)

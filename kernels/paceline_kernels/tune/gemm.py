@@ -12,7 +12,7 @@ from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.linear import linear_with_tile
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gemm.tiles import M_BUCKETS
 from paceline_kernels.gpu import Gpu
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.tune.problems import COLD_BYTES, AttentionProblem, GemmShape, ModelShape, normal
@@ -119,7 +119,7 @@ def launches(model: ModelShape, space: SearchSpace) -> Iterator[Callable[[], Non
     """Yield one launch of every kernel variant that tuning will compile."""
     variants = {}
     for gemm in (each for group in space.gemm_groups(model) for each in group.values()):
-        for m in ROW_BUCKETS:
+        for m in M_BUCKETS:
             # The GEMV is compiled for its N and K, and a quantised GEMM for its K.
             variant = gemm if m == 1 else gemm._replace(n=0, k=0 if space.kind == "16-bit" else gemm.k)
             for tile in filter(None, [space.first_guess(m, gemm), *space.candidates(m, gemm)]):
@@ -180,7 +180,7 @@ def tune(model: ModelShape, space: SearchSpace) -> dict[str, dict[str, LinearTil
     for gemms in space.gemm_groups(model):
         layers = LayerStack(model, gemms, space.kind)
         print(*gemms)
-        for m in ROW_BUCKETS:
+        for m in M_BUCKETS:
             if m <= 1024 or "head" not in gemms:  # the LM head's largest bucket keeps the tile before it
                 best = _fastest_tiles(layers, m, space)
             for name, gemm in gemms.items():

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
-from paceline_kernels.moe.fused_moe import experts_triton
+from paceline_kernels.gemm.tiles import M_BUCKETS
+from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.moe.tiles import moe_tile_by_rule
 from paceline_kernels.tune.problems import MODELS, MoEProblem
 from paceline_kernels.tune.search import Tiles, improve, report
@@ -42,7 +42,7 @@ def candidates(tokens_per_expert: float) -> list[GemmTile]:
 
 def _run(problem: MoEProblem, tiles: Tiles) -> None:
     for router_logits in problem.router_logits:
-        experts_triton(
+        fused_moe_triton(
             problem.x,
             router_logits,
             problem.weights,
@@ -68,7 +68,7 @@ def _seconds(problem: MoEProblem, tiles: Tiles) -> float:
 
 def tune() -> dict[str, dict[str, GemmTile]]:
     table: dict[str, dict[str, GemmTile]] = {"up": {}, "down": {}}
-    for num_tokens in ROW_BUCKETS:
+    for num_tokens in M_BUCKETS:
         tokens_per_expert = num_tokens * MODEL.top_k / MODEL.num_experts
         seconds = partial(_seconds, MoEProblem(MODEL, num_tokens, torch.device("cuda")))
         best = dict.fromkeys(table, moe_tile_by_rule(tokens_per_expert, "16-bit"))

@@ -4,7 +4,7 @@ import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
-from paceline_kernels.attention.mla import cache_latent_reference, cache_latent_triton
+from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.attention.tiles import attention_planner, attention_tiles, mla_planner
@@ -259,8 +259,10 @@ def test_mla(dtype, heads, kv_lora_rank, rotary, interleaved):
     queries = normal(count, heads, kv_lora_rank + rotary, dtype=dtype)
     rest = tokens, normal(max(seq_lens), rotary), Norm(normal(kv_lora_rank, dtype=dtype), 1e-6), interleaved
     reference_queries, reference_cache = queries.clone(), cache.clone()
-    cache_latent_reference(keys, unrotated, reference_queries[..., kv_lora_rank:], reference_cache, *rest)
-    cache_latent_triton(keys, unrotated, queries[..., kv_lora_rank:], cache, *rest)
+    mla_rope_and_cache_reference(
+        keys, unrotated, reference_queries[..., kv_lora_rank:], reference_cache, *rest
+    )
+    mla_rope_and_cache_triton(keys, unrotated, queries[..., kv_lora_rank:], cache, *rest)
     assert_rows_match(queries, reference_queries)
     assert_rows_match(cache, reference_cache)
 

@@ -9,7 +9,7 @@ from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
+from paceline_kernels.gemm.tiles import M_BUCKETS
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
 
@@ -95,7 +95,7 @@ SHAPES = [
     ("n", "k", "fusion"), SHAPES if ON_GPU else [(72, 96, "activation"), (72, 96, "residual")]
 )
 def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(n, k, fusion):
-    counts = [1, *(rows - 3 for rows in ROW_BUCKETS[1:])] if ON_GPU else [1, 5, 70]
+    counts = [1, *(rows - 3 for rows in M_BUCKETS[1:])] if ON_GPU else [1, 5, 70]
     (x, weight, _, norm, activation, residual), expected = problem(counts[-1], n, k, HALF, fusion, bias=False)
 
     def first_rows(m, invariant):

@@ -10,7 +10,7 @@ from paceline_kernels.gemm import tiles
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import tile_by_rule
-from paceline_kernels.gemm.tiles import ROW_BUCKETS, linear_tile
+from paceline_kernels.gemm.tiles import M_BUCKETS, linear_tile
 from paceline_kernels.gpu import A100, H100, L4
 from paceline_kernels.slow_paths import log_slow_path
 from paceline_kernels.tile_table import measured_tiles, store_tiles
@@ -61,14 +61,14 @@ def test_the_rule_predicts_measured_tiles_better_than_the_nearest_other_shape_do
     for n, k in shapes:
         others = (shape for shape in shapes if shape != (n, k))
         nearest = min(others, key=lambda shape: abs(math.log(shape[0] / n)) + abs(math.log(shape[1] / k)))
-        for m in ROW_BUCKETS:
+        for m in M_BUCKETS:
             measured = outline(linear_tile(m, n, k, kind, invariant))
             by_rule += measured == outline(
                 tile_by_rule(H100, m, n, k, kind, invariant, (n, k) in GATED_SHAPES)
             )
             by_nearest += measured == outline(linear_tile(m, *nearest, kind, invariant))
-    print(f"{section}: rule {by_rule}, nearest {by_nearest}, of {len(shapes) * len(ROW_BUCKETS)}")
-    assert by_rule > by_nearest and by_rule > 0.55 * len(shapes) * len(ROW_BUCKETS)
+    print(f"{section}: rule {by_rule}, nearest {by_nearest}, of {len(shapes) * len(M_BUCKETS)}")
+    assert by_rule > by_nearest and by_rule > 0.55 * len(shapes) * len(M_BUCKETS)
 
 
 @pytest.mark.parametrize("gpu", [A100, L4, H100])
@@ -76,7 +76,7 @@ def test_the_rule_predicts_measured_tiles_better_than_the_nearest_other_shape_do
 def test_invariant_tiles_never_split_and_a_bucket_has_one_tile(use_gpu, gpu, kind):
     use_gpu(gpu)
     for n, k in [(128, 7168), (896, 4864), (37888, 3584)]:
-        for previous, bucket in zip((0, *ROW_BUCKETS), ROW_BUCKETS, strict=False):
+        for previous, bucket in zip((0, *M_BUCKETS), M_BUCKETS, strict=False):
             assert linear_tile(bucket, n, k, kind, True).split_k == 1
             # Warm-up compiles one size of each bucket, so another tile would compile in mid-serving.
             assert linear_tile(previous + 1, n, k, kind, False) == linear_tile(bucket, n, k, kind, False)
@@ -98,7 +98,7 @@ def test_a_slow_path_is_logged_once(use_gpu, caplog):
     caplog.set_level(logging.WARNING, "paceline")
     for gpu, expected in ((H100, 0), (L4, 1)):
         use_gpu(gpu)
-        for m in ROW_BUCKETS:
+        for m in M_BUCKETS:
             linear_tile(m, 896, 4864, "16-bit", False)
         assert len(caplog.messages) == expected
     assert "sm_89" in caplog.messages[0]

@@ -4,8 +4,8 @@ from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, int32, needs_t
 
 from paceline_kernels.activation import gated_activation_reference
 from paceline_kernels.gemm.linear import linear_reference
-from paceline_kernels.lora.linear import adapted_linear_triton, add_updates_reference, add_updates_triton
-from paceline_kernels.lora.weights import NO_SLOT, Updates
+from paceline_kernels.lora.linear import add_lora_reference, add_lora_triton, lora_linear_triton
+from paceline_kernels.lora.weights import NO_SLOT, LoRAWeights
 from paceline_kernels.quant.layout import quantize
 
 pytestmark = pytest.mark.gpu
@@ -22,14 +22,14 @@ ON_GPU_ONLY = [
 ] + [(100, 3, 256, 1024, [0] * 512 + [1] * 128 + [2] * 128, None)]
 
 
-@pytest.mark.parametrize("add", [add_updates_reference, pytest.param(add_updates_triton, marks=needs_triton)])
+@pytest.mark.parametrize("add", [add_lora_reference, pytest.param(add_lora_triton, marks=needs_triton)])
 @pytest.mark.parametrize(
     ("tokens", "num_slots", "rank", "inputs", "slices", "activation"), CASES + ON_GPU_ONLY * ON_GPU
 )
 def test_each_token_gets_its_own_adapter(add, tokens, num_slots, rank, inputs, slices, activation):
-    dtype, slices = HALF if add is add_updates_triton else torch.float32, int32(slices)
+    dtype, slices = HALF if add is add_lora_triton else torch.float32, int32(slices)
     lora_a = normal(num_slots, int(slices.max()) + 1, rank, inputs, dtype=dtype, std=inputs**-0.5)
-    lora = Updates(lora_a, normal(num_slots, len(slices), rank, dtype=dtype, std=rank**-0.5), slices)
+    lora = LoRAWeights(lora_a, normal(num_slots, len(slices), rank, dtype=dtype, std=rank**-0.5), slices)
     x, y = normal(tokens, inputs, dtype=dtype), normal(tokens, len(slices), dtype=dtype)
     slots = torch.randint(NO_SLOT, num_slots, (tokens,), device=DEVICE).int()
     slots[tokens // 2 :] = slots[tokens // 2 :].sort().values  # a prompt's tokens come in a run
@@ -41,7 +41,7 @@ def test_each_token_gets_its_own_adapter(add, tokens, num_slots, rank, inputs, s
         expected[slots == slot] += x[slots == slot].float() @ matrix.T
     expected = gated_activation_reference(expected, activation) if activation else expected
     assert_rows_match(add(y.clone(), x, slots, lora, activation), expected)
-    if ON_GPU and tokens > 3 and add is add_updates_triton:
+    if ON_GPU and tokens > 3 and add is add_lora_triton:
         whole, few = (add(y[:m].clone(), x[:m], slots[:m], lora, activation, True) for m in (tokens, 3))
         assert torch.equal(whole[:3], few)
 
@@ -59,10 +59,10 @@ def test_the_expand_fused_into_the_gemm_adds_the_same(tokens, num_slots, rank, i
     slots = torch.randint(NO_SLOT, num_slots, (tokens,), device=DEVICE).int()
     residual = None if activation else normal(tokens, outputs, dtype=HALF)
     base = linear_reference(x.float(), weight, bias.float()) + (0 if activation else residual)
-    expected = add_updates_reference(
-        base, x.float(), slots, Updates(lora_a.float(), lora_b.float(), slices), activation
+    expected = add_lora_reference(
+        base, x.float(), slots, LoRAWeights(lora_a.float(), lora_b.float(), slices), activation
     )
-    actual = adapted_linear_triton(
-        x, weight, bias, slots, Updates(lora_a, lora_b, slices), activation, residual
+    actual = lora_linear_triton(
+        x, weight, bias, slots, LoRAWeights(lora_a, lora_b, slices), activation, residual
     )
     assert_rows_match(actual, expected)

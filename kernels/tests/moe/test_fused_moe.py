@@ -2,7 +2,7 @@ import pytest
 import torch
 from kernel_cases import HALF, ON_GPU, assert_rows_match, needs_triton, normal
 
-from paceline_kernels.moe.fused_moe import ExpertWeights, experts_reference, experts_triton
+from paceline_kernels.moe.fused_moe import ExpertWeights, fused_moe_reference, fused_moe_triton
 from paceline_kernels.moe.routing import MoERouting, route_reference, route_triton
 
 pytestmark = [needs_triton, pytest.mark.gpu]
@@ -32,17 +32,17 @@ def test_fused_moe(dtype, tokens, experts, routing, activation, bias):
     x, logits = normal(tokens, hidden, dtype=dtype), normal(tokens, experts, dtype=dtype).round()  # with ties
     logits[:, 1] += 2  # one expert needs several tiles
     in_float32 = ExpertWeights(*(None if part is None else part.float() for part in weights))
-    expected = experts_reference(x.float(), logits, in_float32, routing, activation)
-    actual = experts_triton(x, logits, weights, routing, activation)
+    expected = fused_moe_reference(x.float(), logits, in_float32, routing, activation)
+    actual = fused_moe_triton(x, logits, weights, routing, activation)
     assert_rows_match(actual, expected)
     residual = normal(tokens, hidden, dtype=dtype, std=0.1)
     expected += residual
-    assert_rows_match(experts_triton(x, logits, weights, routing, activation, residual), expected)
+    assert_rows_match(fused_moe_triton(x, logits, weights, routing, activation, residual), expected)
     if ON_GPU:  # a token's result depends on no other, nor on the tile
-        assert torch.equal(experts_triton(x[:1], logits[:1], weights, routing, activation), actual[:1])
+        assert torch.equal(fused_moe_triton(x[:1], logits[:1], weights, routing, activation), actual[:1])
 
 
-@pytest.mark.parametrize("experts", [experts_reference, experts_triton])
+@pytest.mark.parametrize("experts", [fused_moe_reference, fused_moe_triton])
 def test_expert_parallel_ranks_each_add_their_part(experts):
     weights, x, logits = random_weights(6, 64, 32, torch.float32, True), normal(9, 64), normal(9, 6)
     halves = (
@@ -55,7 +55,7 @@ def test_expert_parallel_ranks_each_add_their_part(experts):
         )
         for at in (0, 3)
     )
-    assert_rows_match(sum(halves), experts_reference(x, logits, weights, MoERouting(2), "silu"))
+    assert_rows_match(sum(halves), fused_moe_reference(x, logits, weights, MoERouting(2), "silu"))
 
 
 def route(logits, routing):

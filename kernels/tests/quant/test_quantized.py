@@ -7,12 +7,12 @@ from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, needs_triton, 
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.linear import linear_reference, linear_triton, linear_with_tile
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tiles import ROW_BUCKETS
-from paceline_kernels.moe.fused_moe import ExpertWeights, experts_reference, experts_triton
+from paceline_kernels.gemm.tiles import M_BUCKETS
+from paceline_kernels.moe.fused_moe import ExpertWeights, fused_moe_reference, fused_moe_triton
 from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm, rms_norm_reference
 from paceline_kernels.quant.activations import gemm_input
-from paceline_kernels.quant.layout import BYTE_TYPES, NIBBLES, Quantized, dequantize, quantize
+from paceline_kernels.quant.layout import BYTE_TYPES, NIBBLE_LEVELS, Quantized, dequantize, quantize
 
 pytestmark = pytest.mark.gpu
 # Levels, group size, whether there are offsets, whether activations are quantised.
@@ -34,7 +34,7 @@ layouts = pytest.mark.parametrize("layout", LAYOUTS)
 def random_weight(layout, *shape):
     levels, group, offsets, rounds = LAYOUTS[layout]
     *leading, width = shape
-    if levels in NIBBLES:
+    if levels in NIBBLE_LEVELS:
         codes, size = torch.randint(256, (*leading, width // 2), device=DEVICE).byte(), 3
     else:
         codes, size = quantize(normal(*shape), levels).codes, BYTE_TYPES[levels][1] / 3
@@ -85,7 +85,7 @@ def test_every_path_multiplies_by_the_same_weights(layout, fusion):
     weight, bias = random_weight(layout, n, k), normal(n, dtype=HALF)
     norm, activation = (Norm(normal(k, dtype=HALF), 1e-5), "silu") if fusion == "activation" else (None, None)
     paths = [(1, GemvTile(32, 256, 1)), (19, GemmTile(16, 64, 128, 4, 3, 2 if activation else 1))]
-    if not weight.rounds_inputs or (ON_GPU and layout == "fp8"):
+    if not weight.quantize_activations or (ON_GPU and layout == "fp8"):
         paths.append((3, None))
     for rows, tile in paths:
         x, residual = normal(rows, k, dtype=HALF), None if activation else normal(rows, n, dtype=HALF)
@@ -102,11 +102,11 @@ def test_quantised_moe(layout):
     weights = ExpertWeights(random_weight(layout, 3, 320, 192), random_weight(layout, 3, 192, 160))
     for tokens in (1, 40, 400) if ON_GPU else (5,):
         x, logits = normal(tokens, 192, dtype=HALF), normal(tokens, 3)
-        expected = experts_reference(x.float(), logits, weights, MoERouting(2), "silu")
+        expected = fused_moe_reference(x.float(), logits, weights, MoERouting(2), "silu")
         error = (
-            experts_triton(x, logits, weights, MoERouting(2), "silu") - expected
+            fused_moe_triton(x, logits, weights, MoERouting(2), "silu") - expected
         ).norm() / expected.norm()
-        assert error < (0.015 if not weights.up.rounds_inputs else 0.04 if layout == "int8" else 0.15)
+        assert error < (0.015 if not weights.up.quantize_activations else 0.04 if layout == "int8" else 0.15)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the order of a tile's sums is a GPU's")
@@ -114,9 +114,9 @@ def test_quantised_moe(layout):
 def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
     weights = ExpertWeights(random_weight(layout, 4, 1536, 2048), random_weight(layout, 4, 2048, 768))
     x, logits = normal(700, 2048, dtype=HALF), normal(700, 4)
-    whole = experts_triton(x, logits, weights, MoERouting(2), "silu", invariant=True)
+    whole = fused_moe_triton(x, logits, weights, MoERouting(2), "silu", invariant=True)
     for tokens in (1, 13, 50, 200):
-        few = experts_triton(x[:tokens], logits[:tokens], weights, MoERouting(2), "silu", invariant=True)
+        few = fused_moe_triton(x[:tokens], logits[:tokens], weights, MoERouting(2), "silu", invariant=True)
         assert torch.equal(few, whole[:tokens])
 
 
@@ -128,6 +128,6 @@ def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(layout, n, k):
     expected = linear_reference(as_multiplied(x, None, weight), weight)
     assert_rows_match(linear_triton(x[:1], weight), linear_reference(x[:1].float(), weight))
     whole = linear_triton(x, weight, invariant=True)
-    for rows in ROW_BUCKETS[1:]:
+    for rows in M_BUCKETS[1:]:
         assert_rows_match(linear_triton(x[: rows - 3], weight), expected[: rows - 3])
         assert torch.equal(linear_triton(x[: rows - 3], weight, invariant=True), whole[: rows - 3])

@@ -5,11 +5,11 @@ The blocks pass from one instance's host cache to the other's, so to the schedul
 
 from paceline.core.disaggregation.decode import DecodeEngineCore
 from paceline.core.disaggregation.prefill import PrefillEngineCore
-from paceline.core.disaggregation.settings import read_pairing
+from paceline.core.disaggregation.settings import read_kv_transfer_config
 
-LOOPS: dict[str, type[PrefillEngineCore | DecodeEngineCore]] = {
+ENGINE_CORES_BY_ROLE: dict[str, type[PrefillEngineCore | DecodeEngineCore]] = {
     "kv_producer": PrefillEngineCore,
     "kv_consumer": DecodeEngineCore,
 }
 
-__all__ = ["LOOPS", "read_pairing"]
+__all__ = ["ENGINE_CORES_BY_ROLE", "read_kv_transfer_config"]

@@ -13,10 +13,10 @@ import zmq
 
 from paceline.core.disaggregation.link import (
     HEARTBEAT_TIMEOUT_MS,
-    Answer,
-    Ask,
     BlockKey,
     DisaggregatedEngineCore,
+    PrefillRequest,
+    PrefillResponse,
 )
 from paceline.core.sequence import Sequence
 from paceline.messages import EngineStats, Request, StepOutput
@@ -104,7 +104,9 @@ class DecodeEngineCore(DisaggregatedEngineCore):
         for host_block in held:
             host.share(host_block)
         host_blocks = {key: host.take() for key in missing}
-        prefill = Ask(self._identity, request.prompt, request.cache_salt, request.priority, missing)
+        prefill = PrefillRequest(
+            self._identity, request.prompt, request.cache_salt, request.priority, missing
+        )
         future = self._threads.submit(self._fetch, prefill, host_blocks, self._host_cache.fence())
         self._fetches[keys[-1]] = Fetch([request], host_blocks, [*held, *host_blocks.values()], future)
         return True
@@ -136,11 +138,11 @@ class DecodeEngineCore(DisaggregatedEngineCore):
         self._pool.host.release(reversed(self._held_host_blocks.pop(request_id, [])))
 
     def _fetch(
-        self, prefill: Ask, host_blocks: dict[BlockKey, int], fence: list[Callable[[], None]]
+        self, prefill: PrefillRequest, host_blocks: dict[BlockKey, int], fence: list[Callable[[], None]]
     ) -> list[BlockKey]:
         """Fetch blocks in a pool thread. Each fetch has its own connection, so a late reply is dropped."""
         header, *blocks = self._exchange(msgspec.msgpack.encode(prefill))
-        response = msgspec.msgpack.decode(header.buffer, type=Answer)
+        response = msgspec.msgpack.decode(header.buffer, type=PrefillResponse)
         if response.refusal:
             raise ValueError(response.refusal)
         if any(len(block) != self._host_cache.block_bytes for block in blocks):

@@ -21,7 +21,7 @@ HEARTBEAT_TIMEOUT_MS = 5000  # after this much silence the other instance counts
 MAX_MESSAGE_BYTES = 64 << 20
 
 
-class Ask(Struct, array_like=True):
+class PrefillRequest(Struct, array_like=True):
     """Asks the producer to prefill a prompt and send the blocks of `keys`. Signatures follow as frames."""
 
     identity: dict[str, str]
@@ -31,7 +31,7 @@ class Ask(Struct, array_like=True):
     keys: list[BlockKey]
 
 
-class Answer(Struct, array_like=True):
+class PrefillResponse(Struct, array_like=True):
     """The producer's reply. A frame with the block's bytes follows it for each key."""
 
     keys: list[BlockKey]

@@ -12,7 +12,12 @@ import msgspec
 import zmq
 
 from paceline.config import ConfigError
-from paceline.core.disaggregation.link import Answer, Ask, BlockKey, DisaggregatedEngineCore
+from paceline.core.disaggregation.link import (
+    BlockKey,
+    DisaggregatedEngineCore,
+    PrefillRequest,
+    PrefillResponse,
+)
 from paceline.messages import Request, StepOutput
 
 _WAKE_ADDRESS = "inproc://wake"
@@ -35,10 +40,10 @@ class PrefillEngineCore(DisaggregatedEngineCore):
         self._wake_socket.bind(_WAKE_ADDRESS)
         listener.connect(_WAKE_ADDRESS)
         self._request_ids = count(-1, -1)  # negative, so that they clash with no front end's
-        self._running: dict[int, tuple[bytes, Ask]] = {}
+        self._running: dict[int, tuple[bytes, PrefillRequest]] = {}
         self._deadlines: deque[tuple[float, int]] = deque()  # when the consumer stops waiting, by request id
         # Queues between the threads: incoming requests, blocks to send, and sent blocks to release.
-        self._incoming: deque[tuple[bytes, Ask]] = deque()
+        self._incoming: deque[tuple[bytes, PrefillRequest]] = deque()
         self._outgoing: deque[tuple[bytes, dict[BlockKey, int], list[Callable[[], None]]]] = deque()
         self._sent: deque[list[int]] = deque()
         self._thread = threading.Thread(target=self._run_network_thread, args=(socket, listener), daemon=True)
@@ -77,7 +82,7 @@ class PrefillEngineCore(DisaggregatedEngineCore):
         self._thread.join()
         self._context.destroy(0)
 
-    def _send_blocks(self, peer: bytes, prefill: Ask) -> None:
+    def _send_blocks(self, peer: bytes, prefill: PrefillRequest) -> None:
         """Swap a finished prompt's blocks out for the network thread, before a new step can reuse them."""
         host_blocks = {
             key: host_block for key in dict.fromkeys(prefill.keys) if (host_block := self._pool.save(key))
@@ -102,7 +107,7 @@ class PrefillEngineCore(DisaggregatedEngineCore):
             ]
             self._sent.append(list(host_blocks.values()))
             socket.send_multipart(
-                [peer, msgspec.msgpack.encode(Answer(list(host_blocks))), *blocks], copy=False
+                [peer, msgspec.msgpack.encode(PrefillResponse(list(host_blocks))), *blocks], copy=False
             )
 
     def _receive(self, socket: zmq.Socket) -> None:
@@ -111,9 +116,9 @@ class PrefillEngineCore(DisaggregatedEngineCore):
         if self._is_authorized(message, signatures):
             refusal = "it cannot read the request"
             with suppress(ValueError, RecursionError, msgspec.DecodeError):
-                refusal = self._refusal(prefill := msgspec.msgpack.decode(message, type=Ask))
+                refusal = self._refusal(prefill := msgspec.msgpack.decode(message, type=PrefillRequest))
         if refusal:
-            socket.send_multipart([peer, msgspec.msgpack.encode(Answer([], refusal))])
+            socket.send_multipart([peer, msgspec.msgpack.encode(PrefillResponse([], refusal))])
         else:
             self._incoming.append((peer, prefill))
             self.wake()
@@ -122,7 +127,7 @@ class PrefillEngineCore(DisaggregatedEngineCore):
         valid = self._signatures(message)
         return not valid or any(hmac.compare_digest(given, each) for given in signatures for each in valid)
 
-    def _refusal(self, prefill: Ask) -> str:
+    def _refusal(self, prefill: PrefillRequest) -> str:
         """Return why the request cannot be served, for the consumer's log, or "" if it can."""
         if differences := [
             name for name, value in self._identity.items() if prefill.identity.get(name) != value

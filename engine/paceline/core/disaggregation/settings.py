@@ -35,7 +35,7 @@ class KVTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
         return f"tcp://{host}:{self.kv_port}"
 
 
-def read_pairing(options: dict[str, Any]) -> KVTransferConfig:
+def read_kv_transfer_config(options: dict[str, Any]) -> KVTransferConfig:
     try:
         return msgspec.convert(options, KVTransferConfig, strict=False)
     except msgspec.ValidationError as error:

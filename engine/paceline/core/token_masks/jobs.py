@@ -79,7 +79,7 @@ class MaskBatch:
 
     def unfinished(self) -> list[MaskJob]:
         """Return the jobs whose mask has not been written yet. No finished mask is all zeros."""
-        return [job for job, written in zip(self.jobs, self._masks.any(1), strict=True) if not written]
+        return [job for job, written in zip(self.jobs, self._masks.max(1), strict=True) if not written]
 
 
 def _describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear
-from paceline.layers.rope import unrotated_table
+from paceline.layers.rope import identity_rope_table
 from paceline.step import MAX_STEP_TOKENS, KVCacheGroup
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -26,7 +26,7 @@ class CrossSpec(CacheSpec):
         return KVCacheGroup("cross", self.tokens)
 
 
-class WholeView:
+class CrossAttentionMetadata:
     """Fixed metadata that makes the causal kernel attend to all of the encoder's outputs.
 
     Every query is a job of its own, and is said to lie at the encoder's last position.
@@ -35,7 +35,7 @@ class WholeView:
     def __init__(self, spec: CrossSpec, source: Source) -> None:
         decode_tile, _ = attention_tiles(spec.head_size, source.dtype.itemsize, source.config.batch_invariant)
         self.spec, self.tile = spec, decode_tile._replace(split_programs=0, tma=False)
-        self.cos_sin = unrotated_table(spec.head_size, spec.tokens, source.device)
+        self.cos_sin = identity_rope_table(spec.head_size, spec.tokens, source.device)
         self.indices = torch.arange(MAX_STEP_TOKENS, dtype=torch.int32, device=source.device)
         self.last_positions = torch.full_like(self.indices, spec.tokens - 1)
         self.jobs = self.indices.new_ones(MAX_STEP_TOKENS, JOB_WIDTH)
@@ -43,7 +43,7 @@ class WholeView:
 
 
 class CrossAttention(Attention):
-    def __init__(self, view: WholeView, kv_proj: Linear) -> None:
+    def __init__(self, view: CrossAttentionMetadata, kv_proj: Linear) -> None:
         super().__init__(view.spec.kv_heads, view.spec, view.cos_sin, view.spec.head_size**-0.5)
         self._view, self._kv_proj = view, kv_proj
 

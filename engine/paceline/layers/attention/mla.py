@@ -35,7 +35,7 @@ class MLAttention(Attention):
         )
         absorbed = keys.new_empty(len(keys), self.heads, key_size)
         torch.bmm(q_nope.transpose(0, 1), self.key_up, out=absorbed[..., :kv_lora_rank].transpose(0, 1))
-        ops.cache_latent(
+        ops.mla_rope_and_cache(
             keys,
             q_rope,
             absorbed[..., kv_lora_rank:],

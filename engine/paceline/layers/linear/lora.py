@@ -6,20 +6,20 @@ from torch import Tensor
 
 from paceline.layers.linear.base import Linear
 from paceline.layers.linear.gemm import GemmLinear
-from paceline.weights.lora import LoRATarget, TokenSlots
+from paceline.weights.lora import LoRAMapping, LoRATarget
 from paceline.weights.peft import name_within_decoder
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
-from paceline_kernels.lora.weights import Updates
+from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.norm import Norm
 
 
 @dataclass(frozen=True)
 class LoRALinear:
     base: Linear
-    updates: Updates  # the A and B matrices of every slot
-    token_slots: TokenSlots
+    updates: LoRAWeights  # the A and B matrices of every slot
+    token_slots: LoRAMapping
     batch_invariant: bool
 
     def __call__(
@@ -34,11 +34,11 @@ class LoRALinear:
             return base(x, norm, activation, residual)
         x = (ops.rms_norm(x, norm) if norm else x).contiguous()
         if isinstance(base, GemmLinear):  # its kernel can add the update as it finishes each tile
-            return ops.adapted_linear(
+            return ops.lora_linear(
                 x, base.weight, base.bias, slots, self.updates, activation, residual, self.batch_invariant
             )
         y = base(x, residual=residual)
-        return ops.add_updates(y, x, slots, self.updates, activation, self.batch_invariant)
+        return ops.add_lora(y, x, slots, self.updates, activation, self.batch_invariant)
 
 
 def with_lora(source: Source, layer: Linear, *targets: LoRATarget) -> Linear:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
-from paceline.layers.rope import unrotated_table
+from paceline.layers.rope import identity_rope_table
 from paceline.models.transformers_backend.loading import load_weights
 from paceline.models.transformers_backend.probe import ProbeResult
 from paceline.models.transformers_backend.wrapper import AttentionCall, ModelWrapper
@@ -24,7 +24,7 @@ class TransformersModel:
         load_weights(self._wrapper, source)
         # The model rotates its queries and keys itself.
         head_sizes = {layer.spec.head_size for layer in probe.layers}
-        tables = {size: unrotated_table(size, context, source.device) for size in head_sizes}
+        tables = {size: identity_rope_table(size, context, source.device) for size in head_sizes}
         self.attentions: list[Attention] = []
         for layer in probe.layers:
             table = tables[layer.spec.head_size]

@@ -124,7 +124,7 @@ class TranscriptionReply(StreamableReply):
         ]
         return self
 
-    def whole(self) -> Json | str:
+    def response_body(self) -> Json | str:
         response_format, text, seconds = self._body.response_format, self._text(), self.windows[-1].end
         if response_format in ("srt", "vtt"):
             return _subtitles(self._segments(), response_format)
@@ -193,7 +193,7 @@ class LanguageDetection(Reply):
         prompt = [whisper.config.decoder_start_token_id]
         self.sequences = transcript.input_processor.admit([prompt], params, audio=transcript.windows[0].media)
 
-    def whole(self) -> Reply:
+    def response_body(self) -> Reply:
         return self._transcript.admit_windows(self._languages[self.sequences[0].token_ids[0]])
 
 

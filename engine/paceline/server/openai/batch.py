@@ -135,7 +135,7 @@ async def _answer(service: Service, request: BatchRequest, limiter: asyncio.Sema
                     raise RequestError("A batch cannot stream.", "stream")
                 async for _ in service.client.start(body.sequences, streaming=False):
                     pass
-                body = body.whole()
+                body = body.response_body()
     except Exception as error:
         body, status = error_response(error, service.config.log_error_stack)
     return {

@@ -18,7 +18,7 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, service: Service, body: CompletionRequest, request_id: str) -> None:
         self._body = body
-        prompts = each_prompt(body.prompt, "prompt")
+        prompts = split_prompts(body.prompt, "prompt")
         params = body.sampling_params(service.input_processor.assets, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
@@ -95,7 +95,7 @@ class CompletionReply(ChoicesReply):
         return top
 
 
-def each_prompt(prompt: Any, field: str) -> list[str | list[int]]:
+def split_prompts(prompt: Any, field: str) -> list[str | list[int]]:
     """Return the prompts in a field that holds one or a list. The input processor checks their token ids."""
     if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
         return [prompt]

@@ -8,7 +8,7 @@ from typing import Literal
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import INT64, RequestError, check_number
 from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, check_count, vector
-from paceline.server.openai.completions import each_prompt
+from paceline.server.openai.completions import split_prompts
 from paceline.server.openai.reply import Reply
 from paceline.server.openai.schemas import Body, Json, Refused, RequestId
 from paceline.server.service import Service
@@ -99,12 +99,12 @@ class PoolingReply(Reply):
     def entries(self) -> list[Json]:
         """Return the items of the response's `data`, without their indices."""
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         return self.head | {"data": [{"index": index, **entry} for index, entry in enumerate(self.entries())]}
 
 
 def _inputs(body: ClassifyRequest) -> list[Input]:
-    inputs: list[Input] = [*each_prompt(body.input, "input")]
+    inputs: list[Input] = [*split_prompts(body.input, "input")]
     check_count("input", len(inputs))
     return inputs
 
@@ -164,7 +164,7 @@ class RerankReply(ScoreReply):
         super().__init__(service, body, request_id)
         self._top_n = body.top_n or None
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         ranked = sorted(enumerate(self.pairs.scores(self.sequences)), key=lambda pair: -pair[1])
         results = [
             {"index": index, "document": {"text": self.pairs.documents[index]}, "relevance_score": score}

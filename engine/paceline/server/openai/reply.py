@@ -27,7 +27,7 @@ class Reply(ABC):
     sequences: list[Sequence]
 
     @abstractmethod
-    def whole(self) -> "Json | str | Reply":
+    def response_body(self) -> "Json | str | Reply":
         """Return the response body once every sequence has ended, or a further reply that must run first."""
 
 
@@ -106,7 +106,7 @@ class ChoicesReply(StreamableReply):
         """Return the top-level fields about the prompt, for the body or for a choice's first chunk."""
         return {}
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         choices = [self._choice(index, 0) for index in range(len(self.sequences))]
         return self._common_fields | {"choices": choices, "usage": self._usage()} | self.prompt_fields()
 

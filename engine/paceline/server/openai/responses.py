@@ -61,7 +61,7 @@ class ResponsesReply(StreamableReply):
         for kind in ("created", "in_progress"):
             self._add_event(kind, response=self._common_fields | {"status": "in_progress", "output": []})
 
-    def whole(self) -> Json:
+    def response_body(self) -> Json:
         self._advance(self.sequences[0])
         return self._events[-1]["response"]
 

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from paceline.weights.checkpoint import LazyTensors
 from paceline.weights.gguf.config import ROPE_FACTORS, config_from_header
 from paceline.weights.gguf.header import Header
-from paceline.weights.tensors import LazyTensors
 
 FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # GGUF's names of modules, and transformers'. A "#" stands for an expert's number: GGUF stacks the experts.

@@ -31,7 +31,7 @@ def have_same_layout(weights: Sequence[Weight]) -> bool:
         if isinstance(weight, Tensor):
             return None
         order = weight.order.tolist() if isinstance(weight, ActOrderWeight) else None
-        return weight.levels, weight.group, weight.offsets is None, weight.rounds_inputs, order
+        return weight.levels, weight.group, weight.offsets is None, weight.quantize_activations, order
 
     first = layout(weights[0])
     return all(layout(weight) == first for weight in weights[1:])

@@ -32,7 +32,7 @@ class OnlineQuantizer:
         chunks = values.flatten(0, -2).split(rows_per_chunk(values))
         rows = join_quantized([quantize(chunk, self.levels, group) for chunk in chunks], torch.cat)
         weight = rows.map(lambda tensor: tensor.unflatten(0, values.shape[:-1]))
-        return replace(weight, rounds_inputs=self.quantize_activations)
+        return replace(weight, quantize_activations=self.quantize_activations)
 
 
 ONLINE_QUANTIZERS = {  # by the value of --quantization

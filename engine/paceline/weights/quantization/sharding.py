@@ -10,7 +10,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.weights.quantization.matrices import ActOrderWeight
 from paceline.weights.shards import (
-    LEAST_GROUP,
+    MIN_GROUP_SIZE,
     Dim,
     ShardedDim,
     full_size,
@@ -19,7 +19,7 @@ from paceline.weights.shards import (
     local_slice,
     shard_tensor,
 )
-from paceline_kernels.quant.layout import NIBBLES, Quantized
+from paceline_kernels.quant.layout import NIBBLE_LEVELS, Quantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +48,14 @@ def _shard_columns(weight: Quantized, inputs: ShardedDim, name: str) -> Quantize
     columns = local_range(inputs)
     # A group that straddles two ranks becomes several smaller groups with the same scale.
     group = len(columns) if weight.group >= inputs.full_size else gcd(weight.group, len(columns))
-    if group % LEAST_GROUP:
+    if group % MIN_GROUP_SIZE:
         raise ConfigError(
-            f"{name} is quantised, so each rank needs a multiple of {LEAST_GROUP} of its {inputs.full_size} "
+            f"{name} is quantised, so each rank needs a multiple of {MIN_GROUP_SIZE} of its {inputs.full_size} "
             f"inputs, not {len(columns)}; lower tensor_parallel_size"
         )
     group_starts = torch.arange(columns.start, columns.stop, group, device=weight.codes.device)
     stored_groups = group_starts // weight.group
-    code_columns = inputs // (2 if weight.levels in NIBBLES else 1)
+    code_columns = inputs // (2 if weight.levels in NIBBLE_LEVELS else 1)
     codes = weight.codes
     if codes.shape[-1] != local_size(code_columns):
         codes = codes[..., local_slice(code_columns)]

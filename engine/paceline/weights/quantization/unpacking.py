@@ -74,4 +74,6 @@ def read_8_bit(
     # Activations are scaled token by token, so static scales for them go unused.
     layer.skip("input_scale", "input_zero_point", "input_scale_ub", "activation_scale")
     levels: Levels = "int8" if codes.dtype == torch.int8 else "fp8"
-    return Quantized(levels, codes, scales, min(block_inputs, inputs), rounds_inputs=quantize_activations)
+    return Quantized(
+        levels, codes, scales, min(block_inputs, inputs), quantize_activations=quantize_activations
+    )

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.layers.batch import Batch, upload
-from paceline.layers.collectives import carried
+from paceline.layers.collectives import to_backend_device
 from paceline.models.interfaces import Model, SupportsPipeline
 from paceline.step import Limits, SchedulerOutput
 from paceline.weights.source import Source
@@ -33,7 +33,7 @@ class PipelineStage:
             self._slots.tokens[slots, positions] = ids.int()
         else:
             inbound = self._inbound[: step.query_lens.sum()]
-            arriving = carried(inbound)
+            arriving = to_backend_device(inbound)
             dist.recv(arriving, dist.get_rank() - self._shard.tp_size)
             inbound.copy_(arriving)
 
@@ -46,5 +46,5 @@ class PipelineStage:
         if not self._shard.is_last_stage:
             if self._sending:
                 self._sending.wait()
-            outbound = carried(self._outbound[: step.query_lens.sum()].clone())
+            outbound = to_backend_device(self._outbound[: step.query_lens.sum()].clone())
             self._sending = dist.isend(outbound, dist.get_rank() + self._shard.tp_size)

@@ -4,7 +4,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.models.interfaces import supports_parallelism
 from paceline.models.registry import native_family
 from paceline.weights.model_config import ModelConfig
-from paceline.weights.shards import LEAST_GROUP
+from paceline.weights.shards import MIN_GROUP_SIZE
 from paceline.worker.speculation.settings import read_speculation
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -49,7 +49,7 @@ def _divides(tp_size: int, config: EngineConfig, model: ModelConfig, experts: in
         counts.append(experts)
     elif experts:
         widths.append(expert_size or model.intermediate_size)
-    unit = LEAST_GROUP if tp_size > 1 and getattr(model, "quantization_config", None) else 1
+    unit = MIN_GROUP_SIZE if tp_size > 1 and getattr(model, "quantization_config", None) else 1
     return (
         all(count % tp_size == 0 for count in counts)
         and all(width % (tp_size * unit) == 0 for width in widths)

@@ -21,7 +21,7 @@ class EncoderCache:
 
     def __init__(self, encoder: MediaEncoder, like: Tensor, invariant: bool) -> None:
         self.encoder, self._like = encoder, like
-        self._batch_size = encoder.at_once if like.is_cuda and not invariant else 1
+        self._batch_size = encoder.max_batch_size if like.is_cuda and not invariant else 1
         self._results: OrderedDict[Key, Tensor] = OrderedDict()  # the next to be dropped comes first
         self._bytes = 0
 

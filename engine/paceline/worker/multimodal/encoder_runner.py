@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import msgspec
 from torch import Tensor
 
-from paceline.layers.batch import Inserts
+from paceline.layers.batch import ImageEmbeddings
 from paceline.messages import EngineInfo
 from paceline.step import SchedulerOutput
 from paceline.worker.multimodal.encoder_cache import EncoderCache
@@ -23,7 +23,7 @@ class EncoderRunner(ABC):
     def prepare(self, step: SchedulerOutput) -> None:
         """Encode the media that the step reaches, and put the results where the decoder reads them."""
 
-    def inserts(self, token_slots: Tensor) -> Inserts | None:
+    def inserts(self, token_slots: Tensor) -> ImageEmbeddings | None:
         """Return what replaces the step's embeddings. It runs in CUDA graphs, on fixed buffers."""
         return None
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.layers.batch import Inserts, upload
+from paceline.layers.batch import ImageEmbeddings, upload
 from paceline.messages import Media, Request
 from paceline.step import Limits, NewRequest, SchedulerOutput
 from paceline.worker.multimodal.encoder_cache import EncoderCache
@@ -20,7 +20,7 @@ class ImageEncoderRunner(EncoderRunner):
     def __init__(self, cache: EncoderCache, limits: Limits, hidden: Tensor) -> None:
         super().__init__(cache)
         self._merge_size, num_tokens = cache.encoder.merge, limits.max_num_batched_tokens  # 0 without M-RoPE
-        self._inserts = Inserts(
+        self._inserts = ImageEmbeddings(
             replaced=hidden.new_zeros(num_tokens, 1, dtype=torch.bool),
             vectors=hidden.new_zeros(num_tokens, hidden.shape[1]),
             shifts=hidden.new_zeros(num_tokens, 3, dtype=torch.int64),  # in addition to the slot's own
@@ -40,11 +40,11 @@ class ImageEncoderRunner(EncoderRunner):
         if self._unfinished:
             self._fill_inserts(step)
 
-    def inserts(self, token_slots: Tensor) -> Inserts:
+    def inserts(self, token_slots: Tensor) -> ImageEmbeddings:
         replaced, vectors, shifts = (part[: len(token_slots)] for part in self._inserts)
         if self._merge_size:
             shifts = shifts + self._slot_shifts.index_select(0, token_slots)
-        return Inserts(replaced, vectors, shifts)
+        return ImageEmbeddings(replaced, vectors, shifts)
 
     def dummy_run(self) -> None:
         self._cache.dummy_run()

@@ -14,7 +14,7 @@ from paceline.config import ConfigError
 from paceline.layers.batch import download, upload
 from paceline.messages import EngineInfo, Pooling
 from paceline.step import ModelRunnerOutput, NewRequest, PendingOutput, SchedulerOutput
-from paceline.weights.checkpoint import map_safetensors
+from paceline.weights.loader import map_safetensors
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.pooling import PoolingSettings
 from paceline.weights.source import Source

@@ -11,7 +11,7 @@ import numpy as np
 from paceline.config import ConfigError, EngineConfig
 from paceline.models.interfaces import Model, is_capturable
 from paceline.step import SchedulerOutput
-from paceline.weights.checkpoint import open_checkpoint
+from paceline.weights.loader import open_checkpoint
 from paceline.weights.source import Source
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs
 from paceline.worker.forward import ModelForward

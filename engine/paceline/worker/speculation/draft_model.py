@@ -8,7 +8,7 @@ import torch
 from paceline.config import ConfigError, EngineConfig
 from paceline.models.registry import find_family
 from paceline.step import SchedulerOutput
-from paceline.weights.model_config import contexts_of, read_model_config
+from paceline.weights.model_config import context_lengths, read_model_config
 from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, drafter_step, open_source
 from paceline.worker.speculation.drafter import Target
 
@@ -22,7 +22,7 @@ class DraftModel(AutoregressiveDrafter):
         if own.vocab_size != target.config.vocab_size:
             sizes = f"{own.vocab_size} tokens, and the served one {target.config.vocab_size}"
             raise ConfigError(f"the draft model {config.model} has {sizes}")
-        if (longest := contexts_of(own)[0]) < max_model_len:
+        if (longest := context_lengths(own)[0]) < max_model_len:
             raise ConfigError(f"the draft model {config.model} takes {longest} tokens; lower max_model_len")
         source = open_source(target, config)
         super().__init__(target, family(own, source, max_model_len), own.hidden_size, config)

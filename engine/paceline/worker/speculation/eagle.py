@@ -7,7 +7,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.models.eagle3 import Eagle3
 from paceline.models.interfaces import SupportsAuxHiddenStates
 from paceline.step import SchedulerOutput
-from paceline.weights.model_config import ModelConfig, read_fields
+from paceline.weights.model_config import ModelConfig, read_config_dict
 from paceline.worker.kv_cache import BlockTableId
 from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, open_source
 from paceline.worker.speculation.drafter import Target
@@ -25,9 +25,9 @@ class Eagle(AutoregressiveDrafter):
         self.head = Eagle3(own, source, model, len(target.slots.state), limits.max_model_len)
         super().__init__(target, self.head, own.hidden_size, config)
         source.checkpoint.close()
-        shape = limits.max_num_batched_tokens, len(self.head.taps), target.hidden.shape[1]
+        shape = limits.max_num_batched_tokens, len(self.head.aux_layer_ids), target.hidden.shape[1]
         self._aux_hidden_states = target.hidden.new_zeros(shape)
-        model.record_aux_hidden_states(self.head.taps, self._aux_hidden_states)
+        model.record_aux_hidden_states(self.head.aux_layer_ids, self._aux_hidden_states)
         self._num_tokens = 0  # of the target's step
 
     def propose(self, step: SchedulerOutput) -> None:
@@ -58,7 +58,7 @@ def _read_head_config(config: EngineConfig) -> ModelConfig:
     """Read either layout: the authors' is a Llama config, and that of `speculators` nests one."""
     from transformers import LlamaConfig
 
-    fields = read_fields(config)
+    fields = read_config_dict(config)
     if layer := fields.pop("transformer_layer_config", None):
         fields = {"norm_before_residual": True} | fields | layer
     if fields.get("model_type") != "llama" or fields.get("num_hidden_layers") != 1:

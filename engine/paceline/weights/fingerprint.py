@@ -7,16 +7,16 @@ import torch
 
 from paceline.config import EngineConfig
 from paceline.version import __version__
-from paceline.weights.checkpoint import stored_tensors
-from paceline.weights.model_config import read_fields
+from paceline.weights.loader import stored_tensors
+from paceline.weights.model_config import read_config_dict
 
 ENGINE_SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
 SAMPLE_BYTES = 1 << 16
 
 
-def identity_of(config: EngineConfig, context: int) -> dict[str, str]:
+def kv_cache_fingerprint(config: EngineConfig, context: int) -> dict[str, str]:
     """Return a hash for each thing that must agree, so that a mismatch can be reported by name."""
-    fields = {name: value for name, value in read_fields(config).items() if not name.startswith("_")}
+    fields = {name: value for name, value in read_config_dict(config).items() if not name.startswith("_")}
     parts = {
         "version": __version__,
         "config": fields,
