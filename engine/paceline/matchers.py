@@ -12,6 +12,7 @@ from paceline.messages import Grammar
 # This is address space: only the pages that a grammar reaches take memory.
 STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
+_vocabulary_lock = threading.Lock()
 
 # Ten or more times llguidance's defaults, which fail on an object of 500 optional keys (four items each).
 # A mask that passes one of these fails its request.
@@ -54,7 +55,8 @@ def compile_matcher(grammar: Grammar) -> LLMatcher:
 
 
 def compile_uncached(grammar: Grammar) -> LLMatcher:
-    vocabulary = _vocabulary(grammar.tokenizer_file, grammar.vocab_size, grammar.eos_ids)
+    with _vocabulary_lock:  # indexing holds the GIL, so grammars that arrive together must not each do it
+        vocabulary = _vocabulary(grammar.tokenizer_file, grammar.vocab_size, grammar.eos_ids)
     matcher = new_matcher(vocabulary, grammar.source)
     matcher.compute_bitmask()  # every request's copy then starts with the lexer's first states built
     return matcher

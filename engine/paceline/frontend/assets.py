@@ -71,7 +71,8 @@ class Assets:
             self.image_processor = _load_image_processor(model_type, folder, tokenizer, config)
         elif model_type == "whisper":
             self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
-        self.template = ChatTemplate(tokenizer, config, self.image_processor and self.image_processor.token)
+        image_token = self.image_processor.token if self.image_processor else None
+        self.template = ChatTemplate(tokenizer, config, image_token)
 
         self.eos_ids = _eos_ids(tokenizer, model_config | generation_config)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
