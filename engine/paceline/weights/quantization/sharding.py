@@ -50,8 +50,8 @@ def _shard_columns(weight: Quantized, inputs: ShardedDim, name: str) -> Quantize
     group = len(columns) if weight.group >= inputs.full_size else gcd(weight.group, len(columns))
     if group % MIN_GROUP_SIZE:
         raise ConfigError(
-            f"{name} is quantised, so each rank needs a multiple of {MIN_GROUP_SIZE} of its {inputs.full_size} "
-            f"inputs, not {len(columns)}; lower tensor_parallel_size"
+            f"{name} is quantised, so each rank needs a multiple of {MIN_GROUP_SIZE} of its "
+            f"{inputs.full_size} inputs, not {len(columns)}; lower tensor_parallel_size"
         )
     group_starts = torch.arange(columns.start, columns.stop, group, device=weight.codes.device)
     stored_groups = group_starts // weight.group
