@@ -1,1 +1,1 @@
-"""Text to tokens and back: everything between a caller and the step loop. Imports no torch."""
+"""The front end: from text and media to the engine's tokens, and from its tokens back to text."""

@@ -41,22 +41,27 @@ _TASK_DESCRIPTIONS: dict[Task, str] = {
 
 class InputProcessor:
     def __init__(
-        self, assets: Assets, info: EngineInfo, seed: int | None, rank: int = 0, ranks: int = 1
+        self,
+        assets: Assets,
+        info: EngineInfo,
+        seed: int | None,
+        front_end_index: int = 0,
+        num_front_ends: int = 1,
     ) -> None:
-        """This is front end number `rank` of the `ranks` that share an engine, and with it the request ids.
+        """Front ends that share an engine also share its request ids, so each takes every nth.
 
         `seed` fixes the seeds of requests that bring none.
         """
         self.assets = assets
         self.tokenizer = assets.tokenizer
         self.info = info
-        self.next_id = itertools.count(rank, ranks).__next__
+        self.next_id = itertools.count(front_end_index, num_front_ends).__next__
         self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
         self._tasks: list[Task] = ["transcribe" if info.media == "audio" else info.task]
         if info.task == "embed" or (info.task == "classify" and info.vector_size == 1):
             self._tasks.append("score")
         # The system's generator has no state, so no restart, replica or fork repeats another's seeds.
-        self._seeds = random.SystemRandom() if seed is None else random.Random(f"{seed} {rank}")
+        self._seeds = random.SystemRandom() if seed is None else random.Random(f"{seed} {front_end_index}")
         self._token_id_list: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
         self._vocabulary = Vocabulary(
             tokenizer_file=str(self.tokenizer.path.absolute()),

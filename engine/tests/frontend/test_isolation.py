@@ -52,7 +52,9 @@ def test_a_helper_that_was_killed_while_idle_is_replaced(pool):
     assert pool.call(LIMITS, abs, -1) == 1
 
 
-def test_an_interrupted_call_leaves_no_stale_answer(pool):
+def test_an_interrupted_call_leaves_no_stale_answer(pool, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     pool.call(LIMITS, abs, 0)
     threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

@@ -155,7 +155,7 @@ def test_any_text_parses_alike_in_any_pieces_and_loses_nothing(tools, data, thin
 )
 def test_work_grows_no_faster_than_the_reply(monkeypatch, start, repeated):
     def work(count):
-        """The characters that wait to be read, summed over every piece and every read."""
+        """Return the parser's steps, plus the characters left unread after each piece."""
         parser, sizes = ReplyParser(markup("hermes")), []
         advance = parser._advance
         monkeypatch.setattr(parser, "_advance", lambda *given: sizes.append(1) or advance(*given))

@@ -9,6 +9,10 @@ import pytest
 from http_client import Server
 from scripted import EOS, ScriptedEngine, threaded_server, write_tokenizer
 
+from paceline.frontend.isolation import Limits
+from paceline.frontend.structured_output import compiler, output_check
+from paceline.frontend.structured_output.constraints import JsonSchema
+
 OVERLAPPING = {"oneOf": [{"type": "integer"}, {"type": "number", "minimum": 5}]}
 DATE_OR_TIME = {"oneOf": [{"type": "string", "format": name} for name in ("date", "date-time")]}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
@@ -131,9 +135,8 @@ def test_a_remote_ref_is_never_fetched(server):
         remote = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema"}
         with pytest.raises(openai.BadRequestError, match="not present"):
             server.complete(guided_json=remote)
-        # The grammar drops a branch that `false` follows unread, and the check reads it.
-        with pytest.raises(openai.APIStatusError):
-            complete(server, "1", {"json": {"anyOf": [{"allOf": [False, remote]}, {"type": "null"}]}})
+        with pytest.raises(Exception, match="Unresolvable"):  # nor by the check, should one get that far
+            JsonSchema(json.dumps(remote)).find_violation("1")
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -147,9 +150,6 @@ def test_a_grammar_that_overflows_the_stack_is_refused_and_ends_nothing_else(ser
 
 
 def test_work_that_explodes_fails_only_its_own_request(server, monkeypatch):
-    from paceline.frontend.isolation import Limits
-    from paceline.frontend.structured_output import compiler, output_check
-
     complete(server, "1", {"json": {"const": 1}})  # the helpers' imports would count against the short limits
     monkeypatch.setattr(compiler, "COMPILE_LIMITS", Limits(cpu_seconds=0.5, memory_bytes=2**30))
     monkeypatch.setattr(output_check, "CHECK_LIMITS", Limits(cpu_seconds=0.5, memory_bytes=2**30))
