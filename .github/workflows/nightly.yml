@@ -47,3 +47,12 @@ jobs:
         with:
           name: report
           path: runs/site
+
+  long-tests:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-nightly
