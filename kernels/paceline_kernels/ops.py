@@ -21,6 +21,7 @@ from paceline_kernels.lora.linear import (
 )
 from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
 from paceline_kernels.norm import rms_norm_reference, rms_norm_triton
+from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
 from paceline_kernels.sampling.drafts import (
     ngram_drafts_reference,
@@ -74,6 +75,7 @@ fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
+gated_delta_net = gated_delta_net_reference
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
 apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)

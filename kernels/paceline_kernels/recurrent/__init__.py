@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a recurrent state in place of a KV cache."""
