@@ -107,6 +107,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     token_types: list[int] = []  # one for each prompt token, or none if all are 0
     adapter: str = ""  # the key of a loaded `Adapter`
     index: int = 0  # its place among the sequences of one call, which take turns with other calls
+    # How many of the prompt's last tokens are the chat template's generation prompt, which the next turn's
+    # history may not repeat. A hybrid model snapshots its state before them.
+    generation_prompt_len: int = 0
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
