@@ -1,0 +1,73 @@
+"""The one conversation type, which every chat API and `LLM.chat` translate their requests into."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from paceline.frontend.chat.messages import ContentFormat, Message
+from paceline.frontend.params import RequestError
+
+Json = dict[str, Any]
+
+
+class Function(msgspec.Struct):
+    """A tool that the model may call."""
+
+    name: str
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+@dataclass(kw_only=True)
+class Conversation:
+    """Messages and tools in the shape of OpenAI's chat API, and how to prompt the model with them.
+
+    A response format, a structural tag and a thinking budget are fields of `SamplingParams`.
+    """
+
+    messages: list[Message]
+    tools: list[Json] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json | None = None
+    content_format: ContentFormat | Literal["auto"] | None = None  # None takes the configured one
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or isinstance(self.tool_choice, dict)
+
+    @property
+    def one_call(self) -> bool:
+        return self.parallel_tool_calls is False or isinstance(self.tool_choice, dict)
+
+    def callable_functions(self) -> dict[str, Function]:
+        """Validate the tools and the tool choice, and return what the model may call, by name."""
+        listed = [_read_function(tool, "tools") for tool in self.tools or []]
+        functions = {function.name: function for function in listed}
+        if isinstance(self.tool_choice, dict):
+            name = _read_function(self.tool_choice, "tool_choice").name
+            if name not in functions:
+                raise RequestError(f"tool_choice names {name[:200]!r}, which is not in tools.", "tool_choice")
+            return {name: functions[name]}
+        if self.tool_choice not in (None, "none", "auto", "required"):
+            raise RequestError("tool_choice must be none, auto, required or a function.", "tool_choice")
+        if self.tool_choice == "required" and not functions:
+            raise RequestError('tool_choice "required" needs tools.', "tool_choice")
+        return {} if self.tool_choice == "none" else functions
+
+
+def _read_function(tool: Json, field: str) -> Function:
+    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+        raise RequestError(f"{field} may hold only the type function.", field)
+    try:
+        function = msgspec.convert(tool.get("function"), Function)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"A function in {field} is not valid: {error}.", field) from None
+    if not function.name:
+        raise RequestError(f"A function in {field} has an empty name.", field)
+    return function
