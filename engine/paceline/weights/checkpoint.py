@@ -66,6 +66,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Return a tensor's shape without using the tensor, or () if it is not stored."""
+        return tuple(self._tensors[name]().shape) if name in self._tensors else ()
+
     def differ(self, first: str, second: str) -> bool:
         """Return whether both tensors are stored, and are not equal."""
         if first not in self._tensors or second not in self._tensors:

@@ -83,6 +83,10 @@ class Source:
             raise ConfigError(f"{self.prefix}{name} holds {tensor.dtype}, but its format implies {dtypes[0]}")
         return tensor
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Return a tensor's shape in the checkpoint, or () if it is absent or the weights are dummies."""
+        return self.checkpoint.stored_shape(self.prefix + name)
+
     def quantized(self, layer: str, *shape: Dim) -> Quantized | None:
         """Read a layer's matrix if the checkpoint stores it quantised, and otherwise return None."""
         if not self.checkpoint.format:
