@@ -60,6 +60,7 @@ class Media(Struct, frozen=True):
     shape: tuple[int, ...]
     values: bytes  # the processor's output, in float32
     grid: tuple[int, ...] = ()  # frames, rows and columns of patches, where they vary
+    indivisible: bool = False  # its tokens attend to each other both ways, so no step may end inside it
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.start < end and start < self.start + self.length

@@ -19,9 +19,11 @@ class ImageEmbeddings(NamedTuple):
     replaced: Tensor  # [tokens, 1]: whether the token's embedding is replaced by its row of `vectors`
     vectors: Tensor
     shifts: Tensor  # [tokens, 3]: its M-RoPE position in time, height and width, minus its plain position
+    lookahead: Tensor | None = None  # [tokens], int32: how many later tokens it sees in a bidirectional image
 
     def into(self, embeddings: Tensor) -> Tensor:
-        return self.vectors.where(self.replaced, embeddings)
+        # DeepStack's features follow in further columns of `vectors`.
+        return self.vectors[:, : embeddings.shape[1]].where(self.replaced, embeddings)
 
 
 @dataclass(frozen=True)
