@@ -27,6 +27,12 @@ class FrontendConfig:
         "auto", "how the chat template is given a message's content: as a string, or as OpenAI's parts"
     )
     default_chat_template_kwargs: dict[str, Any] = option({}, "variables for the chat template, as JSON")
+    tool_call_parser: str | None = option(
+        None, "how the model writes tool calls (default: found from the checkpoint)"
+    )
+    reasoning_parser: str | None = option(
+        None, "how the model marks its reasoning (default: found from the checkpoint)"
+    )
     generation_config: str = option("auto", "sampling defaults: auto (the model's), vllm (none) or a folder")
     override_generation_config: dict[str, Any] = option({}, "sampling defaults of your own, as JSON")
     max_logprobs: int = option(20, "the most log-probabilities that a request may ask for at one position")

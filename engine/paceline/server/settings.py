@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paceline.config import ConfigError
-from paceline.frontend.chat.formats import REASONING_FORMATS, TOOL_FORMATS
 from paceline.frontend.settings import option
 
 
@@ -49,12 +48,6 @@ class ServerConfig:
     # Longer than clients keep an idle connection, so that they close it first.
     http_timeout_keep_alive: int = option(75, "seconds that an idle connection stays open")
     disable_fastapi_docs: bool = option(False, "do not serve /openapi.json")
-    tool_call_parser: str | None = option(
-        None, f"the model's format of tool calls: {', '.join(TOOL_FORMATS)}"
-    )
-    reasoning_parser: str | None = option(
-        None, f"the model's format of reasoning: {', '.join(REASONING_FORMATS)}"
-    )
     exclude_tools_when_tool_choice_none: bool = option(
         False, 'leave tools out of the prompt when tool_choice is "none"'
     )
@@ -95,9 +88,6 @@ class ServerConfig:
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise ConfigError(f"{name} must be from {low} to {high}, not {value}")
-        for name, known in (("tool_call_parser", TOOL_FORMATS), ("reasoning_parser", REASONING_FORMATS)):
-            if (value := getattr(self, name)) and value not in known:
-                raise ConfigError(f"{name} must be one of {', '.join(known)}, not {value}")
         if not all(self.api_key):
             raise ConfigError("api_key must not be empty")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):

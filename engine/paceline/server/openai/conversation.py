@@ -51,7 +51,7 @@ def admit_conversation(
     service: Service, body: Conversation, messages: list[Json], params: SamplingParams
 ) -> tuple[list[Sequence], Markup]:
     """Return the sequences that answer `messages`, and the markup to parse their text with."""
-    config, input_processor = service.config, service.input_processor
+    config, input_processor = service.input_processor.assets.config, service.input_processor
     tools, must_call = _callable_tools(body)
     prompt = render_prompt(service, body, messages)
     one_call = body.parallel_tool_calls is False or isinstance(body.tool_choice, dict)
