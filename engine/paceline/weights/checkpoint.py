@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -65,6 +66,14 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def has_module(self, name: str) -> bool:
+        """Return whether any tensor is stored under this module."""
+        return name in self._modules
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        return {name[:end] for name in self._tensors for end, letter in enumerate(name) if letter == "."}
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """Return a tensor's shape without using the tensor, or () if it is not stored."""

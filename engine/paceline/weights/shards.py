@@ -116,6 +116,11 @@ def local_slice(dim: Dim) -> slice:
     return slice(indices.start, indices.stop)
 
 
+def local_indices(dim: Dim) -> slice | Tensor:
+    """Return what selects this rank's part of a dimension, which may be that of a fused tensor."""
+    return local_slice(dim) if len(_ranges(dim)) == 1 else shard_tensor(torch.arange(full_size(dim)), [dim])
+
+
 def concatenated(*dims: Dim) -> Dim:
     """Return the dimension of a fused tensor that stores `dims` one after another."""
     ranges: list[range] = []

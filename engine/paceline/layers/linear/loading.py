@@ -20,7 +20,7 @@ from paceline.weights.quantization.matrices import (
     join_weights,
 )
 from paceline.weights.quantization.sharding import ShardedActOrderWeight
-from paceline.weights.shards import Dim, full_size, local_size, local_slice
+from paceline.weights.shards import Dim, full_size, local_indices, local_size, local_slice
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Weight
 
@@ -46,12 +46,15 @@ class LinearSpec:
         return slices
 
 
-def load_linear(source: Source, inputs: int, outputs: Mapping[str, Dim], bias: bool = False) -> Linear:
+def load_linear(
+    source: Source, inputs: int, outputs: Mapping[str, Dim], bias: bool = False, *, interleaved: bool = False
+) -> Linear:
     """Load one layer from the named projections, such as q, k and v, with their outputs side by side.
 
-    The layer is column-parallel if the `outputs` come from `source.shard.split`.
+    The layer is column-parallel if the `outputs` come from `source.shard.split`. With `interleaved`, the
+    projections' rows alternate, as in `load_gate_up_linear`.
     """
-    return _load(source, LinearSpec(inputs, outputs, bias))
+    return _load(source, LinearSpec(inputs, outputs, bias, interleaved))
 
 
 def load_row_parallel_linear(
@@ -116,7 +119,7 @@ def _load(source: Source, spec: LinearSpec) -> Linear:
             name,
             shape=(full_size(spec.outputs[name]), full_size(spec.inputs)),
             place=place,
-            rows=local_slice(spec.outputs[name]),
+            rows=local_indices(spec.outputs[name]),
             columns=local_slice(spec.inputs),
         )
         for name, place in spec.output_slices().items()

@@ -27,7 +27,9 @@ def load_stored_fused_linear(
     return with_lora(source, make_linear(source, weight), _lora_target(name, inputs, outputs, row_order))
 
 
-def load_stored_gate_up_linear(source: Source, name: str, inputs: int, intermediate_size: int) -> Linear:
+def load_stored_gate_up_linear(
+    source: Source, name: str, inputs: int, intermediate_size: int, bias: bool = False
+) -> Linear:
     """Load a column-parallel matrix that stores all its gate rows before its up rows, and interleave them."""
     intermediate = source.shard.split(intermediate_size)
     outputs, half = concatenated(intermediate, intermediate), local_size(intermediate)
@@ -37,7 +39,10 @@ def load_stored_gate_up_linear(source: Source, name: str, inputs: int, intermedi
     else:
         weight = source.gate_up_tensor(f"{name}.weight", outputs, inputs)
     row_order = interleave_rows(list(torch.arange(2 * half).chunk(2)))
-    return with_lora(source, make_linear(source, weight), _lora_target(name, inputs, outputs, row_order))
+    biases = source.stored(f"{name}.bias", outputs).to(source.dtype)[row_order] if bias else None
+    return with_lora(
+        source, make_linear(source, weight, biases), _lora_target(name, inputs, outputs, row_order)
+    )
 
 
 def load_conv1d_linear(source: Source, name: str, inputs: int, outputs: int) -> Linear:
