@@ -1,10 +1,14 @@
-"""Finds the files of a suite's `model`, which is a Hugging Face name, a folder, or `random:SHAPE`."""
+"""Finds the files of a suite's `model`, which is a Hugging Face name, a folder, or `random:SOURCE`."""
 
 import fcntl
+import hashlib
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +16,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from paceline_bench.checkpoints.hub import HubUnavailable, fetch_beside, hub_file
-from paceline_bench.checkpoints.shapes import SHAPES, word_tokenizer
+from paceline_bench.checkpoints.shapes import SHAPES, vocab_size, word_tokenizer
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.userfiles import parse_json, read_text
@@ -32,6 +36,11 @@ OLDER_VOCABULARY_FILES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
+MODELOPT_FILE = "hf_quant_config.json"
+# What a random checkpoint keeps of the real model: these, and the second list if it has a tokenizer.json.
+PUBLISHED_FILES = (MODELOPT_FILE, "chat_template.jinja", "preprocessor_config.json", "processor_config.json")
+TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def cache_folder() -> Path:
@@ -39,17 +48,60 @@ def cache_folder() -> Path:
 
 
 def random_shape(model: str) -> str | None:
-    """Return the SHAPE of `random:SHAPE`, or None for any other model."""
+    """Return what follows `random:`, a shape, a path or a Hugging Face name, or None for any other model."""
     if not model.startswith("random:"):
         return None
-    if (shape := model.removeprefix("random:").lower()) not in SHAPES:
-        raise BadInput(f"model {model}: the random shapes are {', '.join(SHAPES)}")
-    return shape
+    source = model.removeprefix("random:")
+    if source.lower() in SHAPES:
+        return source.lower()
+    if not (source and os.path.exists(source)) and not HUB_NAME.fullmatch(source):  # noqa: PTH110
+        raise BadInput(
+            f"model {model}: no such file or folder, and no Hugging Face name; "
+            f"the random shapes are {', '.join(SHAPES)}"
+        )
+    return source
+
+
+def random_config(model: str) -> dict[str, Any]:
+    """Return the config.json that a `random:` model is written from."""
+    source = random_shape(model) or model
+    if source in SHAPES:
+        return SHAPES[source]
+    if not (path := Path(source) if Path(source).is_file() else model_file(source, "config.json")):
+        raise BadInput(f"model {model}: {source} has no config.json")
+    if not isinstance(config := parse_json(read_text(path), path), dict):
+        raise BadInput(f"{path} is not a model's config")
+    return config
+
+
+def published_files(model: str, download: bool = True) -> dict[str, Path]:
+    """Return the small files beside a `random:` model's config, which its checkpoint keeps, by name."""
+    source = random_shape(model) or model
+    if source in SHAPES or (Path(source).is_file() and Path(source).name != "config.json"):
+        return {}
+    folder = str(Path(source).parent) if Path(source).is_file() else source
+    files = {}
+    with suppress(HubUnavailable):  # They are optional, so the cache has to do.
+        for name in ("tokenizer.json", *PUBLISHED_FILES):
+            if path := model_file(folder, name, download):
+                files[name] = path
+        if "tokenizer.json" in files:
+            files |= {name: path for name in TOKENIZER_FILES if (path := model_file(folder, name, download))}
+    return files
 
 
 def weights_path(model: str) -> str:
     """Return the name or folder that a server is told to load. `write_if_random` creates a random one."""
-    return str(cache_folder() / f"random-{shape}") if (shape := random_shape(model)) else model
+    if not (source := random_shape(model)):
+        return model
+    name = source.replace("/", "--")
+    if source not in SHAPES and Path(source).exists():  # An edited config is another model.
+        digest = hashlib.sha256(json.dumps(random_config(model), sort_keys=True).encode())
+        for path in published_files(model).values():
+            digest.update(path.read_bytes())
+        path = Path(source).resolve()
+        name = f"{path.parent.name if path.name == 'config.json' else path.name}-{digest.hexdigest()[:8]}"
+    return str(cache_folder() / f"random-{name}")
 
 
 def adapters_path(model: str, count: int, rank: int) -> Path:
@@ -61,8 +113,9 @@ def adapters_path(model: str, count: int, rank: int) -> Path:
 def write_if_random(model: str, *adapters: int) -> None:
     """Write a `random:` model to the cache, unless it is there. Given a count and a rank, write adapters."""
     folder = adapters_path(model, *adapters) if adapters else Path(weights_path(model))
-    if not (shape := random_shape(model)) or folder.exists():
+    if not random_shape(model) or folder.exists():
         return
+    vocab_size(random_config(model))  # Bad input is reported by this process.
     folder.parent.mkdir(parents=True, exist_ok=True)
     with (folder.parent / f"{folder.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -70,11 +123,12 @@ def write_if_random(model: str, *adapters: int) -> None:
             return
         partial = folder.parent / f"{folder.name}.partial"
         partial.mkdir(exist_ok=True)
-        command = [sys.executable, "-m", "paceline_bench.checkpoints.write_random", shape, str(partial)]
+        command = [sys.executable, "-m", "paceline_bench.checkpoints.write_random", model, str(partial)]
         command += map(str, adapters)
         if (written := subprocess.run(command, capture_output=True, text=True)).returncode:
             shutil.rmtree(partial)
-            raise BadInput(f"{model} could not be written to {folder}: {written.stderr.strip()[-300:]}")
+            reason = written.stderr.strip().rpartition("\n")[2][-300:]
+            raise BadInput(f"{model} could not be written to {folder}: {reason}")
         partial.rename(folder)
 
 
@@ -95,14 +149,29 @@ def model_json(model: str, name: str, download: bool = True) -> dict[str, Any] |
 
 
 def model_config(model: str, download: bool = True) -> dict[str, Any] | None:
-    return SHAPES[shape] if (shape := random_shape(model)) else model_json(model, "config.json", download)
+    """Return a model's config, with any ModelOpt settings in it, or None if it cannot be had."""
+    source = random_shape(model) or model
+    if source != model and (source in SHAPES or Path(source).is_file()):
+        path = published_files(model).get(MODELOPT_FILE)
+        return with_modelopt(random_config(model), parse_json(read_text(path), path) if path else None)
+    config = model_json(source, "config.json", download)
+    return config and with_modelopt(config, model_json(source, MODELOPT_FILE, download))
+
+
+def with_modelopt(config: dict[str, Any], modelopt_file: dict[str, Any] | None) -> dict[str, Any]:
+    """Older ModelOpt checkpoints keep their `quantization_config` in a file of its own."""
+    if not modelopt_file or config.get("quantization_config"):
+        return config
+    return config | {
+        "quantization_config": modelopt_file.get("quantization", {}) | {"quant_method": "modelopt"}
+    }
 
 
 @cache
 def load_vocabulary(model: str) -> Vocabulary:
-    if shape := random_shape(model):
-        return Vocabulary(word_tokenizer(SHAPES[shape]["vocab_size"]))
-    path = _tokenizer_file(model)
+    path = published_files(model).get("tokenizer.json") if random_shape(model) else _tokenizer_file(model)
+    if path is None:
+        return Vocabulary(word_tokenizer(vocab_size(random_config(model))))
     if path.name != "tokenizer.json":  # transformers is slow to import, but it converts older formats.
         return Vocabulary(load_transformers_tokenizer(model).backend_tokenizer)
     try:

@@ -6,7 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from paceline_bench.errors import BadInput
+
 SPECIAL_TOKENS = ["<s>", "</s>"]
+MIN_VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -79,6 +82,15 @@ SHAPES = {
 
 def random_adapter_names(count: int) -> list[str]:
     return [f"adapter-{number}" for number in range(count)]
+
+
+def vocab_size(config: dict[str, Any]) -> int:
+    size = (config.get("text_config") or {}).get("vocab_size", config.get("vocab_size"))
+    if not isinstance(size, int) or size < MIN_VOCAB_SIZE:
+        raise BadInput(
+            f"random weights need a config with a vocab_size of {MIN_VOCAB_SIZE} or more, not {size}"
+        )
+    return size
 
 
 def word_tokenizer(size: int) -> Tokenizer:

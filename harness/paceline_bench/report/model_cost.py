@@ -5,6 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "full"}
+GATED_DELTANET_FAMILIES = ("qwen3_5", "qwen3_next")  # Prefixes of `model_type`.
+# Settings that mean work which `ModelCost` does not count.
+UNCOUNTED_SETTINGS = (
+    *("hybrid_override_pattern", "layers_block_type", "mamba_d_state", "state_size", "conv_L_cache"),
+    *("hidden_size_per_layer_input", "num_kv_shared_layers", "index_topk", "zero_expert_num"),
+    *("per_layer_config", "global_head_dim"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCost:
@@ -18,6 +27,10 @@ class ModelCost:
     top_k: int = 0
     lm_head_weights: int
     layers: int
+    recurrent_layers: int = 0
+    """These cache no keys. Their projections count among the `attention_weights`."""
+    state_bytes: int = 0
+    """One request's recurrent state, which each of its steps reads."""
     windowed_layers: int
     window: int
     kv_width: int
@@ -27,9 +40,17 @@ class ModelCost:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        """Raises KeyError for a family whose config does not use Llama's names."""
+        """Raises KeyError for a config that does not use Llama's names, or has other kinds of layer."""
         c = {key: value for key, value in config.get("text_config", config).items() if value is not None}
         hidden, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
+        is_hybrid = c.get("model_type", "").startswith(GATED_DELTANET_FAMILIES)
+        known_types = ATTENTION_LAYER_TYPES | ({"linear_attention"} if is_hybrid else set())
+        uncounted = [key for key in UNCOUNTED_SETTINGS if c.get(key)]
+        uncounted += set(c.get("layer_types", ())) - known_types
+        if (config.get("quantization_config") or {}).get("quant_algo") == "MIXED_PRECISION":
+            uncounted.append("quantized_layers")
+        if uncounted:
+            raise KeyError(uncounted[0])
         if "kv_lora_rank" in c:  # MLA
             latent, rope, nope, value = (
                 c[key] for key in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
@@ -43,16 +64,22 @@ class ModelCost:
             kv_width = 2 * c.get("num_key_value_heads", heads) * head_dim
             attention_width = 2 * heads * head_dim
             attention = hidden * (attention_width + kv_width)
+        recurrent = recurrent_weights = state_bytes = 0
+        if is_hybrid:
+            attention += hidden * attention_width // 2  # The output gate.
+            recurrent, recurrent_weights, state_bytes = _gated_deltanet_sizes(c)
         window = c.get("sliding_window", 0) if c.get("use_sliding_window", True) else 0
         if "layer_types" in c:
             windowed = c["layer_types"].count("sliding_attention")
         else:
             windowed = layers - layers // c.get("sliding_window_pattern", layers + 1)
         return cls(
-            attention_weights=layers * attention,
+            attention_weights=(layers - recurrent) * attention + recurrent_weights,
             **_mlp_sizes(c),
             lm_head_weights=hidden * c["vocab_size"],
             layers=layers,
+            recurrent_layers=recurrent,
+            state_bytes=state_bytes,
             windowed_layers=windowed if window else 0,
             window=window,
             kv_width=kv_width,
@@ -74,12 +101,27 @@ class ModelCost:
         inside = np.minimum(length, self.window)
         windowed = inside * (inside + 1) / 2 + (length - inside) * self.window
         whole = length * (length + 1) / 2
-        return (self.layers - self.windowed_layers) * whole + self.windowed_layers * windowed
+        full_layers = self.layers - self.recurrent_layers - self.windowed_layers
+        return full_layers * whole + self.windowed_layers * windowed
+
+
+def _gated_deltanet_sizes(c: dict[str, Any]) -> tuple[int, int, int]:
+    """Return the number of Gated DeltaNet layers, their weights, and the bytes of a request's state."""
+    if "layer_types" in c:
+        layers = c["layer_types"].count("linear_attention")
+    else:
+        layers = c["num_hidden_layers"] - c["num_hidden_layers"] // c["full_attention_interval"]
+    value_heads, key_dim = c["linear_num_value_heads"], c["linear_key_head_dim"]
+    keys, values = c["linear_num_key_heads"] * key_dim, value_heads * c["linear_value_head_dim"]
+    # Queries and keys; values, the output gate and the output; and two gates for each head.
+    weights = c["hidden_size"] * (2 * keys + 3 * values + 2 * value_heads)
+    state_element_size = 4 if c.get("mamba_ssm_dtype") == "float32" else 2
+    return layers, layers * weights, layers * values * key_dim * state_element_size
 
 
 def _mlp_sizes(c: dict[str, Any]) -> dict[str, int]:
     """Return the fields of `ModelCost` that describe the MLP and MoE layers."""
-    layers, intermediate = c["num_hidden_layers"], c["intermediate_size"]
+    layers, intermediate = c["num_hidden_layers"], c.get("intermediate_size") or c["moe_intermediate_size"]
     gated = c.get("hidden_act", c.get("hidden_activation")) not in ("gelu", "gelu_new", "relu", "relu2")
     per_channel = (3 if gated else 2) * c["hidden_size"]
     if "num_experts_per_tok" not in c:
