@@ -37,7 +37,7 @@ class FrontendConfig:
     override_generation_config: dict[str, Any] = option({}, "sampling defaults of your own, as JSON")
     max_logprobs: int = option(20, "the most log-probabilities that a request may ask for at one position")
     stream_interval: int = option(1, "tokens that a stream gathers for each chunk after its first")
-    language_model_only: bool = option(False, "refuse images and audio")
+    language_model_only: bool = option(False, "load no vision tower, and refuse images and audio")
     allowed_media_domains: list[str] = option([], "hosts that images may be fetched from (default: none)")
     allowed_local_media_path: str | None = option(None, "a folder that file:// URLs may read images from")
     limit_mm_per_prompt: dict[str, int] = option({"image": _MAX_IMAGES}, "the most images in a prompt")

@@ -38,6 +38,7 @@ _ENGINE_HELP = {
     "load_format": "dummy makes random weights",
     "trust_remote_code": "let a checkpoint's own Python code run",
     "model_impl": "which implementation runs the model; auto prefers paceline's",
+    "language_model_only": "load no vision tower, and refuse images and audio",
     "runner": "generate text, or pool a prompt into an embedding or scores",
     "convert": "use a generative model for embedding or classifying",
     "pooler_config": "changes to the model's pooling settings, as JSON",
@@ -173,11 +174,13 @@ def _help_parser(command: str, settings_classes: tuple[type, ...]) -> argparse.A
     parser = argparse.ArgumentParser(f"paceline {command}", usage="%(prog)s MODEL [flags]")
     parser.add_argument("MODEL", help="a Hugging Face name, a folder or a .gguf file")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
+    listed = {"model"}  # a setting may belong to several classes
     for settings in settings_classes:
         group = parser.add_argument_group(settings.__name__.removesuffix("Config").lower())
         for entry in fields(settings):
-            if entry.name == "model":
+            if entry.name in listed:
                 continue
+            listed.add(entry.name)
             kind = without_none(get_type_hints(settings)[entry.name])
             text = entry.metadata.get("help") or _ENGINE_HELP.get(entry.name, "")
             if entry.default and entry.default is not MISSING:
