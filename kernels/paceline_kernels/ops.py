@@ -10,6 +10,7 @@ from paceline_kernels.attention.paged import paged_attention_reference, paged_at
 from paceline_kernels.attention.rope import rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
+from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gpu import INTERPRETED
@@ -21,6 +22,7 @@ from paceline_kernels.lora.linear import (
 )
 from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
 from paceline_kernels.norm import rms_norm_reference, rms_norm_triton
+from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
 from paceline_kernels.sampling.drafts import (
@@ -75,7 +77,7 @@ fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
-gated_delta_net = gated_delta_net_reference
+gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
 apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)

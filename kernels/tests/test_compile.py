@@ -26,7 +26,9 @@ from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import quantize
-from paceline_kernels.tune.problems import HEAD_SIZE, MODELS, AttentionProblem, MoEProblem, normal
+from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
+from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
+from paceline_kernels.tune.problems import MODELS, WIDE_HEADS, AttentionProblem, MoEProblem, normal
 
 # The first has the oldest instructions that we support, and the least shared memory.
 GPUS = {"sm80": L4._replace(architecture=80), "sm90": H100}
@@ -38,6 +40,8 @@ READABLE_EARLY = {
     *("weight", "codes", "quant.scales", "quant.offsets", "lora.lora_b", "lora.output_slices"),
     *("norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin"),
     *("positions", "request_slots", "block_table", "jobs", "lora_slots", "lora.lora_slots"),
+    *("conv_weight", "a_log", "dt_bias", "query_start_loc", "snapshot_positions"),
+    *("checkpoints", "rings"),  # a recurrent state, which an earlier step wrote
     *("quant", "lora"),  # Triton 3.6 does not name a tuple's fields
 }
 
@@ -46,7 +50,9 @@ def accesses_before_the_wait(ttir):
     """Return the names of the arguments that are read, and of those that are written, before `pdl_wait`."""
     origins = {value: {name} for value, name in re.findall(r'(%[\w.]+): !tt\.\w+<[^%]*?loc\("([\w.]+)', ttir)}
     reads, writes = set(), set()
-    *_, wait = re.finditer("griddepcontrol.wait|grid_dependency_wait", ttir)  # an early exit has one too
+    waits = list(re.finditer("griddepcontrol.wait|grid_dependency_wait", ttir))
+    # Attention's early exit has a wait of its own, and so does the padding that Gated DeltaNet clears last.
+    wait = waits[0 if "@_delta_net_decode" in ttir else -1]
     for line in ttir[ttir.index("tt.func") : wait.start()].splitlines()[1:]:
         result, _, operation = line.strip().partition(" = ")
         operands = re.findall(r"%[\w.]+", operation or result)
@@ -67,7 +73,7 @@ def launch_gemms(gemm, kind, token_counts, invariant=False):
 
 def launch_attention(gpu):
     step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
-    cache, norm = step.caches[0], Norm(normal(HEAD_SIZE, device=META), 1e-6)
+    cache, norm = step.caches[0], Norm(normal(MODEL.head_size, device=META), 1e-6)
     rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, norm, norm)
     rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, norm, queries_only=True)
     for planner in (step.planner(), step.planner().for_long_steps(), step.planner(invariant=True)):
@@ -79,6 +85,18 @@ def launch_attention(gpu):
         cache, scales = cache.to(torch.float8_e4m3fn), torch.ones(2, device=META)
         rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, cache_scales=scales, per_token=True)
         paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), cache_scales=scales)
+
+
+def launch_wide_heads():
+    for model in WIDE_HEADS.values():
+        step = AttentionProblem(model, [1, 9], [9, 9], 64, META)
+        for planner in (step.planner(), step.planner(max_decode_len=9)):
+            paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, jobs=step.jobs(planner))
+
+
+def launch_delta_net():
+    prefill = DeltaNetProblem(QWEN3_5_9B, num_seqs=1, query_len=8192, device=META)
+    prefill.run(gated_delta_net_triton, 0)
 
 
 def launch_mla(num_heads):
@@ -109,9 +127,11 @@ def check_model_kernels(gpu):
     with compile_only() as kernels:
         launch_attention(gpu)
         launch_mla(128 if gpu == H100 else 16)
+        launch_wide_heads()
+        launch_delta_net()
         launch_linear_layers()
     # Only Hopper quantises activations to FP8.
-    assert len({kernel.name for kernel in kernels}) == (14 if gpu == H100 else 13)
+    assert len({kernel.name for kernel in kernels}) == (19 if gpu == H100 else 18)
     for kernel in kernels:
         assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu == H100), kernel.name

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -22,14 +23,16 @@ from paceline_kernels.gemm.tile_rule import GemmKind
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import fused_moe_reference
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
+from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.sample import sample_reference
 from paceline_kernels.slots import slot_state
+from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
 from paceline_kernels.tune.problems import (
     COLD_BYTES,
     DECODE_STEPS,
-    HEAD_SIZE,
     MODELS,
     PREFILL_STEPS,
+    WIDE_HEADS,
     AttentionProblem,
     GemmShape,
     ModelShape,
@@ -122,13 +125,13 @@ def _moe(model: ModelShape, num_tokens: int, device: torch.device) -> Microbench
 
 def _attention(model: ModelShape, shape: StepShape, device: torch.device) -> Microbenchmark:
     step = AttentionProblem(model, shape.query_lens, shape.seq_lens, BLOCK_SIZE, device)
-    jobs = step.jobs()
+    jobs, scale = step.jobs(), model.head_size**-0.5
     implementations = _ours_and_reference(
-        lambda attend, copy: attend(step.queries, step.caches[copy], step.tokens, HEAD_SIZE**-0.5, jobs=jobs),
+        lambda attend, copy: attend(step.queries, step.caches[copy], step.tokens, scale, jobs=jobs),
         ops.paged_attention,
         paged_attention_reference,
     )
-    if device.type == "cuda":
+    if device.type == "cuda" and model.head_size <= 256:  # neither library takes larger heads
         with suppress(ImportError):
             implementations["FlashAttention-3"] = _flash_attention(step)
         if shape.query_lens == shape.seq_lens and len(set(shape.seq_lens)) == 1:
@@ -170,6 +173,13 @@ def _cudnn_attention(step: AttentionProblem) -> Callable[[int], Tensor]:
         return out.transpose(1, 2).reshape(num_seqs * seq_len, -1)
 
     return attend
+
+
+def _delta_net(num_seqs: int, query_len: int, device: torch.device) -> Microbenchmark:
+    """All that lies between a layer's projections: the convolution and the gated norm too."""
+    layer = DeltaNetProblem(QWEN3_5_9B, num_seqs, query_len, device)
+    implementations = _ours_and_reference(layer.run, ops.gated_delta_net, gated_delta_net_reference)
+    return Microbenchmark(implementations, layer.num_copies, layer.min_bytes, layer.flops)
 
 
 def _rope(model: ModelShape, num_tokens: int, device: torch.device) -> Microbenchmark:
@@ -238,6 +248,18 @@ def cases(device: torch.device) -> Iterator[Case]:
         for name, step in steps.items():
             if on_gpu or (sum(step.seq_lens) <= 32768 and max(step.query_lens) <= 2048):
                 yield Case("attention", f"{phase} {name}", partial(_attention, model, step, device))
+    if on_gpu:
+        steps = {"decode 32x1024": DECODE_STEPS["32x1024"], "prefill 1x8192": PREFILL_STEPS["1x8192"]}
+        for wide, (name, step) in product(WIDE_HEADS.values(), steps.items()):
+            yield Case(
+                "attention", f"heads of {wide.head_size}, {name}", partial(_attention, wide, step, device)
+            )
+    for num_seqs in (1, 32, 128, 256) if on_gpu else (1,):
+        yield Case("gated-delta-net", f"decode, batch {num_seqs}", partial(_delta_net, num_seqs, 1, device))
+    for num_seqs, length in [(1, 2048), (1, 8192), (8, 1024)] if on_gpu else [(1, 512)]:
+        yield Case(
+            "gated-delta-net", f"prefill {num_seqs}x{length}", partial(_delta_net, num_seqs, length, device)
+        )
     # On a CPU the norm and the activation exist only inside the GEMMs.
     elementwise = {"rope": _rope} | ({"norm": _norm, "activation": _activation} if on_gpu else {})
     for kernel, benchmark in elementwise.items():

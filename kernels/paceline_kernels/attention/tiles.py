@@ -4,8 +4,13 @@ import math
 
 from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
 from paceline_kernels.gpu import current_gpu
-from paceline_kernels.slow_paths import log_slow_path
+from paceline_kernels.launch import power_of_two
 from paceline_kernels.tile_table import measured_tiles
+
+
+def attention_section(head_size: int) -> str:
+    """Return the section of the table that holds the tiles for heads of this size."""
+    return "attention" if head_size <= 128 else f"attention-{power_of_two(head_size)}"
 
 
 def attention_tiles(
@@ -15,19 +20,17 @@ def attention_tiles(
 
     Batch invariance needs one order of summation, so it takes the same tile for both, with no split-KV.
     """
-    measured = measured_tiles(current_gpu()).get("attention")
-    if measured and head_size <= 128 and element_size == 2:
+    measured = measured_tiles(current_gpu()).get(attention_section(head_size))
+    if measured and element_size == 2:
         decode, prefill = ("invariant", "invariant") if invariant else ("decode", "prefill")
         return AttentionTile(**measured[decode]), AttentionTile(**measured[prefill])
-    if measured and element_size == 2:
-        log_slow_path(
-            f"attention's tiles are tuned for heads of up to 128 elements, and these have {head_size}"
-        )
+    head_bytes = head_size * element_size
     prefill_tile = AttentionTile(
-        block_m=64 if element_size == 2 else 16,  # float32 has no tensor cores, and its large tiles spill
-        block_n=64 if head_size * element_size <= 256 else 16,
-        num_warps=4,
-        num_stages=2,
+        # float32 has no tensor cores, and its large tiles spill
+        block_m=16 if element_size == 4 else 64 if head_size <= 256 else 32,
+        block_n=64 if head_bytes <= 256 else 32 if head_bytes <= 512 and element_size == 2 else 16,
+        num_warps=4 if head_size <= 256 else 8,
+        num_stages=2 if head_bytes <= 1024 else 1,
     )
     return (prefill_tile if invariant else _decode_tile(prefill_tile)), prefill_tile
 

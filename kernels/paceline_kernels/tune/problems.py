@@ -19,7 +19,6 @@ from paceline_kernels.quant.layout import Weight, quantize
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
-HEAD_SIZE = 128
 
 
 class FusedArguments(NamedTuple):
@@ -63,6 +62,7 @@ class ModelShape(NamedTuple):
     vocab_size: int
     num_experts: int = 0
     top_k: int = 0
+    head_size: int = 128
 
     @property
     def gemms(self) -> dict[str, GemmShape]:
@@ -72,8 +72,8 @@ class ModelShape(NamedTuple):
             "down": GemmShape(self.hidden_size, self.intermediate_size, residual=True),
         }
         return {
-            "qkv": GemmShape((self.num_heads + 2 * self.num_kv_heads) * HEAD_SIZE, self.hidden_size),
-            "output": GemmShape(self.hidden_size, self.num_heads * HEAD_SIZE, residual=True),
+            "qkv": GemmShape((self.num_heads + 2 * self.num_kv_heads) * self.head_size, self.hidden_size),
+            "output": GemmShape(self.hidden_size, self.num_heads * self.head_size, residual=True),
             **({"router": GemmShape(self.num_experts, self.hidden_size)} if self.num_experts else mlp),
             "head": GemmShape(self.vocab_size, self.hidden_size),
         }
@@ -94,6 +94,25 @@ MODELS = {
         vocab_size=151936,
         num_experts=128,
         top_k=8,
+    ),
+}
+# Only their attention is timed. Gemma's is that of its global layers.
+WIDE_HEADS = {
+    "qwen3.5-9b": ModelShape(
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_heads=16,
+        num_kv_heads=4,
+        vocab_size=248320,
+        head_size=256,
+    ),
+    "gemma-4-26b-a4b": ModelShape(
+        hidden_size=2816,
+        intermediate_size=2112,
+        num_heads=16,
+        num_kv_heads=2,
+        vocab_size=262144,
+        head_size=512,
     ),
 }
 
@@ -130,20 +149,22 @@ class AttentionProblem:
             positions=self._upload(positions),
             block_table=self._upload(block_table),
         )
-        self.cache_bytes = sum(seq_lens) * model.num_kv_heads * HEAD_SIZE * 4  # of one layer, in 16 bits
+        self.cache_bytes = (
+            sum(seq_lens) * model.num_kv_heads * model.head_size * 4
+        )  # of one layer, in 16 bits
         num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), 32)
-        page_shape = 2, model.num_kv_heads, block_size, HEAD_SIZE
+        page_shape = 2, model.num_kv_heads, block_size, model.head_size
         self.caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device).unbind()
         self.qkv = normal(len(positions), model.gemms["qkv"].n, device=device)
-        self.queries = self.qkv.view(len(positions), -1, HEAD_SIZE)[:, : model.num_heads]
-        self.cos_sin = torch.ones(max(seq_lens), HEAD_SIZE, device=device)
-        self.flops = 4 * int((positions + 1).sum()) * model.num_heads * HEAD_SIZE
+        self.queries = self.qkv.view(len(positions), -1, model.head_size)[:, : model.num_heads]
+        self.cos_sin = torch.ones(max(seq_lens), model.head_size, device=device)
+        self.flops = 4 * int((positions + 1).sum()) * model.num_heads * model.head_size
 
     def planner(self, invariant: bool = False, max_decode_len: int = 1) -> JobPlanner:
         return attention_planner(
             self.model.num_heads,
             self.model.num_kv_heads,
-            HEAD_SIZE,
+            self.model.head_size,
             element_size=2,
             cache_element_size=2,
             invariant=invariant,

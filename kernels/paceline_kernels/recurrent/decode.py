@@ -1,0 +1,300 @@
+"""Gated DeltaNet token by token, in one kernel: for decode, the tails of prefills, and batch invariance."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
+from paceline_kernels.launch import ceil_div, launch
+from paceline_kernels.recurrent.gates import gated_norm, silu, softplus, unit
+from paceline_kernels.recurrent.pages import (
+    Layout,
+    advance,
+    find_checkpoint,
+    find_ring,
+    load_snapshot_positions,
+    replay,
+    ring_parts,
+    state_index_at,
+    step_arguments,
+    store_checkpoint,
+)
+from paceline_kernels.recurrent.reference import DeltaNetWeights
+from paceline_kernels.recurrent.state import RecurrentBatch, StatePages
+from paceline_kernels.recurrent.tiles import DeltaNetTiles
+
+
+@jit
+def _load_taps(conv_weight: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    channel, tap = tl.arange(0, BLOCK)[:, None], tl.arange(0, L.block_taps)[None, :]
+    taps = tl.load(conv_weight + channel * L.conv_width + tap, (channel < SIZE) & (tap < L.conv_width), 0.0)
+    return taps.to(tl.float32)
+
+
+@jit
+def _convolve(
+    run: tl.tensor,
+    history: tl.tensor,
+    taps: tl.tensor,
+    first: tl.tensor,
+    position: tl.tensor,
+    SIZE: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tensor:
+    """Return one head of the convolution at `position`. `run` points at that head of the token at `first`."""
+    channel, tap = tl.arange(0, taps.shape[0])[:, None], tl.arange(0, L.block_taps)[None, :]
+    source = position - (L.conv_width - 1) + tap
+    in_run = run + (source - first).to(tl.int64) * QKV_STRIDE
+    rows = tl.where(source >= first, in_run, history + source % L.history_len * L.head_channels)
+    inputs = tl.load(rows + channel, (channel < SIZE) & (tap < L.conv_width) & (source >= 0), 0.0)
+    return silu(tl.sum(inputs.to(tl.float32) * taps, 1))
+
+
+@jit
+def _store_history(
+    target: tl.tensor,
+    live: tl.tensor,
+    run: tl.tensor,
+    query_column: tl.tensor,
+    value_column: tl.tensor,
+    first: tl.tensor,
+    oldest: tl.tensor,
+    end: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    L: tl.constexpr,
+) -> None:
+    """Store the convolution's inputs at [oldest, end). Those before `first` come from the `live` history."""
+    source = oldest + tl.arange(0, L.block_history)[:, None]
+    row = source % L.history_len * L.head_channels
+    for part in tl.static_range(3):  # query, key, value
+        channel = tl.arange(0, L.block_v if part == 2 else L.block_k)[None, :]
+        mask = (source < end) & (channel < (L.value_size if part == 2 else L.key_size))
+        column = value_column if part == 2 else query_column + part * L.key_heads * L.key_size
+        entry = row + part * L.key_size + channel
+        new = tl.load(
+            run + (source - first).to(tl.int64) * QKV_STRIDE + column + channel, mask & (source >= first)
+        )
+        if live is not None:
+            new = tl.where(source >= first, new, tl.load(live + entry, mask & (source < first)))
+        tl.store(target + entry, new, mask)
+
+
+@jit(do_not_specialize=["num_seqs", "num_tokens", "first_checkpoint", "first_ring"])
+def _delta_net_decode(
+    qkv: tl.tensor,
+    z: tl.tensor,
+    b: tl.tensor,
+    a: tl.tensor,
+    out: tl.tensor,
+    conv_weight: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    norm_weight: tl.tensor,
+    checkpoints: tl.tensor,
+    rings: tl.tensor,
+    query_start_loc: tl.tensor,
+    request_slots: tl.tensor,
+    positions: tl.tensor,
+    block_table: tl.tensor,
+    snapshot_positions: tl.tensor,
+    num_seqs: tl.tensor,
+    num_tokens: tl.tensor,
+    first_checkpoint: tl.tensor,
+    first_ring: tl.tensor,
+    eps: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    B_STRIDE: tl.constexpr,
+    A_STRIDE: tl.constexpr,
+    INVARIANT: tl.constexpr,
+    L: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The convolution, the gates, the delta rule and the gated norm, for the tail of each run.
+
+    One program holds one value head's whole state in registers, for one sequence at a time. It loads the
+    checkpoint and replays the ring before `pdl_wait`, since an earlier step wrote both. Then it takes the
+    tokens in turn, and appends each to the ring.
+
+    The chunked kernels have already advanced a longer run's checkpoint to its tail, and written its earlier
+    snapshots' checkpoints. With INVARIANT they do not run, and this kernel takes every token. Either way it
+    alone writes ring pages.
+    """
+    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    KEY_WIDTH: tl.constexpr = L.key_heads * L.key_size
+    head, seq = tl.program_id(0), tl.program_id(1)
+    k, v = tl.arange(0, L.block_k), tl.arange(0, L.block_v)
+    in_key, in_value = k < L.key_size, v < L.value_size
+    query_column = head // (L.value_heads // L.key_heads) * L.key_size
+    value_column = 2 * KEY_WIDTH + head * L.value_size
+    num_real_tokens = tl.load(query_start_loc + num_seqs)
+    start, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
+
+    while start < stop:  # only padding sequences are empty, and they come last
+        slot, first = tl.load(request_slots + start), tl.load(positions + start)
+        blocks = block_table + slot * L.slot_stride
+        checkpoint = find_checkpoint(checkpoints, blocks, first_checkpoint + head, L)
+        ring = find_ring(rings, blocks, first_ring + head, L)
+        stored_cursor, log_decays, keys, deltas, history = ring_parts(ring, DTYPE, L)
+        if HOPPER and L.head_channels % 16 == 0:
+            prefetch_rows(history, L.head_channels, L.history_len, L.head_channels, 32, 32)
+        if L.num_snapshots > 0:
+            snapshots = load_snapshot_positions(snapshot_positions, slot, L)
+        query_taps = _load_taps(conv_weight + query_column * L.conv_width, L.key_size, L.block_k, L)
+        key_taps = _load_taps(
+            conv_weight + (KEY_WIDTH + query_column) * L.conv_width, L.key_size, L.block_k, L
+        )
+        value_taps = _load_taps(conv_weight + value_column * L.conv_width, L.value_size, L.block_v, L)
+        decay_rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
+        bias = tl.load(dt_bias + head).to(tl.float32)
+        gamma = tl.load(norm_weight + v, in_value, 0.0).to(tl.float32)
+
+        end = first + stop - start
+        tail = tl.maximum(first, end - L.max_decode_len)
+        begin = first if INVARIANT else tail
+        cursor = tl.where(begin > first, begin, tl.load(stored_cursor, first > 0, 0))
+        state = replay(checkpoint, ring, cursor, begin, v, DTYPE, INVARIANT, L)
+        moves_cursor = (tail > begin) | (end - cursor > L.ring_len)
+        cursor = tl.where(moves_cursor, tail, cursor)
+        pdl_wait(HOPPER)
+        tl.debug_barrier()  # every thread has read the pages that are overwritten below
+
+        run = qkv + start.to(tl.int64) * QKV_STRIDE
+        for position in range(begin, end):
+            token = (start + position - first).to(tl.int64)
+            gate = tl.load(z + token * Z_STRIDE + head * L.value_size + v, in_value, 0.0)
+            raw_beta, raw_decay = tl.load(b + token * B_STRIDE + head), tl.load(a + token * A_STRIDE + head)
+            query = _convolve(
+                run + query_column, history, query_taps, first, position, L.key_size, QKV_STRIDE, L
+            )
+            key = _convolve(
+                run + KEY_WIDTH + query_column,
+                history + L.key_size,
+                key_taps,
+                first,
+                position,
+                L.key_size,
+                QKV_STRIDE,
+                L,
+            )
+            value = _convolve(
+                run + value_column,
+                history + 2 * L.key_size,
+                value_taps,
+                first,
+                position,
+                L.value_size,
+                QKV_STRIDE,
+                L,
+            )
+            query, key = unit(query) * L.key_size**-0.5, unit(key).to(DTYPE)
+            log_decay = decay_rate * softplus(raw_decay.to(tl.float32) + bias)
+            decay = tl.exp(log_decay)
+            if moves_cursor & (position == tail):
+                store_checkpoint(checkpoint, state, v, L)
+
+            predicted = decay * tl.sum(state * key.to(tl.float32)[None, :], 1)
+            delta = (tl.sigmoid(raw_beta.to(tl.float32)) * (value - predicted)).to(DTYPE)
+            state = advance(state, decay, key, delta)
+            result = gated_norm(tl.sum(state * query[None, :], 1), gate, gamma, eps, L.value_size)
+            tl.store(out + (token * L.value_heads + head) * L.value_size + v, result, in_value)
+
+            if not INVARIANT or position >= tail:
+                tl.store(log_decays + (position - cursor), log_decay)
+                tl.store(keys + (position - cursor) * L.key_size + k, key, in_key)
+                tl.store(deltas + (position - cursor) * L.value_size + v, delta, in_value)
+            if L.num_snapshots > 0:
+                index = state_index_at(snapshots, position + 1, L)
+                if index > 0:
+                    snapshot_blocks = blocks + index * L.state_stride
+                    snapshot = find_checkpoint(checkpoints, snapshot_blocks, first_checkpoint + head, L)
+                    store_checkpoint(snapshot, state, v, L)
+
+        for each in range(L.num_snapshots):
+            taken_at = tl.load(snapshot_positions + slot * L.num_snapshots + each)
+            if (first < taken_at) & (taken_at <= end):
+                snapshot_ring = find_ring(rings, blocks + (1 + each) * L.state_stride, first_ring + head, L)
+                snapshot_parts = ring_parts(snapshot_ring, DTYPE, L)
+                tl.store(snapshot_parts[0], taken_at)
+                needed_from = tl.maximum(taken_at - (L.conv_width - 1), 0)
+                _store_history(
+                    snapshot_parts[4],
+                    history,
+                    run,
+                    query_column,
+                    value_column,
+                    first,
+                    needed_from,
+                    taken_at,
+                    QKV_STRIDE,
+                    L,
+                )
+        tl.debug_barrier()
+        tl.store(stored_cursor, cursor)
+        oldest = tl.maximum(first, end - L.history_len)
+        _store_history(history, None, run, query_column, value_column, first, oldest, end, QKV_STRIDE, L)
+
+        seq += tl.num_programs(1)
+        start = tl.load(query_start_loc + seq, seq < num_seqs, 0)
+        stop = tl.load(query_start_loc + seq + 1, seq < num_seqs, 0)
+
+    first_padding = num_real_tokens + tl.program_id(1)
+    if first_padding < num_tokens:
+        pdl_wait(HOPPER)
+        padding = out + head * L.value_size + v
+        for row in range(first_padding, num_tokens, tl.num_programs(1)):
+            tl.store(padding + tl.cast(row, tl.int64) * (L.value_heads * L.value_size), 0.0, in_value)
+
+
+def launch_decode(
+    qkv: Tensor,
+    z: Tensor,
+    b: Tensor,
+    a: Tensor,
+    out: Tensor,
+    weights: DeltaNetWeights,
+    layout: Layout,
+    pages: StatePages,
+    batch: RecurrentBatch,
+    invariant: bool,
+    tiles: DeltaNetTiles,
+) -> None:
+    # A graph may be padded to far more sequences than it has, and even an idle program takes its turn.
+    likely_seqs = ceil_div(len(qkv), layout.max_decode_len) if batch.decode_only else tiles.mixed_seqs
+    launch(
+        _delta_net_decode,
+        (layout.value_heads, min(likely_seqs, len(batch.query_start_loc) - 1)),
+        pdl=batch.decode_only or invariant,  # it reads checkpoints early, and the chunked kernels write them
+        # Inputs and output.
+        qkv=qkv,
+        z=z,
+        b=b,
+        a=a,
+        out=out,
+        num_tokens=len(qkv),
+        QKV_STRIDE=qkv.stride(0),
+        Z_STRIDE=z.stride(0),
+        B_STRIDE=b.stride(0),
+        A_STRIDE=a.stride(0),
+        # Weights.
+        conv_weight=weights.conv_weight,
+        a_log=weights.a_log,
+        dt_bias=weights.dt_bias,
+        norm_weight=weights.norm.weight,
+        eps=weights.norm.eps,
+        # The sequences and their states.
+        **step_arguments(batch),
+        block_table=batch.block_table,
+        snapshot_positions=batch.snapshot_positions,
+        checkpoints=pages.checkpoints.pages,
+        first_checkpoint=pages.checkpoints.first,
+        rings=pages.rings.pages,
+        first_ring=pages.rings.first,
+        # Shapes and tiling.
+        INVARIANT=invariant,
+        L=layout,
+        num_warps=tiles.decode_warps,
+        num_stages=1,
+        maxnreg=tiles.decode_registers or None,
+    )

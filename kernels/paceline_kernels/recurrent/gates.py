@@ -1,0 +1,35 @@
+"""The elementwise parts of Gated DeltaNet, which its decode and prefill kernels share."""
+
+from __future__ import annotations
+
+from paceline_kernels.language import jit, tl
+from paceline_kernels.recurrent import reference
+
+L2_NORM_EPS = tl.constexpr(reference.L2_NORM_EPS)
+
+
+@jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Heads with a long memory have a very negative `x`, where 1 + exp(x) would round their decay away."""
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(
+        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+    )
+
+
+@jit
+def unit(x: tl.tensor) -> tl.tensor:
+    """Scale the last dimension to length 1."""
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + L2_NORM_EPS)
+
+
+@jit
+def gated_norm(
+    x: tl.tensor, z: tl.tensor, weight: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps) * weight * silu(z.to(tl.float32))
