@@ -10,6 +10,7 @@ from paceline.messages import LoRAUpdate, Request, TokenLogprobs
 
 MAX_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
 MIN_DRAFT_LOGITS = 256  # a step has room for this many logits, however few requests may run
+MAX_OPEN_SNAPSHOTS = 2  # of its recurrent state, that one request may write in one step
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Limits:
 class KVCacheGroup(NamedTuple):
     """Layers that share a block table. `kind` chooses their manager in core/kv_cache/."""
 
-    kind: Literal["full", "mla", "sliding_window", "chunked", "cross"]
-    span: int = 0  # tokens in the window, in a chunk, or in the encoder's output
+    kind: Literal["full", "mla", "sliding_window", "chunked", "cross", "recurrent"]
+    span: int = 0  # tokens in the window, in a chunk or in the encoder's output; blocks in a recurrent state
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,17 @@ class Swaps(NamedTuple):
     to_device: list[tuple[int, int]]
 
 
+class StateUpdates(NamedTuple):
+    """What a hybrid model needs before a step, after the swaps.
+
+    The block table of a recurrent group lists the state's blocks, and then those of each open snapshot.
+    """
+
+    cleared: list[int]  # blocks new to attention, to zero: a state that is read as keys and values has NaNs
+    restores: list[tuple[int, int]]  # copies, each from a snapshot's block to a new request's own
+    snapshot_positions: dict[int, list[int]]  # by slot, if changed: of each open snapshot, or 0 for none
+
+
 class PromptLogprobsRequest(NamedTuple):
     """Asks for the log-probability of the prompt token after each of a sequence's first `num_tokens`."""
 
@@ -100,6 +112,7 @@ class SchedulerOutput:
     prompt_logprobs: list[PromptLogprobsRequest] = field(default_factory=list)
     masked: list[int] = field(default_factory=list)  # the sequences that sample under a token mask
     swaps: Swaps | None = None
+    state_updates: StateUpdates | None = None
     lora_updates: list[LoRAUpdate] = field(default_factory=list)
     last_tokens: np.ndarray | None = None  # for a pipeline, whose first stage never sees what is sampled
 

@@ -13,6 +13,9 @@ from paceline.step import KVCacheGroup, ModelRunnerOutput
 
 VOCAB = 6
 FULL = KVCacheGroup("full")
+RECURRENT = KVCacheGroup("recurrent", 2)
+IS_STATE = 1 << 61  # marks a recurrent state's entries, which attention must never come across
+STATES = []  # by the number that a state's block holds, the digests of the prefixes that it can resume at
 
 
 def window(size):
@@ -53,7 +56,12 @@ class FakeWorker:
         self.cache, self.tables, self.tokens, self.computed, self.requests = {}, {}, {}, {}, {}
         self.host = np.zeros((config.num_host_blocks + 1, limits.block_size), np.int64)
         self.block_bytes = self.host[0].nbytes
-        self.groups = {index: group for index, group in enumerate(config.groups) if group.kind != "cross"}
+        self.groups = {
+            index: group
+            for index, group in enumerate(config.groups)
+            if group.kind not in ("cross", "recurrent")
+        }
+        self.snapshot_positions = {}
         self.num_computed = 0
 
     def forward(self, step):
@@ -68,6 +76,8 @@ class FakeWorker:
             self.tables[slot] |= {(group, start + index): block for index, block in enumerate(blocks)}
         if step.swaps:
             self.swap(step.swaps)
+        if step.state_updates:
+            self.update_states(step.state_updates)
         self.check_encoder(step)
 
         num_drafts = np.zeros_like(step.slots) if step.num_drafts is None else step.num_drafts
@@ -85,6 +95,8 @@ class FakeWorker:
             assert end <= seq_len <= limits.max_model_len and end <= len(tokens)
             assert end == seq_len or limits.max_drafts or self.requests[slot].logits_processors
             assert self.config.groups or query_len == len(tokens), "chunked without a cache"
+            for item in self.requests[slot].media:
+                assert not (item.indivisible and item.start < end < item.start + item.length)
             assert samples == (end == len(tokens))
             assert all(self.cache[entry] == self.requests[slot].id for entry in self.cross_entries(slot))
             runs.append((slot, start, end, tokens))
@@ -100,8 +112,41 @@ class FakeWorker:
                 slot, tokens, lambda group, at=start: first_attended(group, at), end
             ):
                 assert self.cache[entry] == content
+                if RECURRENT in self.config.groups:  # a kernel reads whole tiles
+                    assert all(self.cache[entry[0], at] < IS_STATE for at in range(limits.block_size))
+        if RECURRENT in self.config.groups:
+            for run in runs:
+                self.advance_state(*run, writers)
         masked_drafts = [self.drafts[index] for index in step.masked]
         return (lambda: masked_drafts) if step.masked and step.num_drafts is not None else None
+
+    def update_states(self, updates):
+        offsets, targets = range(self.limits.block_size), {target for _, target in updates.restores}
+        assert targets.isdisjoint(source for source, _ in updates.restores)
+        self.cache |= {(block, offset): 0 for block in updates.cleared for offset in offsets}
+        for source, target in updates.restores:
+            self.cache |= {(target, offset): self.cache[source, offset] for offset in offsets}
+        self.snapshot_positions |= updates.snapshot_positions
+
+    def advance_state(self, slot, start, end, tokens, writers):
+        """Check the state that a run starts from. Write the next one, and the snapshots on the way."""
+        group, request, span = self.config.groups.index(RECURRENT), self.requests[slot], RECURRENT.span
+
+        def write(row, positions):
+            for part in range(span):
+                block = self.tables[slot][group, row * span + part]
+                assert block not in writers, "two writers"
+                writers[block], content = slot, IS_STATE + len(STATES)
+                self.cache |= {(block, offset): content for offset in range(self.limits.block_size)}
+                STATES.append({(part, digest(request, tokens[:position])) for position in positions})
+
+        for part in range(span if start else 0):
+            state = STATES[self.cache[self.tables[slot][group, part], 0] - IS_STATE]
+            assert (part, digest(request, tokens[:start])) in state
+        write(0, range(max(start, end - 1 - self.limits.max_drafts), end + 1))
+        for row, position in enumerate(self.snapshot_positions[slot], 1):
+            if start < position <= end:
+                write(row, [position])
 
     def propose(self, slot, count):
         """Drafts that are usually what the request would sample with no mask."""

@@ -73,6 +73,7 @@ class Scheduler:
         self._outranked: Sequence | None = None
         self._stop_counts = np.zeros(vocab_size, np.int32)  # by token, how many requests it would stop
         self._has_custom_processors = np.zeros(limits.max_num_seqs, bool)
+        self._indivisible_slots: set[int] = set()  # of requests with `has_indivisible_media`
 
     def add(self, request: Request) -> None:
         # A call's sequences take one turn each, so the call after n=256 does not wait for all 256.
@@ -160,7 +161,12 @@ class Scheduler:
             wanted *= (wanted > 0).cumsum() <= -(-len(running) // stages)  # leave work for every stage
         if self._policy.long_prefill_token_threshold:
             wanted = np.minimum(wanted, self._max_chunk())
-        query_lens = np.minimum(wanted, self.limits.max_num_batched_tokens - (wanted.cumsum() - wanted))
+        budget = self.limits.max_num_batched_tokens
+        if self._indivisible_slots:
+            self._round_to_images(wanted, np.full_like(wanted, budget))
+        query_lens = np.minimum(wanted, budget - (wanted.cumsum() - wanted))
+        if self._indivisible_slots:
+            self._round_to_images(query_lens, budgets=query_lens)
         seq_lens = computed + query_lens
         for index in (seq_lens > self.kv_cache.capacity[running]).nonzero()[0].tolist():
             for victim in self._allocate_or_preempt(int(running[index]), int(seq_lens[index])):
@@ -170,6 +176,14 @@ class Scheduler:
             self.kv_cache.publish(slot, slots.sequences[slot], int(seq_lens[index]))
         advancing = query_lens > 0
         return running[advancing], query_lens[advancing]
+
+    def _round_to_images(self, query_lens: np.ndarray, budgets: np.ndarray) -> None:
+        """Change the running requests' `query_lens` so that none ends inside an indivisible image."""
+        slots = self.slots
+        for index in (np.isin(slots.running, list(self._indivisible_slots)) & (query_lens > 0)).nonzero()[0]:
+            slot = slots.running[index]
+            start = slots.num_computed_tokens[slot]
+            query_lens[index] = slots.sequences[slot].chunk_len(start, query_lens[index], budgets[index])
 
     def _allocate_or_preempt(self, slot: int, num_tokens: int) -> list[int]:
         """Get a slot its blocks, preempting the last in order until they fit. Return the preempted slots."""
@@ -184,7 +198,8 @@ class Scheduler:
     def _schedule_waiting(self, used_tokens: int) -> tuple[list[NewRequest], list[int]]:
         """Admit waiting requests in order while there is room. Return them, and their tokens in this step."""
         budget, new_requests, query_lens = self.limits.max_num_batched_tokens - used_tokens, [], []
-        while budget > 0 and self._waiting:
+        deferred: list[Sequence] = []  # they wait for a snapshot, and let later requests pass
+        while budget > 0 and self._waiting and len(deferred) < self.limits.max_num_seqs:
             sequence, request = self._waiting[0], self._waiting[0].request
             if not self._is_live(sequence) or (request.adapter and self.lora.park_if_waiting(sequence)):
                 heapq.heappop(self._waiting)
@@ -192,11 +207,14 @@ class Scheduler:
             if not self._may_start(sequence, budget):
                 break
             slot = self.slots.free[-1] if self.slots.free else None
+            if slot is not None and self.kv_cache.awaits_snapshot(sequence):
+                deferred.append(heapq.heappop(self._waiting))
+                continue
             if slot is None or (hit := self.kv_cache.admit(slot, sequence)) is None:
                 self._stalled = sequence
                 break
             heapq.heappop(self._waiting)
-            query_len = min(len(sequence.tokens) - hit.num_tokens, budget, self._max_chunk())
+            query_len = self._first_chunk_len(sequence, hit.num_tokens, budget)
             start, end = hit.num_tokens, hit.num_tokens + query_len
             new_requests.append(NewRequest(slot, request, sequence.tokens, start))
             query_lens.append(query_len)
@@ -205,10 +223,19 @@ class Scheduler:
             self._take_slot(slot, sequence, hit)
             # An encoder takes each image whole, however little of it this step reaches.
             budget -= max(query_len, sum(item.length for item in request.media if item.overlaps(start, end)))
+        for sequence in deferred:
+            heapq.heappush(self._waiting, sequence)
         return new_requests, query_lens
+
+    def _first_chunk_len(self, sequence: Sequence, start: int, budget: int) -> int:
+        return sequence.chunk_len(start, min(len(sequence.tokens) - start, budget, self._max_chunk()), budget)
 
     def _may_start(self, sequence: Sequence, budget: int) -> bool:
         """Return whether a prompt may begin in a step that has `budget` tokens left."""
+        if sequence.has_indivisible_media and not self._first_chunk_len(
+            sequence, self.kv_cache.num_cached_tokens(sequence), budget
+        ):
+            return False
         if self._policy.enable_chunked_prefill and self.kv_cache.managers:
             return True
         uncached = len(sequence.tokens) - self.kv_cache.num_cached_tokens(sequence)
@@ -240,8 +267,7 @@ class Scheduler:
             for index in step.masked:
                 may_draft[index] &= not self.masks.is_slow(state.sequences[slots[index]])
             self.drafts.add_drafts(step, may_draft)
-        step.new_blocks = self.kv_cache.take_new_blocks()
-        step.swaps = self.kv_cache.pool.take_swaps()
+        self.kv_cache.finish_step(step)
         step.lora_updates = self.lora.take_updates()
         if self.limits.pipeline_stages > 1:
             step.last_tokens = state.tokens[slots, seq_lens - 1]
@@ -349,6 +375,8 @@ class Scheduler:
         request = sequence.request
         self.slots.assign(sequence, hit.num_tokens)
         self.masks.admit(slot, sequence)
+        if sequence.has_indivisible_media:
+            self._indivisible_slots.add(slot)
         self._has_custom_processors[slot] = bool(
             request.logits_processors and request.logits_processors.processors
         )
@@ -370,4 +398,5 @@ class Scheduler:
         # A step in flight may still write to these blocks, but it runs before any step of their next owner.
         self.kv_cache.free(slot)
         self.masks.release(slot)
+        self._indivisible_slots.discard(slot)
         self.slots.release(slot)

@@ -15,6 +15,7 @@ class Sequence:
         self.order = priority, turn, arrival
         self.tokens = np.array(request.prompt, np.int32)  # while it runs, a view of its slot's whole buffer
         self.slot: int | None = None
+        self.has_indivisible_media = any(item.indivisible for item in request.media)
         self.started = False  # whether its first token has been reported
         self.scheduled_at: float | None = None  # when it first took a slot
         self.num_cached_tokens = 0
@@ -27,6 +28,18 @@ class Sequence:
     @property
     def needs_prompt_logprobs(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and not self.started
+
+    def chunk_len(self, start: int, wanted: int, budget: int) -> int:
+        """Return the length nearest `wanted` of a run from `start` that ends in no indivisible image.
+
+        The run stops before such an image or, if it begins with it, takes all of it. If that is over the
+        `budget`, return 0.
+        """
+        for item in self.request.media:
+            if item.indivisible and item.start < start + wanted < item.start + item.length:
+                length = (item.start if start < item.start else item.start + item.length) - start
+                return length if length <= budget else 0
+        return wanted
 
     def block_hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """Return the hashes of at least the first `num_blocks` blocks.

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from fake_worker import FULL, VOCAB, expected_reply, fake_engine, pair_settings, window
+from fake_worker import FULL, RECURRENT, VOCAB, expected_reply, fake_engine, pair_settings, window
 from tiny_models import run
 
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
@@ -26,6 +26,8 @@ def random_media(rng, prompt, cross_tokens):
 
 def random_request(rng, request_id, groups):
     shared = random.Random(rng.randrange(3)).choices(range(VOCAB), k=rng.randrange(20))
+    if RECURRENT in groups and rng.random() < 0.7:  # a snapshot serves only those that branch after it
+        shared = random.Random(0).choices(range(VOCAB), k=17)
     prompt = shared + rng.choices(range(VOCAB), k=rng.randint(1, 8))
     if not groups:
         return Request(request_id, prompt, 1, pooling=Pooling())
@@ -41,6 +43,7 @@ def random_request(rng, request_id, groups):
             [None, None, LogitsProcessors(min_tokens=9, bad_words=[[1, 2], [3, 3]])]
         ),
         index=request_id % 4,
+        generation_prompt_len=request_id % 3 * 2,
     )
 
 
@@ -61,7 +64,9 @@ def drive(seed, depth, groups, drafts=0, offloads=False, paired=False):
         CONTEXT // limits.block_size
     )
     host_blocks = rng.choice([1, needed // 2, 4 * needed]) if offloads else 0
-    config = KVCacheConfig(needed + rng.choice([0, 1, 6]), groups, host_blocks)
+    config = KVCacheConfig(
+        needed + rng.choice([0, 6, 20, 60] if RECURRENT in groups else [0, 1, 6]), groups, host_blocks
+    )
     if paired:
         prefill, engine = (fake_engine(limits, config, kv_transfer=each) for each in pair_settings())
     else:
@@ -147,6 +152,24 @@ def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
 def test_another_instance_prefills_until_it_goes_away():
     runs = [drive(seed, 1 + seed % 2, (FULL, window(5)), offloads=True, paired=True) for seed in range(20)]
     assert sum(stats.external_hit_tokens for stats in runs) > 500
+
+
+@pytest.mark.parametrize(
+    ("groups", "features"),
+    [
+        ((FULL, RECURRENT), dict(depth=1)),
+        ((FULL, RECURRENT, window(5)), dict(depth=2, drafts=4)),
+        ((RECURRENT, FULL), dict(depth=2, drafts=3, offloads=True)),
+        ((FULL, RECURRENT), dict(depth=2, offloads=True, paired=True)),
+        ((RECURRENT,), dict(depth=2)),
+    ],
+    ids=["plain", "drafts", "offload", "transfer", "no-attention"],
+)
+def test_a_recurrent_state_is_never_stale(groups, features):
+    runs = [drive(seed, groups=groups, **features) for seed in range(16)]
+    assert any(stats.preemptions for stats in runs) or FULL not in groups
+    assert sum(stats.prefix_hit_tokens for stats in runs) > (200 if FULL in groups else 0)
+    assert sum(stats.external_hit_tokens for stats in runs) >= 50 * features.get("offloads", 0)
 
 
 def test_a_reset_empties_the_host_too():
@@ -258,6 +281,22 @@ def query_lens_of(requests, **policy):
 def test_a_long_prefill_threshold_leaves_room_for_the_next_request():
     assert query_lens_of([30, 3]) == [[16], [14, 2], [1]]
     assert query_lens_of([30, 3], long_prefill_token_threshold=6) == [[6, 3], [16], [8]]
+
+
+@pytest.mark.parametrize("threshold", [0, 5])
+def test_no_step_ends_inside_an_indivisible_image(threshold):
+    rng, limits = random.Random(0), Limits(4, 16, 64, 4, queue_depth=2)
+    engine = fake_engine(limits, KVCacheConfig(30, (FULL,)), long_prefill_token_threshold=threshold)
+    requests = []
+    for index in range(40):
+        starts = rng.choice([0, 3, 9]), rng.choice([25, 28])
+        length = rng.choice([7, 16])
+        images = tuple(Media(bytes([length]), start, length, (), b"", indivisible=True) for start in starts)
+        requests.append(Request(index, [1] * 46, rng.randint(1, 12), media=images))
+    assert [reply["tokens"] for reply in run(engine, requests)] == [
+        expected_reply(each)[0] for each in requests
+    ]
+    assert engine.stats().prefix_hit_tokens
 
 
 def test_without_chunked_prefill_a_prompt_waits_for_a_step_that_holds_it():

@@ -13,11 +13,11 @@ import zmq
 
 from paceline.core.disaggregation.link import (
     HEARTBEAT_TIMEOUT_MS,
-    BlockKey,
     DisaggregatedEngineCore,
     PrefillRequest,
     PrefillResponse,
 )
+from paceline.core.kv_cache.block_pool import BlockKey
 from paceline.core.sequence import Sequence
 from paceline.messages import EngineStats, Request, StepOutput
 

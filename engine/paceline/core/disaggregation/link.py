@@ -11,11 +11,11 @@ from msgspec import Meta, Struct
 
 from paceline.core.disaggregation.settings import KVTransferConfig
 from paceline.core.engine_core import EngineCore, Executor
+from paceline.core.kv_cache.block_pool import BlockKey
 from paceline.core.scheduler import Scheduler
 from paceline.messages import EngineInfo
 from paceline.step import Swaps
 
-BlockKey = tuple[int, bytes]  # a KV cache group, and a block's hash
 HEARTBEAT_MS = 1000
 HEARTBEAT_TIMEOUT_MS = 5000  # after this much silence the other instance counts as gone
 MAX_MESSAGE_BYTES = 64 << 20

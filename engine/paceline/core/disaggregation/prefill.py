@@ -13,11 +13,11 @@ import zmq
 
 from paceline.config import ConfigError
 from paceline.core.disaggregation.link import (
-    BlockKey,
     DisaggregatedEngineCore,
     PrefillRequest,
     PrefillResponse,
 )
+from paceline.core.kv_cache.block_pool import BlockKey
 from paceline.messages import Request, StepOutput
 
 _WAKE_ADDRESS = "inproc://wake"

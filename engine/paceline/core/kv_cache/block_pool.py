@@ -1,10 +1,11 @@
 """Reference-counted blocks, and the prefix cache: a free block is found by its key until it is reused."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from paceline.step import Swaps
 
+BlockKey = tuple[int, bytes]  # a group, and a hash of what decides the block's contents
 BlockTable = dict[int, int]  # one request's blocks in one group, by their index in the sequence
 
 
@@ -13,8 +14,8 @@ class BlockPool:
         self.num_blocks = num_blocks
         self._ref_counts = [0] * (num_blocks + 1)
         self._free = OrderedDict.fromkeys(range(1, num_blocks + 1))  # the next to be evicted comes first
-        self._blocks_by_key: dict[Hashable, int] = {}
-        self._keys: dict[int, Hashable] = {}
+        self._blocks_by_key: dict[BlockKey, int] = {}
+        self._keys: dict[int, BlockKey] = {}
 
     @property
     def free(self) -> int:
@@ -24,10 +25,10 @@ class BlockPool:
     def in_use(self, block: int) -> bool:
         return self._ref_counts[block] > 0
 
-    def find(self, key: Hashable) -> int | None:
+    def find(self, key: BlockKey) -> int | None:
         return self._blocks_by_key.get(key)
 
-    def key_of(self, block: int) -> Hashable | None:
+    def key_of(self, block: int) -> BlockKey | None:
         return self._keys.get(block)
 
     def take(self) -> int:
@@ -58,10 +59,23 @@ class BlockPool:
                 if block not in self._keys:
                     self._free.move_to_end(block, last=False)
 
-    def publish(self, block: int, key: Hashable) -> None:
+    def publish(self, block: int, key: BlockKey) -> None:
         """Enter a block in the prefix cache, unless another already has its key."""
         if self._blocks_by_key.setdefault(key, block) == block:
             self._keys[block] = key
+
+    def touch(self, keys: Iterable[BlockKey]) -> None:
+        """Make the free blocks with these keys the last to be evicted."""
+        for block in map(self._blocks_by_key.get, keys):
+            if block in self._free:
+                self._free.move_to_end(block)
+
+    def discard(self, keys: Iterable[BlockKey]) -> None:
+        """Take the free blocks with these keys out of the prefix cache, and make them the next to be used."""
+        for block in map(self._blocks_by_key.get, keys):
+            if block in self._free:
+                del self._blocks_by_key[self._keys.pop(block)]
+                self._free.move_to_end(block, last=False)
 
     def take_swaps(self) -> Swaps | None:
         """Return the copies that must run before the next step. Only an offloading pool has any."""

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.core.kv_cache.block_pool import BlockPool, BlockTable
+from paceline.core.kv_cache.block_pool import BlockKey, BlockPool, BlockTable
 from paceline.core.kv_cache.cross_attention import CrossAttentionManager
 from paceline.core.kv_cache.full_attention import FullAttentionManager
 from paceline.core.kv_cache.local_attention import ChunkedAttentionManager, SlidingWindowManager
 from paceline.core.kv_cache.manager import CacheManager
 from paceline.core.kv_cache.offload import OffloadingPool
+from paceline.core.kv_cache.recurrent_state import RecurrentStateManager
 from paceline.core.sequence import Sequence
-from paceline.step import KVCacheConfig, Limits, NewBlocks
+from paceline.step import KVCacheConfig, Limits, NewBlocks, SchedulerOutput
 
 MANAGERS: dict[str, type[CacheManager]] = {
     "full": FullAttentionManager,
@@ -20,6 +21,7 @@ MANAGERS: dict[str, type[CacheManager]] = {
     "sliding_window": SlidingWindowManager,
     "chunked": ChunkedAttentionManager,
     "cross": CrossAttentionManager,
+    "recurrent": RecurrentStateManager,
 }
 
 
@@ -37,12 +39,17 @@ class KVCacheCoordinator:
             MANAGERS[group.kind](group_id, group, self.pool, limits)
             for group_id, group in enumerate(config.groups)
         ]
+        # A hybrid model has one such group. It alone takes snapshots, which requests may wait for.
+        self.recurrent = next(
+            (each for each in self.managers if isinstance(each, RecurrentStateManager)), None
+        )
         self.capacity = np.zeros(limits.max_num_seqs, np.int32)  # tokens that each slot has blocks for
         self.num_committed = np.zeros(limits.max_num_seqs, np.int32)  # blocks, as of each slot's `commit`
         self._num_published = [0] * limits.max_num_seqs
         self._block_size = limits.block_size
         self._caches_prefixes = enable_prefix_caching and bool(self.managers)
         self._new_blocks: list[NewBlocks] = []
+        self._to_clear: dict[int, list[int]] = {}  # by slot, a hybrid's new attention blocks
 
     def longest_sequence(self, at_most: int) -> int:
         """Return how many tokens, up to `at_most`, one request may have if it gets the whole pool."""
@@ -54,24 +61,47 @@ class KVCacheCoordinator:
         """Return the most blocks that a request holds at once while it grows to `length` blocks."""
         return sum(manager.max_blocks(length) for manager in self.managers)
 
-    def take_new_blocks(self) -> list[NewBlocks]:
-        """Return the block table entries that the worker has yet to be told of."""
-        new_blocks, self._new_blocks = self._new_blocks, []
-        return new_blocks
+    def finish_step(self, step: SchedulerOutput) -> None:
+        """Add to a step what the worker must do to the cache."""
+        step.new_blocks, self._new_blocks = self._new_blocks, []
+        if self.recurrent:
+            step.state_updates = self.recurrent.finish_step(step)
+            while self._to_clear:
+                step.state_updates.cleared.extend(self._to_clear.popitem()[1])
+        step.swaps = self.pool.take_swaps()
+
+    def awaits_snapshot(self, sequence: Sequence) -> bool:
+        """Return whether the sequence would skip more of its prompt if it waited for a running request."""
+        if (
+            not self.recurrent
+            or not self.recurrent.is_promised(sequence, 0)
+            or sequence.needs_prompt_logprobs
+        ):
+            return False
+        return self.recurrent.is_promised(sequence, self._find_longest_hit(sequence, self.managers)[0])
 
     def num_cached_tokens(self, sequence: Sequence) -> int:
-        return self._find_longest_hit(sequence)[0] * self._block_size
+        return self._find_longest_hit(sequence, self.managers)[0] * self._block_size
 
     def admit(self, slot: int, sequence: Sequence) -> PrefixHit | None:
         """Give the slot the sequence's cached prefix, or return None if the rest of it would not fit."""
-        hit, tables = self._find_longest_hit(sequence)
+        hit, tables = self._find_longest_hit(sequence, self.managers)
         length = self._blocks_for(len(sequence.tokens))
         needed = sum(not self.pool.in_use(block) for table in tables for block in table.values())
         for manager, table in zip(self.managers, tables, strict=True):
             needed += manager.num_blocks_to_admit(hit, len(table), length)
         if needed > self.pool.free:
             return None
-        on_host = (index for table in tables for index, block in table.items() if block < 0)
+        if self.recurrent and self._caches_prefixes:
+            attention = [manager for manager in self.managers if manager is not self.recurrent]
+            attention_hit = self._find_longest_hit(sequence, attention)[0] if attention else 0
+            self.recurrent.plan_snapshots(slot, sequence, hit, attention_hit)
+        on_host = (
+            index if manager.is_by_position else 0
+            for manager, table in zip(self.managers, tables, strict=True)
+            for index, block in table.items()
+            if block < 0
+        )
         first_on_host = min(on_host, default=hit)
         self.pool.claim(tables)
         for manager, table in zip(self.managers, tables, strict=True):
@@ -90,6 +120,8 @@ class KVCacheCoordinator:
         for manager, indices in zip(self.managers, wanted, strict=True):
             if indices:
                 self._new_blocks.append(manager.allocate(slot, indices))
+                if self.recurrent:
+                    self._to_clear.setdefault(slot, []).extend(self._new_blocks[-1].blocks)
         self.capacity[slot] = new_length * self._block_size
         return True
 
@@ -112,21 +144,20 @@ class KVCacheCoordinator:
         if num_blocks > self.num_committed[slot]:
             self.publish(slot, sequence, num_tokens)
             for manager in self.managers:
-                manager.free_skipped(slot, num_blocks)
+                manager.commit(slot, num_blocks)
             self.num_committed[slot] = num_blocks
 
     def free(self, slot: int) -> None:
         for manager in self.managers:
             manager.free(slot)
         self._new_blocks = [each for each in self._new_blocks if each.slot != slot]
+        self._to_clear.pop(slot, None)
 
-    def prefix_keys(self, sequence: Sequence) -> list[tuple[int, bytes]]:
+    def prefix_keys(self, sequence: Sequence) -> list[BlockKey]:
         """Return the keys that the pool must have for the sequence to compute only its last block."""
         hit = self._longest_possible_hit(sequence)
         hashes = sequence.block_hashes(hit, self._block_size)
-        return [
-            (each.group_id, hashes[index]) for each in self.managers for index in each.reused_indices(hit)
-        ]
+        return [key for manager in self.managers for key in manager.reused_keys(hashes, hit)]
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)
@@ -134,14 +165,16 @@ class KVCacheCoordinator:
     def _longest_possible_hit(self, sequence: Sequence) -> int:
         return (len(sequence.tokens) - 1) // self._block_size  # the last token must be computed, for logits
 
-    def _find_longest_hit(self, sequence: Sequence) -> tuple[int, list[BlockTable]]:
+    def _find_longest_hit(
+        self, sequence: Sequence, managers: list[CacheManager]
+    ) -> tuple[int, list[BlockTable]]:
         """Return the most blocks that every group can skip, and the blocks that each reuses for that."""
         reuses = self._caches_prefixes and not sequence.needs_prompt_logprobs
         hit = self._longest_possible_hit(sequence) if reuses else 0
         hashes = sequence.block_hashes(hit, self._block_size)
         tables: list[BlockTable] = []
-        while len(tables) < len(self.managers):
-            own_hit, table = self.managers[len(tables)].find_longest_hit(hashes, hit)
+        while len(tables) < len(managers):
+            own_hit, table = managers[len(tables)].find_longest_hit(hashes, hit)
             if own_hit < hit and tables:  # the earlier groups may need other blocks for a shorter prefix
                 tables = []
             else:

@@ -24,7 +24,8 @@ class LocalAttentionManager(FullAttentionManager):
     def reused_indices(self, hit: int) -> range:
         return range(self._first_needed_block(hit), hit)
 
-    def free_skipped(self, slot: int, num_computed: int) -> None:
+    def commit(self, slot: int, num_computed: int) -> None:
+        """Free the blocks that no later token reads."""
         table, first = self.tables[slot], self._first_needed_block(num_computed)
         skipped = list(takewhile(lambda index: index < first, table))
         self.pool.release(map(table.pop, skipped))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from paceline.core.kv_cache.block_pool import BlockPool, BlockTable
+from paceline.core.kv_cache.block_pool import BlockKey, BlockPool, BlockTable
 from paceline.step import KVCacheGroup, Limits, NewBlocks
 
 
@@ -11,6 +11,8 @@ class CacheManager(ABC):
 
     Lengths are in whole blocks: a sequence of `length` has the indices 0 to `length` - 1.
     """
+
+    is_by_position = True  # whether a table's entry i holds the sequence's block i
 
     def __init__(self, group_id: int, group: KVCacheGroup, pool: BlockPool, limits: Limits) -> None:
         self.group_id, self.group, self.pool, self.limits = group_id, group, pool, limits
@@ -32,8 +34,12 @@ class CacheManager(ABC):
     def publish(self, slot: int, hashes: list[bytes], indices: range) -> None:
         """Enter blocks that are full, or that a scheduled step fills, in the prefix cache."""
 
-    def free_skipped(self, slot: int, num_computed: int) -> None:  # noqa: B027
-        """Free the blocks that no token after the first `num_computed` blocks reads."""
+    def reused_keys(self, hashes: list[bytes], hit: int) -> list[BlockKey]:
+        """Return the keys of the blocks in `reused_indices`."""
+        return [(self.group_id, hashes[index]) for index in self.reused_indices(hit)]
+
+    def commit(self, slot: int, num_computed: int) -> None:  # noqa: B027
+        """Note that no later step computes the first `num_computed` blocks again."""
 
     def num_blocks_to_admit(self, hit: int, reused: int, length: int) -> int:
         """Return the free blocks that a request needs to get from `hit` to `length`, beside `reused` ones."""

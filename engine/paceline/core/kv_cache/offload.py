@@ -1,8 +1,6 @@
 """KV cache offloading: a pool in host memory keeps what the device's pool evicts, under the same keys."""
 
-from collections.abc import Hashable
-
-from paceline.core.kv_cache.block_pool import BlockPool, BlockTable
+from paceline.core.kv_cache.block_pool import BlockKey, BlockPool, BlockTable
 from paceline.step import Swaps
 
 
@@ -17,7 +15,7 @@ class OffloadingPool(BlockPool):
     def in_use(self, block: int) -> bool:
         return block > 0 and super().in_use(block)
 
-    def find(self, key: Hashable) -> int | None:
+    def find(self, key: BlockKey) -> int | None:
         host_block = self.host.find(key)
         return super().find(key) or (host_block and -host_block)
 
@@ -35,10 +33,12 @@ class OffloadingPool(BlockPool):
             self.host.share(host_block)
         for table, index, host_block in on_host:
             table[index] = self.take()
-            self.publish(table[index], self.host.key_of(host_block))
+            key = self.host.key_of(host_block)
+            assert key
+            self.publish(table[index], key)
             self._swaps.to_device.append((table[index], host_block))
 
-    def save(self, key: Hashable) -> int | None:
+    def save(self, key: BlockKey) -> int | None:
         """Return a host block that holds this key once the pending swaps have run, with a reference taken.
 
         Return None if the key is not cached, or if the host has no room.
