@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.weights.lora import LoRAMapping
 from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.recurrent.state import RecurrentBatch
 
 
 class ImageEmbeddings(NamedTuple):
@@ -41,10 +42,11 @@ class Batch:
     inserts: ImageEmbeddings | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
     lora_slots: LoRAMapping | None = None  # shared with the LoRA layers
+    recurrent: RecurrentBatch | None = None  # for a model with recurrent layers
 
     @property
     def positions(self) -> Tensor:
-        return self.groups[0].positions
+        return (self.recurrent or self.groups[0]).positions
 
     def keep_wanted(self, x: Tensor) -> Tensor:
         """Keep only the rows of `x` whose logits are needed. Every later layer must see only those."""

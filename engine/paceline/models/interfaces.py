@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
+from paceline.layers.recurrent.base import RecurrentLayer
 from paceline.layers.towers import MediaEncoder
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
@@ -37,6 +38,13 @@ Family = Callable[[ModelConfig, Source, int], Model]
 def is_capturable(model: Model) -> bool:
     """Return whether the model may run in a CUDA graph. It opts out by setting `capturable = False`."""
     return getattr(model, "capturable", True)
+
+
+@runtime_checkable
+class HasRecurrentState(Protocol):
+    """A hybrid model: some of its layers keep a state in place of a KV cache, and are not in `attentions`."""
+
+    recurrent_layers: Sequence[RecurrentLayer]
 
 
 @runtime_checkable

@@ -20,6 +20,7 @@ from paceline.worker.slots import DeviceSlots
 from paceline_kernels import ops
 from paceline_kernels.attention.jobs import LONG_STEP, AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.recurrent.state import RecurrentBatch
 
 
 class ModelForward:
@@ -44,6 +45,7 @@ class ModelForward:
         """`hidden` is the fixed buffer that gets the hidden state of each position that samples."""
         self._model, self._slots, self._limits, self._hidden = model, slots, limits, hidden
         self._encoder_runner, self._lora = encoder_runner, lora
+        self._has_state = any(group.kind == "recurrent" for cache in caches for group in cache.groups)
         # Layers share attention metadata if they read the same block table and their work divides alike.
         metadata: dict[tuple[BlockTableId, JobPlanner | None], int] = {}
         for cache in caches:
@@ -130,15 +132,26 @@ class ModelForward:
         )
         ops.gather_inputs(self._slots.state, self._slots.tokens, layout.token_slots, layout.positions, ids)
         jobs = _attention_jobs(layout, planners)
+        query_start_loc, recurrent = self.inputs.query_start_loc[: num_logits + 1], None
+        if self._has_state:
+            recurrent = RecurrentBatch(
+                query_start_loc=query_start_loc[: self._limits.max_num_seqs + 1],
+                request_slots=layout.token_slots,
+                positions=layout.positions,
+                block_table=self._slots.state_blocks,
+                snapshot_positions=self._slots.snapshot_positions,
+                decode_only=shape.is_decode,
+            )
         batch = Batch(
             ids=ids,
             groups=[PagedTokens(layout.token_slots, layout.positions, table) for table, _ in self._metadata],
             jobs=[() if planner is None else jobs[planner] for _, planner in self._metadata],
             logits_indices=logits_indices,
-            query_start_loc=self.inputs.query_start_loc[: num_logits + 1],
+            query_start_loc=query_start_loc,
             request_slots=self.inputs.slots[:num_logits],
             inserts=self._encoder_runner.inserts(layout.token_slots) if self._encoder_runner else None,
             lora_slots=lora_slots,
+            recurrent=recurrent,
         )
         hidden = self._hidden
         states = ops.with_cpu_threads(hidden.device, hidden.dtype, partial(self._model.forward, batch))

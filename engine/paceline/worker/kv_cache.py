@@ -3,6 +3,8 @@
 The pool is [columns, blocks, column size]. Layers with the same spec form groups, and a block holds
 `block_size` tokens of every layer of one group. A layer's part of a block is its page. Where layers differ in
 shape, a column is wide enough for a whole number of any layer's pages, and smaller pages lie side by side.
+
+A hybrid model's pool has one column, so that a block is contiguous and can hold the larger pages of a state.
 """
 
 import math
@@ -14,7 +16,10 @@ import torch
 from paceline.config import ConfigError
 from paceline.host import available_memory
 from paceline.layers.attention.paged import Attention, CacheSpec
+from paceline.step import KVCacheGroup
+from paceline.worker.recurrent_state import StateLayout
 from paceline_kernels.ops import runs_triton
+from paceline_kernels.recurrent.state import PAGE_ALIGNMENT
 
 
 class BlockTableId(NamedTuple):
@@ -32,9 +37,10 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
         kv_cache_dtype: str = "auto",
+        state: StateLayout | None = None,
     ) -> None:
         """Group the layers, and give them a pool with only the scratch block, for dummy runs."""
-        self._block_size, self._device = block_size, device
+        self._block_size, self._device, self._state = block_size, device, state
         self._dtype = dtype if kv_cache_dtype == "auto" else torch.float8_e4m3fn
         self._sharing = [layer for layer in layers if layer.kv_sharing_target]
         by_spec: dict[CacheSpec, list[Attention]] = {}
@@ -43,9 +49,14 @@ class KVCache:
                 by_spec.setdefault(layer.spec, []).append(layer)
         page_sizes = {spec: math.prod(spec.page_shape(block_size)) for spec in by_spec}
         self._column_size = math.lcm(*page_sizes.values())
-        strides = {spec: self._column_size // size for spec, size in page_sizes.items()}
         # The rarest kind of layer fills one group, and the others are cut into groups of that size.
-        self._num_columns = min(-(-len(alike) // strides[spec]) for spec, alike in by_spec.items())
+        sizes = (len(alike) * page_sizes[spec] for spec, alike in by_spec.items())
+        self._num_columns = -(-min(sizes, default=0) // self._column_size)
+        if state:
+            unit = math.lcm(self._column_size, PAGE_ALIGNMENT)
+            size = max(self._num_columns * self._column_size, state.min_block_bytes // self._dtype.itemsize)
+            self._num_columns, self._column_size = 1, -(-size // unit) * unit
+        strides = {spec: self._column_size // size for spec, size in page_sizes.items()}
         self._members = [
             alike[start : start + self._num_columns * strides[spec]]
             for spec, alike in by_spec.items()
@@ -53,6 +64,8 @@ class KVCache:
         ]
         self.groups = tuple(members[0].spec.group for members in self._members)
         self.block_bytes = self._num_columns * self._column_size * self._dtype.itemsize
+        if state:
+            self.groups += (KVCacheGroup("recurrent", state.num_blocks(self.block_bytes)),)
         self.block_table_ids = {
             layer: BlockTableId(group, strides[layer.spec])
             for group, members in enumerate(self._members)
@@ -85,6 +98,8 @@ class KVCache:
         self.pool = torch.empty(shape, dtype=self._dtype, device=self._device)
         if runs_triton(self._device):  # its attention reads whole tiles, so none may hold NaN
             self.pool.zero_()
+        if self._state:
+            self._state.bind(self.pool[0].view(torch.uint8))
         for members in self._members:
             for index, layer in enumerate(members):
                 column, offset = divmod(index, self.block_table_ids[layer].stride)

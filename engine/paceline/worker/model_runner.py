@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models.interfaces import Model, is_capturable
+from paceline.models.interfaces import HasRecurrentState, Model, is_capturable
 from paceline.models.registry import find_family
 from paceline.step import (
     KVCacheConfig,
     KVCacheGroup,
+    Limits,
     PendingDrafts,
     PendingOutput,
     SchedulerOutput,
@@ -39,6 +40,7 @@ from paceline.worker.multimodal.factory import make_encoder_runner
 from paceline.worker.output_stage import OutputStage
 from paceline.worker.pooling.pooler import Pooler
 from paceline.worker.pooling.stage import PoolingStage, as_language_model
+from paceline.worker.recurrent_state import StateLayout, apply_state_updates
 from paceline.worker.sampling.sampler import Sampler
 from paceline.worker.slots import DeviceSlots
 from paceline.worker.speculation.drafter import Drafter, Target, download_drafts
@@ -76,7 +78,12 @@ class ModelRunner(Worker):
         if lora_slots:
             self.info = msgspec.structs.replace(self.info, adaptable=communicator.merge(lora_slots.shapes))
 
-        cache = KVCache(model.attentions, limits.block_size, self.dtype, self.device, config.kv_cache_dtype)
+        state = None
+        if isinstance(model, HasRecurrentState) and model.recurrent_layers:
+            state = StateLayout(model.recurrent_layers, max_decode_len=1 + limits.max_drafts)
+        cache = KVCache(
+            model.attentions, limits.block_size, self.dtype, self.device, config.kv_cache_dtype, state
+        )
         groups, group_ids = communicator.agree_on_groups(cache.groups)
         cache.renumber_groups(group_ids)
         self._slots = DeviceSlots(limits, groups, cache.block_table_ids.values(), self.device)
@@ -129,6 +136,9 @@ class ModelRunner(Worker):
     def forward(self, step: SchedulerOutput) -> PendingDrafts | None:
         if step.swaps:
             self.host_cache.swap(step.swaps)
+        if step.state_updates:
+            for cache in self._caches:
+                apply_state_updates(cache.pool, step.state_updates)
         self._slots.apply(step)
         for new in step.new_requests:
             self._output.add_request(new)
@@ -198,8 +208,7 @@ class ModelRunner(Worker):
         block_bytes = sum(cache.block_bytes for cache in self._caches)
         num_blocks = (config.kv_cache_memory_bytes or room) // block_bytes - 1  # less the scratch block
         if not gpu_memory:  # take no more of the host's memory than the requests could fill
-            longest = (group.span if group.kind == "cross" else limits.max_model_len for group in groups)
-            per_request = sum(-(-tokens // limits.block_size) for tokens in longest)
+            per_request = sum(_most_useful_blocks(group, limits) for group in groups)
             num_blocks = min(num_blocks, limits.max_num_seqs * per_request)
         num_blocks = config.num_gpu_blocks_override or communicator.minimum(num_blocks)
         if num_blocks < len(groups):
@@ -207,3 +216,10 @@ class ModelRunner(Worker):
         for cache in self._caches:
             cache.allocate(num_blocks)
         return KVCacheConfig(num_blocks, groups, num_host_blocks)
+
+
+def _most_useful_blocks(group: KVCacheGroup, limits: Limits) -> int:
+    """Return how many of a group's blocks one request could fill."""
+    if group.kind == "recurrent":
+        return 5 * group.span  # its state, two snapshots of its prompt and two of its reply
+    return -(-(group.span if group.kind == "cross" else limits.max_model_len) // limits.block_size)

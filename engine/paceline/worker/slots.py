@@ -9,7 +9,7 @@ import torch
 
 from paceline.layers.batch import upload
 from paceline.messages import MAX_LOGIT_BIASES, LogitsProcessors
-from paceline.step import KVCacheGroup, Limits, NewRequest, SchedulerOutput
+from paceline.step import MAX_OPEN_SNAPSHOTS, KVCacheGroup, Limits, NewRequest, SchedulerOutput
 from paceline.worker.kv_cache import BlockTableId
 from paceline_kernels.slots import NUM_COMPUTED, STATE_WIDTH, slot_state
 
@@ -32,40 +32,51 @@ class DeviceSlots:
         num_slots = _aligned(limits.max_num_seqs + 1)
         longest = max([limits.max_model_len, *(group.span for group in groups if group.kind == "cross")])
         # A drafter reads a group's plain block numbers, whatever strides the model's own layers have.
-        table_ids = sorted({*table_ids, *map(BlockTableId, range(len(groups)))})
+        paged = [index for index, group in enumerate(groups) if group.kind != "recurrent"]
+        table_ids = sorted({*table_ids, *map(BlockTableId, paged)})
+        state_span = sum(group.span for group in groups if group.kind == "recurrent")
         shapes = [
             (num_slots, STATE_WIDTH),
             (num_slots, _aligned(limits.max_model_len + 1)),
             (num_slots, 2, MAX_LOGIT_BIASES),
             (len(table_ids), num_slots, _aligned(-(-longest // limits.block_size))),
+            (num_slots, 1 + MAX_OPEN_SNAPSHOTS, state_span),
+            (num_slots, MAX_OPEN_SNAPSHOTS),
         ]
         sizes = list(map(prod, shapes))
         self._buffer = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         parts = [part.view(shape) for part, shape in zip(self._buffer.split(sizes), shapes, strict=True)]
-        self.state, self.tokens, self.biases, tables = parts
+        self.state, self.tokens, self.biases, tables, self.state_blocks, self.snapshot_positions = parts
         self.block_tables = dict(zip(table_ids, tables, strict=True))
         self.state[self.scratch] = torch.tensor(slot_state(num_tokens=1))
-        # For each group: where each of its tables starts in the buffer, and that table's stride.
-        self._table_starts: list[list[tuple[int, int]]] = [[] for _ in groups]
-        for (group, stride), table in self.block_tables.items():
-            self._table_starts[group].append((int(table.storage_offset()), stride))
-        self._table_width = tables.shape[2]
+        # For each group's tables: where it starts in the buffer, its width, and its `BlockTableId.stride`.
+        self._tables: list[list[tuple[int, int, int]]] = [[] for _ in groups]
+        state_tables = {
+            BlockTableId(index): self.state_blocks for index in range(len(groups)) if index not in paged
+        }
+        for (group, stride), table in (self.block_tables | state_tables).items():
+            self._tables[group].append((int(table.storage_offset()), table.stride(0), stride))
 
     def with_own_state(self) -> "DeviceSlots":
         """Return a view of the same tokens and block tables, in which a drafter can run ahead."""
         view = copy(self)
         view.state = self.state.clone()
+        view.snapshot_positions = torch.zeros_like(self.snapshot_positions)  # a drafter takes none
         return view
 
     def apply(self, step: SchedulerOutput) -> None:
         """Write the step's new requests and blocks."""
         writes: list[Write] = []
         for group, slot, start, blocks in step.new_blocks:
-            for table_start, stride in self._table_starts[group]:
+            for table_start, width, stride in self._tables[group]:
                 pages = blocks if stride == 1 else [block * stride for block in blocks]
-                writes.append((table_start + slot * self._table_width + start, pages))
+                writes.append((table_start + slot * width + start, pages))
         for new in step.new_requests:
             writes += self._describe(new)
+        if step.state_updates:
+            first = int(self.snapshot_positions.storage_offset())
+            for slot, positions in step.state_updates.snapshot_positions.items():
+                writes.append((first + slot * MAX_OPEN_SNAPSHOTS, positions))
         if not writes:
             return
         starts, lengths = np.array([(start, len(values)) for start, values in writes]).T

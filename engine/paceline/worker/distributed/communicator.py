@@ -51,9 +51,16 @@ class Communicator:
     def agree_on_groups(self, own: Groups) -> tuple[Groups, list[int]]:
         """Return the scheduler's KV cache groups, and which of them each of this worker's groups is.
 
-        Pipeline stages hold different layers, so there are as many groups of a kind as any one stage has.
+        Pipeline stages hold different layers, so there are as many groups of a kind as any one stage has,
+        and a recurrent state has as many blocks as any one stage needs.
         """
-        groups = tuple(reduce(or_, map(Counter, self.all_gather(own, Groups))).elements())
+        stages = self.all_gather(own, Groups)
+        span = max((each.span for stage in stages for each in stage if each.kind == "recurrent"), default=0)
+
+        def widened(stage: Groups) -> Groups:
+            return tuple(each._replace(span=span) if each.kind == "recurrent" else each for each in stage)
+
+        own, groups = widened(own), tuple(reduce(or_, map(Counter, map(widened, stages))).elements())
         return groups, [groups.index(group) + own[:index].count(group) for index, group in enumerate(own)]
 
 
