@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -110,6 +111,66 @@ def llm_compressor(model: Path, out: Path, calibrated: bool = False, **recipe: A
         dequantized[name] = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)[
             "weight"
         ]
+    return dequantized
+
+
+def modelopt(model: Path, out: Path, recipe: str, fp8_attention: bool = False) -> Tensors:
+    """Quantise all but the routers and `o_proj`, with an FP8 KV cache."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def calibrate(loaded: Any) -> None:
+        for sample in calibration(model):
+            loaded(torch.tensor([sample["input_ids"]]))
+
+    settings = deepcopy(getattr(mtq, recipe))
+    if fp8_attention:
+        fp8 = {"num_bits": (4, 3), "axis": None}
+        settings["quant_cfg"] += [
+            {"quantizer_name": f"*self_attn*{of}_quantizer", "cfg": fp8} for of in ("weight", "input")
+        ]
+    settings["quant_cfg"] += [*mtq.FP8_KV_CFG["quant_cfg"], {"quantizer_name": "*o_proj*", "enable": False}]
+    export_hf_checkpoint(
+        mtq.quantize(AutoModelForCausalLM.from_pretrained(model), settings, calibrate), export_dir=out
+    )
+
+    tensors, dequantized = load_file(out / WEIGHTS), {}
+    for name in [key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")]:
+        codes, scales = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+        if (global_scale := tensors.get(f"{name}.weight_scale_2")) is None:
+            dequantized[name] = from_quantized_weight(codes, scales, "fp8", torch.float32)
+        else:
+            packed = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
+            dequantized[name] = packed.dequantize(
+                scale=scales, double_scale=global_scale, block_sizes={-1: 16}
+            )
+    return dequantized
+
+
+def compressed_nvfp4(model: Path, out: Path) -> Tensors:
+    """Each matrix gets its own global scale, though llm-compressor would share one among fused layers."""
+    from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, dequantize, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, tensors, dequantized = preset_name_to_scheme("NVFP4", ["Linear"]), load_file(model / WEIGHTS), {}
+    for name, weight in projections(tensors).items():
+        global_scale = generate_gparam(*weight.float().aminmax())
+        ranges = weight.float().unflatten(1, (-1, 16)).aminmax(dim=2)
+        scales, _ = calculate_qparams(*ranges, scheme.weights, global_scale)
+        own = {"weight": weight, "weight_scale": scales, "weight_global_scale": global_scale}
+        own = NVFP4PackedCompressor.compress(own, scheme) | {"input_global_scale": torch.ones(1)}
+        del tensors[f"{name}.weight"]
+        tensors |= {f"{name}.{key}": value for key, value in own.items()}
+        levels = unpack_fp4_from_uint8(own["weight_packed"], *weight.shape, dtype=torch.float32)
+        dequantized[name] = dequantize(levels, own["weight_scale"].float(), global_scale=global_scale)
+    settings = QuantizationConfig(
+        config_groups={"all": scheme}, format="nvfp4-pack-quantized", ignore=["lm_head", "re:.*gate$"]
+    )
+    save(model, out, tensors, settings.model_dump(mode="json"))
     return dequantized
 
 
@@ -341,6 +402,10 @@ FIXTURES: dict[str, tuple[dict[str, Any], Writer]] = {
     "compressed-int4-experts": (MOE, partial(llm_compressor, config_groups={"all": integers(4, 32)})),
     "compressed-mixed": ({"attention_bias": True}, partial(llm_compressor, config_groups=MIXED)),
     "compressed-act-order": ({}, packed_act_order),
+    "compressed-nvfp4-experts": (MOE, compressed_nvfp4),
+    "modelopt-fp8": ({}, partial(modelopt, recipe="FP8_DEFAULT_CFG")),
+    "modelopt-nvfp4": ({}, partial(modelopt, recipe="NVFP4_DEFAULT_CFG")),
+    "modelopt-mixed-experts": (MOE, partial(modelopt, recipe="NVFP4_DEFAULT_CFG", fp8_attention=True)),
     "awq-experts": (MOE, partial(awq, group=32)),
     "nf4": (PHI, partial(nf4, double=False)),
     "nf4-double": ({"intermediate_size": 320}, partial(nf4, double=True)),
@@ -382,6 +447,7 @@ def main(which: str, *names: str) -> None:
             for path in [
                 *model.glob(kept),
                 *written.glob("config.json"),
+                *written.glob("hf_quant_config.json"),
                 *written.glob("*.safetensors"),
                 *written.glob("*.gguf"),
             ]:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
+from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.linear import load_linear
 from paceline.layers.linear.gemm import MixedFormatLinear
 from paceline.weights.loader import open_checkpoint
@@ -32,7 +33,7 @@ each_folder = pytest.mark.parametrize(
     FOLDERS + [path.parent for path in REAL],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
-GPU_FORMATS = {"compressed-fp8-channel", "awq-experts"}
+GPU_FORMATS = {"compressed-fp8-channel", "awq-experts", "modelopt-mixed-experts"}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -68,7 +69,7 @@ def test_the_cpu_kernels_match_transformers_on_the_dequantised_weights(folder):
 @pytest.mark.slow
 def test_the_gpu_layout_matches_transformers_on_the_dequantised_weights(folder):
     """Without a GPU, float16 makes the reference kernels run on the GPU's layout of the weights."""
-    quantize_activations = ON_GPU and ("fp8" in folder.name or "int8" in folder.name)
+    quantize_activations = ON_GPU and any(part in folder.name for part in ("fp8", "int8", "modelopt-mixed"))
     errors = quantized_errors(folder, dtype="float16")
     # Not the maximum, since rounding may send a token to another expert.
     assert errors.quantile(0.9) < (0.15 if quantize_activations else 8e-3)
@@ -113,6 +114,22 @@ def test_layers_are_fused_when_their_layouts_allow():
     assert qkv("awq-experts", load_format="dummy").weight.levels == "int4"
 
 
+def test_nvfp4_stays_four_and_a_half_bits_wide_when_layers_are_fused():
+    source = source_of(QUANTIZED / "modelopt-nvfp4", dtype="float16") / "model.layers.0.self_attn"
+    source = Source(**vars(source) | {"dtype": torch.float16})
+    weight = load_linear(source, 64, {"q_proj": 64, "k_proj": 32, "v_proj": 32}).weight
+    assert 8 * (weight.codes.nbytes + weight.scales.nbytes) == 4.5 * 128 * 64
+
+
+def test_modelopts_scales_are_those_of_an_fp8_cache():
+    folder, prefix = QUANTIZED / "modelopt-fp8", "model.layers.0.self_attn"
+    attention = Attention(4, CacheSpec(2, 16), torch.empty(0), 1.0)
+    attention.load_scales(source_of(folder, kv_cache_dtype="fp8") / prefix)
+    stored = load_file(folder / "model.safetensors")
+    expected = [stored[f"{prefix}.{of}_proj.{of}_scale"].item() for of in "kv"]
+    assert attention.cache_scales.tolist() == expected != [1, 1]
+
+
 def test_fbgemm_stores_what_compressed_tensors_does_for_each_channel():
     overrides = {"quantization_config": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}}
     assert (
@@ -155,7 +172,9 @@ def packed(**weights):
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, "fmt e5m2"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, None, "load_in_8bit True"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, None, "bnb_4bit_quant_type fp4"),
-        (packed() | {"format": "nvfp4-pack-quantized"}, None, "format nvfp4"),
+        (packed() | {"format": "mxfp4-pack-quantized"}, None, "format mxfp4"),
+        (packed(type="float"), None, "group_size 32"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, None, "modelopt with quant_algo NVFP4_AWQ"),
         (packed() | {"transform_config": {"config_groups": {}}}, None, "transform_config"),
         (packed(num_bits=2), None, "num_bits 2"),
         (packed() | {"config_groups": {"W8A8": ["Linear"]}}, None, "quantization_config .* is not valid"),

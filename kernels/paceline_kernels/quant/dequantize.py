@@ -21,6 +21,7 @@ class QuantParams(NamedTuple):
 
     scales: Any
     offsets: Any
+    row_scales: Any  # read only if the scales are bytes, which hold FP8
     lookup_table: Any  # NF4's sixteen values
     last_row: Any
     LEVELS: Any
@@ -45,10 +46,13 @@ def weight_operands(weight: Weight, native_fp8: bool = False) -> tuple[Tensor, Q
     codes, scales = weight.codes.flatten(0, -2), weight.scales
     if weight.levels == "fp8" and not native_fp8:
         codes = codes.view(torch.uint8)
+    if weight.row_scales is not None:
+        scales = scales.view(torch.uint8)
     # The scales stand in for a tensor that is absent.
     return codes, QuantParams(
         scales=scales,
         offsets=scales if weight.offsets is None else weight.offsets,
+        row_scales=scales if weight.row_scales is None else weight.row_scales,
         lookup_table=_nf4_table(codes.device) if weight.levels == "nf4" else scales,
         last_row=codes.shape[0] - 1,
         LEVELS=tl.constexpr(get_args(Levels).index(weight.levels)),
@@ -85,10 +89,14 @@ def _decode(codes: tl.tensor, quant: QuantParams, HOPPER: tl.constexpr) -> tl.te
 @jit
 def load_by_group(table: tl.tensor, quant: QuantParams, n: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Load the scales or offsets of the weights at (n, k). One past the matrix's edge takes the nearest."""
-    pointers = table + tl.minimum(n, quant.last_row).to(tl.int64) * quant.NUM_GROUPS
+    row = tl.minimum(n, quant.last_row).to(tl.int64)
+    pointers = table + row * quant.NUM_GROUPS
     if quant.NUM_GROUPS > 1:
         pointers += tl.minimum(k // quant.GROUP_SIZE, quant.NUM_GROUPS - 1)
-    return tl.load(pointers)
+    values = tl.load(pointers)
+    if table.dtype.element_ty == tl.uint8:  # positive FP8, widened as in `_decode`, times the row's scale
+        values = _from_half_bits(values.to(tl.int32) << 7) * (tl.load(quant.row_scales + row) * 256)
+    return values
 
 
 @jit

@@ -43,9 +43,9 @@ class Quantized:
     scales: Tensor  # [..., outputs, groups], of any float type
     group: int  # inputs that share a scale: all of them, or a power of two from 16. The last may be short
     offsets: Tensor | None = None  # like `scales`
-    quantize_activations: bool = (
-        False  # W8A8: a GEMM may quantise each token's activations to the same 8-bit type
-    )
+    quantize_activations: bool = False  # W8A8: a GEMM may quantise each token's input to the same 8-bit type
+    # [..., outputs, 1] in float32: NVFP4's second level of scales. `scales` are FP8 if and only if it is set.
+    row_scales: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,8 +54,19 @@ class Quantized:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Quantized:
         """Apply `change` to the codes, scales and offsets. It must leave their last dimension alone."""
-        offsets = None if self.offsets is None else change(self.offsets)
-        return replace(self, codes=change(self.codes), scales=change(self.scales), offsets=offsets)
+        return replace(
+            self,
+            codes=change(self.codes),
+            scales=change(self.scales),
+            offsets=None if self.offsets is None else change(self.offsets),
+            row_scales=None if self.row_scales is None else change(self.row_scales),
+        )
+
+    def with_single_scales(self) -> Quantized:
+        """Return the same weights, with any `row_scales` multiplied into float32 `scales`."""
+        if self.row_scales is None:
+            return self
+        return replace(self, scales=self.scales.float() * self.row_scales, row_scales=None)
 
     def __getitem__(self, index: int | slice | Tensor) -> Quantized:
         return self.map(lambda part: part[index])
@@ -68,6 +79,7 @@ def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return the weight as a plain tensor. This is the reference for every kernel that reads `Quantized`."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
+    weight = weight.with_single_scales()
     codes = weight.codes
     if weight.levels in NIBBLE_LEVELS:
         table = torch.tensor(NIBBLE_LEVELS[weight.levels], device=codes.device)

@@ -26,6 +26,7 @@ LAYOUTS = {
     "int4": ("int4", 128, False, False),
     "awq": ("int4", 32, True, False),
     "mxfp4": ("fp4", 32, False, False),
+    "nvfp4": ("fp4", 16, False, False),
     "nf4": ("nf4", 64, False, False),
 }
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
@@ -40,6 +41,11 @@ def random_weight(layout, *shape):
         codes, size = quantize(normal(*shape), levels).codes, BYTE_TYPES[levels][1] / 3
     by_group = *leading, -(-width // (group or width))
     scales = (normal(*by_group).abs() + 0.5) / size / width**0.5
+    if layout == "nvfp4":
+        row_scales = scales.amax(-1, keepdim=True) / 448
+        return Quantized(
+            levels, codes, (scales / row_scales).to(torch.float8_e4m3fn), group, row_scales=row_scales
+        )
     return Quantized(
         levels, codes, scales, group or width, normal(*by_group, std=0.02) if offsets else None, rounds
     )

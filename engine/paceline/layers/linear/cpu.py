@@ -51,5 +51,5 @@ def pack_for_cpu(source: Source, weight: Weight) -> PackedWeight:
             return pack(weight, torch.int8)  # a scale for each 32 inputs costs these kernels nothing
         weight = source.online_quantizer(weight)
     if isinstance(weight, Quantized):
-        return pack(weight)
+        return pack(weight.with_single_scales())
     return pack(weight, sixteen_bit_type(weight) if source.config.dtype == "auto" else torch.float32)

@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: FP8, INT8, and 4- or 8-bit integers packed into int32."""
+"""compressed-tensors, which llm-compressor writes: FP8, INT8, NVFP4, and 4- or 8-bit integers in int32."""
 
 import re
 from dataclasses import replace
@@ -7,13 +7,21 @@ from typing import Any
 import torch
 
 from paceline.config import ConfigError
+from paceline.weights.quantization import nvfp4
 from paceline.weights.quantization.base import BLOCK_SHAPES, GROUP_SIZES, Format
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.quantization.unpacking import from_unsigned, read_8_bit, read_act_order, unpack_int32
 from paceline.weights.source import Source
 from paceline_kernels.quant.layout import Quantized
 
-STORAGE_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+STORAGE_FORMATS = (
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
+)
 STRATEGIES = ("tensor", "channel", "group", "block")
 
 Scheme = dict[str, Any]  # one of the `config_groups`: how its target layers are quantised
@@ -36,6 +44,10 @@ class CompressedTensors(Format):
     def read(self, layer: Source, *shape: int) -> Quantized | None:
         if "weight_scale" not in layer:
             return None
+        if "weight_global_scale" in layer:  # the weights were multiplied by it before they were rounded
+            layer.skip("weight_shape", "weight_zero_point", "input_global_scale")
+            global_scale = layer.stored("weight_global_scale", 1).float().reciprocal()
+            return nvfp4.read_nvfp4(layer, "weight_packed", shape, global_scale)
         outputs, inputs = shape
         scheme = self._scheme_for(layer.prefix[:-1])
         weights = scheme["weights"]
@@ -68,6 +80,10 @@ class CompressedTensors(Format):
         is_float = (
             self.checked_setting("type", default="int", allowed=("int", "float"), within=weights) == "float"
         )
+        if is_float and weights.get("num_bits") == 4:
+            self.checked_setting("group_size", allowed=(nvfp4.GROUP,), within=weights)
+            self.checked_setting("strategy", allowed=("tensor_group",), within=weights)
+            return OnlineQuantizer("int4", nvfp4.GROUP)
         bits = self.checked_setting(
             "num_bits", default=8, allowed=(8,) if is_float else (4, 8), within=weights
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,19 +32,27 @@ def have_same_layout(weights: Sequence[Weight]) -> bool:
         if isinstance(weight, Tensor):
             return None
         order = weight.order.tolist() if isinstance(weight, ActOrderWeight) else None
-        return weight.levels, weight.group, weight.offsets is None, weight.quantize_activations, order
+        absent = weight.offsets is None, weight.row_scales is None
+        return weight.levels, weight.group, absent, weight.quantize_activations, order
 
     first = layout(weights[0])
     return all(layout(weight) == first for weight in weights[1:])
 
 
 def join_quantized(weights: Sequence[Quantized], join: Join) -> Quantized:
-    """Apply `join` to the codes, the scales and the offsets of weights that have the same layout."""
-    first = weights[0]
-    codes = join([weight.codes.view(torch.uint8) for weight in weights]).view(first.codes.dtype)
-    scales = join([weight.scales for weight in weights])
-    offsets = [weight.offsets for weight in weights if weight.offsets is not None]
-    return replace(first, codes=codes, scales=scales, offsets=join(offsets) if offsets else None)
+    """Apply `join` to each of the tensors of weights that have the same layout."""
+
+    def join_field(name: str) -> Any:
+        tensors = [getattr(weight, name) for weight in weights]
+        if tensors[0] is None:
+            return None
+        if tensors[0].itemsize == 1:  # not every operation is implemented for FP8
+            return join([tensor.view(torch.uint8) for tensor in tensors]).view(tensors[0].dtype)
+        return join(tensors)
+
+    return replace(
+        weights[0], **{name: join_field(name) for name in ("codes", "scales", "offsets", "row_scales")}
+    )
 
 
 def join_weights(weights: Sequence[Weight], join: Join) -> Weight:

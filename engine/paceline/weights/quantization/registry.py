@@ -11,6 +11,7 @@ from paceline.weights.quantization.compressed_tensors import CompressedTensors
 from paceline.weights.quantization.fp8 import FbgemmFp8, Fp8
 from paceline.weights.quantization.ggml import Ggml
 from paceline.weights.quantization.gptq import Gptq
+from paceline.weights.quantization.modelopt import ModelOpt
 from paceline.weights.quantization.mxfp4 import Mxfp4
 from paceline.weights.quantization.online import ONLINE_QUANTIZERS
 
@@ -22,6 +23,7 @@ FORMATS: dict[str, type[Format]] = {  # by `quant_method`
     "fp8": Fp8,
     "gguf": Ggml,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
 
