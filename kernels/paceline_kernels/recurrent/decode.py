@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch
-from paceline_kernels.recurrent.gates import gated_norm, silu, softplus, unit
+from paceline_kernels.recurrent.gates import gated_norm, load_taps, silu, softplus, unit
 from paceline_kernels.recurrent.pages import (
     Layout,
     advance,
@@ -23,12 +23,21 @@ from paceline_kernels.recurrent.reference import DeltaNetWeights
 from paceline_kernels.recurrent.state import RecurrentBatch, StatePages
 from paceline_kernels.recurrent.tiles import DeltaNetTiles
 
+QUERY, KEY, VALUE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `qkv`
+
 
 @jit
-def _load_taps(conv_weight: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, L: tl.constexpr) -> tl.tensor:
-    channel, tap = tl.arange(0, BLOCK)[:, None], tl.arange(0, L.block_taps)[None, :]
-    taps = tl.load(conv_weight + channel * L.conv_width + tap, (channel < SIZE) & (tap < L.conv_width), 0.0)
-    return taps.to(tl.float32)
+def _first_column(head: tl.tensor, PART: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    """Return the column of `qkv` at which a value head's query, key or value starts."""
+    within = head * L.value_size if PART == VALUE else head // (L.value_heads // L.key_heads) * L.key_size
+    return PART * L.key_heads * L.key_size + within
+
+
+@jit
+def _load_taps(conv_weight: tl.tensor, head: tl.tensor, PART: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = L.value_size if PART == VALUE else L.key_size
+    BLOCK: tl.constexpr = L.block_v if PART == VALUE else L.block_k
+    return load_taps(conv_weight, _first_column(head, PART, L), SIZE, BLOCK, L)
 
 
 @jit
@@ -36,19 +45,24 @@ def _convolve(
     run: tl.tensor,
     history: tl.tensor,
     taps: tl.tensor,
+    head: tl.tensor,
     first: tl.tensor,
     position: tl.tensor,
-    SIZE: tl.constexpr,
-    QKV_STRIDE: tl.constexpr,
+    PART: tl.constexpr,
     L: tl.constexpr,
 ) -> tl.tensor:
-    """Return one head of the convolution at `position`. `run` points at that head of the token at `first`."""
+    """Return one part of the convolution at `position`. `run` is the row of `qkv` at position `first`."""
     channel, tap = tl.arange(0, taps.shape[0])[:, None], tl.arange(0, L.block_taps)[None, :]
+    # Each part is summed along the axis that it has in the state. Otherwise Triton would carry this tile's
+    # layout over to the state, and move the state through shared memory for every token.
+    if PART == VALUE:
+        channel, tap, taps = tl.arange(0, taps.shape[0])[None, :], tl.arange(0, L.block_taps)[:, None], taps.T
     source = position - (L.conv_width - 1) + tap
-    in_run = run + (source - first).to(tl.int64) * QKV_STRIDE
-    rows = tl.where(source >= first, in_run, history + source % L.history_len * L.head_channels)
-    inputs = tl.load(rows + channel, (channel < SIZE) & (tap < L.conv_width) & (source >= 0), 0.0)
-    return silu(tl.sum(inputs.to(tl.float32) * taps, 1))
+    in_run = run + (source - first).to(tl.int64) * L.qkv_stride + _first_column(head, PART, L)
+    in_history = history + source % L.history_len * L.head_channels + PART * L.key_size
+    mask = (channel < (L.value_size if PART == VALUE else L.key_size)) & (tap < L.conv_width) & (source >= 0)
+    inputs = tl.load(tl.where(source >= first, in_run, in_history) + channel, mask, 0.0)
+    return silu(tl.sum(inputs.to(tl.float32) * taps, 0 if PART == VALUE else 1))
 
 
 @jit
@@ -56,28 +70,23 @@ def _store_history(
     target: tl.tensor,
     live: tl.tensor,
     run: tl.tensor,
-    query_column: tl.tensor,
-    value_column: tl.tensor,
+    head: tl.tensor,
     first: tl.tensor,
     oldest: tl.tensor,
     end: tl.tensor,
-    QKV_STRIDE: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
     """Store the convolution's inputs at [oldest, end). Those before `first` come from the `live` history."""
     source = oldest + tl.arange(0, L.block_history)[:, None]
-    row = source % L.history_len * L.head_channels
-    for part in tl.static_range(3):  # query, key, value
-        channel = tl.arange(0, L.block_v if part == 2 else L.block_k)[None, :]
-        mask = (source < end) & (channel < (L.value_size if part == 2 else L.key_size))
-        column = value_column if part == 2 else query_column + part * L.key_heads * L.key_size
-        entry = row + part * L.key_size + channel
-        new = tl.load(
-            run + (source - first).to(tl.int64) * QKV_STRIDE + column + channel, mask & (source >= first)
-        )
+    row = run + (source - first).to(tl.int64) * L.qkv_stride
+    for part in tl.static_range(3):
+        channel = tl.arange(0, L.block_v if part == VALUE else L.block_k)[None, :]
+        mask = (source < end) & (channel < (L.value_size if part == VALUE else L.key_size))
+        entry = source % L.history_len * L.head_channels + part * L.key_size + channel
+        inputs = tl.load(row + _first_column(head, part, L) + channel, mask & (source >= first))
         if live is not None:
-            new = tl.where(source >= first, new, tl.load(live + entry, mask & (source < first)))
-        tl.store(target + entry, new, mask)
+            inputs = tl.where(source >= first, inputs, tl.load(live + entry, mask & (source < first)))
+        tl.store(target + entry, inputs, mask)
 
 
 @jit(do_not_specialize=["num_seqs", "num_tokens", "first_checkpoint", "first_ring"])
@@ -103,10 +112,6 @@ def _delta_net_decode(
     first_checkpoint: tl.tensor,
     first_ring: tl.tensor,
     eps: tl.tensor,
-    QKV_STRIDE: tl.constexpr,
-    Z_STRIDE: tl.constexpr,
-    B_STRIDE: tl.constexpr,
-    A_STRIDE: tl.constexpr,
     INVARIANT: tl.constexpr,
     L: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -122,12 +127,9 @@ def _delta_net_decode(
     alone writes ring pages.
     """
     DTYPE: tl.constexpr = qkv.dtype.element_ty
-    KEY_WIDTH: tl.constexpr = L.key_heads * L.key_size
     head, seq = tl.program_id(0), tl.program_id(1)
     k, v = tl.arange(0, L.block_k), tl.arange(0, L.block_v)
     in_key, in_value = k < L.key_size, v < L.value_size
-    query_column = head // (L.value_heads // L.key_heads) * L.key_size
-    value_column = 2 * KEY_WIDTH + head * L.value_size
     num_real_tokens = tl.load(query_start_loc + num_seqs)
     start, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
 
@@ -139,13 +141,9 @@ def _delta_net_decode(
         stored_cursor, log_decays, keys, deltas, history = ring_parts(ring, DTYPE, L)
         if HOPPER and L.head_channels % 16 == 0:
             prefetch_rows(history, L.head_channels, L.history_len, L.head_channels, 32, 32)
-        if L.num_snapshots > 0:
-            snapshots = load_snapshot_positions(snapshot_positions, slot, L)
-        query_taps = _load_taps(conv_weight + query_column * L.conv_width, L.key_size, L.block_k, L)
-        key_taps = _load_taps(
-            conv_weight + (KEY_WIDTH + query_column) * L.conv_width, L.key_size, L.block_k, L
-        )
-        value_taps = _load_taps(conv_weight + value_column * L.conv_width, L.value_size, L.block_v, L)
+        query_taps, key_taps = _load_taps(conv_weight, head, QUERY, L), _load_taps(conv_weight, head, KEY, L)
+        value_taps = _load_taps(conv_weight, head, VALUE, L)
+        snapshots = load_snapshot_positions(snapshot_positions, slot, L)
         decay_rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
         bias = tl.load(dt_bias + head).to(tl.float32)
         gamma = tl.load(norm_weight + v, in_value, 0.0).to(tl.float32)
@@ -159,39 +157,26 @@ def _delta_net_decode(
         cursor = tl.where(moves_cursor, tail, cursor)
         pdl_wait(HOPPER)
         tl.debug_barrier()  # every thread has read the pages that are overwritten below
+        if (
+            not INVARIANT and moves_cursor
+        ):  # a store inside the loop would cost every token a change of layout
+            store_checkpoint(checkpoint, state, v, L)
 
-        run = qkv + start.to(tl.int64) * QKV_STRIDE
+        run = qkv + start.to(tl.int64) * L.qkv_stride
         for position in range(begin, end):
             token = (start + position - first).to(tl.int64)
-            gate = tl.load(z + token * Z_STRIDE + head * L.value_size + v, in_value, 0.0)
-            raw_beta, raw_decay = tl.load(b + token * B_STRIDE + head), tl.load(a + token * A_STRIDE + head)
-            query = _convolve(
-                run + query_column, history, query_taps, first, position, L.key_size, QKV_STRIDE, L
+            gate = tl.load(z + token * L.z_stride + head * L.value_size + v, in_value, 0.0)
+            raw_beta, raw_decay = (
+                tl.load(b + token * L.b_stride + head),
+                tl.load(a + token * L.a_stride + head),
             )
-            key = _convolve(
-                run + KEY_WIDTH + query_column,
-                history + L.key_size,
-                key_taps,
-                first,
-                position,
-                L.key_size,
-                QKV_STRIDE,
-                L,
-            )
-            value = _convolve(
-                run + value_column,
-                history + 2 * L.key_size,
-                value_taps,
-                first,
-                position,
-                L.value_size,
-                QKV_STRIDE,
-                L,
-            )
+            query = _convolve(run, history, query_taps, head, first, position, QUERY, L)
+            key = _convolve(run, history, key_taps, head, first, position, KEY, L)
+            value = _convolve(run, history, value_taps, head, first, position, VALUE, L)
             query, key = unit(query) * L.key_size**-0.5, unit(key).to(DTYPE)
             log_decay = decay_rate * softplus(raw_decay.to(tl.float32) + bias)
             decay = tl.exp(log_decay)
-            if moves_cursor & (position == tail):
+            if INVARIANT and moves_cursor & (position == tail):
                 store_checkpoint(checkpoint, state, v, L)
 
             predicted = decay * tl.sum(state * key.to(tl.float32)[None, :], 1)
@@ -204,36 +189,32 @@ def _delta_net_decode(
                 tl.store(log_decays + (position - cursor), log_decay)
                 tl.store(keys + (position - cursor) * L.key_size + k, key, in_key)
                 tl.store(deltas + (position - cursor) * L.value_size + v, delta, in_value)
-            if L.num_snapshots > 0:
+            if INVARIANT:
                 index = state_index_at(snapshots, position + 1, L)
                 if index > 0:
-                    snapshot_blocks = blocks + index * L.state_stride
-                    snapshot = find_checkpoint(checkpoints, snapshot_blocks, first_checkpoint + head, L)
-                    store_checkpoint(snapshot, state, v, L)
+                    target = blocks + index * L.state_stride
+                    store_checkpoint(
+                        find_checkpoint(checkpoints, target, first_checkpoint + head, L), state, v, L
+                    )
 
-        for each in range(L.num_snapshots):
-            taken_at = tl.load(snapshot_positions + slot * L.num_snapshots + each)
-            if (first < taken_at) & (taken_at <= end):
-                snapshot_ring = find_ring(rings, blocks + (1 + each) * L.state_stride, first_ring + head, L)
-                snapshot_parts = ring_parts(snapshot_ring, DTYPE, L)
-                tl.store(snapshot_parts[0], taken_at)
-                needed_from = tl.maximum(taken_at - (L.conv_width - 1), 0)
-                _store_history(
-                    snapshot_parts[4],
-                    history,
-                    run,
-                    query_column,
-                    value_column,
-                    first,
-                    needed_from,
-                    taken_at,
-                    QKV_STRIDE,
-                    L,
-                )
-        tl.debug_barrier()
+        if tl.max(((first < snapshots) & (snapshots <= end)).to(tl.int32)) > 0:
+            for each in range(L.num_snapshots):
+                taken_at = tl.load(snapshot_positions + slot * L.num_snapshots + each)
+                target = blocks + (1 + each) * L.state_stride
+                if not INVARIANT and (begin < taken_at) & (taken_at <= end):
+                    tl.debug_barrier()  # the ring is written
+                    snapshot = replay(checkpoint, ring, cursor, taken_at, v, DTYPE, False, L)
+                    store_checkpoint(
+                        find_checkpoint(checkpoints, target, first_checkpoint + head, L), snapshot, v, L
+                    )
+                if (first < taken_at) & (taken_at <= end):
+                    parts = ring_parts(find_ring(rings, target, first_ring + head, L), DTYPE, L)
+                    tl.store(parts[0], taken_at)
+                    needed_from = tl.maximum(taken_at - (L.conv_width - 1), 0)
+                    _store_history(parts[4], history, run, head, first, needed_from, taken_at, L)
+        tl.debug_barrier()  # the history is read
         tl.store(stored_cursor, cursor)
-        oldest = tl.maximum(first, end - L.history_len)
-        _store_history(history, None, run, query_column, value_column, first, oldest, end, QKV_STRIDE, L)
+        _store_history(history, None, run, head, first, tl.maximum(first, end - L.history_len), end, L)
 
         seq += tl.num_programs(1)
         start = tl.load(query_start_loc + seq, seq < num_seqs, 0)
@@ -273,10 +254,6 @@ def launch_decode(
         a=a,
         out=out,
         num_tokens=len(qkv),
-        QKV_STRIDE=qkv.stride(0),
-        Z_STRIDE=z.stride(0),
-        B_STRIDE=b.stride(0),
-        A_STRIDE=a.stride(0),
         # Weights.
         conv_weight=weights.conv_weight,
         a_log=weights.a_log,

@@ -9,6 +9,16 @@ L2_NORM_EPS = tl.constexpr(reference.L2_NORM_EPS)
 
 
 @jit
+def load_taps(
+    conv_weight: tl.tensor, first_channel: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    """Return the convolution's weights for `size` channels, [BLOCK, taps]."""
+    channel, tap = tl.arange(0, BLOCK)[:, None], tl.arange(0, L.block_taps)[None, :]
+    mask = (channel < size) & (tap < L.conv_width)
+    return tl.load(conv_weight + (first_channel + channel) * L.conv_width + tap, mask, 0.0).to(tl.float32)
+
+
+@jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from paceline_kernels.language import jit, tl
 from paceline_kernels.launch import power_of_two
 from paceline_kernels.recurrent.state import PAGE_ALIGNMENT, DeltaNetShape, RecurrentBatch, StatePages
@@ -39,12 +41,19 @@ class Layout:
     rings_per_block: int
     ring_block_stride: int
     ring_stride: int
-    # The strides of the block table.
+    # The strides of the inputs' rows, and of the block table.
+    qkv_stride: int
+    z_stride: int
+    b_stride: int
+    a_stride: int
     slot_stride: int
     state_stride: int
 
     @classmethod
-    def of(cls, shape: DeltaNetShape, pages: StatePages, batch: RecurrentBatch) -> Layout:
+    def of(
+        cls, inputs: tuple[Tensor, ...], shape: DeltaNetShape, pages: StatePages, batch: RecurrentBatch
+    ) -> Layout:
+        qkv, z, b, a = inputs
         checkpoints, rings = pages.checkpoints.pages, pages.rings.pages
         num_snapshots = batch.snapshot_positions.shape[1]
         return cls(
@@ -69,6 +78,10 @@ class Layout:
             rings_per_block=rings.shape[1],
             ring_block_stride=rings.stride(0),
             ring_stride=rings.stride(1),
+            qkv_stride=qkv.stride(0),
+            z_stride=z.stride(0),
+            b_stride=b.stride(0),
+            a_stride=a.stride(0),
             slot_stride=batch.block_table.stride(0),
             state_stride=batch.block_table.stride(1),
         )

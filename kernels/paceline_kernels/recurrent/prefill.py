@@ -20,7 +20,7 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
-from paceline_kernels.recurrent.gates import gated_norm, silu, softplus, unit
+from paceline_kernels.recurrent.gates import gated_norm, load_taps, silu, softplus, unit
 from paceline_kernels.recurrent.pages import (
     Layout,
     find_checkpoint,
@@ -39,6 +39,12 @@ from paceline_kernels.recurrent.tiles import DeltaNetTiles
 NORM_ROWS = 16
 
 
+@jit
+def _tap(taps: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """Return one column of `taps` as a row."""
+    return tl.sum(tl.where(tl.arange(0, taps.shape[1])[None, :] == INDEX, taps, 0.0), 1)[None, :]
+
+
 @jit(do_not_specialize=["num_seqs", "first_ring"])
 def _delta_net_conv(
     qkv: tl.tensor,
@@ -51,7 +57,6 @@ def _delta_net_conv(
     block_table: tl.tensor,
     num_seqs: tl.tensor,
     first_ring: tl.tensor,
-    QKV_STRIDE: tl.constexpr,
     BLOCK_T: tl.constexpr,
     L: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -62,25 +67,26 @@ def _delta_net_conv(
     """
     KEY_WIDTH: tl.constexpr = L.key_heads * L.key_size
     CONV_WIDTH: tl.constexpr = L.conv_width
+    BLOCK_D: tl.constexpr = max(L.block_k, L.block_v)
     head = tl.program_id(0)
     part = tl.minimum(head // L.key_heads, 2)  # query, key or value
     value_head = tl.where(
         part == 2, head - 2 * L.key_heads, head % L.key_heads * (L.value_heads // L.key_heads)
     )
-    channel = tl.arange(0, max(L.block_k, L.block_v))[None, :]
-    column = tl.where(part == 2, 2 * KEY_WIDTH + value_head * L.value_size, head * L.key_size) + channel
-    in_head = channel < tl.where(part == 2, L.value_size, L.key_size)
+    first_column = tl.where(part == 2, 2 * KEY_WIDTH + value_head * L.value_size, head * L.key_size)
+    size, channel = tl.where(part == 2, L.value_size, L.key_size), tl.arange(0, BLOCK_D)[None, :]
+    column, in_head = first_column + channel, channel < size
+    taps = load_taps(conv_weight, first_column, size, BLOCK_D, L)
     token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     real = token < tl.load(query_start_loc + num_seqs)
     slot = tl.load(request_slots + token, real, 0)
     pdl_wait(HOPPER)
 
-    total = tl.zeros((BLOCK_T, channel.shape[1]), tl.float32)
+    total = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
     for back in tl.static_range(CONV_WIDTH):
         in_run = tl.load(request_slots + token - back, real & (token >= back), -1) == slot
-        inputs = tl.load(qkv + (token - back).to(tl.int64) * QKV_STRIDE + column, in_run & in_head, 0.0)
-        tap = tl.load(conv_weight + column * L.conv_width + (L.conv_width - 1 - back), in_head, 0.0)
-        total += inputs.to(tl.float32) * tap.to(tl.float32)
+        inputs = tl.load(qkv + (token - back).to(tl.int64) * L.qkv_stride + column, in_run & in_head, 0.0)
+        total += inputs.to(tl.float32) * _tap(taps, CONV_WIDTH - 1 - back)
     if tl.max((real & ~in_run).to(tl.int32)) > 0:
         ring = find_ring(rings, block_table + slot * L.slot_stride, first_ring + value_head, L)
         history = ring_parts(ring, qkv.dtype.element_ty, L)[4] + part * L.key_size + channel
@@ -89,14 +95,20 @@ def _delta_net_conv(
             before_run = tl.load(request_slots + token - back, real & (token >= back), -1) != slot
             row = (position - back) % L.history_len * L.head_channels
             inputs = tl.load(history + row, before_run & (position >= back) & in_head, 0.0)
-            tap = tl.load(conv_weight + column * L.conv_width + (L.conv_width - 1 - back), in_head, 0.0)
-            total += inputs.to(tl.float32) * tap.to(tl.float32)
+            total += inputs.to(tl.float32) * _tap(taps, CONV_WIDTH - 1 - back)
 
     total = silu(total)
     if part < 2:
         total = unit(total) * tl.where(part == 0, L.key_size**-0.5, 1.0)
     row_start = token.to(tl.int64) * (2 * KEY_WIDTH + L.value_heads * L.value_size)
     tl.store(mixed + row_start + column, total, real & in_head)
+
+
+@jit
+def _add_within_segment(
+    left: tl.tensor, left_segment: tl.tensor, right: tl.tensor, right_segment: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return tl.where(left_segment == right_segment, left + right, right), right_segment
 
 
 @jit
@@ -132,8 +144,6 @@ def _delta_net_solve(
     positions: tl.tensor,
     snapshot_positions: tl.tensor,
     num_seqs: tl.tensor,
-    B_STRIDE: tl.constexpr,
-    A_STRIDE: tl.constexpr,
     CHUNK: tl.constexpr,
     L: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -161,9 +171,9 @@ def _delta_net_solve(
     )
     mask = real[:, None] & (k < L.key_size)
     queries, keys = tl.load(query, mask, 0.0), tl.load(query + KEY_WIDTH, mask, 0.0)
-    beta = tl.sigmoid(tl.load(b + token * B_STRIDE + head, real, 0.0).to(tl.float32))
-    log_decay = decay_rate * softplus(tl.load(a + token * A_STRIDE + head, real, 0.0).to(tl.float32) + bias)
-    summed = tl.sum(tl.where(visible, log_decay[None, :], 0.0), 1)
+    beta = tl.sigmoid(tl.load(b + token * L.b_stride + head, real, 0.0).to(tl.float32))
+    log_decay = decay_rate * softplus(tl.load(a + token * L.a_stride + head, real, 0.0).to(tl.float32) + bias)
+    summed, _ = tl.associative_scan((log_decay, segment), 0, _add_within_segment)
     decays = tl.exp(summed[:, None] - summed[None, :])
 
     rows = (chunk * L.value_heads + head) * CHUNK + i
@@ -196,10 +206,12 @@ def _scan_segment(
 ) -> tl.tensor:
     """Advance the rows `v` of a state through the tokens [start, stop), and store their outputs.
 
-    Everything is transposed, so that what depends on the state is each product's left side, in registers.
+    Everything is transposed, so that what depends on the state is a product's left side, in registers.
     """
     DTYPE: tl.constexpr = mixed.dtype.element_ty
     KEY_WIDTH: tl.constexpr = L.key_heads * L.key_size
+    VALUE_WIDTH: tl.constexpr = L.value_heads * L.value_size
+    WIDTH: tl.constexpr = 2 * KEY_WIDTH + VALUE_WIDTH
     i, k = tl.arange(0, CHUNK), tl.arange(0, L.block_k)[None, :]
     query_column = head // (L.value_heads // L.key_heads) * L.key_size + k
     value_column = head * L.value_size + v[None, :]
@@ -210,7 +222,8 @@ def _scan_segment(
             inside[:, None] & (k < L.key_size),
             inside[:, None] & (v[None, :] < L.value_size),
         )
-        row = mixed + token[:, None].to(tl.int64) * (2 * KEY_WIDTH + L.value_heads * L.value_size)
+        first_token = tl.cast(chunk, tl.int64) * CHUNK
+        row = mixed + first_token * WIDTH + i[:, None] * WIDTH
         keys = tl.load(row + KEY_WIDTH + query_column, key_mask, 0.0)
         queries = tl.load(row + query_column, key_mask, 0.0)
         values = tl.load(row + 2 * KEY_WIDTH + value_column, value_mask, 0.0)
@@ -222,13 +235,14 @@ def _scan_segment(
         total = tl.load(summed_decays + first_row + (tl.minimum(stop - chunk * CHUNK, CHUNK) - 1))
 
         rounded, decays = state.to(DTYPE), tl.exp(summed)
-        errors = values.T.to(tl.float32) - tl.dot(rounded, keys.T, input_precision="ieee") * decays
-        results = tl.dot(rounded, queries.T, input_precision="ieee") * decays
-        deltas = tl.dot(errors.to(DTYPE), solution.T, input_precision="ieee")
+        negated = (tl.dot(rounded, keys.T, input_precision="ieee") * -decays).to(DTYPE)
+        deltas = tl.dot(values.T, solution.T, input_precision="ieee")
+        deltas = tl.dot(negated, solution.T, deltas, input_precision="ieee")
         decayed = (deltas * tl.exp(total - summed)).to(DTYPE)
         state = tl.dot(decayed, keys, state * tl.exp(total), input_precision="ieee")
+        results = tl.dot(rounded, queries.T, input_precision="ieee") * decays
         results = tl.dot(deltas.to(DTYPE), score.T, results, input_precision="ieee")
-        out_row = out + token[:, None].to(tl.int64) * (L.value_heads * L.value_size)
+        out_row = out + first_token * VALUE_WIDTH + i[:, None] * VALUE_WIDTH
         tl.store(out_row + value_column, results.to(DTYPE).T, value_mask)
     return state
 
@@ -303,7 +317,6 @@ def _delta_net_norm(
     norm_weight: tl.tensor,
     num_tokens: tl.tensor,
     eps: tl.tensor,
-    Z_STRIDE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     L: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -316,7 +329,7 @@ def _delta_net_norm(
     gamma = tl.load(norm_weight + v, v < L.value_size, 0.0).to(tl.float32)
     pdl_wait(HOPPER)
     rows = out + token * (L.value_heads * L.value_size) + column
-    x, gate = tl.load(rows, mask, 0.0).to(tl.float32), tl.load(z + token * Z_STRIDE + column, mask, 0.0)
+    x, gate = tl.load(rows, mask, 0.0).to(tl.float32), tl.load(z + token * L.z_stride + column, mask, 0.0)
     tl.store(rows, gated_norm(x, gate, gamma, eps, L.value_size), mask)
 
 
@@ -343,7 +356,6 @@ def launch_prefill(
         _delta_net_conv,
         (2 * layout.key_heads + num_heads, ceil_div(num_tokens, tiles.conv_tokens)),
         qkv=qkv,
-        QKV_STRIDE=qkv.stride(0),
         mixed=mixed,
         conv_weight=weights.conv_weight,
         **step,
@@ -360,8 +372,6 @@ def launch_prefill(
         **chunks,
         b=b,
         a=a,
-        B_STRIDE=b.stride(0),
-        A_STRIDE=a.stride(0),
         a_log=weights.a_log,
         dt_bias=weights.dt_bias,
         **step,
@@ -369,6 +379,7 @@ def launch_prefill(
         CHUNK=chunk,
         L=layout,
         num_warps=tiles.solve_warps,
+        maxnreg=tiles.solve_registers or None,
     )
     block_v = min(tiles.scan_rows, layout.block_v)
     launch(
@@ -395,7 +406,6 @@ def launch_prefill(
         (ceil_div(num_tokens * num_heads, NORM_ROWS),),
         out=out,
         z=z,
-        Z_STRIDE=z.stride(0),
         num_tokens=num_tokens,
         norm_weight=weights.norm.weight,
         eps=weights.norm.eps,

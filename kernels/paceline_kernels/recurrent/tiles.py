@@ -13,6 +13,7 @@ class DeltaNetTiles(NamedTuple):
     conv_warps: int = 4
     chunk: int = 64  # tokens; at most 128
     solve_warps: int = 4
+    solve_registers: int = 0
     scan_rows: int = 64  # of one head's state, in one program
     scan_warps: int = 4
     scan_stages: int = 3
