@@ -5,6 +5,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from paceline_kernels.attention.gate import sigmoid_gate_reference, sigmoid_gate_triton
 from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_reference, rope_and_cache_triton
@@ -21,7 +22,12 @@ from paceline_kernels.lora.linear import (
     lora_linear_triton,
 )
 from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
-from paceline_kernels.norm import rms_norm_reference, rms_norm_triton
+from paceline_kernels.norm import (
+    rms_norm_reference,
+    rms_norm_triton,
+    sandwich_norm_reference,
+    sandwich_norm_triton,
+)
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
@@ -73,10 +79,12 @@ linear = _by_device(linear_reference, triton=linear_triton)
 lora_linear = _by_device(lora_linear_reference, triton=lora_linear_triton)
 add_lora = _by_device(add_lora_reference, triton=add_lora_triton)
 rms_norm = _by_device(rms_norm_reference, triton=rms_norm_triton)
+sandwich_norm = _by_device(sandwich_norm_reference, triton=sandwich_norm_triton)
 fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
+sigmoid_gate = _by_device(sigmoid_gate_reference, triton=sigmoid_gate_triton)
 gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)

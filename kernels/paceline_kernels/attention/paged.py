@@ -34,12 +34,15 @@ def paged_attention_reference(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
     """Attend `queries`, [tokens, heads, head size], to the cache. Return [tokens, heads * head size].
 
     A token attends to itself and to every earlier token of its sequence, unless one of these limits it:
     `window`, a sliding window that counts the token itself, or `chunk_size`, chunked local attention, where
-    it sees only the tokens with its own `position // chunk_size`.
+    it sees only the tokens with its own `position // chunk_size`. `lookahead`, [tokens] in int32, lets each
+    token also see so many later ones, as in an image with bidirectional attention. Those must be cached, and
+    no token may see further than the next one of its sequence does.
 
     `jobs` tell the Triton kernel how to divide the work; the result does not depend on them. `soft_cap`
     bounds the scores with a tanh. `sinks` give each head one more score, whose value is zero. `cache_scales`
@@ -50,15 +53,16 @@ def paged_attention_reference(
     slots, query_lens = (
         each.tolist() for each in tokens.request_slots.unique_consecutive(return_counts=True)
     )
-    sequences = zip(slots, queries.split(query_lens), tokens.positions.split(query_lens), strict=True)
+    last_positions = tokens.positions if lookahead is None else tokens.positions + lookahead
+    by_sequence = (each.split(query_lens) for each in (queries, tokens.positions, last_positions))
     outputs = []
-    for slot, seq_queries, positions in sequences:
+    for slot, seq_queries, positions, last_visible in zip(slots, *by_sequence, strict=True):
         first_visible = (positions - window + 1).clamp(min=0) if window else torch.zeros_like(positions)
         if chunk_size:
             first_visible = first_visible.maximum(positions - positions % chunk_size)
-        start, end = int(first_visible[0]), int(positions[-1]) + 1
+        start, end = int(first_visible[0]), int(last_visible[-1]) + 1
         key_positions = torch.arange(start, end, device=cache.device)
-        visible = (key_positions >= first_visible[:, None]) & (key_positions <= positions[:, None])
+        visible = (key_positions >= first_visible[:, None]) & (key_positions <= last_visible[:, None])
 
         blocks = cache[tokens.block_table[slot, start // block_size : ceil_div(end, block_size)]]
         context = (
@@ -122,6 +126,7 @@ def _paged_attention(
     partials: tl.tensor,
     arrivals: tl.tensor,
     sinks: tl.tensor,
+    lookahead: tl.tensor,
     cache_scales: tl.tensor,
     scale: tl.tensor,
     query_stride: tl.tensor,
@@ -166,6 +171,8 @@ def _paged_attention(
     blocks = block_table + tl.load(request_slots + first_token) * table_stride
     first_position = tl.load(positions + first_token)
     seq_len = first_position + num_tokens
+    if lookahead is not None:
+        seq_len += tl.load(lookahead + first_token + num_tokens - 1)
     kv_start = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
     if CHUNK_SIZE is not None:
         kv_start = tl.maximum(kv_start, first_position // CHUNK_SIZE * CHUNK_SIZE // BLOCK_N * BLOCK_N)
@@ -178,6 +185,9 @@ def _paged_attention(
     token, head = row // GROUP_SIZE, kv_head * GROUP_SIZE + row % GROUP_SIZE
     query_mask = (token < num_tokens)[:, None] & (d < HEAD_SIZE)
     position = (first_position + token)[:, None]
+    last_visible = position
+    if lookahead is not None:
+        last_visible += tl.load(lookahead + first_token + token, token < num_tokens, 0)[:, None]
     token = (first_token + token).to(tl.int64)
     VALUE_ROWS: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE  # from a key's row of the cache to its value's
     if HOPPER and not MLA and partials is not None:  # noqa: SIM102 (Triton folds only the outer one)
@@ -232,7 +242,7 @@ def _paged_attention(
                 (start + n)[None, :] >= position // CHUNK_SIZE * CHUNK_SIZE, scores, -float("inf")
             )
         if start + BLOCK_N - 1 > first_position:  # earlier keys need no causal mask
-            scores = tl.where((start + n)[None, :] <= position, scores, -float("inf"))
+            scores = tl.where((start + n)[None, :] <= last_visible, scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         p, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -280,6 +290,7 @@ def paged_attention_triton(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
     num_tokens, num_heads, key_size = queries.shape
     _, _, num_kv_heads, block_size, head_size = cache.shape
@@ -318,6 +329,7 @@ def paged_attention_triton(
             # Scores and masks.
             scale=scale * LOG2_E.value,
             sinks=sinks,
+            lookahead=lookahead,
             SOFT_CAP=soft_cap and soft_cap / scale,
             WINDOW=window,
             CHUNK_SIZE=chunk_size,

@@ -61,34 +61,50 @@ static void write_entry(const PagedCache *p, long token, long part, long kv_head
 
 typedef struct {
     PagedCache paged;
-    const float *qkv, *cos_sin, *query_norm_weight, *key_norm_weight;
+    const float *qkv, *cos_sin, *query_norm_weight, *key_norm_weight, *query_scales;
     float *queries;
-    long per_token;
+    long per_token, rotary_dim, interleaved, normalize_values, keys_as_values, gated;
     double query_eps, key_eps;
 } RopeArgs;
 
-static void rotate(float *out, const float *x, const float *cos, long size, const float *norm_weight, float eps) {
+static void rotate(const RopeArgs *call, float *out, const float *x, const float *cos, const float *norm_weight,
+                   float eps) {
+    long size = call->paged.head_size, pairs = call->rotary_dim / 2;
     float normed[size];
     if (norm_weight) rms_norm(normed, x, norm_weight, size, eps), x = normed;
-    const float *sin = cos + size / 2, *high = x + size / 2;
-    for (long i = 0; i < size / 2; i++) out[i] = x[i] * cos[i] - high[i] * sin[i];
-    for (long i = 0; i < size / 2; i++) out[size / 2 + i] = high[i] * cos[i] + x[i] * sin[i];
+    const float *sin = cos + size / 2, *high = x + pairs;
+    if (call->interleaved) {
+        for (long i = 0; i < pairs; i++) out[2 * i] = x[2 * i] * cos[i] - x[2 * i + 1] * sin[i];
+        for (long i = 0; i < pairs; i++) out[2 * i + 1] = x[2 * i + 1] * cos[i] + x[2 * i] * sin[i];
+    } else {
+        for (long i = 0; i < pairs; i++) out[i] = x[i] * cos[i] - high[i] * sin[i];
+        for (long i = 0; i < pairs; i++) out[pairs + i] = high[i] * cos[i] + x[i] * sin[i];
+    }
+    for (long i = 2 * pairs; i < size; i++) out[i] = x[i];
 }
 
 static void rope_token(const void *job, long token) {
     const RopeArgs *call = job;
     const PagedCache *p = &call->paged;
-    long size = p->head_size;
-    const float *x = call->qkv + token * (p->num_heads + 2 * p->num_kv_heads) * size;
+    long size = p->head_size, to_value = call->keys_as_values ? 0 : p->num_kv_heads * size;
+    long query_stride = call->gated ? 2 * size : size;
+    const float *x = call->qkv + token * (p->num_heads * query_stride + p->num_kv_heads * size + to_value);
     const float *cos = call->cos_sin + (call->per_token ? token : p->positions[token]) * size;
     float *queries = call->queries + token * p->num_heads * size;
-    for (long head = 0; head < p->num_heads; head++, x += size)
-        rotate(queries + head * size, x, cos, size, call->query_norm_weight, call->query_eps);
+    for (long head = 0; head < p->num_heads; head++, x += query_stride)
+        rotate(call, queries + head * size, x, cos, call->query_norm_weight, call->query_eps);
+    if (call->query_scales)
+        for (long i = 0; i < p->num_heads * size; i++) queries[i] *= call->query_scales[p->positions[token]];
     for (long head = 0; head < p->num_kv_heads; head++, x += size) {
-        float key[size];
-        rotate(key, x, cos, size, call->key_norm_weight, call->key_eps);
+        float key[size], ones[size], normed_value[size];
+        const float *value = x + to_value;
+        rotate(call, key, x, cos, call->key_norm_weight, call->key_eps);
+        if (call->normalize_values) {
+            for (long i = 0; i < size; i++) ones[i] = 1;
+            rms_norm(normed_value, value, ones, size, call->key_eps), value = normed_value;
+        }
         write_entry(p, token, 0, head, key);
-        write_entry(p, token, 1, head, x + p->num_kv_heads * size);
+        write_entry(p, token, 1, head, value);
     }
 }
 
@@ -100,6 +116,7 @@ int rope_and_cache(const RopeArgs *call) {
 typedef struct {
     PagedCache paged;
     const float *queries, *sinks;
+    const int32_t *lookahead;
     float *out;
     long window, chunk_size;
     double scale, soft_cap;
@@ -176,6 +193,11 @@ INLINE long first_visible(const AttentionArgs *call, long position) {
     return max(position + 1 - call->window, position - position % call->chunk_size);
 }
 
+// The position after the last that a token attends to.
+INLINE long visible_end(const AttentionArgs *call, long token) {
+    return call->paged.positions[token] + 1 + (call->lookahead ? call->lookahead[token] : 0);
+}
+
 // One task: a run of tokens, for the query heads that share one KV head.
 static void attend(const void *job, long index) {
     const AttentionJob *runs = job;
@@ -184,7 +206,7 @@ static void attend(const void *job, long index) {
     long run = index / p->num_kv_heads, kv_head = index % p->num_kv_heads, size = p->head_size;
     long group_size = p->num_heads / p->num_kv_heads;
     long token = runs->run_starts[run], tokens = runs->run_starts[run + 1] - token, count = tokens * group_size;
-    long low = first_visible(call, p->positions[token]), high = p->positions[token] + tokens;
+    long low = first_visible(call, p->positions[token]), high = visible_end(call, token + tokens - 1);
     // Tiles start at fixed positions, so that a key meets the same lane in any run.
     long origin = low / BLOCK_N * BLOCK_N, width = ceil_div(high - origin, BLOCK_N) * BLOCK_N;
 
@@ -209,9 +231,10 @@ static void attend(const void *job, long index) {
     for (long i = 0; i < PREFETCH_KEYS; i++) values[width + i] = values[width - 1];
     struct { long at, from, to; } queries[count];  // each query's offset, and the keys that it sees
     for (long q = 0; q < count; q++) {
-        long own = token + q / group_size, end = p->positions[own] + 1;
+        long own = token + q / group_size;
         queries[q].at = (own * p->num_heads + kv_head * group_size + q % group_size) * size;
-        queries[q].from = first_visible(call, end - 1) - origin, queries[q].to = end - origin;
+        queries[q].from = first_visible(call, p->positions[own]) - origin;
+        queries[q].to = visible_end(call, own) - origin;
         memset(call->out + queries[q].at, 0, 4 * size);
     }
 

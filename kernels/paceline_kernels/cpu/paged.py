@@ -43,23 +43,35 @@ def rope_and_cache_cpu(
     cache_scales: Tensor | None = None,
     per_token: bool = False,
     queries_only: bool = False,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    normalize_values: bool = False,
+    keys_as_values: bool = False,
+    query_scales: Tensor | None = None,
+    gated: bool = False,
 ) -> Tensor:
     qkv = qkv.contiguous()
     (num_tokens, width), head_size = qkv.shape, cache.shape[4]
     num_kv_heads = 0 if queries_only else cache.shape[2]
-    num_heads = width // head_size - 2 * num_kv_heads
+    num_heads = (width // head_size - (1 if keys_as_values else 2) * num_kv_heads) // (1 + gated)
     queries = qkv.new_empty((num_tokens, num_heads, head_size))
     query_norm_weight, query_eps = query_norm or (None, 0.0)
     key_norm_weight, key_eps = key_norm or (None, 0.0)
-    c_kernel("rope_and_cache", integers=18, floats=2)(
+    c_kernel("rope_and_cache", integers=24, floats=2)(
         *_paged_cache(cache, cache_scales, tokens, num_heads, num_kv_heads),
         num_tokens,
         address(qkv),
         address(cos_sin),
         address(query_norm_weight),
         address(key_norm_weight),
+        address(query_scales),
         queries.data_ptr(),
         per_token,
+        rotary_dim or head_size,
+        interleaved,
+        normalize_values,
+        keys_as_values,
+        gated,
         query_eps,
         key_eps,
     )
@@ -78,15 +90,17 @@ def paged_attention_cpu(
     cache_scales: Tensor | None = None,
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
     queries = queries.contiguous()
     num_tokens, num_heads, head_size = queries.shape
     out = queries.new_empty((num_tokens, num_heads * head_size))
-    c_kernel("paged_attention", integers=17, floats=2)(
+    c_kernel("paged_attention", integers=18, floats=2)(
         *_paged_cache(cache, cache_scales, tokens, num_heads, cache.shape[2]),
         num_tokens,
         address(queries),
         address(sinks),
+        address(lookahead, torch.int32),
         out.data_ptr(),
         window or _UNLIMITED,
         chunk_size or _UNLIMITED,

@@ -273,3 +273,38 @@ def test_mla(dtype, heads, kv_lora_rank, rotary, interleaved):
     assert_rows_match(
         paged_attention_triton(queries, cache, tokens, 0.07, jobs=jobs, kv_lora_rank=kv_lora_rank), expected
     )
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"rotary_dim": 32, "gated": True},
+        {"interleaved": True},
+        {"normalize_values": True},
+        {"normalize_values": True, "keys_as_values": True},
+    ],
+    ids="-".join,
+)
+def test_variants_of_rope_and_cache(variant):
+    cache, tokens = paged([1, 3], [40, 5], (6, 2, 80, 16), HALF)
+    num_heads = 8 if "keys_as_values" in variant else 16 if "gated" in variant else 10
+    qkv = normal(4, num_heads * 80, dtype=HALF, std=3)
+    norms = [Norm(normal(80, dtype=HALF), 1e-6) for _ in range(2)]
+    options, reference_cache = variant | {"query_scales": normal(40)}, cache.clone()
+    inputs = tokens, normal(40, 80), *norms
+    expected = rope_and_cache_reference(qkv, reference_cache, *inputs, **options)
+    assert_rows_match(rope_and_cache_triton(qkv, cache, *inputs, **options), expected)
+    assert_rows_match(cache, reference_cache)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_an_images_tokens_see_the_rest_of_it(window):
+    shape, query_lens, seq_lens = (4, 2, 64, 16), [1, 100, 2], [40, 130, 20]
+    cache, tokens = paged(query_lens, seq_lens, shape, HALF)
+    queries, jobs = normal(103, 4, 64, dtype=HALF, std=2), jobs_for(query_lens, seq_lens, shape, HALF)
+    lookahead = int32([0, 0, 0, *range(89, -1, -1), *[0] * 8, 1, 0])
+    expected = paged_attention_reference(
+        queries.float(), cache.float(), tokens, 0.1, window, lookahead=lookahead
+    )
+    actual = paged_attention_triton(queries, cache, tokens, 0.1, window, jobs, lookahead=lookahead)
+    assert_rows_match(actual, expected)

@@ -286,3 +286,13 @@ def test_the_cache_is_reused_mended_and_private(tmp_path, monkeypatch):
         found.write_bytes(b"junk")
         assert library._build().linear
         assert (found.read_bytes() != b"junk") == replaced
+
+
+def test_gates_between_the_query_heads_are_passed_over():
+    cache, tokens = torch.zeros(1, 2, 2, 4, 16), PagedTokens(*paged([(0, 3)]), torch.zeros(1, 1).int())
+    heads, cos_sin, reference_cache = torch.randn(3, 12, 16), torch.randn(3, 16), cache.clone()
+    without_gates = heads[:, [0, 2, 4, 6, 8, 9, 10, 11]].flatten(1)
+    expected = rope_and_cache_reference(without_gates, reference_cache, tokens, cos_sin)
+    for rope_and_cache in (rope_and_cache_cpu, rope_and_cache_reference):
+        assert_close(rope_and_cache(heads.flatten(1), cache.zero_(), tokens, cos_sin, gated=True), expected)
+        assert_close(cache, reference_cache)
