@@ -25,6 +25,8 @@ class MoERouting(NamedTuple):
     topk_groups: int = 1  # experts are chosen from this many of the best groups
     routed_scaling_factor: float = 1.0
     local_experts: range | None = None  # under expert parallelism, this rank's; the others add nothing
+    expert_scales: Tensor | None = None  # a learnt factor on each expert's final weight
+    precomputed: bool = False  # the logits are already the experts' weights, and -inf for those not chosen
 
 
 class RoutedTokens(NamedTuple):
@@ -45,6 +47,8 @@ def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor,
     """Return `topk_weights` and `topk_ids`, each [tokens, top_k]. A tie goes to the lower expert."""
     scores = router_logits.float()
     weights = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
+    if routing.precomputed:
+        weights = scores
     if routing.correction_bias is not None:
         scores = weights + routing.correction_bias
     if routing.num_groups > 1:
@@ -57,6 +61,8 @@ def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor,
     topk_weights = weights.gather(1, topk_ids)
     if routing.renormalize:
         topk_weights /= topk_weights.sum(-1, keepdim=True) + 1e-20
+    if routing.expert_scales is not None:
+        topk_weights *= routing.expert_scales[topk_ids]
     return topk_weights * routing.routed_scaling_factor, topk_ids
 
 
@@ -74,6 +80,7 @@ def _topk_order(scores: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
 def _moe_route(
     router_logits: tl.tensor,
     correction_bias: tl.tensor,
+    expert_scales: tl.tensor,
     topk_weights: tl.tensor,
     expert_counts: tl.tensor,
     expert_pairs: tl.tensor,
@@ -82,6 +89,7 @@ def _moe_route(
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     SIGMOID: tl.constexpr,
+    PRECOMPUTED: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     TOPK_GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -101,7 +109,9 @@ def _moe_route(
     scores = tl.load(router_logits + token * NUM_GROUPS * GROUP_SIZE + expert, mask).to(tl.float32)
     # A padding token's logits may be NaN, and it must still choose distinct experts.
     scores = tl.where(mask, tl.where(tl.abs(scores) < 1e30, scores, -1e30), -float("inf"))
-    if SIGMOID:
+    if PRECOMPUTED:
+        weights = scores
+    elif SIGMOID:
         weights = tl.sigmoid(scores)
     else:
         weights = tl.exp(scores - tl.max(scores))
@@ -120,6 +130,8 @@ def _moe_route(
     chosen, pair = choice < TOP_K, token * TOP_K + choice
     if RENORMALIZE:
         weights /= tl.sum(tl.where(chosen, weights, 0.0)) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + expert, mask).to(tl.float32)
     tl.store(topk_weights + pair, weights * routed_scaling_factor, chosen)
     list_index = tl.atomic_add(expert_counts + expert, 1, chosen, sem="relaxed")
     tl.store(expert_pairs + expert * num_tokens + list_index, pair, chosen)
@@ -145,8 +157,10 @@ def route_triton(router_logits: Tensor, routing: MoERouting) -> RoutedTokens:
         # Scoring.
         TOP_K=routing.top_k,
         SIGMOID=routing.sigmoid,
+        PRECOMPUTED=routing.precomputed,
         RENORMALIZE=routing.renormalize,
         correction_bias=routing.correction_bias,
+        expert_scales=routing.expert_scales,
         routed_scaling_factor=float(routing.routed_scaling_factor),
         # Groups of experts, and their padded sizes.
         NUM_GROUPS=routing.num_groups,

@@ -79,6 +79,22 @@ def test_routing_by_groups(experts, groups, kept, sigmoid):
     torch.testing.assert_close(route(logits, routing), route_reference(logits, routing))
 
 
+def test_each_expert_may_have_a_scale():
+    logits, scales = normal(5, 6), normal(6)
+    topk_weights, topk_ids = route_reference(logits, MoERouting(2))
+    for routed in (route, route_reference):
+        actual = routed(logits, MoERouting(2, expert_scales=scales))
+        torch.testing.assert_close(actual, (topk_weights * scales[topk_ids], topk_ids))
+
+
+def test_precomputed_weights_are_kept():
+    expected = normal(5, 6).topk(2)
+    logits = normal(5, 6).fill_(-torch.inf).scatter_(1, expected.indices, expected.values)
+    for routed in (route, route_reference):
+        actual = routed(logits, MoERouting(2, renormalize=False, precomputed=True))
+        torch.testing.assert_close(actual, tuple(expected))
+
+
 def test_broken_logits_still_choose_distinct_experts():
     logits = normal(3, 5, dtype=HALF)
     logits[0], logits[1], logits[2] = torch.nan, -torch.inf, torch.inf
