@@ -28,6 +28,7 @@ class EngineConfig:
     load_format: Literal["auto", "safetensors", "gguf", "bitsandbytes", "dummy"] = "auto"
     trust_remote_code: bool = False
     model_impl: Literal["auto", "paceline", "transformers"] = "auto"
+    language_model_only: bool = False
     runner: Literal["auto", "generate", "pooling"] = "auto"
     convert: Literal["auto", "none", "embed", "classify"] = "auto"
     pooler_config: dict[str, Any] = field(default_factory=dict)

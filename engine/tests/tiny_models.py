@@ -45,6 +45,68 @@ DEEPSEEK = NO_SPECIAL_IDS | dict(
     rope_parameters=YARN | dict(mscale=0.9, mscale_all_dim=0.707),
 )
 GROUPS = dict(q_lora_rank=48, n_group=4, topk_group=2)
+GEMMA4 = dict(
+    head_dim=16,
+    global_head_dim=32,
+    sliding_window=24,
+    layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+    hidden_size_per_layer_input=0,
+    final_logit_softcapping=3.0,
+)
+GEMMA4_MOE = GEMMA4 | dict(
+    attention_k_eq_v=True,
+    num_global_key_value_heads=1,
+    enable_moe_block=True,
+    num_experts=6,
+    top_k_experts=3,
+    moe_intermediate_size=32,
+)
+GEMMA4_SMALL = GEMMA4 | dict(
+    num_hidden_layers=5,
+    layer_types=[
+        "sliding_attention",
+        "sliding_attention",
+        "full_attention",
+        "sliding_attention",
+        "full_attention",
+    ],
+    num_kv_shared_layers=2,
+    use_double_wide_mlp=True,
+    hidden_size_per_layer_input=16,
+    vocab_size_per_layer_input=512,
+)
+MINISTRAL3 = dict(
+    head_dim=16,
+    rope_parameters=YARN | dict(original_max_position_embeddings=32, factor=8.0, llama_4_scaling_beta=0.3),
+)
+LLAMA4 = dict(
+    head_dim=16,
+    num_local_experts=4,
+    intermediate_size=48,
+    intermediate_size_mlp=64,
+    moe_layers=[0, 2],
+    no_rope_layers=[1, 1, 0],
+    attention_chunk_size=40,
+    floor_scale=20,
+    attn_scale=0.3,
+    rope_parameters=LLAMA3_ROPE,
+)
+GLM4_MOE = dict(
+    head_dim=32,
+    attention_bias=True,
+    use_qk_norm=True,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    routed_scaling_factor=1.5,
+)
+MINIMAX_M2 = NO_SPECIAL_IDS | dict(
+    head_dim=32,
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5),
+    num_local_experts=6,
+    num_experts_per_tok=3,
+    intermediate_size=32,
+)
 FAMILIES = {
     "llama": ("Llama", dict(rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True)),
     "qwen2": ("Qwen2", dict(tie_word_embeddings=True)),
@@ -71,6 +133,12 @@ FAMILIES = {
     "deepseek-v2-lite": ("DeepseekV2", DEEPSEEK | dict(q_lora_rank=None)),
     "deepseek-v2": ("DeepseekV2", DEEPSEEK | GROUPS | dict(topk_method="group_limited_greedy")),
     "deepseek-v3": ("DeepseekV3", DEEPSEEK | GROUPS),
+    "gemma4-moe": ("Gemma4Text", GEMMA4_MOE),
+    "gemma4-small": ("Gemma4Text", GEMMA4_SMALL),
+    "ministral3": ("Ministral3", MINISTRAL3),
+    "llama4": ("Llama4Text", LLAMA4),
+    "glm4-moe": ("Glm4Moe", GLM4_MOE),
+    "minimax-m2": ("MiniMaxM2", MINIMAX_M2),
 }
 
 
@@ -85,13 +153,19 @@ def write_tiny_model(folder, family, **changes):
     torch.manual_seed(0)
     config = getattr(transformers, f"{name}Config")(**deepcopy(sizes | heads | own | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for key, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, float(parameter.ndim == 1 and key.endswith("weight")), 0.1)
-    for key, buffer in model.named_buffers():
-        if key.endswith("correction_bias"):
-            buffer.normal_(0, 0.1)
-    model.save_pretrained(folder, max_shard_size="500KB")
+    randomize(model).save_pretrained(folder, max_shard_size="500KB")
     return str(folder)
+
+
+def randomize(model):
+    """Draw every stored tensor at random: around 1 if it is a factor, and otherwise around 0."""
+    for key, parameter in model.named_parameters():
+        is_factor = parameter.ndim == 1 and key.endswith(("weight", "scale"))
+        torch.nn.init.normal_(parameter, float(is_factor), 0.1)
+    for key, buffer in model.named_buffers():
+        if key.endswith(("correction_bias", "std_bias", "std_scale", "layer_scalar")):
+            buffer.normal_(float(not key.endswith("bias")), 0.1)
+    return model
 
 
 @torch.inference_mode()

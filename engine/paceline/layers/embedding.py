@@ -1,5 +1,8 @@
 """The token embedding and the LM head, which may share one matrix."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,15 +55,20 @@ class Vocabulary:
 
     def embed(self, ids: Tensor) -> Tensor:
         if not self._shard.tp_group:
-            return self._look_up(ids)
+            return _look_up(self._table, ids)
         # Each rank looks up its own tokens and gives zeros for the rest, so the sum holds every embedding.
         on_other_rank = ids // len(self._local_ids) != self._shard.tp_rank
-        embeddings = self._look_up((ids - self._local_ids.start).masked_fill_(on_other_rank, 0))
+        embeddings = _look_up(self._table, (ids - self._local_ids.start).masked_fill_(on_other_rank, 0))
         return all_reduce(embeddings.masked_fill_(on_other_rank[:, None], 0), self._shard)
 
-    def _look_up(self, ids: Tensor) -> Tensor:
-        table = self._table
-        return F.embedding(ids, table) if isinstance(table, Tensor) else embed_cpu(ids, table)
+
+def load_embedding(source: Source, name: str, size: int, width: int) -> Callable[[Tensor], Tensor]:
+    """Load a further embedding table, which every rank holds whole, as a function of token ids."""
+    return partial(_look_up, _load_table(source.without_online_quantization(), name, size, width))
+
+
+def _look_up(table: Tensor | PackedWeight, ids: Tensor) -> Tensor:
+    return F.embedding(ids, table) if isinstance(table, Tensor) else embed_cpu(ids, table)
 
 
 def _load_table(source: Source, name: str, tokens: Dim, hidden: int) -> Tensor | PackedWeight:

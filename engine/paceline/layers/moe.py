@@ -1,6 +1,7 @@
 """Mixture-of-experts (MoE) layers: a router sends each token to its `top_k` experts, which are gated MLPs.
 
-A model loads a router and the experts, describes its routing in a `MoERouting`, and calls `make_moe`.
+A model loads a router and the experts, describes its routing in a `MoERouting`, and calls `make_moe`. One
+whose router does not read the experts' input calls `make_experts`, and computes the router logits itself.
 """
 
 import logging
@@ -8,16 +9,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from paceline.layers.collectives import all_reduce
 from paceline.layers.linear.base import Linear
 from paceline.layers.linear.cpu import uses_cpu_kernels
 from paceline.layers.linear.gemm import prepare_for_gemm
 from paceline.layers.linear.loading import load_linear, make_fused_linear, make_linear
-from paceline.layers.linear.tensor_parallel import RowParallelLinear
 from paceline.layers.mlp import FeedForward, GatedMLP
 from paceline.weights.quantization.matrices import (
     ActOrderWeight,
@@ -25,7 +26,7 @@ from paceline.weights.quantization.matrices import (
     interleave_rows,
     join_weights,
 )
-from paceline.weights.shards import local_range, local_size
+from paceline.weights.shards import Dim, Shard, concatenated, local_range, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -41,19 +42,23 @@ ExpertLayers: TypeAlias = list[tuple[Linear, Linear]]  # each expert's gate_up_p
 Experts: TypeAlias = ExpertWeights | ExpertLayers  # stacked for the fused kernel, if they can be
 
 
+class RoutedExperts(Protocol):
+    """An MoE layer without its router."""
+
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Return the weighted sum of each token's experts. With a `residual`, add it to that in place."""
+
+
 @dataclass(frozen=True)
 class FusedMoE:
-    """An MoE layer whose experts are stacked, so that fused kernels run them all without the host."""
+    """Experts that are stacked, so that fused kernels run them all without the host."""
 
-    router: Router
     routing: MoERouting
     experts: ExpertWeights
     activation: Activation
     batch_invariant: bool
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        x = ops.rms_norm(x, norm) if norm else x
-        router_logits = self.router(x)
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
         return ops.fused_moe(
             x, router_logits, self.experts, self.routing, self.activation, residual, self.batch_invariant
         )
@@ -61,15 +66,12 @@ class FusedMoE:
 
 @dataclass(frozen=True)
 class LoopedMoE:
-    """An MoE layer that runs one expert at a time: for the CPU kernels, and for experts that do not stack."""
+    """Experts that run one at a time: for the CPU kernels, and for those that do not stack."""
 
-    router: Router
     routing: MoERouting
     experts: list[GatedMLP]
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        x = ops.rms_norm(x, norm) if norm else x
-        router_logits = self.router(x)
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
         if not ops.runs_triton(x.device):
             return unfused_moe(x, router_logits, self.routing, self._run_expert, residual)
         # A CUDA graph cannot wait to learn the routing, so every expert runs on every token.
@@ -83,6 +85,28 @@ class LoopedMoE:
 
     def _run_expert(self, index: int, x: Tensor) -> Tensor:
         return self.experts[index](x)
+
+
+@dataclass(frozen=True)
+class ShardedExperts:
+    """This rank's part of the experts, and the all-reduce that sums the ranks' results."""
+
+    local: RoutedExperts
+    shard: Shard
+
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        total = all_reduce(self.local(x, router_logits), self.shard)
+        return total if residual is None else residual.add_(total)
+
+
+@dataclass(frozen=True)
+class MoE:
+    router: Router
+    experts: RoutedExperts
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        x = ops.rms_norm(x, norm) if norm else x
+        return self.experts(x, self.router(x), residual)
 
 
 @dataclass(frozen=True)
@@ -114,9 +138,15 @@ def load_experts(
     hidden: int,
     intermediate_size: int,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    transposed: bool = False,
 ) -> Experts:
-    """Load this rank's experts from a checkpoint that numbers them, and has three matrices for each."""
+    """Load this rank's experts. A checkpoint numbers them and has three matrices for each, or stacks them.
+
+    `names` are those of the three matrices. `transposed` stacks hold each matrix as [inputs, outputs].
+    """
     local_experts, intermediate = source.shard.split_experts(num_experts, intermediate_size)
+    if "gate_up_proj" in source:
+        return _load_stacked(source, local_experts, hidden, intermediate, transposed)
     expert_ids = local_range(local_experts)
     source.skip_modules(*(expert_id for expert_id in range(num_experts) if expert_id not in expert_ids))
     gate, up, down = names
@@ -144,7 +174,14 @@ def load_experts(
 def make_moe(
     source: Source, router: Router, experts: Experts, routing: MoERouting, activation: Activation
 ) -> FeedForward:
-    """Build an MoE layer from this rank's experts.
+    """Build an MoE layer from its router and this rank's experts."""
+    return MoE(router, make_experts(source, experts, routing, activation))
+
+
+def make_experts(
+    source: Source, experts: Experts, routing: MoERouting, activation: Activation
+) -> RoutedExperts:
+    """Build the routed experts of an MoE layer from this rank's weights.
 
     Every rank routes every token. It computes its own experts (expert parallelism) or its slice of each
     expert (tensor parallelism), and an all-reduce sums the ranks' results.
@@ -160,15 +197,27 @@ def make_moe(
 
     if isinstance(experts, ExpertWeights) and uses_cpu_kernels(source):
         experts = _unstack(source, experts)
-    moe: FeedForward
+    moe: RoutedExperts
     if isinstance(experts, ExpertWeights):
         experts = experts._replace(
             up=prepare_for_gemm(source, experts.up), down=prepare_for_gemm(source, experts.down)
         )
-        moe = FusedMoE(router, routing, experts, activation, source.config.batch_invariant)
+        moe = FusedMoE(routing, experts, activation, source.config.batch_invariant)
     else:
-        moe = LoopedMoE(router, routing, [GatedMLP(gate_up, down, activation) for gate_up, down in experts])
-    return RowParallelLinear(moe, shard) if shard.tp_group else moe
+        moe = LoopedMoE(routing, [GatedMLP(gate_up, down, activation) for gate_up, down in experts])
+    return ShardedExperts(moe, shard) if shard.tp_group else moe
+
+
+def _load_stacked(source: Source, experts: Dim, hidden: int, intermediate: Dim, transposed: bool) -> Experts:
+    """Load `gate_up_proj`, in which each expert's gate outputs precede its up outputs, and `down_proj`."""
+    outputs = concatenated(intermediate, intermediate)
+    if not transposed:
+        gate_up = source.gate_up_tensor("gate_up_proj", experts, outputs, hidden)
+        return ExpertWeights(gate_up, source.tensor("down_proj", experts, hidden, intermediate))
+    gate_up, down = source.empty(experts, outputs, hidden), source.empty(experts, hidden, intermediate)
+    source.fill(gate_up.mT.unflatten(2, (-1, 2)).mT, "gate_up_proj", experts, hidden, outputs)
+    source.fill(down.mT, "down_proj", experts, intermediate, hidden)
+    return ExpertWeights(gate_up, down)
 
 
 def _stack_if_possible(

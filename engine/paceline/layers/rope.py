@@ -1,5 +1,7 @@
 """Rotary position embedding (RoPE): the table of cosines and sines that the attention layers apply."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,13 +10,13 @@ from paceline.config import ConfigError
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 # Parameters that we or transformers' functions implement, or that change nothing. Any other is refused.
 KNOWN_PARAMETERS = frozenset(
     """
-    attention_factor attn_factor beta_fast beta_slow factor finetuned high_freq_factor long_factor
-    low_freq_factor mrope_section mscale mscale_all_dim original_max_position_embeddings
-    partial_rotary_factor rope_theta rope_type short_factor truncate type
+    attention_factor attn_factor beta_fast beta_slow factor finetuned high_freq_factor llama_4_scaling_beta
+    long_factor low_freq_factor max_position_embeddings mrope_interleaved mrope_section mscale mscale_all_dim
+    original_max_position_embeddings partial_rotary_factor rope_theta rope_type short_factor truncate type
     """.split()  # noqa: SIM905
 )
 
@@ -29,8 +31,8 @@ def cos_sin_table(
     """Return the float32 table [context, head size]: each position's cosines, and then its sines.
 
     The rotation is NeoX-style: it pairs element `i` of a head's first half with element `i` of its second.
-    Under a `partial_rotary_factor` only the start of each half turns, so a model that allows one must
-    permute its queries and keys to match.
+    Under a `partial_rotary_factor` the last frequencies turn nothing, and a model that allows one must give
+    its attention layers their `rotary_dim`.
     """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -43,7 +45,8 @@ def cos_sin_table(
         raise ConfigError(f"RoPE scaling of type {rope_type} is not supported")
     if unknown := parameters.keys() - KNOWN_PARAMETERS:
         raise ConfigError(f"the RoPE parameter {min(unknown)} is not supported")
-    if rotary_size != head_size and not allow_partial_rotary:
+    # Proportional RoPE pairs elements across the whole head, however few of them turn.
+    if rotary_size != head_size and rope_type != "proportional" and not allow_partial_rotary:
         raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
 
     if rope_type == "default":
@@ -60,6 +63,33 @@ def cos_sin_table(
     cos = F.pad(angles.cos() * mscale, unrotated, value=1)
     sin = F.pad(angles.sin() * mscale, unrotated, value=0)
     return torch.cat([cos, sin], dim=1)
+
+
+def rotary_dim(config: ModelConfig, head_size: int) -> int:
+    """Return how many elements, from the start of a head, RoPE pairs up."""
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") == "proportional":
+        return head_size
+    return int(head_size * parameters.get("partial_rotary_factor", 1))
+
+
+def mrope_axes(sections: Sequence[int], interleaved: bool, head_size: int) -> Tensor:
+    """Return, for each column of a RoPE table, whether M-RoPE has it follow time (0), height or width.
+
+    `sections` counts each axis's frequencies. They come one axis after another, or `interleaved`.
+    """
+    axes = torch.zeros(head_size // 2, dtype=torch.int64, device="cpu")
+    for axis in (1, 2):
+        if interleaved:
+            axes[axis : 3 * sections[axis] : 3] = axis
+        else:
+            axes[sum(sections[:axis]) : sum(sections[: axis + 1])] = axis
+    return axes.repeat(2)
+
+
+def long_context_query_scales(positions: Tensor, period: int, beta: float) -> Tensor:
+    """Return Llama 4's attention temperature: queries grow with the logarithm of the periods behind them."""
+    return 1 + beta * (positions // period).float().log1p()
 
 
 def identity_rope_table(head_size: int, positions: int, device: torch.device) -> Tensor:

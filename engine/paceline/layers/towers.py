@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -21,6 +22,9 @@ class MediaEncoder:
     largest: Media  # the shape of the largest item, without values, for profiling memory
     max_batch_size: int = 1  # how many items of that size a GPU encodes in one batch
     merge: int = 0  # for M-RoPE, the spatial merge size: the patches along one token's side. Otherwise 0
+    # An embedding is this many hidden sizes wide. Those past the first are DeepStack's, for later blocks.
+    num_features: int = 1
+    bidirectional: bool = False  # whether some layers let an image's tokens see the later ones of that image
 
 
 def dummy_media(num_tokens: int, shape: tuple[int, ...], grid: tuple[int, ...] = ()) -> Media:
@@ -29,11 +33,23 @@ def dummy_media(num_tokens: int, shape: tuple[int, ...], grid: tuple[int, ...] =
 
 
 def load_tower(model_class: Any, config: ModelConfig, source: Source) -> Any:
-    """Build a transformers module on the device, and start loading its parameters."""
+    """Build a transformers model on the device, and start loading its weights."""
+    if "vision_model.post_layernorm.weight" in source:  # older versions of transformers nest SigLIP so
+        source /= "vision_model"
+    build = partial(model_class._from_config, config, dtype=source.dtype, attn_implementation="sdpa")
+    return _load(build, source)
+
+
+def load_projector(module_class: Any, source: Source, *configs: ModelConfig) -> Any:
+    """Build the transformers module between a tower and the decoder, and start loading its weights."""
+    return _load(lambda: module_class(*configs).to(source.dtype), source)
+
+
+def _load(build: Callable[[], Any], source: Source) -> Any:
     from transformers.initialization import no_init_weights
 
     with source.device, no_init_weights():
-        tower = model_class._from_config(config, dtype=source.dtype, attn_implementation="sdpa")
-    for name, parameter in tower.requires_grad_(False).named_parameters():
-        source.fill(parameter.data, name)
-    return tower.eval()
+        module = build()
+    for name, tensor in module.requires_grad_(False).state_dict().items():
+        source.fill(tensor, name.removeprefix("vision_model."))
+    return module.eval()

@@ -79,35 +79,14 @@ class DeepseekV2Block(LlamaBlock):
         return routing._replace(num_groups=config.n_group, topk_groups=config.topk_group)
 
     def load_mlp(self) -> FeedForward:
-        config, source, hidden = self.config, self.source / "mlp", self.hidden_size
-        if self.index < config.first_k_dense_replace:
+        if self.index < self.config.first_k_dense_replace:
             return super().load_mlp()
-        num_experts, expert_size = config.n_routed_experts, config.moe_intermediate_size
-        shared_size = expert_size * config.n_shared_experts
-        return SharedExpertMoE(
-            load_mlp(source / "shared_experts", hidden, shared_size, config.hidden_act, self.has_bias("mlp")),
-            make_moe(
-                source,
-                load_router(source, "gate", hidden, num_experts, float32=True),
-                load_experts(source / "experts", num_experts, hidden, expert_size),
-                self.load_routing(),
-                get_activation(config.hidden_act),
-            ),
-        )
+        return load_deepseek_moe(self, self.load_routing())
 
 
 class DeepseekV3Block(DeepseekV2Block):
     def load_routing(self) -> MoERouting:
-        config, gate = self.config, replace(self.source / "mlp.gate", dtype=torch.float32)
-        return MoERouting(
-            config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
-            sigmoid=True,
-            correction_bias=gate.tensor("e_score_correction_bias", config.n_routed_experts),
-            num_groups=config.n_group,
-            topk_groups=config.topk_group,
-            routed_scaling_factor=config.routed_scaling_factor,
-        )
+        return load_deepseek_v3_routing(self)
 
 
 class DeepseekV2(Llama, SupportsParallelism):
@@ -129,9 +108,7 @@ class DeepseekV2(Llama, SupportsParallelism):
                 f"{setting} is not supported with the latent attention (MLA) of {config.model_type}"
             )
         super().__init__(config, source, context)
-        # The multi-token prediction (MTP) layers follow the decoder's, and are not used.
-        mtp_layers = range(getattr(config, "num_nextn_predict_layers", 0))
-        (source / "model.layers").skip_modules(*(config.num_hidden_layers + index for index in mtp_layers))
+        self.skip_mtp_layers(getattr(config, "num_nextn_predict_layers", 0))
 
 
 class DeepseekV3(DeepseekV2, SupportsParallelism):
@@ -140,3 +117,34 @@ class DeepseekV3(DeepseekV2, SupportsParallelism):
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
     }
+
+
+def load_deepseek_moe(block: LlamaBlock, routing: MoERouting) -> FeedForward:
+    """Load a block's routed and shared experts."""
+    config, source, hidden = block.config, block.source / "mlp", block.hidden_size
+    num_experts, expert_size = config.n_routed_experts, config.moe_intermediate_size
+    shared_size = expert_size * config.n_shared_experts
+    return SharedExpertMoE(
+        load_mlp(source / "shared_experts", hidden, shared_size, config.hidden_act, block.has_bias("mlp")),
+        make_moe(
+            source,
+            load_router(source, "gate", hidden, num_experts, float32=True),
+            load_experts(source / "experts", num_experts, hidden, expert_size),
+            routing,
+            get_activation(config.hidden_act),
+        ),
+    )
+
+
+def load_deepseek_v3_routing(block: LlamaBlock) -> MoERouting:
+    """Load routing by sigmoid scores, within the best groups, with a bias that balances the experts' load."""
+    config, gate = block.config, replace(block.source / "mlp.gate", dtype=torch.float32)
+    return MoERouting(
+        config.num_experts_per_tok,
+        renormalize=config.norm_topk_prob,
+        sigmoid=True,
+        correction_bias=gate.tensor("e_score_correction_bias", config.n_routed_experts),
+        num_groups=config.n_group,
+        topk_groups=config.topk_group,
+        routed_scaling_factor=config.routed_scaling_factor,
+    )

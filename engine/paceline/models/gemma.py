@@ -1,6 +1,7 @@
 """Gemma 2 and 3, which also normalise the outputs of attention and of the MLP.
 
-Gemma 2 soft-caps its attention scores. Gemma 3 has a norm on each query and key head instead.
+Gemma 2 soft-caps its attention scores. Gemma 3 has a norm on each query and key head instead, and
+its larger sizes take images.
 """
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from paceline.layers.batch import Batch
 from paceline.layers.norm import load_gemma_rms_norm
+from paceline.layers.towers import MediaEncoder, dummy_media, load_projector, load_tower
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.models.vision import VisionLanguageModel
+from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm
@@ -29,11 +33,9 @@ class Gemma3Block(LlamaBlock):
         self.post_mlp_norm = self.load_norm("post_feedforward_layernorm")
 
     def after_attention(self, x: Tensor, attn_output: Tensor) -> Tensor:
-        attn_output = ops.rms_norm(self.o_proj(attn_output), self.post_attention_norm)
-        mlp_input = ops.rms_norm(
-            attn_output, self.mlp_norm, residual=x
-        )  # adds to `x`, and normalises the sum
-        return x.add_(ops.rms_norm(self.mlp(mlp_input), self.post_mlp_norm))
+        attn_output = self.o_proj(attn_output)
+        mlp_input = ops.sandwich_norm(attn_output, self.post_attention_norm, x, next_norm=self.mlp_norm)
+        return ops.sandwich_norm(self.mlp(mlp_input), self.post_mlp_norm, x)
 
 
 class Gemma2Block(Gemma3Block):
@@ -51,9 +53,7 @@ class Gemma3(Llama, SupportsParallelism):
         return load_gemma_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)
 
     def embed(self, batch: Batch) -> Tensor:
-        x = super().embed(batch)
-        # The model was trained with this factor rounded to its own dtype.
-        return x * torch.tensor(self.config.hidden_size**0.5, dtype=x.dtype).item()
+        return scale_embeddings(super().embed(batch), self.config.hidden_size)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, soft_cap = super().logits(hidden), self.config.final_logit_softcapping
@@ -62,3 +62,30 @@ class Gemma3(Llama, SupportsParallelism):
 
 class Gemma2(Gemma3, SupportsParallelism):
     block = Gemma2Block
+
+
+class Gemma3Vision(VisionLanguageModel, Gemma3, SupportsParallelism):
+    """A SigLIP tower sees each image as one square. Its tokens attend to each other in both directions."""
+
+    vision_modules = ("vision_tower", "multi_modal_projector")
+
+    def load_vision(self, config: ModelConfig, source: Source, context: int) -> MediaEncoder:
+        from transformers import SiglipVisionModel
+        from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+
+        vision = config.vision_config
+        self.tower = load_tower(SiglipVisionModel, vision, source / "vision_tower")
+        self.projector = load_projector(Gemma3MultiModalProjector, source / "multi_modal_projector", config)
+        for attention in self.attentions:
+            attention.bidirectional_images = True
+        shape = vision.num_channels, vision.image_size, vision.image_size
+        image = dummy_media(config.mm_tokens_per_image, shape)
+        return MediaEncoder("image", self.encode, image, max_batch_size=4, bidirectional=True)
+
+    def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:
+        return self.projector(self.tower(images).last_hidden_state)
+
+
+def scale_embeddings(embeddings: Tensor, size: int) -> Tensor:
+    """Multiply by the square root of `size`, which Gemma was trained with rounded to its own dtype."""
+    return embeddings * torch.tensor(size**0.5, dtype=embeddings.dtype).item()

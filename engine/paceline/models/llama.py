@@ -1,6 +1,7 @@
 """Llama and Mistral. Most other families subclass this block and this model, and override a method or two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -11,19 +12,25 @@ from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
 from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.norm import load_rms_norm
-from paceline.layers.rope import cos_sin_table
+from paceline.layers.rope import cos_sin_table, rotary_dim
 from paceline.models.interfaces import SupportsLoRA, SupportsParallelism
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, layer_configs
 from paceline.weights.shards import Dim, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.norm import Norm
+
+# Where checkpoints keep the decoder. All but the first are those of multimodal models.
+DECODER_PREFIXES = ("model", "model.language_model", "language_model.model", "model.text_model")
+
+BlockForward = Callable[[Tensor, Batch, bool], Tensor]  # a block, or what stands in for it during one step
 
 
 class LlamaBlock:
     """One decoder layer: pre-norm attention, and then a pre-norm MLP."""
 
     has_qk_norm = False  # whether each query and key head has an RMSNorm
+    has_kv_cache = True  # False in a hybrid's recurrent blocks, which have no `attention`
 
     def __init__(
         self, config: ModelConfig, source: Source, index: int, cos_sin: Tensor, window: int | None
@@ -73,6 +80,7 @@ class LlamaBlock:
             scale=head_size**-0.5,
             query_norm=self.load_norm("self_attn.q_norm", head_size) if self.has_qk_norm else None,
             key_norm=self.load_norm("self_attn.k_norm", head_size) if self.has_qk_norm else None,
+            rotary_dim=rotary_dim(config, head_size),
         )
         self.o_proj = load_row_parallel_linear(
             source,
@@ -97,37 +105,56 @@ class LlamaBlock:
 
 class Llama(SupportsLoRA, SupportsParallelism):
     block = LlamaBlock
-    allows_partial_rotary = False  # whether its block implements `partial_rotary_factor`
+    allows_partial_rotary = False  # whether transformers' model heeds `partial_rotary_factor`
 
-    def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str = "model") -> None:
+    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         self.config = config
-        # A decoder that was saved without its LM head has no prefix.
-        has_no_prefix = f"{prefix}.norm.weight" not in source and "norm.weight" in source
-        decoder = source if has_no_prefix else source / prefix
-        layer_types, windows = _layer_types_and_windows(config)
-        rope_tables = {
-            layer_type: cos_sin_table(config, source, context, layer_type, self.allows_partial_rotary)
-            for layer_type in set(layer_types)
-        }
+        self.decoder = decoder = _find_decoder(source)
+        configs, layer_types, windows = layer_configs(config), self.layer_types(), self.windows()
+        if unknown := set(layer_types) - windows.keys():
+            raise ConfigError(
+                f"layer_types has {min(unknown)}, which is not supported for {config.model_type}"
+            )
+        self.rope_tables = self._make_rope_tables(
+            dict(zip(layer_types, configs, strict=True)), source, context
+        )
         self.vocabulary = Vocabulary(
             source,
             config.vocab_size,
             config.hidden_size,
             embedding=f"{decoder.prefix}embed_tokens",
-            head="lm_head",
+            head="language_model.lm_head" if decoder.prefix.startswith("language_model") else "lm_head",
             tied=config.tie_word_embeddings,
         )
         layers, stage_layers = decoder / "layers", source.shard.stage_layers(len(layer_types))
         self.blocks = [
-            self.block(config, layers / index, index, rope_tables[layer_type], windows[layer_type])
+            self.block(
+                configs[index], layers / index, index, self.rope_tables[layer_type], windows[layer_type]
+            )
             for index, layer_type in enumerate(layer_types)
             if index in stage_layers
         ]
         layers.skip_modules(*(index for index in range(len(layer_types)) if index not in stage_layers))
         self.norm = self.load_final_norm(decoder / "norm")
-        self.attentions = [block.attention for block in self.blocks]
+        self.attentions = [block.attention for block in self.blocks if block.has_kv_cache]
         self._is_last_stage = source.shard.is_last_stage
         self._aux_buffers: list[tuple[int, Tensor]] = []  # a block's index, and where its input is copied
+
+    def layer_types(self) -> list[str]:
+        """Return each layer's type of attention."""
+        default_type = "sliding_attention" if self.windows().get("sliding_attention") else "full_attention"
+        return getattr(self.config, "layer_types", None) or [default_type] * self.config.num_hidden_layers
+
+    def windows(self) -> dict[str, int | None]:
+        """Return the sliding window of each layer type that the family implements."""
+        is_used = getattr(self.config, "use_sliding_window", True)
+        window = getattr(self.config, "sliding_window", None) if is_used else None
+        return {"sliding_attention": window, "full_attention": None}
+
+    def skip_mtp_layers(self, count: int) -> None:
+        """Leave unused the multi-token prediction (MTP) layers that a checkpoint numbers after the blocks."""
+        first = self.config.num_hidden_layers
+        (self.decoder / "layers").skip_modules(*range(first, first + count))
 
     def load_final_norm(self, source: Source) -> Norm:
         return load_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)
@@ -136,7 +163,7 @@ class Llama(SupportsLoRA, SupportsParallelism):
         return self.vocabulary.embed(ids)
 
     def embed(self, batch: Batch) -> Tensor:
-        """Return the first block's input. Subclasses scale it, or put image embeddings in it."""
+        """Return the first block's input for text. Subclasses scale it."""
         return self.embed_tokens(batch.ids)
 
     def record_aux_hidden_states(self, layers: Sequence[int], out: Tensor) -> None:
@@ -147,12 +174,18 @@ class Llama(SupportsLoRA, SupportsParallelism):
 
     def forward_stage(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         x = self.embed(batch) if hidden is None else hidden
-        for index, block in enumerate(self.blocks):
+        if hidden is None and batch.inserts:
+            x = batch.inserts.into(x)
+        for index, block in enumerate(self.blocks_for_step(x, batch)):
             for layer, buffer in self._aux_buffers:
                 if layer == index:
                     buffer[: len(x)] = x
-            x = block(x, batch, last=self._is_last_stage and block is self.blocks[-1])
+            x = block(x, batch, self._is_last_stage and index == len(self.blocks) - 1)
         return x
+
+    def blocks_for_step(self, x: Tensor, batch: Batch) -> Sequence[BlockForward]:
+        """Return the blocks that will run on `x`. A subclass binds to them any further inputs of the step."""
+        return self.blocks
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return ops.rms_norm(hidden, self.norm)
@@ -160,13 +193,19 @@ class Llama(SupportsLoRA, SupportsParallelism):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(hidden, norm=self.norm)
 
+    def _make_rope_tables(
+        self, configs: dict[str, ModelConfig], source: Source, context: int
+    ) -> dict[str, Tensor]:
+        """Return each layer type's table. They are one tensor, unless the config gives each its own RoPE."""
+        make = partial(
+            cos_sin_table, source=source, context=context, allow_partial_rotary=self.allows_partial_rotary
+        )
+        if configs.keys() & self.config.rope_parameters.keys():
+            return {layer_type: make(config, layer_type=layer_type) for layer_type, config in configs.items()}
+        return dict.fromkeys(configs, make(self.config))
 
-def _layer_types_and_windows(config: ModelConfig) -> tuple[list[str], dict[str, int | None]]:
-    """Return each layer's type of attention, and each type's sliding window."""
-    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-    windows = {"sliding_attention": window, "full_attention": None}
-    default_type = "sliding_attention" if window else "full_attention"
-    layer_types = getattr(config, "layer_types", None) or [default_type] * config.num_hidden_layers
-    if unknown := set(layer_types) - windows.keys():
-        raise ConfigError(f"layer_types has {min(unknown)}, which is not supported for {config.model_type}")
-    return layer_types, windows
+
+def _find_decoder(source: Source) -> Source:
+    """A decoder that was saved without its LM head has no prefix."""
+    candidates = [*(source / prefix for prefix in DECODER_PREFIXES), source]
+    return next((each for each in candidates if "norm.weight" in each), candidates[0])

@@ -25,11 +25,16 @@ class Qwen3MoeBlock(Qwen3Block):
         config, source, hidden = self.config, self.source / "mlp", self.hidden_size
         if self.index in config.mlp_only_layers or (self.index + 1) % config.decoder_sparse_step:
             return super().load_mlp()
+        # Qwen3-VL's stacked experts are published transposed. As in transformers, only their shape tells.
+        transposed = "experts.gate_up_proj" in source and source.stored_shape("experts.gate_up_proj")[
+            -1:
+        ] != (hidden,)
+        expert_size = config.moe_intermediate_size
         return make_moe(
             source,
             load_router(source, "gate", hidden, config.num_experts),
-            load_experts(source / "experts", config.num_experts, hidden, config.moe_intermediate_size),
-            MoERouting(config.num_experts_per_tok, renormalize=config.norm_topk_prob),
+            load_experts(source / "experts", config.num_experts, hidden, expert_size, transposed=transposed),
+            MoERouting(config.num_experts_per_tok, renormalize=getattr(config, "norm_topk_prob", True)),
             get_activation(config.hidden_act),
         )
 

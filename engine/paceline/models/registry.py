@@ -7,13 +7,20 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.models import (
     deepseek,
     gemma,
+    gemma4,
+    glm,
     gpt2,
     gpt_oss,
     granite,
     llama,
+    llama4,
+    minimax,
+    mistral,
     mixtral,
     phi,
     qwen,
+    qwen_vl,
+    smolvlm,
     vision,
     whisper,
 )
@@ -28,20 +35,31 @@ FAMILIES: dict[str, Family] = {
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
     "Gemma2ForCausalLM": gemma.Gemma2,
     "Gemma3ForCausalLM": gemma.Gemma3,
+    "Gemma3ForConditionalGeneration": gemma.Gemma3Vision,
+    "Gemma4ForCausalLM": gemma4.Gemma4Text,
+    "Gemma4ForConditionalGeneration": gemma4.Gemma4,
+    "Glm4MoeForCausalLM": glm.Glm4Moe,
     "GPT2LMHeadModel": gpt2.Gpt2,
     "GptOssForCausalLM": gpt_oss.GptOss,
     "GraniteForCausalLM": granite.Granite,
     "GraniteMoeForCausalLM": granite.GraniteMoe,
-    "Idefics3ForConditionalGeneration": vision.SmolVlm,
+    "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
+    "Llama4ForCausalLM": llama4.Llama4Text,
+    "Llama4ForConditionalGeneration": llama4.Llama4,
     "LlamaForCausalLM": llama.Llama,
+    "MiniMaxM2ForCausalLM": minimax.MiniMaxM2,
+    "Ministral3ForCausalLM": mistral.Ministral3,
+    "Mistral3ForConditionalGeneration": mistral.Mistral3,
     "MistralForCausalLM": llama.Llama,
     "MixtralForCausalLM": mixtral.Mixtral,
     "Phi3ForCausalLM": phi.Phi3,
-    "Qwen2_5_VLForConditionalGeneration": vision.Qwen25Vl,
+    "Qwen2_5_VLForConditionalGeneration": qwen_vl.Qwen25VL,
     "Qwen2ForCausalLM": qwen.Qwen2,
     "Qwen3ForCausalLM": qwen.Qwen3,
     "Qwen3MoeForCausalLM": qwen.Qwen3Moe,
-    "SmolVLMForConditionalGeneration": vision.SmolVlm,
+    "Qwen3VLForConditionalGeneration": qwen_vl.Qwen3VL,
+    "Qwen3VLMoeForConditionalGeneration": qwen_vl.Qwen3VLMoe,
+    "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
     "WhisperForConditionalGeneration": whisper.Whisper,
 }
 
@@ -51,7 +69,7 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
     architectures = config.architectures or []
     if settings.model_impl != "transformers":
         for architecture in architectures:
-            if family := native_family(architecture):
+            if (family := native_family(architecture)) and _has_its_decoder(family, config):
                 if family is FAMILIES.get(architecture):  # a plugin checks its own config
                     _check_causal(config.get_text_config())
                 return family
@@ -77,7 +95,19 @@ def native_family(architecture: str) -> Family | None:
     return load_plugin("paceline.models", architecture) or FAMILIES.get(architecture)
 
 
+def _has_its_decoder(family: Family, config: ModelConfig) -> bool:
+    """Some multimodal architectures wrap any decoder, of which our family implements only some."""
+    if (
+        isinstance(family, type)
+        and issubclass(family, vision.VisionLanguageModel)
+        and family.text_model_types
+    ):
+        return config.get_text_config().model_type in family.text_model_types
+    return True
+
+
 def _check_causal(config: ModelConfig) -> None:
-    for name, causal_value in {"is_causal": True, "use_bidirectional_attention": False}.items():
-        if (value := getattr(config, name, None)) not in (causal_value, None):
+    causal_for_text = {"is_causal": (True,), "use_bidirectional_attention": (False, "vision")}
+    for name, values in causal_for_text.items():
+        if (value := getattr(config, name, None)) not in (*values, None):
             raise ConfigError(f"a decoder with {name} {value} is not supported")

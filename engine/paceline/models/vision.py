@@ -1,99 +1,42 @@
-"""SmolVLM and Qwen2.5-VL: vision-language models, in which image embeddings replace placeholder tokens."""
+"""The base of vision-language models, in which image embeddings replace placeholder tokens."""
 
-from dataclasses import replace
-from math import isqrt
+from typing import ClassVar
 
-import torch
-from torch import Tensor
-
-from paceline.config import ConfigError
-from paceline.layers.batch import Batch
-from paceline.layers.linear import load_linear
-from paceline.layers.towers import MediaEncoder, dummy_media, load_tower
+from paceline.layers.towers import MediaEncoder
 from paceline.models.llama import Llama
-from paceline.models.qwen import Qwen2Block
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
-MAX_IMAGE_TOKENS = 16384  # what Qwen's processor makes of the largest image
 
+class VisionLanguageModel(Llama):
+    """Adds a vision tower to the decoder that follows it among a family's bases.
 
-class VisionLlama(Llama):
-    """A Llama decoder whose config is the `text_config`, and whose input includes image embeddings."""
+    The decoder is built from the `text_config`. Under --language-model-only it is all that is loaded.
+    """
 
-    def __init__(self, config: ModelConfig, source: Source, context: int, prefix: str) -> None:
-        text = config.text_config
+    # The types of `text_config` that the decoder implements, where the architecture allows any.
+    text_model_types: ClassVar[tuple[str, ...] | None] = None
+    vision_modules: ClassVar[tuple[str, ...]] = ()  # the checkpoint's modules that only images need
+    unused_modules: ClassVar[tuple[str, ...]] = ()  # those of inputs that the family does not take
+
+    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
+        text = config.get_text_config()
         # Which of the two configs holds this setting depends on the version of transformers that wrote them.
         text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
-        super().__init__(text, source, context, prefix)
+        super().__init__(text, source, context)
 
-    def embed(self, batch: Batch) -> Tensor:
-        assert batch.inserts
-        return batch.inserts.into(super().embed(batch))
+        is_nested = self.decoder.prefix in ("model.language_model.", "model.text_model.")
+        beside_decoder = (source / "model" if is_nested else source).without_online_quantization()
+        beside_decoder.skip_modules(*self.unused_modules)
+        if (
+            self.vision_modules
+            and getattr(config, "vision_config", None)
+            and not source.config.language_model_only
+        ):
+            self.media_encoder = self.load_vision(config, beside_decoder, context)
+        else:
+            beside_decoder.skip_modules(*self.vision_modules)
 
-
-class SmolVlm(VisionLlama):
-    """Each square tile of an image is encoded alone, and neighbouring patches merge into one token."""
-
-    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
-        from transformers import AutoModel
-
-        if config.text_config.model_type != "llama":
-            raise ConfigError(f"a text_config of type {config.text_config.model_type} is not supported")
-        super().__init__(config, source, context, "model.text_model")
-        vision = config.vision_config
-        self.merge_size = config.scale_factor  # the patches along one token's side
-        self.tile_side = vision.image_size // vision.patch_size // self.merge_size  # in tokens
-        self.tower = load_tower(AutoModel._model_mapping[type(vision)], vision, source / "model.vision_model")
-        self.connector = load_linear(
-            source.without_online_quantization() / "model.connector.modality_projection",
-            vision.hidden_size * self.merge_size**2,
-            {"proj": self.config.hidden_size},
-        )
-        tile = dummy_media(
-            self.tile_side**2, shape=(vision.num_channels, vision.image_size, vision.image_size)
-        )
-        self.media_encoder = MediaEncoder("image", self.encode, tile, max_batch_size=17)
-
-    def encode(self, tiles: Tensor, grid: tuple[int, ...]) -> Tensor:
-        patches = self.tower(tiles).last_hidden_state
-        # The pixel shuffle: concatenate each square of patches into one token's features.
-        side = self.tile_side
-        squares = patches.reshape(len(tiles) * side, self.merge_size, side, -1).transpose(1, 2)
-        embeddings = self.connector(squares.reshape(len(tiles) * side**2, -1))
-        return embeddings.unflatten(0, (len(tiles), -1))
-
-
-class Qwen25Vl(VisionLlama):
-    """Uses M-RoPE: each rotary frequency follows a token's position in time, in height or in width."""
-
-    block = Qwen2Block
-
-    def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
-        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
-            Qwen2_5_VisionTransformerPretrainedModel as Tower,
-        )
-
-        is_nested = "model.language_model.embed_tokens.weight" in source
-        super().__init__(config, source, context, "model.language_model" if is_nested else "model")
-        sections = torch.tensor(self.config.rope_parameters["mrope_section"], device="cpu")
-        # For each column of the RoPE table, cosines and then sines, which of the three positions it follows.
-        self.axis_of_column = (
-            torch.arange(3, device="cpu").repeat_interleave(sections).repeat(2).to(source.device)
-        )
-        vision, merge = config.vision_config, config.vision_config.spatial_merge_size
-        self.tower = load_tower(Tower, vision, source / ("model.visual" if is_nested else "visual"))
-        tokens = min(context, MAX_IMAGE_TOKENS)
-        side = (isqrt(tokens - 1) + 1) * merge
-        shape = side**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        largest = dummy_media(tokens, shape, grid=(1, side, side))
-        self.media_encoder = MediaEncoder("image", self.encode, largest, merge=merge)
-
-    def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:
-        grids = torch.tensor([grid] * len(images), device=images.device)
-        return self.tower(images.flatten(0, 1), grid_thw=grids).pooler_output.unflatten(0, (len(images), -1))
-
-    def forward(self, batch: Batch) -> Tensor:
-        assert batch.inserts
-        positions = (batch.positions[:, None] + batch.inserts.shifts).index_select(1, self.axis_of_column)
-        return super().forward(replace(batch, cos_sin=self.attentions[0].cos_sin.gather(0, positions)))
+    def load_vision(self, config: ModelConfig, source: Source, context: int) -> MediaEncoder:
+        """Load the `vision_modules`, which lie directly under `source`. `config` is the whole model's."""
+        raise NotImplementedError

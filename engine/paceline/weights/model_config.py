@@ -11,6 +11,7 @@ from paceline.weights.files import read_json
 from paceline.weights.gguf.config import config_from_header
 from paceline.weights.gguf.header import Header, is_gguf
 from paceline.weights.hub import fetch_files
+from paceline.weights.quantization.modelopt import MODELOPT_FILE, read_modelopt_file
 from paceline.weights.quantization.registry import find_format
 
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
@@ -28,19 +29,34 @@ MINIMUM_VALUES = {
 @cache
 def _config_path(model: str, revision: str | None) -> Path:
     """Cached, because the config is read several times during a start and each would ask the Hub."""
-    return fetch_files(model, revision, ["config.json"]) / "config.json"
+    return fetch_files(model, revision, ["config.json", MODELOPT_FILE]) / "config.json"
 
 
 def read_config_dict(config: EngineConfig) -> dict[str, Any]:
     """Return the contents of config.json, or a GGUF header's equivalent, with --hf-overrides applied."""
     if is_gguf(config.model):
         fields = config_from_header(Header(Path(config.model)))
-    elif not (fields := read_json(_config_path(config.model, config.revision))):
-        raise ConfigError(f"{config.model} has no config.json, or an empty one")
+    else:
+        fields = _read_config_files(config)
     # Overrides go in before parsing, so that they too may use either generation of key names.
     fields = _apply_overrides(fields, deepcopy(config.hf_overrides))
     if isinstance(text := fields.get("text_config"), dict) and text.get("quantization_config"):
         fields.setdefault("quantization_config", text["quantization_config"])
+    return fields
+
+
+def _read_config_files(config: EngineConfig) -> dict[str, Any]:
+    path = _config_path(config.model, config.revision)
+    if not (fields := read_json(path)):
+        raise ConfigError(f"{config.model} has no config.json, or an empty one")
+    # ModelOpt's older checkpoints describe their quantisation in a file of its own.
+    stored = fields.get("quantization_config") or {}
+    if (
+        isinstance(stored, dict)
+        and not stored.get("quant_method")
+        and (modelopt := read_modelopt_file(path.parent))
+    ):
+        fields["quantization_config"] = modelopt
     return fields
 
 
@@ -64,6 +80,11 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
     return model
+
+
+def layer_configs(text: ModelConfig) -> list[ModelConfig]:
+    """Return each layer's config. Where layers differ, as Gemma 4's heads do, only these have that field."""
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
 
 
 def context_lengths(text: ModelConfig) -> tuple[int, int | None]:

@@ -16,8 +16,7 @@ def architectures_without(feature):
 
 
 def test_the_families_that_lack_a_feature():
-    multimodal = {"Idefics3", "SmolVLM", "Qwen2_5_VL", "Whisper"}
-    assert architectures_without(supports_parallelism) == multimodal | {"GPT2LMHeadModel"}
+    assert architectures_without(supports_parallelism) == {"Whisper", "GPT2LMHeadModel"}
     assert architectures_without(supports_lora) == {"Whisper"}
 
 

@@ -1,21 +1,28 @@
 """Images and audio against transformers, on tiny random models. With a GPU, these run on it."""
 
 import random
+from copy import deepcopy
 from hashlib import sha256
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from tiny_checkpoints import case
 from tiny_engines import CRAMPED, TOLERANCE, start
-from tiny_models import run
+from tiny_models import GEMMA, GEMMA4, GEMMA4_SMALL, LLAMA4, MINISTRAL3, randomize, run
+from torch.nn.utils.rnn import pad_sequence
 
+from paceline.layers import towers
+from paceline.layers.attention.paged import Attention
 from paceline.messages import LogitsProcessors, Media, Request, Sampling
+from paceline.models.llama import Llama
+from paceline.models.qwen_vl import Qwen3VLBase
 from paceline.worker.multimodal import encoder_cache
 
 pytestmark = pytest.mark.slow
 
-IMAGE, FRAMES = 511, 40
+IMAGE, ROW_END, FRAMES = 511, 510, 40
 TEXT = dict(
     vocab_size=512,
     hidden_size=96,
@@ -35,6 +42,17 @@ SMOLVLM = dict(
     pad_token_id=None,
 )
 QWEN_TOWER = dict(depth=2, hidden_size=32, intermediate_size=48, num_heads=2, out_hidden_size=96)
+QWEN3_VL = dict(
+    text_config=TEXT
+    | dict(head_dim=32, rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[7, 5, 4])),
+    vision_config=QWEN_TOWER
+    | dict(patch_size=4, num_position_embeddings=16, deepstack_visual_indexes=[0, 1]),
+    image_token_id=IMAGE,
+)
+QWEN3_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+GEMMA4_TOWER = SIGLIP | dict(
+    num_key_value_heads=2, head_dim=16, patch_size=4, pooling_kernel_size=2, position_embedding_size=32
+)
 CONFIGS = {
     "Idefics3": SMOLVLM,
     "SmolVLM": SMOLVLM,
@@ -42,6 +60,34 @@ CONFIGS = {
         text_config=TEXT
         | dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[4, 6, 6])),
         vision_config=QWEN_TOWER | dict(patch_size=4, window_size=16, fullatt_block_indexes=[1]),
+        image_token_id=IMAGE,
+    ),
+    "Qwen3VL": QWEN3_VL,
+    "Qwen3VLMoe": QWEN3_VL | dict(text_config=QWEN3_VL["text_config"] | QWEN3_EXPERTS),
+    "Mistral3": dict(
+        text_config=TEXT | MINISTRAL3 | dict(model_type="ministral3", max_position_embeddings=256),
+        vision_config=SIGLIP | dict(model_type="pixtral", image_size=48, patch_size=4, head_dim=16),
+        image_token_index=IMAGE,
+        tie_word_embeddings=False,
+    ),
+    "Gemma3": dict(
+        text_config=TEXT | GEMMA | dict(sliding_window_pattern=2),
+        vision_config=SIGLIP | dict(image_size=32, patch_size=4, vision_use_head=False),
+        mm_tokens_per_image=16,
+        image_token_index=IMAGE,
+    ),
+    "Gemma4": dict(
+        text_config=TEXT
+        | GEMMA4
+        | dict(num_hidden_layers=3, attention_k_eq_v=True, use_bidirectional_attention="vision")
+        | dict(layer_types=["full_attention", "sliding_attention", "full_attention"]),
+        vision_config=GEMMA4_TOWER | dict(standardize=True),
+        image_token_id=IMAGE,
+    ),
+    "Gemma4-small": dict(
+        text_config=TEXT | GEMMA4_SMALL,
+        vision_config=GEMMA4_TOWER | dict(use_clipped_linears=True),
+        audio_config=dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=16),
         image_token_id=IMAGE,
     ),
     "Whisper": dict(vocab_size=512, d_model=64, num_mel_bins=8, max_source_positions=FRAMES)
@@ -54,6 +100,13 @@ CONFIGS = {
         max_target_positions=128, pad_token_id=0, bos_token_id=0, eos_token_id=0, decoder_start_token_id=0
     ),
 }
+TEXT_ONLY = {
+    "Llama4": dict(
+        text_config=TEXT | LLAMA4 | dict(num_hidden_layers=3),
+        vision_config=SIGLIP | dict(projector_input_dim=8, projector_output_dim=8, vision_output_dim=8),
+    )
+}
+BIDIRECTIONAL = ("Gemma3", "Gemma4")
 
 
 class Family:
@@ -61,12 +114,13 @@ class Family:
 
     def __init__(self, name, folder):
         torch.manual_seed(0)
-        config = getattr(transformers, f"{name}Config")(**CONFIGS[name])
+        self.indivisible, settings = name in BIDIRECTIONAL, deepcopy((CONFIGS | TEXT_ONLY)[name])
+        name = name.partition("-")[0]
+        config = getattr(transformers, f"{name}Config")(**settings)
         self.model = (
             getattr(transformers, f"{name}ForConditionalGeneration")(config).eval().requires_grad_(False)
         )
-        for key, parameter in self.model.named_parameters():
-            torch.nn.init.normal_(parameter, float(parameter.ndim == 1 and key.endswith("weight")), 0.1)
+        randomize(self.model).get_output_embeddings().weight[IMAGE] = 0  # so that no reply has a placeholder
         self.model.save_pretrained(folder)
         self.name, self.folder = name, str(folder)
 
@@ -74,11 +128,22 @@ class Family:
         shape, length, grid = (3, 32, 32), 16, ()
         if self.name == "Whisper":
             shape, length = (8, 2 * FRAMES), FRAMES
-        elif self.name == "Qwen2_5_VL":
+        elif self.name.startswith("Qwen"):
             grid = [(1, 6, 12), (1, 10, 4)][seed % 2]
             shape, length = (grid[1] * grid[2], 96), grid[1] * grid[2] // 4
+        elif self.name == "Gemma4":
+            grid = [(1, 6, 10), (1, 10, 4)][seed % 2]
+            shape, length = (grid[1] * grid[2], 48), grid[1] * grid[2] // 4
+        elif self.name == "Mistral3":
+            rows, columns = [(3, 4), (5, 2)][seed % 2]
+            shape, length = (3, 8 * rows, 8 * columns), rows * (columns + 1)
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).numpy().tobytes()
-        return Media(sha256(values).digest(), start, length, shape, values, grid)
+        return Media(sha256(values).digest(), start, length, shape, values, grid, self.indivisible)
+
+    def placeholders(self, item):
+        if self.name != "Mistral3":
+            return [IMAGE] * item.length
+        return ([IMAGE] * (item.shape[2] // 8) + [ROW_END]) * (item.shape[1] // 8)
 
     def request(self, id, runs, seeds, logprobs=0):
         """Runs of text with an image between each two, or all of that text after the audio."""
@@ -86,7 +151,7 @@ class Family:
         for index, length in enumerate(runs):
             if index and self.name != "Whisper":
                 media.append(self.item(len(prompt), seeds[index - 1]))
-                prompt += [IMAGE] * media[-1].length
+                prompt += self.placeholders(media[-1])
             prompt += random.Random(length).choices(range(1, 500), k=length)
         media = [self.item(0, seeds[0])] if self.name == "Whisper" else media
         return Request(id, prompt, 24, Sampling(logprobs=logprobs), media=tuple(media))
@@ -109,12 +174,29 @@ class Family:
         ]
         if self.name == "Whisper":
             return self.model(input_features=values[0][None], decoder_input_ids=ids, use_cache=False).logits
-        inputs = dict(pixel_values=torch.stack(values)[None]) if media and not media[0].grid else {}
-        if media and media[0].grid:
-            grids, types = torch.tensor([item.grid for item in media]), (ids == IMAGE).int()
-            inputs = dict(pixel_values=torch.cat(values), image_grid_thw=grids, mm_token_type_ids=types)
-        self.model.model.rope_deltas = None  # Qwen remembers the last call's
+        self.model.base_model.rope_deltas = None  # Qwen remembers the last call's
+        inputs = self._image_inputs(ids, media, values) if media else {}
         return self.model(input_ids=ids, **inputs, use_cache=False).logits
+
+    def _image_inputs(self, ids, media, values):
+        types = (ids == IMAGE).int()
+        if self.name.startswith("Qwen"):
+            grids = torch.tensor([item.grid for item in media])
+            return dict(pixel_values=torch.cat(values), image_grid_thw=grids, mm_token_type_ids=types)
+        if self.name == "Mistral3":
+            padded = [F.pad(each, (0, 48 - each.shape[2], 0, 48 - each.shape[1])) for each in values]
+            sizes = torch.tensor([item.shape[1:] for item in media])
+            return dict(pixel_values=torch.stack(padded), image_sizes=sizes)
+        if self.name == "Gemma3":
+            return dict(pixel_values=torch.stack(values), token_type_ids=types)
+        if self.name == "Gemma4":
+            positions = [torch.cartesian_prod(*map(torch.arange, item.grid[1:])).flip(1) for item in media]
+            return dict(
+                pixel_values=pad_sequence(values, batch_first=True),
+                image_position_ids=pad_sequence(positions, batch_first=True, padding_value=-1),
+                mm_token_type_ids=types,
+            )
+        return dict(pixel_values=torch.stack(values)[None])
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +236,10 @@ CASES = [  # the lengths of the runs of text, and a seed for each image or for t
 def test_matches_transformers(family, cramped, encoded, monkeypatch):
     if cramped:  # no result outlives its step, so an image that straddles two is encoded again
         monkeypatch.setattr(encoder_cache, "ENCODER_CACHE_BYTES", 0)
-    loop = start(family.folder, **CRAMPED, num_gpu_blocks_override=9) if cramped else start(family.folder)
+    blocks = 14 if family.name.startswith("Gemma") else 9  # Gemma has several groups of layers
+    loop = (
+        start(family.folder, **CRAMPED, num_gpu_blocks_override=blocks) if cramped else start(family.folder)
+    )
     requests = [family.request(index, *inputs) for index, inputs in enumerate(CASES)]
     replies = run(loop, requests)
     assert family.worst_error(requests, replies) < TOLERANCE
@@ -174,6 +259,39 @@ def test_reuse_ends_before_media_that_differ(family):
     assert [reply["started"].cached_tokens for reply in replies] == hits
     assert family.worst_error(requests, replies) < TOLERANCE
     assert family.worst_error(requests[:1], replies[1:2]) > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "family", ["SmolVLM", "Qwen3VL", "Mistral3", "Gemma3", "Gemma4-small", "Llama4"], indirect=True
+)
+def test_the_language_model_alone_loads_no_tower(family, monkeypatch):
+    monkeypatch.setattr(towers, "_load", None)
+    loop = start(family.folder, language_model_only=family.name not in TEXT_ONLY)
+    requests = [family.request(0, (45,), [])]
+    assert family.worst_error(requests, run(loop, requests)) < TOLERANCE
+    assert loop.info.media is None
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "fault"),
+    [
+        ("Qwen3VL", Qwen3VLBase, "interleaved_mrope", False),
+        ("Qwen3VL", Qwen3VLBase, "blocks_for_step", Llama.blocks_for_step),  # no DeepStack
+        ("Gemma3", Attention, "bidirectional_images", property(lambda _: False, lambda *_: None)),
+        ("Gemma4", Attention, "bidirectional_images", property(lambda _: False, lambda *_: None)),
+        ("Gemma4", Attention, "bidirectional_images", property(lambda _: True, lambda *_: None)),
+    ],
+    indirect=["family"],
+)
+def test_a_planted_fault_is_noticed(family, owner, name, fault, monkeypatch):
+    monkeypatch.setattr(owner, name, fault)
+    requests = [family.request(0, (3, 5), [0])]
+    assert family.worst_error(requests, run(start(family.folder), requests)) > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["Gemma4"], indirect=True)
+def test_a_bidirectional_image_must_fit_in_a_step(family):
+    assert start(family.folder, max_num_batched_tokens=32).info.max_media_length == 32
 
 
 def test_a_token_may_be_banned_from_the_first_place_only(tiny_model):

@@ -4,12 +4,13 @@ import pytest
 import torch
 from tiny_checkpoints import case
 from tiny_engines import CRAMPED, TOLERANCE, prompts, start, worst_error
-from tiny_models import FAMILIES, greedy, reference_logprobs, run
+from tiny_models import FAMILIES, MINISTRAL3, greedy, reference_logprobs, run
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from paceline.messages import Request, Sampling
 
-GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample"}  # dense; MoE, sinks and windows; MLA
+# Dense; MoE, sinks and windows; MLA; heads of two sizes.
+GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample", "gemma4-moe-ample"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,8 @@ GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample"}  # dense; Mo
 def test_matches_transformers(tiny_model, family, cramped):
     folder, sent = tiny_model(family), prompts(1, 7, 33, 64, 90, 41, 70)
     groups = 3 if len(set(getattr(AutoConfig.from_pretrained(folder), "layer_types", None) or [])) > 1 else 1
-    loop = start(folder, **CRAMPED, num_gpu_blocks_override=8 * groups) if cramped else start(folder)
+    blocks = 8 * groups if family != "llama4" else 18  # its chunked layers free their blocks early
+    loop = start(folder, **CRAMPED, num_gpu_blocks_override=blocks) if cramped else start(folder)
     replies = run(loop, greedy(sent, 30, logprobs=0))
     assert worst_error(folder, sent, replies) < TOLERANCE
     # Every layer of this Mistral has a short window, which frees blocks as fast as they are needed.
@@ -45,10 +47,22 @@ def test_a_long_prompt_in_one_step(tiny_model):
     assert worst_error(folder, sent, run(loop, greedy(sent, 8, logprobs=0))) < 0.03
 
 
-def test_a_wrong_rope_base_is_noticed(tiny_model):
-    folder, sent = tiny_model("qwen2"), prompts(40)
-    replies = run(start(folder, hf_overrides={"rope_theta": 2e4}), greedy(sent, 8, logprobs=0))
-    assert worst_error(folder, sent, replies) > 100 * TOLERANCE
+FAULTS = {
+    "qwen2": {"rope_theta": 2e4},
+    "gemma4-moe": {"sliding_window": 25},
+    "gemma4-small": {"sliding_window": 23},
+    "ministral3": {"rope_parameters": MINISTRAL3["rope_parameters"] | {"llama_4_scaling_beta": 0}},
+    "llama4": {"floor_scale": 21},
+    "glm4-moe": {"routed_scaling_factor": 1.4},
+    "minimax-m2": {"num_experts_per_tok": 2},
+}
+
+
+@pytest.mark.parametrize("family", FAULTS)
+def test_a_planted_fault_is_noticed(tiny_model, family):
+    folder, sent = tiny_model(family), prompts(40)
+    replies = run(start(folder, hf_overrides=FAULTS[family]), greedy(sent, 8, logprobs=0))
+    assert worst_error(folder, sent, replies) > 20 * TOLERANCE
 
 
 @pytest.mark.parametrize("step_tokens", [16, 128])

@@ -17,33 +17,42 @@ from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.messages import EngineInfo, Media
 
+_TEXT_ONLY = "--language-model-only serves the model without images"
+
 
 class ImageProcessor(ABC):
-    token: str  # the placeholder. A chat template writes it once for each image
+    token: str  # a chat template writes it once for each image
+    span_tokens: tuple[str, ...]  # what an encoder input spans in the prompt: its placeholder comes first
     transformers_class: str
     allowed_kwargs: tuple[str, ...]  # the processor's settings that do not change the encoder's shapes
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, config: FrontendConfig) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        config: FrontendConfig,
+        model_config: dict[str, Any] | None = None,
+    ) -> None:
         import transformers
 
-        self._config = config
-        self._token_id = tokenizer.token_id(self.token)
-        if self._token_id is None:
-            raise ConfigError(f"{tokenizer.path} has no token {self.token}")
+        self._config, self._model_config = config, model_config or {}
+        for token in (self.token, *self.span_tokens):
+            if tokenizer.token_id(token) is None:
+                raise ConfigError(f"{tokenizer.path} has no token {token}; {_TEXT_ONLY}")
+        self._span_ids = {tokenizer.token_id(token) for token in self.span_tokens}
         if unknown := config.mm_processor_kwargs.keys() - set(self.allowed_kwargs):
-            raise ConfigError(
-                f"mm_processor_kwargs takes {', '.join(self.allowed_kwargs)}, not {min(unknown)}"
-            )
+            allowed = ", ".join(self.allowed_kwargs) or "nothing for this model"
+            raise ConfigError(f"mm_processor_kwargs takes {allowed}, not {min(unknown)}")
         try:
             processor_class = getattr(transformers, self.transformers_class)
             self._processor = processor_class.from_pretrained(folder, **config.mm_processor_kwargs)
             self._process(Image.new("RGB", (256, 8)), 1)  # so that bad settings show at the start
         except Exception as error:  # the library raises many kinds
-            raise ConfigError(f"the image processor of {folder} cannot run: {error}") from None
+            raise ConfigError(f"the image processor of {folder} cannot run: {error}; {_TEXT_ONLY}") from None
 
     @abstractmethod
     def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
-        """Return the text that replaces the image's `token`, and an encoder input for each run of it."""
+        """Return the text that replaces the image's `token`, and an encoder input for each span in it."""
 
     def expand_prompt(self, prompt: str, sources: list[Any], info: EngineInfo) -> tuple[str, list[Media]]:
         """Return the prompt with every placeholder, and the encoder inputs of these URLs or images."""
@@ -53,6 +62,9 @@ class ImageProcessor(ABC):
         if len(texts_after) != len(sources):
             counts = f"{len(sources)} images, but holds {self.token} {len(texts_after)} times"
             raise RequestError(f"The prompt has {counts}. Its own text may not spell that token.", "messages")
+        for token in self.span_tokens:
+            if token != self.token and token in prompt:
+                raise RequestError(f"A prompt with images may not spell the token {token}.", "messages")
         media: list[Media] = []
         for source, text_after in zip(sources, texts_after, strict=True):
             image = open_image(source, self._config)
@@ -70,7 +82,7 @@ class ImageProcessor(ABC):
 
     def locate_placeholders(self, token_ids: list[int], media: list[Media]) -> tuple[Media, ...]:
         """Return `media`, each with the position of its first placeholder in the tokenised prompt."""
-        positions = [position for position, id in enumerate(token_ids) if id == self._token_id]
+        positions = [position for position, id in enumerate(token_ids) if id in self._span_ids]
         if len(positions) != sum(each.length for each in media):
             raise RequestError("truncate_prompt_tokens would cut an image.", "truncate_prompt_tokens")
         located = []
@@ -84,6 +96,7 @@ class Idefics3ImageProcessor(ImageProcessor):
     """SmolVLM sees an image as square tiles, and then once as a whole. Each has `max_media_length` tokens."""
 
     token = "<image>"
+    span_tokens = (token,)
     transformers_class = "Idefics3ImageProcessorPil"
     allowed_kwargs = ("size", "do_image_splitting")
 
@@ -101,9 +114,10 @@ class Idefics3ImageProcessor(ImageProcessor):
 
 
 class Qwen2VLImageProcessor(ImageProcessor):
-    """Qwen2.5-VL sees an image near its own size, as a grid of patches."""
+    """Qwen2.5-VL and its successors see an image near its own size, as a grid of patches."""
 
     token = "<|image_pad|>"
+    span_tokens = (token,)
     transformers_class = "Qwen2VLImageProcessorPil"
     allowed_kwargs = ("min_pixels", "max_pixels")
 
@@ -113,3 +127,55 @@ class Qwen2VLImageProcessor(ImageProcessor):
         grid = tuple(map(int, output["image_grid_thw"][0]))
         num_tokens = len(patches) // self._processor.merge_size**2
         return self.token * num_tokens, [as_media(patches, num_tokens, grid)]
+
+
+class PixtralImageProcessor(ImageProcessor):
+    """Mistral 3 sees an image near its own size, as rows of tokens that each end in a text token."""
+
+    token = "[IMG]"
+    span_tokens = (token, "[IMG_BREAK]", "[IMG_END]")
+    transformers_class = "PixtralImageProcessorPil"
+    allowed_kwargs = ("size",)
+
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        patch_size = self._model_config.get("vision_config", {}).get("patch_size", 14)
+        token_pixels = patch_size * self._model_config.get("spatial_merge_size", 2)
+        pixels = np.asarray(self._processor([image], patch_size=token_pixels)["pixel_values"][0])
+        rows, columns = (side // token_pixels for side in pixels.shape[1:])
+        text = "[IMG_BREAK]".join([self.token * columns] * rows) + "[IMG_END]"
+        return text, [as_media(pixels, rows * (columns + 1))]
+
+
+class Gemma3ImageProcessor(ImageProcessor):
+    """Gemma 3 sees an image as one square, of a fixed number of tokens."""
+
+    token = "<start_of_image>"
+    span_tokens = ("<image_soft_token>",)
+    transformers_class = "Gemma3ImageProcessorPil"
+    allowed_kwargs = ()
+
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        pixels = np.asarray(self._processor([image], do_pan_and_scan=False)["pixel_values"][0])
+        num_tokens = self._model_config.get("mm_tokens_per_image", 256)
+        text = f"\n\n{self.token}{self.span_tokens[0] * num_tokens}<end_of_image>\n\n"
+        return text, [replace(as_media(pixels, num_tokens), indivisible=True)]
+
+
+class Gemma4ImageProcessor(ImageProcessor):
+    """Gemma 4 scales an image, in its own proportions, to at most `max_soft_tokens` tokens."""
+
+    token = "<|image|>"
+    span_tokens = (token,)
+    transformers_class = "Gemma4ImageProcessorPil"
+    allowed_kwargs = ("max_soft_tokens",)
+
+    def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        output = self._processor([image])
+        columns, rows = (int(last) + 1 for last in np.asarray(output["image_position_ids"][0]).max(0))
+        patches = np.asarray(output["pixel_values"][0])[: rows * columns]  # without the padding
+        num_tokens = int(output["num_soft_tokens_per_image"][0])
+        bidirectional = (
+            self._model_config.get("text_config", {}).get("use_bidirectional_attention") == "vision"
+        )
+        media = replace(as_media(patches, num_tokens, (1, rows, columns)), indivisible=bidirectional)
+        return f"<|image>{self.token * num_tokens}<image|>", [media]

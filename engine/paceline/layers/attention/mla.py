@@ -22,7 +22,6 @@ class MLAttention(Attention):
     query_up: Linear | None  # if the queries too arrive as a latent, which `query_norm` normalises
     key_up: Tensor  # [heads, qk_nope_head_dim, kv_lora_rank]
     value_up: Tensor  # [heads, v_head_dim, kv_lora_rank]
-    interleaved: bool  # whether RoPE pairs neighbouring elements, not the two halves
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         """Each row of `projected` is a token's queries, then its KV latent, then its RoPE key."""

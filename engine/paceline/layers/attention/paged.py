@@ -54,6 +54,14 @@ class Attention:
     cache_scales: Tensor | None = None  # of the keys and the values, if the cache is FP8
     # An earlier layer with the same spec, whose cache this one reads. It is then called with queries alone.
     kv_sharing_target: "Attention | None" = None
+    # Variants of RoPE and of the cache write, which `rope_and_cache_reference` describes.
+    rotary_dim: int | None = None
+    interleaved: bool = False
+    normalize_values: bool = False
+    keys_as_values: bool = False
+    query_scales: Tensor | None = None
+    has_output_gate: bool = False  # each query head is followed by a sigmoid gate on that head's output
+    bidirectional_images: bool = False  # whether an image's tokens also see the later ones of that image
     # The worker sets these: the layer's pages, and which of a batch's attention metadata is its own.
     cache: Tensor = field(init=False)
     group: int = field(init=False)
@@ -70,8 +78,14 @@ class Attention:
             cache_scales=self.cache_scales,
             per_token=batch.cos_sin is not None,
             queries_only=self.kv_sharing_target is not None,
+            rotary_dim=self.rotary_dim,
+            interleaved=self.interleaved,
+            normalize_values=self.normalize_values,
+            keys_as_values=self.keys_as_values,
+            query_scales=self.query_scales,
+            gated=self.has_output_gate,
         )
-        return ops.paged_attention(
+        output = ops.paged_attention(
             queries,
             self.cache,
             tokens,
@@ -81,8 +95,13 @@ class Attention:
             jobs=batch.jobs[self.group],
             soft_cap=self.soft_cap,
             sinks=self.sinks,
+            lookahead=batch.inserts.lookahead if self.bidirectional_images and batch.inserts else None,
             cache_scales=self.cache_scales,
         )
+        if not self.has_output_gate:
+            return output
+        heads = qkv.view(len(qkv), -1, self.spec.head_size)
+        return ops.sigmoid_gate(output, heads[:, 1 : 2 * self.heads : 2])
 
     def job_planner(
         self, dtype: torch.dtype, batch_invariant: bool, max_decode_len: int

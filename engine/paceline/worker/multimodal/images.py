@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from paceline.layers.batch import ImageEmbeddings, upload
-from paceline.messages import Media, Request
+from paceline.messages import EngineInfo, Media, Request
 from paceline.step import Limits, NewRequest, SchedulerOutput
 from paceline.worker.multimodal.encoder_cache import EncoderCache
 from paceline.worker.multimodal.encoder_runner import EncoderRunner
@@ -19,16 +20,25 @@ class ImageEncoderRunner(EncoderRunner):
 
     def __init__(self, cache: EncoderCache, limits: Limits, hidden: Tensor) -> None:
         super().__init__(cache)
-        self._merge_size, num_tokens = cache.encoder.merge, limits.max_num_batched_tokens  # 0 without M-RoPE
+        encoder = cache.encoder
+        self._merge_size, num_tokens = encoder.merge, limits.max_num_batched_tokens  # 0 without M-RoPE
         self._inserts = ImageEmbeddings(
             replaced=hidden.new_zeros(num_tokens, 1, dtype=torch.bool),
-            vectors=hidden.new_zeros(num_tokens, hidden.shape[1]),
+            vectors=hidden.new_zeros(num_tokens, encoder.num_features * hidden.shape[1]),
             shifts=hidden.new_zeros(num_tokens, 3, dtype=torch.int64),  # in addition to the slot's own
+            lookahead=hidden.new_zeros(num_tokens, dtype=torch.int32) if encoder.bidirectional else None,
         )
         self._inserts_are_clear = True
         self._slot_shifts = hidden.new_zeros(limits.max_num_seqs + 1, 1, dtype=torch.int64)
         self._media_ends = np.zeros(limits.max_num_seqs, np.int64)  # by slot, where its last image ends
         self._unfinished: dict[int, tuple[Request, np.ndarray]] = {}  # by slot, with each token's shifts
+
+    def describe(self, info: EngineInfo) -> EngineInfo:
+        info = super().describe(info)
+        if self._inserts.lookahead is None:
+            return info
+        # An image with bidirectional attention must fit in one step.
+        return replace(info, max_media_length=min(info.max_media_length, len(self._inserts.lookahead)))
 
     def prepare(self, step: SchedulerOutput) -> None:
         for new in step.new_requests:
@@ -36,15 +46,21 @@ class ImageEncoderRunner(EncoderRunner):
         if not self._inserts_are_clear:
             self._inserts.replaced.zero_()
             self._inserts.shifts.zero_()
+            if self._inserts.lookahead is not None:
+                self._inserts.lookahead.zero_()
             self._inserts_are_clear = True
         if self._unfinished:
             self._fill_inserts(step)
 
     def inserts(self, token_slots: Tensor) -> ImageEmbeddings:
-        replaced, vectors, shifts = (part[: len(token_slots)] for part in self._inserts)
+        replaced, vectors, shifts, lookahead = self._inserts
+        tokens = slice(len(token_slots))
+        shifts = shifts[tokens]
         if self._merge_size:
             shifts = shifts + self._slot_shifts.index_select(0, token_slots)
-        return ImageEmbeddings(replaced, vectors, shifts)
+        return ImageEmbeddings(
+            replaced[tokens], vectors[tokens], shifts, None if lookahead is None else lookahead[tokens]
+        )
 
     def dummy_run(self) -> None:
         self._cache.dummy_run()
@@ -72,14 +88,27 @@ class ImageEncoderRunner(EncoderRunner):
             for item in request.media:
                 if item.overlaps(start, end):
                     items.append((request.cache_salt, item))
-                    reached = slice(max(start - item.start, 0), end - item.start)
-                    destinations.append((query_start + max(item.start - start, 0), reached))
+                    reached = range(max(start, item.start), min(end, item.start + item.length))
+                    tokens = slice(query_start + reached.start - start, query_start + reached.stop - start)
+                    self._mark_image(request, item, reached, tokens)
+                    destinations.append(
+                        (tokens, slice(reached.start - item.start, reached.stop - item.start))
+                    )
             if end >= self._media_ends[slot]:
                 del self._unfinished[slot]
-        for embeddings, (first_token, reached) in zip(self._cache.fetch(items), destinations, strict=True):
-            tokens = slice(first_token, first_token + len(embeddings[reached]))
-            self._inserts.vectors[tokens] = embeddings[reached]
-            self._inserts.replaced[tokens].fill_(True)
+        for embeddings, (tokens, rows) in zip(self._cache.fetch(items), destinations, strict=True):
+            self._inserts.vectors[tokens] = embeddings[rows]
+
+    def _mark_image(self, request: Request, item: Media, reached: range, tokens: slice) -> None:
+        """Mark as an image's the step's `tokens`, which are the prompt's positions `reached`."""
+        replaced, _, _, lookahead = self._inserts
+        # Only copies of an image's first token are placeholders. Mistral ends each row with a text token.
+        is_placeholder = np.equal(request.prompt[reached.start : reached.stop], request.prompt[item.start])
+        replaced[tokens, 0] = upload(is_placeholder, replaced)
+        if lookahead is not None:
+            if reached.stop < item.start + item.length:
+                raise RuntimeError("a step ends inside an image whose tokens attend to each other")
+            lookahead[tokens] = torch.arange(len(reached) - 1, -1, -1, device=lookahead.device)
 
 
 def _mrope_shifts(media: tuple[Media, ...], merge_size: int) -> np.ndarray:

@@ -1,0 +1,36 @@
+"""Chooses the image processor for a model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from paceline.frontend.multimodal.image_processors import ImageProcessor
+
+# By model_type, the class in image_processors.py.
+IMAGE_PROCESSORS = {
+    "gemma3": "Gemma3ImageProcessor",
+    "gemma4": "Gemma4ImageProcessor",
+    "idefics3": "Idefics3ImageProcessor",
+    "mistral3": "PixtralImageProcessor",
+    "qwen2_5_vl": "Qwen2VLImageProcessor",
+    "qwen3_5": "Qwen2VLImageProcessor",
+    "qwen3_5_moe": "Qwen2VLImageProcessor",
+    "qwen3_vl": "Qwen2VLImageProcessor",
+    "qwen3_vl_moe": "Qwen2VLImageProcessor",
+    "smolvlm": "Idefics3ImageProcessor",
+}
+
+
+def load_image_processor(
+    model_config: dict[str, Any], folder: Path, tokenizer: Tokenizer, config: FrontendConfig
+) -> "ImageProcessor | None":
+    """Return None for a model that takes no images. `model_config` is the contents of config.json."""
+    name = IMAGE_PROCESSORS.get(str(model_config.get("model_type")))
+    if not name or config.language_model_only or model_config.get("vision_config", {}) is None:
+        return None
+    from paceline.frontend.multimodal import image_processors  # brings in Pillow and transformers
+
+    return getattr(image_processors, name)(folder, tokenizer, config, model_config)
