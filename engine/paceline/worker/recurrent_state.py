@@ -44,8 +44,11 @@ class StateLayout:
         block_bytes, first_block, unused = blocks.shape[1], 0, {}
         for page in self._num_pages:
             per_block = block_bytes // _page_bytes(page)
-            pages = blocks[:, : per_block * _page_bytes(page)].view(page.dtype)
-            unused[page] = Paged(pages.unflatten(1, (per_block, *page.page_shape)), first_block * per_block)
+            words = blocks.view(page.dtype)
+            pages = words[0, : per_block * math.prod(page.page_shape)].view(per_block, *page.page_shape)
+            # Kernels are compiled for the stride, so the pool of dummy runs must have the real pool's.
+            pages = pages.as_strided((len(blocks), *pages.shape), (words.shape[1], *pages.stride()))
+            unused[page] = Paged(pages, first_block * per_block)
             first_block += self._blocks_for(page, block_bytes)
         for layer, parts in self._parts.items():
             own = []

@@ -1,0 +1,86 @@
+"""Tiny hybrid models that transformers saved: random ones, and one that is trained to remember."""
+
+import random
+
+import torch
+import transformers
+
+LINEAR, FULL = "linear_attention", "full_attention"
+TEXT = dict(
+    vocab_size=512,
+    hidden_size=64,
+    num_hidden_layers=4,
+    layer_types=[LINEAR, LINEAR, FULL, LINEAR],
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=32,
+    max_position_embeddings=256,
+)
+ROPE = dict(rope_type="default", rope_theta=1e3, partial_rotary_factor=0.5)
+MROPE = dict(rope_parameters=ROPE | dict(mrope_section=[3, 3, 2], mrope_interleaved=True))
+DENSE = dict(intermediate_size=96)
+MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=64)
+HYBRIDS = {
+    "qwen3.5": ("Qwen3_5Text", TEXT | MROPE | DENSE),
+    "qwen3.5-moe": ("Qwen3_5MoeText", TEXT | MROPE | MOE),
+    "qwen3-next": ("Qwen3Next", TEXT | DENSE | MOE | dict(rope_parameters=ROPE, mlp_only_layers=[1])),
+}
+
+
+def randomize(model):
+    """Make every parameter matter, and the state last: some heads forget in 3 tokens, some in 300."""
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float(name.endswith("linear_attn.norm.weight")), 0.1)
+        if name.endswith("A_log"):
+            parameter.data += torch.linspace(-5, -1, len(parameter))
+        if name.endswith("conv1d.weight"):
+            parameter.data *= 5
+    return model.eval()
+
+
+def write_hybrid(folder, family, **changes):
+    name, settings = HYBRIDS[family]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{name}Config")(**settings | changes)
+    randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    return str(folder)
+
+
+# The counting task. A prompt opens with a key and goes on with random digits. After each digit comes the one
+# that is the key's step further, modulo 8. Only the recurrent state can carry the key that far.
+DIGITS, STEPS = 8, {8: 1, 9: 3, 10: 5, 11: 7}
+
+
+def counting_prompt(key, length, seed=0):
+    return [key, *random.Random(seed).choices(range(DIGITS), k=length - 1)]
+
+
+def counted(prompt, length):
+    return [(prompt[-1] + STEPS[prompt[0]] * (index + 1)) % DIGITS for index in range(length)]
+
+
+def write_counter(folder):
+    """Train a Qwen3.5 on the counting task, with its attention layer cut off."""
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=16, hidden_size=32, num_hidden_layers=2, layer_types=[LINEAR, FULL])
+    config = transformers.Qwen3_5TextConfig(**HYBRIDS["qwen3.5"][1] | sizes | dict(initializer_range=0.1))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    delta_net, attention = model.model.layers[0].linear_attn, model.model.layers[1].self_attn
+    attention.o_proj.weight.requires_grad_(False).zero_()
+    delta_net.A_log.data.fill_(-8)
+    num_steps, steps = 120, torch.tensor(list(STEPS.values()))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, num_steps)
+    for _ in range(num_steps):
+        keys, digits = torch.arange(8)[:, None] % len(STEPS), torch.randint(DIGITS, (8, 63))
+        logits = model(torch.cat([DIGITS + keys, digits], 1), use_cache=False).logits[:, 1:]
+        torch.nn.functional.cross_entropy(logits.mT, (digits + steps[keys]) % DIGITS).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.save_pretrained(folder)
+    return str(folder)
