@@ -54,6 +54,7 @@ def least_seconds(
         + cost.lm_head_weights * sizes.lm_head * output.any()
     )
     kv_bytes = (cost.keys_seen(total) - cost.keys_seen(prompt)).sum() * cost.kv_width * sizes.kv_cache
+    kv_bytes += (forwards - 1).sum() * cost.state_bytes  # Each decode step reads a hybrid's recurrent state.
     read_s = (steps * step_bytes + kv_bytes) / ceilings.bytes_per_s
 
     def relative_cost(weight_size: float) -> float:

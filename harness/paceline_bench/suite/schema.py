@@ -105,7 +105,7 @@ class Suite(Strict):
     name: Name = "suite"
     description: str = ""
     model: Name | Several[Name] | None = None
-    """The weights and the tokenizer: a Hugging Face name, a folder, or `random:SHAPE`."""
+    """The weights and the tokenizer: a Hugging Face name, a folder, or `random:SOURCE`."""
     tokenizer: Name | None = None
     args: CommonArgs = CommonArgs()
     engines: Annotated[dict[Name, Engine], Field(min_length=1, max_length=256)]
