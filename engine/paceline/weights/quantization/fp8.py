@@ -12,7 +12,7 @@ from paceline_kernels.quant.layout import Quantized
 class Fp8(Format):
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__(settings)
-        self.checked_setting("fmt", default="e4m3", allowed=("e4m3",))
+        self.checked_setting("fmt", default="e4m3", allowed=("e4m3", "float8_e4m3fn"))
         self.block = self.checked_setting("weight_block_size", allowed=(None, *BLOCK_SHAPES))
         group = self.block[1] if self.block else None
         self.dummy_quantizer = OnlineQuantizer("fp8", group, quantize_activations=True)
