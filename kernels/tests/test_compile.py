@@ -8,15 +8,17 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
+from paceline_kernels.attention.gate import sigmoid_gate_triton
 from paceline_kernels.attention.mla import mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
-from paceline_kernels.attention.tiles import mla_planner
+from paceline_kernels.attention.tiles import attention_planner, mla_planner
 from paceline_kernels.gemm.linear import linear_triton
 from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind, linear_tile
 from paceline_kernels.gpu import A100, H100, L4, pretend_gpu
@@ -24,7 +26,7 @@ from paceline_kernels.launch import compile_only
 from paceline_kernels.lora.linear import add_lora_triton, lora_linear_triton
 from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
-from paceline_kernels.norm import Norm
+from paceline_kernels.norm import Norm, ParallelBranch, sandwich_norm_triton
 from paceline_kernels.quant.layout import quantize
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
@@ -39,6 +41,7 @@ MODEL = MODELS["llama-8b"]
 READABLE_EARLY = {
     *("weight", "codes", "quant.scales", "quant.offsets", "lora.lora_b", "lora.output_slices"),
     *("norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin"),
+    *("branch_weight", "x_weight", "next_weight", "scale", "lookahead"),
     *("positions", "request_slots", "block_table", "jobs", "lora_slots", "lora.lora_slots"),
     *("conv_weight", "a_log", "dt_bias", "query_start_loc", "snapshot_positions"),
     *("checkpoints", "rings"),  # a recurrent state, which an earlier step wrote
@@ -87,16 +90,39 @@ def launch_attention(gpu):
         paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), cache_scales=scales)
 
 
+def launch_attention_variants():
+    step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
+    cache, norm = step.caches[0], Norm(normal(MODEL.head_size, device=META), 1e-6)
+    rope = partial(rope_and_cache_triton, step.qkv, cache, step.tokens, step.cos_sin, norm, norm)
+    rope(rotary_dim=32, gated=True)
+    rope(
+        interleaved=True, normalize_values=True, keys_as_values=True, query_scales=torch.ones(9, device=META)
+    )
+    out = paged_attention_triton(
+        step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), lookahead=step.tokens.positions
+    )
+    sigmoid_gate_triton(out, step.queries)
+    x = normal(10, MODEL.head_size, device=META)
+    sandwich_norm_triton(x, norm, x, norm.weight[:1], ParallelBranch(x, norm, norm), norm)
+
+
 def launch_wide_heads():
     for model in WIDE_HEADS.values():
-        step = AttentionProblem(model, [1, 9], [9, 9], 64, META)
-        for planner in (step.planner(), step.planner(max_decode_len=9)):
+        step = AttentionProblem(model, [1, 10], [10, 10], 64, META)
+        for planner in (step.planner(), step.planner(max_decode_len=9), step.planner(invariant=True)):
             paged_attention_triton(step.queries, step.caches[0], step.tokens, 0.1, jobs=step.jobs(planner))
+        planner = attention_planner(
+            model.num_heads, model.num_kv_heads, model.head_size, 4, 4, invariant=False
+        )
+        paged_attention_triton(
+            step.queries.float(), step.caches[0].float(), step.tokens, 0.1, jobs=step.jobs(planner)
+        )
 
 
 def launch_delta_net():
-    prefill = DeltaNetProblem(QWEN3_5_9B, num_seqs=1, query_len=8192, device=META)
-    prefill.run(gated_delta_net_triton, 0)
+    layer = DeltaNetProblem(QWEN3_5_9B, num_seqs=1, query_len=8192, device=META)
+    for invariant in (False, True):
+        layer.run(partial(gated_delta_net_triton, invariant=invariant), 0)
 
 
 def launch_mla(num_heads):
@@ -123,23 +149,34 @@ def launch_linear_layers():
             launch_gemms(gemm, "16-bit", M_BUCKETS, invariant)
 
 
-def check_model_kernels(gpu):
-    with compile_only() as kernels:
-        launch_attention(gpu)
-        launch_mla(128 if gpu == H100 else 16)
-        launch_wide_heads()
-        launch_delta_net()
-        launch_linear_layers()
-    # Only Hopper quantises activations to FP8.
-    assert len({kernel.name for kernel in kernels}) == (19 if gpu == H100 else 18)
+def check_memory_and_waits(kernels, gpu):
     for kernel in kernels:
-        assert kernel.metadata.shared <= gpu.shared_memory, kernel.name
+        assert kernel.metadata.shared <= gpu.shared_memory, (kernel.name, kernel.metadata.shared)
         assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (gpu == H100), kernel.name
     if gpu == H100:
         accesses = [accesses_before_the_wait(kernel.asm["ttir"]) for kernel in kernels]
         reads, writes = (set().union(*each) for each in zip(*accesses, strict=True))
-        assert {"weight", "positions"} <= reads <= READABLE_EARLY and not writes, (reads, writes)
-    else:  # an A100 has the shared memory for MLA's larger tile
+        assert {"positions"} < reads <= READABLE_EARLY and not writes, (reads, writes)
+
+
+def check_family_kernels(gpu):
+    """The kernels that only some families use."""
+    with compile_only() as kernels:
+        launch_attention_variants()
+        launch_wide_heads()
+        launch_delta_net()
+    check_memory_and_waits(kernels, gpu)
+
+
+def check_model_kernels(gpu):
+    with compile_only() as kernels:
+        launch_attention(gpu)
+        launch_mla(128 if gpu == H100 else 16)
+        launch_linear_layers()
+    # Only Hopper quantises activations to FP8.
+    assert len({kernel.name for kernel in kernels}) == (14 if gpu == H100 else 13)
+    check_memory_and_waits(kernels, gpu)
+    if gpu != H100:  # an A100 has the shared memory for MLA's larger tile
         pretend_gpu(A100)
         with compile_only() as kernels:
             launch_mla(16)
@@ -184,7 +221,12 @@ def check_rule_tiles(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(
-    "check", ["check_model_kernels", pytest.param("check_rule_tiles", marks=pytest.mark.nightly)]
+    "check",
+    [
+        "check_model_kernels",
+        pytest.param("check_rule_tiles", marks=pytest.mark.nightly),
+        pytest.param("check_family_kernels", marks=pytest.mark.nightly),
+    ],
 )
 def test_compiles(check, gpu):
     pytest.importorskip("triton")

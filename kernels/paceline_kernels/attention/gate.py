@@ -15,7 +15,8 @@ def sigmoid_gate_reference(x: Tensor, gate: Tensor) -> Tensor:
 
     `x` is contiguous and may be overwritten. Only the last dimension of `gate` must be contiguous.
     """
-    return (x * gate.float().sigmoid().flatten(1)).to(x.dtype)
+    # In float32, PyTorch rounds the last few elements otherwise than the rest, which breaks batch invariance.
+    return (x * gate.double().sigmoid().float().flatten(1)).to(x.dtype)
 
 
 @jit

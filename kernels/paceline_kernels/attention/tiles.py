@@ -55,8 +55,8 @@ def attention_planner(
         tile._replace(tma=tile.tma and tma_aligned)
         for tile in (*attention_tiles(head_size, element_size, invariant), invariant_tile)
     )
-    long_tile = measured_tiles(current_gpu()).get("attention", {}).get("long prefill")
-    as_measured = (head_size, element_size, cache_element_size) == (128, 2, 2) and not invariant
+    long_tile = measured_tiles(current_gpu()).get(attention_section(head_size), {}).get("long prefill")
+    as_measured = head_size in (128, 256, 512) and element_size == cache_element_size == 2 and not invariant
     return JobPlanner.create(
         num_kv_heads=num_kv_heads,
         group_size=num_heads // num_kv_heads,

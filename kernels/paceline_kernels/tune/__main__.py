@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paceline_kernels.attention.tiles import attention_section
 from paceline_kernels.gemm.tile_rule import GemmKind
 from paceline_kernels.gemm.tiles import table_section
 from paceline_kernels.gpu import Gpu, current_gpu
 from paceline_kernels.tile_table import store_tiles
 from paceline_kernels.tune import attention, gemm, moe
 from paceline_kernels.tune.precompile import precompile
-from paceline_kernels.tune.problems import MODELS
+from paceline_kernels.tune.problems import MODELS, WIDE_HEADS
 
 # The GEMMs to tune: their kind, whether they are batch-invariant, and the models whose shapes are measured.
 GEMMS: list[tuple[GemmKind, bool, list[str]]] = [
@@ -22,7 +23,10 @@ GEMMS: list[tuple[GemmKind, bool, list[str]]] = [
     ("fp8", False, ["llama-8b"]),
     ("w4a16", False, ["llama-8b"]),
 ]
-SECTIONS = ("attention", "moe", *(table_section(kind, invariant) for kind, invariant, _ in GEMMS))
+ATTENTION = {
+    attention_section(model.head_size): model for model in (MODELS["llama-8b"], *WIDE_HEADS.values())
+}
+SECTIONS = (*ATTENTION, "moe", *(table_section(kind, invariant) for kind, invariant, _ in GEMMS))
 
 
 class TuningJob(NamedTuple):
@@ -32,7 +36,8 @@ class TuningJob(NamedTuple):
 
 
 def tuning_jobs(gpu: Gpu, model_names: Iterable[str]) -> Iterator[TuningJob]:
-    yield TuningJob("attention", attention.launches(), attention.tune)
+    for section, model in ATTENTION.items():
+        yield TuningJob(section, attention.launches(model), partial(attention.tune, model))
     yield TuningJob("moe", moe.launches(), moe.tune)
     for kind, invariant, names in GEMMS:
         space = gemm.SearchSpace(gpu, kind, invariant)

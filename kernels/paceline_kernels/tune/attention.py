@@ -10,10 +10,15 @@ from triton.runtime.errors import OutOfResources
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.paged import paged_attention_triton
-from paceline_kernels.tune.problems import DECODE_STEPS, MODELS, PREFILL_STEPS, AttentionProblem, StepShape
+from paceline_kernels.tune.problems import (
+    DECODE_STEPS,
+    PREFILL_STEPS,
+    AttentionProblem,
+    ModelShape,
+    StepShape,
+)
 from paceline_kernels.tune.timing import graph_seconds
 
-MODEL = MODELS["llama-8b"]
 BLOCK_SIZE = 64
 DECODE_TILES = [
     AttentionTile(16, block_n, num_warps, num_stages, split_programs=256, min_split_keys=64)
@@ -36,13 +41,24 @@ PREFILL_TILES = [
     )
     for tma in (False, True)
 ]
-INVARIANT_TILES = [tile for tile in PREFILL_TILES if tile.block_m == 64]
+# Wide heads leave room for fewer keys, and need more warps to hold the output.
+WIDE_DECODE_TILES = [
+    AttentionTile(16, block_n, num_warps, num_stages, split_programs=256, min_split_keys=64)
+    for block_n, num_warps in [(16, 1), (16, 2), (16, 4), (32, 2), (32, 4), (32, 8), (64, 4), (64, 8)]
+    for num_stages in (2, 3)
+]
+WIDE_PREFILL_TILES = [
+    AttentionTile(block_m, block_n, num_warps, num_stages, tma=block_m >= 64)
+    for block_m, num_warps in [(32, 4), (32, 8), (64, 4), (64, 8), (128, 8)]
+    for block_n, num_stages in [(16, 3), (32, 2), (32, 3), (64, 2)]
+]
 
 
 def _jobs(problem: AttentionProblem, tile: AttentionTile) -> list[AttentionJobs]:
-    group_size = MODEL.num_heads // MODEL.num_kv_heads
+    model = problem.model
+    group_size = model.num_heads // model.num_kv_heads
     return problem.jobs(
-        JobPlanner.create(MODEL.num_kv_heads, group_size, decode_tile=tile, prefill_tile=tile)
+        JobPlanner.create(model.num_kv_heads, group_size, decode_tile=tile, prefill_tile=tile)
     )
 
 
@@ -51,19 +67,28 @@ def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
         paged_attention_triton(problem.queries, cache, problem.tokens, scale=0.1, jobs=jobs)
 
 
-def _launch_once(tile: AttentionTile) -> None:
-    problem = AttentionProblem(MODEL, [1], [64], BLOCK_SIZE, torch.device("meta"))
+def _launch_once(model: ModelShape, tile: AttentionTile) -> None:
+    problem = AttentionProblem(model, [1], [64], BLOCK_SIZE, torch.device("meta"))
     _attend(problem, _jobs(problem, tile))
 
 
-def launches() -> Iterator[Callable[[], None]]:
+def _candidates(model: ModelShape) -> tuple[list[AttentionTile], list[AttentionTile]]:
+    """Return the decode tiles and the prefill tiles to try."""
+    if model.head_size <= 128:
+        return DECODE_TILES, PREFILL_TILES
+    # The float32 output must leave a thread some registers.
+    fitting = [tile for tile in WIDE_PREFILL_TILES if tile.block_m * model.head_size <= 4096 * tile.num_warps]
+    return WIDE_DECODE_TILES, fitting
+
+
+def launches(model: ModelShape) -> Iterator[Callable[[], None]]:
     """Yield one launch of every kernel variant that tuning will compile."""
-    return (partial(_launch_once, tile) for tile in DECODE_TILES + PREFILL_TILES)
+    return (partial(_launch_once, model, tile) for tiles in _candidates(model) for tile in tiles)
 
 
-def _fastest(tiles: list[AttentionTile], steps: dict[str, StepShape]) -> AttentionTile:
+def _fastest(model: ModelShape, tiles: list[AttentionTile], steps: dict[str, StepShape]) -> AttentionTile:
     """Return the tile whose times on `steps` have the lowest geometric mean."""
-    problems = [AttentionProblem(MODEL, *step, BLOCK_SIZE, torch.device("cuda")) for step in steps.values()]
+    problems = [AttentionProblem(model, *step, BLOCK_SIZE, torch.device("cuda")) for step in steps.values()]
     print("microseconds:", *steps, sep=" | ")
     scores = {}
     for tile in tiles:
@@ -77,8 +102,10 @@ def _fastest(tiles: list[AttentionTile], steps: dict[str, StepShape]) -> Attenti
     return min(scores, key=scores.__getitem__)
 
 
-def tune() -> dict[str, AttentionTile]:
-    decode_tile = _fastest(DECODE_TILES, DECODE_STEPS)
+def tune(model: ModelShape) -> dict[str, AttentionTile]:
+    decode_tiles, prefill_tiles = _candidates(model)
+    invariant_tiles = [tile for tile in prefill_tiles if tile.block_m <= 64]
+    decode_tile = _fastest(model, decode_tiles, DECODE_STEPS)
     split_variants = [
         decode_tile._replace(split_programs=programs, min_split_keys=keys, prefetch_programs=prefetching)
         for programs in (256, 384)
@@ -86,8 +113,8 @@ def tune() -> dict[str, AttentionTile]:
         for prefetching in (0, 128, 512)
     ]
     return {
-        "decode": _fastest([decode_tile, *split_variants], DECODE_STEPS),
-        "prefill": _fastest(PREFILL_TILES, PREFILL_STEPS),
-        "long prefill": _fastest(PREFILL_TILES, {"1x8192": PREFILL_STEPS["1x8192"]}),
-        "invariant": _fastest(INVARIANT_TILES, DECODE_STEPS | {"prompts": PREFILL_STEPS["16x512"]}),
+        "decode": _fastest(model, [decode_tile, *split_variants], DECODE_STEPS),
+        "prefill": _fastest(model, prefill_tiles, PREFILL_STEPS),
+        "long prefill": _fastest(model, prefill_tiles, {"1x8192": PREFILL_STEPS["1x8192"]}),
+        "invariant": _fastest(model, invariant_tiles, DECODE_STEPS | {"prompts": PREFILL_STEPS["16x512"]}),
     }

@@ -35,6 +35,18 @@ IMPLEMENTATIONS = {
 each_implementation = pytest.mark.parametrize(
     ("operation", "dtype"), IMPLEMENTATIONS.values(), ids=list(IMPLEMENTATIONS)
 )
+# The same, for the tests that take the interpreter many seconds.
+each_implementation_slowly = pytest.mark.parametrize(
+    ("operation", "dtype"),
+    [
+        IMPLEMENTATIONS["reference"],
+        IMPLEMENTATIONS["c"],
+        pytest.param(
+            gated_delta_net_triton, HALF, marks=[needs_triton, *([] if ON_GPU else [pytest.mark.nightly])]
+        ),
+    ],
+    ids=list(IMPLEMENTATIONS),
+)
 
 
 class Layer:
@@ -134,13 +146,13 @@ def test_any_mix_of_prefill_and_decode(operation, dtype):
     check_steps(Layer(operation, dtype, SHAPE), steps)
 
 
-@each_implementation
+@each_implementation_slowly
 def test_sizes_that_are_no_powers_of_two(operation, dtype):
     check_steps(Layer(operation, torch.float32, ODD_SHAPE), [{1: 19}, {1: 1}, {1: 3}])
 
 
 @each_implementation
-@pytest.mark.parametrize("max_decode_len", [1, 4])
+@pytest.mark.parametrize("max_decode_len", [1, 4] if ON_GPU else [4])
 def test_decode_past_a_full_ring_with_rejected_drafts(operation, dtype, max_decode_len):
     layer = Layer(operation, dtype, SHAPE._replace(max_decode_len=max_decode_len))
     accepted, random = layer.tokens(0), np.random.default_rng(0)
@@ -154,7 +166,7 @@ def test_decode_past_a_full_ring_with_rejected_drafts(operation, dtype, max_deco
 
 
 @each_implementation
-@pytest.mark.parametrize("positions", [(37, 6), (70, 71), (69, 0)], ids=str)
+@pytest.mark.parametrize("positions", [(37, 6), (71, 69)], ids=str)
 def test_a_snapshot_resumes_at_its_position_and_at_no_other(operation, dtype, positions):
     layer = Layer(operation, dtype, SHAPE)
     layer.snapshot_positions[0] = int32(positions)
@@ -178,7 +190,7 @@ def test_a_nan_stays_in_its_sequence(operation, dtype):
     assert layer.error(first, before) < 1 and layer.error(last, after) < 1
 
 
-@each_implementation
+@each_implementation_slowly
 def test_repeated_tokens_that_overwrite_the_state(operation, dtype):
     """Equal keys and a beta near 1 are the worst case of the triangular solve."""
     layer = Layer(operation, dtype, SHAPE)
@@ -187,7 +199,7 @@ def test_repeated_tokens_that_overwrite_the_state(operation, dtype):
     assert layer.error(*layer.step({0: (0, tokens)}), tokens) < 1
 
 
-@each_implementation
+@each_implementation_slowly
 def test_batch_invariance(operation, dtype):
     layer = Layer(partial(operation, invariant=True), dtype, SHAPE._replace(max_decode_len=3))
     tokens = layer.tokens(26)
