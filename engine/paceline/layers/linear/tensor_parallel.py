@@ -4,7 +4,6 @@ A column-parallel layer that feeds a row-parallel one, as in attention and the M
 so no wrapper: it is an ordinary layer with fewer outputs.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -20,7 +19,7 @@ from paceline_kernels.norm import Norm
 class RowParallelLinear(UnfusedLinear):
     """Each rank multiplies its part of the inputs, and an all-reduce sums the results."""
 
-    layer: Callable[[Tensor, Norm | None], Tensor]  # a linear layer, or a whole MoE layer
+    layer: Linear
     shard: Shard
 
     def project(self, x: Tensor, norm: Norm | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""Runs a decoder that has no family of ours on transformers' code, with our attention and linear layers."""
+"""Runs a decoder that has no family of ours on transformers' code, with our fused operations swapped in."""

@@ -1,65 +1,66 @@
-"""Probe a transformers model before its weights download: learn its attention, or refuse it.
+"""Probe a transformers model before its weights download: learn its attention and our swaps, or refuse it.
 
-A few tokens pass through the whole model on the CPU, once as transformers would run it and once as we would.
-Its weights are noise that takes no memory. If anything but attention passes information between tokens, the
-two results differ.
+A few tokens pass through the whole model on the CPU, once as transformers would run it and once as we would,
+with our operations swapped in. Its weights are noise that takes no memory. If anything but attention passes
+information between tokens, or a swap computes something else than its module did, the two results differ.
 """
 
-from collections.abc import Callable
-from functools import partial
+import logging
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.layers.attention.paged import CacheSpec
-from paceline.models.transformers_backend.loading import checkpoint_views
+from paceline.models.transformers_backend.loading import checkpoint_views, is_plain_matrix
+from paceline.models.transformers_backend.noise import (
+    CheapGemms,
+    ReferenceLayers,
+    fill_with_noise,
+    one_sequence,
+)
+from paceline.models.transformers_backend.recognition import Recognizer, mix_heads, tracing
+from paceline.models.transformers_backend.swaps import ExpertsSwap, Swap, install
 from paceline.models.transformers_backend.wrapper import (
     ATTENTION_IMPLEMENTATION,
     AttentionCall,
-    LinearModule,
+    AttentionInfo,
     ModelWrapper,
+    attending,
+    find_model_class,
+    set_tensor,
 )
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, context_lengths
 from paceline_kernels.attention.paged import paged_attention_reference
-from paceline_kernels.attention.rope import PagedTokens
+
+log = logging.getLogger("paceline")
 
 PROBE_TOKENS = 8
 TOLERANCE = 1e-4
-FOLDED_INPUTS = 64
 # The options of an attention call that we implement, that the mask repeats, or that change nothing.
 KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal", "dropout", "position_ids"}
 KNOWN_OPTIONS |= {"cache_position", "use_cache", "output_attentions", "output_router_logits"}
-
-
-class AttentionInfo(NamedTuple):
-    """What the probe saw of one attention layer."""
-
-    name: str  # of its module
-    heads: int
-    spec: CacheSpec
-    scale: float
-    soft_cap: float | None
+KNOWN_OPTIONS |= {"output_hidden_states", "return_dict"}
 
 
 class ProbeResult(NamedTuple):
     layers: list[AttentionInfo]
-    output_type: Any  # the class that the decoder returns
+    output_type: Any  # the class that the model's body returns
+    swaps: list[Swap]
 
 
 def probe_model(config: ModelConfig, settings: EngineConfig) -> ProbeResult:
     """Describe the model's attention layers, or raise a ConfigError that gives only the reason."""
-    _check_config(config, settings)
     try:
+        _check_config(config, settings)
         with torch.random.fork_rng([]), torch.inference_mode():
             torch.default_generator.manual_seed(0)
             wrapper = ModelWrapper(config, torch.float32, settings)
-            _check_model(wrapper.model, config)
-            return _compare_with_eager(wrapper, config)
+            _check_model(wrapper, config)
+            with CheapGemms():
+                return _Probe(wrapper, settings).run()
     except ConfigError:
         raise
     except Exception as error:  # the model's code may raise anything
@@ -67,13 +68,13 @@ def probe_model(config: ModelConfig, settings: EngineConfig) -> ProbeResult:
 
 
 def _check_config(config: ModelConfig, settings: EngineConfig) -> None:
-    if config.is_encoder_decoder or config.get_text_config() is not config:
-        raise ConfigError("it has an encoder, or takes more than text")
-    if config.model_type in CONFIG_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder:
+        raise ConfigError("it has an encoder")
+    if not find_model_class(config, settings):
         raise ConfigError("it does not generate text")
     if settings.batch_invariant:
         raise ConfigError("transformers' code is not batch_invariant")
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     for parameters in (rope, *by_layer_type):
         original_length = parameters.get("original_max_position_embeddings", 0)
@@ -86,79 +87,125 @@ def _check_config(config: ModelConfig, settings: EngineConfig) -> None:
             )
 
 
-def _check_model(model: Any, config: ModelConfig) -> None:
-    if type(model).__name__ not in (config.architectures or [type(model).__name__]):
-        raise ConfigError(f"transformers generates with {type(model).__name__} for {config.model_type}")
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):  # no need for the slow comparison
+def _check_model(wrapper: ModelWrapper, config: ModelConfig) -> None:
+    name = type(wrapper.model).__name__
+    if name not in (config.architectures or [name]):
+        raise ConfigError(f"transformers generates with {name} for {config.model_type}")
+    if any(
+        isinstance(module, nn.Conv1d) for module in wrapper.decoder.modules()
+    ):  # spares the slow comparison
         raise ConfigError("it keeps state outside attention, for a convolution over tokens")
-    if getattr(config, "max_position_embeddings", 0) < PROBE_TOKENS:
+    if getattr(config.get_text_config(), "max_position_embeddings", 0) < PROBE_TOKENS:
         raise ConfigError("its config gives no max_position_embeddings")
-    for name, views in checkpoint_views(model).items():
-        if not views:
-            raise ConfigError(f"its tensor {name} is not stored in a form that can be streamed")
-    if getattr(config, "quantization_config", None) and any(p.ndim > 2 for p in model.parameters()):
-        raise ConfigError("its experts are quantised")
 
 
-class _CheapGemms(TorchFunctionMode):
-    """Sums a linear layer's input down to a few columns, so that probing a large model is quick."""
+class _Probe:
+    def __init__(self, wrapper: ModelWrapper, settings: EngineConfig) -> None:
+        self._wrapper, self._model = wrapper, wrapper.model
+        self._text = wrapper.model.config.get_text_config()
+        views = checkpoint_views(self._model)
+        for name in views:
+            if wrapper.is_text(name) and not views[name]:
+                raise ConfigError(f"its tensor {name} is not stored in a form that can be streamed")
+        self._linears = {
+            name: linear
+            for name, linear in wrapper.replaceable_linears()
+            if is_plain_matrix(views[f"{name}.weight"])
+        }
+        self._tensors = fill_with_noise(self._model)
+        # A multimodal model would look for an image wherever it saw one of its special tokens.
+        special_ids = [value for key, value in vars(self._model.config).items() if "token_i" in key]
+        drawn = torch.randint(self._text.vocab_size, (8 * PROBE_TOKENS,)).tolist()
+        self._ids = torch.tensor([token for token in drawn if token not in special_ids][:PROBE_TOKENS])
+        longest = context_lengths(self._text)[0]
+        self._context = min(settings.max_model_len or longest, longest)
+        self._attentions: list[AttentionInfo] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.linear and args[0].shape[-1] > FOLDED_INPUTS:
-            x, weight, *rest = args
-            folded = F.pad(x, (0, -x.shape[-1] % FOLDED_INPUTS)).unflatten(-1, (-1, FOLDED_INPUTS)).sum(-2)
-            args = folded, weight[:, :FOLDED_INPUTS], *rest
-        return func(*args, **kwargs or {})
+    def run(self) -> ProbeResult:
+        expected = self._eager_logits()
+        recognizer = self._recognize()
+        if not self._attentions:
+            raise ConfigError("it does not use transformers' attention interface")
+        plain = recognizer.plain_swaps()
+        if getattr(self._model.config, "quantization_config", None):
+            self._check_quantized_experts(plain)
+        # A module may do more than return a result, such as keep its keys for a later layer.
+        with suppress(Exception):
+            if self._matches(fused := recognizer.fused_swaps(), expected):
+                return ProbeResult(self._attentions, self._wrapper.output_type, fused)
+        if not self._matches(plain, expected):
+            raise ConfigError("it keeps state outside attention, or marks positions in a way of its own")
+        log.warning("the model's results change with our fused layers, so it runs without them, more slowly")
+        return ProbeResult(self._attentions, self._wrapper.output_type, plain)
 
+    def _eager_logits(self) -> Tensor:
+        def note_output_type(module: nn.Module, args: Any, output: Any) -> None:
+            self._wrapper.output_type = type(output)
 
-def _noise(shape: torch.Size) -> Tensor:
-    """Return random weights that take almost no memory: each row is the row before it, shifted by one."""
-    values = torch.randn(sum(shape) + 1)
-    values = values * max(shape[-1], 1) ** -0.5 if len(shape) > 1 else values * 0.1 + 0.5
-    return values.as_strided(shape, [1] * len(shape))
+        self._model.config._attn_implementation = "eager"
+        with self._wrapper.body.register_forward_hook(note_output_type):
+            logits = self._model(input_ids=self._ids[None], use_cache=False).logits[0]
+        self._model.config._attn_implementation = ATTENTION_IMPLEMENTATION
+        return logits
 
+    def _recognize(self) -> Recognizer:
+        """Trace the decoder, note its attention layers, and find what its modules compute."""
+        names = {module: name for name, module in self._model.named_modules()}
+        positions = torch.linspace(0, self._context - 1, PROBE_TOKENS).long()
 
-def _compare_with_eager(wrapper: ModelWrapper, config: ModelConfig) -> ProbeResult:
-    model, layers = wrapper.model, list[AttentionInfo]()
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(_noise(parameter.shape), requires_grad=False))
-    names = {module: name for name, module in model.named_modules()}
-    ids, positions = torch.randint(config.vocab_size, (PROBE_TOKENS,)), torch.arange(PROBE_TOKENS)
-    tokens = PagedTokens(torch.zeros_like(positions), positions, torch.zeros(1, 1, dtype=torch.long))
+        def describe(call: AttentionCall) -> Tensor:
+            context = self._text.max_position_embeddings
+            self._attentions.append(_describe_attention(call, names[call.module], context))
+            return mix_heads(call)
 
-    def attend(call: AttentionCall) -> Tensor:
-        layers.append(layer := _describe_attention(call, names[call.module], config.max_position_embeddings))
-        cache = torch.stack([call.keys, call.values]).transpose(1, 2)[None]
-        return paged_attention_reference(
-            call.queries,
-            cache,
-            tokens,
-            layer.scale,
-            window=layer.spec.window,
-            soft_cap=layer.soft_cap,
-            sinks=call.options.get("s_aux"),
-        )
+        with tracing(self._model) as trace:
+            self._wrapper.hidden_states(self._ids, positions, describe)
+        layers = ReferenceLayers(self._model, self._tensors, self._attentions, positions)
+        with attending(mix_heads):
+            return Recognizer(
+                self._model, trace, layers, self._linears, {each.name for each in self._attentions}
+            )
 
-    with _CheapGemms():
-        model.config._attn_implementation = "eager"
-        expected = model(input_ids=ids[None], use_cache=False).logits[0]
-        model.config._attn_implementation = ATTENTION_IMPLEMENTATION
-        for name, linear in wrapper.replaceable_linears():
-            model.set_submodule(name, LinearModule(partial(nn.Linear.forward, linear), linear))
-        states = wrapper.hidden_states(ids, positions, attend)
-        actual = wrapper.logits(states)
+    def _check_quantized_experts(self, swaps: list[Swap]) -> None:
+        experts = [swap for swap in swaps if isinstance(swap, ExpertsSwap)]
+        readable = {name for swap in experts if not (swap.interleaved or swap.biases) for name in swap.stacks}
+        for name, tensor in self._tensors.items():
+            if tensor.ndim > 2 and self._wrapper.is_text(name) and name not in readable:
+                raise ConfigError(
+                    "its experts are quantised, and are not gated MLPs that our kernels can run"
+                )
 
-    if not layers:
-        raise ConfigError("it does not use transformers' attention interface")
-    if (states.shape[1:], actual.shape[1:]) != ((config.hidden_size,), (config.vocab_size,)):
-        raise ConfigError("its head does not take hidden_size numbers to vocab_size")
-    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-    if not errors.median() < TOLERANCE:  # the median, since rounding may send one token to another expert
-        raise ConfigError("it keeps state outside attention, or marks positions in a way of its own")
-    return ProbeResult(layers, wrapper.output_type)
+    def _matches(self, swaps: list[Swap], expected: Tensor) -> bool:
+        """Run the model as the engine would, and return whether it gives the expected logits."""
+        tokens, attentions = one_sequence(PROBE_TOKENS), iter(self._attentions)
+
+        def attend(call: AttentionCall) -> Tensor:
+            layer = next(attentions)
+            return paged_attention_reference(
+                call.queries,
+                torch.stack([call.keys, call.values]).transpose(1, 2)[None],
+                tokens,
+                layer.scale,
+                window=layer.spec.window,
+                soft_cap=layer.soft_cap,
+                sinks=call.options.get("s_aux"),
+            )
+
+        layers = ReferenceLayers(self._model, self._tensors, self._attentions, tokens.positions)
+        with ExitStack() as undo:
+            for module in install(self._model, swaps, layers):
+                undo.callback(delattr, module, "forward")
+            for name in layers.used:  # once loaded, only our layers will hold these
+                set_tensor(self._model, name, self._tensors[name].to("meta"))
+                undo.callback(set_tensor, self._model, name, self._tensors[name])
+            states = self._wrapper.hidden_states(self._ids, tokens.positions, attend)
+            actual = self._wrapper.logits(states)
+        if (states.shape[1:], actual.shape[1:]) != ((self._text.hidden_size,), (self._text.vocab_size,)):
+            raise ConfigError("its head does not take hidden_size numbers to vocab_size")
+        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+        return bool(
+            errors.median() < TOLERANCE
+        )  # the median, since rounding may send a token to another expert
 
 
 def _describe_attention(call: AttentionCall, name: str, context: int) -> AttentionInfo:
