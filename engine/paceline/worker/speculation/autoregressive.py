@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models.interfaces import Model, is_capturable
+from paceline.models.interfaces import HasRecurrentState, Model, is_capturable
 from paceline.step import SchedulerOutput
 from paceline.weights.loader import open_checkpoint
 from paceline.weights.source import Source
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs
 from paceline.worker.forward import ModelForward
 from paceline.worker.kv_cache import KVCache
+from paceline.worker.recurrent_state import StateLayout
 from paceline.worker.speculation.drafter import Drafter, Target
 from paceline_kernels import ops
 
@@ -30,16 +31,18 @@ class AutoregressiveDrafter(Drafter):
             raise ConfigError(
                 "a drafter with a cache needs a model in which some layer has no sliding window"
             )
+        state = _state_layout(target, model) if isinstance(model, HasRecurrentState) else None
         self.caches = [
-            KVCache([layer], target.limits.block_size, like.dtype, like.device, config.kv_cache_dtype)
-            for layer in model.attentions
+            KVCache(layers, target.limits.block_size, like.dtype, like.device, config.kv_cache_dtype, state)
+            for layers in ([model.attentions] if state else [[layer] for layer in model.attentions])
         ]
         for cache in self.caches:
             cache.renumber_groups([self._group])
         self._slots = target.slots.with_own_state()
-        limits = replace(target.limits, max_drafts=1)  # its own longest decode run is two tokens
+        # Without a recurrent state, its own longest decode run is two tokens.
+        limits = target.limits if state else replace(target.limits, max_drafts=1)
         self._hidden = like.new_zeros(limits.max_num_logits, hidden_size)
-        num_in_flight = limits.queue_depth * (target.limits.max_drafts + 1)
+        num_in_flight = limits.queue_depth * 2 * target.limits.max_drafts  # a forward pass sends up to twice
         self._forward = ModelForward(
             model, self.caches, self._slots, limits, self._hidden, num_in_flight=num_in_flight
         )
@@ -55,7 +58,7 @@ class AutoregressiveDrafter(Drafter):
             if position == 0:
                 self._first_forward(slots, seq_lens)
             else:
-                self._forward.run(drafter_step(slots, seq_lens))
+                self._later_forward(slots, seq_lens, position)
             self._sample(len(slots))
 
     def dummy_run(self, num_tokens: int) -> None:
@@ -71,11 +74,25 @@ class AutoregressiveDrafter(Drafter):
         """Run the forward pass that gives each sequence's first draft."""
         self._forward.run(drafter_step(slots, seq_lens))
 
+    def _later_forward(self, slots: np.ndarray, seq_lens: np.ndarray, num_drafted: int) -> None:
+        """Run the forward pass that gives each sequence's next draft."""
+        self._forward.run(drafter_step(slots, seq_lens))
+
     def _compute_and_sample(self, num_seqs: int) -> None:
         state, inputs = self._slots.state, self._forward.inputs
         slots = inputs.slots[:num_seqs]
         tokens = ops.sample(self._model.logits(self._hidden[:num_seqs]), state, slots)
         ops.advance_slots(state, self._slots.tokens, slots, inputs.query_start_loc, tokens)
+
+
+def _state_layout(target: Target, model: HasRecurrentState) -> StateLayout:
+    """Lay a drafter's state out in its own part of the blocks that hold the target's state."""
+    spans = [group.span for group in target.groups if group.kind == "recurrent"]
+    if not spans:
+        raise ConfigError("a draft model with recurrent layers needs a served model that has some too")
+    state = StateLayout(model.recurrent_layers, max_decode_len=1 + target.limits.max_drafts)
+    state.fit_in(spans[0])
+    return state
 
 
 def drafter_step(

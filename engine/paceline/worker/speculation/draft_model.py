@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.models.interfaces import HasRecurrentState
 from paceline.models.registry import find_family
 from paceline.step import SchedulerOutput
 from paceline.weights.model_config import context_lengths, read_model_config
@@ -15,9 +16,10 @@ from paceline.worker.speculation.drafter import Target
 
 class DraftModel(AutoregressiveDrafter):
     def __init__(self, target: Target, config: EngineConfig) -> None:
-        own, max_model_len = read_model_config(config), target.limits.max_model_len
-        family = find_family(own, config)
-        if own.get_text_config() is not own or own.is_encoder_decoder:
+        config = replace(config, language_model_only=True)
+        whole, max_model_len = read_model_config(config), target.limits.max_model_len
+        family, own = find_family(whole, config), whole.get_text_config()
+        if whole.is_encoder_decoder:
             raise ConfigError(f"the draft model {config.model} must take text alone")
         if own.vocab_size != target.config.vocab_size:
             sizes = f"{own.vocab_size} tokens, and the served one {target.config.vocab_size}"
@@ -25,7 +27,9 @@ class DraftModel(AutoregressiveDrafter):
         if (longest := context_lengths(own)[0]) < max_model_len:
             raise ConfigError(f"the draft model {config.model} takes {longest} tokens; lower max_model_len")
         source = open_source(target, config)
-        super().__init__(target, family(own, source, max_model_len), own.hidden_size, config)
+        model = family(whole, source, max_model_len)
+        self._has_state = isinstance(model, HasRecurrentState)
+        super().__init__(target, model, own.hidden_size, config)
         source.checkpoint.close()
         # By slot: how many of the target's last computed tokens may be missing from this model's cache.
         self._num_missed = np.zeros(target.limits.max_num_seqs, np.int64)
@@ -54,8 +58,18 @@ class DraftModel(AutoregressiveDrafter):
             missed -= counts
             if self._hidden.is_cuda:  # or the staging buffers could be refilled too soon
                 torch.cuda.synchronize()
-        # The last two tokens run like a token and its draft, which keeps the step in a decode graph.
-        last_two = drafter_step(slots, seq_lens, np.full(len(slots), 2))
-        self._forward.run(replace(last_two, num_drafts=np.ones_like(slots)))
-        self._hidden[: len(slots)] = self._hidden[1 : 2 * len(slots) : 2].clone()
-        self._forward.inputs.send_sequences(last_two)
+        self._run_last_tokens(slots, seq_lens, 2)
+
+    def _later_forward(self, slots: np.ndarray, seq_lens: np.ndarray, num_drafted: int) -> None:
+        if not self._has_state:
+            return super()._later_forward(slots, seq_lens, num_drafted)
+        # A recurrent state can take back only its last run, so each run repeats the drafts so far.
+        self._slots.add_computed(slots, np.full_like(slots, -1 - num_drafted))
+        self._run_last_tokens(slots, seq_lens, 2 + num_drafted)
+
+    def _run_last_tokens(self, slots: np.ndarray, seq_lens: np.ndarray, count: int) -> None:
+        """They run like a token and its drafts, which keeps the step in a decode graph."""
+        step = drafter_step(slots, seq_lens, np.full(len(slots), count))
+        self._forward.run(replace(step, num_drafts=np.full_like(slots, count - 1)))
+        self._hidden[: len(slots)] = self._hidden[count - 1 : count * len(slots) : count].clone()
+        self._forward.inputs.send_sequences(step)
