@@ -96,8 +96,9 @@ class GatedSharedExpertMoE:
 
     def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
         x = ops.rms_norm(x, norm) if norm else x
-        shared_output, gate = self.shared_expert(x), self.shared_expert_gate(x).sigmoid()
-        return self.routed_experts(x, residual=residual).addcmul_(shared_output, gate)
+        gate = self.shared_expert_gate(x).expand_as(x)[..., None]  # as if each element were a head
+        shared_output = ops.sigmoid_gate(self.shared_expert(x), gate)
+        return self.routed_experts(x, residual=residual).add_(shared_output)
 
 
 class Qwen3_5MoeBlock(Qwen3_5Block):
