@@ -5,6 +5,8 @@ import random
 import torch
 import transformers
 
+from paceline.worker import model_runner
+
 LINEAR, FULL = "linear_attention", "full_attention"
 TEXT = dict(
     vocab_size=512,
@@ -48,6 +50,20 @@ def write_hybrid(folder, family, **changes):
     config = getattr(transformers, f"{name}Config")(**settings | changes)
     randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return str(folder)
+
+
+def swap_restored_states(monkeypatch):
+    """Plant a fault: of an even number of requests that start from snapshots at once, each gets another's."""
+    apply = model_runner.apply_state_updates
+
+    def swapped(pool, updates):
+        sources, half = [source for source, _ in updates.restores], len(updates.restores) // 2
+        restores = zip(
+            sources[half:] + sources[:half], (target for _, target in updates.restores), strict=True
+        )
+        apply(pool, updates._replace(restores=list(restores)))
+
+    monkeypatch.setattr(model_runner, "apply_state_updates", swapped)
 
 
 # The counting task. A prompt opens with a key and goes on with random digits. After each digit comes the one
