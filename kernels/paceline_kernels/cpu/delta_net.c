@@ -52,7 +52,8 @@ static Pages find_pages(const DeltaNetArgs *call, long slot, long state, long he
     char *ring = find_page(&call->rings, blocks, head);
     float *log_decays = (float *)(ring + CURSOR_BYTES), *keys = log_decays + call->ring_len;
     float *deltas = keys + call->ring_len * call->key_size, *history = deltas + call->ring_len * call->value_size;
-    return (Pages){(float *)find_page(&call->checkpoints, blocks, head), (int32_t *)ring, log_decays, keys, deltas, history};
+    float *checkpoint = (float *)find_page(&call->checkpoints, blocks, head);
+    return (Pages){checkpoint, (int32_t *)ring, log_decays, keys, deltas, history};
 }
 
 // The column of qkv at which a value head's query (part 0), key (1) or value (2) starts.
@@ -99,12 +100,15 @@ INLINE Floats multiply_rows(const float *rows, long width, const float *key) {
 }
 
 // Store the state after `position` tokens, and the window of the convolution's inputs that ends there.
-static void store_state(const DeltaNetArgs *call, Pages target, const float *state, const float *window, long position) {
+static void store_state(const DeltaNetArgs *call, Pages target, const float *state, const float *window,
+                        long position) {
     long size = call->key_size, channels = head_channels(call);
-    for (long v = 0; v < call->value_size; v++) memcpy(target.checkpoint + v * size, state + v * padded(size), 4 * size);
+    for (long v = 0; v < call->value_size; v++)
+        memcpy(target.checkpoint + v * size, state + v * padded(size), 4 * size);
     *target.cursor = position;
     for (long each = max(position - call->conv_width + 1, 0); each < position; each++)
-        memcpy(target.history + each % call->history_len * channels, window + each % call->conv_width * channels, 4 * channels);
+        memcpy(target.history + each % call->history_len * channels, window + each % call->conv_width * channels,
+               4 * channels);
 }
 
 static void run_head(const void *job, long index) {
@@ -113,7 +117,8 @@ static void run_head(const void *job, long index) {
     long start = call->query_start_loc[seq], stop = call->query_start_loc[seq + 1];
     long slot = call->request_slots[start], first = call->positions[start], end = first + stop - start;
     long tail = max(first, end - call->max_decode_len);
-    long key_size = call->key_size, value_size = call->value_size, taps = call->conv_width, channels = head_channels(call);
+    long key_size = call->key_size, value_size = call->value_size, taps = call->conv_width;
+    long channels = head_channels(call);
     long width = padded(key_size), height = padded(value_size), sizes[] = {key_size, key_size, value_size};
     Pages live = find_pages(call, slot, 0, head);
 
@@ -123,7 +128,8 @@ static void run_head(const void *job, long index) {
     memset(mixed, 0, sizeof mixed), memset(deltas, 0, sizeof deltas), memset(gates, 0, sizeof gates);
     long cursor = first ? *live.cursor : 0;
     if (!cursor || width > key_size || height > value_size) memset(state, 0, sizeof state);
-    for (long v = 0; cursor && v < value_size; v++) memcpy(state + v * width, live.checkpoint + v * key_size, 4 * key_size);
+    for (long v = 0; cursor && v < value_size; v++)
+        memcpy(state + v * width, live.checkpoint + v * key_size, 4 * key_size);
     for (long entry = 0; entry < first - cursor; entry++) {
         float decay = expf(live.log_decays[entry]);
         memcpy(key, live.keys + entry * key_size, 4 * key_size);
@@ -183,8 +189,10 @@ static void run_head(const void *job, long index) {
 
 int gated_delta_net(const DeltaNetArgs *call) {
     long num_seqs = 0;
-    for (; num_seqs < call->num_seqs && call->query_start_loc[num_seqs] < call->query_start_loc[num_seqs + 1]; num_seqs++) {
-        long start = call->query_start_loc[num_seqs], first = call->positions[start];
+    for (; num_seqs < call->num_seqs; num_seqs++) {
+        long start = call->query_start_loc[num_seqs];
+        if (start == call->query_start_loc[num_seqs + 1]) break;  // only padding follows
+        long first = call->positions[start];
         for (long head = 0; first && head < call->value_heads; head++) {
             long replayed = first - *find_pages(call, call->request_slots[start], 0, head).cursor;
             if (replayed < 0 || replayed > call->ring_len) return 2;  // the state is not of this position

@@ -75,7 +75,7 @@ class StatePages(NamedTuple):
 class RecurrentBatch(NamedTuple):
     """A step's sequences, and the blocks of their states. All int32, and all may be fixed buffers.
 
-    Padding sequences are empty, and padding tokens follow the last sequence. Neither touches any state.
+    Padding sequences are empty, and they and padding tokens come last. Neither writes to any state.
     """
 
     query_start_loc: Tensor  # [sequences + 1]

@@ -52,7 +52,7 @@ each_implementation_slowly = pytest.mark.parametrize(
 class Layer:
     """A layer whose pages start in mid-block, among shuffled blocks that are full of NaN."""
 
-    def __init__(self, operation, dtype, shape):
+    def __init__(self, operation, dtype, shape, bytes_before=0):
         self.operation, self.dtype, self.shape = operation, dtype, shape
         heads, value_width = shape.num_value_heads, shape.num_value_heads * shape.value_size
         self.widths = [2 * shape.num_key_heads * shape.key_size + value_width, value_width, heads, heads]
@@ -64,9 +64,12 @@ class Layer:
         )
         page_bytes = 4 * shape.value_size * shape.key_size, shape.ring_bytes(dtype)
         blocks_per_part = (2 + heads) // 3 + 1
-        table = torch.randperm(NUM_SLOTS * (1 + NUM_SNAPSHOTS) * 2 * blocks_per_part) + 1
+        first_block = 1 + bytes_before // (3 * max(page_bytes))
+        table = torch.randperm(NUM_SLOTS * (1 + NUM_SNAPSHOTS) * 2 * blocks_per_part) + first_block
         self.block_table = int32(table).view(NUM_SLOTS, 1 + NUM_SNAPSHOTS, -1)
-        self.pool = torch.full((len(table) + 1, 3 * max(page_bytes)), 255, dtype=torch.uint8, device=DEVICE)
+        self.pool = torch.full(
+            (first_block + len(table), 3 * max(page_bytes)), 255, dtype=torch.uint8, device=DEVICE
+        )
         checkpoints, rings = (self.pool[:, : 3 * size].unflatten(1, (3, size)) for size in page_bytes)
         self.pages = StatePages(
             Paged(checkpoints.view(torch.float32).unflatten(2, (shape.value_size, -1)), first=2),
@@ -212,6 +215,13 @@ def test_batch_invariance(operation, dtype):
         assert torch.equal(part, whole[start:stop]), start
     layer.resume(1, 0, 2)
     assert torch.equal(*layer.step({1: (23, tokens[23:])}), whole[23:])
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs 9 GiB")
+def test_pages_beyond_32_bit_offsets():
+    check_steps(
+        Layer(gated_delta_net_triton, HALF, SHAPE, bytes_before=9 << 30), [{0: 9, 1: 1}, {0: 1, 1: 9}]
+    )
 
 
 @needs_c
