@@ -1,8 +1,11 @@
 """The harness writes random checkpoints in each format without the engine, which must read them."""
 
+import json
+
 import pytest
 import torch
-from tiny_checkpoints import config_of, prompt_logprobs
+from safetensors.torch import load_file
+from tiny_checkpoints import QUANTIZED, config_of, prompt_logprobs
 
 from paceline.weights.loader import open_checkpoint
 from paceline.weights.source import Source
@@ -43,3 +46,34 @@ def test_a_random_quantised_checkpoint_has_centred_weights_of_the_usual_size(tmp
     weight = source.dequantized("self_attn.q_proj", 512, 128)
     assert 0.016 < weight.std() < 0.025 and weight.mean().abs() < 5e-4
     assert prompt_logprobs(config, list(range(8))).isfinite().all()
+
+
+def layout(folder):
+    tensors = {
+        name: tensor for path in folder.glob("model*.safetensors") for name, tensor in load_file(path).items()
+    }
+    # Publishers differ in the width of their floats.
+    return {
+        name: (tensor.shape, (tensor.itemsize > 1 and tensor.is_floating_point()) or tensor.dtype)
+        for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("modelopt-fp8", "modelopt-nvfp4", "modelopt-mixed-experts", "compressed-nvfp4-experts"),
+        *("compressed-fp8-static", "compressed-fp8-block", "compressed-int8", "compressed-mixed"),
+        *("fp8-block-experts", "awq-experts", "gptq-asymmetric", "mxfp4"),
+    ],
+)
+def test_a_random_checkpoint_has_the_tensors_that_the_formats_own_library_wrote(tmp_path, name):
+    config = json.loads((QUANTIZED / name / "config.json").read_text())
+    write_checkpoint(config | {"vocab_size": 512}, tmp_path)
+    ours, theirs = layout(tmp_path), layout(QUANTIZED / name)
+    assert ours.keys() == theirs.keys()
+    assert {key for key in ours if ours[key] != theirs[key]} <= {
+        "model.embed_tokens.weight",
+        "lm_head.weight",
+    }

@@ -103,7 +103,7 @@ def _pack_int32(signed: Tensor, bits: int) -> Tensor:
         places = torch.arange(8, dtype=torch.uint8, device=signed.device)
         stream = (unsigned[..., None] >> places[:bits] & 1).flatten(-2).unflatten(-1, (-1, 8))
         unsigned = (stream << places).sum(-1, dtype=torch.uint8)
-    return unsigned.contiguous().view(torch.int32)
+    return unsigned.clone(memory_format=torch.contiguous_format).view(torch.int32)
 
 
 def _fp8(

@@ -76,7 +76,9 @@ def _built_in_specs(config: dict[str, Any]) -> TensorSpecs:
         layer[f"{mlp}.down_proj"] = (hidden, intermediate)
 
     table = (config["vocab_size"], hidden)
-    shapes = {"model.norm": table[1:]} | ({} if config["tie_word_embeddings"] else {"lm_head": table})
+    shapes: dict[str, tuple[int, ...]] = {"model.norm": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = table
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return {"model.embed_tokens.weight": TensorSpec(table, _embedding_std(hidden))} | {

@@ -71,6 +71,10 @@ def load_weights(
     layers.load_remaining()
     for pattern in model._keys_to_ignore_on_load_unexpected or ():
         source.checkpoint.skip_matching(pattern)
+    text = model.config.get_text_config()
+    # MTP layers follow the decoder's. transformers ignores them only at the depths of the published models.
+    for index in range(getattr(text, "num_nextn_predict_layers", None) or 0):
+        source.checkpoint.skip_matching(rf"\.layers\.{text.num_hidden_layers + index}\.")
     # The worker's dummy run starts at once, and the model's code might index by values that have not arrived.
     source.checkpoint.wait()
     return layers

@@ -232,7 +232,8 @@ class AttentionSwap:
 
     def build(self, layers: Layers) -> FeedForward:
         qkv_proj, o_proj = layers.linear(self.qkv), layers.linear((self.output,))
-        query_norm, key_norm = [norm.build(layers) for norm in self.head_norms] or [None, None]
+        norms = [norm.build(layers) for norm in self.head_norms]
+        query_norm, key_norm = norms if norms else (None, None)
         sinks = layers.vector(self.sinks) if self.sinks else None
         attention = layers.attention(self.module, AttentionOptions(self.rotary, query_norm, key_norm, sinks))
 
