@@ -1,5 +1,7 @@
 """Qwen3.5 and Qwen3-Next against transformers, on tiny random models. With a GPU, these run on it."""
 
+import json
+import shutil
 from functools import cache
 
 import pytest
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from tiny_adapters import EVERY, write_adapter
 from tiny_checkpoints import case
+from tiny_eagle import HIDDEN, VOCAB, write_head
 from tiny_engines import TOLERANCE, prompts, start, worst_error
 from tiny_hybrids import FULL, HYBRIDS, LINEAR, randomize, swap_restored_states, write_hybrid
 from tiny_models import greedy, run
@@ -147,9 +150,11 @@ def test_attention_never_gets_a_block_with_a_state_left_in_it(hybrid):
 
 
 @pytest.mark.gpu
-def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path):
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path, method):
     folder = write_hybrid(tmp_path, "qwen3.5", vocab_size=8)
-    engine = start(folder, speculative_config=NGRAM, queue_depth=2)
+    drafts = NGRAM | dict(method=method, model=folder if method == "draft_model" else None)
+    engine = start(folder, speculative_config=drafts, queue_depth=2)
     masks, num_masked_steps = engine._scheduler.masks, 0
     collect = masks.collect
 
@@ -162,15 +167,18 @@ def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path):
         return collected
 
     masks.collect = hold_every_third
-    sent = [[token % 8 for token in prompt] for prompt in prompts(16, 21)]
+    sent = [[token % 8 for token in prompt] for prompt in prompts(16, 1, 21)]
     requests = greedy(sent, 40, logprobs=0)
-    requests[0] = replace(requests[0], logits_processors=LogitsProcessors(allowed_token_ids=list(range(8))))
+    masked = LogitsProcessors(allowed_token_ids=list(range(8)))
+    requests[:2] = [replace(request, logits_processors=masked) for request in requests[:2]]
     replies = run(engine, requests)
     later = [prompt + reply["tokens"] for prompt, reply in zip(sent, replies, strict=True)]
     again = run(engine, greedy(later, 3, logprobs=0))
     assert worst_error(folder, sent + later, replies + again) < TOLERANCE
-    assert [reply["started"].cached_tokens for reply in again] == [48, 48]
-    assert num_masked_steps > 9 and 0 < sum(engine.stats().accepted_drafts) < engine.stats().draft_tokens
+    assert [reply["started"].cached_tokens for reply in again] == [48, 32, 48]
+    accepted, drafted = sum(engine.stats().accepted_drafts), engine.stats().draft_tokens
+    assert num_masked_steps > 9 and accepted > 0
+    assert (accepted == drafted) == (method == "draft_model")  # the model itself is never wrong
 
 
 @pytest.mark.gpu
@@ -180,6 +188,37 @@ def test_a_hybrid_drafts_for_a_hybrid_from_a_state_that_is_never_stale(hybrid):
     engine = start(hybrid(), speculative_config=drafts, max_num_batched_tokens=37, queue_depth=2)
     assert two_turns(engine, hybrid())[0] < TOLERANCE
     assert sum(engine.stats().accepted_drafts) == engine.stats().draft_tokens > 30
+
+
+def test_an_eagle3_head_drafts_for_a_hybrid(tmp_path):
+    sizes = dict(vocab_size=VOCAB, hidden_size=HIDDEN, num_hidden_layers=6, layer_types=[LINEAR, FULL] * 3)
+    folder, sent = write_hybrid(tmp_path / "model", "qwen3.5", **sizes), [[1, 2, 3] * 7, [4] * 9]
+    (tmp_path / "head").mkdir()
+    drafts = dict(
+        method="eagle3", model=write_head(tmp_path / "head"), num_speculative_tokens=3, adaptive=False
+    )
+    engine = start(folder, speculative_config=drafts)
+    assert worst_error(folder, sent, run(engine, greedy(sent, 20, logprobs=0))) < TOLERANCE
+    assert engine.stats().draft_tokens > 20
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-next"])
+def test_block_fp8_with_the_narrow_projections_left_out_as_published(hybrid, tmp_path, family):
+    stored, rounded = (shutil.copytree(hybrid(family), tmp_path / name) for name in ("stored", "rounded"))
+    tensors, quantized, size = load_file(stored / "model.safetensors"), {}, 32
+    for name, weight in tensors.items():
+        if name.endswith(("_proj.weight", "_qkv.weight", "_z.weight", "_qkvz.weight")):
+            blocks = weight.unflatten(1, (-1, size)).unflatten(0, (-1, size))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            codes = (blocks / scales).to(torch.float8_e4m3fn)
+            quantized |= {name: codes.view(weight.shape), f"{name}_scale_inv": scales[:, 0, :, 0]}
+            weight.copy_((codes.float() * scales).view(weight.shape))
+    save_file(tensors, rounded / "model.safetensors")
+    save_file(tensors | quantized, stored / "model.safetensors")
+    fp8 = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[size, size])
+    config = json.loads((stored / "config.json").read_text()) | {"quantization_config": fp8}
+    (stored / "config.json").write_text(json.dumps(config))
+    assert two_turns(start(str(stored)), rounded)[0] < TOLERANCE
 
 
 def test_a_hybrid_cannot_draft_for_a_model_without_a_state(hybrid, tiny_model):

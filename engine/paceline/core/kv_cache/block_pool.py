@@ -66,13 +66,13 @@ class BlockPool:
 
     def touch(self, keys: Iterable[BlockKey]) -> None:
         """Make the free blocks with these keys the last to be evicted."""
-        for block in map(self._blocks_by_key.get, keys):
+        for block in filter(None, map(self._blocks_by_key.get, keys)):
             if block in self._free:
                 self._free.move_to_end(block)
 
     def discard(self, keys: Iterable[BlockKey]) -> None:
         """Take the free blocks with these keys out of the prefix cache, and make them the next to be used."""
-        for block in map(self._blocks_by_key.get, keys):
+        for block in filter(None, map(self._blocks_by_key.get, keys)):
             if block in self._free:
                 del self._blocks_by_key[self._keys.pop(block)]
                 self._free.move_to_end(block, last=False)

@@ -34,6 +34,7 @@ class DraftScheduler:
         decoding = (step.query_lens == 1) & step.samples
         decoding[num_seqs - len(step.new_requests) :] = False
         only_decodes, drafting = bool(decoding.all()), decoding & may_draft
+        drafting &= self._slots.num_tokens[step.slots] > 1  # a draft model starts from the last two tokens
         length = 0
         if num_drafting := int(drafting.sum()):
             spare_tokens = limits.max_num_batched_tokens - int(step.query_lens.sum())

@@ -33,18 +33,19 @@ class DraftModel(AutoregressiveDrafter):
         source.checkpoint.close()
         # By slot: how many of the target's last computed tokens may be missing from this model's cache.
         self._num_missed = np.zeros(target.limits.max_num_seqs, np.int64)
+        self._drafted_slots = np.zeros(0, np.intp)  # in the last step
 
     def propose(self, step: SchedulerOutput) -> None:
         for new in step.new_requests:
             self._num_missed[new.slot] = new.num_computed_tokens
         super().propose(step)
         self._num_missed[step.slots] += step.query_lens
-        if step.num_drafts is not None:
-            self._num_missed[step.slots[step.num_drafts > 0]] = 1  # the last draft, should it be accepted
+        self._drafted_slots = step.slots[:0] if step.num_drafts is None else step.slots[step.num_drafts > 0]
+        self._num_missed[self._drafted_slots] = 1  # the last draft, should it be accepted
 
     def observe(self, held_slots: np.ndarray | None) -> None:
         if held_slots is not None:
-            self._num_missed[held_slots] = np.maximum(self._num_missed[held_slots] - 1, 1)
+            self._num_missed[np.setdiff1d(held_slots, self._drafted_slots)] -= 1
 
     def _first_forward(self, slots: np.ndarray, seq_lens: np.ndarray) -> None:
         missed, budget = self._num_missed[slots], self._target.limits.max_num_batched_tokens
