@@ -21,7 +21,9 @@ from paceline.frontend.arguments import (
     refuse_unsupported,
 )
 from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, beam_search
-from paceline.frontend.chat.messages import images_in
+from paceline.frontend.chat.conversation import Conversation
+from paceline.frontend.chat.events import as_message
+from paceline.frontend.chat.turn import Turn, admit_conversation, find_dialect
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
 from paceline.frontend.output_processor import OpenSequences, Sequence
@@ -84,13 +86,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete every prompt, and return the outputs in the prompts' order."""
         refuse_unsupported(others)
+        admit = partial(process_prompt, self._input_processor)
         return self._generate(
-            as_prompt_list(prompts),
-            sampling_params,
-            use_tqdm,
-            lora_request,
-            priority,
-            add_special_tokens=True,
+            as_prompt_list(prompts), admit, sampling_params, use_tqdm, lora_request, priority
         )
 
     def chat(
@@ -101,6 +99,9 @@ class LLM:
         lora_request: LoRARequestArg = None,
         *,
         tools: list[dict[str, Any]] | None = None,
+        tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template: str | None = None,
@@ -108,26 +109,36 @@ class LLM:
         chat_template_content_format: Literal["auto", "string", "openai"] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them."""
+        """Answer one conversation, or a list of them. Each choice's `message` is its text, parsed."""
         refuse_unsupported(others)
         self._input_processor.require("generate")
-        render = partial(
-            self._input_processor.assets.template.render,
+        settings = Conversation(
+            messages=[],
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            reasoning_effort=reasoning_effort,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             content_format=chat_template_content_format,
         )
+        dialect = find_dialect(self._input_processor, settings)
+        if tool_choice is None and dialect.shows_tools and not dialect.format.tools:
+            settings.tool_choice = "none"  # the model sees the tools, and the caller has its text to parse
+        turns: list[Turn] = []
+
+        def admit(messages: Any, params: SamplingParams, priority: int) -> tuple[str | None, list[Sequence]]:
+            conversation = replace(settings, messages=messages)
+            turns.append(admit_conversation(self._input_processor, conversation, params, clip_output=True))
+            return turns[-1].prompt, turns[-1].sequences
+
         several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         conversations: list[Any] = messages if several else [messages]
-        prompts = [
-            {"prompt": render(each), "multi_modal_data": {"image": images_in(each)}} for each in conversations
-        ]
-        return self._generate(
-            prompts, sampling_params, use_tqdm, lora_request, None, add_special_tokens=False
-        )
+        outputs = self._generate(conversations, admit, sampling_params, use_tqdm, lora_request, None)
+        self._add_messages(outputs, turns)
+        return outputs
 
     def beam_search(
         self,
@@ -252,11 +263,11 @@ class LLM:
     def _generate(
         self,
         prompts: list[Any],
+        admit: Callable[[Any, SamplingParams, int], tuple[str | None, list[Sequence]]],
         params: SamplingParamsArg,
         show_progress: bool,
         adapters: LoRARequestArg,
         priorities: list[int] | None,
-        add_special_tokens: bool,
     ) -> list[RequestOutput]:
         each_params = _per_prompt(
             "sampling_params", params or self.get_default_sampling_params(), len(prompts)
@@ -266,7 +277,7 @@ class LLM:
 
         def process(prompt: Any, given: Any, priority: int) -> tuple[str | None, list[Sequence]]:
             guarded = self._guard_logits_processors(copy_sampling_params(given), processor_errors)
-            return process_prompt(self._input_processor, prompt, guarded, priority, add_special_tokens)
+            return admit(prompt, guarded, priority)
 
         # Every prompt is checked before any starts, so a bad one leaves nothing running.
         processed = map_between_signals(process, prompts, each_params, each_priority)
@@ -282,6 +293,20 @@ class LLM:
         ]
         _raise_if_failed(sequences, outputs)
         return outputs
+
+    def _add_messages(self, outputs: list[RequestOutput], turns: list[Turn]) -> None:
+        tokenizer = self._input_processor.tokenizer
+        turn_of = {str(turn.sequences[0].request.id): turn for turn in turns}
+        for output in outputs:
+            turn = turn_of[output.request_id]
+            for choice, sequence, parser in zip(output.outputs, turn.sequences, turn.parsers, strict=True):
+                choice.message = as_message(parser.feed(sequence.text, last=True))
+                if sequence.params.skip_special_tokens:  # the format's own were kept, for the parser
+                    for token in map(
+                        tokenizer.spelling, tokenizer.special_ids.intersection(choice.token_ids)
+                    ):
+                        if any(token in markup for markup in turn.markup):
+                            choice.text = choice.text.replace(token, "")
 
     def _exclusive(self) -> AbstractContextManager[Any]:
         """Return the lock that gives one call sole use of the engine core, which is not thread-safe."""

@@ -96,14 +96,12 @@ def process_prompt(
     prompt: Any,
     params: SamplingParams,
     priority: int = 0,
-    add_special_tokens: bool = True,
 ) -> tuple[str | None, list[Sequence]]:
     """Validate and tokenise a prompt. Return its text (None for token ids), and its choices' sequences."""
     prompt, salt, images = read_prompt(prompt)
     choices = input_processor.admit(
         [prompt],
         params,
-        add_special_tokens=add_special_tokens,
         priority=priority,
         cache_salt=salt,
         clip_output=True,

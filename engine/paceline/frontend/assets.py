@@ -3,12 +3,13 @@
 None of it depends on the engine, so it loads while the engine starts.
 """
 
+import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.frontend.chat.template import ChatTemplate
+from paceline.frontend.chat.template import NAMED_TEMPLATES_FOLDER, ChatTemplate
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from paceline.frontend.multimodal.image_processors import ImageProcessor
     from paceline.frontend.multimodal.whisper import WhisperProcessor
 
+log = logging.getLogger("paceline")
+
 _FILES = [
     "config.json",
     "tokenizer.json",
@@ -31,6 +34,7 @@ _FILES = [
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    f"{NAMED_TEMPLATES_FOLDER}/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
 ]
@@ -73,8 +77,11 @@ class Assets:
             self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
         image_token = self.image_processor.token if self.image_processor else None
         self.template = ChatTemplate(tokenizer, config, image_token)
+        chat_format = self.template.dialect(has_tools=True).format
+        if self.template.exists:
+            log.info("Chat format: %s", chat_format.describe())
 
-        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config)
+        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.output_ceiling: int | None = _sampling_defaults({}, config).get("max_tokens")
@@ -98,11 +105,12 @@ def _load_whisper(
     return WhisperProcessor(folder, tokenizer, generation_config)
 
 
-def _eos_ids(tokenizer: Tokenizer, generation_config: dict[str, Any]) -> list[int]:
-    """Return the tokenizer's end-of-sequence token, and those that the model's configs list."""
+def _eos_ids(tokenizer: Tokenizer, generation_config: dict[str, Any], stop: tuple[str, ...]) -> list[int]:
+    """Return the tokenizer's end-of-sequence token, those of the model's configs, and the format's `stop`."""
     listed = generation_config.get("eos_token_id")
     ids = [tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))]
     ids += listed if isinstance(listed, list) else [listed]
+    ids += map(tokenizer.token_id, stop)
     return [id for id in dict.fromkeys(ids) if isinstance(id, int)]
 
 

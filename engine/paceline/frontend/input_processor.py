@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from paceline.frontend.params import (
     MAX_LOGIT_BIAS,
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
+    ContextLengthError,
     RequestError,
     SamplingParams,
     check_cache_salt,
@@ -68,7 +70,9 @@ class InputProcessor:
             size=max(info.vocab_size, self.tokenizer.size),  # either may be the larger
             eos_ids=tuple(sorted(self.eos_ids)),
             added_tokens=self.tokenizer.added_tokens,
+            control_tokens=self.tokenizer.control_tokens,
         )
+        self._skipped_token_ids = lru_cache(maxsize=64)(self._special_ids_outside)
 
     def require(self, task: Task) -> None:
         """Raise a RequestError unless the model can do `task`."""
@@ -85,7 +89,9 @@ class InputProcessor:
         priority: int = 0,
         cache_salt: str | None = None,
         constraint: Constraint | None = None,
+        markup: Collection[str] = (),
         kept_special_tokens: Collection[str] = (),
+        generation_prompt: str | None = None,
         clip_output: bool = False,
         images: Collection[Any] = (),
         audio: Media | None = None,
@@ -95,7 +101,8 @@ class InputProcessor:
 
         Args:
             constraint: takes the place of `params.structured_outputs`.
-            kept_special_tokens: stay in the text despite `skip_special_tokens`, for a parser to read.
+            markup: text whose special tokens stay despite `skip_special_tokens`, for a parser to read.
+            generation_prompt: given for a chat, as the end of its prompt that opens the assistant's turn.
             clip_output: shorten a `max_tokens` that runs past the context, instead of refusing it.
             images, audio: go with a single prompt.
             banned_first: token ids that the output may not start with.
@@ -109,7 +116,12 @@ class InputProcessor:
         if images:
             text, image_inputs = self.with_images(prompts[0], images)
             prompts = [text]
-        prompt_ids = [self._tokenize(prompt, params, add_special_tokens, clip_output) for prompt in prompts]
+        is_chat = generation_prompt is not None and not add_special_tokens
+        encode = partial(self.encode_chat, cache_salt=cache_salt) if is_chat else None
+        prompt_ids = [
+            self._tokenize(each, params, add_special_tokens, clip_output, encode) for each in prompts
+        ]
+        generation_prompt_len = len(self.encode_chat(generation_prompt)) if generation_prompt else 0
         if sum(map(len, prompt_ids)) * params.n > MAX_PROMPT_TOKENS:
             cause = f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}."
             raise RequestError(cause, "n")
@@ -120,7 +132,8 @@ class InputProcessor:
             constraint = constraint_from_params(params.structured_outputs)
         stop_ids = self._stop_token_ids(params)
         logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
-        skipped_ids = self._skipped_token_ids(params, kept_special_tokens)
+        markup = (*markup, *kept_special_tokens, *(constraint.markup if constraint else ()))
+        skipped_ids = self._skipped_token_ids(markup) if params.skip_special_tokens else frozenset[int]()
 
         sequences: list[Sequence] = []
         for token_ids, choice in itertools.product(prompt_ids, range(params.n)):
@@ -135,10 +148,15 @@ class InputProcessor:
                 logits_processors=logits_processors,
                 media=media,
                 index=len(sequences),
+                generation_prompt_len=min(generation_prompt_len, len(token_ids)),
             )
             detokenizer = Detokenizer(self.tokenizer.pieces, skipped_ids)
             sequences.append(Sequence(request, params, detokenizer, constraint))
         return sequences
+
+    def encode_chat(self, prompt: str, cache_salt: str | None = None) -> list[int]:
+        """Return the ids of a chat's prompt. Only the messages that are new since an earlier turn cost time."""
+        return self.assets.template.encoder.encode(prompt, cache_salt)
 
     def with_images(self, prompt: str | list[int], images: Collection[Any]) -> tuple[str, list[Media]]:
         """Return the prompt with each image's placeholder tokens written out, and the encoder's inputs."""
@@ -159,7 +177,12 @@ class InputProcessor:
             raise RequestError(message, field) from None
 
     def _tokenize(
-        self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool, clip_output: bool
+        self,
+        prompt: str | list[int],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        clip_output: bool,
+        encode: Callable[[str], list[int]] | None,
     ) -> list[int]:
         """Return the prompt's tokens, truncated if asked, once they and the output fit in the context."""
         limit, keep = self.info.max_model_len, params.truncate_prompt_tokens
@@ -174,15 +197,16 @@ class InputProcessor:
                 add_special_tokens=add_special_tokens,
                 max_tokens=min(keep or INT64, limit + 1),
                 keep="last",
+                encode_whole=encode,
             )
             if not is_complete and len(prompt) > limit:
-                raise RequestError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
+                raise ContextLengthError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
         if keep:
             prompt = prompt[-keep:]
         if not prompt:
             raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
         if len(prompt) + (min(output_tokens, 1) if clip_output else output_tokens) > limit:
-            raise RequestError(
+            raise ContextLengthError(
                 f"{too_long} {len(prompt) + output_tokens}: "
                 f"{len(prompt)} in the prompt and {output_tokens} for the output.",
                 "prompt" if len(prompt) >= limit else "max_tokens",
@@ -209,12 +233,11 @@ class InputProcessor:
         self.check_ids("stop_token_ids", params.stop_token_ids)
         return stop_ids.union(params.stop_token_ids)
 
-    def _skipped_token_ids(self, params: SamplingParams, kept: Collection[str]) -> frozenset[int]:
+    def _special_ids_outside(self, markup: tuple[str, ...]) -> frozenset[int]:
         """Return the tokens that add nothing to the output's text."""
-        if not params.skip_special_tokens:
-            return frozenset()
-        special_ids = self.tokenizer.special_ids
-        return special_ids.difference(map(self.tokenizer.token_id, kept)) if kept else special_ids
+        text = "\0".join(markup)
+        kept = [token for token in self.tokenizer.added_tokens if token in text]
+        return self.tokenizer.special_ids.difference(map(self.tokenizer.token_id, kept))
 
     def _logits_processors(
         self,

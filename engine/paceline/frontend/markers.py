@@ -1,6 +1,8 @@
 """Finds markers, such as stop strings and tool-call tags, in text that arrives in pieces."""
 
+import re
 from collections.abc import Collection
+from functools import lru_cache
 
 
 def split_at_marker(text: str, markers: Collection[str], searched: int = 0) -> tuple[str, str | None, str]:
@@ -26,3 +28,9 @@ def split_at_marker(text: str, markers: Collection[str], searched: int = 0) -> t
         if start >= 0:
             held_from = start
     return text[:held_from], None, text[held_from:]
+
+
+@lru_cache(maxsize=1024)
+def markup_pieces(markup: str) -> tuple[str, ...]:
+    """Split a format's markup where whitespace is optional: at line breaks, and at a space on either end."""
+    return tuple(re.split(r"\s*\n\s*|^ +| +$", markup))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.tokenizer import Tokenizer
@@ -27,6 +27,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None
     stop_reason: int | str | None
+    message: dict[str, Any] | None = None  # from `LLM.chat`: `text` parsed into an assistant message
 
     def finished(self) -> bool:
         return self.finish_reason is not None

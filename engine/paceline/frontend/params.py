@@ -33,32 +33,43 @@ class RequestError(ValueError):
         self.status = status
 
 
+class ContextLengthError(RequestError):
+    """A prompt and its output do not fit in the context. Agents compact their history on this error."""
+
+
 @dataclass(kw_only=True, slots=True)
 class StructuredOutputsParams:
-    """The form that an output must have. Set one of the first five."""
+    """The form that an output must have. Set one of the first six."""
 
     json: str | dict[str, Any] | None = None  # a JSON schema
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # Lark or GBNF
+    structural_tag: str | None = None  # as JSON, in either of vLLM's shapes
     disable_any_whitespace: bool = False
     # vLLM has these too. Setting one is an error.
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-    structural_tag: str | None = None
 
     def __post_init__(self) -> None:
         _check_types(self, _STRUCTURED_OUTPUT_TYPES)
         if not all(isinstance(choice, str) for choice in self.choice or ()):
             raise RequestError("choice must hold only strings.", "structured_outputs")
-        for name in ("disable_additional_properties", "whitespace_pattern", "structural_tag"):
+        for name in ("disable_additional_properties", "whitespace_pattern"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported", "structured_outputs")
-        forms = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
+        forms = (
+            self.json,
+            self.json_object or None,
+            self.regex,
+            self.choice,
+            self.grammar,
+            self.structural_tag,
+        )
         if sum(form is not None for form in forms) != 1 or self.choice == []:
-            message = "structured_outputs needs exactly one of json, json_object, regex, choice and grammar"
-            raise RequestError(message, "structured_outputs")
+            names = "json, json_object, regex, choice, grammar and structural_tag"
+            raise RequestError(f"structured_outputs needs exactly one of {names}", "structured_outputs")
 
 
 class RequestOutputKind(Enum):
@@ -101,6 +112,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
+    thinking_token_budget: int | None = None  # the most tokens of reasoning in a chat; -1 also means no limit
 
     def __post_init__(self) -> None:
         _check_types(self, _SAMPLING_TYPES)
@@ -150,6 +162,7 @@ _RANGES = {
     "logprobs": _Range(0, INT64, whole=True, optional=True),
     "prompt_logprobs": _Range(0, INT64, whole=True, optional=True),
     "truncate_prompt_tokens": _Range(-1, INT64, whole=True, optional=True),
+    "thinking_token_budget": _Range(-1, INT64, whole=True, optional=True),
 }
 # The types that a field may have besides None. A string where a list belongs would be read letter by letter.
 _LIST = (list, tuple, set)
@@ -164,6 +177,7 @@ _STRUCTURED_OUTPUT_TYPES: dict[str, tuple[type, ...]] = {
     "regex": (str,),
     "choice": _LIST,
     "grammar": (str,),
+    "structural_tag": (str,),
 }
 
 

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, read without transformers, whose import takes seconds and brings in torch."""
 
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -46,6 +47,12 @@ class Tokenizer:
         self.added_tokens = frozenset(token.content for token in added.values() if token.content.strip())
         named_ids = {self.token_id(token) for token in self.named_tokens.values()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special or id in named_ids)
+        # llguidance matches these by their id alone, and never as the text that spells them.
+        self.control_tokens = frozenset(
+            (token.content, id)
+            for id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        )
         self.size = max(self._backend.get_vocab().values()) + 1
         self.pieces = TokenPieces(self._backend)
 
@@ -78,9 +85,32 @@ class Tokenizer:
         """Return a token as the vocabulary writes it, such as `Ġthe`."""
         return self._backend.id_to_token(token_id) or ""
 
+    def hard_boundaries(self, sample: str) -> list[str]:
+        """Return the added tokens in `sample` before which a text can always be cut, with no id changing."""
+        added = self._backend.get_added_tokens_decoder().values()
+
+        def can_overlap(token: str, other: str) -> bool:
+            """Whether an occurrence of `token` could be read as part of an occurrence of `other`."""
+            return (token in other and token != other) or any(
+                other.endswith(token[:size]) and len(other) > size for size in range(1, len(token))
+            )
+
+        return [
+            token.content
+            for token in added
+            if token.content in sample
+            and not (token.lstrip or token.single_word or token.content[0].isspace())
+            and not (token.normalized and self._backend.normalizer)
+            and not any(can_overlap(token.content, other.content) for other in added)
+        ]
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.encode_batch([text], add_special_tokens)[0]
+
+    def encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         try:  # the batch call releases the GIL and skips offsets
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            return [encoding.ids for encoding in encodings]
         except (TypeError, UnicodeError):
             raise RequestError("The text holds half of a surrogate pair.", "prompt") from None
         except (KeyboardInterrupt, SystemExit):
@@ -89,12 +119,18 @@ class Tokenizer:
             raise RequestError(f"The tokenizer failed on this text: {error!s:.200}.", "prompt") from None
 
     def encode_bounded(
-        self, text: str, *, add_special_tokens: bool, max_tokens: int, keep: Literal["first", "last"]
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        max_tokens: int,
+        keep: Literal["first", "last"],
+        encode_whole: Callable[[str], list[int]] | None = None,
     ) -> tuple[list[int], bool]:
         """Encode `text` without doing the work for all of a huge one.
 
         Returns the tokens and whether they are complete. If not, they are the `max_tokens` at the `keep` end.
-        Complete tokens may be more than `max_tokens`.
+        Complete tokens may be more than `max_tokens`, and come from `encode_whole` if that is given.
         """
         size = max(8 * max_tokens, 2**16)
         while size < len(text):
@@ -104,7 +140,7 @@ class Tokenizer:
             if size >= MAX_TEXT:
                 raise RequestError(f"Text with so few tokens may have at most {size} characters.", "prompt")
             size = min(4 * size, MAX_TEXT)
-        return self.encode(text, add_special_tokens), True
+        return encode_whole(text) if encode_whole else self.encode(text, add_special_tokens), True
 
     def build_input(self, texts: list[list[int]], add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """Join the tokens of one text or a pair with special tokens. Returns token ids and token type ids."""

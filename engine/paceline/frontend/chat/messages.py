@@ -2,8 +2,6 @@
 
 from typing import Any, Literal
 
-import msgspec
-
 from paceline.frontend.params import RequestError
 
 Message = dict[str, Any]
@@ -15,7 +13,7 @@ _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
 
 
 def template_message(message: Message, content_format: ContentFormat, image_token: str | None) -> Message:
-    """Return a validated copy of `message`, with its content in `content_format` and its calls decoded.
+    """Return a validated copy of `message`, with its content in `content_format`.
 
     `image_token` is None for a model that takes no images.
     """
@@ -30,10 +28,8 @@ def template_message(message: Message, content_format: ContentFormat, image_toke
         for part in ([content] if isinstance(content, str) else content or [""])
     ]
     converted["content"] = parts if content_format == "openai" else _join_parts(parts, image_token or "")
-    if "reasoning" in converted:
-        converted.setdefault("reasoning_content", converted["reasoning"])
     if calls := converted.pop("tool_calls", None):
-        converted["tool_calls"] = _decode_arguments(calls)
+        converted["tool_calls"] = _copy_calls(calls)
     return converted
 
 
@@ -52,9 +48,9 @@ def images_in(messages: list[Message]) -> list[Any]:
     return images
 
 
-def text_in(message: Message) -> str:
-    """Return the content of a message that has no images, as one string."""
-    return template_message(message, "string", image_token=None)["content"]
+def text_in(message: Message, skip_images: bool = False) -> str:
+    """Return the text of a message as one string."""
+    return template_message(message, "string", image_token=" " if skip_images else None)["content"]
 
 
 def _join_parts(parts: list[dict[str, str]], image_token: str) -> str:
@@ -79,15 +75,12 @@ def _text_of(part: Any) -> str:
     return text
 
 
-def _decode_arguments(calls: Any) -> list[dict[str, Any]]:
-    """OpenAI sends a call's arguments as a string of JSON, and templates expect an object."""
-    decoded = []
-    try:
-        for call in calls:
-            arguments = call["function"].get("arguments") or {}
-            if isinstance(arguments, str):
-                arguments = msgspec.json.decode(arguments)
-            decoded.append(call | {"function": call["function"] | {"arguments": arguments}})
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise RequestError("Each tool call needs a function whose arguments are JSON.", "messages") from None
-    return decoded
+def _copy_calls(calls: Any) -> list[dict[str, Any]]:
+    copies = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError("Each tool call needs a function with a name.", "messages")
+        arguments = function.get("arguments") or "{}"
+        copies.append(call | {"type": "function", "function": function | {"arguments": arguments}})
+    return copies

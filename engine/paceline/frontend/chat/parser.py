@@ -12,7 +12,7 @@ from itertools import groupby
 from secrets import token_hex
 from typing import Literal, TypeVar
 
-from paceline.frontend.chat.formats import ARGUMENTS_MARKER, ReasoningFormat, ToolFormat
+from paceline.frontend.chat.old_formats import ARGUMENTS_MARKER, ReasoningFormat, ToolFormat
 from paceline.frontend.markers import split_at_marker
 
 Result = TypeVar("Result")

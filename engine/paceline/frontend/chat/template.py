@@ -1,46 +1,87 @@
-"""Renders a conversation with a chat template, in the Jinja environment that transformers gives templates."""
+"""Renders a conversation with a checkpoint's chat template."""
 
-import json
 import os
-import re
-from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.config import ConfigError
+from paceline.frontend.chat.formats.detection import FormatSources, find_format
+from paceline.frontend.chat.formats.reply import ChatFormat
+from paceline.frontend.chat.history import HistoryFitter
+from paceline.frontend.chat.jinja import compile_template
 from paceline.frontend.chat.messages import ContentFormat, Message, template_message, text_part
+from paceline.frontend.chat.prompt_encoder import PromptEncoder
+from paceline.frontend.chat.traits import EFFORTS, Prober, Samples, Traits, thinking_variables
 from paceline.frontend.params import MAX_MESSAGES, RequestError, check_size
 from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.weights.files import read_json
 
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _CONTINUE_MARKER = "PACELINE_CONTINUES_HERE"
 _PROBE_TEXT = "PACELINE_PROBE"
-_MENTIONS_DEVELOPER_ROLE = re.compile("['\"]developer['\"]")
+
+ContentFormatArg = ContentFormat | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One template, and what has been learnt by rendering it."""
+
+    source: str
+    content_format: ContentFormat
+    traits: Traits
+    samples: Samples
+    format: ChatFormat
+
+    @property
+    def shows_tools(self) -> bool:
+        """Whether tools reach the model: in the template's own place, or else in the system turn."""
+        return self.traits.lists_tools or bool(self.traits.max_calls and self.format.tools)
+
+    def generation_prompt(self, prompt: str) -> str:
+        """Return the end of `prompt` that opens the assistant's turn, if it has one."""
+        return max(filter(prompt.endswith, self.samples.generation_prompts), key=len, default="")
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, config: FrontendConfig, image_token: str | None = None) -> None:
         """`image_token` stands for an image in a prompt. It is None for a model that takes no images."""
+        self._tokenizer = tokenizer
         self._image_token = image_token
-        self._content_format = config.chat_template_content_format
+        self._config = config
         self._variables = {"documents": None} | tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
-        self._detect_content_format = lru_cache(maxsize=16)(self._probe_content_format)
+        self._dialects = lru_cache(maxsize=16)(self._learn_dialect)
         if config.chat_template:
             if "{" not in self._source(has_tools=False):
                 raise ConfigError(f"chat_template {config.chat_template} holds no Jinja template")
             try:
-                _compile(self._source(has_tools=False))
+                compile_template(self._source(has_tools=False))
             except jinja2.TemplateError as error:
                 raise ConfigError(f"chat_template is not valid Jinja: {error}") from None
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._sources)
+
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        return PromptEncoder(self._tokenizer, self.dialect(has_tools=True).samples.conversation)
+
+    def dialect(
+        self, has_tools: bool, chat_template: str | None = None, content_format: ContentFormatArg = None
+    ) -> Dialect:
+        """Return the dialect of a request. A `content_format` of None takes the configured one."""
+        content_format = content_format or self._config.chat_template_content_format
+        if content_format not in ("auto", "string", "openai"):
+            field = "chat_template_content_format"
+            raise RequestError(f"{field} must be auto, string or openai, not {content_format!r:.50}.", field)
+        return self._dialects(str(chat_template or self._source(has_tools)), content_format)
 
     def render(
         self,
@@ -51,11 +92,11 @@ class ChatTemplate:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        content_format: ContentFormat | Literal["auto"] | None = None,
+        content_format: ContentFormatArg = None,
+        reasoning_effort: str | None = None,
     ) -> str:
-        """Return the prompt for `messages`. A `content_format` of None takes the configured one."""
-        source = chat_template or self._source(bool(tools))
-        if not source:
+        """Return the prompt for `messages`."""
+        if not (chat_template or self._source(bool(tools))):
             raise RequestError("This model has no chat template: give one with --chat-template.", "messages")
         if chat_template and "{" not in str(chat_template):  # a file's name would become the whole prompt
             raise RequestError("chat_template must be the text of a Jinja template.", "chat_template")
@@ -65,19 +106,20 @@ class ChatTemplate:
         if continue_final_message and add_generation_prompt:
             cause = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(cause, "continue_final_message")
-        content_format = self._resolve_content_format(content_format or self._content_format, str(source))
-        messages = [template_message(message, content_format, self._image_token) for message in messages]
-        for message in messages:
-            # OpenAI's newer name for the system role. Templates drop or garble a role that they do not know.
-            if message["role"] == "developer" and not _MENTIONS_DEVELOPER_ROLE.search(source):
-                message["role"] = "system"
+        dialect = self.dialect(bool(tools), chat_template, content_format)
+        messages = [template_message(each, dialect.content_format, self._image_token) for each in messages]
         if continue_final_message:
             marker = _CONTINUE_MARKER + " "
-            messages[-1]["content"] += [text_part(marker)] if content_format == "openai" else marker
+            messages[-1]["content"] += [text_part(marker)] if dialect.content_format == "openai" else marker
+        fitter = HistoryFitter(dialect.traits, dialect.format, dialect.content_format)
+        variables = self._reasoning_variables(dialect.traits, reasoning_effort, chat_template_kwargs or {})
+        variables |= {"tools": fitter.fit_tools(tools) if tools else None}
+        variables |= {
+            "messages": fitter.fit(messages, tools or []),
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
-            text = self._run(
-                source, messages, tools or None, add_generation_prompt, chat_template_kwargs or {}
-            )
+            text = compile_template(dialect.source).render(self._variables | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
         return _cut_at_marker(text) if continue_final_message else text
@@ -85,36 +127,57 @@ class ChatTemplate:
     def _source(self, has_tools: bool) -> str:
         return (has_tools and self._sources.get("tool_use")) or self._sources.get("default", "")
 
-    def _run(
-        self,
-        source: str,
-        messages: list[Message],
-        tools: list[dict[str, Any]] | None,
-        add_generation_prompt: bool,
-        variables: dict[str, Any],
-    ) -> str:
-        conversation = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        return _compile(source).render(self._variables | variables | conversation)
+    def _reasoning_variables(
+        self, traits: Traits, effort: str | None, given: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Return `given`, with the effort and the switch for reasoning in the terms of this template."""
+        defaults = self._config.default_chat_template_kwargs
+        variables: dict[str, Any] = {}
+        if isinstance(enabled := given.get("enable_thinking", effort != "none" if effort else None), bool):
+            variables = thinking_variables(enabled)
+        elif isinstance(enabled := defaults.get("enable_thinking"), bool):
+            variables = thinking_variables(enabled) | defaults
+        takes_only_some = 0 < len(traits.efforts) < len(EFFORTS)
+        if takes_only_some and not effort and enabled is not None and "reasoning_effort" not in defaults:
+            # Where "none" is an effort, the effort is the template's switch.
+            effort = ("high" if enabled else "none") if "none" in traits.efforts else None
+        if takes_only_some and effort in EFFORTS:
+            higher = (each for each in EFFORTS[EFFORTS.index(effort) :] if each in traits.efforts)
+            effort = next(higher, traits.efforts[-1])
+        return variables | ({"reasoning_effort": effort} if effort else {}) | given
 
-    def _resolve_content_format(self, given: ContentFormat | Literal["auto"], source: str) -> ContentFormat:
-        if given not in ("auto", "string", "openai"):
-            field = "chat_template_content_format"
-            raise RequestError(f"{field} must be auto, string or openai, not {given!r:.50}.", field)
-        if given != "auto":
-            return given
-        return "openai" if self._image_token else self._detect_content_format(source)
+    def _learn_dialect(self, source: str, content_format: ContentFormat | Literal["auto"]) -> Dialect:
+        render = partial(self._try_render, source)
+        if content_format == "auto":
+            content_format = "openai" if self._image_token else self._probe_content_format(source)
+        prober = Prober(render, source, content_format)
+        samples = prober.samples()
+        sources = FormatSources(
+            tool_call_parser=self._config.tool_call_parser,
+            reasoning_parser=self._config.reasoning_parser,
+            response_template=self._tokenizer.config.get("response_template"),
+            added_tokens=self._tokenizer.added_tokens,
+        )
+        return Dialect(source, content_format, prober.traits(), samples, find_format(samples, sources))
+
+    def _try_render(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+        try:
+            return compile_template(source).render(self._variables | variables | {"messages": messages})
+        except Exception:
+            return ""
 
     def _probe_content_format(self, source: str) -> ContentFormat:
-        """Choose a string, unless the template shows a user's text only when it comes as parts."""
+        """Choose a string, unless the template shows some role's text only when it comes as parts."""
 
-        def shows(content: Any) -> bool:
-            with suppress(Exception):
-                return _PROBE_TEXT in self._run(
-                    source, [{"role": "user", "content": content}], None, True, {}
-                )
-            return False
+        def shown(content: Any) -> int:
+            counts = []
+            for roles in (["user"], ["user", "assistant", "user"], ["system", "user", "assistant", "user"]):
+                messages = [{"role": role, "content": content} for role in roles]
+                text = self._try_render(source, messages, {"tools": None, "add_generation_prompt": True})
+                counts.append(text.count(_PROBE_TEXT) - text.count(f"'text': '{_PROBE_TEXT}"))
+            return sum(counts)
 
-        return "openai" if not shows(_PROBE_TEXT) and shows([text_part(_PROBE_TEXT)]) else "string"
+        return "openai" if shown([text_part(_PROBE_TEXT)]) > shown(_PROBE_TEXT) else "string"
 
 
 def _cut_at_marker(text: str) -> str:
@@ -128,49 +191,30 @@ def _cut_at_marker(text: str) -> str:
 
 def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     """Return the templates by name. `override` is the setting: a template, or the path of one."""
-    if override and "{" in override and not os.path.isfile(override):  # noqa: PTH113 (Path raises on long names)
+    if not override:
+        return _stored_sources(tokenizer)
+    if "{" in override and not os.path.isfile(override):  # noqa: PTH113 (Path raises on long names)
         return {"default": override}
-    path = Path(override) if override else tokenizer.path.with_name("chat_template.jinja")
-    if path.suffix.lower() == ".json":  # such as another checkpoint's tokenizer_config.json
-        if not (stored := read_json(path).get("chat_template")):
-            raise ConfigError(f"chat_template {path} is missing, or has no key chat_template")
-    elif override or path.exists():
-        stored = read_text(path)
-    else:
-        stored = (tokenizer.config | read_json(path.with_suffix(".json"))).get("chat_template") or []
-    if isinstance(stored, str):
-        return {"default": stored}
-    return {entry["name"]: entry["template"] for entry in stored}
+    path = Path(override)
+    if path.suffix.lower() != ".json":
+        return {"default": read_text(path)}
+    if not (stored := read_json(path).get("chat_template")):  # such as another checkpoint's tokenizer_config
+        raise ConfigError(f"chat_template {path} is missing, or has no key chat_template")
+    return _by_name(stored)
 
 
-class _GenerationBlock(Extension):
-    """Accepts `{% generation %}`, which marks the assistant's text for training, and renders its body."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _stored_sources(tokenizer: Tokenizer) -> dict[str, str]:
+    """As in transformers, a template in a file of its own wins over one in a JSON file."""
+    folder = tokenizer.path.parent
+    sources = _by_name(tokenizer.config.get("chat_template"))
+    sources |= _by_name(read_json(folder / "chat_template.json").get("chat_template"))
+    files = {path.stem: path for path in (folder / NAMED_TEMPLATES_FOLDER).glob("*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    return sources | {name: read_text(path) for name, path in files.items()}
 
 
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
-    )
-    environment.filters["tojson"] = _tojson
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-    return environment.from_string(source)
+def _by_name(stored: str | dict[str, str] | list[dict[str, str]] | None) -> dict[str, str]:
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return {"default": stored} if stored and isinstance(stored, str) else dict(stored or {})

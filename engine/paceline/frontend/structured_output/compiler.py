@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from paceline.frontend.isolation import IsolatedPool, LimitError, Limits
 from paceline.frontend.params import RequestError
+from paceline.frontend.structured_output.builder import ControlTokens
 from paceline.frontend.structured_output.constraints import Constraint
 from paceline.frontend.structured_output.grammars import Grammars, lark, named, serialize
 from paceline.matchers import compile_uncached
@@ -25,6 +26,7 @@ class Vocabulary:
     size: int
     eos_ids: tuple[int, ...]
     added_tokens: frozenset[str]
+    control_tokens: frozenset[tuple[str, int]]
 
 
 @lru_cache(maxsize=128)
@@ -39,7 +41,8 @@ def compile_grammar(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
 
 
 def _compile(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
-    grammars = _allow_spelling(constraint.grammars(), vocabulary.added_tokens)
+    tokens = ControlTokens(vocabulary.control_tokens, vocabulary.eos_ids)
+    grammars = _allow_spelling(constraint.grammars(tokens), vocabulary.added_tokens)
     grammar = Grammar(serialize(grammars), vocabulary.tokenizer_file, vocabulary.size, vocabulary.eos_ids)
     try:
         problem = compile_uncached(grammar).get_error()

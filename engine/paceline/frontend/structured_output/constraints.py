@@ -11,14 +11,15 @@ from typing import Any
 import msgspec
 from llguidance import gbnf_to_lark, regex_to_lark
 
-from paceline.frontend.chat.formats import ReasoningFormat
+from paceline.frontend.chat.old_formats import ReasoningFormat
 from paceline.frontend.params import RequestError, StructuredOutputsParams
+from paceline.frontend.structured_output.builder import NO_CONTROL_TOKENS, ControlTokens, GrammarBuilder
 from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, named, quoted
-from paceline.frontend.structured_output.json_schema import Schema, schema_grammars
+from paceline.frontend.structured_output.json_schema import Schema, close_arguments, schema_grammars
+from paceline.frontend.structured_output.structural_tag import expression, fixed_text, read_structural_tag
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_TOOLS_BYTES = 512 * 1024
-_KEYWORDS_THAT_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
 
 
 class Constraint(ABC):
@@ -26,8 +27,13 @@ class Constraint(ABC):
     # One that a stop string or a stop token cut short always has to.
     always_check = True
 
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """The fixed text whose special tokens belong to the output, so that they are not skipped."""
+        return ()
+
     @abstractmethod
-    def grammars(self) -> Grammars: ...
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars: ...
 
     def find_violation(self, text: str) -> str | None:
         """Return why `text` does not fit, or None if it does."""
@@ -38,7 +44,7 @@ class Constraint(ABC):
 class Regex(Constraint):
     pattern: str
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         # As in a schema's pattern, \d and \w are ASCII: nobody who asks for a digit means Unicode's.
         return [lark(f"start: /{regex_to_lark(self.pattern, 'dw') or '(?:)'}/")]
 
@@ -47,7 +53,7 @@ class Regex(Constraint):
 class Choice(Constraint):
     choices: tuple[str, ...]
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         # As one terminal the choices form a trie in the lexer. As rules, each would be an item of the parser.
         return [lark("start: CHOICE\nCHOICE: " + " | ".join(map(quoted, self.choices)))]
 
@@ -62,7 +68,7 @@ class UserGrammar(Constraint):
     source: str
     always_check = False  # it is its own definition, and may name special tokens that the text leaves out
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         try:
             return [lark(gbnf_to_lark.any_to_lark(self.source))]
         except Exception as error:  # the converter raises nothing narrower
@@ -74,7 +80,7 @@ class JsonSchema(Constraint):
     schema_json: str
     compact: bool = False  # no whitespace between tokens
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         try:
             schema = msgspec.json.decode(self.schema_json, type=dict)
         except ValueError as error:
@@ -96,13 +102,27 @@ class JsonSchema(Constraint):
 
 
 @dataclass(frozen=True)
+class StructuralTag(Constraint):
+    source: str
+    always_check = False  # it is its own definition
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        return tuple(fixed_text(read_structural_tag(self.source)))
+
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
+        builder = GrammarBuilder(tokens)
+        return builder.build(builder.one_of([expression(builder, read_structural_tag(self.source), [])]))
+
+
+@dataclass(frozen=True)
 class ToolCalls(Constraint):
     """One call as a bare JSON object, or with `parallel` a list of calls."""
 
     tools: tuple[tuple[str, JsonSchema], ...]  # each tool's name, and the schema of its arguments
     parallel: bool
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         calls, argument_grammars = [], []
         for index, (name, arguments) in enumerate(self.tools):
             head = f'{{"name": {json.dumps(name)}, "arguments": '
@@ -138,7 +158,7 @@ class AfterReasoning(Constraint):
     def always_check(self) -> bool:  # type: ignore[override]
         return self.answer.always_check
 
-    def grammars(self) -> Grammars:
+    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
         if self.end_token_id is None:
             thought = f"thought[suffix={quoted(self.markers.end)}]: /(?s:.*)/"
         else:
@@ -160,8 +180,9 @@ class AfterReasoning(Constraint):
 
 def constraint_from_params(params: StructuredOutputsParams) -> Constraint:
     form: Any = {"type": "object"} if params.json_object else params.json
-    form = next(each for each in (form, params.regex, params.choice, params.grammar) if each is not None)
-    encoded = _encode(form, "structured_outputs")
+    forms = (form, params.regex, params.choice, params.grammar, params.structural_tag)
+    form = next(each for each in forms if each is not None)
+    encoded = encode_json(form, "structured_outputs")
     if len(encoded) > MAX_GRAMMAR_BYTES:
         cause = f"A schema or grammar may have at most {MAX_GRAMMAR_BYTES} bytes."
         raise RequestError(cause, "structured_outputs")
@@ -171,33 +192,23 @@ def constraint_from_params(params: StructuredOutputsParams) -> Constraint:
         return Choice(tuple(params.choice))
     if params.grammar is not None:
         return UserGrammar(params.grammar)
+    if params.structural_tag is not None:
+        return StructuralTag(params.structural_tag)
     return JsonSchema(encoded.decode(), compact=params.disable_any_whitespace)
 
 
 def forced_tool_calls(tools: dict[str, Schema | None], *, parallel: bool) -> ToolCalls:
     """Return the constraint of `tool_choice`. `tools` maps names to the schemas of their arguments."""
-    if len(_encode(tools, "tools")) > MAX_TOOLS_BYTES:
+    if len(encode_json(tools, "tools")) > MAX_TOOLS_BYTES:
         raise RequestError(f"The schemas of forced tools may have at most {MAX_TOOLS_BYTES} bytes.", "tools")
-    schemas = {name: _close_arguments(schema or {"properties": {}}) for name, schema in tools.items()}
+    schemas = {name: close_arguments(schema or {"properties": {}}) for name, schema in tools.items()}
     return ToolCalls(
-        tuple((name, JsonSchema(_encode(schema, "tools").decode())) for name, schema in schemas.items()),
+        tuple((name, JsonSchema(encode_json(schema, "tools").decode())) for name, schema in schemas.items()),
         parallel,
     )
 
 
-def _close_arguments(schema: Schema) -> Schema:
-    """A tool that lists its arguments takes no others, unless its schema may name more elsewhere."""
-    closed = {"type": "object"} | schema
-    try:
-        lists_every_argument = set(schema.get("required", ())) <= set(schema["properties"])
-    except (KeyError, TypeError):  # llguidance says what is wrong, if anything is
-        return closed
-    if lists_every_argument and schema.keys().isdisjoint(_KEYWORDS_THAT_ADD_PROPERTIES):
-        closed.setdefault("additionalProperties", False)
-    return closed
-
-
-def _encode(form: Any, field: str) -> bytes:
+def encode_json(form: Any, field: str) -> bytes:
     """Return text in UTF-8, and anything else as JSON."""
     try:
         return form.encode() if isinstance(form, str) else msgspec.json.encode(form)

@@ -30,6 +30,7 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "dependentRequired": ({},),
     "dependentSchemas": ({},),
 }
+_KEYWORDS_THAT_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
 _DRAFTS = ("http://json-schema.org/draft", "https://json-schema.org/draft")
 
 # Space only after a separator, and little of it, so that a model cannot pad its way to the token limit.
@@ -49,6 +50,18 @@ def schema_grammars(schema: Schema, *, compact: bool) -> Grammars:
     # With coerce_one_of, the grammar reads oneOf as anyOf.
     options = {"whitespace_flexible": False, "coerce_one_of": True} | (_COMPACT if compact else _SPACED)
     return [{"json_schema": schema | {"x-guidance": options}}]
+
+
+def close_arguments(schema: Schema) -> Schema:
+    """A tool that lists its arguments takes no others, unless its schema may name more elsewhere."""
+    closed = {"type": "object"} | schema
+    try:
+        lists_every_argument = set(schema.get("required", ())) <= set(schema["properties"])
+    except (KeyError, TypeError):  # llguidance says what is wrong, if anything is
+        return closed
+    if lists_every_argument and schema.keys().isdisjoint(_KEYWORDS_THAT_ADD_PROPERTIES):
+        closed.setdefault("additionalProperties", False)
+    return closed
 
 
 def string_grammars(**keywords: str) -> Grammars:

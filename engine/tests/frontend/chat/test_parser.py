@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.frontend.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from paceline.frontend.chat.old_formats import REASONING_FORMATS, TOOL_FORMATS
 from paceline.frontend.chat.parser import Markup, ReplyParser
 
 THINK = REASONING_FORMATS["qwen3"]

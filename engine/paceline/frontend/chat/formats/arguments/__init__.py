@@ -1,0 +1,1 @@
+"""The syntaxes of a call's arguments. Each is read into JSON as it arrives."""

@@ -1,0 +1,90 @@
+"""Whatever a model draws under the masks, its calls parse and fit their schemas."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from chat_cases import CASES, case
+from chat_front_end import VOCAB, FrontEnd, sample
+
+from paceline.frontend.chat.events import as_message
+
+SHORT = {"type": "string", "maxLength": 12}
+SCHEMAS = {
+    "nothing": {"type": "object", "properties": {}},
+    "get": {
+        "type": "object",
+        "properties": {
+            "word": SHORT | {"minLength": 2},
+            "unit": {"enum": ["c", "it's", "42", 7, None]},
+            "code": {"type": "string", "pattern": r"^[A-Z]{2}\d/x$"},
+            "day": {"type": "string", "format": "date"},
+            "count": {"type": "integer", "minimum": -3, "maximum": 40},
+            "flag": {"type": "boolean"},
+            "maybe": {"type": ["string", "null"], "maxLength": 3},
+        },
+        "required": ["word", "count"],
+    },
+    "get_more": {
+        "type": "object",
+        "properties": {
+            "rows": {"type": "array", "items": {"$ref": "#/$defs/row"}, "minItems": 1, "maxItems": 2},
+            "Either": {"anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"$ref": "#/$defs/row"}]},
+        },
+        "required": ["rows"],
+        "$defs": {
+            "row": {
+                "type": "object",
+                "properties": {"id": {"const": 1}, "name": SHORT, "next": {"$ref": "#/$defs/row"}},
+                "required": ["id"],
+                "additionalProperties": False,
+            }
+        },
+    },
+}
+FREE_TEXT = {"say": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}}
+
+
+def tools_of(schemas):
+    return [
+        {"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()
+    ]
+
+
+def weights(front_end):
+    """Favour what closes a string or a call, and the characters that could break one."""
+    found = np.ones(VOCAB)
+    found[front_end.ids("\"'\\\n<>{}[](),")] = 8
+    found[[id for _, id in front_end.input_processor.tokenizer.control_tokens]] = 8
+    return found
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "text"])
+@pytest.mark.parametrize(
+    "case", [*filter(lambda each: each.calls, CASES), case("gemma3")], ids=lambda each: each.name
+)
+def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count, tmp_path):
+    front_end = FrontEnd(tmp_path, case.source, case.special_tokens if as_tokens else ())
+    # A random model can end free text only with a single token.
+    schemas = SCHEMAS | FREE_TEXT if as_tokens else SCHEMAS
+    params = {"n": count, "thinking_token_budget": 5}
+    turn = front_end.admit(params=params, tools=tools_of(schemas), tool_choice="required")
+    rng, called = random.Random(case.name), set()
+    for index, parser in enumerate(turn.parsers):
+        sequence = sample(turn, index, rng, weights(front_end))
+        assert sequence.finish_reason == "stop"
+        events = [event for text in sequence.texts for event in parser.feed(text, last=False)]
+        message = as_message(events + parser.feed("", last=True))
+        assert message["content"] is None and message["tool_calls"], sequence.text
+        for call in message["tool_calls"]:
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            validator = jsonschema.Draft202012Validator(
+                schemas[name], format_checker=jsonschema.FormatChecker()
+            )
+            assert validator.is_valid(arguments), (sequence.text, arguments)
+            called.add(name)
+        assert len({call["id"] for call in message["tool_calls"]}) == len(message["tool_calls"])
+    assert count < 200 or called == schemas.keys()
