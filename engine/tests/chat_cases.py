@@ -1,8 +1,8 @@
 """Chat templates to test against, each with the richest turn that it can write.
 
-transformers is the oracle: it renders the turn, which gives the text that a model would generate, and it renders
-the turn again as history. The small templates here are our own. Those of real models are read from the folder in
-PACELINE_TEST_DATA, and their cases skip without it.
+transformers is the oracle: it renders the turn, which gives the text that a model would generate, and it
+renders the turn again as history. The small templates here are our own. Those of real models are read from
+the folder in PACELINE_TEST_DATA, and their cases skip without it.
 """
 
 import json
@@ -136,7 +136,7 @@ class Case:
         return [*QUESTION, turn, *(results or [{"role": "user", "content": "And then?"}])]
 
     def render(self, messages, add_generation_prompt=True):
-        """Return transformers' prompt. Where the template lists no tools, ours adds them to the system turn."""
+        """Return transformers' prompt. Ours adds the tools where the template lists none."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         (text,), _ = render_jinja_template(
@@ -181,7 +181,7 @@ def _own(name, tool_format, reasoning_format="qwen3", *, call, fields=None, **pa
 
 
 def _each(argument):
-    """Write `argument` for each key `k` and value `v`. `raw` is the value, with no quotes if it is a string."""
+    """Write `argument` for each key `k` and value `v`. `raw` is the value, unquoted if a string."""
     raw = "{% set raw = v if v is string else v | tojson %}"
     return f"{{% for k, v in f.arguments.items() %}}{raw}{argument}{{% endfor %}}"
 

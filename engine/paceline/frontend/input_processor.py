@@ -155,7 +155,7 @@ class InputProcessor:
         return sequences
 
     def encode_chat(self, prompt: str, cache_salt: str | None = None) -> list[int]:
-        """Return the ids of a chat's prompt. Only the messages that are new since an earlier turn cost time."""
+        """Return the ids of a chat's prompt. Only messages that no earlier prompt had cost time."""
         return self.assets.template.encoder.encode(prompt, cache_salt)
 
     def with_images(self, prompt: str | list[int], images: Collection[Any]) -> tuple[str, list[Media]]:

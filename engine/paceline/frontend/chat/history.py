@@ -1,6 +1,6 @@
 """Fits a conversation to what its chat template can write, so that every message reaches the prompt.
 
-A conversation that the template takes as it is stays as it is, and then gives the prompt that transformers does.
+One that the template can take is left alone, and then gives the prompt that transformers does.
 """
 
 import hashlib
@@ -116,7 +116,7 @@ class HistoryFitter:
             return ""
         listed = "\n".join(to_json(tool["function"]) for tool in tools)
         example = self._tool_format.write([("tool_name", {"argument_name": "value"}, "a1b2c3d4e")])
-        return f"## Tools\n\nYou can call these tools:\n\n{listed}\n\nWrite a call in exactly this form:\n\n{example}"
+        return f"## Tools\n\nYou can call these tools:\n\n{listed}\n\nWrite a call like this:\n\n{example}"
 
     def _fit_system(self, messages: list[Message], instructions: str) -> list[Message]:
         traits = self._traits

@@ -18,7 +18,7 @@ _BUILT_IN_METHOD = type("".strip)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Skips the sandbox's checks where their answer is known. They take most of a long conversation's time."""
+    """Skips the sandbox's checks where their answer is known. They slow a long conversation down."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)

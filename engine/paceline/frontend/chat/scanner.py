@@ -1,7 +1,7 @@
 """Reads text that arrives in pieces, for a recursive-descent parser.
 
-The methods are generators, which yield when they need more text. So a parser's result is the same wherever the
-text was cut.
+The methods are generators, which yield when they need more text. So a parser's result is the same wherever
+the text was cut.
 """
 
 import re

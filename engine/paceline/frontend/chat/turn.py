@@ -111,8 +111,8 @@ def _format_for(conversation: Conversation, dialect: Dialect) -> ChatFormat:
         )
     if not dialect.format.tools:
         raise RequestError(
-            'tool_choice "auto" needs the format of this model\'s tool calls, which its chat template does not '
-            "show. Name it with --tool-call-parser.",
+            'tool_choice "auto" needs the format of this model\'s tool calls, which its chat template '
+            "does not show. Name it with --tool-call-parser.",
             "tool_choice",
         )
     return dialect.format

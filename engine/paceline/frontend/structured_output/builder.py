@@ -1,7 +1,7 @@
 """Builds a Lark grammar out of free text, markup and JSON, for replies that mix them.
 
-llguidance does not count a control token, such as `<tool_call>`, as the text that spells it. The builder hides
-that: its callers give text, and it names the token wherever the vocabulary has one.
+llguidance does not count a control token, such as `<tool_call>`, as the text that spells it. The builder
+hides that: its callers give text, and it names the token wherever the vocabulary has one.
 """
 
 import hashlib
@@ -83,7 +83,7 @@ class GrammarBuilder:
         return self._ids.get(text) in self.tokens.eos_ids
 
     def marker_in(self, text: str, prefix: str) -> str:
-        """Return what tells that `text` has begun: `prefix`, or the whole control token that starts `text`."""
+        """Return what tells that `text` has begun: `prefix`, or the control token that starts `text`."""
         first = self._split(text)[0]
         return first if first in self._ids else prefix
 

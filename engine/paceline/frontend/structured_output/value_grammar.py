@@ -1,7 +1,7 @@
 """Turns a JSON schema into Lark rules, for values that are written in something other than JSON.
 
-Like llguidance's own grammar for JSON, the rules keep an object's properties in one order. They may allow more
-than the schema, against which the finished value is checked.
+Like llguidance's own grammar for JSON, the rules keep an object's properties in one order. They may allow
+more than the schema, against which the finished value is checked.
 """
 
 import json

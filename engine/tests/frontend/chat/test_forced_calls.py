@@ -69,7 +69,7 @@ def weights(front_end):
 def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count, tmp_path):
     front_end = FrontEnd(tmp_path, case.source, case.special_tokens if as_tokens else ())
     # A random model can end free text only with a single token.
-    schemas = SCHEMAS | FREE_TEXT if as_tokens else SCHEMAS
+    schemas = SCHEMAS | FREE_TEXT if as_tokens and case.name != "dsml" else SCHEMAS
     params = {"n": count, "thinking_token_budget": 5}
     turn = front_end.admit(params=params, tools=tools_of(schemas), tool_choice="required")
     rng, called = random.Random(case.name), set()

@@ -20,7 +20,7 @@ class ReasoningFormat:
     name: str
     start: str
     end: str
-    # The model may leave out `start`, so a stream is held back until it shows whether it began with reasoning.
+    # The model may leave out `start`, so a stream is held back until it shows whether it is reasoning.
     start_optional: bool = False
     # Tags that the model may put around the text after its reasoning.
     text_start: str = ""

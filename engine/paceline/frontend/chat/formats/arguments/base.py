@@ -72,7 +72,7 @@ def constant_words(branch: Schema) -> list[str]:
 
 
 def typed_json(text: str, branches: list[Schema]) -> str:
-    """Return a value that was written without quotes as JSON: a string, unless it reads as an allowed type."""
+    """Return a value written without quotes as JSON: a string, unless it reads as an allowed type."""
     types = {branch["type"] for branch in branches}
     if any(branch.get("const") == text for branch in branches):
         return to_json(text)

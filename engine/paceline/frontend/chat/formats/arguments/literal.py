@@ -26,7 +26,7 @@ _IN_SINGLE_QUOTES = r"""/([^'\\\n\r]|\\['"\\nrtbf])*/"""
 
 @dataclass(frozen=True, kw_only=True)
 class LiteralArguments(Arguments):
-    """Bare keys and their values between `brackets`. Values are numbers, constants, strings, lists and objects.
+    """Bare keys and their values between `brackets`. A value is a scalar, a list or an object.
 
     A string stands between two `delimiter`s, with no escapes, and then the keys of nested objects are bare
     too. With no delimiter, strings and nested keys are quoted and escaped as in Python.

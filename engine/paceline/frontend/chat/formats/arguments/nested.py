@@ -1,4 +1,4 @@
-"""Arguments as nested XML elements, as MiniMax-M3 writes them: a key is a tag, and a list is `<item>` tags."""
+"""Arguments as nested XML elements, as MiniMax-M3 writes them: a key is a tag, a list is `<item>` tags."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ class NestedArguments(Arguments):
 
     @property
     def markup(self) -> tuple[str, ...]:
-        return (self.prefix,)
+        return self.prefix, f"</{self.parent}>"
 
     def read(self, reader: ReplyReader, schema: Schema) -> Parsing[bool]:
         yield from reader.peek()
@@ -71,7 +71,7 @@ class NestedArguments(Arguments):
     def grammar(self, builder: GrammarBuilder, schema: Schema) -> str:
         values = _NestedValues(builder, schema, self.prefix)
         members = values.members(values.element, schema, separator="")
-        return f"{members} {builder.literal(self.prefix)} {quoted(f'</{self.parent}>')}"
+        return f"{members} {builder.literal(self.prefix)} {builder.literal(self.markup[1])}"
 
     def write(self, arguments: dict[str, Any]) -> str:
         return f"{self._write(arguments)}{self.prefix}</{self.parent}>"
