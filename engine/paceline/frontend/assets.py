@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.chat.template import NAMED_TEMPLATES_FOLDER, ChatTemplate
+from paceline.frontend.multimodal.registry import load_image_processor
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from paceline.weights.hub import fetch_files
 from paceline.weights.sentence_transformers import read_text_settings
 
 if TYPE_CHECKING:
-    from paceline.frontend.multimodal.image_processors import ImageProcessor
     from paceline.frontend.multimodal.whisper import WhisperProcessor
 
 log = logging.getLogger("paceline")
@@ -38,12 +38,6 @@ _FILES = [
     "preprocessor_config.json",
     "processor_config.json",
 ]
-# By model_type, the class in multimodal/image_processors.py.
-_IMAGE_PROCESSORS = {
-    "idefics3": "Idefics3ImageProcessor",
-    "smolvlm": "Idefics3ImageProcessor",
-    "qwen2_5_vl": "Qwen2VLImageProcessor",
-}
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -69,11 +63,9 @@ class Assets:
         model_config = read_json(folder / "config.json") | engine.hf_overrides
         generation_config = read_json(folder / "generation_config.json")
         model_type = str(model_config.get("model_type"))
-        self.image_processor: ImageProcessor | None = None
+        self.image_processor = load_image_processor(model_config, folder, tokenizer, config)
         self.whisper: WhisperProcessor | None = None
-        if model_type in _IMAGE_PROCESSORS:
-            self.image_processor = _load_image_processor(model_type, folder, tokenizer, config)
-        elif model_type == "whisper":
+        if model_type == "whisper":
             self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
         image_token = self.image_processor.token if self.image_processor else None
         self.template = ChatTemplate(tokenizer, config, image_token)
@@ -85,14 +77,6 @@ class Assets:
         self.sampling_defaults = _sampling_defaults(generation_config, config)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.output_ceiling: int | None = _sampling_defaults({}, config).get("max_tokens")
-
-
-def _load_image_processor(
-    model_type: str, folder: Path, tokenizer: Tokenizer, config: FrontendConfig
-) -> "ImageProcessor":
-    from paceline.frontend.multimodal import image_processors  # brings in Pillow and transformers
-
-    return getattr(image_processors, _IMAGE_PROCESSORS[model_type])(folder, tokenizer, config)
 
 
 def _load_whisper(
