@@ -13,6 +13,7 @@ from paceline.frontend.settings import FrontendConfig
 
 CONVERSATION = [
     {"role": "system", "content": "Be <brief>."},
+    {"role": "aside", "content": "Not shown."},
     {"role": "user", "content": "ž猫🙂 and\n  more "},
     {"role": "assistant", "content": "Well, "},
 ]
@@ -32,7 +33,7 @@ def test_templates_render_as_in_transformers(tmp_path, trim, continued):
     (tmp_path / "chat_template.jinja").write_text(
         "{{ bos_token }}{{ tools | tojson }}{{ tools | tojson(indent=1) }}{{ mood }}"
         "{{ strftime_now('%%') }}\n"
-        "{% for m in messages %}\n  {% if m.role == 'system' %}{% continue %}{% endif %}\n"
+        "{% for m in messages %}\n  {% if m.role == 'aside' %}{% continue %}{% endif %}\n"
         "{% generation %}{{ m.content" + trim + " }}{% endgeneration %}{{ eos_token }}\n{% endfor %}"
     )
     options = {"tools": TOOLS, "continue_final_message": continued, "add_generation_prompt": not continued}
