@@ -69,13 +69,15 @@ def load_row_parallel_linear(
     return _load(source, spec)
 
 
-def load_gate_up_linear(source: Source, inputs: int, outputs: int, bias: bool) -> Linear:
-    """Load `gate_proj` and `up_proj` as one column-parallel layer, to be called with an activation.
+def load_gate_up_linear(
+    source: Source, inputs: int, outputs: int, bias: bool, names: tuple[str, str] = ("gate_proj", "up_proj")
+) -> Linear:
+    """Load the gate and up projections as one column-parallel layer, to be called with an activation.
 
     Their rows alternate, so that any tile of the GEMM holds whole pairs and can apply the activation.
     """
     rows = source.shard.split(outputs)
-    return _load(source, LinearSpec(inputs, {"gate_proj": rows, "up_proj": rows}, bias, interleaved=True))
+    return _load(source, LinearSpec(inputs, dict.fromkeys(names, rows), bias, interleaved=True))
 
 
 def make_linear(
