@@ -28,7 +28,14 @@ from paceline_kernels.norm import (
     sandwich_norm_reference,
     sandwich_norm_triton,
 )
+from paceline_kernels.recurrent.conv import causal_conv_reference, causal_conv_triton
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
+from paceline_kernels.recurrent.mamba2 import (
+    gated_group_norm_reference,
+    gated_group_norm_triton,
+    selective_scan_reference,
+    selective_scan_triton,
+)
 from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
 from paceline_kernels.sampling.drafts import (
@@ -86,6 +93,9 @@ mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_an
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
 sigmoid_gate = _by_device(sigmoid_gate_reference, triton=sigmoid_gate_triton)
 gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
+causal_conv = _by_device(causal_conv_reference, triton=causal_conv_triton)
+selective_scan = _by_device(selective_scan_reference, triton=selective_scan_triton)
+gated_group_norm = _by_device(gated_group_norm_reference, triton=gated_group_norm_triton)
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
 apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)

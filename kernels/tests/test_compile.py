@@ -28,7 +28,9 @@ from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.norm import Norm, ParallelBranch, sandwich_norm_triton
 from paceline_kernels.quant.layout import quantize
+from paceline_kernels.recurrent import conv, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
+from paceline_kernels.recurrent.state import Paged, RecurrentBatch, StatePages
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
 from paceline_kernels.tune.problems import MODELS, WIDE_HEADS, AttentionProblem, MoEProblem, normal
 
@@ -43,7 +45,7 @@ READABLE_EARLY = {
     *("norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin"),
     *("branch_weight", "x_weight", "next_weight", "scale", "lookahead"),
     *("positions", "request_slots", "block_table", "jobs", "lora_slots", "lora.lora_slots"),
-    *("conv_weight", "a_log", "dt_bias", "query_start_loc", "snapshot_positions"),
+    *("conv_weight", "a_log", "dt_bias", "d_weight", "query_start_loc", "snapshot_positions"),
     *("checkpoints", "rings"),  # a recurrent state, which an earlier step wrote
     *("quant", "lora"),  # Triton 3.6 does not name a tuple's fields
 }
@@ -54,8 +56,8 @@ def accesses_before_the_wait(ttir):
     origins = {value: {name} for value, name in re.findall(r'(%[\w.]+): !tt\.\w+<[^%]*?loc\("([\w.]+)', ttir)}
     reads, writes = set(), set()
     waits = list(re.finditer("griddepcontrol.wait|grid_dependency_wait", ttir))
-    # Attention's early exit has a wait of its own, and so does the padding that Gated DeltaNet clears last.
-    wait = waits[0 if "@_delta_net_decode" in ttir else -1]
+    # Attention's early exit has a wait of its own, and so does the padding that a recurrence clears last.
+    wait = waits[0 if re.search("@_(delta_net_decode|selective_scan|causal_conv)", ttir) else -1]
     for line in ttir[ttir.index("tt.func") : wait.start()].splitlines()[1:]:
         result, _, operation = line.strip().partition(" = ")
         operands = re.findall(r"%[\w.]+", operation or result)
@@ -125,6 +127,29 @@ def launch_delta_net():
         layer.run(partial(gated_delta_net_triton, invariant=invariant), 0)
 
 
+def launch_mamba2():
+    """The sizes are Nemotron 3 Nano's."""
+    shape, indices = (
+        mamba2.scan_shape(8, 64, 128, 64, max_decode_len=1),
+        torch.empty(17, dtype=torch.int32, device=META),
+    )
+    xbc, dt, heads = normal(17, 6144, device=META), normal(17, 64, device=META), normal(64, device=META)
+    history = Paged(normal(2, 64, *conv.conv_pages(6144, 4, 1)[1], device=META), 0)
+    rings = torch.empty(2, 64, shape.ring_bytes(xbc.dtype), dtype=torch.uint8, device=META)
+    pages = StatePages(Paged(torch.empty(2, 64, 64, 128, device=META), 0), Paged(rings, 0))
+    for decode_only, invariant in ((False, False), (True, False), (True, True)):
+        batch = RecurrentBatch(
+            indices, indices, indices, indices.new_empty(4, 3, 8), indices.new_empty(4, 2), decode_only
+        )
+        conv.causal_conv_triton(
+            xbc, normal(6144, 4, device=META), xbc[0], history, batch, True, (xbc, xbc) if invariant else None
+        )
+        y = mamba2.selective_scan_triton(
+            xbc, dt, mamba2.ScanWeights(heads, heads, heads), shape, pages, batch, invariant
+        )
+    mamba2.gated_group_norm_triton(y, y, Norm(y[0], 1e-5), 512)
+
+
 def launch_mla(num_heads):
     step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
     cache, queries = normal(4, 1, 1, 64, 576, device=META), normal(10, num_heads, 576, device=META)
@@ -165,6 +190,7 @@ def check_family_kernels(gpu):
         launch_attention_variants()
         launch_wide_heads()
         launch_delta_net()
+        launch_mamba2()
     check_memory_and_waits(kernels, gpu)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
-from paceline_kernels.launch import ceil_div, launch
+from paceline_kernels.launch import launch
 from paceline_kernels.recurrent.gates import gated_norm, load_taps, silu, softplus, unit
 from paceline_kernels.recurrent.pages import (
     Layout,
     advance,
+    clear_padding,
     find_checkpoint,
     find_ring,
     load_snapshot_positions,
@@ -21,7 +22,7 @@ from paceline_kernels.recurrent.pages import (
 )
 from paceline_kernels.recurrent.reference import DeltaNetWeights
 from paceline_kernels.recurrent.state import RecurrentBatch, StatePages
-from paceline_kernels.recurrent.tiles import DeltaNetTiles
+from paceline_kernels.recurrent.tiles import DeltaNetTiles, parallel_seqs
 
 QUERY, KEY, VALUE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of `qkv`
 
@@ -220,12 +221,8 @@ def _delta_net_decode(
         start = tl.load(query_start_loc + seq, seq < num_seqs, 0)
         stop = tl.load(query_start_loc + seq + 1, seq < num_seqs, 0)
 
-    first_padding = num_real_tokens + tl.program_id(1)
-    if first_padding < num_tokens:
-        pdl_wait(HOPPER)
-        padding = out + head * L.value_size + v
-        for row in range(first_padding, num_tokens, tl.num_programs(1)):
-            tl.store(padding + tl.cast(row, tl.int64) * (L.value_heads * L.value_size), 0.0, in_value)
+    columns = out + head * L.value_size + v
+    clear_padding(columns, in_value, num_real_tokens, num_tokens, L.value_heads * L.value_size, HOPPER)
 
 
 def launch_decode(
@@ -241,11 +238,9 @@ def launch_decode(
     invariant: bool,
     tiles: DeltaNetTiles,
 ) -> None:
-    # A graph may be padded to far more sequences than it has, and even an idle program takes its turn.
-    likely_seqs = ceil_div(len(qkv), layout.max_decode_len) if batch.decode_only else tiles.mixed_seqs
     launch(
         _delta_net_decode,
-        (layout.value_heads, min(likely_seqs, len(batch.query_start_loc) - 1)),
+        (layout.value_heads, parallel_seqs(batch, layout.max_decode_len, tiles.mixed_seqs)),
         pdl=batch.decode_only or invariant,  # it reads checkpoints early, and the chunked kernels write them
         # Inputs and output.
         qkv=qkv,

@@ -24,7 +24,7 @@ def gated_delta_net_triton(
 ) -> Tensor:
     """The state is read before `pdl_wait`, so an ordinary launch must lie between two calls on one state."""
     tiles = tiles or delta_net_tiles(qkv.element_size())
-    out, layout = z.new_empty(z.shape), Layout.of((qkv, z, b, a), shape, pages, batch)
+    out, layout = z.new_empty(z.shape), Layout.of(shape, pages, batch, qkv=qkv, a=a, z=z, b=b)
     if not (batch.decode_only or invariant):
         launch_prefill(qkv, z, b, a, out, weights, layout, pages, batch, tiles)
     launch_decode(qkv, z, b, a, out, weights, layout, pages, batch, invariant, tiles)

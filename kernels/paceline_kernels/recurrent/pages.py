@@ -1,4 +1,4 @@
-"""The device functions with which Gated DeltaNet's Triton kernels find, read and write a state's pages."""
+"""The device functions with which the recurrent Triton kernels find, read and write a state's pages."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline_kernels.language import jit, tl
+from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import power_of_two
 from paceline_kernels.recurrent.state import PAGE_ALIGNMENT, DeltaNetShape, RecurrentBatch, StatePages
 
@@ -51,9 +51,15 @@ class Layout:
 
     @classmethod
     def of(
-        cls, inputs: tuple[Tensor, ...], shape: DeltaNetShape, pages: StatePages, batch: RecurrentBatch
+        cls,
+        shape: DeltaNetShape,
+        pages: StatePages,
+        batch: RecurrentBatch,
+        qkv: Tensor,
+        a: Tensor,
+        z: Tensor | None = None,
+        b: Tensor | None = None,
     ) -> Layout:
-        qkv, z, b, a = inputs
         checkpoints, rings = pages.checkpoints.pages, pages.rings.pages
         num_snapshots = batch.snapshot_positions.shape[1]
         return cls(
@@ -79,8 +85,8 @@ class Layout:
             ring_block_stride=rings.stride(0),
             ring_stride=rings.stride(1),
             qkv_stride=qkv.stride(0),
-            z_stride=z.stride(0),
-            b_stride=b.stride(0),
+            z_stride=0 if z is None else z.stride(0),
+            b_stride=0 if b is None else b.stride(0),
             a_stride=a.stride(0),
             slot_stride=batch.block_table.stride(0),
             state_stride=batch.block_table.stride(1),
@@ -95,6 +101,23 @@ def step_arguments(batch: RecurrentBatch) -> dict[str, Any]:
         "request_slots": batch.request_slots,
         "positions": batch.positions,
     }
+
+
+@jit
+def clear_padding(
+    columns: tl.tensor,
+    mask: tl.tensor,
+    num_real_tokens: tl.tensor,
+    num_tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Zero these columns of the padding tokens' rows. The grid's second axis shares the rows out."""
+    first_row = num_real_tokens + tl.program_id(1)
+    if first_row < num_tokens:
+        pdl_wait(HOPPER)
+        for row in range(first_row, num_tokens, tl.num_programs(1)):
+            tl.store(columns + tl.cast(row, tl.int64) * WIDTH, 0.0, mask)
 
 
 @jit

@@ -56,7 +56,7 @@ def gated_delta_net_reference(
         if start == stop:
             continue
         slot, first = int(batch.request_slots[start]), int(batch.positions[start])
-        live, *snapshots = (_State(pages, shape, qkv.dtype, blocks) for blocks in batch.block_table[slot])
+        live, *snapshots = (StateViews(pages, shape, qkv.dtype, blocks) for blocks in batch.block_table[slot])
         snapshot_at = dict(zip(batch.snapshot_positions[slot].tolist(), snapshots, strict=True))
         state, cursor = live.replay(first)
         window = live.conv_inputs_before(first)
@@ -76,7 +76,7 @@ def gated_delta_net_reference(
             log_decay = -weights.a_log.float().exp() * softplus(a[token].float() + weights.dt_bias)
             predicted = log_decay.exp()[:, None] * (state * key[:, None]).sum(-1)
             delta = (b[token].float().sigmoid()[:, None] * (value - predicted)).to(qkv.dtype)
-            state = _advance(state, log_decay, key, delta)
+            state = add_token(state, log_decay, key, delta)
             normed = rms_norm_reference((state * query[:, None]).sum(-1), weights.norm)
             out[token] = normed.flatten() * silu(z[token].float())
 
@@ -89,7 +89,7 @@ def gated_delta_net_reference(
     return out
 
 
-class _State:
+class StateViews:
     """One state's pages. Tensors go in and out with the value heads as their first dimension."""
 
     def __init__(self, pages: StatePages, shape: DeltaNetShape, dtype: torch.dtype, blocks: Tensor) -> None:
@@ -105,7 +105,7 @@ class _State:
             state.zero_()
         for index in range(position - cursor):
             entries = ((ring.log_decays[index], ring.keys[index], ring.deltas[index]) for ring in self._rings)
-            state = _advance(state, *map(torch.stack, zip(*entries, strict=True)))
+            state = add_token(state, *map(torch.stack, zip(*entries, strict=True)))
         return state, cursor
 
     def conv_inputs_before(self, position: int) -> list[Tensor]:
@@ -148,5 +148,5 @@ def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS)
 
 
-def _advance(state: Tensor, log_decay: Tensor, key: Tensor, delta: Tensor) -> Tensor:
+def add_token(state: Tensor, log_decay: Tensor, key: Tensor, delta: Tensor) -> Tensor:
     return state * log_decay.exp()[:, None, None] + delta.float()[:, :, None] * key.float()[:, None]

@@ -41,7 +41,7 @@ class DeltaNetShape(NamedTuple):
 
     @property
     def history_len(self) -> int:
-        return self.conv_width - 1 + self.max_decode_len
+        return self.conv_width - 1 + self.max_decode_len if self.conv_width else 0
 
     @property
     def head_channels(self) -> int:

@@ -1,14 +1,18 @@
-"""Choose the tiles of Gated DeltaNet's kernels."""
+"""Choose the tiles and grids of the recurrent kernels."""
 
 from typing import NamedTuple
 
 from paceline_kernels.gpu import is_hopper
+from paceline_kernels.launch import ceil_div
+from paceline_kernels.recurrent.state import RecurrentBatch
+
+MIXED_SEQS = 64  # the sequences that a kernel takes at once in a step with prefill
 
 
 class DeltaNetTiles(NamedTuple):
-    decode_warps: int = 8
-    decode_registers: int = 128  # if set, a cap that lets more programs share a multiprocessor
-    mixed_seqs: int = 64  # in a step with prefill, the sequences that the decode kernel takes at once
+    decode_warps: int = 4
+    decode_registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
+    mixed_seqs: int = MIXED_SEQS
     conv_tokens: int = 32
     conv_warps: int = 4
     chunk: int = 64  # tokens; at most 128
@@ -22,5 +26,14 @@ class DeltaNetTiles(NamedTuple):
 
 def delta_net_tiles(element_size: int) -> DeltaNetTiles:
     if element_size == 4:  # float32 has no tensor cores, and its large tiles spill
-        return DeltaNetTiles(decode_registers=0, chunk=16, scan_rows=16, scan_stages=1)
+        return DeltaNetTiles(decode_warps=8, chunk=16, scan_rows=16, scan_stages=1)
     return DeltaNetTiles() if is_hopper() else DeltaNetTiles(scan_stages=2)
+
+
+def parallel_seqs(batch: RecurrentBatch, max_decode_len: int, mixed_seqs: int = MIXED_SEQS) -> int:
+    """Return how many sequences a grid should take at once. Its programs loop over any others.
+
+    A graph may be padded to far more sequences than it has, and even an idle program takes its turn.
+    """
+    likely = ceil_div(len(batch.positions), max_decode_len) if batch.decode_only else mixed_seqs
+    return min(likely, len(batch.query_start_loc) - 1)
