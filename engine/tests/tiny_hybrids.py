@@ -8,39 +8,86 @@ import transformers
 from paceline.worker import model_runner
 
 LINEAR, FULL = "linear_attention", "full_attention"
-TEXT = dict(
+COMMON = dict(
     vocab_size=512,
     hidden_size=64,
     num_hidden_layers=4,
     layer_types=[LINEAR, LINEAR, FULL, LINEAR],
     num_attention_heads=4,
     num_key_value_heads=2,
+    max_position_embeddings=256,
+)
+TEXT = COMMON | dict(
     head_dim=32,
     linear_num_key_heads=2,
     linear_num_value_heads=4,
     linear_key_head_dim=16,
     linear_value_head_dim=32,
-    max_position_embeddings=256,
 )
 ROPE = dict(rope_type="default", rope_theta=1e3, partial_rotary_factor=0.5)
 MROPE = dict(rope_parameters=ROPE | dict(mrope_section=[3, 3, 2], mrope_interleaved=True))
 DENSE = dict(intermediate_size=96)
 MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=64)
+LFM2 = COMMON | dict(layer_types=["conv", "conv", FULL, "conv"], tie_word_embeddings=False)
+GRANITE = (
+    COMMON
+    | DENSE
+    | dict(
+        shared_intermediate_size=64,
+        mamba_n_heads=4,
+        mamba_d_state=16,
+        mamba_chunk_size=16,
+        embedding_multiplier=3.0,
+        attention_multiplier=0.1,
+        residual_multiplier=0.4,
+        logits_scaling=0.5,
+    )
+)
+NEMOTRON = dict(
+    vocab_size=512,
+    hidden_size=64,
+    intermediate_size=96,
+    hybrid_override_pattern="M-M*-",
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    mamba_num_heads=4,
+    mamba_head_dim=32,
+    n_groups=2,
+    ssm_state_size=16,
+    chunk_size=16,
+    max_position_embeddings=256,
+)
 HYBRIDS = {
     "qwen3.5": ("Qwen3_5Text", TEXT | MROPE | DENSE),
     "qwen3.5-moe": ("Qwen3_5MoeText", TEXT | MROPE | MOE),
     "qwen3-next": ("Qwen3Next", TEXT | DENSE | MOE | dict(rope_parameters=ROPE, mlp_only_layers=[1])),
+    "lfm2": ("Lfm2", LFM2 | dict(intermediate_size=140, block_multiple_of=32, conv_bias=True)),
+    "lfm2-moe": (
+        "Lfm2Moe",
+        LFM2
+        | DENSE
+        | dict(num_dense_layers=1, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
+    ),
+    "granite4": ("GraniteMoeHybrid", GRANITE | dict(num_local_experts=0, position_embedding_type="rope")),
+    "granite4-moe": ("GraniteMoeHybrid", GRANITE | dict(num_local_experts=4, mamba_proj_bias=True)),
+    "nemotron-h": ("NemotronH", NEMOTRON),
 }
 
 
 def randomize(model):
     """Make every parameter matter, and the state last: some heads forget in 3 tokens, some in 300."""
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, float(name.endswith("linear_attn.norm.weight")), 0.1)
+        is_scale = parameter.ndim == 1 and name.endswith(("weight", ".D"))
+        adds_one = model.config.model_type.startswith("qwen") and "linear_attn" not in name
+        torch.nn.init.normal_(parameter, float(is_scale and not adds_one), 0.1)
         if name.endswith("A_log"):
             parameter.data += torch.linspace(-5, -1, len(parameter))
-        if name.endswith("conv1d.weight"):
+        if name.endswith(("conv1d.weight", "conv.weight")):
             parameter.data *= 5
+    for name, buffer in model.named_buffers():
+        if name.endswith("expert_bias"):
+            buffer.normal_(0, 0.1)
     return model.eval()
 
 

@@ -16,8 +16,8 @@ from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.moe import Router, load_experts, load_router, make_moe
 from paceline.layers.norm import load_gemma_rms_norm
 from paceline.layers.recurrent.gated_delta_net import GatedDeltaNet
+from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
-from paceline.models.llama import Llama, LlamaBlock
 from paceline.models.qwen_vl import Qwen3VLBase
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import Dim, full_size, local_size
@@ -32,35 +32,26 @@ DEFAULT_MROPE_SECTION = (11, 11, 10)
 InputProjection = Callable[[Tensor, Norm], tuple[Tensor, ...]]
 
 
-class Qwen3_5Block(LlamaBlock):
-    """A decoder layer of either type."""
-
+class Qwen3_5Block(HybridBlock):
     has_qk_norm = True
+    recurrent_layer: GatedDeltaNet
 
-    def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
-        if self.has_kv_cache:
-            return super().__call__(x, batch, last)
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, z, b, a = self.in_proj(x, self.attention_norm)
-        mixed = self.delta_net(qkv, z, b, a, batch)
-        if last:
-            x, mixed = batch.keep_wanted(x), batch.keep_wanted(mixed)
-        return self.after_attention(x, mixed)
+        return self.recurrent_layer(qkv, z, b, a, batch)
 
     def load_norm(self, name: str, size: int | None = None) -> Norm:
         return load_gemma_rms_norm(self.source / name, size or self.hidden_size, self.config.rms_norm_eps)
 
-    def load_attention(self, cos_sin: Tensor, window: int | None) -> None:
-        self.has_kv_cache = self.config.layer_types[self.index] != "linear_attention"
-        if self.has_kv_cache:
-            super().load_attention(cos_sin, window)
-            self.attention.has_output_gate = True
-            return
+    def load_full_attention(self, cos_sin: Tensor) -> None:
+        super().load_full_attention(cos_sin)
+        self.attention.has_output_gate = True
+
+    def load_recurrent_layer(self) -> None:
         source = self.source / "linear_attn"
-        self.delta_net = GatedDeltaNet(self.config, source)
-        self.in_proj = self.load_in_proj(source, self.delta_net)
-        self.o_proj = load_row_parallel_linear(
-            source, "out_proj", full_size(self.delta_net.z_size), self.hidden_size
-        )
+        self.recurrent_layer = layer = GatedDeltaNet(self.config, source)
+        self.in_proj = self.load_in_proj(source, layer)
+        self.o_proj = load_row_parallel_linear(source, "out_proj", full_size(layer.z_size), self.hidden_size)
 
     def load_qkv_proj(self, q_size: Dim, kv_size: Dim) -> Linear:
         return super().load_qkv_proj(q_size * 2, kv_size)  # each head's query is followed by its gate
@@ -123,21 +114,13 @@ class Qwen3_5MoeBlock(Qwen3_5Block):
         )
 
 
-class Qwen3_5Text(Llama, SupportsParallelism):
+class Qwen3_5Text(Hybrid, SupportsParallelism):
     block = Qwen3_5Block
     allows_partial_rotary = True
 
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         super().__init__(config, source, context)
         source.skip_modules("mtp")  # the multi-token prediction head
-        self.recurrent_layers = [
-            block.delta_net
-            for block in self.blocks
-            if isinstance(block, Qwen3_5Block) and not block.has_kv_cache
-        ]
-
-    def windows(self) -> dict[str, int | None]:
-        return {"full_attention": None, "linear_attention": None}
 
     def load_final_norm(self, source: Source) -> Norm:
         return load_gemma_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)

@@ -33,11 +33,12 @@ class StateLayout:
         """Return how many blocks of this size one state takes."""
         return sum(self._blocks_for(page, block_bytes) for page in self._num_pages)
 
-    def fit_in(self, num_blocks: int) -> None:
-        """Raise `min_block_bytes` until a state takes at most so many blocks, or one for each page shape."""
+    def fit_in(self, num_blocks: int) -> bool:
+        """Raise `min_block_bytes` until a state takes at most so many blocks. Return whether it can."""
         largest = max(_page_bytes(page) * count for page, count in self._num_pages.items())
         sizes = range(self.min_block_bytes, largest)
         self.min_block_bytes += bisect_left(sizes, True, key=lambda size: self.num_blocks(size) <= num_blocks)
+        return self.num_blocks(self.min_block_bytes) <= num_blocks
 
     def bind(self, blocks: Tensor) -> None:
         """Give each layer its pages of the pool, which is [blocks, bytes]."""

@@ -47,7 +47,7 @@ def two_turns(engine, folder):
     ]
 
 
-@pytest.mark.parametrize("family", [case(family, on_gpu=True) for family in HYBRIDS])
+@pytest.mark.parametrize("family", [case(family, on_gpu=True) for family in HYBRIDS if "qwen" in family])
 def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybrid, family):
     folder = hybrid(family)
     engine = start(folder, max_num_batched_tokens=37, queue_depth=2)

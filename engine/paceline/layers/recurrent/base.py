@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from paceline_kernels.recurrent.state import Paged
+from paceline_kernels.recurrent.state import DeltaNetShape, Paged
 
 
 class StatePart(NamedTuple):
@@ -15,6 +15,14 @@ class StatePart(NamedTuple):
     num_pages: int
     page_shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+def checkpoints_and_rings(shape: DeltaNetShape, dtype: torch.dtype) -> tuple[StatePart, StatePart]:
+    """Return the parts of the kernels' `StatePages`. `dtype` is that of the model's activations."""
+    return (
+        StatePart(shape.num_value_heads, (shape.value_size, shape.key_size), torch.float32),
+        StatePart(shape.num_value_heads, (shape.ring_bytes(dtype),), torch.uint8),
+    )
 
 
 class RecurrentLayer(ABC):

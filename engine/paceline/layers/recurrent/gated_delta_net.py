@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.batch import Batch
 from paceline.layers.norm import load_rms_norm
-from paceline.layers.recurrent.base import RecurrentLayer, StatePart
+from paceline.layers.recurrent.base import RecurrentLayer, StatePart, checkpoints_and_rings
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import concatenated, local_size
 from paceline.weights.source import Source
@@ -45,11 +44,8 @@ class GatedDeltaNet(RecurrentLayer):
         self._dtype, self._batch_invariant = source.dtype, source.config.batch_invariant
 
     def plan_state(self, max_decode_len: int) -> Sequence[StatePart]:
-        self.shape = shape = self.shape._replace(max_decode_len=max_decode_len)
-        return (
-            StatePart(shape.num_value_heads, (shape.value_size, shape.key_size), torch.float32),
-            StatePart(shape.num_value_heads, (shape.ring_bytes(self._dtype),), torch.uint8),
-        )
+        self.shape = self.shape._replace(max_decode_len=max_decode_len)
+        return checkpoints_and_rings(self.shape, self._dtype)
 
     def bind_state(self, parts: Sequence[Paged]) -> None:
         self._pages = StatePages(*parts)

@@ -91,7 +91,8 @@ def _state_layout(target: Target, model: HasRecurrentState) -> StateLayout:
     if not spans:
         raise ConfigError("a draft model with recurrent layers needs a served model that has some too")
     state = StateLayout(model.recurrent_layers, max_decode_len=1 + target.limits.max_drafts)
-    state.fit_in(spans[0])
+    if not state.fit_in(spans[0]):
+        raise ConfigError("the draft model's recurrent state is of another kind than the served model's")
     return state
 
 
