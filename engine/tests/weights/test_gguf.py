@@ -5,6 +5,7 @@ import struct
 import pytest
 from tiny_checkpoints import QUANTIZED, config_of, copy_of_quantized
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from paceline import LLM, SamplingParams
 from paceline.config import ConfigError, EngineConfig
@@ -138,3 +139,15 @@ def test_generation_ends_at_the_tokens_that_llama_cpp_knows_by_their_text(tmp_pa
         forced = SamplingParams(max_tokens=2, allowed_token_ids=[tokens.index(text)])
         stopped[text] = llm.generate("a", forced)[0].outputs[0].finish_reason == "stop"
     assert stopped == ends
+
+
+def test_a_template_for_tools_is_kept_beside_the_default_one(tmp_path):
+    path = copy_of_quantized("gguf-llama", tmp_path) / "model.gguf"
+    text = struct.pack("<Q", 11) + b"{{ tools }}"
+    path.write_bytes(with_setting(path.read_bytes(), "tokenizer.chat_template.tool_use", 8, text))
+    write_assets(path, tmp_path)
+    default = Header(path).settings["tokenizer.chat_template"]
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == {
+        "default": default,
+        "tool_use": "{{ tools }}",
+    }

@@ -28,10 +28,15 @@ def write_assets(path: Path, folder: Path, tokenizer: bool = True) -> None:
         return
     _build_tokenizer(header).save(str(folder / "tokenizer.json"))
     tokens = header.require("tokenizer.ggml.tokens")
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": header.settings.get("tokenizer.chat_template"),
-    }
+    templates = [
+        {"name": name, "template": header.settings[key]}
+        for name, key in {
+            "default": "tokenizer.chat_template",
+            "tool_use": "tokenizer.chat_template.tool_use",
+        }.items()
+        if key in header.settings
+    ]
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": templates or None}
     for role, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
         if 0 <= (id := header.settings.get(f"tokenizer.ggml.{key}_token_id", -1)) < len(tokens):
             settings[f"{role}_token"] = tokens[id]
