@@ -2,8 +2,8 @@
 
     python engine/tests/measure_long_chat.py [MODEL] [--chat-template FILE] [--tokens 60000]
 
-Only the model's tokenizer and template are read. A turn's time runs from the request's JSON to the engine's
-message. The conversation is an agent's: 20 strict tools, and results of about 500 tokens of source code.
+Only the model's tokenizer and template are read. A turn's CPU time runs from the request's JSON to the
+engine's message. The conversation is an agent's: 20 strict tools, and results of about 500 tokens of code.
 """
 
 import argparse
@@ -59,12 +59,12 @@ def time_turns(input_processor, tokens):
     while len(times) < TIMED_TURNS:
         messages += step(len(messages) // 2, source)
         body = msgspec.json.encode({"messages": messages, "tools": TOOLS})
-        started = time.perf_counter()
+        started = time.process_time()
         conversation = Conversation(**msgspec.json.decode(body))
         request = admit_conversation(input_processor, conversation, SamplingParams()).sequences[0].request
         msgspec.msgpack.encode(request)
         if len(request.prompt) >= tokens:
-            times.append(1000 * (time.perf_counter() - started))
+            times.append(1000 * (time.process_time() - started))
     print(f"one more turn, up to {len(request.prompt)} tokens in {len(messages)} messages: {spread(times)}")
 
 

@@ -190,6 +190,7 @@ class InputProcessor:
         too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
         if keep == -1:
             keep = limit - (output_tokens if output_tokens < limit else 1)
+        is_text = isinstance(prompt, str)
         if isinstance(prompt, str):
             text = prompt
             prompt, is_complete = self.tokenizer.encode_bounded(
@@ -211,7 +212,8 @@ class InputProcessor:
                 f"{len(prompt)} in the prompt and {output_tokens} for the output.",
                 "prompt" if len(prompt) >= limit else "max_tokens",
             )
-        self.check_ids("prompt", prompt)
+        if not is_text or self.tokenizer.size > self.info.vocab_size:
+            self.check_ids("prompt", prompt)
         return prompt
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:

@@ -41,7 +41,8 @@ class HistoryFitter:
     def fit(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         """Return the messages to render. `messages` are copies that this may change."""
         traits = self._traits
-        self._link_results(messages)
+        if traits.needs_short_ids or traits.needs_result_names:
+            self._link_results(messages)
         if traits.max_calls == 1:
             messages = _one_call_each(messages, self._content(""))
         messages = [self._fit_reply(each) if each["role"] == "assistant" else each for each in messages]

@@ -17,15 +17,32 @@ _STRING_METHODS = frozenset(dir(str)) - {"format", "format_map"}
 _BUILT_IN_METHOD = type("".strip)
 
 
+class _Namespace(Namespace):
+    """Keeps its values as plain attributes. Jinja's own runs Python code for each look-up."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.update(*args, **kwargs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Skips the sandbox's checks where their answer is known. They slow a long conversation down."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
+        if kind is _Namespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         is_safe = (
-            kind in (Namespace, LoopContext)
+            kind is LoopContext
             or (kind is dict and attribute == "get")
             or (kind is str and attribute in _STRING_METHODS)
         )
@@ -72,5 +89,5 @@ def compile_template(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlock]
     )
     environment.filters["tojson"] = _tojson
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace)
     return environment.from_string(source)

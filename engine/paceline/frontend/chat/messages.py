@@ -23,11 +23,14 @@ def template_message(message: Message, content_format: ContentFormat, image_toke
     content = converted.get("content", "")
     if not isinstance(content, str | list):
         raise RequestError("A message's content must be a string or a list of parts.", "messages")
-    parts = [
-        {"type": "image"} if image_token and _is_image(part) else text_part(_text_of(part))
-        for part in ([content] if isinstance(content, str) else content or [""])
-    ]
-    converted["content"] = parts if content_format == "openai" else _join_parts(parts, image_token or "")
+    if isinstance(content, str):
+        converted["content"] = [text_part(content)] if content_format == "openai" else content
+    else:
+        parts = [
+            {"type": "image"} if image_token and _is_image(part) else text_part(_text_of(part))
+            for part in content or [""]
+        ]
+        converted["content"] = parts if content_format == "openai" else _join_parts(parts, image_token or "")
     if calls := converted.pop("tool_calls", None):
         converted["tool_calls"] = _copy_calls(calls)
     return converted

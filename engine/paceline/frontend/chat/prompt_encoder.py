@@ -6,14 +6,14 @@ before such a token, like `<|im_start|>`, gives the same ids piece by piece as i
 
 import re
 import threading
-from array import array
 from collections import OrderedDict
-from itertools import pairwise
 
 from paceline.frontend.tokenizer import Tokenizer
 
 MAX_CACHED_BYTES = 64 * 2**20
+MIN_PIECE_CHARACTERS = 512  # each piece costs a look-up, and the last one is tokenised again
 _ENTRY_BYTES = 320  # of the objects around one piece
+_Ids = tuple[int, ...]
 _Key = tuple[str | None, str]  # a cache salt and a piece of text
 
 
@@ -25,31 +25,39 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         boundaries = tokenizer.hard_boundaries(sample)
         self._boundary = re.compile("|".join(map(re.escape, boundaries))) if boundaries else None
-        self._cache: OrderedDict[_Key, array[int]] = OrderedDict()  # the least recently used first
+        self._cache: OrderedDict[_Key, _Ids] = OrderedDict()  # the least recently used first
+        # All pieces share one object for each id, so that a prompt's list is quick to make and to free.
+        self._ids = list(range(tokenizer.size))
         self._free_bytes = max_bytes
         self._lock = threading.Lock()
 
     def encode(self, text: str, cache_salt: str | None = None) -> list[int]:
         """Return the ids of `text`. The salt keeps a hit's speed from telling of another's prompt."""
-        cuts = [match.start() for match in self._boundary.finditer(text, 1)] if self._boundary else []
-        keys = [(cache_salt, text[start:end]) for start, end in pairwise([0, *cuts, len(text)])]
+        keys = [(cache_salt, piece) for piece in self._split(text)]
         with self._lock:
             found = {key: self._touch(key) for key in keys if key in self._cache}
         if missing := [key for key in dict.fromkeys(keys) if key not in found]:
             encoded = self._tokenizer.encode_batch([piece for _, piece in missing], add_special_tokens=False)
-            new = {key: array("I", ids) for key, ids in zip(missing, encoded, strict=True)}
+            new = {key: tuple([self._ids[id] for id in ids]) for key, ids in zip(missing, encoded, strict=True)}
             self._store(new)
             found |= new
-        ids = array("I")
+        ids: list[int] = []
         for key in keys:
             ids += found[key]
-        return ids.tolist()
+        return ids
 
-    def _touch(self, key: _Key) -> "array[int]":
+    def _split(self, text: str) -> list[str]:
+        pieces, start = [], 0
+        while self._boundary and (match := self._boundary.search(text, start + MIN_PIECE_CHARACTERS)):
+            pieces.append(text[start : match.start()])
+            start = match.start()
+        return [*pieces, text[start:]]
+
+    def _touch(self, key: _Key) -> _Ids:
         self._cache.move_to_end(key)
         return self._cache[key]
 
-    def _store(self, new: "dict[_Key, array[int]]") -> None:
+    def _store(self, new: dict[_Key, _Ids]) -> None:
         with self._lock:
             for key, ids in new.items():
                 if key not in self._cache:
@@ -59,6 +67,6 @@ class PromptEncoder:
                 self._free_bytes += _size(*self._cache.popitem(last=False))
 
 
-def _size(key: _Key, ids: "array[int]") -> int:
+def _size(key: _Key, ids: _Ids) -> int:
     salt, text = key
-    return _ENTRY_BYTES + len(salt or "") + len(text) * (1 if text.isascii() else 4) + len(ids) * ids.itemsize
+    return _ENTRY_BYTES + len(salt or "") + len(text) * (1 if text.isascii() else 4) + 8 * len(ids)

@@ -5,6 +5,7 @@ import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 
+from paceline.frontend.chat import prompt_encoder
 from paceline.frontend.chat.prompt_encoder import PromptEncoder
 from paceline.frontend.tokenizer import Tokenizer
 
@@ -15,6 +16,11 @@ MODELS = {
     "FacebookAI/xlm-roberta-base": ["<s>", "</s>", "<mask>"],
     "google-bert/bert-base-uncased": ["[CLS]", "[SEP]"],
 }
+
+
+@pytest.fixture(autouse=True)
+def short_pieces(monkeypatch):
+    monkeypatch.setattr(prompt_encoder, "MIN_PIECE_CHARACTERS", 2)
 
 
 def check_random_texts(tokenizer, tokens, **options):
