@@ -34,7 +34,10 @@ TOOLS = [
         "function": {
             "name": f"tool_{index}",
             "description": "Does one thing to a file. " * 8,
-            "parameters": {"type": "object", "properties": PROPERTIES | {f"flag_{index}": {"type": "boolean"}}},
+            "parameters": {
+                "type": "object",
+                "properties": PROPERTIES | {f"flag_{index}": {"type": "boolean"}},
+            },
             "strict": True,
         },
     }
@@ -44,7 +47,11 @@ TOOLS = [
 
 def step(index, source):
     arguments = json.dumps({"path": f"src/file_{index}.py", "limit": index})
-    call = {"id": f"call{index:05}", "type": "function", "function": {"name": "tool_0", "arguments": arguments}}
+    call = {
+        "id": f"call{index:05}",
+        "type": "function",
+        "function": {"name": "tool_0", "arguments": arguments},
+    }
     result = source[index * RESULT_CHARACTERS :][:RESULT_CHARACTERS]
     return [
         {"role": "assistant", "reasoning": f"File {index} comes next.", "tool_calls": [call]},
@@ -70,7 +77,12 @@ def time_turns(input_processor, tokens):
 
 def time_masks(input_processor, tool_choice):
     """Walk through the grammar as a random model would."""
-    conversation = Conversation(messages=[{"role": "user", "content": "Go."}], tools=TOOLS, tool_choice=tool_choice)
+    conversation = Conversation(
+        messages=[{"role": "user", "content": "Go."}],
+        tools=TOOLS,
+        tool_choice=tool_choice,
+        reasoning_effort="none",
+    )
     request = admit_conversation(input_processor, conversation, SamplingParams()).sequences[0].request
     rng, times = random.Random(0), []
     for _ in range(8):
@@ -79,7 +91,9 @@ def time_masks(input_processor, tool_choice):
             started = time.thread_time()
             mask = matcher.compute_bitmask()
             times.append(1000 * (time.thread_time() - started))
-            token = int(rng.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]))
+            token = int(
+                rng.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0])
+            )
             if token in request.stop_token_ids:
                 break
             matcher.consume_token(token)
@@ -87,7 +101,9 @@ def time_masks(input_processor, tool_choice):
 
 
 def spread(times):
-    return f"median {statistics.median(times):.2f} ms, mean {statistics.mean(times):.2f}, most {max(times):.2f}"
+    return (
+        f"median {statistics.median(times):.2f} ms, mean {statistics.mean(times):.2f}, most {max(times):.2f}"
+    )
 
 
 def main():

@@ -38,7 +38,9 @@ class PromptEncoder:
             found = {key: self._touch(key) for key in keys if key in self._cache}
         if missing := [key for key in dict.fromkeys(keys) if key not in found]:
             encoded = self._tokenizer.encode_batch([piece for _, piece in missing], add_special_tokens=False)
-            new = {key: tuple([self._ids[id] for id in ids]) for key, ids in zip(missing, encoded, strict=True)}
+            new = {
+                key: tuple([self._ids[id] for id in ids]) for key, ids in zip(missing, encoded, strict=True)
+            }
             self._store(new)
             found |= new
         ids: list[int] = []

@@ -27,7 +27,9 @@ OSLO = [("get_weather", {"city": "Oslo"})]
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda name, **settings: FrontEnd(tmp_path, case(name).source, case(name).special_tokens, **settings)
+    return lambda name, **settings: FrontEnd(
+        tmp_path, case(name).source, case(name).special_tokens, **settings
+    )
 
 
 def whole(turn, text):
@@ -52,7 +54,8 @@ def test_harmonys_channels_come_apart_with_no_flag(load, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptoss", "qwen3_6", "gemma3", "mistral", "mistral_medium_3_5", "deepseek_r1_distill_v2", "glm4_7"]
+    "name",
+    ["gptoss", "qwen3_6", "gemma3", "mistral", "mistral_medium_3_5", "deepseek_r1_distill_v2", "glm4_7"],
 )
 def test_every_system_and_developer_message_reaches_the_prompt_in_order(load, name):
     messages = said("system", "developer", "user", "user", "assistant", "developer", "user")
@@ -97,7 +100,9 @@ def test_tools_go_into_the_system_turn_or_else_are_refused(tmp_path):
         ("", ["<|tool_call_start|>", "<|tool_call_end|>"], "lfm2", "<|tool_call_start|>[get_weather("),
     ],
 )
-def test_a_template_that_cannot_write_calls_has_them_written_for_it(tmp_path, instructions, special, name, marker):
+def test_a_template_that_cannot_write_calls_has_them_written_for_it(
+    tmp_path, instructions, special, name, marker
+):
     front_end = FrontEnd(tmp_path, "{{ tools }}" + instructions + PLAIN, special)
     assert front_end.format.tools[0].name == name
     written = front_end.admit(case("hermes").history(), tools=TOOLS).prompt.partition("[assistant]")[2]
@@ -127,7 +132,9 @@ def test_a_strict_call_that_breaks_its_schema_fails_the_check(load):
 
 def test_a_named_tool_and_serial_calls_allow_one_call(load):
     front_end = load("hermes")
-    named = front_end.admit(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "get_weather"}})
+    named = front_end.admit(
+        tools=TOOLS, tool_choice={"type": "function", "function": {"name": "get_weather"}}
+    )
     serial = front_end.admit(tools=TOOLS, parallel_tool_calls=False)
     for turn in (named, serial):
         assert front_end.allows(turn, CALL) and not front_end.allows(turn, f"{CALL}\n{CALL}")
@@ -148,7 +155,9 @@ def test_a_thought_with_no_opening_tag_ends_at_its_closing_tag(load):
     assert summary(front_end.play(front_end.admit(), "Yes.")) == ("", "Yes.", [])
 
 
-@pytest.mark.parametrize(("prefill", "reasoning"), [("<think>Let me", "see."), ("<think>a</think>Let me", "")])
+@pytest.mark.parametrize(
+    ("prefill", "reasoning"), [("<think>Let me", "see."), ("<think>a</think>Let me", "")]
+)
 def test_a_prefilled_thought_goes_on(load, prefill, reasoning):
     front_end = load("hermes")
     messages = [USER, {"role": "assistant", "content": prefill}]
@@ -166,7 +175,9 @@ def test_any_clients_calls_and_results_reach_the_prompt(load, name):
 
 
 def test_a_call_id_is_no_part_of_the_name_and_is_never_given_twice(tmp_path):
-    front_end = FrontEnd(tmp_path, "{{ tools }}" + PLAIN, ["[TOOL_CALLS]", "[CALL_ID]"], tool_call_parser="mistral")
+    front_end = FrontEnd(
+        tmp_path, "{{ tools }}" + PLAIN, ["[TOOL_CALLS]", "[CALL_ID]"], tool_call_parser="mistral"
+    )
     reply = '[TOOL_CALLS]get_weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}' * 2
     message = front_end.play(front_end.admit(tools=TOOLS), reply)
     assert summary(message)[2] == OSLO * 2
@@ -188,12 +199,16 @@ def test_the_effort_and_the_switch_are_given_in_the_templates_terms(tmp_path):
     refuse = "{{ raise_exception('no') if reasoning_effort | default('none') not in ['none', 'high'] }}"
     front_end = FrontEnd(tmp_path, refuse + "{{ reasoning_effort }} {{ thinking }}" + PLAIN)
     assert front_end.admit([USER], reasoning_effort="low").prompt == "high True[user]Hi."
-    assert front_end.admit([USER], chat_template_kwargs={"enable_thinking": False}).prompt.startswith("none False")
+    assert front_end.admit([USER], chat_template_kwargs={"enable_thinking": False}).prompt.startswith(
+        "none False"
+    )
 
 
 def test_the_generation_prompt_is_counted_for_the_engine(load):
     front_end = load("hermes")
-    assert front_end.admit().sequences[0].request.generation_prompt_len == len(front_end.ids("<|turn|>assistant: "))
+    assert front_end.admit().sequences[0].request.generation_prompt_len == len(
+        front_end.ids("<|turn|>assistant: ")
+    )
 
 
 def tag(begin, content, end):
@@ -203,12 +218,21 @@ def tag(begin, content, end):
 NUMBER = {"type": "json_schema", "json_schema": {"type": "integer"}}
 STRUCTURAL_TAGS = [
     (
-        {"triggers": ["<run="], "structures": [{"begin": "<run=f>", "schema": {"type": "array"}, "end": "</run>"}]},
+        {
+            "triggers": ["<run="],
+            "structures": [{"begin": "<run=f>", "schema": {"type": "array"}, "end": "</run>"}],
+        },
         ["", "a <run=f>[1]</run> b <run=f>[]</run>"],
         ["<run=g>[]</run>", "<run=f>1</run>"],
     ),
     (
-        {"format": {"type": "triggered_tags", "triggers": ["<tool"], "tags": [tag("<tool_call>:", NUMBER, "!")]}},
+        {
+            "format": {
+                "type": "triggered_tags",
+                "triggers": ["<tool"],
+                "tags": [tag("<tool_call>:", NUMBER, "!")],
+            }
+        },
         ["a<tool_call>:1!b"],
         ["a<tool_call>:x!"],
     ),
@@ -219,7 +243,11 @@ STRUCTURAL_TAGS = [
                 "elements": [
                     {"type": "any_text"},
                     tag("[[", {"type": "regex", "pattern": "[a-z]+"}, "end"),
-                    {"type": "tags_with_separator", "tags": [tag("(", {"type": "any_text"}, ")")], "separator": ","},
+                    {
+                        "type": "tags_with_separator",
+                        "tags": [tag("(", {"type": "any_text"}, ")")],
+                        "separator": ",",
+                    },
                 ],
             }
         },
@@ -248,7 +276,12 @@ def test_a_bad_structural_tag_is_named(load):
 FUNCTION = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 RESPONSE_TEMPLATES = [
     (
-        {"open": "<go>", "close": "</go>", "content": "json", "transform": FUNCTION | {"function": "{content}"}},
+        {
+            "open": "<go>",
+            "close": "</go>",
+            "content": "json",
+            "transform": FUNCTION | {"function": "{content}"},
+        },
         '<go>{"name": "get_weather", "arguments": {"city": "Oslo", "days": 2}}</go>',
     ),
     (
@@ -277,7 +310,11 @@ RESPONSE_TEMPLATES = [
 @pytest.mark.parametrize(("calls", "text"), RESPONSE_TEMPLATES)
 def test_a_response_template_is_read_as_transformers_reads_it(tmp_path, calls, text):
     parsing = pytest.importorskip("transformers.utils.chat_parsing")
-    fields = {"thinking": {"open": "<hm>", "close": "</hm>"}, "tool_calls": calls | {"repeats": True}, "content": {}}
+    fields = {
+        "thinking": {"open": "<hm>", "close": "</hm>"},
+        "tool_calls": calls | {"repeats": True},
+        "content": {},
+    }
     template = {"start_anchor": "[assistant]", "fields": fields}
     front_end = FrontEnd(tmp_path, "{{ tools }}" + PLAIN, tokenizer_config={"response_template": template})
     reply = f"<hm>Well.</hm>Looking.{text}{text}"

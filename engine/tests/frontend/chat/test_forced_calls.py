@@ -2,13 +2,16 @@
 
 import json
 import random
+import shutil
 
 import jsonschema
 import numpy as np
 import pytest
-from chat_cases import CASES, case
+from chat_cases import CASES, OWN_CASES
 from chat_front_end import VOCAB, FrontEnd, sample
+from scripted import write_tokenizer
 
+from paceline import LLM, SamplingParams
 from paceline.frontend.chat.events import as_message
 
 SHORT = {"type": "string", "maxLength": 12}
@@ -61,11 +64,16 @@ def weights(front_end):
     return found
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.nightly)])
-@pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "text"])
-@pytest.mark.parametrize(
-    "case", [*filter(lambda each: each.calls, CASES), case("gemma3")], ids=lambda each: each.name
-)
+QUICK = [pytest.param(each, True, 4, id=each.name) for each in OWN_CASES]
+FULL = [
+    pytest.param(each, as_tokens, 200, id=f"{each.name}-{as_tokens}-200", marks=pytest.mark.nightly)
+    for each in CASES
+    for as_tokens in ((True, False) if each in OWN_CASES else (True,))
+    if each.calls or each.name == "gemma3"
+]
+
+
+@pytest.mark.parametrize(("case", "as_tokens", "count"), QUICK + FULL)
 def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count, tmp_path):
     front_end = FrontEnd(tmp_path, case.source, case.special_tokens if as_tokens else ())
     # A random model can end free text only with a single token.
@@ -88,3 +96,28 @@ def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count,
             called.add(name)
         assert len({call["id"] for call in message["tool_calls"]}) == len(message["tool_calls"])
     assert count < 200 or called == schemas.keys()
+
+
+def test_llm_chat_takes_the_same_path_through_the_engine(folder, tmp_path):
+    (own,) = [each for each in OWN_CASES if each.name == "qwen_xml"]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    write_tokenizer(
+        tmp_path,
+        template=own.source.replace("tools | tojson", "tools[0].function.name"),
+        special=own.special_tokens,
+    )
+    schema = {"type": "object", "properties": {"unit": {"enum": ["c", 7]}}, "required": ["unit"]}
+    params = SamplingParams(n=8, max_tokens=160, seed=0, thinking_token_budget=3)
+    llm = LLM(str(tmp_path), max_model_len=256)
+    (output,) = llm.chat(
+        [{"role": "user", "content": "Go."}],
+        params,
+        use_tqdm=False,
+        tools=tools_of({"f": schema}),
+        tool_choice="required",
+        parallel_tool_calls=False,
+    )
+    for choice in output.outputs:
+        (call,) = choice.message["tool_calls"]
+        assert call["function"]["name"] == "f" and "<tool_call>" not in choice.text
+        assert call["function"]["arguments"] in ('{"unit": "c"}', '{"unit": 7}')

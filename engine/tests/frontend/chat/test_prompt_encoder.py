@@ -9,7 +9,25 @@ from paceline.frontend.chat import prompt_encoder
 from paceline.frontend.chat.prompt_encoder import PromptEncoder
 from paceline.frontend.tokenizer import Tokenizer
 
-SCRAPS = ["", " ", "  ", "\n", "\n\n", "word", " the", "ing", "é", "e\u0301", "猫", "🙂", "<", "|>", "<|", "s>", "12"]
+SCRAPS = [
+    "",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    "word",
+    " the",
+    "ing",
+    "é",
+    "e\u0301",
+    "猫",
+    "🙂",
+    "<",
+    "|>",
+    "<|",
+    "s>",
+    "12",
+]
 # Byte-level BPE, SentencePiece's Unigram (whose <mask> takes the space before it), and WordPiece.
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ["<|im_start|>", "<|im_end|>"],
@@ -57,7 +75,9 @@ def test_no_cut_is_made_where_it_could_change_a_token(awkward):
 
 def test_only_new_messages_are_tokenised_and_salts_share_nothing(awkward, monkeypatch):
     encoder, batches, encode = PromptEncoder(awkward, "<s>"), [], awkward.encode_batch
-    monkeypatch.setattr(awkward, "encode_batch", lambda texts, **rest: batches.append(texts) or encode(texts, **rest))
+    monkeypatch.setattr(
+        awkward, "encode_batch", lambda texts, **rest: batches.append(texts) or encode(texts, **rest)
+    )
     for text, salt in [("<s>a<s>b", None), ("<s>a<s>b<s>x", None), ("<s>a", "other")]:
         encoder.encode(text, salt)
     assert batches == [["<s>a", "<s>b"], ["<s>x"], ["<s>a"]]

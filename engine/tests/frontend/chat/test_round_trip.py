@@ -43,7 +43,9 @@ def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path,
     assert prompt == case.render(case.history(message))
 
 
-@pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "text"])
+@pytest.mark.parametrize(
+    "as_tokens", [True, pytest.param(False, marks=pytest.mark.nightly)], ids=["tokens", "text"]
+)
 @pytest.mark.parametrize("case", [case for case in CASES if case.calls], ids=lambda case: case.name)
 def test_the_grammar_allows_the_native_turn_and_only_listed_tools(case, as_tokens, tmp_path):
     front_end = FrontEnd(tmp_path, case.source, case.special_tokens if as_tokens else ())

@@ -156,6 +156,8 @@ def _find_reasoning(samples: Samples, found: ChatFormat) -> ReasoningFormat | No
     known = catalog.reasoning_formats()
     if shown := _shown_reasoning(known, samples):
         return shown
+    if any(each.name == "minimax" for each in found.tools):  # MiniMax-M1 reasons, and its template hides it
+        return next(each for each in known if each.name == "qwen3")
     # Some templates show only that they remove a thought from an earlier reply. Of their models, DeepSeek-R1
     # always reasons, and may not say that it has begun. The others may never reason, so nothing is held back.
     is_r1 = any(each.name == "deepseek_v3" for each in found.tools)
