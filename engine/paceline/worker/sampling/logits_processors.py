@@ -50,7 +50,10 @@ class LogitsProcessorRunner:
             indices[masks.logits_rows] = range(len(masks.logits_rows))
             words = masks.bitmasks.view(np.int32).reshape(len(masks.logits_rows), -1)
             self._mask_indices.copy_(upload(indices, self._mask_indices))
-            self._bitmasks[: len(words)].copy_(upload(words, self._bitmasks))
+            # NumPy fills it: PyTorch would wake all its threads, which then spin beside the grammar's.
+            staging = torch.empty(words.shape, dtype=torch.int32, pin_memory=self._bitmasks.is_cuda)
+            staging.numpy()[:] = words
+            self._bitmasks[: len(words)].copy_(staging, non_blocking=True)
         elif had_masks:
             self._mask_indices.fill_(NO_MASK)
         return self._has_masks or bool(self._has_penalties[step.slots].any())
