@@ -295,6 +295,7 @@ _BAD_REQUESTS = [
     (http_request("POST", "/v1/audio/transcriptions", b"a"), 400),
     (http_request("POST", "/detokenize", b'{"tokens": [-1]}'), 400),
     (http_request("POST", RESPONSES, b'{"input": "a", "previous_response_id": "b"}'), 400),
+    (http_request("GET", f"{RESPONSES}/absent"), 404),
     (http_request("GET", "/absent"), 404),
     (http_request("GET", COMPLETIONS), 405),
     (http_request("POST", COMPLETIONS, b" " * (MAX_BODY_BYTES + 1)), 413),

@@ -23,6 +23,11 @@ BLOCK_SIZE, BLOCKS, HOST_BLOCKS = 64, 32, 128
 MAX_OPEN = 768  # more than the mix opens, and fewer than a crowd
 ADAPTERS, RANK = SERVED_ADAPTERS + 3, 8
 START_SECONDS = 600
+# The random checkpoint's own template has no place for tools.
+CHAT_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    "{% for message in messages %}{{ message.content }}{% endfor %}"
+)
 
 
 def prepare(model: str, features: Collection[str]) -> tuple[list[str], dict[str, str]]:
@@ -34,6 +39,7 @@ def prepare(model: str, features: Collection[str]) -> tuple[list[str], dict[str,
         --max-open-sequences {MAX_OPEN} --max-body-bytes {MAX_BODY_BYTES}
         --tool-call-parser hermes --reasoning-parser qwen3
     """.split()
+    flags += ["--chat-template", CHAT_TEMPLATE]
     adapters = {}
     if "generation" not in features:
         flags += ["--runner", "pooling", "--convert", "embed"]

@@ -18,7 +18,7 @@ from paceline.version import __version__
 
 USAGE = """usage: paceline COMMAND [flags]
 
-  serve MODEL      serve a model over OpenAI's API
+  serve MODEL      serve a model over OpenAI's and Anthropic's APIs
   run-batch MODEL  answer an OpenAI batch file
   chat             talk to a running server
 

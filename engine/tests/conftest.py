@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from http_client import Server
-from scripted import ScriptedEngine, threaded_server, write_tokenizer
+from scripted import AGENT_TEMPLATE, ScriptedEngine, threaded_server, write_tokenizer
 from tiny_models import write_tiny_model
 
 
@@ -60,6 +60,21 @@ def shared_server(tmp_path_factory):
 def server(shared_server):
     shared_server.loop.reset()
     return shared_server
+
+
+@pytest.fixture(scope="module")
+def shared_agent_server(tmp_path_factory):
+    folder, loop = tmp_path_factory.mktemp("agent"), ScriptedEngine(context=2048)
+    tokenizer = write_tokenizer(folder, template=AGENT_TEMPLATE, special=["<tool_call>", "</think>"])
+    with threaded_server(loop, folder) as url:
+        yield Server(url, loop, tokenizer)
+
+
+@pytest.fixture
+def agent_server(shared_agent_server):
+    """A scripted server whose template has tools and reasoning."""
+    shared_agent_server.loop.reset()
+    return shared_agent_server
 
 
 @pytest.fixture

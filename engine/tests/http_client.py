@@ -3,6 +3,7 @@ import urllib.error
 import urllib.request
 
 import openai
+from scripted import EOS
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -17,6 +18,21 @@ class Server:
     def say(self, text):
         """Have the model write `text`, a byte a token."""
         self.loop.script = self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def answer(self, text, per_step=1000):
+        """Have the model write `text` and stop."""
+        self.say(text)
+        self.loop.script.append(EOS)
+        self.loop.per_step, self.loop.step_seconds = per_step, 0.0005
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.loop.added[-1].prompt, skip_special_tokens=False)
+
+    def anthropic(self, api_key="unused"):
+        import anthropic  # slow to import, and few tests need it
+
+        return anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0)
 
     def fetch(self, path, body=None, headers=None, method=None):
         """The status, body and headers of any request."""

@@ -28,6 +28,7 @@ from paceline.server.http import http_server, listen
 from paceline.server.metrics import shared_cells
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
+from paceline.server.store import SharedStore
 
 VOCAB, CONTEXT = 512, 128
 BOS, EOS, OTHER_EOS = 1, 2, 7
@@ -41,6 +42,22 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+# Writes reasoning and calls in the commonest format, which the server has to recognise.
+AGENT_TEMPLATE = (
+    "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ '\\n' }}"
+    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+    "{{ '\\n' }}</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+
+
+def tool_call(name, arguments):
+    """A call as `AGENT_TEMPLATE` writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def write_tokenizer(folder, *, add_bos=True, template=TEMPLATE, generation=None, special=()):
@@ -190,9 +207,11 @@ def threaded_server(loop, folder, **options):
     input_processor = InputProcessor(Assets(engine, frontend), loop.info, engine.seed or 0)
     sockets, servers = listen("127.0.0.1", 0, 1), []
 
+    store = SharedStore(config.response_store_bytes, config.response_store_seconds)
+
     async def serve():
         async with open_service(
-            config, input_processor, engine.model, Link(private), shared_cells(1)
+            config, input_processor, engine.model, Link(private), shared_cells(1), store
         ) as service:
             servers.append(http_server(service))
             await servers[0].serve(sockets)

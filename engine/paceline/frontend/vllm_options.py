@@ -78,7 +78,6 @@ UNSUPPORTED_VARIABLES = {
 # The same for those that change only what a server does. The limits' values are paceline's own.
 UNSUPPORTED_SERVER_VARIABLES = {
     "VLLM_ENABLE_COHERE_API": "",
-    "VLLM_ENABLE_RESPONSES_API_STORE": "",
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "",
     "VLLM_LORA_RESOLVER_CACHE_DIR": "",
     "VLLM_LORA_RESOLVER_HF_REPO_LIST": "",

@@ -44,21 +44,26 @@ class AccessControl:
         # Only such a server relies on being out of other machines' reach.
         self._trusts_loopback = not self._keys and _is_loopback(config.host)
 
-    def check(self, headers: Headers, scheme: str, port: int) -> None:
-        """Raise a 401 or a 403 unless the request, which came in on `port`, may go on."""
+    def check(self, headers: Headers, scheme: str, port: int) -> str:
+        """Raise a 401 or a 403 unless the request, which came in on `port`, may go on.
+
+        Return the API key that it carries, or "" on a server that has none.
+        """
         host = headers.get(b"host", b"").decode("latin-1")
         own_origin = f"{scheme}://{host}"
         if b"origin" in headers:
             self._check_origin(headers, own_origin)
         if self._trusts_loopback:
             self._check_host(own_origin, port)
-        if self._keys:
-            self._check_key(headers)
+        return self._check_key(headers) if self._keys else ""
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> str:
+        """OpenAI's clients send a bearer token, and Anthropic's that or `x-api-key`."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(token, key) for key in self._keys):
-            raise RequestError("The API key is missing or wrong.", status=401)
+        for given in (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")):
+            if any(hmac.compare_digest(given, key) for key in self._keys):
+                return given.decode()
+        raise RequestError("The API key is missing or wrong.", status=401)
 
     def _check_origin(self, headers: Headers, own_origin: str) -> None:
         """CORS only hides a reply: any page can still send a POST, and it always bears the page's origin."""

@@ -1,6 +1,7 @@
 """The ASGI application. It uses no framework, so that nothing stands between a token and its socket."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from paceline.frontend.params import RequestError
@@ -11,7 +12,7 @@ from paceline.server.exchange import Exchange, Receive, Send
 from paceline.server.openai.errors import error_response
 from paceline.server.openai.reply import Reply, StreamableReply
 from paceline.server.openai.schemas import Json
-from paceline.server.routes import BodyRoute, Route, enabled_routes
+from paceline.server.routes import IdRoute, PlainRoute, Route, enabled_routes, error_for_path, id_routes_at
 from paceline.server.service import Service
 
 _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1")}
@@ -20,46 +21,60 @@ _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b
 class App:
     def __init__(self, service: Service) -> None:
         self._service = service
+        # Each key's requests see only the responses that it has stored.
+        self._services_by_key = {
+            key: replace(service, store=service.store.owned_by(key.encode()))
+            for key in service.config.api_key
+        }
         self._config = service.config
         self._routes = enabled_routes(service)
         self._access = AccessControl(service.config)
         self._path_prefix = service.config.path_prefix
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange, path = Exchange(scope, receive, send), scope["path"]
+        # A proxy may or may not have stripped the root path.
+        if path not in self._routes and not id_routes_at(path):
+            path = path.removeprefix(self._path_prefix)
         try:
-            result = await self._call_route(self._find_route(scope, exchange), exchange)
+            service = self._service
+            if path != "/health":
+                api_key = self._access.check(exchange.headers, scope["scheme"], port=scope["server"][1])
+                service = self._services_by_key.get(api_key, service)
+            result = await self._call_route(service, path, scope["method"], exchange)
             while isinstance(result, Reply):
                 result = await self._generate(result, exchange)
             if result is not None:
                 await exchange.respond(result)
         except (Exception, asyncio.CancelledError) as error:
-            body, status = error_response(error, self._config.log_error_stack)
+            body, status = error_for_path(path, error, self._config.log_error_stack)
             if status in _ERROR_HEADERS:
                 exchange.response_headers.append(_ERROR_HEADERS[status])
             await exchange.respond(body, status)
 
-    def _find_route(self, scope: Any, exchange: Exchange) -> Route:
-        path, method = scope["path"], scope["method"]
-        if path not in self._routes:  # a proxy may or may not have stripped the root path
-            path = path.removeprefix(self._path_prefix)
-        if path != "/health":
-            self._access.check(exchange.headers, scope["scheme"], port=scope["server"][1])
-        route = self._routes.get(path)
-        if route is None:
-            raise RequestError(f"There is no route {scope['path'][:200]!r}.", status=404)
-        if route.method != method:
-            exchange.response_headers.append((b"allow", route.method.encode()))
-            raise RequestError(f"{path} takes {route.method}, not {method}.", status=405)
-        return route
+    def _find_route(self, path: str, method: str, exchange: Exchange) -> Route:
+        routes = [self._routes[path]] if path in self._routes else id_routes_at(path)
+        if not routes:
+            raise RequestError(f"There is no route {path[:200]!r}.", status=404)
+        for route in routes:
+            if route.method == method:
+                return route
+        methods = [route.method for route in routes]
+        exchange.response_headers.append((b"allow", ", ".join(methods).encode()))
+        raise RequestError(f"{path[:200]} takes {' or '.join(methods)}, not {method}.", status=405)
 
-    async def _call_route(self, route: Route, exchange: Exchange) -> Reply | Json | str | None:
-        if not isinstance(route, BodyRoute):
-            return await route.handler(self._service)
+    async def _call_route(
+        self, service: Service, path: str, method: str, exchange: Exchange
+    ) -> Reply | Json | str | None:
+        route = self._find_route(path, method, exchange)
+        if isinstance(route, PlainRoute):
+            return await route.handler(service)
+        if isinstance(route, IdRoute):
+            return route.handler(service, path.removeprefix(route.path + "/"))
         upload_limit = self._config.max_upload_bytes if route.takes_form else None
         data = await exchange.read_body(upload_limit or self._config.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"")
-        return await dispatch(self._service, route, data, exchange.request_id, content_type)
+        return await dispatch(service, route, data, exchange.request_id, content_type)
 
     async def _generate(self, reply: Reply, exchange: Exchange) -> Reply | Json | str | None:
         """Run a reply's sequences, and return what is left to send: None after a stream or a disconnect."""

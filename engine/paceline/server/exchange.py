@@ -25,7 +25,10 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given_id = self.headers.get(b"x-request-id", b"").decode("latin-1")
         self.request_id = given_id if _REQUEST_ID.fullmatch(given_id) else token_hex(16)
-        self.response_headers = [(b"x-request-id", self.request_id.encode())]
+        # OpenAI's clients read the first name, and Anthropic's the second.
+        self.response_headers = [
+            (name, self.request_id.encode()) for name in (b"x-request-id", b"request-id")
+        ]
 
     async def read_body(self, limit: int) -> bytes:
         """Return the body, or raise a 413 as soon as it is known to exceed `limit` bytes."""

@@ -8,12 +8,17 @@ import msgspec
 
 from paceline.frontend.input_processor import Task
 from paceline.server import operations
+from paceline.server.anthropic.errors import anthropic_error
+from paceline.server.anthropic.messages import MessagesReply, count_tokens
+from paceline.server.anthropic.request import CountTokensRequest, MessagesRequest
 from paceline.server.openai import audio, lora, pooling
 from paceline.server.openai.chat import ChatReply
 from paceline.server.openai.completions import CompletionReply
+from paceline.server.openai.errors import error_response
 from paceline.server.openai.models import list_models
 from paceline.server.openai.reply import Reply
-from paceline.server.openai.responses import ResponsesReply
+from paceline.server.openai.responses import history
+from paceline.server.openai.responses.reply import ResponsesReply
 from paceline.server.openai.schemas import (
     Body,
     ChatRequest,
@@ -52,16 +57,36 @@ class BodyRoute:
         return "file" in self.schema.__struct_fields__
 
 
-Route = PlainRoute | BodyRoute
+@dataclass(frozen=True)
+class IdRoute:
+    """A route whose path ends in an id, which its handler gets."""
+
+    method: str
+    path: str  # up to the slash before the id
+    summary: str
+    handler: Callable[[Service, str], Json]
+
+
+Route = PlainRoute | BodyRoute | IdRoute
+
+
+def error_for_path(path: str, error: BaseException, log_stack: bool) -> tuple[Json, int]:
+    """Return an error's body, in the shape of the API that `path` belongs to, and its HTTP status."""
+    body, status = error_response(error, log_stack)
+    return anthropic_error(body) if path.startswith("/v1/messages") else body, status
 
 
 async def openapi(service: Service) -> Json:
     routes = enabled_routes(service)
-    responses = {"200": {"description": "Success"}, "default": {"description": "An error, in OpenAI's shape"}}
+    responses = {"200": {"description": "Success"}, "default": {"description": "An error"}}
     paths: Json = {
         path: {route.method.lower(): {"summary": route.summary, "responses": responses}}
         for path, route in routes.items()
     }
+    id_parameter = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    for each in ID_ROUTES:
+        operation = {"summary": each.summary, "parameters": [id_parameter], "responses": responses}
+        paths.setdefault(each.path + "/{id}", {})[each.method.lower()] = operation
     body_routes = {path: route for path, route in routes.items() if isinstance(route, BodyRoute)}
     schemas, components = msgspec.json.schema_components(
         [route.schema for route in body_routes.values()], ref_template="#/components/schemas/{name}"
@@ -85,6 +110,10 @@ ROUTES: dict[str, Route] = {
     "/v1/completions": BodyRoute("Complete a prompt", CompletionRequest, CompletionReply, "generate"),
     "/v1/chat/completions": BodyRoute("Answer a conversation", ChatRequest, ChatReply, "generate"),
     "/v1/responses": BodyRoute("Answer with a list of items", ResponsesRequest, ResponsesReply, "generate"),
+    "/v1/messages": BodyRoute("Answer in Anthropic's form", MessagesRequest, MessagesReply, "generate"),
+    "/v1/messages/count_tokens": BodyRoute(
+        "Count the prompt tokens of such a request", CountTokensRequest, count_tokens, "generate"
+    ),
     "/v1/embeddings": BodyRoute("Embed texts", pooling.EmbeddingRequest, pooling.EmbeddingReply, "embed"),
     "/classify": BodyRoute("Label texts", pooling.ClassifyRequest, pooling.ClassifyReply, "classify"),
     "/score": BodyRoute("Score pairs of texts", pooling.ScoreRequest, pooling.ScoreReply, "score"),
@@ -108,6 +137,10 @@ ROUTES: dict[str, Route] = {
 }
 ROUTES["/v1/score"] = ROUTES["/score"]
 ROUTES["/rerank"] = ROUTES["/v2/rerank"] = ROUTES["/v1/rerank"]
+ID_ROUTES = [
+    IdRoute("GET", "/v1/responses", "Read a stored response", history.retrieve),
+    IdRoute("DELETE", "/v1/responses", "Delete a stored response", history.delete),
+]
 PROFILE_ROUTES: dict[str, Route] = {
     "/start_profile": PlainRoute("POST", "Start a profile", operations.start_profile),
     "/stop_profile": PlainRoute("POST", "Write the profile as a Chrome trace", operations.stop_profile),
@@ -128,3 +161,7 @@ def enabled_routes(service: Service) -> dict[str, Route]:
     if service.config.disable_fastapi_docs:
         del routes["/openapi.json"]
     return routes
+
+
+def id_routes_at(path: str) -> list[Route]:
+    return [route for route in ID_ROUTES if path.startswith(route.path + "/")]

@@ -20,6 +20,7 @@ from paceline.server.metrics import Metrics
 from paceline.server.processes.replica_client import ReplicaClient
 from paceline.server.processes.router import ReplicaLinks
 from paceline.server.settings import ServerConfig
+from paceline.server.store import SharedStore
 
 if TYPE_CHECKING:
     from paceline.server.tracing import Tracer
@@ -35,6 +36,7 @@ class Service:
     metrics: Metrics
     model: str  # where the weights came from
     adapters: LoRARegistry
+    store: SharedStore  # of responses
     tracer: "Tracer | None" = None
     created: int = field(default_factory=lambda: int(time()))
 
@@ -68,9 +70,10 @@ async def open_service(
     model: str,
     link: Link | ReplicaLinks,
     cells: "memoryview[float]",
+    store: SharedStore,
     client_index: int = 0,
 ) -> AsyncIterator[Service]:
-    """Connect one front end to the engines. `cells` is the memory that all front ends' metrics share."""
+    """Connect one front end to the engines. All front ends share `store`, and the metrics' `cells`."""
     metrics = Metrics(cells, client_index)
     stream_interval = input_processor.assets.config.stream_interval
     client: EngineClient | ReplicaClient
@@ -79,7 +82,7 @@ async def open_service(
     else:
         client = ReplicaClient(link, client_index, metrics, stream_interval)
     adapters = LoRARegistry(config, input_processor, link.folder)
-    service = Service(config, input_processor, client, metrics, model, adapters)
+    service = Service(config, input_processor, client, metrics, model, adapters, store)
     if config.otlp_traces_endpoint:
         from paceline.server.tracing import Tracer
 

@@ -44,6 +44,8 @@ class ServerConfig:
     max_upload_bytes: int | None = option(None, "the largest audio upload (default: --max-body-bytes)")
     max_audio_seconds: int = option(1800, "the longest recording")
     max_open_sequences: int = option(65536, "running and waiting sequences, past which a request gets a 429")
+    response_store_bytes: int = option(256 * 2**20, "memory for stored responses; 0 stores none")
+    response_store_seconds: int = option(3600, "seconds for which a stored response can be used")
     shutdown_timeout: int = option(30, "seconds that open requests get to finish after SIGTERM")
     # Longer than clients keep an idle connection, so that they close it first.
     http_timeout_keep_alive: int = option(75, "seconds that an idle connection stays open")
@@ -83,6 +85,8 @@ class ServerConfig:
             "log_stats_interval": (0.001, 2**31),
             "max_audio_seconds": (1, 86400),
             "max_open_sequences": (1, 2**40),
+            "response_store_bytes": (0, 2**40),
+            "response_store_seconds": (1, 2**31),
             "shutdown_timeout": (0, 86400),
         }
         for name, (low, high) in ranges.items():

@@ -77,6 +77,7 @@ def http_surface():
         yield f"{route.method} {path}"
         if isinstance(route, routes.BodyRoute):
             yield from (f"POST {path} {field}" for field in route.schema.__struct_fields__)
+    yield from (f"{route.method} {route.path}/{{id}}" for route in routes.ID_ROUTES)
     yield from (f"GET /version {field}" for field in operations.VERSION_FIELDS)
 
 

@@ -273,7 +273,7 @@ BAD_COMPLETIONS = [
     ("stream_options", [{"include_usage": True}]),
     ("suffix", ["end"]),
     ("best_of", [2]),
-    ("thinking_token_budget", [0, 5]),
+    ("thinking_token_budget", [-2, "long"]),
     ("use_beam_search", [True]),
 ]
 BAD_MESSAGES = [
@@ -286,8 +286,6 @@ BAD_MESSAGES = [
             "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}],
         }
     ],
-    [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-    [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud800"'}}]}],
 ]
 
 

@@ -74,6 +74,18 @@ def test_several_front_ends_feed_one_engine_without_torch(launch, scripted_folde
     assert (second.returncode, b"cannot listen" in second.stderr) == (2, True)
 
 
+def test_four_front_ends_share_the_stored_responses(launch):
+    _, server = launch("--api-server-count", 4, "--max-model-len", 1024)
+    previous, lengths = None, []
+    for _ in range(30):  # each on a new connection, which the kernel gives to any of the four
+        body = {"input": "hi", "max_output_tokens": 1, "previous_response_id": previous}
+        status, response, _ = server.fetch("/v1/responses", body)
+        assert status == 200
+        previous = response["id"]
+        lengths.append(response["usage"]["input_tokens"])
+    assert lengths == [len("_u:hi;a:") + turn * len("a;u:hi;a:") for turn in range(30)]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_drains(launch, number, send):

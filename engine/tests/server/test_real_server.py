@@ -183,7 +183,7 @@ def test_a_grammar_starts_after_the_reasoning(server):
     start, end = server.fetch("/tokenize", {"prompt": "<think></think>", "add_special_tokens": False})[1][
         "tokens"
     ]
-    biases = {start: 100, end: 6, 72: 8, EOS: 5, OTHER_EOS: 5}
+    biases = {start: 7, end: 6, 72: 8, EOS: 5, OTHER_EOS: 5}
     choices = server.chat(guided_choice=["yes", "no"], logit_bias=biases, n=5, seed=0).choices
     assert {choice.message.content for choice in choices} <= {"yes", "no"}
     assert any("aa" in (choice.message.reasoning or "") for choice in choices)
@@ -224,6 +224,7 @@ GOOD_BODIES = {
     "/v1/completions": {"prompt": "hi", "max_tokens": 3},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3},
     "/v1/responses": {"input": "hi", "max_output_tokens": 3},
+    "/v1/messages": {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3},
     "/tokenize": {"prompt": "hi"},
 }
 
@@ -243,4 +244,7 @@ def test_a_valid_request_with_odd_fields_is_never_a_server_error(server, path):
     for _ in range(100):
         change = {name: value for each in rng.sample(accepted, 4) for name, value in each.items()}
         status, reply, _ = server.fetch(path, good | change)
+        if "does not fit its constraint" in str(reply):  # a stop string may cut a constrained output short
+            assert change.keys() & {"stop", "stop_token_ids"}
+            continue
         assert status in (200, 400) and "server_error" not in str(reply), (change, reply)

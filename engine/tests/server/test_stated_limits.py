@@ -76,7 +76,7 @@ def schema(size):
 
 
 def forced_tool(size):
-    parameters = padded(lambda text: {"f": {"description": text}}, size)["f"]
+    parameters = padded(lambda text: {"type": "object", "description": text}, size)
     return chat(tools=[{"function": {"name": "f", "parameters": parameters}}], tool_choice="required")
 
 

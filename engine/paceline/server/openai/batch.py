@@ -21,13 +21,13 @@ from paceline.frontend.settings import FrontendConfig, read_text
 from paceline.server.dispatch import dispatch
 from paceline.server.lora_registry import check_adapter_names
 from paceline.server.metrics import shared_cells
-from paceline.server.openai.errors import error_response
 from paceline.server.openai.reply import Reply, StreamableReply
 from paceline.server.openai.schemas import Json
 from paceline.server.processes.engines import Replicas
-from paceline.server.routes import ROUTES, BodyRoute
+from paceline.server.routes import ROUTES, BodyRoute, error_for_path
 from paceline.server.service import Service, open_service
 from paceline.server.settings import BatchConfig, ServerConfig
+from paceline.server.store import SharedStore
 
 log = logging.getLogger("paceline")
 
@@ -56,7 +56,10 @@ def run_batch(
 
     async def answer_all(input_processor: InputProcessor, output: BinaryIO) -> list[int]:
         statuses, link = [], replicas.link(num_clients=1)
-        async with open_service(config, input_processor, engine.model, link, shared_cells(1)) as service:
+        cells = shared_cells(1)
+        # The lines run together, so none can follow another's response.
+        store = SharedStore(max_bytes=0, max_age_seconds=0)
+        async with open_service(config, input_processor, engine.model, link, cells, store) as service:
             limiter = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
             tasks = [asyncio.create_task(_answer(service, request, limiter)) for request in requests]
             with Progress(console=Console(stderr=True)) as progress:
@@ -137,7 +140,7 @@ async def _answer(service: Service, request: BatchRequest, limiter: asyncio.Sema
                     pass
                 body = body.response_body()
     except Exception as error:
-        body, status = error_response(error, service.config.log_error_stack)
+        body, status = error_for_path(request.url, error, service.config.log_error_stack)
     return {
         "id": f"batch_req_{request_id}",
         "custom_id": request.custom_id,

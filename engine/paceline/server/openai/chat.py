@@ -1,11 +1,11 @@
 """`/v1/chat/completions`."""
 
+from paceline.frontend.chat.events import Event
 from paceline.frontend.chat.messages import text_in
-from paceline.frontend.chat.parser import ReplyParser
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
 from paceline.frontend.params import INT64, RequestError, check_number
-from paceline.server.openai.conversation import admit_conversation
+from paceline.server.conversation import admit_conversation
 from paceline.server.openai.reply import ChoicesReply
 from paceline.server.openai.schemas import ChatRequest, Json
 from paceline.server.service import Service
@@ -29,11 +29,10 @@ class ChatReply(ChoicesReply):
             body.max_tokens = body.max_completion_tokens
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         params = body.sampling_params(input_processor.assets, logprobs=logprobs)
-        sequences, markup = admit_conversation(service, body, body.messages, params)
-        super().__init__(service, body, request_id, sequences)
+        turn = admit_conversation(service, body, body.messages, params)
+        super().__init__(service, body, request_id, turn.sequences)
         self._body = body
-        self._parsers = [ReplyParser(markup) for _ in sequences] if markup.markers else []
-        self._announced_calls: set[str] = set()  # the ids of the tool calls whose name has been sent
+        self._parsers = [] if turn.is_plain_text else turn.parsers
         self.text_only &= not self._parsers
         last = body.messages[-1]
         self._echo = text_in(last) if body.echo and last["role"] == "assistant" else ""
@@ -57,9 +56,9 @@ class ChatReply(ChoicesReply):
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
         text, choice = "".join(sequence.texts[start:]), Json(logprobs=self._logprobs(sequence, start))
-        message: Json = (
-            self._parse(self._parsers[index], text, sequence) if self._parsers else {"content": text}
-        )
+        message: Json = {"content": text}
+        if self._parsers:
+            message = self._message(self._parsers[index].feed(text, sequence.finish_reason is not None))
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")
             message["content"] = content
@@ -75,23 +74,27 @@ class ChatReply(ChoicesReply):
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _parse(self, parser: ReplyParser, text: str, sequence: Sequence) -> Json:
-        """Split new text into a message's content, reasoning and tool calls."""
+    def _message(self, events: list[Event]) -> Json:
+        """Return the fields of a message, or of a delta, for the events of its text."""
         message: Json = {}
-        for part in parser.feed(text, last=sequence.finish_reason is not None):
-            if call := part.call:
-                entry: Json = {"index": call.index} if self.streaming else {}
-                entry["function"] = {"arguments": part.text}
-                if call.id not in self._announced_calls:
-                    self._announced_calls.add(call.id)
-                    entry |= {"id": call.id, "type": "function"}
-                    entry["function"]["name"] = call.name
-                message.setdefault("tool_calls", []).append(entry)
-            elif part.kind == "content":
-                message["content"] = message.get("content", "") + part.text
-            elif self._body.include_reasoning:
+        calls: dict[int, Json] = {}  # by index
+        for event in events:
+            if event.kind == "text":
+                message["content"] = message.get("content", "") + event.text
+            elif event.kind == "reasoning" and self._body.include_reasoning:
                 # Some clients read `reasoning`, and others `reasoning_content`.
-                message["reasoning"] = message["reasoning_content"] = part.text
+                reasoning = message.get("reasoning", "") + event.text
+                message["reasoning"] = message["reasoning_content"] = reasoning
+            elif event.call and event.kind == "call_start":
+                function = {"name": event.call.name, "arguments": ""}
+                calls[event.call.index] = {"id": event.call.id, "type": "function", "function": function}
+            elif event.call and event.kind == "arguments":
+                entry = calls.setdefault(event.call.index, {"function": {"arguments": ""}})
+                entry["function"]["arguments"] += event.text
+        if calls:
+            message["tool_calls"] = [
+                {"index": index} | entry if self.streaming else entry for index, entry in calls.items()
+            ]
         return message
 
     def _logprobs(self, sequence: Sequence, start: int) -> Json | None:

@@ -2,9 +2,11 @@
 
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
+from msgspec.json import encode
+from msgspec.structs import asdict
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.params import RequestError, SamplingParams, StructuredOutputsParams
@@ -12,6 +14,15 @@ from paceline.frontend.params import RequestError, SamplingParams, StructuredOut
 Json = dict[str, Any]
 Refused = Any  # marks a field that is not supported and would change the result, so setting it is an error
 RequestId = Annotated[str, Meta(max_length=256)]  # every chunk of a stream repeats it
+Shape = TypeVar("Shape", bound=Struct)
+
+
+def read_as(shape: type[Shape], value: Any, field: str) -> Shape:
+    """Validate one entry of a request's `field`, whose shape depends on the entry's type."""
+    try:
+        return convert(value, shape)
+    except ValidationError as error:
+        raise RequestError(f"An entry of {field} is not valid: {error}.", field) from None
 
 
 class StreamOptions(Struct):
@@ -25,10 +36,17 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    # A structural tag has either a format, or structures and triggers.
+    format: Json | None = None
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
 
     def constraint(self) -> StructuredOutputsParams | None:
+        if self.type == "structural_tag":
+            tag = {name: value for name, value in asdict(self).items() if value is not None}
+            return StructuredOutputsParams(structural_tag=encode(tag).decode())
         if self.type != "json_schema":
             return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
         if self.json_schema is None:
@@ -49,8 +67,7 @@ class Body(Struct, kw_only=True):
     def refuse_unsupported(self) -> None:
         """Raise a RequestError if a field of type `Refused` is set."""
         for name in _refused_fields(type(self)):
-            value = getattr(self, name)
-            if value or (value, name) == (0, "thinking_token_budget"):  # a budget of 0 is a setting too
+            if getattr(self, name):
                 raise RequestError(f"{name} is not supported.", name)
 
 
@@ -92,6 +109,7 @@ class Generate(Body, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    thinking_token_budget: int | None = None
     priority: int | None = None
     cache_salt: str | None = None
     request_id: RequestId | None = None
@@ -105,7 +123,6 @@ class Generate(Body, kw_only=True):
     logits_processors: Refused = None
     logprob_token_ids: Refused = None
     repetition_detection: Refused = None
-    thinking_token_budget: Refused = None
     vllm_xargs: Refused = None
     mm_processor_kwargs: Refused = None
     functions: Refused = None
@@ -116,7 +133,7 @@ class Generate(Body, kw_only=True):
 
     @property
     def is_slow(self) -> bool:
-        return bool(self.bad_words or self._constraints())
+        return bool(self.bad_words or self.thinking_token_budget is not None or self._constraints())
 
     def sampling_params(self, assets: Assets, **overrides: Any) -> SamplingParams:
         """Return the model's defaults, overlaid by this request's fields and then by `overrides`."""
@@ -160,7 +177,7 @@ class CompletionRequest(Generate, kw_only=True):
             self.max_tokens = 16
 
 
-class Conversation(Generate, kw_only=True):
+class ConversationRequest(Generate, kw_only=True):
     """The fields of every route that uses the chat template."""
 
     tools: list[Json] | None = None
@@ -180,7 +197,7 @@ class Conversation(Generate, kw_only=True):
         return bool(self.tools) or super().is_slow
 
 
-class ChatRequest(Conversation, kw_only=True):
+class ChatRequest(ConversationRequest, kw_only=True):
     messages: list[Json]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -201,7 +218,7 @@ class ReasoningOptions(Struct):
     effort: str | None = None
 
 
-class ResponsesRequest(Conversation, kw_only=True):
+class ResponsesRequest(ConversationRequest, kw_only=True):
     input: str | list[Json]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -210,14 +227,17 @@ class ResponsesRequest(Conversation, kw_only=True):
     metadata: dict[str, str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     include: list[str] | None = None
+    store: bool | None = None
+    previous_response_id: str | None = None
     prompt: Refused = None
 
     @property
     def is_slow(self) -> bool:
-        return bool(self.text) or super().is_slow
+        # A short list of items may bring tools, or refer to a long stored conversation.
+        return bool(self.text or self.previous_response_id or isinstance(self.input, list)) or super().is_slow
 
 
-class TokenizeRequest(Conversation, kw_only=True):
+class TokenizeRequest(ConversationRequest, kw_only=True):
     prompt: str | None = None
     messages: list[Json] | None = None
     return_token_strs: bool | None = None

@@ -23,6 +23,7 @@ from paceline.server.metrics import shared_cells
 from paceline.server.processes.engines import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
+from paceline.server.store import SharedStore
 
 log = logging.getLogger("paceline")
 
@@ -32,6 +33,7 @@ EXIT_SECONDS = 5  # after the shutdown timeout, how long a front end has to exit
 def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, config: ServerConfig) -> int:
     """Serve until a signal comes, a front end exits or every engine has. Return the exit status."""
     _check_before_loading(config)
+    store = SharedStore(config.response_store_bytes, config.response_store_seconds)
     assets = Assets(engine, frontend)
     info = replicas.wait_until_loaded()
     check_adapter_names(config, engine.model, info)
@@ -46,7 +48,7 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
         for other in sockets[index + 1 :]:
             other.close()
         input_processor = InputProcessor(assets, info, engine.seed, index, num_front_ends)
-        async with open_service(config, input_processor, engine.model, link, cells, index) as service:
+        async with open_service(config, input_processor, engine.model, link, cells, store, index) as service:
             await http_server(service).serve([sockets[index]])
 
     gc.freeze()

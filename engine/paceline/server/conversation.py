@@ -1,0 +1,80 @@
+"""Hands a request of any chat API to the front end's one conversation type, under the server's settings."""
+
+from paceline.frontend.chat import turn
+from paceline.frontend.chat.conversation import Conversation
+from paceline.frontend.chat.messages import images_in
+from paceline.frontend.params import MAX_TEXT, RequestError, SamplingParams, check_size
+from paceline.server.openai.schemas import ConversationRequest, Json
+from paceline.server.service import Service
+
+_IMAGE_PART_TYPES = ("image_url", "input_image")
+
+
+def admit_conversation(
+    service: Service,
+    body: ConversationRequest,
+    messages: list[Json],
+    params: SamplingParams,
+    *,
+    clip_output: bool = False,
+) -> turn.Turn:
+    """Return the sequences that answer `messages`, with a parser for each."""
+    return turn.admit_conversation(
+        service.input_processor,
+        _conversation(service, body, messages),
+        params,
+        add_special_tokens=bool(body.add_special_tokens),  # off by default: the template writes them
+        priority=body.priority or 0,
+        cache_salt=body.cache_salt,
+        clip_output=clip_output,
+    )
+
+
+def prompt_token_ids(service: Service, body: ConversationRequest, messages: list[Json]) -> list[int]:
+    """Return the prompt that `admit_conversation` would send, whether or not it fits in the context."""
+    input_processor, conversation = service.input_processor, _conversation(service, body, messages)
+    text = turn.render_prompt(input_processor, conversation)
+    if images := images_in(conversation.messages):
+        text, _ = input_processor.with_images(text, images)
+    check_size("messages", len(text), MAX_TEXT, "characters")
+    return input_processor.tokenizer.encode(text, bool(body.add_special_tokens))
+
+
+def _conversation(service: Service, body: ConversationRequest, messages: list[Json]) -> Conversation:
+    config = service.config
+    if body.chat_template and not config.trust_request_chat_template:
+        raise RequestError(
+            "chat_template needs a server with --trust-request-chat-template.", "chat_template"
+        )
+    hide_tools = body.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
+    documents = {"documents": body.documents} if body.documents else {}
+    return Conversation(
+        messages=_move_tool_images(messages),
+        tools=None if hide_tools else body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning_effort,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template=body.chat_template,
+        chat_template_kwargs=documents | (body.chat_template_kwargs or {}),
+    )
+
+
+def _move_tool_images(messages: list[Json]) -> list[Json]:
+    """Move the images of tool results to a user message after them: few templates show them in place."""
+    moved: list[Json] = []
+    images: list[Json] = []
+    for message, following in zip(messages, [*messages[1:], {}], strict=False):
+        if message.get("role") == "tool" and isinstance(parts := message.get("content"), list):
+            images += filter(_is_image, parts)
+            message = message | {"content": [part for part in parts if not _is_image(part)]}
+        moved.append(message)
+        if images and following.get("role") != "tool":
+            moved.append({"role": "user", "content": images})
+            images = []
+    return moved
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_PART_TYPES
