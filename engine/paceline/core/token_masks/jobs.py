@@ -74,7 +74,7 @@ class MaskBatch:
                 job.masker.set_grammar_mask(mask)
                 job.masks, job.error = None if failure else [mask], failure
             except MaskError as error:
-                job.error = str(error)
+                job.error = failure or str(error)
             job.batch, job.done = None, True
 
     def unfinished(self) -> list[MaskJob]:

@@ -2,7 +2,7 @@
 
 A mask depends on the token before it. Usually a step's masks are computed in one batch while the device runs
 the forward pass, and the sampler waits a few milliseconds for them. The step goes on without the requests
-whose masks take longer, and those are paused. A request that has held up a batch runs by itself from then on.
+whose masks take longer, and those are paused. A request that has held up a batch runs by itself for a while.
 While its masks are slow, it stays out of the steps until each is ready, and is never waited for.
 """
 
@@ -42,7 +42,13 @@ class MaskedRequest:
     masker: TokenMasker
     compiled: Future[LLMatcher] | None = None
     is_slow: bool = False  # as of its last mask
-    runs_alone: bool = False  # it has been slow, or was unfinished in a batch that missed its step
+    alone_until: int = 0  # it stays out of batches until its output is this long
+    num_delays: int = 0
+
+    def note_delay(self) -> None:
+        """Keep it out of batches for a while, and for longer each time: one delay may be the machine's."""
+        self.num_delays += 1
+        self.alone_until = len(self.masker.output) + 4**self.num_delays
 
 
 class MaskScheduler:
@@ -101,7 +107,8 @@ class MaskScheduler:
             elif job.done:
                 del self.paused[sequence]
                 own.is_slow = job.is_slow or not job.masks
-                own.runs_alone |= job.is_slow
+                if job.is_slow:
+                    own.note_delay()
                 resumed.append((sequence, job.error))
             elif (batch := job.batch) and time.monotonic() - batch.started_at > STUCK_BATCH_SECONDS:
                 own.masker = TokenMasker(sequence.request, own.masker.rules, self._vocab_size)
@@ -156,7 +163,7 @@ class MaskScheduler:
             own = self._requests[sequence]
             if not (own.compiled and (job.new_tokens or job.drafts)):
                 job.run()  # it needs no new mask from a grammar, so it takes microseconds
-            elif job.drafts or own.runs_alone or not own.masker.has_only_grammar:
+            elif job.drafts or len(own.masker.output) < own.alone_until or not own.masker.is_batchable:
                 alone.append(job)
             else:
                 batched[job] = own
@@ -174,7 +181,7 @@ class MaskScheduler:
             and wait(list(map(self._submit, work)), WAIT_SECONDS + WAIT_SECONDS_PER_MASK * num_masks).not_done
         ):
             for job in batch.unfinished() if batch else ():
-                batched[job].runs_alone = True
+                batched[job].note_delay()
             for _ in range(min(len(alone), NUM_THREADS)):  # so that none waits behind a slow one
                 self._submit(drain)
 

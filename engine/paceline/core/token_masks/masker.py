@@ -35,10 +35,10 @@ class TokenMasker:
         self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
 
     @property
-    def has_only_grammar(self) -> bool:
-        """Whether every mask after the next is just what llguidance gives."""
+    def is_batchable(self) -> bool:
+        """Whether every mask after the first is what llguidance gives, less any stop tokens."""
         rules = self.rules
-        if rules.bad_words or rules.allowed_token_ids or len(self.output) < rules.min_tokens:
+        if rules.bad_words or rules.allowed_token_ids:
             return False
         return rules.grammar is not None and rules.grammar.vocab_size == self._vocab_size
 
@@ -49,9 +49,10 @@ class TokenMasker:
             self._next_mask = None
 
     def set_grammar_mask(self, mask: np.ndarray) -> None:
-        """Take the next mask from a caller that computed it with `matcher`, under `has_only_grammar`."""
+        """Take the next mask from a caller that computed it with `matcher`, under `is_batchable`."""
         _check_grammar(self.matcher, self.output)
-        self._next_mask = mask
+        is_too_early = len(self.output) < self.rules.min_tokens
+        self._next_mask = self._without_banned(mask, self.output) if is_too_early else mask
 
     def masks(self, drafts: Sequence[int] = ()) -> list[np.ndarray] | None:
         """Return the mask for the next token, and one for after each draft.
@@ -80,9 +81,13 @@ class TokenMasker:
         if matcher:
             grammar_mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, mask_bytes(self._vocab_size))
             _check_grammar(matcher, output)
-            if output and self.has_only_grammar:
+            if output and self.is_batchable and len(output) >= self.rules.min_tokens:
                 return grammar_mask
         mask = self._allowed & grammar_mask if matcher else self._allowed.copy()
+        return self._without_banned(mask, output)
+
+    def _without_banned(self, mask: np.ndarray, output: list[int]) -> np.ndarray:
+        """Clear the bits of the banned tokens, in place."""
         for token in self._banned(output):
             mask[token // 8] &= 0xFF ^ 1 << token % 8
         if not mask.any():

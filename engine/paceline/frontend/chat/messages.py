@@ -80,7 +80,8 @@ def _text_of(part: Any) -> str:
 
 def _copy_calls(calls: Any) -> list[dict[str, Any]]:
     copies = []
-    for call in calls if isinstance(calls, list | tuple) else [None]:
+    call: Any
+    for call in calls if isinstance(calls, list | tuple) else [{}]:
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("Each tool call needs a function with a name.", "messages")

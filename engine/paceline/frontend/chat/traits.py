@@ -21,7 +21,10 @@ PROBE_SCHEMA = {
     },
     "required": ["word"],
 }
-PROBE_CALLS = [("probe_one", {"count": 7, "word": "PROBE_FIRST"}), ("probe_two", {"word": "PROBE_SECOND"})]
+PROBE_CALLS: list[tuple[str, dict[str, Any]]] = [
+    ("probe_one", {"count": 7, "word": "PROBE_FIRST"}),
+    ("probe_two", {"word": "PROBE_SECOND"}),
+]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": PROBE_SCHEMA}}
