@@ -37,7 +37,9 @@ class Llama4MoE:
     def __call__(self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         x = ops.rms_norm(x, norm) if norm else x
         router_logits = self.router(x)
-        return self.experts(x * router_logits.amax(1, keepdim=True).sigmoid(), router_logits, residual)
+        # On a CPU, a float32 sigmoid rounds an element by its place in the batch.
+        weights = router_logits.amax(1, keepdim=True).double().sigmoid().to(x.dtype)
+        return self.experts(x * weights, router_logits, residual)
 
 
 class Llama4Block(LlamaBlock):

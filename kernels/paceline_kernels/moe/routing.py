@@ -46,7 +46,8 @@ def _stable_topk(scores: Tensor, k: int) -> Tensor:
 def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor, Tensor]:
     """Return `topk_weights` and `topk_ids`, each [tokens, top_k]. A tie goes to the lower expert."""
     scores = router_logits.float()
-    weights = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
+    # On a CPU, a float32 sigmoid rounds an element by its place in the batch.
+    weights = scores.double().sigmoid().float() if routing.sigmoid else scores.softmax(-1)
     if routing.precomputed:
         weights = scores
     if routing.correction_bias is not None:
