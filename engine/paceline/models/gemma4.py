@@ -212,7 +212,8 @@ class Gemma4(VisionLanguageModel, Gemma4Text, SupportsParallelism):
         tokens = min(context, MAX_IMAGE_TOKENS)
         side = (isqrt(tokens - 1) + 1) * vision.pooling_kernel_size
         largest = dummy_media(tokens, shape=(side**2, 3 * vision.patch_size**2), grid=(1, side, side))
-        return MediaEncoder("image", self.encode, largest, bidirectional=bidirectional)
+        # The front end keeps every Gemma image within a step, also for the sizes that are causal.
+        return MediaEncoder("image", self.encode, largest, bidirectional=True)
 
     def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:
         patch, columns = torch.arange(images.shape[1], device=images.device), grid[2]

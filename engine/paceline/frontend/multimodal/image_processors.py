@@ -31,11 +31,11 @@ class ImageProcessor(ABC):
         folder: Path,
         tokenizer: Tokenizer,
         config: FrontendConfig,
-        model_config: dict[str, Any] | None = None,
+        model_config: dict[str, Any],
     ) -> None:
         import transformers
 
-        self._config, self._model_config = config, model_config or {}
+        self._config, self._model_config = config, model_config
         for token in (self.token, *self.span_tokens):
             if tokenizer.token_id(token) is None:
                 raise ConfigError(f"{tokenizer.path} has no token {token}; {_TEXT_ONLY}")
@@ -138,9 +138,11 @@ class PixtralImageProcessor(ImageProcessor):
     allowed_kwargs = ("size",)
 
     def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
-        patch_size = self._model_config.get("vision_config", {}).get("patch_size", 14)
-        token_pixels = patch_size * self._model_config.get("spatial_merge_size", 2)
+        vision = self._model_config.get("vision_config", {})
+        token_pixels = vision.get("patch_size", 14) * self._model_config.get("spatial_merge_size", 2)
         pixels = np.asarray(self._processor([image], patch_size=token_pixels)["pixel_values"][0])
+        if max(pixels.shape) > (longest := vision.get("image_size", 1540)):
+            raise ValueError(f"the processor's size leaves a side longer than the model's {longest} pixels")
         rows, columns = (side // token_pixels for side in pixels.shape[1:])
         text = "[IMG_BREAK]".join([self.token * columns] * rows) + "[IMG_END]"
         return text, [as_media(pixels, rows * (columns + 1))]
@@ -174,8 +176,5 @@ class Gemma4ImageProcessor(ImageProcessor):
         columns, rows = (int(last) + 1 for last in np.asarray(output["image_position_ids"][0]).max(0))
         patches = np.asarray(output["pixel_values"][0])[: rows * columns]  # without the padding
         num_tokens = int(output["num_soft_tokens_per_image"][0])
-        bidirectional = (
-            self._model_config.get("text_config", {}).get("use_bidirectional_attention") == "vision"
-        )
-        media = replace(as_media(patches, num_tokens, (1, rows, columns)), indivisible=bidirectional)
+        media = replace(as_media(patches, num_tokens, (1, rows, columns)), indivisible=True)
         return f"<|image>{self.token * num_tokens}<image|>", [media]

@@ -2,11 +2,13 @@
 
 import json
 import struct
+import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import import_module
 
 import numpy as np
 import openai
@@ -30,6 +32,26 @@ TILES += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 
 FAMILIES = {
     "idefics3": ("<image>", 4, {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}),
     "qwen2_5_vl": ("<|image_pad|>", 20, {"min_pixels": 56 * 56, "max_pixels": 28 * 28 * 30}),
+    "qwen3_vl": (
+        "<|image_pad|>",
+        20,
+        {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 16384}},
+    ),
+    "gemma3": ("<start_of_image>", 4, {"size": {"height": 16, "width": 16}}),
+    "gemma4": ("<|image|>", 70, {"patch_size": 2, "max_soft_tokens": 70}),
+    "mistral3": ("[IMG]", 20, {"patch_size": 14, "size": {"longest_edge": 112}}),
+}
+MODEL_CONFIGS = {
+    "gemma3": {"mm_tokens_per_image": 4},
+    "mistral3": {"vision_config": {"patch_size": 14, "image_size": 112}},
+}
+NAMED_TOKENS = {
+    "gemma3": dict(
+        boi_token="<start_of_image>", image_token="<image_soft_token>", eoi_token="<end_of_image>"
+    ),
+    "gemma4": dict(boi_token="<|image>", image_token="<|image|>", eoi_token="<image|>")
+    | dict(boa_token="<|audio>", audio_token="<|audio|>", eoa_token="<audio|>"),
+    "mistral3": dict(image_token="[IMG]", row_token="[IMG_BREAK]", end_token="[IMG_END]"),
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
@@ -182,10 +204,11 @@ def seeing(tmp_path_factory):
     with ExitStack() as stack:
         for family, (token, longest, settings) in FAMILIES.items():
             folder = tmp_path_factory.mktemp(family)
-            write_tokenizer(folder, add_bos=False, special=[token, "<|video_pad|>", *TILES])
+            named = NAMED_TOKENS.get(family, {}).values()
+            write_tokenizer(folder, add_bos=False, special=[token, "<|video_pad|>", *TILES, *named])
             template = {"chat_template": TEMPLATE.replace("TOKEN", token)}
             files = {
-                "config": {"model_type": family},
+                "config": {"model_type": family} | MODEL_CONFIGS.get(family, {}),
                 "preprocessor_config": settings,
                 "chat_template": template,
             }
@@ -198,18 +221,60 @@ def seeing(tmp_path_factory):
         yield servers
 
 
+def pixtral_processor_class():
+    """Its module takes one function from the image processor that needs torchvision. Pillow's has it too."""
+    package = "transformers.models.pixtral"
+    pillow_module = import_module(f"{package}.image_processing_pil_pixtral")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, f"{package}.image_processing_pixtral", pillow_module)
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+
+
 def reference_inputs(family, folder, text, pictures):
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+        folder, extra_special_tokens=NAMED_TOKENS.get(family, {})
+    )
     if family == "idefics3":
         tiler = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
         return transformers.Idefics3Processor(tiler, tokenizer, image_seq_len=4)(text=text, images=pictures)
 
-    class WithoutVideo(transformers.Qwen2_5_VLProcessor):  # its video processor needs torchvision
+    if family == "gemma3":
+        squarer = transformers.Gemma3ImageProcessorPil.from_pretrained(folder)
+        return transformers.Gemma3Processor(squarer, tokenizer, image_seq_length=4)(
+            text=text, images=pictures
+        )
+    if family == "mistral3":
+        resizer = transformers.PixtralImageProcessorPil.from_pretrained(folder)
+        processor = pixtral_processor_class()(resizer, tokenizer, patch_size=14, spatial_merge_size=2)
+        return processor(text=text, images=pictures)
+
+    class WithoutVideo:  # video processors need torchvision
         def check_argument_for_proper_class(self, *_):
             pass
 
-    patcher = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
-    return WithoutVideo(patcher, tokenizer)(text=text, images=pictures)
+    if family == "gemma4":
+        patcher = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
+        processor = type("Gemma4", (WithoutVideo, transformers.Gemma4Processor), {})(
+            None, patcher, tokenizer, None
+        )
+    else:
+        patcher = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        original = transformers.Qwen3VLProcessor if family == "qwen3_vl" else transformers.Qwen2_5_VLProcessor
+        processor = type("Qwen", (WithoutVideo, original), {})(patcher, tokenizer)
+    return processor(text=text, images=pictures, padding=False)
+
+
+def without_padding(inputs):
+    """Return a processor's pixel values, without what pads them to one shape, and its grids of patches."""
+    values = inputs["pixel_values"]
+    if "image_sizes" in inputs:
+        sizes = zip(values, inputs["image_sizes"], strict=True)
+        return [each[:, :height, :width] for each, (height, width) in sizes], []
+    if "image_position_ids" in inputs:
+        positions = np.asarray(inputs["image_position_ids"])
+        grids = [[1, last_row + 1, last_column + 1] for last_column, last_row in positions.max(1).tolist()]
+        return [np.asarray(values)[positions[..., 0] >= 0]], grids
+    return [values], np.asarray(inputs.get("image_grid_thw", [])).tolist()
 
 
 @pytest.mark.slow
@@ -223,11 +288,16 @@ def test_ids_and_pixels_are_the_processors(seeing, family):
     *_, first, request = server.loop.added
     assert request.prompt == list(wanted["input_ids"][0])
     assert reply.usage.prompt_tokens == len(request.prompt)
-    assert b"".join(each.values for each in request.media) == np.float32(wanted["pixel_values"]).tobytes()
-    grids = [list(each.grid) for each in request.media if each.grid]
-    assert grids == np.asarray(wanted.get("image_grid_thw", [])).tolist()
+    pixel_values, grids = without_padding(wanted)
+    assert b"".join(each.values for each in request.media) == b"".join(
+        np.float32(each).tobytes() for each in pixel_values
+    )
+    assert [list(each.grid) for each in request.media if each.grid] == grids
+    assert all(each.indivisible == family.startswith("gemma") for each in request.media)
     covered = [at for each in request.media for at in range(each.start, each.start + each.length)]
-    assert covered == [at for at, id in enumerate(request.prompt) if id == request.prompt[covered[0]]]
+    spanned = {request.prompt[at] for at in covered}
+    assert covered == [at for at, id in enumerate(request.prompt) if id in spanned]
+    assert len(spanned) == (3 if family == "mistral3" else 1)
     assert len({each.key for each in request.media}) == len({each.values for each in request.media})
     assert not any(each.values for sent in Add.of([first, request]).requests for each in sent.media)
 
@@ -266,6 +336,38 @@ def test_prompts_that_would_break_a_step_are_refused(seeing):
     for options, cause in [({"patch_size": 7}, "not patch_size"), ({"max_pixels": "many"}, "cannot run")]:
         with pytest.raises(ConfigError, match=cause):
             Assets(EngineConfig(model=str(server.folder)), FrontendConfig(mm_processor_kwargs=options))
+
+
+@pytest.mark.slow
+def test_text_may_not_spell_any_token_of_an_image(seeing):
+    for family, token in {"gemma3": "<image_soft_token>", "mistral3": "[IMG_BREAK]"}.items():
+        with pytest.raises(openai.BadRequestError, match="may not spell"):
+            seeing[family].chat(parts(PICTURE, token))
+
+
+@pytest.mark.slow
+def test_processor_settings_overrule_the_checkpoints(seeing):
+    def length(family, **options):
+        config = FrontendConfig(mm_processor_kwargs=options)
+        processor = Assets(EngineConfig(model=str(seeing[family].folder)), config).image_processor
+        info = ScriptedEngine(512, max_media_length=512).info
+        return processor.expand_prompt(processor.token, [noise(256, 256)], info)[1][0].length
+
+    assert (length("qwen3_vl"), length("qwen3_vl", min_pixels=4096, max_pixels=9216)) == (16, 9)
+    assert length("qwen3_vl", max_pixels=9216) == 9
+    assert (length("gemma4"), length("gemma4", max_soft_tokens=140)) == (64, 121)
+    assert (length("mistral3"), length("mistral3", size={"longest_edge": 56})) == (20, 6)
+    with pytest.raises(ConfigError, match="longer than the model's 112 pixels"):
+        length("mistral3", size={"longest_edge": 224})
+
+
+def test_the_language_model_alone_needs_no_image_processor(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4"}))
+    engine = EngineConfig(model=str(tmp_path))
+    assert Assets(engine, FrontendConfig(language_model_only=True)).image_processor is None
+    with pytest.raises(ConfigError, match="--language-model-only"):
+        Assets(engine, FrontendConfig())
 
 
 @pytest.mark.slow
