@@ -7,7 +7,7 @@ from hashlib import sha256
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny_models import GEMMA, GEMMA4, GEMMA4_SMALL, LLAMA4, MINISTRAL3, randomize
+from tiny_models import GEMMA, GEMMA4_MOE, GEMMA4_SMALL, LLAMA4, MINISTRAL3, randomize
 from torch.nn.utils.rnn import pad_sequence
 
 from paceline.messages import Media, Request, Sampling
@@ -18,8 +18,8 @@ TEXT = dict(
     hidden_size=96,
     intermediate_size=160,
     num_hidden_layers=2,
-    num_attention_heads=3,
-    num_key_value_heads=1,
+    num_attention_heads=6,
+    num_key_value_heads=2,
     max_position_embeddings=128,
     bos_token_id=None,
     eos_token_id=None,
@@ -48,7 +48,7 @@ CONFIGS = {
     "SmolVLM": SMOLVLM,
     "Qwen2_5_VL": dict(
         text_config=TEXT
-        | dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[4, 6, 6])),
+        | dict(rope_parameters=dict(rope_type="default", rope_theta=1e3, mrope_section=[2, 3, 3])),
         vision_config=QWEN_TOWER | dict(patch_size=4, window_size=16, fullatt_block_indexes=[1]),
         image_token_id=IMAGE,
     ),
@@ -68,8 +68,8 @@ CONFIGS = {
     ),
     "Gemma4": dict(
         text_config=TEXT
-        | GEMMA4
-        | dict(num_hidden_layers=3, attention_k_eq_v=True, use_bidirectional_attention="vision")
+        | GEMMA4_MOE
+        | dict(num_hidden_layers=3, use_bidirectional_attention="vision")
         | dict(layer_types=["full_attention", "sliding_attention", "full_attention"]),
         vision_config=GEMMA4_TOWER | dict(standardize=True),
         image_token_id=IMAGE,
@@ -96,7 +96,6 @@ TEXT_ONLY = {
         vision_config=SIGLIP | dict(projector_input_dim=8, projector_output_dim=8, vision_output_dim=8),
     )
 }
-BIDIRECTIONAL = ("Gemma3", "Gemma4")
 
 
 class Family:
@@ -104,7 +103,7 @@ class Family:
 
     def __init__(self, name, folder):
         torch.manual_seed(0)
-        self.indivisible, settings = name in BIDIRECTIONAL, deepcopy((CONFIGS | TEXT_ONLY)[name])
+        self.indivisible, settings = name.startswith("Gemma"), deepcopy((CONFIGS | TEXT_ONLY)[name])
         name = name.partition("-")[0]
         config = getattr(transformers, f"{name}Config")(**settings)
         self.model = (
@@ -149,8 +148,8 @@ class Family:
     def worst_error(self, requests, replies):
         errors = []
         for request, reply in zip(requests, replies, strict=True):
-            logits = self._logits(torch.tensor([request.prompt + reply["tokens"]]), request.media)
-            expected = logits[0, len(request.prompt) - 1 : -1].log_softmax(-1)
+            logprobs = self.logprobs(self.model, request.prompt + reply["tokens"], request.media)
+            expected = logprobs[len(request.prompt) - 1 : -1]
             actual = torch.tensor([entry.logprob for entry in reply["logprobs"]])
             errors += [
                 expected[range(len(actual)), reply["tokens"]] - actual,
@@ -158,15 +157,18 @@ class Family:
             ]
         return torch.cat(errors).abs().max()
 
-    def _logits(self, ids, media):
+    def logprobs(self, model, tokens, media):
+        return self._logits(model, torch.tensor([tokens]), media)[0].log_softmax(-1)
+
+    def _logits(self, model, ids, media):
         values = [
             torch.frombuffer(bytearray(item.values), dtype=torch.float32).view(item.shape) for item in media
         ]
         if self.name == "Whisper":
-            return self.model(input_features=values[0][None], decoder_input_ids=ids, use_cache=False).logits
-        self.model.base_model.rope_deltas = None  # Qwen remembers the last call's
+            return model(input_features=values[0][None], decoder_input_ids=ids, use_cache=False).logits
+        model.base_model.rope_deltas = None  # Qwen remembers the last call's
         inputs = self._image_inputs(ids, media, values) if media else {}
-        return self.model(input_ids=ids, **inputs, use_cache=False).logits
+        return model(input_ids=ids, **inputs, use_cache=False).logits
 
     def _image_inputs(self, ids, media, values):
         types = (ids == IMAGE).int()

@@ -12,11 +12,14 @@ from paceline.models import (
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
+    lfm2,
     llama,
     llama4,
     minimax,
     mistral,
     mixtral,
+    nemotron_h,
     phi,
     qwen,
     qwen3_5,
@@ -45,7 +48,10 @@ FAMILIES: dict[str, Family] = {
     "GptOssForCausalLM": gpt_oss.GptOss,
     "GraniteForCausalLM": granite.Granite,
     "GraniteMoeForCausalLM": granite.GraniteMoe,
+    "GraniteMoeHybridForCausalLM": granite_hybrid.GraniteHybrid,
     "Idefics3ForConditionalGeneration": smolvlm.SmolVlm,
+    "Lfm2ForCausalLM": lfm2.Lfm2,
+    "Lfm2MoeForCausalLM": lfm2.Lfm2Moe,
     "Llama4ForCausalLM": llama4.Llama4Text,
     "Llama4ForConditionalGeneration": llama4.Llama4,
     "LlamaForCausalLM": llama.Llama,
@@ -54,6 +60,7 @@ FAMILIES: dict[str, Family] = {
     "Mistral3ForConditionalGeneration": mistral.Mistral3,
     "MistralForCausalLM": llama.Llama,
     "MixtralForCausalLM": mixtral.Mixtral,
+    "NemotronHForCausalLM": nemotron_h.NemotronH,
     "Phi3ForCausalLM": phi.Phi3,
     "Qwen2_5_VLForConditionalGeneration": qwen_vl.Qwen25VL,
     "Qwen2ForCausalLM": qwen.Qwen2,
@@ -93,7 +100,7 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
         raise ConfigError(
             f"the architecture {named} is not supported through transformers: {reason}"
         ) from reason
-    log.warning("%s runs on transformers' code, which is slower than paceline's own families", named)
+    log.warning("%s runs on transformers' code, with paceline's fused layers swapped in", named)
     return partial(TransformersModel, probe)
 
 

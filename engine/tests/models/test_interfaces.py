@@ -16,7 +16,8 @@ def architectures_without(feature):
 
 
 def test_the_families_that_lack_a_feature():
-    assert architectures_without(supports_parallelism) == {"Whisper", "GPT2LMHeadModel"}
+    hybrids = {"GraniteMoeHybrid", "Lfm2", "Lfm2Moe", "NemotronH"}
+    assert architectures_without(supports_parallelism) == hybrids | {"Whisper", "GPT2LMHeadModel"}
     assert architectures_without(supports_lora) == {"Whisper"}
 
 

@@ -1,7 +1,9 @@
 """Images and audio against transformers, on tiny random models. With a GPU, these run on it."""
 
+import re
+
 import pytest
-from tiny_checkpoints import case
+from tiny_checkpoints import case, rewritten
 from tiny_engines import CRAMPED, TOLERANCE, start
 from tiny_media_models import CONFIGS, TEXT_ONLY, Family
 from tiny_models import run
@@ -104,6 +106,34 @@ def test_a_planted_fault_is_noticed(family, owner, name, fault, monkeypatch):
     monkeypatch.setattr(owner, name, fault)
     requests = [family.request(0, (3, 5), [0])]
     assert family.worst_error(requests, run(start(family.folder), requests)) > 20 * TOLERANCE
+
+
+def transpose_experts(tensors):
+    return {name: each.mT.contiguous() if ".experts." in name else each for name, each in tensors.items()}
+
+
+def nest_siglip(tensors):
+    return {
+        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): each
+        for name, each in tensors.items()
+    }
+
+
+def add_unused_keys(tensors):
+    layers = "model.language_model.layers"
+    names = [f"self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
+    return tensors | {f"{layers}.3.{name}": tensors[f"{layers}.0.{name}"].clone() for name in names}
+
+
+@pytest.mark.parametrize(
+    ("family", "as_published"),
+    [("Qwen3VLMoe", transpose_experts), ("Gemma3", nest_siglip), ("Gemma4-small", add_unused_keys)],
+    indirect=["family"],
+)
+def test_layouts_that_transformers_reads_but_no_longer_saves(family, as_published, tmp_path):
+    requests = [family.request(0, (3, 5), [0])]
+    replies = run(start(str(rewritten(family.folder, tmp_path, as_published))), requests)
+    assert family.worst_error(requests, replies) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["Gemma4"], indirect=True)

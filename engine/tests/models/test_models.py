@@ -1,8 +1,11 @@
 """The forward pass against transformers, on tiny random models. With a GPU, these run on it."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
-from tiny_checkpoints import case
+from tiny_checkpoints import case, rewritten
 from tiny_engines import CRAMPED, TOLERANCE, prompts, start, worst_error
 from tiny_models import FAMILIES, MINISTRAL3, greedy, reference_logprobs, run
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -45,6 +48,15 @@ def test_a_long_prompt_in_one_step(tiny_model):
     folder, sent = tiny_model(head_dim=128, max_position_embeddings=8192), prompts(5000, 30)
     loop = start(folder, dtype="float16", block_size=64, max_num_batched_tokens=8192)
     assert worst_error(folder, sent, run(loop, greedy(sent, 8, logprobs=0))) < 0.03
+
+
+def test_minimax_m2_may_give_its_rotary_dim_and_no_factor(tiny_model, tmp_path):
+    folder, sent = tiny_model("minimax-m2"), prompts(40)
+    config = json.loads(Path(folder, "config.json").read_text())
+    del config["rope_parameters"]
+    published = rewritten(folder, tmp_path, dict)
+    (published / "config.json").write_text(json.dumps(config | dict(rotary_dim=16, rope_theta=1e4)))
+    assert worst_error(folder, sent, run(start(str(published)), greedy(sent, 4, logprobs=0))) < TOLERANCE
 
 
 FAULTS = {
