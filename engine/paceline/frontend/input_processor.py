@@ -90,7 +90,6 @@ class InputProcessor:
         cache_salt: str | None = None,
         constraint: Constraint | None = None,
         markup: Collection[str] = (),
-        kept_special_tokens: Collection[str] = (),
         generation_prompt: str | None = None,
         clip_output: bool = False,
         images: Collection[Any] = (),
@@ -132,7 +131,7 @@ class InputProcessor:
             constraint = constraint_from_params(params.structured_outputs)
         stop_ids = self._stop_token_ids(params)
         logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
-        markup = (*markup, *kept_special_tokens, *(constraint.markup if constraint else ()))
+        markup = (*markup, *(constraint.markup if constraint else ()))
         skipped_ids = self._skipped_token_ids(markup) if params.skip_special_tokens else frozenset[int]()
 
         sequences: list[Sequence] = []

@@ -86,7 +86,5 @@ def _copy_calls(calls: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError("Each tool call needs a function with a name.", "messages")
         arguments = function.get("arguments") or "{}"
-        if "id" not in call and isinstance(arguments, str) and not arguments.rstrip().endswith("}"):
-            raise RequestError("A tool call with no id needs arguments that are a JSON object.", "messages")
         copies.append(call | {"type": "function", "function": function | {"arguments": arguments}})
     return copies

@@ -11,15 +11,13 @@ from typing import Any
 import msgspec
 from llguidance import gbnf_to_lark, regex_to_lark
 
-from paceline.frontend.chat.old_formats import ReasoningFormat
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.structured_output.builder import NO_CONTROL_TOKENS, ControlTokens, GrammarBuilder
-from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, named, quoted
-from paceline.frontend.structured_output.json_schema import Schema, close_arguments, schema_grammars
+from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, quoted
+from paceline.frontend.structured_output.json_schema import schema_grammars
 from paceline.frontend.structured_output.structural_tag import expression, fixed_text, read_structural_tag
 
 MAX_GRAMMAR_BYTES = 256 * 1024
-MAX_TOOLS_BYTES = 512 * 1024
 
 
 class Constraint(ABC):
@@ -92,9 +90,6 @@ class JsonSchema(Constraint):
             value = json.loads(text)
         except ValueError as error:
             return f"it is not valid JSON ({error})"
-        return self.find_violation_in(value)
-
-    def find_violation_in(self, value: Any) -> str | None:
         # Only a helper process pays for importing jsonschema.
         from paceline.frontend.structured_output.validator import find_schema_violation
 
@@ -115,69 +110,6 @@ class StructuralTag(Constraint):
         return builder.build(builder.one_of([expression(builder, read_structural_tag(self.source), [])]))
 
 
-@dataclass(frozen=True)
-class ToolCalls(Constraint):
-    """One call as a bare JSON object, or with `parallel` a list of calls."""
-
-    tools: tuple[tuple[str, JsonSchema], ...]  # each tool's name, and the schema of its arguments
-    parallel: bool
-
-    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
-        calls, argument_grammars = [], []
-        for index, (name, arguments) in enumerate(self.tools):
-            head = f'{{"name": {json.dumps(name)}, "arguments": '
-            calls.append(f'{quoted(head)} @tool{index} "}}"')
-            argument_grammars += named(f"tool{index}", arguments.grammars())
-        start = '"[" call (", " call)* "]"' if self.parallel else "call"
-        return [lark(f"start: {start}\ncall: {' | '.join(calls)}"), *argument_grammars]
-
-    def find_violation(self, text: str) -> str | None:
-        try:
-            calls = json.loads(text) if self.parallel else [json.loads(text)]
-        except ValueError as error:
-            return f"the tool call is not valid JSON ({error})"
-        schemas = dict(self.tools)
-        for call in calls:
-            if violation := schemas[call["name"]].find_violation_in(call["arguments"]):
-                return f"in the arguments of {call['name']}, {violation}"
-        return None
-
-
-@dataclass(frozen=True)
-class AfterReasoning(Constraint):
-    """Lets the model reason freely, and applies `answer` to what follows."""
-
-    answer: Constraint
-    markers: ReasoningFormat
-    opened_by_prompt: bool
-    # None for a marker that is not a single token.
-    start_token_id: int | None
-    end_token_id: int | None
-
-    @property
-    def always_check(self) -> bool:  # type: ignore[override]
-        return self.answer.always_check
-
-    def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
-        if self.end_token_id is None:
-            thought = f"thought[suffix={quoted(self.markers.end)}]: /(?s:.*)/"
-        else:
-            thought = f"thought: /(?s:.*)/ <[{self.end_token_id}]>"
-        reasoning = r"thought /\n{0,2}/"
-        if not self.opened_by_prompt:
-            opener = (
-                quoted(self.markers.start) if self.start_token_id is None else f"<[{self.start_token_id}]>"
-            )
-            reasoning = f"({opener} {reasoning})?"
-        return [lark(f"start: {reasoning} @answer\n{thought}"), *named("answer", self.answer.grammars())]
-
-    def find_violation(self, text: str) -> str | None:
-        """Judge the content as the reply's parser will give it to the user."""
-        if self.opened_by_prompt or text.lstrip().startswith(self.markers.start):
-            text = text.partition(self.markers.end)[2].lstrip("\n")
-        return self.answer.find_violation(text)
-
-
 def constraint_from_params(params: StructuredOutputsParams) -> Constraint:
     form: Any = {"type": "object"} if params.json_object else params.json
     forms = (form, params.regex, params.choice, params.grammar, params.structural_tag)
@@ -195,17 +127,6 @@ def constraint_from_params(params: StructuredOutputsParams) -> Constraint:
     if params.structural_tag is not None:
         return StructuralTag(params.structural_tag)
     return JsonSchema(encoded.decode(), compact=params.disable_any_whitespace)
-
-
-def forced_tool_calls(tools: dict[str, Schema | None], *, parallel: bool) -> ToolCalls:
-    """Return the constraint of `tool_choice`. `tools` maps names to the schemas of their arguments."""
-    if len(encode_json(tools, "tools")) > MAX_TOOLS_BYTES:
-        raise RequestError(f"The schemas of forced tools may have at most {MAX_TOOLS_BYTES} bytes.", "tools")
-    schemas = {name: close_arguments(schema or {"properties": {}}) for name, schema in tools.items()}
-    return ToolCalls(
-        tuple((name, JsonSchema(encode_json(schema, "tools").decode())) for name, schema in schemas.items()),
-        parallel,
-    )
 
 
 def encode_json(form: Any, field: str) -> bytes:
