@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Next against transformers, on tiny random models. With a GPU, these run on it."""
+"""The hybrid families against transformers, on tiny random models. With a GPU, these run on it."""
 
 import json
 import shutil
@@ -30,6 +30,10 @@ def hybrid(tmp_path_factory):
     return cache(lambda family="qwen3.5": write_hybrid(tmp_path_factory.mktemp(family), family))
 
 
+def nightly(*families):
+    return [pytest.param(family, marks=pytest.mark.nightly) for family in families]
+
+
 def blocks_for(engine, states, tokens):
     """The blocks of so many recurrent states, and of so many tokens of attention."""
     return states * engine._scheduler.kv_cache.recurrent.group.span + tokens // 16
@@ -47,7 +51,9 @@ def two_turns(engine, folder):
     ]
 
 
-@pytest.mark.parametrize("family", [case(family, on_gpu=True) for family in HYBRIDS if "qwen" in family])
+@pytest.mark.parametrize(
+    "family", [case(family, on_gpu=family not in ("lfm2-moe", "granite4")) for family in HYBRIDS]
+)
 def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybrid, family):
     folder = hybrid(family)
     engine = start(folder, max_num_batched_tokens=37, queue_depth=2)
@@ -76,7 +82,7 @@ def test_the_published_head_sizes_with_long_prompts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3.5", pytest.param("qwen3.5-moe", marks=pytest.mark.nightly)])
+@pytest.mark.parametrize("family", ["qwen3.5", *nightly("qwen3.5-moe")])
 def test_the_published_layout_with_an_image_and_an_mtp_head(tmp_path, family):
     name, text = HYBRIDS[family]
     name, image_token, grid = name.removesuffix("Text"), 511, (1, 6, 12)
@@ -109,9 +115,9 @@ def test_the_published_layout_with_an_image_and_an_mtp_head(tmp_path, family):
     assert sum(engine.stats().accepted_drafts) == 4 and engine.info.media is None
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "lfm2", "granite4"])
 @pytest.mark.parametrize("fault", ["stale state", "snapshot one token off"])
-def test_a_planted_fault_is_noticed(hybrid, monkeypatch, fault):
+def test_a_planted_fault_is_noticed(hybrid, monkeypatch, family, fault):
     if fault == "stale state":
         swap_restored_states(monkeypatch)
     else:
@@ -119,13 +125,13 @@ def test_a_planted_fault_is_noticed(hybrid, monkeypatch, fault):
         monkeypatch.setattr(
             SnapshotPlan, "open_positions", lambda plan: [each and each - 1 for each in positions(plan)]
         )
-    engine, sent = start(hybrid()), prompts(40, 39)
+    engine, sent = start(hybrid(family)), prompts(40, 39)
     with torch.inference_mode():
         engine._executor._caches[0].pool.zero_()  # so that the result is wrong, and not merely NaN
-    assert worst_error(hybrid(), sent, run(engine, greedy(sent, 3, logprobs=0))) < TOLERANCE
+    assert worst_error(hybrid(family), sent, run(engine, greedy(sent, 3, logprobs=0))) < TOLERANCE
     replies = run(engine, greedy(sent, 3, logprobs=0))
     assert [reply["started"].cached_tokens for reply in replies] == [32, 32]
-    assert worst_error(hybrid(), sent, replies) > 20 * TOLERANCE
+    assert worst_error(hybrid(family), sent, replies) > 20 * TOLERANCE
 
 
 @pytest.mark.gpu
@@ -149,10 +155,10 @@ def test_attention_never_gets_a_block_with_a_state_left_in_it(hybrid):
     assert reused and engine.stats().external_hit_tokens
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path, method):
-    folder = write_hybrid(tmp_path, "qwen3.5", vocab_size=8)
+@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), *nightly("lfm2", "nemotron-h")])
+def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path, family, method):
+    folder = write_hybrid(tmp_path, family, vocab_size=8)
     drafts = NGRAM | dict(method=method, model=folder if method == "draft_model" else None)
     engine = start(folder, speculative_config=drafts, queue_depth=2)
     masks, num_masked_steps = engine._scheduler.masks, 0
@@ -274,12 +280,20 @@ def test_pipeline_stages_that_have_one_kind_of_layer_each(tmp_path):
     assert two_turns(start(folder, pipeline_parallel_size=2, **GLOO), folder)[0] < TOLERANCE
 
 
+def test_nemotrons_moe_layers_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match="layers of type moe"):
+        start(write_hybrid(tmp_path, "nemotron-h"), hf_overrides={"layers_block_type": ["moe"] * 5})
+
+
 def test_a_tensor_parallel_size_must_divide_the_key_heads(hybrid):
     with pytest.raises(ConfigError, match=r"these do: 1, 2$"):
         start(hybrid(), tensor_parallel_size=4)
 
 
-@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "family",
+    [case("qwen3.5", on_gpu=True), "qwen3.5-moe", *nightly("lfm2-moe", "granite4-moe", "nemotron-h")],
+)
 def test_batch_invariance_holds_through_chunks_snapshots_preemption_and_drafts(hybrid, family):
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     fixed, (prompt, *others) = dict(batch_invariant=True, dtype=dtype), prompts(45, 3, 29)
