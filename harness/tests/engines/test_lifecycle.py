@@ -120,11 +120,14 @@ def test_random_adapters_load_in_peft_and_each_changes_the_output(write_suite, t
         read_suite(write_suite({"e": {"kind": "vllm", "random_adapters": {"count": 2, "rank": 8}}}))
     )
     words = build_command(cell.launch, 1, tmp_path).words
-    assert " ".join(words[-8:-2]) == "--enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules"
+    first = words.index("--enable-lora")
+    assert (
+        " ".join(words[first : first + 6]) == "--enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules"
+    )
     write_checkpoint(SHAPES["tiny"], tmp_path)
     write_if_random("random:tiny", 2, 8)
     outputs = []
-    for path in (None, *(word.partition("=")[2] for word in words[-2:])):
+    for path in (None, *(word.partition("=")[2] for word in words[first + 6 : first + 8])):
         model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
         if path:
             model = peft.PeftModel.from_pretrained(model, path)
