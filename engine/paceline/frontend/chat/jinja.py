@@ -53,7 +53,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 pass
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Jinja passes a loop's variables along, for functions that ask for their context.
         if type(obj) is _BUILT_IN_METHOD and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
             return obj(*args)

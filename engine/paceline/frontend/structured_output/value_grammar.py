@@ -16,9 +16,11 @@ from llguidance import regex_to_lark
 from paceline.frontend.params import RequestError
 from paceline.frontend.structured_output.branches import branches, properties, required
 from paceline.frontend.structured_output.builder import GrammarBuilder
+from paceline.frontend.structured_output.grammars import Grammars
 from paceline.frontend.structured_output.json_schema import Schema, schema_grammars, subschemas
 
-_DATE = r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = _YEAR + r"-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
@@ -70,13 +72,11 @@ class ValueGrammar(ABC):
         document = {"allOf": [json.loads(json.dumps(schema))], "$defs": {"root": deepcopy(self.root)}}
         references = [each for each in subschemas(document["allOf"]) if "$ref" in each]
         if not references:
-            return self.builder.embed(
-                schema_grammars(schema if isinstance(schema, dict) else {}, compact=False)
-            )
+            return self.builder.embed(argument_grammars(schema if isinstance(schema, dict) else {}))
         for each in subschemas(document):
             if isinstance(each.get("$ref"), str) and each["$ref"].partition("/")[0] == "#":
                 each["$ref"] = "#/$defs/root" + each["$ref"][1:]
-        return self.builder.embed(schema_grammars(document, compact=False))
+        return self.builder.embed(argument_grammars(document))
 
     def members(
         self,
@@ -128,6 +128,15 @@ class ValueGrammar(ABC):
             bounds = f"{max(least - len(head), 0)},{'' if most is None else most - len(head)}"
             text += f" ({separator} {item(others)}){{{bounds}}}"
         return self.builder.rule(text) + ("" if least or leading else "?")
+
+
+def argument_grammars(schema: Schema) -> Grammars:
+    """Return the grammar of arguments in JSON. By itself, llguidance allows 29 February in any year."""
+    schema = deepcopy(schema)
+    for each in subschemas(schema):
+        if each.get("format") in ("date", "date-time"):
+            each.setdefault("pattern", f"^({_DATE}|{_LEAP_DAY})")
+    return schema_grammars(schema, compact=False)
 
 
 def string_pattern(schema: Schema) -> str | None:

@@ -347,3 +347,17 @@ def test_the_manuals_plugin_is_found_without_torch(tmp_path):
         "print(template.dialect(True).format.tools[0].name, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "acme False\n"
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
+def test_a_forced_date_is_in_the_calendar(load, name):
+    front_end, schema = load(name), {"properties": {"day": {"type": "string", "format": "date"}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    turn = front_end.admit(tools=[tool], tool_choice="required")
+    for day, exists in [
+        ("2024-02-29", True),
+        ("0001-01-01", True),
+        ("1991-02-29", False),
+        ("1900-02-29", False),
+    ]:
+        assert front_end.allows(turn, front_end.format.tools[0].write([("f", {"day": day}, "")])) == exists

@@ -16,7 +16,7 @@ from paceline.frontend.structured_output.json_schema import Schema
 
 _JSON = JsonArguments()
 _ID_CHARACTERS = re.compile(r"[\w-]*")
-_COLON, _COMMA = "/: ?/", r"/,\s{0,8}/"
+_COLON, _COMMA = "/: ?/", r"/,[ \t\r\n]{0,8}/"
 
 
 @dataclass(frozen=True)
