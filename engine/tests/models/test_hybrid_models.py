@@ -255,15 +255,13 @@ def test_lora_changes_every_projection(hybrid, tmp_path, family, layout):
     assert worst_error(hybrid(family), sent[1:], replies[1:]) > 100 * TOLERANCE
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
         ("qwen3.5-moe", dict(tensor_parallel_size=2)),
-        pytest.param(
-            "qwen3-next", dict(tensor_parallel_size=2, enable_expert_parallel=True), marks=pytest.mark.nightly
-        ),
-        pytest.param("qwen3.5", dict(pipeline_parallel_size=2), marks=pytest.mark.nightly),
+        ("qwen3-next", dict(tensor_parallel_size=2, enable_expert_parallel=True)),
+        ("qwen3.5", dict(pipeline_parallel_size=2)),
     ],
     ids=["tensor", "expert", "pipeline"],
 )
