@@ -29,7 +29,7 @@ def attention_tiles(
         # float32 has no tensor cores, and its large tiles spill
         block_m=16 if element_size == 4 else 64 if head_size <= 256 else 32,
         block_n=64 if head_bytes <= 256 else 32 if head_bytes <= 512 and element_size == 2 else 16,
-        num_warps=4 if head_size <= 256 else 8,
+        num_warps=8 if head_bytes > 1024 else 4,
         num_stages=2 if head_bytes <= 1024 else 1,
     )
     return (prefill_tile if invariant else _decode_tile(prefill_tile)), prefill_tile
