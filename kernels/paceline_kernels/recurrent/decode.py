@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
+from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import launch
-from paceline_kernels.recurrent.gates import gated_norm, load_taps, silu, softplus, unit
+from paceline_kernels.recurrent.gates import gated_norm, silu, softplus, unit
 from paceline_kernels.recurrent.pages import (
     Layout,
     advance,
@@ -35,39 +35,63 @@ def _first_column(head: tl.tensor, PART: tl.constexpr, L: tl.constexpr) -> tl.te
 
 
 @jit
-def _load_taps(conv_weight: tl.tensor, head: tl.tensor, PART: tl.constexpr, L: tl.constexpr) -> tl.tensor:
-    SIZE: tl.constexpr = L.value_size if PART == VALUE else L.key_size
-    BLOCK: tl.constexpr = L.block_v if PART == VALUE else L.block_k
-    return load_taps(conv_weight, _first_column(head, PART, L), SIZE, BLOCK, L)
+def _channels(PART: tl.constexpr, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the indices of a query's, key's or value's elements, and their mask."""
+    channel = tl.arange(0, L.block_v if PART == VALUE else L.block_k)
+    return channel, channel < (L.value_size if PART == VALUE else L.key_size)
 
 
 @jit
-def _convolve(
-    run: tl.tensor,
-    history: tl.tensor,
-    taps: tl.tensor,
-    head: tl.tensor,
-    first: tl.tensor,
-    position: tl.tensor,
-    PART: tl.constexpr,
-    L: tl.constexpr,
-) -> tl.tensor:
-    """Return one part of the convolution at `position`. `run` is the row of `qkv` at position `first`."""
-    channel, tap = tl.arange(0, taps.shape[0])[:, None], tl.arange(0, L.block_taps)[None, :]
-    # Each part is summed along the axis that it has in the state. Otherwise Triton would carry this tile's
-    # layout over to the state, and move the state through shared memory for every token.
-    if PART == VALUE:
-        channel, tap, taps = tl.arange(0, taps.shape[0])[None, :], tl.arange(0, L.block_taps)[:, None], taps.T
-    source = position - (L.conv_width - 1) + tap
-    in_run = run + (source - first).to(tl.int64) * L.qkv_stride + _first_column(head, PART, L)
-    in_history = history + source % L.history_len * L.head_channels + PART * L.key_size
-    mask = (channel < (L.value_size if PART == VALUE else L.key_size)) & (tap < L.conv_width) & (source >= 0)
-    inputs = tl.load(tl.where(source >= first, in_run, in_history) + channel, mask, 0.0)
-    return silu(tl.sum(inputs.to(tl.float32) * taps, 0 if PART == VALUE else 1))
+def _load_inputs(row: tl.tensor, head: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """Load a head's parts from a row of `qkv`."""
+    parts: tl.tuple = ()
+    for part in tl.static_range(3):
+        channel, mask = _channels(part, L)
+        parts += (tl.load(row + _first_column(head, part, L) + channel, mask, 0.0),)
+    return parts
 
 
 @jit
-def _store_history(
+def _load_tap(conv_weight: tl.tensor, head: tl.tensor, TAP: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    parts: tl.tuple = ()
+    for part in tl.static_range(3):
+        channel, mask = _channels(part, L)
+        parts += (
+            tl.load(conv_weight + (_first_column(head, part, L) + channel) * L.conv_width + TAP, mask, 0.0),
+        )
+    return parts
+
+
+@jit
+def _load_history(history: tl.tensor, position: tl.tensor, first: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """Return the inputs at `position`, or zeros unless it lies in [0, first)."""
+    size = tl.where((position >= 0) & (position < first), L.head_channels, 0)
+    row = history + position % L.history_len * L.head_channels
+    parts: tl.tuple = ()
+    for part in tl.static_range(3):
+        channel, mask = _channels(part, L)
+        parts += (tl.load(row + part * L.key_size + channel, mask & (channel < size), 0.0),)
+    return parts
+
+
+@jit
+def _append_history(history: tl.tensor, position: tl.tensor, inputs: tl.tuple, L: tl.constexpr) -> None:
+    row = history + position % L.history_len * L.head_channels
+    for part in tl.static_range(3):
+        channel, mask = _channels(part, L)
+        tl.store(row + part * L.key_size + channel, inputs[part], mask)
+
+
+@jit
+def _convolve(window: tl.tuple, taps: tl.tuple, PART: tl.constexpr) -> tl.tensor:
+    total = tl.zeros(taps[0][PART].shape, tl.float32)
+    for tap in tl.static_range(len(taps)):
+        total += window[tap][PART].to(tl.float32) * taps[tap][PART].to(tl.float32)
+    return silu(total)
+
+
+@jit
+def _snapshot_history(
     target: tl.tensor,
     live: tl.tensor,
     run: tl.tensor,
@@ -85,8 +109,7 @@ def _store_history(
         mask = (source < end) & (channel < (L.value_size if part == VALUE else L.key_size))
         entry = source % L.history_len * L.head_channels + part * L.key_size + channel
         inputs = tl.load(row + _first_column(head, part, L) + channel, mask & (source >= first))
-        if live is not None:
-            inputs = tl.where(source >= first, inputs, tl.load(live + entry, mask & (source < first)))
+        inputs = tl.where(source >= first, inputs, tl.load(live + entry, mask & (source < first)))
         tl.store(target + entry, inputs, mask)
 
 
@@ -121,61 +144,93 @@ def _delta_net_decode(
 
     One program holds one value head's whole state in registers, for one sequence at a time. It loads the
     checkpoint and replays the ring before `pdl_wait`, since an earlier step wrote both. Then it takes the
-    tokens in turn, and appends each to the ring.
+    tokens in turn, and appends each to the ring. Only two programs fit on a multiprocessor, so each trip to
+    memory shows: loads are issued together, ahead of the reductions, and a token's inputs one token early.
 
     The chunked kernels have already advanced a longer run's checkpoint to its tail, and written its earlier
     snapshots' checkpoints. With INVARIANT they do not run, and this kernel takes every token. Either way it
     alone writes ring pages.
     """
     DTYPE: tl.constexpr = qkv.dtype.element_ty
+    EARLIER: tl.constexpr = L.conv_width - 1  # the inputs in the convolution's window before the newest
     head, seq = tl.program_id(0), tl.program_id(1)
     k, v = tl.arange(0, L.block_k), tl.arange(0, L.block_v)
     in_key, in_value = k < L.key_size, v < L.value_size
     num_real_tokens = tl.load(query_start_loc + num_seqs)
     start, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
+    taps: tl.tuple = ()
+    for tap in tl.static_range(EARLIER + 1):
+        taps += (_load_tap(conv_weight, head, tap, L),)
+    raw_rate, raw_bias = tl.load(a_log + head), tl.load(dt_bias + head)
+    gamma = tl.load(norm_weight + v, in_value, 0.0)
 
     while start < stop:  # only padding sequences are empty, and they come last
         slot, first = tl.load(request_slots + start), tl.load(positions + start)
+        seq += tl.num_programs(1)
+        next_start = tl.load(query_start_loc + seq, seq < num_seqs, 0)
+        next_stop = tl.load(query_start_loc + seq + 1, seq < num_seqs, 0)
         blocks = block_table + slot * L.slot_stride
         checkpoint = find_checkpoint(checkpoints, blocks, first_checkpoint + head, L)
         ring = find_ring(rings, blocks, first_ring + head, L)
         stored_cursor, log_decays, keys, deltas, history = ring_parts(ring, DTYPE, L)
-        if HOPPER and L.head_channels % 16 == 0:
-            prefetch_rows(history, L.head_channels, L.history_len, L.head_channels, 32, 32)
-        query_taps, key_taps = _load_taps(conv_weight, head, QUERY, L), _load_taps(conv_weight, head, KEY, L)
-        value_taps = _load_taps(conv_weight, head, VALUE, L)
         snapshots = load_snapshot_positions(snapshot_positions, slot, L)
-        decay_rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
-        bias = tl.load(dt_bias + head).to(tl.float32)
-        gamma = tl.load(norm_weight + v, in_value, 0.0).to(tl.float32)
-
         end = first + stop - start
         tail = tl.maximum(first, end - L.max_decode_len)
         begin = first if INVARIANT else tail
+        remembered: tl.tuple = ()
+        for tap in tl.static_range(EARLIER):
+            remembered += (_load_history(history, begin - EARLIER + tap, first, L),)
         cursor = tl.where(begin > first, begin, tl.load(stored_cursor, first > 0, 0))
         state = replay(checkpoint, ring, cursor, begin, v, DTYPE, INVARIANT, L)
         moves_cursor = (tail > begin) | (end - cursor > L.ring_len)
         cursor = tl.where(moves_cursor, tail, cursor)
+        takes_snapshot = tl.max(((first < snapshots) & (snapshots <= end)).to(tl.int32)) > 0
         pdl_wait(HOPPER)
-        tl.debug_barrier()  # every thread has read the pages that are overwritten below
-        if (
-            not INVARIANT and moves_cursor
-        ):  # a store inside the loop would cost every token a change of layout
-            store_checkpoint(checkpoint, state, v, L)
 
         run = qkv + start.to(tl.int64) * L.qkv_stride
+        token = (start + begin - first).to(tl.int64)
+        inputs = _load_inputs(qkv + token * L.qkv_stride, head, L)
+        gate = tl.load(z + token * L.z_stride + head * L.value_size + v, in_value, 0.0)
+        raw_beta, raw_decay = tl.load(b + token * L.b_stride + head), tl.load(a + token * L.a_stride + head)
+        if takes_snapshot:
+            for each in range(L.num_snapshots):
+                taken_at = tl.load(snapshot_positions + slot * L.num_snapshots + each)
+                if (first < taken_at) & (taken_at <= end):
+                    snapshot_ring = find_ring(
+                        rings, blocks + (1 + each) * L.state_stride, first_ring + head, L
+                    )
+                    parts = ring_parts(snapshot_ring, DTYPE, L)
+                    tl.store(parts[0], taken_at)
+                    _snapshot_history(
+                        parts[4], history, run, head, first, tl.maximum(taken_at - EARLIER, 0), taken_at, L
+                    )
+        tl.debug_barrier()  # every thread has read the pages that are overwritten below
+        tl.store(stored_cursor, cursor)
+        if not INVARIANT and moves_cursor:  # inside the loop, it would cost every token a change of layout
+            store_checkpoint(checkpoint, state, v, L)
+        window: tl.tuple = ()
+        for tap in tl.static_range(EARLIER):
+            source, earlier = begin - EARLIER + tap, remembered[tap]
+            if source >= first:  # only before the tail of a prefill
+                earlier = _load_inputs(qkv + (token - EARLIER + tap) * L.qkv_stride, head, L)
+                _append_history(history, source, earlier, L)
+            window += (earlier,)
+
         for position in range(begin, end):
-            token = (start + position - first).to(tl.int64)
-            gate = tl.load(z + token * L.z_stride + head * L.value_size + v, in_value, 0.0)
-            raw_beta, raw_decay = (
-                tl.load(b + token * L.b_stride + head),
-                tl.load(a + token * L.a_stride + head),
+            following = tl.where(position + 1 < end, token + 1, token)
+            next_inputs = _load_inputs(qkv + following * L.qkv_stride, head, L)
+            next_gate = tl.load(z + following * L.z_stride + head * L.value_size + v, in_value, 0.0)
+            next_beta, next_decay = (
+                tl.load(b + following * L.b_stride + head),
+                tl.load(a + following * L.a_stride + head),
             )
-            query = _convolve(run, history, query_taps, head, first, position, QUERY, L)
-            key = _convolve(run, history, key_taps, head, first, position, KEY, L)
-            value = _convolve(run, history, value_taps, head, first, position, VALUE, L)
-            query, key = unit(query) * L.key_size**-0.5, unit(key).to(DTYPE)
-            log_decay = decay_rate * softplus(raw_decay.to(tl.float32) + bias)
+            _append_history(history, position, inputs, L)
+            whole = window + (inputs,)  # noqa: RUF005 (Triton cannot unpack here)
+            query = unit(_convolve(whole, taps, QUERY)) * L.key_size**-0.5
+            key, value = unit(_convolve(whole, taps, KEY)).to(DTYPE), _convolve(whole, taps, VALUE)
+            log_decay = -tl.exp(raw_rate.to(tl.float32)) * softplus(
+                raw_decay.to(tl.float32) + raw_bias.to(tl.float32)
+            )
             decay = tl.exp(log_decay)
             if INVARIANT and moves_cursor & (position == tail):
                 store_checkpoint(checkpoint, state, v, L)
@@ -190,36 +245,27 @@ def _delta_net_decode(
                 tl.store(log_decays + (position - cursor), log_decay)
                 tl.store(keys + (position - cursor) * L.key_size + k, key, in_key)
                 tl.store(deltas + (position - cursor) * L.value_size + v, delta, in_value)
-            if INVARIANT:
+            if INVARIANT and takes_snapshot:
                 index = state_index_at(snapshots, position + 1, L)
                 if index > 0:
                     target = blocks + index * L.state_stride
                     store_checkpoint(
                         find_checkpoint(checkpoints, target, first_checkpoint + head, L), state, v, L
                     )
+            token, window, inputs = following, whole[1:], next_inputs
+            gate, raw_beta, raw_decay = next_gate, next_beta, next_decay
 
-        if tl.max(((first < snapshots) & (snapshots <= end)).to(tl.int32)) > 0:
+        if not INVARIANT and takes_snapshot:
             for each in range(L.num_snapshots):
                 taken_at = tl.load(snapshot_positions + slot * L.num_snapshots + each)
-                target = blocks + (1 + each) * L.state_stride
-                if not INVARIANT and (begin < taken_at) & (taken_at <= end):
+                if (begin < taken_at) & (taken_at <= end):
                     tl.debug_barrier()  # the ring is written
                     snapshot = replay(checkpoint, ring, cursor, taken_at, v, DTYPE, False, L)
+                    target = blocks + (1 + each) * L.state_stride
                     store_checkpoint(
                         find_checkpoint(checkpoints, target, first_checkpoint + head, L), snapshot, v, L
                     )
-                if (first < taken_at) & (taken_at <= end):
-                    parts = ring_parts(find_ring(rings, target, first_ring + head, L), DTYPE, L)
-                    tl.store(parts[0], taken_at)
-                    needed_from = tl.maximum(taken_at - (L.conv_width - 1), 0)
-                    _store_history(parts[4], history, run, head, first, needed_from, taken_at, L)
-        tl.debug_barrier()  # the history is read
-        tl.store(stored_cursor, cursor)
-        _store_history(history, None, run, head, first, tl.maximum(first, end - L.history_len), end, L)
-
-        seq += tl.num_programs(1)
-        start = tl.load(query_start_loc + seq, seq < num_seqs, 0)
-        stop = tl.load(query_start_loc + seq + 1, seq < num_seqs, 0)
+        start, stop = next_start, next_stop
 
     columns = out + head * L.value_size + v
     clear_padding(columns, in_value, num_real_tokens, num_tokens, L.value_heads * L.value_size, HOPPER)

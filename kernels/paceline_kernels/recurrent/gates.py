@@ -42,4 +42,8 @@ def unit(x: tl.tensor) -> tl.tensor:
 def gated_norm(
     x: tl.tensor, z: tl.tensor, weight: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps) * weight * silu(z.to(tl.float32))
+    return (
+        x
+        * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps)
+        * (weight.to(tl.float32) * silu(z.to(tl.float32)))
+    )

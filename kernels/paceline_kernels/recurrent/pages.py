@@ -187,26 +187,25 @@ def replay(
     _, log_decays, keys, deltas, _ = ring_parts(ring, DTYPE, L)
     k = tl.arange(0, L.block_k)
     in_key, in_value = k < L.key_size, v < L.value_size
-    # The load does not wait for the cursor, though a cursor of 0 means that the checkpoint is garbage.
-    state = tl.load(
-        checkpoint + v[:, None] * L.key_size + k[None, :], in_value[:, None] & in_key[None, :], 0.0
-    )
-    state = tl.where(cursor > 0, state, 0.0)
+    # No load waits for the cursor, so garbage is dropped afterwards. A cursor of 0 means a state of zeros.
+    rows = tl.where(position > 0, L.value_size, 0)
+    mask = (v[:, None] < rows) & in_key[None, :]
+    state = tl.load(checkpoint + v[:, None] * L.key_size + k[None, :], mask, 0.0)
     if EXACT:
+        state = tl.where(cursor > 0, state, 0.0)
         for index in range(position - cursor):
             key = tl.load(keys + index * L.key_size + k, in_key, 0.0)
             delta = tl.load(deltas + index * L.value_size + v, in_value, 0.0)
             state = advance(state, tl.exp(tl.load(log_decays + index)), key, delta)
     else:
         entry = tl.arange(0, L.ring_len)
+        log_decay = tl.load(log_decays + entry)
+        ring_deltas = tl.load(deltas + entry[:, None] * L.value_size + v[None, :], v[None, :] < rows, 0.0)
+        ring_keys = tl.load(keys + entry[:, None] * L.key_size + k[None, :], in_key[None, :], 0.0)
         live = entry < position - cursor
-        log_decay = tl.load(log_decays + entry, live, 0.0)
-        ring_keys = tl.load(
-            keys + entry[:, None] * L.key_size + k[None, :], live[:, None] & in_key[None, :], 0.0
-        )
-        ring_deltas = tl.load(
-            deltas + entry[:, None] * L.value_size + v[None, :], live[:, None] & in_value[None, :], 0.0
-        )
+        state, log_decay = tl.where(cursor > 0, state, 0.0), tl.where(live, log_decay, 0.0)
+        ring_keys = tl.where(live[:, None], ring_keys, 0.0).to(DTYPE)
+        ring_deltas = tl.where(live[:, None], ring_deltas, 0.0)
         decay_since = tl.exp(tl.sum(tl.where(entry[None, :] > entry[:, None], log_decay[None, :], 0.0), 1))
         ring_deltas = (ring_deltas * decay_since[:, None]).to(DTYPE)
         state = tl.dot(ring_deltas.T, ring_keys, state * tl.exp(tl.sum(log_decay)), input_precision="ieee")

@@ -10,13 +10,15 @@ MIXED_SEQS = 64  # the sequences that a kernel takes at once in a step with pref
 
 
 class DeltaNetTiles(NamedTuple):
+    """The defaults were measured on an H100."""
+
     decode_warps: int = 4
     decode_registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
     mixed_seqs: int = MIXED_SEQS
-    conv_tokens: int = 32
-    conv_warps: int = 4
-    chunk: int = 64  # tokens; at most 128
-    solve_warps: int = 4
+    conv_tokens: int = 8
+    conv_warps: int = 2
+    chunk: int = 32  # tokens, at most 128; 64 is faster on one long prompt, and slower on several
+    solve_warps: int = 2
     solve_registers: int = 0
     scan_rows: int = 64  # of one head's state, in one program
     scan_warps: int = 4
@@ -26,7 +28,7 @@ class DeltaNetTiles(NamedTuple):
 
 def delta_net_tiles(element_size: int) -> DeltaNetTiles:
     if element_size == 4:  # float32 has no tensor cores, and its large tiles spill
-        return DeltaNetTiles(decode_warps=8, chunk=16, scan_rows=16, scan_stages=1)
+        return DeltaNetTiles(chunk=16, scan_rows=16, scan_stages=1)
     return DeltaNetTiles() if is_hopper() else DeltaNetTiles(scan_stages=2)
 
 
