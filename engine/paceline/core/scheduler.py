@@ -70,13 +70,13 @@ class Scheduler:
         self._num_calls = 0
         # The last request that found no slot or no blocks, and the last that could preempt nobody for them.
         self._stalled: Sequence | None = None
-        self._outranked: Sequence | None = None
+        self._cannot_preempt: Sequence | None = None
         self._stop_counts = np.zeros(vocab_size, np.int32)  # by token, how many requests it would stop
         self._has_custom_processors = np.zeros(limits.max_num_seqs, bool)
         self._indivisible_slots: set[int] = set()  # of requests with `has_indivisible_media`
 
     def add(self, request: Request) -> None:
-        # A call's sequences take one turn each, so the call after n=256 does not wait for all 256.
+        # Interleave the sequences of different API calls, so that one with n=256 does not block the next.
         self._num_calls += request.index == 0
         priority = request.priority if self._policy.scheduling_policy == "priority" else 0
         sequence = Sequence(request, priority, self._num_calls + request.index, next(self._arrivals))
@@ -116,7 +116,7 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput | None:
         """Return the next step, or None if no request can advance."""
-        if self._stalled is not self._outranked:
+        if self._stalled is not self._cannot_preempt:
             self._preempt_for_stalled()
         preemptions = self.totals.preemptions
         slots, query_lens = self._schedule_running()
@@ -285,7 +285,7 @@ class Scheduler:
         ]
 
     def _roll_back(self, step: SchedulerOutput, num_sampled: np.ndarray, live: np.ndarray) -> None:
-        """Take back the tokens that a step did not gain after all: rejected drafts, and held requests'."""
+        """Take back the tokens that a step did not gain: rejected drafts, and tokens whose mask was late."""
         expected = step.samples + (0 if step.num_drafts is None else step.num_drafts)
         missing = (expected - num_sampled) * live
         self.slots.num_expected_tokens[step.slots] -= missing
@@ -353,13 +353,13 @@ class Scheduler:
         return max(self.slots.sequences.values(), key=attrgetter("order"))
 
     def _preempt_for_stalled(self) -> None:
-        """Make room for a waiting request whose turn comes before that of another call's later sequence."""
-        stalled = self._outranked = self._stalled
+        """Preempt the last running sequence for a stalled one before it, unless it is its call's first."""
+        stalled = self._cannot_preempt = self._stalled
         if stalled and stalled.slot is None and self._is_live(stalled) and self.slots.sequences:
             victim = self._last_running()
             if victim.request.index and stalled < victim:
                 self._preempt(victim)
-                self._outranked = None
+                self._cannot_preempt = None
 
     def _preempt(self, sequence: Sequence) -> int:
         """Send a running request back to the queue, to be recomputed. Return the slot that it had."""

@@ -111,7 +111,7 @@ def _load_embedding(
         table = source.tensor("embed_tokens.weight", target.config.vocab_size, hidden)
         return lambda ids: table.index_select(0, ids)
     if hidden != target.config.hidden_size:
-        raise ConfigError(f"the EAGLE-3 head is {hidden} wide, and has no embeddings of its own")
+        raise ConfigError(f"the EAGLE-3 head has hidden size {hidden}, and no embeddings of its own")
     return target.embed_tokens
 
 

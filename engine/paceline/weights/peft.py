@@ -18,7 +18,7 @@ SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 # Checkpoints and transformers' modules differ in what they put before a decoder's blocks.
 _NAME_IN_DECODER = re.compile(
-    r"(?:(?:model|transformer|language_model|text_model)\.)*((?:layers|h)\.\d+\..+)"
+    r"(?:(?:model|transformer|language_model|text_model|backbone)\.)*((?:layers|h)\.\d+\..+)"
 )
 _LORA_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _NUMPY_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}

@@ -1,4 +1,4 @@
-"""The rule that chooses a tile for a GEMM that nobody has measured.
+"""The rule that chooses a tile for a GEMM shape that has no entry in tiles.json.
 
 It generalises the tiles that were measured on an H100, in terms of any GPU's multiprocessors and shared
 memory:

@@ -130,7 +130,7 @@ class RecurrentStateManager(CacheManager):
         return not self._promised.isdisjoint(hashes[hit:longest])
 
     def plan_snapshots(self, slot: int, sequence: Sequence, hit: int, attention_hit: int) -> None:
-        """Choose the snapshots of a new request that skips `hit` blocks, of the `attention_hit` it could."""
+        """Plan a new request's snapshots. It hit `hit` blocks, and attention alone `attention_hit`."""
         block_size, request = self.limits.block_size, sequence.request
         prompt_end = (len(request.prompt) - max(request.generation_prompt_len, 1)) // block_size
         promised = {

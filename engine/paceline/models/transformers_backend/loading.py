@@ -122,7 +122,7 @@ class CheckpointLayers:
         return self._make_attention(module, options)
 
     def source_of(self, module: str) -> Source:
-        """Return the source of what a checkpoint adds to a module, such as a KV cache's scales."""
+        """Return the `Source` for a module's extra checkpoint tensors, such as KV cache scales."""
         inside = [name for name in self._views if name.startswith(f"{module}.")]
         depth = inside[0].count(".") - module.count(".") if inside else 0
         saved_name = min(self._views[inside[0]]).rsplit(".", depth)[0] if inside else module

@@ -50,7 +50,7 @@ EXCEPTIONS = [
 
 
 def end_token_ids(header: Header) -> list[int]:
-    """Return the ids, with the header's own end-of-sequence token first."""
+    """Return the token ids that end generation, with the header's EOS first."""
     ids = {text: id for id, text in enumerate(header.settings.get("tokenizer.ggml.tokens", []))}
     ends = []
     for role, texts in TEXTS_BY_ROLE.items():

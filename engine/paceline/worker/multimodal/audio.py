@@ -1,4 +1,4 @@
-"""Encodes a request's audio into its cross-attention cache, each time that it takes a slot."""
+"""Encodes a request's audio into its cross-attention cache, on admission and again after preemption."""
 
 import torch
 from torch import Tensor

@@ -119,7 +119,7 @@ class Sampler(OutputStage):
     def _compute(
         self, variant: Variant, custom_rows: CustomRows, num_rows: int
     ) -> tuple[Tensor, Tensor | None]:
-        """Sample so many rows and advance their sequences. Return the tokens, and any log-probabilities."""
+        """Sample `num_rows` rows and advance their sequences. Return the tokens and any log-probabilities."""
         inputs, wants_logprobs = self._inputs, variant.num_top_logprobs is not None
         logits = self._model.logits(self._hidden[:num_rows])
         slots = inputs.logits_slots[:num_rows]

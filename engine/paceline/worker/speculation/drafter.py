@@ -31,7 +31,7 @@ class Target(NamedTuple):
 
 
 class Drafter(ABC):
-    """Every draft is verified, so a drafter can cost time but never change an output."""
+    """Proposes draft tokens for speculative decoding. All are verified, so it never changes an output."""
 
     caches: Sequence[KVCache] = ()  # the runner allocates these with the same blocks as the target's
 
