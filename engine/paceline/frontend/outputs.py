@@ -1,7 +1,7 @@
 """What the Python API returns. The names are vLLM's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from paceline.frontend.output_processor import Sequence
@@ -27,7 +27,8 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None
     stop_reason: int | str | None
-    message: dict[str, Any] | None = None  # from `LLM.chat`: `text` parsed into an assistant message
+    # From `LLM.chat`: `text` parsed into an assistant message.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
