@@ -3,7 +3,6 @@
 None of it depends on the engine, so it loads while the engine starts.
 """
 
-import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -22,8 +21,6 @@ from paceline.weights.sentence_transformers import read_text_settings
 
 if TYPE_CHECKING:
     from paceline.frontend.multimodal.whisper import WhisperProcessor
-
-log = logging.getLogger("paceline")
 
 _FILES = [
     "config.json",
@@ -70,8 +67,6 @@ class Assets:
         image_token = self.image_processor.token if self.image_processor else None
         self.template = ChatTemplate(tokenizer, config, image_token)
         chat_format = self.template.dialect(has_tools=True).format
-        if self.template.exists:
-            log.info("Chat format: %s", chat_format.describe())
 
         self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
