@@ -45,7 +45,9 @@ class CountingCheckpoint(DummyCheckpoint):
 def our_count(folder):
     settings = EngineConfig(model=str(folder), load_format="dummy", model_impl="paceline")
     config, checkpoint = read_model_config(settings), CountingCheckpoint()
-    open_checkpoint(settings).close()  # its quantisation format is one that we read
+    stored = open_checkpoint(settings)
+    assert bool(stored.online_quantizer) == hasattr(config, "quantization_config")
+    stored.close()
     find_family(config, settings)(
         config, Source(checkpoint, settings, torch.device("meta"), torch.bfloat16), 64
     )

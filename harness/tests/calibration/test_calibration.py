@@ -52,7 +52,7 @@ def test_the_client_says_when_it_cannot_and_then_spreads(pool, monkeypatch):
 
         monkeypatch.setattr(timed, "usable_cores", lambda: 2)
         monkeypatch.setattr("paceline_bench.runner.sender.usable_cores", lambda: 2)
-        monkeypatch.setattr(timed, "BUSY", 0)
+        monkeypatch.setattr(timed, "BUSY_CLIENT", 0)
         spread = mock.measure(3000, 2, qps=1e6, client_processes=None)
         assert (spread.record.info.client.processes, spread.truth["distinct_prompts"]) == (2, 6000)
 
