@@ -66,6 +66,11 @@ class Mix:
         body["stream_options"] = {"include_usage": True} if body["stream"] else None
         return Case("minimal", COMPLETIONS, body, (200, 429))
 
+    def full_context(self) -> Case:
+        """Return a request whose fresh prompt is nearly as long as the context."""
+        prompt = [self._id() for _ in range(CONTEXT - 2)]
+        return Case("full context", COMPLETIONS, {"prompt": prompt, "max_tokens": 1})
+
     def completion(self) -> Case:
         prompt = self.random.choice([self._ids, self._text])
         prompts = [prompt(), prompt()] if self._chance(0.1) else prompt()

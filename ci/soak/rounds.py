@@ -10,9 +10,9 @@ from time import monotonic
 
 import httptools
 
-from ci.soak.mix import Case, Json, Mix, PoolingMix
+from ci.soak.mix import CONTEXT, Case, Json, Mix, PoolingMix
 from ci.soak.replies import Check, Fault, check_response, require
-from ci.soak.server import MAX_OPEN, Server
+from ci.soak.server import BLOCK_SIZE, BLOCKS, MAX_OPEN, Server
 from ci.soak.wire import DISCONNECT_PHASES, Connection
 
 CLIENTS, CROWD = 32, 2000
@@ -66,6 +66,8 @@ class Soak:
                 return
             if done == rounds:
                 await self._crowd(mixes[0])
+                if "offload" in self.features:
+                    await self._return_after_eviction(mixes[0])
             await self._measure_when_idle()
         self._check_memory(warm=max(rounds // 3 - 1, 0))
         await self._check_queue_and_counters(mixes[0])
@@ -134,6 +136,15 @@ class Soak:
         await asyncio.gather(*map(ask, connections))
         for connection in connections:
             connection.close()
+
+    async def _return_after_eviction(self, mix: Mix) -> None:
+        """Push a prompt out of the KV cache and send it again. A short mix does so only by chance."""
+        cases = [mix.full_context() for _ in range(BLOCKS * BLOCK_SIZE // CONTEXT + 2)]
+        connection = Connection(self.server.port)
+        async with self._recording_faults("a prompt that returns after its eviction"):
+            for case in [*cases, cases[0]]:
+                check_response(case, await connection.send_request(case.request))
+        connection.close()
 
     async def _measure_when_idle(self) -> None:
         held = dict.fromkeys(("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"), 1.0)

@@ -177,8 +177,10 @@ def test_on_a_quantised_base(tmp_path, name):
     source = Source(open_checkpoint(config), config, torch.device("cpu"), torch.float32)
     model = AutoModelForCausalLM.from_config(read_model_config(config), dtype=torch.float32).eval()
     for key, weight in model.named_parameters():
-        is_matrix, layer = weight.ndim > 1, key.removesuffix(".weight")
-        weight.data = source.values(layer, *weight.shape) if is_matrix else source.tensor(key, *weight.shape)
+        if weight.ndim > 1:
+            weight.data = source.dequantized(key.removesuffix(".weight"), *weight.shape)
+        else:
+            weight.data = source.tensor(key, *weight.shape)
     source.checkpoint.wait()
     std = 0.08 if "fp8" in name else 0.05  # to stand out from the rounding of its inputs on a GPU
     merged = write_adapter(tmp_path, model, 16, (*EVERY, "qkv_proj", "gate_up_proj"), std=std)
