@@ -26,6 +26,7 @@ test: .venv/installed-dev
 
 test-nightly: .venv/installed-dev
 	$(PYTEST) --timeout 3600 -m nightly engine/tests harness/tests
+	PYTEST_TIMEOUT=3600 $(MAKE) test-kernels MARKS=nightly
 
 # It installs nothing and needs no network. Most of its time is compiling, so every core takes part.
 test-gpu: TEST_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -245,7 +245,7 @@ def check_rule_tiles(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", [pytest.param("sm80", marks=pytest.mark.nightly), "sm90"])
 @pytest.mark.parametrize(
     "check",
     [

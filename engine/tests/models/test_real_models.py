@@ -10,7 +10,13 @@ from paceline.engine import start_engine
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.nightly),
+    ],
+)
 def test_a_real_checkpoint_matches_transformers(name):
     prompt = AutoTokenizer.from_pretrained(name).encode("The three largest cities of France are Paris,")
     loop = start_engine(EngineConfig(model=name, dtype="float32", max_model_len=64))

@@ -96,6 +96,7 @@ def test_workers_end_with_a_killed_server(folder):
     assert_all_end(served.family)
 
 
+@pytest.mark.nightly
 def test_ray_serves_one_model_across_two_nodes_until_a_worker_dies(folder, ray_cluster):
     flags = "--tensor-parallel-size=2", "--distributed-executor-backend=ray"
     with Served(folder, *flags, command=ray_cluster.head.command) as served:

@@ -121,6 +121,7 @@ def test_whitespace_in_json_is_bounded(server):
     assert reply.choices[0].finish_reason == "stop"
 
 
+@pytest.mark.nightly
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     options = (

@@ -63,6 +63,7 @@ def test_without_a_compiler_the_reference_kernels_run(tiny_model, monkeypatch, c
 
 @pytest.mark.slow
 @pytest.mark.skipif("PACELINE_TEST_DATA" not in os.environ, reason="needs gsm8k/test.jsonl in that folder")
+@pytest.mark.nightly
 def test_perplexity_and_agreement_on_gsm8k():
     lines = Path(os.environ["PACELINE_TEST_DATA"], "gsm8k/test.jsonl").read_text().splitlines()
     text = "\n\n".join(

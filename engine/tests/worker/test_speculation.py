@@ -214,6 +214,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(models, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_small_model_drafts_for_a_larger_one():
     larger, tokenizer = SMOLLM.replace("135M", "360M"), AutoTokenizer.from_pretrained(SMOLLM)
     questions = "What is the capital of France?", "Write a Python function that adds two numbers."

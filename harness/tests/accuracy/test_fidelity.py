@@ -156,6 +156,7 @@ def test_batched_scoring_equals_a_plain_forward_pass(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_the_real_engine_passes_and_each_planted_fault_fails(smollm2, tmp_path, patience):
     engines = {name: {"kind": "paceline", "url": url} for name, url in smollm2.items()}
     timed = {

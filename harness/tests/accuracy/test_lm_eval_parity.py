@@ -66,6 +66,7 @@ def theirs(task, max_length=None, batch_size=1, **settings):
 
 
 @pytest.mark.skipif(not DATA, reason="PACELINE_TEST_DATA names no folder of sample files")
+@pytest.mark.nightly
 def test_gsm8k_gives_the_same_text(ours):
     import yaml
 

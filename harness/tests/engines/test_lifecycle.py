@@ -121,13 +121,11 @@ def test_random_adapters_load_in_peft_and_each_changes_the_output(write_suite, t
     )
     words = build_command(cell.launch, 1, tmp_path).words
     first = words.index("--enable-lora")
-    assert (
-        " ".join(words[first : first + 6]) == "--enable-lora --max-loras 2 --max-lora-rank 8 --lora-modules"
-    )
+    assert " ".join(words[first : first + 5]) == "--enable-lora --max-loras 2 --max-lora-rank 8"
     write_checkpoint(SHAPES["tiny"], tmp_path)
     write_if_random("random:tiny", 2, 8)
-    outputs = []
-    for path in (None, *(word.partition("=")[2] for word in words[first + 6 : first + 8])):
+    outputs, modules = [], words.index("--lora-modules") + 1
+    for path in (None, *(word.partition("=")[2] for word in words[modules : modules + 2])):
         model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
         if path:
             model = peft.PeftModel.from_pretrained(model, path)
@@ -186,6 +184,7 @@ def test_a_flooded_log_keeps_its_start_and_its_end(run_rows, tmp_path):
     assert row.problems[0].endswith("last line")
 
 
+@pytest.mark.nightly
 def test_vllms_suites_run_on_paceline(public_data, tmp_path, monkeypatch):
     monkeypatch.setenv("BENCH_CACHE", str(tmp_path / "cache"))
     chats = [{"conversations": [{"value": " abc" * n}, {"value": " b" * 6}]} for n in (5, 9)]

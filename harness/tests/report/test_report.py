@@ -187,6 +187,7 @@ def test_a_narrow_terminal_cuts_no_figure(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_100_000_requests_report_within_a_minute_of_cpu_and_2_gb(tmp_path):
     made = MadeRun(tmp_path, repeats=1)
     for engine in "ab":

@@ -38,6 +38,7 @@ def test_a_killed_run_leaves_no_server_on_a_node(ray_cluster, unruly, write_suit
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_suite_is_spread_and_resume_repeats_the_case_of_a_lost_node(
     ray_cluster, unruly, write_suite, tmp_path
 ):

@@ -33,7 +33,7 @@ def compile_all(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["A100", "H100"])
+@pytest.mark.parametrize("name", [pytest.param("A100", marks=pytest.mark.nightly), "H100"])
 def test_they_compile(name):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, __file__, name], env=environment, check=True)
