@@ -26,7 +26,7 @@ from paceline.frontend.chat.events import as_message
 from paceline.frontend.chat.turn import Turn, admit_conversation, find_dialect
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
-from paceline.frontend.output_processor import OpenSequences, Sequence
+from paceline.frontend.output_processor import OutputProcessor, Sequence
 from paceline.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -38,7 +38,7 @@ from paceline.frontend.outputs import (
     pooling_output,
 )
 from paceline.frontend.params import RequestError, SamplingParams
-from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, vector
+from paceline.frontend.pooling import Input, PoolingParams, ScoringPairs, admit_inputs, vector
 from paceline.interrupts import DeferredSignals, map_between_signals
 from paceline.ipc.launch import refuse_after_fork, start_engine
 from paceline.messages import Adapter
@@ -205,7 +205,7 @@ class LLM:
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """Score each document against the single query, or against the query at the same index."""
         self._input_processor.require("score")
-        pairs = Pairs(self._input_processor, queries, documents)
+        pairs = ScoringPairs(self._input_processor, queries, documents)
         sequences = self._pool([(each, None) for each in pairs.inputs], pooling_params, use_tqdm, changes)
         scores = pairs.scores(sequences)
         scored = zip(
@@ -334,7 +334,7 @@ class LLM:
         self, sequences: list[Sequence], show_progress: bool, processor_errors: Iterable[BaseException] = ()
     ) -> None:
         """Step until every sequence has ended. Ctrl-C and a logits processor's error raise between steps."""
-        running = OpenSequences(self._engine_core.abort)
+        running = OutputProcessor(self._engine_core.abort)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         progress = Progress(*columns, console=Console(stderr=True), disable=not show_progress)
         with DeferredSignals(interruptible=_call_logits_processor) as signals, progress:

@@ -71,7 +71,7 @@ class Assets:
         self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
-        self.output_ceiling: int | None = _sampling_defaults({}, config).get("max_tokens")
+        self.max_tokens_cap: int | None = _sampling_defaults({}, config).get("max_tokens")
 
 
 def _load_whisper(

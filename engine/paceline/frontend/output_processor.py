@@ -105,7 +105,7 @@ class Sequence:
         return text + stop if self.params.include_stop_str_in_output else text
 
 
-class Observer:
+class SequenceObserver:
     """Callbacks for the life of each sequence, from which the server keeps its metrics."""
 
     def opened(self, sequence: Sequence) -> None:
@@ -121,13 +121,13 @@ class Observer:
         """It has finished, for any reason."""
 
 
-class OpenSequences(dict[int, Sequence]):
+class OutputProcessor(dict[int, Sequence]):
     """The output processor: holds the unfinished sequences by request id, and applies each step to them."""
 
     def __init__(
         self,
         abort: Callable[[int], None],
-        observer: Observer | None = None,
+        observer: SequenceObserver | None = None,
         event_loop: AbstractEventLoop | None = None,
     ) -> None:
         """`abort` tells the engine to drop a request.
@@ -136,7 +136,7 @@ class OpenSequences(dict[int, Sequence]):
         Without one, `deliver` waits for the check.
         """
         self._abort = abort
-        self._observer = observer or Observer()
+        self._observer = observer or SequenceObserver()
         self._event_loop = event_loop
         self._checks: dict[int, Future[str | None]] = {}  # by request id, those in the background
 
@@ -179,7 +179,7 @@ class OpenSequences(dict[int, Sequence]):
         self._close(sequence)
 
     def _deliver_tokens(self, output: StepOutput, now: float) -> list[float]:
-        """Push each token to its sequence, and return the `previous_times` of `Observer.stepped`."""
+        """Push each token to its sequence, and return the `previous_times` of `SequenceObserver.stepped`."""
         find, checks, logprobs = self.get, self._checks, output.logprobs  # this loop runs for every token
         previous_times = []
         for index, id in enumerate(output.ids):

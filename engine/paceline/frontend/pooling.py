@@ -102,7 +102,7 @@ def vector(sequence: Sequence) -> list[float]:
     return array("f", sequence.vector).tolist()
 
 
-class Pairs:
+class ScoringPairs:
     """Queries and documents to score: by a cross-encoder, or by the cosine of their embeddings."""
 
     def __init__(self, input_processor: InputProcessor, queries: Any, documents: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from paceline.frontend.output_processor import Observer, OpenSequences, Sequence
+from paceline.frontend.output_processor import OutputProcessor, Sequence, SequenceObserver
 from paceline.frontend.outputs import GenerationError
 from paceline.frontend.params import RequestError
 from paceline.ipc.link import ENGINE, Link
@@ -38,7 +38,11 @@ class EngineClient:
     """
 
     def __init__(
-        self, link: Link, client_index: int = 0, observer: Observer | None = None, stream_interval: int = 1
+        self,
+        link: Link,
+        client_index: int = 0,
+        observer: SequenceObserver | None = None,
+        stream_interval: int = 1,
     ) -> None:
         self.dead = False
         self.stream_interval = stream_interval
@@ -57,7 +61,7 @@ class EngineClient:
     def attach(self) -> None:
         """Start receiving on the running event loop."""
         self._event_loop = asyncio.get_running_loop()
-        self.sequences = OpenSequences(self._send_abort, self._observer, event_loop=self._event_loop)
+        self.sequences = OutputProcessor(self._send_abort, self._observer, event_loop=self._event_loop)
         self._event_loop.add_reader(self._inbox.fileno(), self._receive)
         if self._sentinel is not None:
             self._event_loop.add_reader(self._sentinel, self.close)

@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.frontend.output_processor import Observer, Sequence
+from paceline.frontend.output_processor import Sequence, SequenceObserver
 from paceline.messages import EngineStats
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
@@ -54,7 +54,7 @@ def shared_cells(num_clients: int) -> "memoryview[float]":
     return memoryview(mmap.mmap(-1, num_clients * _ROW_WIDTH * 8)).cast("d")
 
 
-class Metrics(Observer):
+class Metrics(SequenceObserver):
     def __init__(self, cells: "memoryview[float]", client_index: int) -> None:
         self._cells = cells
         self._row = cells[client_index * _ROW_WIDTH : (client_index + 1) * _ROW_WIDTH]

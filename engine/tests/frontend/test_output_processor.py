@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from paceline.frontend.detokenizer import Detokenizer
-from paceline.frontend.output_processor import OpenSequences, Sequence
+from paceline.frontend.output_processor import OutputProcessor, Sequence
 from paceline.frontend.params import SamplingParams
 from paceline.frontend.structured_output.constraints import Choice
 from paceline.messages import Request, StepOutput
@@ -49,7 +49,7 @@ def test_stop_strings_end_a_stream_as_they_would_the_whole_text(pieces, stops, m
 def test_a_sequence_takes_no_tokens_during_its_check_and_may_be_aborted_then():
     async def run():
         aborted, finished = [], asyncio.Queue()
-        sequences = OpenSequences(aborted.append, event_loop=asyncio.get_running_loop())
+        sequences = OutputProcessor(aborted.append, event_loop=asyncio.get_running_loop())
         for id in (0, 1):
             sequence = Sequence(
                 Request(id, [0], 9), SamplingParams(stop="."), Detokenizer("a."), Choice(("a",))
@@ -69,7 +69,7 @@ def test_a_sequence_takes_no_tokens_during_its_check_and_may_be_aborted_then():
 
 def test_an_error_outranks_the_stop_token_of_its_step():
     sequence = Sequence(Request(0, [0], 9, stop_token_ids=frozenset([0])), SamplingParams(), Detokenizer("a"))
-    sequences = OpenSequences(abort=None)
+    sequences = OutputProcessor(abort=None)
     sequences.add(sequence)
     sequences.deliver(StepOutput(ids=[0], tokens=[0], finished={0: "error"}, errors={0: "The cause."}))
     assert (sequence.finish_reason, sequence.error) == ("error", "The cause.")

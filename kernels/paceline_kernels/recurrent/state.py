@@ -6,10 +6,10 @@ Each value head of each request has two pages:
 - The ring: the cursor; the log-decay, key and delta of each token since then; and the last inputs of the
   convolution, each at its position modulo `history_len`.
 
-A run replays the ring onto the checkpoint, and appends its last `max_decode_len` tokens to the ring. The
-checkpoint is written only when the ring is full, or by a longer run. Only the tokens before the run's first
-position are replayed, so a rejected draft needs no undoing. The pages hold no addresses: a copy of a state's
-blocks is that state. Nothing needs to be zeroed, since a run that starts at position 0 reads nothing.
+A run replays the ring onto the checkpoint, and appends its "tail", the last `max_decode_len` tokens, to the
+ring. The checkpoint is written only when the ring is full, or by a longer run. Only the tokens before the
+run's first position are replayed, so a rejected draft needs no undoing. The pages hold no addresses: a copy
+of a state's blocks is that state. Nothing needs to be zeroed: a run that starts at position 0 reads nothing.
 """
 
 import math

@@ -112,7 +112,7 @@ class ReplyReader(Scanner):
         self.emit_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def emit_string_until(self, markers: Collection[str]) -> Parsing[bool]:
-        """Emit the text before a marker as a JSON string. Return whether a marker came."""
+        """Emit the text before a marker as a JSON string. Return whether the marker was reached."""
         self.emit_arguments('"')
         if closed := bool((yield from self.until(markers, self.emit_string_characters))):
             self.emit_arguments('"')

@@ -7,7 +7,7 @@ from typing import Literal
 
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import INT64, RequestError, check_number
-from paceline.frontend.pooling import Input, Pairs, PoolingParams, admit_inputs, check_count, vector
+from paceline.frontend.pooling import Input, PoolingParams, ScoringPairs, admit_inputs, check_count, vector
 from paceline.server.openai.completions import split_prompts
 from paceline.server.openai.reply import Reply
 from paceline.server.openai.schemas import Body, Json, Refused, RequestId
@@ -143,10 +143,10 @@ class ScoreReply(PoolingReply):
 
     def __init__(self, service: Service, body: ScoreRequest | RerankRequest, request_id: str) -> None:
         if isinstance(body, RerankRequest):
-            self.pairs = Pairs(service.input_processor, body.query, body.documents)
+            self.pairs = ScoringPairs(service.input_processor, body.query, body.documents)
         else:
             queries = body.one_of("queries", "text_1", "data_1")
-            self.pairs = Pairs(
+            self.pairs = ScoringPairs(
                 service.input_processor, queries, body.one_of("documents", "text_2", "data_2", "items")
             )
         check_count("documents", len(self.pairs.documents))

@@ -151,8 +151,8 @@ class Generate(Body, kw_only=True):
                     "A request may constrain its output in only one way.", "structured_outputs"
                 )
             given["structured_outputs"] = constraints[0]
-        if self.max_tokens and assets.output_ceiling:
-            given["max_tokens"] = min(self.max_tokens, assets.output_ceiling)
+        if self.max_tokens and assets.max_tokens_cap:
+            given["max_tokens"] = min(self.max_tokens, assets.max_tokens_cap)
         # With no max_tokens, the input processor picks what both the context and the defaults allow.
         return SamplingParams(**assets.sampling_defaults | Json(max_tokens=None) | given | overrides)
 

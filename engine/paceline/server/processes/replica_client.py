@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from paceline.frontend.output_processor import Observer, Sequence
+from paceline.frontend.output_processor import Sequence, SequenceObserver
 from paceline.ipc.client import EngineClient, EngineDeadError, Generation
 from paceline.ipc.protocol import UtilityMethod
 from paceline.server.processes.router import ReplicaCounter, ReplicaLinks
@@ -14,7 +14,7 @@ from paceline.server.processes.router import ReplicaCounter, ReplicaLinks
 
 class ReplicaClient:
     def __init__(
-        self, replicas: ReplicaLinks, client_index: int, observer: Observer, stream_interval: int
+        self, replicas: ReplicaLinks, client_index: int, observer: SequenceObserver, stream_interval: int
     ) -> None:
         self._router, self._client_index = replicas.router, client_index
         self.clients = [
@@ -90,10 +90,12 @@ class ReplicaClient:
         return [replica for replica, client in enumerate(self.clients) if not client.dead]
 
 
-class _LoadObserver(Observer):
+class _LoadObserver(SequenceObserver):
     """Counts one replica's open sequences for the router, and passes every event on to `observer`."""
 
-    def __init__(self, observer: Observer, counter: ReplicaCounter, replica: int, client_index: int) -> None:
+    def __init__(
+        self, observer: SequenceObserver, counter: ReplicaCounter, replica: int, client_index: int
+    ) -> None:
         self._observer = observer
         self._add_load = partial(counter.add, replica, client_index)
 

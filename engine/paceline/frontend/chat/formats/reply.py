@@ -139,9 +139,9 @@ class ChatFormat:
     def grammar(self, builder: GrammarBuilder, rules: ReplyRules) -> str:
         calls = self._calls_by_marker(builder, rules)
         body = (
-            self._free_body(builder, rules, calls)
+            self._free_content(builder, rules, calls)
             if rules.is_free
-            else self._held_body(builder, rules, calls)
+            else self._constrained_content(builder, rules, calls)
         )
         reasoning = self.reasoning
         if not reasoning or (rules.thought == "closed" and not rules.is_free):
@@ -175,7 +175,7 @@ class ChatFormat:
         )
         return exits
 
-    def _free_body(self, builder: GrammarBuilder, rules: ReplyRules, calls: dict[str, str]) -> str:
+    def _free_content(self, builder: GrammarBuilder, rules: ReplyRules, calls: dict[str, str]) -> str:
         without = [self.reasoning.start] if self.reasoning else []
         exits = {marker: then for marker, then in calls.items() if marker}
         bare = [
@@ -185,7 +185,7 @@ class ChatFormat:
         ]
         return builder.one_of([builder.text_until(exits, may_end=True, without=without), *bare])
 
-    def _held_body(self, builder: GrammarBuilder, rules: ReplyRules, calls: dict[str, str]) -> str:
+    def _constrained_content(self, builder: GrammarBuilder, rules: ReplyRules, calls: dict[str, str]) -> str:
         """Match calls with nothing before them, or else the answer."""
         found = [f"{builder.literal(marker)} {then}" for marker, then in calls.items()]
         found += [calls[each.marker] for each in self.tools if each.marker_optional and each.marker in calls]
