@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import openai
@@ -209,6 +210,14 @@ def test_children_end_with_a_killed_parent(launch):
     children = psutil.Process(process.pid).children()
     process.kill()
     scripted.wait_until(lambda: have_ended(children))
+
+
+def test_the_log_names_the_chat_format(scripted_folder):
+    words = command("serve", scripted_folder, "--port", 0, "--tool-call-parser", "hermes")
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        log = "".join(takewhile(lambda line: "Serving" not in line, process.stderr))
+        process.terminate()
+    assert "Chat format: tool calls: hermes, reasoning: " in log
 
 
 def test_a_refusal_at_start_is_one_line(scripted_folder, tmp_path):

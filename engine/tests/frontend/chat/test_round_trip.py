@@ -1,7 +1,6 @@
 """What a template writes is what the parser reads and the grammar allows, and it goes back as it came."""
 
 import json
-import logging
 import re
 from copy import deepcopy
 
@@ -16,13 +15,10 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
 @each_case
-def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path, caplog):
-    with caplog.at_level(logging.INFO, "paceline"):
-        front_end = FrontEnd(tmp_path, case.source, case.special_tokens)
-    assert (
-        f"tool calls: {case.tool_format or 'none'}, reasoning: {case.reasoning_format or 'none'}"
-        in caplog.text
-    )
+def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path):
+    front_end = FrontEnd(tmp_path, case.source, case.special_tokens)
+    expected = f"tool calls: {case.tool_format or 'none'}, reasoning: {case.reasoning_format or 'none'}"
+    assert front_end.format.describe() == expected
     request = {"tools": case.tools, "chat_template_kwargs": case.kwargs}
     turn = front_end.admit(**request)
     message = front_end.play(turn, case.reply)
