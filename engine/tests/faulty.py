@@ -8,6 +8,7 @@ import scripted
 from msgspec.structs import replace
 
 from paceline import cli
+from paceline.frontend import output_processor
 from paceline.server import http
 
 
@@ -55,6 +56,7 @@ class FaultyApp(http.App):
 
 if __name__ == "__main__":
     http.App, scripted.CRASH, scripted.FAIL = FaultyApp, None, None
+    output_processor.output_error = lambda check, was_cut: None  # or the server would catch broken grammars
     try:
         cli.main(start=FaultyEngine)
     finally:
