@@ -66,9 +66,9 @@ class Assets:
             self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
         image_token = self.image_processor.token if self.image_processor else None
         self.template = ChatTemplate(tokenizer, config, image_token)
-        chat_format = self.template.dialect(has_tools=True).format
+        self.chat_format = self.template.dialect(has_tools=True).format
 
-        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, chat_format.stop)
+        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, self.chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.max_tokens_cap: int | None = _sampling_defaults({}, config).get("max_tokens")

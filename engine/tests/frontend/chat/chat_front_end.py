@@ -28,7 +28,7 @@ class FrontEnd:
         path.write_text(json.dumps(json.loads(path.read_text()) | (tokenizer_config or {})))
         self.assets = Assets(EngineConfig(model=str(folder)), FrontendConfig(**settings))
         self.input_processor = InputProcessor(self.assets, INFO, seed=0)
-        self.format = self.assets.template.dialect(has_tools=True).format
+        self.format = self.assets.chat_format
 
     def admit(self, messages=QUESTION, params=None, **fields):
         params = SamplingParams(max_tokens=None, **params or {})

@@ -340,7 +340,7 @@ def test_the_manuals_plugin_is_found_without_torch(tmp_path):
     (tmp_path / "acme-1.dist-info/entry_points.txt").write_text(f"[{group}]\n{entry.replace(chr(34), '')}\n")
     arguments = "{% for k, v in f.arguments.items() %}<arg:{{ k }}>{{ v }}</arg>{% endfor %}"
     write_tokenizer(tmp_path, template=own_template(f"<act>{{{{ f.name }}}}: {arguments}<done/></act>"))
-    assert not Assets(EngineConfig(model=str(tmp_path)), FrontendConfig()).template.dialect(True).format.tools
+    assert not Assets(EngineConfig(model=str(tmp_path)), FrontendConfig()).chat_format.tools
     program = (
         "import sys; sys.path.append(sys.argv[1]); from paceline.frontend.assets import *;"
         "template = Assets(EngineConfig(model=sys.argv[1]), FrontendConfig()).template;"
