@@ -1,4 +1,4 @@
-"""Gated activations (SwiGLU, GeGLU). Gate and up columns alternate, so a GEMM's tile holds whole pairs."""
+"""An MLP's activations. Gate and up columns alternate, so a GEMM's tile holds whole pairs."""
 
 from __future__ import annotations
 
@@ -11,10 +11,18 @@ from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch
 
 # "clamped_silu" is gpt-oss's: a steeper SiLU, with the gate and the up value clamped.
-Activation = Literal["silu", "gelu_tanh", "clamped_silu"]
+GatedActivation = Literal["silu", "gelu_tanh", "clamped_silu"]
+Activation = Literal[GatedActivation, "relu2"]
 
 
-def gated_activation_reference(x: Tensor, activation: Activation) -> Tensor:
+def activated_width(width: int, activation: Activation | None) -> int:
+    """Return how many of `width` columns the activation leaves: half of them, if it is gated."""
+    return width if activation in (None, "relu2") else width // 2
+
+
+def activation_reference(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "relu2":
+        return x.float().relu().square().to(x.dtype)
     gate, up = x[:, 0::2].float(), x[:, 1::2].float()
     if activation == "clamped_silu":
         gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
@@ -23,9 +31,8 @@ def gated_activation_reference(x: Tensor, activation: Activation) -> Tensor:
 
 
 @jit
-def gate_pairs(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Return activation(gate) * up for a last dimension of (gate, up). Each kind is x * sigmoid(f(x))."""
-    gate, up = tl.split(pairs)
+def _gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Return activation(gate) * up. Each kind is x * sigmoid(f(x))."""
     if ACTIVATION == "silu":
         logit = gate
     elif ACTIVATION == "gelu_tanh":
@@ -37,26 +44,49 @@ def gate_pairs(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _gated_activation(
+def activate(tile: tl.tensor, first_column: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Apply the activation, if any, to a float32 tile. Return the result, and its columns in the output."""
+    BLOCK_N: tl.constexpr = tile.shape[1]
+    if ACTIVATION is None or ACTIVATION == "relu2":
+        result = tile if ACTIVATION is None else tl.maximum(tile, 0.0) * tile
+        columns = first_column + tl.arange(0, BLOCK_N)
+    else:
+        gate, up = tl.split(tile.reshape(tile.shape[0], BLOCK_N // 2, 2))
+        result = _gate(gate, up, ACTIVATION)
+        columns = tl.multiple_of(first_column // 2, BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+    return result, columns[None, :]
+
+
+@jit
+def _activation(
     x: tl.tensor,
     out: tl.tensor,
+    width: tl.tensor,
     out_width: tl.tensor,
     ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """One program turns 2 * BLOCK_N columns of one token into BLOCK_N. It follows a GEMM that cuBLAS ran."""
+    """One program takes BLOCK_N columns of one token. It follows a GEMM that cuBLAS ran."""
     token, n_start = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_N
-    source, target = 2 * n_start + tl.arange(0, 2 * BLOCK_N), n_start + tl.arange(0, BLOCK_N)
+    n = n_start + tl.arange(0, BLOCK_N)[None, :]
     pdl_wait(HOPPER)
-    pairs = tl.load(x + token * 2 * out_width + source, source < 2 * out_width, eviction_policy="evict_first")
-    gated = gate_pairs(pairs.to(tl.float32).reshape(BLOCK_N, 2), ACTIVATION)
-    tl.store(out + token * out_width + target, gated, target < out_width)
+    values = tl.load(x + token * width + n, n < width, eviction_policy="evict_first")
+    result, columns = activate(values.to(tl.float32), n_start, ACTIVATION)
+    tl.store(out + token * out_width + columns, result, columns < out_width)
 
 
-def gated_activation_triton(x: Tensor, activation: Activation) -> Tensor:
-    num_tokens, out_width, block_n = x.shape[0], x.shape[1] // 2, 1024
-    out = x.new_empty(num_tokens, out_width)
-    grid = ceil_div(out_width, block_n), num_tokens
-    launch(_gated_activation, grid, x=x, out=out, out_width=out_width, ACTIVATION=activation, BLOCK_N=block_n)
+def activation_triton(x: Tensor, activation: Activation) -> Tensor:
+    (num_tokens, width), block_n = x.shape, 2048
+    out = x.new_empty(num_tokens, activated_width(width, activation))
+    launch(
+        _activation,
+        (ceil_div(width, block_n), num_tokens),
+        x=x,
+        out=out,
+        width=width,
+        out_width=out.shape[1],
+        ACTIVATION=activation,
+        BLOCK_N=block_n,
+    )
     return out

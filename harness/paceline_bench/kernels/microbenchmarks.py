@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline_bench.compare.rankings import REFERENCE
 from paceline_kernels import ops
-from paceline_kernels.activation import gated_activation_reference, gated_activation_triton
+from paceline_kernels.activation import activation_reference, activation_triton
 from paceline_kernels.attention.paged import paged_attention_reference
 from paceline_kernels.attention.rope import rope_and_cache_reference
 from paceline_kernels.cpu.calls import linear_cpu
@@ -209,8 +209,8 @@ def _activation(model: ModelShape, num_tokens: int, device: torch.device) -> Mic
     inputs = _cold_copies(normal(num_tokens, 2 * model.intermediate_size, device=device))
     implementations = _ours_and_reference(
         lambda activate, copy: activate(inputs[copy], "silu"),
-        gated_activation_triton,
-        gated_activation_reference,
+        activation_triton,
+        activation_reference,
     )
     return Microbenchmark(implementations, len(inputs), inputs[0].nbytes * 3 // 2)
 

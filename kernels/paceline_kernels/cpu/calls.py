@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import Activation, activated_width
 from paceline_kernels.cpu.library import library
 from paceline_kernels.cpu.packing import PackedWeight
 from paceline_kernels.norm import Norm
@@ -20,7 +20,7 @@ from paceline_kernels.norm import Norm
 Result = TypeVar("Result")
 
 _Leader = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3}  # as linear.c numbers them
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "relu2": 4}  # as linear.c numbers them
 
 
 @cache
@@ -68,7 +68,7 @@ def linear_cpu(
     residual: Tensor | None = None,
 ) -> Tensor:
     x, (rows, inputs) = x.contiguous(), x.shape
-    width = weight.outputs // 2 if activation else weight.outputs
+    width = activated_width(weight.outputs, activation)
     if inputs != weight.inputs or (residual is not None and residual.shape != (rows, width)):
         raise ValueError(
             f"the input or residual has the wrong shape for a weight of {weight.outputs} x {weight.inputs}"

@@ -2,7 +2,7 @@
 //
 // First each row of the input is staged: normalised, and quantised to int16 if the weights are integers. Then a
 // task multiplies one panel of BLOCK_N outputs by a block of rows that fits in L2, BLOCK_M rows at a time, with
-// the accumulators in registers. Its epilogue adds the bias, and the gated activation or the residual. A vector
+// the accumulators in registers. Its epilogue adds the bias, and the activation or the residual. A vector
 // lane owns one output and sums over K in order, which makes the result batch-invariant.
 #include <stdlib.h>
 
@@ -184,7 +184,7 @@ INLINE void quantized_tile(Floats totals[][2], const Gemm *p, const float *x, co
 TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
 static __typeof__(tile_1) *const tiles[BLOCK_M] = {tile_1, tile_2, tile_3, tile_4, tile_5, tile_6};
 
-enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU };
+enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU, RELU2 };
 
 INLINE Floats gate_pairs(Floats gate, Floats up, long activation) {
     Floats logit = gate, limit = splat(7);
@@ -202,7 +202,9 @@ INLINE void epilogue(const LinearArgs *call, Floats y[2], long row, long first) 
     float *values = (float *)y;
     if (call->bias)
         for (long i = 0; i < count; i++) values[i] += call->bias[first + i];
-    if (call->activation) {
+    if (call->activation == RELU2) {
+        for (int half = 0; half < 2; half++) y[half] *= maximum(splat(0), y[half]);
+    } else if (call->activation) {
         y[0] = gate_pairs(SHUFFLE(y[0], y[1], ALTERNATE, 0), SHUFFLE(y[0], y[1], ALTERNATE, 1), call->activation);
         width /= 2, first /= 2, count /= 2;
     }

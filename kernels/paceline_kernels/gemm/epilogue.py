@@ -1,8 +1,8 @@
-"""The epilogue of a dense GEMM: bias, then the gated activation or the residual, then the store."""
+"""The epilogue of a dense GEMM: bias, then the activation or the residual, then the store."""
 
 from __future__ import annotations
 
-from paceline_kernels.activation import gate_pairs
+from paceline_kernels.activation import activate
 from paceline_kernels.language import jit, tl
 
 
@@ -26,9 +26,8 @@ def gemm_epilogue(
     if bias is not None:
         acc += tl.load(bias + n, n < N).to(tl.float32)
     if ACTIVATION is not None:
-        pair = tl.multiple_of(n_start // 2, BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        gated = gate_pairs(acc.reshape(BLOCK_M, BLOCK_N // 2, 2), ACTIVATION)
-        tl.store(out + m * out_width + pair, gated, (m < M) & (pair < out_width))
+        result, columns = activate(acc, n_start, ACTIVATION)
+        tl.store(out + m * out_width + columns, result, (m < M) & (columns < out_width))
     else:
         offsets, mask = m * N + n, (m < M) & (n < N)
         if residual is not None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import Activation, activated_width
 from paceline_kernels.gemm.epilogue import gemm_epilogue
 from paceline_kernels.gemm.mainloop import GemmTile, gemm_mainloop, tiled_weight_operands
 from paceline_kernels.gpu import current_gpu
@@ -131,7 +131,7 @@ def gemm_triton(
     m, (n, k) = x.shape[0], weight.shape
     x_codes, x_scales = gemm_input(x, norm, weight)
     codes, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
-    out = residual if residual is not None else x.new_empty(m, n // 2 if activation else n)
+    out = residual if residual is not None else x.new_empty(m, activated_width(n, activation))
     num_sms = current_gpu().num_sms
     num_programs = ceil_div(m, tile.block_m) * ceil_div(n, tile.block_n) * tile.split_k
     partials = arrivals = None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gate_pairs
+from paceline_kernels.activation import Activation, activate, activated_width
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch
 from paceline_kernels.norm import Norm
@@ -101,11 +101,8 @@ def _gemv(
         y += tl.load(bias + n, n < N).to(tl.float32)
     if residual is not None:
         y += residual_values.to(tl.float32)
-    if ACTIVATION is not None:
-        pair = n_start // 2 + tl.arange(0, BLOCK_N // 2)
-        tl.store(out + pair, gate_pairs(y.reshape(BLOCK_N // 2, 2), ACTIVATION), pair < N // 2)
-    else:
-        tl.store(out + n, y, n < N)
+    result, columns = activate(y[None, :], n_start, ACTIVATION)
+    tl.store(out + columns, result, columns < N * result.shape[1] // BLOCK_N)
 
 
 def gemv_triton(
@@ -119,7 +116,7 @@ def gemv_triton(
 ) -> Tensor:
     """Compute `linear_reference` for one token."""
     n, k = weight.shape
-    out = residual if residual is not None else x.new_empty(1, n // 2 if activation else n)
+    out = residual if residual is not None else x.new_empty(1, activated_width(n, activation))
     norm_weight, eps = norm or (None, 0.0)
     codes, quant = weight_operands(weight)
     row_bytes = codes.shape[1] * codes.element_size()

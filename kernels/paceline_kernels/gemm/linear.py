@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gated_activation_reference, gated_activation_triton
+from paceline_kernels.activation import Activation, activation_reference, activation_triton
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.tile_rule import LinearTile
@@ -39,7 +39,7 @@ def linear_reference(
         raise NotImplementedError("PyTorch's GEMMs are not batch-invariant")
     normed = rms_norm_reference(x, norm) if norm else x
     y = _blas_gemm(normed, dequantize(weight, x.dtype), bias, residual)
-    return gated_activation_reference(y, activation) if activation else y
+    return activation_reference(y, activation) if activation else y
 
 
 def linear_triton(
@@ -87,4 +87,4 @@ def linear_with_tile(
             use_fast_accum=True,
         )
         y = y if residual is None else residual.add_(y)
-    return gated_activation_triton(y, activation) if activation else y
+    return activation_triton(y, activation) if activation else y

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import Activation, activated_width
 from paceline_kernels.gemm.epilogue import gemm_epilogue
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch
@@ -107,7 +107,7 @@ def lora_expand_triton(y: Tensor, lora: ExpandArgs, activation: Activation | Non
     """Return activation(y + the expand). With no activation, `y` is changed in place."""
     m, n = y.shape
     block_m, block_n = 32, 64
-    out = y.new_empty(m, n // 2) if activation else y
+    out = y.new_empty(m, activated_width(n, activation)) if activation else y
     launch(
         _lora_expand,
         (ceil_div(n, block_n), ceil_div(m, block_m)),

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gated_activation_reference
+from paceline_kernels.activation import Activation, activation_reference
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.mainloop import GemmTile
@@ -31,7 +31,7 @@ def add_lora_reference(
             shrunk = (x.index_select(0, tokens) @ lora_a.flatten(0, 1).T).unflatten(1, (len(lora_a), -1))
             own_slices = lora.output_slices.long().expand(len(tokens), 1, -1)
             y.index_add_(0, tokens, (shrunk @ lora_b.T).gather(1, own_slices)[:, 0])
-    return gated_activation_reference(y, activation) if activation else y
+    return activation_reference(y, activation) if activation else y
 
 
 def lora_linear_reference(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gate_pairs
+from paceline_kernels.activation import Activation, activate, activated_width
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.mainloop import GemmTile, gemm_mainloop, tiled_weight_operands
 from paceline_kernels.gemm.tiles import gemm_kind
@@ -25,9 +25,9 @@ from paceline_kernels.quant.layout import Weight
 
 
 class ExpertWeights(NamedTuple):
-    """The stacked weights of a layer's experts, each of which is a gated MLP."""
+    """The stacked weights of a layer's experts, each of which is an MLP."""
 
-    up: Weight  # [experts, 2 * intermediate size, hidden size]; gate and up rows alternate
+    up: Weight  # [experts, intermediate size, hidden size]. If gated, twice the rows: gate and up in turn
     down: Weight  # [experts, hidden size, intermediate size]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -120,12 +120,9 @@ def _moe_gemm(
     n = n_start + tl.arange(0, BLOCK_N)[None, :]
     if bias is not None:
         acc += tl.load(bias + expert * N + n, n < N).to(tl.float32)
-    if ACTIVATION is not None:
-        n = tl.program_id(0) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
-        gated = gate_pairs(acc.reshape(BLOCK_M, BLOCK_N // 2, 2), ACTIVATION)
-        tl.store(out + pair * (N // 2) + n, gated, mask[:, None] & (n < N // 2))
-    else:
-        tl.store(out + pair * N + n, acc, mask[:, None] & (n < N))
+    result, columns = activate(acc, n_start, ACTIVATION)
+    OUT_WIDTH: tl.constexpr = N * result.shape[1] // BLOCK_N
+    tl.store(out + pair * OUT_WIDTH + columns, result, mask[:, None] & (columns < OUT_WIDTH))
 
 
 @jit
@@ -178,7 +175,7 @@ def _grouped_gemm(
     num_pairs = num_tokens * top_k
     x_codes, x_scales = gemm_input(x, None, weight)
     _, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
-    out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, n // 2 if activation else n)
+    out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, activated_width(n, activation))
     max_tiles = min(num_pairs // tile.block_m + num_experts, num_pairs)
     launch(
         _moe_gemm,

@@ -59,7 +59,7 @@ def test_linear(vectors, dtype, shape):
 
     assert torch.equal(calls.embed_cpu(torch.arange(outputs).flip(0), packed), stored.flip(0))
     fused = {"bias": bias, "norm": norm}
-    for options in ({}, fused, *(fused | {"activation": name} for name in ("silu", "gelu_tanh"))):
+    for options in ({}, fused, *(fused | {"activation": name} for name in ("silu", "gelu_tanh", "relu2"))):
         together = calls.linear_cpu(x, packed, **options)
         close(together, linear_reference(x, stored, **options))
         for size in (1, 2, 3, 4, 7):

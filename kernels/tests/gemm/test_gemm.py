@@ -4,7 +4,7 @@ import pytest
 import torch
 from kernel_cases import HALF, ON_GPU, assert_rows_match, both_types, needs_triton, normal
 
-from paceline_kernels.activation import Activation, gated_activation_reference, gated_activation_triton
+from paceline_kernels.activation import Activation, activation_reference, activation_triton
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
@@ -14,7 +14,7 @@ from paceline_kernels.gpu import current_gpu
 from paceline_kernels.norm import Norm, rms_norm_reference, rms_norm_triton
 
 pytestmark = [needs_triton, pytest.mark.gpu]
-fusions = pytest.mark.parametrize("fusion", ["norm", "activation", "residual"])
+fusions = pytest.mark.parametrize("fusion", ["norm", "activation", "ungated", "residual"])
 
 
 def problem(m, n, k, dtype, fusion, bias=True):
@@ -22,7 +22,7 @@ def problem(m, n, k, dtype, fusion, bias=True):
     x, weight = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, std=k**-0.5)
     bias = normal(n, dtype=dtype) if bias else None
     norm = Norm(normal(k, dtype=dtype), 1e-5) if fusion != "residual" else None
-    activation = "silu" if fusion == "activation" else None
+    activation = {"activation": "silu", "ungated": "relu2"}.get(fusion)
     residual = normal(m, n, dtype=dtype) if fusion == "residual" else None
     in_float32 = [
         None if tensor is None else tensor.float().clone() for tensor in (x, weight, bias, residual)
@@ -48,9 +48,9 @@ def test_rms_norm(dtype, width):
 
 @both_types
 @pytest.mark.parametrize("activation", get_args(Activation))
-def test_gated_activation(dtype, activation):
+def test_activation(dtype, activation):
     x = normal(3, 2 * 1100, dtype=dtype, std=5)
-    assert_rows_match(gated_activation_triton(x, activation), gated_activation_reference(x, activation))
+    assert_rows_match(activation_triton(x, activation), activation_reference(x, activation))
 
 
 @both_types

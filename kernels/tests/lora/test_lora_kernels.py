@@ -2,7 +2,7 @@ import pytest
 import torch
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, int32, needs_triton, normal
 
-from paceline_kernels.activation import gated_activation_reference
+from paceline_kernels.activation import activation_reference
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.lora.linear import add_lora_reference, add_lora_triton, lora_linear_triton
 from paceline_kernels.lora.weights import NO_SLOT, LoRAWeights
@@ -39,7 +39,7 @@ def test_each_token_gets_its_own_adapter(add, tokens, num_slots, rank, inputs, s
             slices, range(len(slices))
         ]
         expected[slots == slot] += x[slots == slot].float() @ matrix.T
-    expected = gated_activation_reference(expected, activation) if activation else expected
+    expected = activation_reference(expected, activation) if activation else expected
     assert_rows_match(add(y.clone(), x, slots, lora, activation), expected)
     if ON_GPU and tokens > 3 and add is add_lora_triton:
         whole, few = (add(y[:m].clone(), x[:m], slots[:m], lora, activation, True) for m in (tokens, 3))

@@ -8,11 +8,12 @@ from paceline_kernels.moe.routing import MoERouting, route_reference, route_trit
 pytestmark = [needs_triton, pytest.mark.gpu]
 
 
-def random_weights(experts, hidden, intermediate, dtype, bias):
-    biases = [normal(experts, size, dtype=dtype) for size in (2 * intermediate, hidden) if bias]
+def random_weights(experts, hidden, intermediate, dtype, bias, gated=True):
+    up_size = 2 * intermediate if gated else intermediate
+    biases = [normal(experts, size, dtype=dtype) for size in (up_size, hidden) if bias]
     up, down = (
         normal(experts, n, k, dtype=dtype, std=k**-0.5)
-        for n, k in ((2 * intermediate, hidden), (hidden, intermediate))
+        for n, k in ((up_size, hidden), (hidden, intermediate))
     )
     return ExpertWeights(up, down, *biases)
 
@@ -22,13 +23,13 @@ def random_weights(experts, hidden, intermediate, dtype, bias):
     [
         (torch.float32, 1, 8, MoERouting(2), "silu", False),
         (HALF, 30, 7, MoERouting(3, renormalize=False), "clamped_silu", True),
-        (HALF, 90, 3, MoERouting(1), "silu", False),
+        (HALF, 90, 3, MoERouting(1), "relu2", False),
         *[(HALF, tokens, 128, MoERouting(8), "silu", False) for tokens in (1, 300, 700, 3000) if ON_GPU],
     ],
 )
 def test_fused_moe(dtype, tokens, experts, routing, activation, bias):
     hidden, intermediate = (2048, 768) if experts == 128 else (136, 40)
-    weights = random_weights(experts, hidden, intermediate, dtype, bias)
+    weights = random_weights(experts, hidden, intermediate, dtype, bias, gated=activation != "relu2")
     x, logits = normal(tokens, hidden, dtype=dtype), normal(tokens, experts, dtype=dtype).round()  # with ties
     logits[:, 1] += 2  # one expert needs several tiles
     in_float32 = ExpertWeights(*(None if part is None else part.float() for part in weights))

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, gated_activation_reference
+from paceline_kernels.activation import Activation, activation_reference
 from paceline_kernels.norm import Norm
 
 
@@ -44,5 +44,5 @@ class UnfusedLinear(ABC):
     ) -> Tensor:
         y = self.project(x, norm)
         if activation:
-            y = gated_activation_reference(y, activation)
+            y = activation_reference(y, activation)
         return y if residual is None else residual.add_(y)

@@ -20,7 +20,7 @@ from paceline.models.transformers_backend.wrapper import (
     set_tensor,
 )
 from paceline.weights.quantization.matrices import interleave_rows
-from paceline_kernels.activation import gated_activation_reference
+from paceline_kernels.activation import activation_reference
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference
 from paceline_kernels.moe.fused_moe import unfused_moe
 from paceline_kernels.moe.routing import MoERouting
@@ -120,7 +120,7 @@ class ReferenceLayers:
         def run_expert(expert: int, x: Tensor) -> Tensor:
             gate_up = project(x, 0, expert)
             gate_up = gate_up if swap.interleaved else _interleave_halves(gate_up)
-            return project(gated_activation_reference(gate_up, swap.activation), 1, expert)
+            return project(activation_reference(gate_up, swap.activation), 1, expert)
 
         return lambda x, router_logits, residual=None: unfused_moe(
             x, router_logits, routing, run_expert, residual

@@ -28,7 +28,7 @@ from paceline.models.transformers_backend.swaps import (
     first_tensor,
 )
 from paceline.models.transformers_backend.wrapper import AttentionCall
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import GatedActivation
 from paceline_kernels.moe.routing import MoERouting, route_reference
 
 TOLERANCE = 2e-5  # tight enough to tell GELU from its tanh approximation
@@ -157,7 +157,7 @@ class Recognizer:
     def _mlps(self, name: str) -> Iterator[MLPSwap]:
         linears = self._child_linears(name)
         if len(linears) in (2, 3) and self._takes_one_tensor(name) and self._can_fuse(linears[:-1]):
-            for activation, gate_up in product(get_args(Activation), permutations(linears[:-1])):
+            for activation, gate_up in product(get_args(GatedActivation), permutations(linears[:-1])):
                 yield MLPSwap(name, gate_up, linears[-1], activation)
 
     def _experts(self, name: str) -> Iterator[ExpertsSwap]:
@@ -170,7 +170,7 @@ class Recognizer:
         if len(stacks) != 2 or len(biases) not in (0, 2) or len(args) != 3 or kwargs:
             return
         num_experts, top_k = len(tensors[stacks[0]]), args[1].shape[1]
-        for activation, transposed, interleaved in product(get_args(Activation), *[(False, True)] * 2):
+        for activation, transposed, interleaved in product(get_args(GatedActivation), *[(False, True)] * 2):
             yield ExpertsSwap(
                 name, tuple(stacks), biases, num_experts, top_k, transposed, interleaved, activation
             )
