@@ -53,9 +53,8 @@ GEMMA4 = dict(
     hidden_size_per_layer_input=0,
     final_logit_softcapping=3.0,
 )
-GEMMA4_MOE = GEMMA4 | dict(
-    attention_k_eq_v=True,
-    num_global_key_value_heads=1,
+GEMMA4_DENSE = GEMMA4 | dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+GEMMA4_MOE = GEMMA4_DENSE | dict(
     enable_moe_block=True,
     num_experts=6,
     top_k_experts=3,
@@ -133,6 +132,7 @@ FAMILIES = {
     "deepseek-v2-lite": ("DeepseekV2", DEEPSEEK | dict(q_lora_rank=None)),
     "deepseek-v2": ("DeepseekV2", DEEPSEEK | GROUPS | dict(topk_method="group_limited_greedy")),
     "deepseek-v3": ("DeepseekV3", DEEPSEEK | GROUPS),
+    "gemma4": ("Gemma4Text", GEMMA4_DENSE),
     "gemma4-moe": ("Gemma4Text", GEMMA4_MOE),
     "gemma4-small": ("Gemma4Text", GEMMA4_SMALL),
     "ministral3": ("Ministral3", MINISTRAL3),

@@ -51,9 +51,8 @@ def two_turns(engine, folder):
     ]
 
 
-@pytest.mark.parametrize(
-    "family", [case(family, on_gpu=family not in ("lfm2-moe", "granite4")) for family in HYBRIDS]
-)
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", HYBRIDS)
 def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybrid, family):
     folder = hybrid(family)
     engine = start(folder, max_num_batched_tokens=37, queue_depth=2)
@@ -82,7 +81,7 @@ def test_the_published_head_sizes_with_long_prompts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3.5", *nightly("qwen3.5-moe")])
+@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), *nightly("qwen3.5-moe")])
 def test_the_published_layout_with_an_image_and_an_mtp_head(tmp_path, family):
     name, text = HYBRIDS[family]
     name, image_token, grid = name.removesuffix("Text"), 511, (1, 6, 12)

@@ -41,12 +41,14 @@ CASES = [  # the lengths of the runs of text, and a seed for each image or for t
     ((5, 30), [0]),
     ((14, 2, 2), [4, 4]),
 ]
+GPU_CASES = {"Whisper-ample"}
+GPU_CASES |= {f"{name}-cramped" for name in ("Qwen3VL", "Mistral3", "Gemma3", "Gemma4", "Gemma4-small")}
 
 
 @pytest.mark.parametrize(
     ("family", "cramped"),
     [
-        case(name, cramped, id=f"{name}-{cache}", on_gpu=name == "Whisper" and not cramped)
+        case(name, cramped, id=f"{name}-{cache}", on_gpu=f"{name}-{cache}" in GPU_CASES)
         for name in CONFIGS
         for cache, cramped in {"ample": False, "cramped": True}.items()
     ],
@@ -68,6 +70,10 @@ def test_matches_transformers(family, cramped, encoded, monkeypatch):
     # With room these are prefix hits, some of which end inside an image.
     again = run(loop, [family.request(index, *inputs, logprobs=None) for index, inputs in enumerate(CASES)])
     assert [reply["tokens"] for reply in again] == [reply["tokens"] for reply in replies]
+
+    _, hit = (run(loop, requests[:1]) for _ in range(2))
+    assert family.worst_error(requests[:1], hit) < TOLERANCE
+    assert hit[0]["started"].cached_tokens == (len(requests[0].prompt) - 1) // 16 * 16
 
 
 @pytest.mark.parametrize("family", CONFIGS, indirect=True)

@@ -14,6 +14,8 @@ from paceline.messages import Request, Sampling
 
 # Dense; MoE, sinks and windows; MLA; heads of two sizes.
 GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample", "gemma4-moe-ample"}
+# Mistral 3, Qwen3-VL, Gemma 3 and the small Gemma 4 run on a GPU with images, in test_media_models.py.
+GPU_CASES |= {f"{family}-cramped" for family in ("gemma4", "llama4", "glm4-moe", "minimax-m2")}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,9 @@ def test_matches_transformers(tiny_model, family, cramped):
     assert [reply["tokens"] for reply in again] == [reply["tokens"] for reply in replies]
     if not cramped:
         assert [reply["started"].cached_tokens for reply in again] == [0, 0, 32, 48, 80, 32, 64]
+
+    _, hit = (run(loop, greedy(sent[2:3], 3, logprobs=0)) for _ in range(2))
+    assert hit[0]["started"].cached_tokens == 32 and worst_error(folder, sent[2:3], hit) < TOLERANCE
 
 
 @pytest.mark.gpu
