@@ -21,6 +21,8 @@ from paceline.worker.recurrent_state import StateLayout
 from paceline_kernels.ops import runs_triton
 from paceline_kernels.recurrent.state import PAGE_ALIGNMENT
 
+STATE_BLOCKS_WITHOUT_ATTENTION = 32
+
 
 class BlockTableId(NamedTuple):
     """Which block table a layer reads. It lists the layer's pages: the group's blocks times `stride`."""
@@ -53,6 +55,8 @@ class KVCache:
         sizes = (len(alike) * page_sizes[spec] for spec, alike in by_spec.items())
         self._num_columns = -(-min(sizes, default=0) // self._column_size)
         if state:
+            if not by_spec:  # no keys and values set a block's size, and many small ones would cost host time
+                state.fit_in(STATE_BLOCKS_WITHOUT_ATTENTION)
             unit = math.lcm(self._column_size, PAGE_ALIGNMENT)
             size = max(self._num_columns * self._column_size, state.min_block_bytes // self._dtype.itemsize)
             self._num_columns, self._column_size = 1, -(-size // unit) * unit
