@@ -16,7 +16,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from paceline_bench.accuracy import tool_calls
 from paceline_bench.accuracy.completions import (
     Unsupported,
     complete,
@@ -24,6 +23,7 @@ from paceline_bench.accuracy.completions import (
     prompt_logprobs,
     require_prompt_logprobs,
 )
+from paceline_bench.accuracy.tool_calls import targets
 from paceline_bench.checkpoints.locate import load_transformers_tokenizer
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
@@ -119,8 +119,8 @@ class ServerModel(TemplateLM):
         for stop in stops:
             text = text.partition(stop)[0]
         truncated = choice.get("finish_reason") == "length" and text == content
-        if calls := tool_calls.calls_in_message(message):
-            text = "\n".join(filter(None, [text.strip(), tool_calls.as_text(calls)]))
+        if calls := targets.calls_in_message(message):
+            text = "\n".join(filter(None, [text.strip(), targets.as_text(calls)]))
         self.replies[request.task_name, request.doc_id] = ReplyInfo(
             truncated=truncated,
             max_tokens=max_tokens,
@@ -129,7 +129,7 @@ class ServerModel(TemplateLM):
             text_with_calls=text if calls else None,
         )
         # The task compares strings, so the calls that it expects reach it in its own spelling.
-        if calls and tool_calls.describes(target := self.target_of(request), calls):
+        if calls and targets.describes(target := self.target_of(request), calls):
             return target
         return text
 

@@ -1,0 +1,1 @@
+"""The `tool_calls` test, and the scoring of tool calls in lm-eval tasks."""
