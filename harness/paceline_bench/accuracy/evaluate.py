@@ -11,12 +11,13 @@ from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.generations import generate_all
 from paceline_bench.accuracy.reference import score_sequences
 from paceline_bench.accuracy.stored import Generations, Questions, read_samples, write_samples
+from paceline_bench.accuracy.tool_calls.scoring import run_cases
 from paceline_bench.checkpoints.locate import load_vocabulary, model_config, model_json, weights_path
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput, ServerError
 from paceline_bench.results.records import DTYPES, PassInfo, Record, Sample, read_records, write_record
 from paceline_bench.results.remarks import NOT_SCORED, Remark, has_code
-from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
+from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
 
 
 def collect_answers(
@@ -30,6 +31,11 @@ def collect_answers(
         return run_task(test, replace(server, model=weights_path(tokenizer)) if tokenizer else server, info)
 
     _store_samples_or_failure(run, info, folder)
+
+
+def collect_tool_calls(test: ToolCallsTest, server: Server, info: PassInfo, folder: Path) -> None:
+    """Run a `tool_calls` test: put its scores in `info`, and store its replies in the run's folder."""
+    _store_samples_or_failure(lambda: run_cases(test, server, info), info, folder)
 
 
 def collect_generations(test: FidelityTest, server: Server, info: PassInfo, folder: Path) -> None:

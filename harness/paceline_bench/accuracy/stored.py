@@ -1,4 +1,4 @@
-"""The files under a run's `samples/`: every question and reply of its accuracy and fidelity tests."""
+"""The files under a run's `samples/`: every question and reply of its untimed tests."""
 
 import gzip
 import zlib
@@ -28,6 +28,10 @@ class Question(BaseModel):
     cut: bool
     """Whether the reply reached the token limit."""
     prompt_tokens: int | None
+    faults: dict[str, str] = {}
+    """Only for `tool_calls`: by metric, why the reply failed that check."""
+    streamed_reply: str | None = None
+    """Only for `tool_calls`: the streamed reply, where it differs."""
 
 
 class Questions(BaseModel):

@@ -54,7 +54,7 @@ def check_rows(name: str, gate: Gate, rows: list[Row]) -> Iterator[Check]:
                 metrics = ", ".join(map(repr, row.metrics["scores"]))
                 check.message = f"The task has no such metric; it has {metrics}."
             elif row.valid:
-                _judge(check, row, gate.rtol)
+                _judge(check, row, gate.rtol if expected.rtol is None else expected.rtol)
             yield check
 
 
@@ -77,7 +77,7 @@ def _judge(check: Check, row: Row, rtol: float) -> None:
     if score["higher_is_better"] and 0 < expected < 1 and tolerance:
         # The number of questions at which the 95% margin of a proportion equals the tolerance.
         enough = math.ceil(expected * (1 - expected) * (Z_95 / tolerance) ** 2)
-        if (count := row.metrics["questions"]) < enough:
+        if (count := score.get("questions", row.metrics["questions"])) < enough:
             check.warning = (
                 f"{count} questions are too few to detect a drop of {100 * rtol:g}%; that takes {enough:,}."
             )

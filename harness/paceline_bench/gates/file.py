@@ -3,25 +3,38 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
-from pydantic import ConfigDict, Field, NonNegativeInt
+from pydantic import ConfigDict, Field, NonNegativeInt, model_validator
 
-from paceline_bench.errors import BadInput, check_version, refuse_typos, repeated
-from paceline_bench.suite.accuracy import AccuracyTest, AtOnce, GenKwargs, Limit
+from paceline_bench.errors import BadInput, check_version, nearest, refuse_typos, repeated
+from paceline_bench.suite.accuracy import (
+    DEFAULT_MAX_TOKENS,
+    AccuracyTest,
+    AtOnce,
+    GenKwargs,
+    Limit,
+    ToolCallMetric,
+    ToolCallsTest,
+)
 from paceline_bench.suite.fields import Environment, Name, Several, Strict
 from paceline_bench.suite.paths import resolve_paths
 from paceline_bench.suite.validation import check_tree, validate
 from paceline_bench.userfiles import read_text
 
 MAX_GATE_BYTES = 1 << 20
+TOOL_CALLS_TASK = "paceline_tool_calls"
+"""The task that stands for the `tool_calls` test. Every other task is lm-eval's."""
+Tolerance = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ExpectedScore(Strict):
     name: str
     """As `metric,filter`."""
     value: float
+    rtol: Tolerance | None = None
+    """Replaces the gate's `rtol` for this metric."""
 
 
 class GateTask(Strict):
@@ -29,9 +42,17 @@ class GateTask(Strict):
     metrics: Several[ExpectedScore]
     data_files: dict[str, Path] | None = None
 
+    @model_validator(mode="after")
+    def _tool_call_metrics_exist(self) -> Self:
+        known = get_args(ToolCallMetric)
+        for metric in self.metrics if self.name == TOOL_CALLS_TASK else ():
+            if metric.name not in known:
+                raise ValueError(f"{self.name} has no metric {metric.name!r}{nearest(metric.name, known)}")
+        return self
+
 
 class Gate(Strict):
-    """A model, some lm-eval tasks, and the scores that the model is expected to reach in them."""
+    """A model, some tasks, and the scores that the model is expected to reach in them."""
 
     # vLLM keeps adding keys for its own internals, which must not stop a file from running here.
     model_config = ConfigDict(extra="allow", protected_namespaces=())
@@ -41,7 +62,7 @@ class Gate(Strict):
     tasks: Several[GateTask]
     limit: Limit = None
     num_fewshot: NonNegativeInt | None = None
-    rtol: Annotated[float, Field(ge=0, lt=1)] = 0.08
+    rtol: Tolerance = 0.08
     backend: Literal["vllm", "vllm-vlm"] = "vllm"
     apply_chat_template: bool = False
     fewshot_as_multiturn: bool = False
@@ -59,8 +80,11 @@ class Gate(Strict):
     dtype: str | None = None
     include_path: Path | None = None
 
-    def test(self, task: GateTask) -> AccuracyTest:
-        """Return the accuracy test that measures one of the gate's tasks."""
+    def test(self, task: GateTask) -> AccuracyTest | ToolCallsTest:
+        """Return the test that measures one of the gate's tasks."""
+        return self._tool_calls_test(task) if task.name == TOOL_CALLS_TASK else self.lm_eval_test(task)
+
+    def lm_eval_test(self, task: GateTask) -> AccuracyTest:
         return AccuracyTest(
             name=task.name,
             type="accuracy",
@@ -76,6 +100,29 @@ class Gate(Strict):
             data_files=task.data_files,
             concurrency=64 if self.batch_size == "auto" else self.batch_size,
         )
+
+    def _tool_calls_test(self, task: GateTask) -> ToolCallsTest:
+        files = task.data_files or {}
+        if files.keys() - {"test"}:
+            raise BadInput(f"task {task.name} takes one data file, as the split test")
+        if isinstance(self.limit, float):
+            raise BadInput(f"task {task.name} needs a limit that is a number of cases, and not a share")
+        if isinstance(self.gen_kwargs, str):
+            raise BadInput(f"task {task.name} needs gen_kwargs as an object, such as {{max_gen_toks: 256}}")
+        sampling = dict(self.gen_kwargs or {})
+        for lm_eval_key in ("until", "do_sample"):
+            sampling.pop(lm_eval_key, None)
+        max_tokens = sampling.pop("max_gen_toks", None) or sampling.pop("max_tokens", None)
+        settings = {
+            "name": task.name,
+            "type": "tool_calls",
+            "path": files.get("test"),
+            "limit": self.limit,
+            "max_tokens": max_tokens or min(self.max_model_len // 2, DEFAULT_MAX_TOKENS),
+            "sampling": sampling,
+            "concurrency": 1 if self.batch_size == "auto" else self.batch_size,
+        }
+        return validate(ToolCallsTest, settings, f"task {task.name}")
 
 
 class _StrictLoader(yaml.SafeLoader):

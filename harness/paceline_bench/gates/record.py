@@ -13,12 +13,19 @@ from paceline_bench.accuracy.scores import task_scores
 from paceline_bench.accuracy.task_loading import evaluate_task, load_task
 from paceline_bench.checkpoints.locate import tokenizer_folder
 from paceline_bench.errors import BadInput
-from paceline_bench.gates.file import ExpectedScore, Gate, parse_gate, read_gate
+from paceline_bench.gates.file import TOOL_CALLS_TASK, ExpectedScore, Gate, parse_gate, read_gate
 from paceline_bench.outputs.files import refuse_existing, write_new
+
+NEEDS_A_SERVER = (
+    f"--record cannot measure {TOOL_CALLS_TASK}, which tests a server: "
+    "run the gate on one that you trust, and copy its scores"
+)
 
 
 def gate_to_record(file: Path, model: str | None, tasks: list[str]) -> tuple[Gate, Path]:
     """Return the gate to measure, and the path of the new file for it."""
+    if TOOL_CALLS_TASK in tasks:
+        raise BadInput(NEEDS_A_SERVER)
     if file.exists() and not tasks:
         gate, file = read_gate(file, default_model=model), file.with_suffix(".recorded.yaml")
         gate.model_name = model or gate.model_name
@@ -27,6 +34,8 @@ def gate_to_record(file: Path, model: str | None, tasks: list[str]) -> tuple[Gat
         gate = parse_gate({"model_name": model, "tasks": unmeasured}, file)
     else:
         raise BadInput("--record needs --model and --task, or a gate to measure again")
+    if any(task.name == TOOL_CALLS_TASK for task in gate.tasks):
+        raise BadInput(NEEDS_A_SERVER)
     refuse_existing(file)
     return gate, file
 
@@ -34,7 +43,7 @@ def gate_to_record(file: Path, model: str | None, tasks: list[str]) -> tuple[Gat
 def record_gate(gate: Gate, path: Path, trust_remote_code: bool) -> Path:
     """Measure a gate with lm-eval's own `hf` model, write it to a new file, and return the file's path."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    tests = list(map(gate.test, gate.tasks))
+    tests = list(map(gate.lm_eval_test, gate.tasks))
     loaded = list(map(load_task, tests))
     has_images = gate.backend == "vllm-vlm"
     try:
@@ -60,8 +69,10 @@ def record_gate(gate: Gate, path: Path, trust_remote_code: bool) -> Path:
             raise BadInput(
                 f"{test.task} scored {scores[not_finite[0]]['value']} in {not_finite[0]}; no gate is written"
             )
+        tolerances = {metric.name: metric.rtol for metric in task.metrics}
         task.metrics = [
-            ExpectedScore(name=name, value=float(f"{scores[name]['value']:.4g}")) for name in wanted
+            ExpectedScore(name=name, value=float(f"{scores[name]['value']:.4g}"), rtol=tolerances.get(name))
+            for name in wanted
         ]
     header = "# Recorded by `bench gate --record` from transformers in float32.\n"
     required_by_vllm = gate.model_dump(include={"limit", "num_fewshot"})

@@ -1,13 +1,12 @@
-"""Runs gates on an engine. Each gate becomes a suite with one accuracy test for each of its tasks."""
+"""Runs gates on an engine. Each gate becomes a suite with one test for each of its tasks."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.accuracy.task_loading import load_task
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.checks import Check, check_rows, checks_not_run, junit_xml
-from paceline_bench.gates.file import Gate
+from paceline_bench.gates.file import TOOL_CALLS_TASK, Gate
 from paceline_bench.outputs.files import refuse_foreign_report, write_report
 from paceline_bench.outputs.folders import make_room, run_folder
 from paceline_bench.report import write_reports
@@ -102,7 +101,12 @@ def run_gates(runs: list[tuple[Gate, Suite]], folder: Path, junit: Path) -> list
     refuse_foreign_report(junit)
     for gate, _ in runs:  # A task that does not load is found before any server starts.
         for task in gate.tasks:
-            load_task(gate.test(task))
+            if task.name == TOOL_CALLS_TASK:
+                gate.test(task).check_files()
+            else:
+                from paceline_bench.accuracy.task_loading import load_task  # lm-eval is slow to import.
+
+                load_task(gate.lm_eval_test(task))
     make_room(folder)
     results = [checks_not_run(suite.name, gate, "The run ended before this gate.") for gate, suite in runs]
     try:

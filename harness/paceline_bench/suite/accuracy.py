@@ -1,4 +1,4 @@
-"""The `accuracy` and `fidelity` tests of a suite."""
+"""The `accuracy`, `tool_calls` and `fidelity` tests of a suite."""
 
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from paceline_bench.results.records import Record
 from paceline_bench.suite.base import BaseTest, PassRunner
 from paceline_bench.suite.fields import MAX_TOKENS, Positive, Seconds, Strict
+from paceline_bench.suite.tool_call_cases import MAX_CASES, read_cases
 
 
 def _unambiguous(limit: Any) -> Any:
@@ -67,6 +68,65 @@ class AccuracyTest(BaseTest):
 
     def run(self, runner: PassRunner) -> Record:
         return runner.collect_answers(self)
+
+
+DEFAULT_MAX_TOKENS = 2048
+ToolCallMetric = Literal[
+    "accuracy",
+    "call_accuracy",
+    "tool_accuracy",
+    "argument_accuracy",
+    "schema_accuracy",
+    "format_accuracy",
+    "stream_match",
+]
+
+
+class ToolCallsTest(BaseTest):
+    """Checks an engine's tool calls on the chat route, whole and streamed."""
+
+    type: Literal["tool_calls"]
+    path: Path | None = None
+    """A file of cases, in JSON Lines or as a JSON array. By default, the built-in model-written ones."""
+    metric: ToolCallMetric = "accuracy"
+    """The score to show. `accuracy` is the share of cases that pass every check."""
+    limit: Annotated[int, Field(ge=1, le=MAX_CASES)] | None = None
+    """Asks only the first so many cases."""
+    max_tokens: Length = DEFAULT_MAX_TOKENS
+    sampling: dict[str, Any] = {}
+    """Fields for each request's body, such as `chat_template_kwargs`; null drops one."""
+    concurrency: AtOnce = 1
+    """With more, batching can change a greedy reply, and a stream may then differ through no fault."""
+    timeout_s: Seconds = 600
+
+    @model_validator(mode="after")
+    def _sampling_leaves_the_cases_alone(self) -> Self:
+        own = {
+            "model",
+            "messages",
+            "tools",
+            "tool_choice",
+            "parallel_tool_calls",
+            "stream",
+            "max_tokens",
+            "n",
+        }
+        if taken := own & set(self.sampling):
+            raise ValueError(f"sampling cannot set {', '.join(sorted(taken))}")
+        return self
+
+    def row_endpoint(self) -> str:
+        return "chat"
+
+    def input_files(self) -> list[Path]:
+        return [self.path] if self.path else []
+
+    def check_files(self) -> None:
+        if self.path:
+            read_cases(self.path, self.limit)
+
+    def run(self, runner: PassRunner) -> Record:
+        return runner.collect_tool_calls(self)
 
 
 class FidelityLimits(Strict):
