@@ -38,7 +38,9 @@ def engine_summaries(run: Run) -> dict[str, str]:
         if failed_fidelity(own):
             parts.append("Failed the fidelity test, so its speed is not ranked")
         for row in [row for row in own if row.type in QUALITY_TYPES and row.valid][:4]:
-            name = row.type.capitalize() + (f" ({row.case})" if row.case != row.type else "")
+            name = row.type.replace("_", " ").capitalize() + (
+                f" ({row.case})" if row.case != row.type else ""
+            )
             parts.append(f"{name}: {result_text(row)}" + (", not like for like" if row.id in unlike else ""))
         for status in ("invalid", "skipped"):
             if count := sum(row.status == status for row in own):

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_val
 
 from paceline_bench.errors import nearest, repeated
 from paceline_bench.results.headlines import check_headline
-from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
+from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
 from paceline_bench.suite.fields import (
     MAX_CELLS,
     AdapterCount,
@@ -94,7 +94,7 @@ class Engine(Process):
 
 
 Test = Annotated[
-    ServingTest | ThroughputTest | LatencyTest | CapacityTest | AccuracyTest | FidelityTest,
+    ServingTest | ThroughputTest | LatencyTest | CapacityTest | AccuracyTest | ToolCallsTest | FidelityTest,
     Field(discriminator="type"),
 ]
 
