@@ -52,6 +52,7 @@ class EngineConfig:
     batch_invariant: bool = False
     queue_depth: int | None = None
     speculative_config: dict[str, Any] = field(default_factory=dict)
+    speculation: bool = True
     seed: int | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

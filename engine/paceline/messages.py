@@ -159,6 +159,8 @@ class EngineInfo(Struct, frozen=True):
     max_media_length: int = 0  # the longest that one `Media` may be
     adaptable: dict[str, tuple[int, int]] = {}  # outputs and inputs of each matrix that LoRA may change
     adapters: dict[str, tuple[str, str]] = {}  # by name, the key and path of each adapter given at start
+    speculation: str | None = None  # the method that drafts tokens
+    synthetic_acceptance_length: float | None = None  # if set, drafts are accepted unchecked, for timing
 
 
 class EngineStats(Struct, frozen=True):

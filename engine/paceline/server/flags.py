@@ -62,6 +62,7 @@ _ENGINE_HELP = {
     "batch_invariant": "make a request's result independent of what shares its batch",
     "queue_depth": "steps that may be queued on the device at once",
     "speculative_config": "speculative decoding's method and settings, as JSON",
+    "speculation": "draft with the checkpoint's own MTP head, if it has one",
     "seed": "makes requests that bring no seed repeatable (default: fresh entropy)",
     "tensor_parallel_size": "devices that each layer is sharded across (-tp)",
     "pipeline_parallel_size": "stages that the layers are split into (-pp)",

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from paceline.frontend.output_processor import Sequence, SequenceObserver
-from paceline.messages import EngineStats
+from paceline.messages import EngineInfo, EngineStats
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
 _COUNTS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
@@ -100,7 +100,7 @@ class Metrics(SequenceObserver):
         self._observe("request_params_n", sequences[0].params.n)
         self._observe("request_max_num_generation_tokens", max(len(each.token_ids) for each in sequences))
 
-    def page(self, model: str, stats: EngineStats) -> str:
+    def page(self, model: str, info: EngineInfo, stats: EngineStats) -> str:
         """Return every metric, in Prometheus's text format."""
         labels, label_values = ["model_name", "engine"], [model, "0"]
         families: list[Metric] = []
@@ -118,6 +118,10 @@ class Metrics(SequenceObserver):
             memory := gauge("paceline:device_memory_bytes", "GPU memory held by PyTorch.", labels=labels)
         )
         memory.add_metric(label_values, stats.device_bytes)
+        if info.synthetic_acceptance_length is not None:
+            text = "The set acceptance length. Drafts are accepted unchecked, so the output is not valid."
+            families.append(synthetic := gauge("paceline:synthetic_acceptance_length", text, labels=labels))
+            synthetic.add_metric(label_values, info.synthetic_acceptance_length)
         for name, (text, field) in _ENGINE_COUNTERS.items():
             add(counter, name, text, getattr(stats, field))
         add(counter, "prompt_tokens", "Prompt tokens.", self.total("prompt_tokens"))

@@ -10,7 +10,7 @@ from paceline.version import __version__
 from paceline.weights.loader import stored_tensors
 from paceline.weights.model_config import read_config_dict
 
-ENGINE_SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config")
+ENGINE_SETTINGS = ("model_impl", "quantization", "kv_cache_dtype", "speculative_config", "speculation")
 SAMPLE_BYTES = 1 << 16
 
 

@@ -62,7 +62,7 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
             sockets[index].close()
         scheme, host = "https" if config.ssl_certfile else "http", config.host
         if assets.template.exists:
-            log.info("Chat format: %s", assets.template.dialect(has_tools=True).format.describe())
+            log.info("Chat format: %s", assets.chat_format.describe())
         log.info("Serving %s at %s://%s:%d", engine.model, scheme, f"[{host}]" if ":" in host else host, port)
         return _supervise(replicas.processes, front_ends, config.shutdown_timeout)
     finally:

@@ -5,7 +5,6 @@ from paceline.models.interfaces import supports_parallelism
 from paceline.models.registry import native_family
 from paceline.weights.model_config import ModelConfig, layer_configs
 from paceline.weights.shards import MIN_GROUP_SIZE
-from paceline.worker.speculation.settings import read_speculation
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -18,8 +17,8 @@ def check_layout(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(f"{architecture} runs on one device only; data_parallel_size can add copies of it")
     if config.model_impl == "transformers":
         raise ConfigError("model_impl transformers runs on one device only")
-    if (drafts := config.speculative_config) and (pp_size > 1 or read_speculation(drafts).method != "ngram"):
-        raise ConfigError("with several workers, speculative_config takes only ngram, and no pipeline")
+    if config.speculative_config and pp_size > 1:
+        raise ConfigError("speculative_config works with tensor parallelism, but with no pipeline")
     is_quantized, model = bool(getattr(model, "quantization_config", None)), model.get_text_config()
     if pp_size > model.num_hidden_layers:
         raise ConfigError(
