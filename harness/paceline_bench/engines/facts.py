@@ -49,7 +49,7 @@ def describe_server(running: RunningServer, launch: Launch, redactor: Redactor) 
             reported = kind.describe(server, process.log_text() if process else "")
             facts = ServerFacts(**vars(facts) | {key: value for key, value in reported.items() if value})
     if not facts.version and process and kind.package and process.command.words[1:2] == ["-m"]:
-        facts.version = package_version(process.command.words[0], kind.package)
+        facts.version = package_version(process.command.words[0], kind.package, process.env)
     facts.version = facts.version or public_launch(launch).engine.image
     if facts.device == "cpu":
         facts.gpus = 0

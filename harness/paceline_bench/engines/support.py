@@ -151,10 +151,10 @@ def _numa_nodes() -> int:
     return max(1, len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))))
 
 
-def _evaluate_in(python: str, expression: str) -> str:
+def _evaluate_in(python: str, expression: str, env: dict[str, str] | None = None) -> str:
     """Return what another interpreter prints for an expression, which is nothing if it fails."""
     code = f"import importlib.metadata, importlib.util; print({expression})"
-    return subprocess.run([python, "-c", code], capture_output=True, text=True).stdout.strip()
+    return subprocess.run([python, "-c", code], capture_output=True, text=True, env=env).stdout.strip()
 
 
 def _has_package(python: str, package: str) -> bool:
@@ -163,5 +163,6 @@ def _has_package(python: str, package: str) -> bool:
     return _evaluate_in(python, f"bool(importlib.util.find_spec({package!r}))").endswith("True")
 
 
-def package_version(python: str, package: str) -> str | None:
-    return _evaluate_in(python, f"importlib.metadata.version({package!r})") or None
+def package_version(python: str, package: str, env: dict[str, str]) -> str | None:
+    """`env` is the server's environment, whose PYTHONPATH may be what holds the package."""
+    return _evaluate_in(python, f"importlib.metadata.version({package!r})", env) or None

@@ -29,7 +29,9 @@ def describe(server: Server, log: str) -> dict[str, Any]:
 
 KIND = Kind(
     module="sglang.launch_server",
-    arguments="--model-path {model} --host {host} --port {port}",
+    # Its own warm-up starts after its port opens, so it could fall into a timed pass. For a multimodal model
+    # it sends an image, and ends the server if that fails.
+    arguments="--model-path {model} --skip-server-warmup --host {host} --port {port}",
     settings={
         "dtype": "--dtype {}",
         "max_model_len": "--context-length {}",
