@@ -18,7 +18,7 @@ from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.remarks import Remark
 
-QUALITY_TYPES = ("accuracy", "fidelity")
+QUALITY_TYPES = ("accuracy", "tool_calls", "fidelity")
 """The types of row that measure how right an engine is, and not how fast."""
 TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
 GENERATING = ("completions", "chat")

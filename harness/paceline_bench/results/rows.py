@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
 from paceline_bench.results.metrics import pooled_rates
+from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
 from paceline_bench.results.remarks import Remark
 
@@ -147,6 +148,8 @@ class Summary(BaseModel):
     version: Literal[1] = 1
     run: Provenance
     rows: list[Row]
+    recommendations: list[Recommendation] = []
+    """One for each timed test, if the suite has a `goal`."""
 
 
 def read_stored(path: Path, model: type[Stored]) -> Stored:

@@ -21,10 +21,17 @@ MAY_CHANGE_ON_RESUME = {"order"}
 """Keys of a suite that change no pass's work."""
 
 
-def begin_run(folder: Path, suite: Suite, cells: list[Cell], models: set[str], machine: Hardware) -> Manifest:
+def begin_run(
+    folder: Path,
+    suite: Suite,
+    cells: list[Cell],
+    models: set[str],
+    machine: Hardware,
+    command: str | None = None,
+) -> Manifest:
     """Start a new run in a locked folder. `models` are those that will run, whose configs are stored."""
     run = provenance(suite.name)
-    run.hardware = machine
+    run.hardware, run.command = machine, command or run.command
     stored = public_suite(suite)
     # The model and the tokenizer keep their full paths, since they are loaded again by these names.
     run.suite = short_paths(stored) | {key: stored[key] for key in ("model", "tokenizer") if key in stored}

@@ -1,7 +1,7 @@
 """Starts each server in turn on this machine, and yields a record as each of its passes ends."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +46,7 @@ class Measurer:
     """The notes that every pass gets."""
     pool: ClientPool = field(default_factory=ClientPool)
 
-    def records(self, starts: list[list[Pass]]) -> Generator[Record, None, None]:
+    def records(self, starts: Iterable[list[Pass]]) -> Generator[Record, None, None]:
         """Run each list of passes on one start of its server. Closing the generator stops the server."""
         self.bar = self.progress.add_task("", total=1)
         self.redactor = Redactor(self.suite)

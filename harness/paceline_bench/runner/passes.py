@@ -14,7 +14,7 @@ from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import SenderLoad
-from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest
+from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
 from paceline_bench.suite.timed import TimedTest
 
 OPTIONAL_ENDPOINTS = ("embeddings", "rerank", "transcriptions")
@@ -63,6 +63,12 @@ class ServerPass:
 
         write_if_random(self.cell.launch.model)  # Its tokenizer is needed, even if we launched no server.
         collect_answers(test, self.running.server, self.info, self.folder, self.suite_tokenizer)
+        return Record(self.info)
+
+    def collect_tool_calls(self, test: ToolCallsTest) -> Record:
+        from paceline_bench.accuracy.evaluate import collect_tool_calls
+
+        collect_tool_calls(test, self.running.server, self.info, self.folder)
         return Record(self.info)
 
     def collect_generations(self, test: FidelityTest) -> Record:

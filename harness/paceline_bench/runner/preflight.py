@@ -35,6 +35,8 @@ def missing_files(cells: list[Cell]) -> list[str]:
 
 def check_workloads(cells: list[Cell]) -> None:
     """Build each workload once, so that a bad file is found now and not after a server's slow start."""
+    for test in {cell.test.name: cell.test for cell in cells}.values():
+        test.check_files()
     built = set()
     for cell in cells:
         if not (load := cell.test.load()):

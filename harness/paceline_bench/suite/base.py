@@ -46,6 +46,9 @@ class PassRunner(Protocol):
     def collect_answers(self, test: Any) -> Record:
         """Run an accuracy test's lm-eval task."""
 
+    def collect_tool_calls(self, test: Any) -> Record:
+        """Ask a `tool_calls` test's cases."""
+
     def collect_generations(self, test: Any) -> Record:
         """Store the replies that a fidelity test will check against the reference."""
 
@@ -94,6 +97,9 @@ class BaseTest(Strict):
     def input_files(self) -> list[Path]:
         """Return the files and folders that the test reads."""
         return []
+
+    def check_files(self) -> None:
+        """Raise `BadInput` if a file that is not a workload's cannot be used. No server has started yet."""
 
     def load(self) -> Load | None:
         """Return what the test sends through the load client, if it is a timed test."""

@@ -81,7 +81,7 @@ def _cause(root: type[BaseModel], error: ErrorDetails) -> str:
         case "missing":
             return "is required"
         case "union_tag_not_found":
-            return "needs a type: serving, latency, throughput, capacity, accuracy or fidelity"
+            return "needs a type: serving, latency, throughput, capacity, accuracy, tool_calls or fidelity"
         case "union_tag_invalid":
             tags = context["expected_tags"].replace("'", "").split(", ")
             return f"there is no type {context['tag']!r}{nearest(context['tag'], tags)}"
