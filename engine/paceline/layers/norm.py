@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,8 +19,7 @@ def load_rms_norm(source: Source, size: int, eps: float) -> Norm:
 def load_gemma_rms_norm(source: Source, size: int, eps: float) -> Norm:
     """Load an RMSNorm that multiplies by `1 + weight`. The sum stays float32: 16 bits would round it."""
     weight = source.fill(source.empty(size).float(), "weight")
-    source.checkpoint.wait()
-    return Norm(weight + 1, eps)
+    return Norm(source.derive(torch.add, weight, 1), eps)
 
 
 def load_layer_norm(source: Source, size: int, eps: float) -> Callable[[Tensor], Tensor]:

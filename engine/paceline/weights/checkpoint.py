@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
+from paceline.weights.load_plan import LoadPlan
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.shards import Dim, full_size, shard_tensor
 from paceline_kernels.quant.layout import Quantized
@@ -58,6 +59,7 @@ class Checkpoint:
     ) -> None:
         self.format = format
         self.online_quantizer = online_quantizer
+        self.plan = LoadPlan()
         self._model = model
         self._tensors = tensors
         self._unused = {name for name in tensors if not name.endswith(OPTIONAL_TENSORS)}
@@ -80,25 +82,24 @@ class Checkpoint:
         return tuple(self._tensors[name]().shape) if name in self._tensors else ()
 
     def differ(self, first: str, second: str) -> bool:
-        """Return whether both tensors are stored, and are not equal."""
-        if first not in self._tensors or second not in self._tensors:
-            return False
-        one, other = self._tensors[first](), self._tensors[second]()
-        return one.dtype != other.dtype or not torch.equal(one, other)
+        """Return whether two tensors that the config ties are both stored, and are not equal."""
+        if first in self._tensors and second in self._tensors:
+            one, other = self._tensors[first](), self._tensors[second]()
+            if one.dtype != other.dtype or not torch.equal(one, other):
+                return True
+        self.plan.ties |= {first: second, second: first}
+        return False
 
     def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
         """Start copying this rank's part of a tensor into `target`, which has as many elements."""
         stored = self._map(name, shape)
-        if target.is_floating_point() and (stored.itemsize == 1 or not stored.is_floating_point()):
-            raise ConfigError(
-                f"{name} in {self._model} holds {stored.dtype}, but has no scales that paceline reads"
-            )
+        check_unquantized(f"{name} in {self._model}", stored.dtype, target.dtype)
         self._pending_copies += self._start_copy(target, stored.view(target.shape))
 
     def read(self, name: str, shape: Sequence[Dim] | None, device: torch.device) -> Tensor:
         """Copy this rank's part of a tensor to the device in its stored dtype, and wait for it."""
         stored = self._map(name, shape)
-        if device.type == "cpu" or stored.nbytes < 1 << 20:
+        if device.type == "cpu" or stored.is_cuda or stored.nbytes < 1 << 20:
             return stored.to(device)
         target = torch.empty_like(stored, device=device)
         for copy in self._start_copy(target, stored):
@@ -108,8 +109,10 @@ class Checkpoint:
     def skip(self, name: str) -> None:
         """Allow the checkpoint to hold this tensor, though the model does not use it."""
         self._unused.discard(name)
+        self.plan.skipped_names.add(name)
 
     def skip_matching(self, pattern: str) -> None:
+        self.plan.skipped_patterns.append(pattern)
         self._unused = {name for name in self._unused if not re.search(pattern, name)}
 
     def forget(self, name: str) -> None:
@@ -143,10 +146,9 @@ class Checkpoint:
         if name not in self._tensors:
             raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
         tensor = self._tensors[name]()
-        expected = [full_size(dim) for dim in shape or ()]
-        if shape is not None and list(tensor.shape or [1]) != (expected or [1]):  # a scalar counts as [1]
-            raise self.shape_error(name, tensor.shape, expected)
-        self.skip(name)
+        if shape is not None and not has_shape(tensor, shape):
+            raise self.shape_error(name, tensor.shape, list(map(full_size, shape)))
+        self._unused.discard(name)
         return shard_tensor(tensor, shape or ())
 
     def _start_copy(self, target: Tensor, stored: Tensor) -> list[Future[None]]:
@@ -170,6 +172,16 @@ class DummyCheckpoint(Checkpoint):
         generator = torch.Generator(target.device).manual_seed(self._seed + zlib.crc32(name.encode()))
         is_norm_weight = len(shape) == 1 and name.endswith("weight")
         target.normal_(mean=1.0 if is_norm_weight else 0.0, std=0.02, generator=generator)
+
+
+def has_shape(tensor: Tensor, shape: Sequence[Dim]) -> bool:
+    """Return whether a whole, unsharded tensor has this shape. A scalar counts as [1]."""
+    return list(tensor.shape or [1]) == (list(map(full_size, shape)) or [1])
+
+
+def check_unquantized(name: str, stored: torch.dtype, wanted: torch.dtype) -> None:
+    if wanted.is_floating_point and (stored.itemsize == 1 or not stored.is_floating_point):
+        raise ConfigError(f"{name} holds {stored}, but has no scales that paceline reads")
 
 
 @torch.inference_mode()

@@ -1,19 +1,26 @@
 """`Source`, through which every layer asks the checkpoint for its tensors by name and shape."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.weights.checkpoint import Checkpoint
+from paceline.weights.checkpoint import OPTIONAL_TENSORS, Checkpoint
+from paceline.weights.load_plan import map_leaves
 from paceline.weights.lora import LoRASlots
+from paceline.weights.placement import Placement
 from paceline.weights.quantization.matrices import dequantize_weight
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.quantization.sharding import shard_quantized
 from paceline.weights.shards import Dim, Shard, full_size, local_size
 from paceline_kernels.quant.layout import Quantized, Weight
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -22,8 +29,9 @@ class Source:
 
     `source / "mlp"` extends the prefix, and `"weight" in source` tests for a tensor under it.
 
-    `tensor`, `fill` and `gate_up_tensor` return at once, and the values arrive in the background: compute
-    nothing from them before `checkpoint.wait()`. `stored` and `dequantized` return values that have arrived.
+    `tensor`, `fill` and `gate_up_tensor` return at once, and the values arrive in the background. Compute
+    from loaded values only through `derive`, so that a weight update can compute the same from new ones.
+    Views of them need no such care. `stored` and `dequantized` return values that have arrived.
     """
 
     checkpoint: Checkpoint
@@ -34,13 +42,17 @@ class Source:
     quantizable: bool = True  # whether --quantization applies to the layers under the prefix
     adapters: LoRASlots | None = None
     shard: Shard = field(default_factory=Shard)
-    sharded_shape: tuple[Dim, ...] = ()  # set for `Format.read`: this rank's part of the matrix to read
+    placement: Placement = field(default_factory=Placement)
+    optional_in_updates: bool = False  # whether an update may leave these tensors out, as it may a tower's
+    # These two are set for `Format.read`: this rank's part of the matrix, and the tensors looked at so far.
+    sharded_shape: tuple[Dim, ...] = ()
+    format_inputs: set[str] | None = None
 
     def __truediv__(self, name: str | int) -> "Source":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
+        return self._look_at(name) in self.checkpoint
 
     def with_separator(self, separator: str) -> "Source":
         """Return a source whose prefix ends in `separator`, not in a dot."""
@@ -56,11 +68,14 @@ class Source:
 
     def empty(self, *shape: Dim) -> Tensor:
         """Allocate this rank's part of a tensor, in the model's dtype."""
-        return torch.empty([local_size(dim) for dim in shape], device=self.device, dtype=self.dtype)
+        return self.placement.empty(list(map(local_size, shape)), device=self.device, dtype=self.dtype)
 
     def fill(self, target: Tensor, name: str, *stored_shape: Dim) -> Tensor:
         """Start copying a tensor into `target`, and return that. The shape defaults to `target`'s."""
-        self.checkpoint.fill(target, self.prefix + name, stored_shape or target.shape)
+        name, shape = self._look_at(name), stored_shape or target.shape
+        self.checkpoint.fill(target, name, shape)
+        if self.format_inputs is None:
+            self.checkpoint.plan.add_fill(name, shape, target, self.optional_in_updates)
         return target
 
     def tensor(self, name: str, *shape: Dim) -> Tensor:
@@ -76,26 +91,45 @@ class Source:
         self.fill(target.unflatten(-2, (-1, 2)).transpose(-3, -2), name, *shape)
         return target
 
+    def derive(
+        self, function: Callable[..., Result], *arguments: Any, move: Callable[[Tensor], Tensor] | None = None
+    ) -> Result:
+        """Wait for the loaded tensors among `arguments`, and return `function(*arguments)`.
+
+        A weight update calls `function` again and copies its result over this one, so it must change no
+        argument, and close over no loaded tensor. Arguments and results may nest tensors in lists, tuples
+        and dataclasses. `move` copies each tensor of the result to where it is to stay.
+        """
+        self.checkpoint.wait()
+        result = function(*arguments)
+        if move:
+            result = map_leaves(move, result, Tensor)
+        self.checkpoint.plan.add_derivation(function, arguments, result, self.optional_in_updates)
+        return result
+
     def stored(self, name: str, *shape: Dim, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
         """Read a tensor in its stored dtype. Its shape and its dtype are checked only if they are given."""
-        tensor = self.checkpoint.read(self.prefix + name, shape or None, self.device)
+        tensor = self.checkpoint.read(self._look_at(name), shape or None, self.device)
+        is_needed = not (self.optional_in_updates or (self.prefix + name).endswith(OPTIONAL_TENSORS))
+        if self.format_inputs is None and is_needed:
+            self.checkpoint.plan.untracked.append(self.prefix + name)
         if dtypes and tensor.dtype not in dtypes:
             raise ConfigError(f"{self.prefix}{name} holds {tensor.dtype}, but its format implies {dtypes[0]}")
         return tensor
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """Return a tensor's shape in the checkpoint, or () if it is absent or the weights are dummies."""
-        return self.checkpoint.stored_shape(self.prefix + name)
+        return self.checkpoint.stored_shape(self._look_at(name))
 
     def quantized(self, layer: str, *shape: Dim) -> Quantized | None:
         """Read a layer's matrix if the checkpoint stores it quantised, and otherwise return None."""
         if not self.checkpoint.format:
             return None
-        weight = self.checkpoint.format.read(
-            replace(self / layer, sharded_shape=shape), *map(full_size, shape)
-        )
-        if weight and self.shard.tp_group:
-            return shard_quantized(weight, shape, self.prefix + layer)
+        looked_at: set[str] = set()
+        read = partial(_read_quantized, replace(self / layer, sharded_shape=shape, format_inputs=looked_at))
+        if weight := read(self.checkpoint):
+            names = sorted(filter(self.checkpoint.__contains__, looked_at))
+            self.checkpoint.plan.add_derivation(read, (), weight, self.optional_in_updates, names)
         return weight
 
     def matrix(self, layer: str, *shape: Dim) -> Weight:
@@ -104,9 +138,7 @@ class Source:
 
     def dequantized(self, layer: str, *shape: Dim) -> Tensor:
         """Read a layer's matrix in the model's dtype, however it is stored."""
-        weight = self.matrix(layer, *shape)
-        self.checkpoint.wait()
-        return dequantize_weight(weight, self.dtype)
+        return self.derive(dequantize_weight, self.matrix(layer, *shape), self.dtype)
 
     def skip(self, *names: str) -> None:
         """Allow the checkpoint to hold these tensors, though the model does not use them."""
@@ -118,3 +150,17 @@ class Source:
         if modules:
             names = "|".join(re.escape(str(module)) for module in modules)
             self.checkpoint.skip_matching(rf"^{re.escape(self.prefix)}({names})\.")
+
+    def _look_at(self, name: str) -> str:
+        """Return a tensor's full name, and note it if a format is reading."""
+        if self.format_inputs is not None:
+            self.format_inputs.add(self.prefix + name)
+        return self.prefix + name
+
+
+def _read_quantized(layer: Source, checkpoint: Checkpoint) -> Quantized | None:
+    """Unpack this rank's part of a layer's matrix from `checkpoint`, which is its own or an update's."""
+    assert checkpoint.format
+    shape = layer.sharded_shape
+    weight = checkpoint.format.read(replace(layer, checkpoint=checkpoint), *map(full_size, shape))
+    return shard_quantized(weight, shape, layer.prefix[:-1]) if weight and layer.shard.tp_group else weight

@@ -44,8 +44,20 @@ def uses_cpu_kernels(source: Source) -> bool:
 
 def pack_for_cpu(source: Source, weight: Weight) -> PackedWeight:
     """Pack a loaded weight for the C kernels, quantised if --quantization says so."""
-    # Waiting for each weight in turn means that no more than one is ever held in float32.
-    source.checkpoint.wait()
+    fields: list[int] = []
+
+    def pack_in_place(weight: Weight) -> PackedWeight:
+        """An update's panels are copied over the first ones, but may be in the other 16-bit type."""
+        packed = _pack(source, weight)
+        address, *description = packed.fields
+        fields[:] = fields[0] if fields else address, *description
+        return packed._replace(fields=fields)
+
+    # This waits for each weight in turn, so no more than one is ever held in float32.
+    return source.derive(pack_in_place, weight)
+
+
+def _pack(source: Source, weight: Weight) -> PackedWeight:
     if source.online_quantizer and isinstance(weight, Tensor):
         if source.online_quantizer == ONLINE_QUANTIZERS["int8"]:
             return pack(weight, torch.int8)  # a scale for each 32 inputs costs these kernels nothing

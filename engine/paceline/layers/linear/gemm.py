@@ -1,12 +1,15 @@
 """Linear layers on the GEMM kernels, which dequantise a quantised weight as they read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from paceline.layers.linear.base import Linear, UnfusedLinear
-from paceline.weights.quantization.matrices import copy_to_own_memory
+from paceline.weights.load_plan import leaves, map_leaves
+from paceline.weights.placement import pinned_copy
+from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -30,6 +33,26 @@ class GemmLinear:
         residual: Tensor | None = None,
     ) -> Tensor:
         return ops.linear(x, self.weight, self.bias, norm, activation, residual, self.batch_invariant)
+
+
+@dataclass(frozen=True)
+class OffloadedLinear:
+    """A layer whose weight lies in pinned host memory, and is copied to the GPU for each call.
+
+    A GEMM reads its weight once for every tile of tokens. The copy crosses the bus only once.
+    """
+
+    layer: GemmLinear
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        weight = map_leaves(lambda part: part.to(x.device, non_blocking=True), self.layer.weight, Tensor)
+        return replace(self.layer, weight=weight)(x, norm, activation, residual)
 
 
 @dataclass(frozen=True)
@@ -62,12 +85,34 @@ class MixedFormatLinear(UnfusedLinear):
         return torch.stack(outputs, 2).flatten(1) if self.interleaved else torch.cat(outputs, 1)
 
 
+def make_gemm_linear(source: Source, weight: Weight, bias: Tensor | None) -> Linear:
+    weight = prepare_for_gemm(source, weight)
+    is_on_host = source.device.type == "cuda" and leaves(weight, Tensor)[0].is_cpu
+    layer = GemmLinear(weight, bias, source.config.batch_invariant)
+    return OffloadedLinear(layer) if is_on_host else layer
+
+
 def prepare_for_gemm(source: Source, weight: Weight) -> Weight:
-    """Return a loaded weight in the form that the GEMM kernels take, quantised if --quantization says so."""
-    if source.online_quantizer and isinstance(weight, Tensor):
-        # Waiting for each weight in turn means that no more than one is ever held in 16 bits.
-        source.checkpoint.wait()
-        weight = source.online_quantizer(weight)
+    """Return a loaded weight in the form that the GEMM kernels take, and in the memory where it is to stay.
+
+    It is quantised if --quantization says so, and on the host if --cpu-offload-gb does.
+    """
+    placement = source.placement
+    if source.online_quantizer or isinstance(weight, Quantized) or placement.is_misplaced(weight):
+        # This waits for each weight in turn, so no more than one is ever held in 16 bits.
+        convert = partial(_convert, quantizer=source.online_quantizer, dtype=source.dtype)
+        weight = source.derive(convert, weight, move=placement.own_copy)
+    # Routers are small, and an LM head may share its matrix with the embedding.
+    if source.quantizable and placement.claim_offload(weight):
+        # A step reads only some experts of a stack, so their kernels read them where they lie.
+        to_host = partial(pinned_copy, seen_as_cuda=len(weight.shape) > 2)
+        weight = source.derive(lambda same: same, weight, move=to_host)
+    return weight
+
+
+def _convert(weight: Weight, quantizer: OnlineQuantizer | None, dtype: torch.dtype) -> Weight:
+    if quantizer and isinstance(weight, Tensor):
+        weight = quantizer(weight)
     if isinstance(weight, Quantized) and weight.codes.shape[-1] % 16:  # the kernels read 16 bytes at a time
-        return dequantize(weight, source.dtype).contiguous()
-    return copy_to_own_memory(weight)
+        return dequantize(weight, dtype)
+    return weight

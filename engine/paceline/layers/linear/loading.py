@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.layers.linear.base import Linear
 from paceline.layers.linear.cpu import CpuLinear, pack_for_cpu, uses_cpu_kernels
-from paceline.layers.linear.gemm import ActOrderLinear, GemmLinear, MixedFormatLinear, prepare_for_gemm
+from paceline.layers.linear.gemm import ActOrderLinear, MixedFormatLinear, make_gemm_linear
 from paceline.layers.linear.lora import with_lora
 from paceline.layers.linear.tensor_parallel import AllGatherInputLinear, RowParallelLinear
 from paceline.weights.lora import LoRATarget
@@ -90,7 +90,7 @@ def make_linear(
     if uses_cpu_kernels(source):
         layer = CpuLinear(pack_for_cpu(source, weight), bias)
     else:
-        layer = GemmLinear(prepare_for_gemm(source, weight), bias, source.config.batch_invariant)
+        layer = make_gemm_linear(source, weight, bias)
     if isinstance(weight, ActOrderWeight):
         layer = ActOrderLinear(weight.order, layer)
     if isinstance(weight, ShardedActOrderWeight):
@@ -101,7 +101,7 @@ def make_linear(
 def make_fused_linear(
     source: Source, weights: list[Weight], biases: list[Tensor], interleaved: bool
 ) -> Linear:
-    """Build one layer from several weights that have arrived. `biases` is empty, or has one for each."""
+    """Build one layer from several loaded weights. `biases` is empty, or has one for each."""
     if len(weights) == 1:
         return make_linear(source, weights[0], *biases)
     if not have_same_layout(weights):
@@ -111,7 +111,8 @@ def make_fused_linear(
         ]
         return MixedFormatLinear(layers, interleaved)
     join: Join = interleave_rows if interleaved else torch.cat
-    return make_linear(source, join_weights(weights, join), join(biases) if biases else None)
+    bias = source.derive(join, biases) if biases else None
+    return make_linear(source, source.derive(join_weights, weights, join), bias)
 
 
 def _load(source: Source, spec: LinearSpec) -> Linear:
@@ -134,7 +135,6 @@ def _load_quantized(source: Source, spec: LinearSpec) -> Linear:
     """Unpack each projection, and then fuse them. Any one of them may be stored unquantised."""
     weights = [source.matrix(name, rows, spec.inputs) for name, rows in spec.outputs.items()]
     biases = [source.tensor(f"{name}.bias", rows) for name, rows in spec.outputs.items() if spec.has_bias]
-    source.checkpoint.wait()
     return make_fused_linear(source, weights, biases, spec.interleaved)
 
 

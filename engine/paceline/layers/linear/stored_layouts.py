@@ -1,5 +1,7 @@
 """Load linear layers that a checkpoint stores in an unusual layout: already fused, or transposed."""
 
+from operator import getitem
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,7 @@ def load_stored_fused_linear(
     """
     weight = source.matrix(name, outputs, inputs)
     if row_order is not None:
-        source.checkpoint.wait()
-        weight = weight[row_order]
+        weight = source.derive(getitem, weight, row_order)
     return with_lora(source, make_linear(source, weight), _lora_target(name, inputs, outputs, row_order))
 
 
@@ -35,11 +36,11 @@ def load_stored_gate_up_linear(
     outputs, half = concatenated(intermediate, intermediate), local_size(intermediate)
     weight: Weight
     if quantized := source.quantized(name, outputs, inputs):
-        weight = join_quantized([quantized[:half], quantized[half:]], interleave_rows)
+        weight = source.derive(join_quantized, [quantized[:half], quantized[half:]], interleave_rows)
     else:
         weight = source.gate_up_tensor(f"{name}.weight", outputs, inputs)
     row_order = interleave_rows(list(torch.arange(2 * half).chunk(2)))
-    biases = source.stored(f"{name}.bias", outputs).to(source.dtype)[row_order] if bias else None
+    biases = source.derive(getitem, source.tensor(f"{name}.bias", outputs), row_order) if bias else None
     return with_lora(
         source, make_linear(source, weight, biases), _lora_target(name, inputs, outputs, row_order)
     )
