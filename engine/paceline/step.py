@@ -9,7 +9,7 @@ import numpy as np
 from paceline.messages import LoRAUpdate, Request, TokenLogprobs
 
 MAX_STEP_TOKENS = 65535  # kernels put tokens on a grid axis of this size
-MIN_DRAFT_LOGITS = 256  # a step has room for this many logits, however few requests may run
+MIN_DRAFT_LOGITS = 512  # with drafts, a step has room for this many logits, or two for each request
 MAX_OPEN_SNAPSHOTS = 2  # of its recurrent state, that one request may write in one step
 
 
@@ -26,12 +26,14 @@ class Limits:
     adaptive_drafts: bool = True
     pipeline_stages: int = 1
     max_loras: int = 0
+    draft_method: str = ""
 
     @property
     def max_num_logits(self) -> int:
         """How many positions one step may sample: one for each request, and one for each draft."""
         with_drafts = self.max_num_seqs * (self.max_drafts + 1)
-        return max(self.max_num_seqs, min(with_drafts, MIN_DRAFT_LOGITS, self.max_num_batched_tokens))
+        room = min(max(MIN_DRAFT_LOGITS, 2 * self.max_num_seqs), self.max_num_batched_tokens)
+        return max(self.max_num_seqs, min(with_drafts, room))
 
 
 class KVCacheGroup(NamedTuple):

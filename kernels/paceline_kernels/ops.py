@@ -38,6 +38,7 @@ from paceline_kernels.recurrent.mamba2 import (
 )
 from paceline_kernels.recurrent.reference import gated_delta_net_reference
 from paceline_kernels.sampling.bitmask import apply_bitmasks_reference, apply_bitmasks_triton
+from paceline_kernels.sampling.draft_heads import gather_head_inputs_reference, gather_head_inputs_triton
 from paceline_kernels.sampling.drafts import (
     ngram_drafts_reference,
     ngram_drafts_triton,
@@ -105,3 +106,4 @@ logprobs = _by_device(logprobs_reference, triton=logprobs_triton)
 advance_slots = _by_device(advance_slots_reference, triton=advance_slots_triton)
 ngram_drafts = _by_device(ngram_drafts_reference, triton=ngram_drafts_triton)
 verify_drafts = _by_device(verify_drafts_reference, triton=verify_drafts_triton)
+gather_head_inputs = _by_device(gather_head_inputs_reference, triton=gather_head_inputs_triton)

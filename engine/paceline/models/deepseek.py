@@ -17,6 +17,7 @@ from paceline.layers.moe import SharedExpertMoE, load_experts, load_router, make
 from paceline.layers.norm import load_rms_norm
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.models.mtp import MTPLayout
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import local_size
 from paceline.weights.source import Source
@@ -117,6 +118,9 @@ class DeepseekV3(DeepseekV2, SupportsParallelism):
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
     }
+
+    def mtp_layout(self) -> MTPLayout:
+        return MTPLayout.deepseek(self)
 
 
 def load_deepseek_moe(block: LlamaBlock, routing: MoERouting) -> FeedForward:

@@ -1,11 +1,9 @@
-"""An EAGLE-3 draft head: one Llama block that reads a token's embedding and the previous token's features.
+"""An EAGLE-3 draft head: one Llama block that reads a token's features and the next token's embedding.
 
 For a token that the target model has run, the features are three of its auxiliary hidden states, projected
-to one by `fc`. For a draft token they are the block's own output.
+to one by `fc`. For a draft token they are the block's own output. EAGLE-3.1 normalises each hidden state
+before `fc` (`fc_norm`), and takes the block's output after the final norm (`norm_output`).
 """
-
-from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,12 +13,14 @@ from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear
 from paceline.layers.norm import load_rms_norm
 from paceline.layers.rope import cos_sin_table
+from paceline.models.draft_head import CacheWriter, check_head_fits, load_draft_vocabulary
 from paceline.models.interfaces import SupportsAuxHiddenStates
 from paceline.models.llama import LlamaBlock
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import Dim
 from paceline.weights.source import Source
 from paceline_kernels import ops
+from paceline_kernels.attention.rope import PagedTokens
 
 
 class Eagle3Block(LlamaBlock):
@@ -31,60 +31,65 @@ class Eagle3Block(LlamaBlock):
     def adjust(self) -> None:
         self.feature_norm = self.load_norm("hidden_norm")
 
-    def project(self, embedded: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the fused queries, keys and values, and the residual that the block adds its results to."""
-        normed = ops.rms_norm(features, self.feature_norm)
-        qkv = self.qkv_proj(torch.cat([ops.rms_norm(embedded, self.attention_norm), normed], 1))
-        return qkv, normed if getattr(self.config, "norm_before_residual", False) else features
+
+class Eagle3Qwen3Block(Eagle3Block):
+    has_qk_norm = True
+
+
+BLOCKS = {"llama": Eagle3Block, "qwen3": Eagle3Qwen3Block}  # by model type
 
 
 class Eagle3:
     def __init__(
-        self,
-        config: ModelConfig,
-        source: Source,
-        target: SupportsAuxHiddenStates,
-        num_slots: int,
-        context: int,
+        self, config: ModelConfig, source: Source, target: SupportsAuxHiddenStates, context: int
     ) -> None:
         options = vars(config) | (getattr(config, "eagle_config", None) or {})
-        for name in ("norm_before_fc", "fc_norm", "norm_output"):
-            if options.get(name):
-                raise ConfigError(f"an EAGLE-3 head with {name} is not supported")
-        hidden, self._target_vocab_size = config.hidden_size, target.config.vocab_size
-        draft_vocab_size = options.get("draft_vocab_size") or self._target_vocab_size
-
+        if config.model_type not in BLOCKS or config.num_hidden_layers != 1:
+            raise ConfigError(f"{source.config.model} is not an EAGLE-3 head of one Llama or Qwen3 layer")
+        if not options.get("use_aux_hidden_state", True):
+            raise ConfigError("an EAGLE-3 head with use_aux_hidden_state false is not supported")
+        self.hidden_size, eps = config.hidden_size, config.rms_norm_eps
         self.aux_layer_ids = aux_hidden_state_layers(config, target.config.num_hidden_layers)
-        self.fuse = load_linear(source, len(self.aux_layer_ids) * target.config.hidden_size, {"fc": hidden})
+        check_head_fits(config, source, target.config, self.aux_layer_ids)
+
+        num_aux, aux_size = len(self.aux_layer_ids), target.config.hidden_size
+        self.input_norm = None
+        if options.get("norm_before_fc"):
+            self.input_norm = load_rms_norm(source / "input_norm", num_aux * aux_size, eps)
+        self.fc_norms = [
+            load_rms_norm(source / "fc_norm" / index, aux_size, eps)
+            for index in range(num_aux if options.get("fc_norm") else 0)
+        ]
+        self.fc = load_linear(source, num_aux * aux_size, {"fc": self.hidden_size})
         layer = source / ("midlayer" if "midlayer.hidden_norm.weight" in source else "layers.0")
-        self.block = Eagle3Block(config, layer, 0, cos_sin_table(config, source, context), window=None)
+        self.block = BLOCKS[config.model_type](config, layer, 0, cos_sin_table(config, source, context), None)
+        self.norm = load_rms_norm(source / "norm", self.hidden_size, eps)
+        self.vocabulary = load_draft_vocabulary(config, source, target)
         self.attentions = [self.block.attention]
-        self.norm = load_rms_norm(source / "norm", hidden, config.rms_norm_eps)
-        self.embed = _load_embedding(source, target, hidden)
-        self.lm_head = load_linear(
-            source.without_online_quantization(), hidden, {"lm_head": draft_vocab_size}
-        )
-        self._target_ids = _load_target_ids(source, draft_vocab_size, self._target_vocab_size)
-        # For each request slot, the features of the token before its newest.
-        self.features = source.empty(num_slots, hidden).zero_()
+        self._cache_writer = CacheWriter(self.block, 2 * self.hidden_size)
+        self._norm_before_residual = options.get("norm_before_residual")
+        self._norm_output = options.get("norm_output")
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Run one draft step, one token for each request.
+    def compute_features(self, aux_hidden_states: Tensor) -> Tensor:
+        x = ops.rms_norm(aux_hidden_states, self.input_norm) if self.input_norm else aux_hidden_states
+        if self.fc_norms:
+            parts = zip(x.chunk(len(self.fc_norms), dim=1), self.fc_norms, strict=True)
+            x = torch.cat([ops.rms_norm(part.contiguous(), norm) for part, norm in parts], 1)
+        return self.fc(x)
 
-        A token's keys and values are cached one position back, at the token that its features came from.
-        """
-        (tokens,) = batch.groups
-        shifted = tokens._replace(positions=(tokens.positions - 1).clamp_(min=0))
-        features = self.features.index_select(0, tokens.request_slots)
-        qkv, x = self.block.project(self.embed(batch.ids), features)
-        x = self.block.after_attention(x, self.block.attention(qkv, replace(batch, groups=[shifted])))
-        self.features[tokens.request_slots] = x
-        return batch.keep_wanted(x)
+    def write_cache(self, next_ids: Tensor, features: Tensor, tokens: PagedTokens) -> None:
+        self._cache_writer(torch.cat(self._normalized_inputs(next_ids, features), 1), tokens)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Return logits over the target's vocabulary: minus infinity for a token that the head lacks."""
-        logits = hidden.new_full((len(hidden), self._target_vocab_size), -torch.inf)
-        return logits.index_copy_(1, self._target_ids, self.lm_head(hidden, norm=self.norm))
+    def forward(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        block, (embedded, normed) = self.block, self._normalized_inputs(batch.ids, features)
+        attn_output = block.attention(block.qkv_proj(torch.cat([embedded, normed], 1)), batch)
+        x = block.after_attention(normed if self._norm_before_residual else features, attn_output)
+        output = ops.rms_norm(x, self.norm)
+        return output, output if self._norm_output else x
+
+    def _normalized_inputs(self, next_ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        embedded = ops.rms_norm(self.vocabulary.embed(next_ids), self.block.attention_norm)
+        return embedded, ops.rms_norm(features, self.block.feature_norm)
 
 
 def aux_hidden_state_layers(config: ModelConfig, num_target_layers: int) -> list[int]:
@@ -95,32 +100,5 @@ def aux_hidden_state_layers(config: ModelConfig, num_target_layers: int) -> list
     """
     key = "eagle_aux_hidden_state_layer_ids"
     if output_layers := (getattr(config, "eagle_config", None) or {}).get(key):
-        layers = [layer + 1 for layer in output_layers]
-    else:
-        layers = getattr(config, key, None) or [2, num_target_layers // 2, num_target_layers - 3]
-    if not all(0 <= layer < num_target_layers for layer in layers):
-        raise ConfigError(f"the EAGLE-3 head reads layers {layers}, but the model has {num_target_layers}")
-    return layers
-
-
-def _load_embedding(
-    source: Source, target: SupportsAuxHiddenStates, hidden: int
-) -> Callable[[Tensor], Tensor]:
-    """Return the head's own token embedding if it has one, and otherwise the target's."""
-    if "embed_tokens.weight" in source and source.config.load_format != "dummy":
-        table = source.tensor("embed_tokens.weight", target.config.vocab_size, hidden)
-        return lambda ids: table.index_select(0, ids)
-    if hidden != target.config.hidden_size:
-        raise ConfigError(f"the EAGLE-3 head has hidden size {hidden}, and no embeddings of its own")
-    return target.embed_tokens
-
-
-def _load_target_ids(source: Source, draft_vocab_size: int, target_vocab_size: int) -> Tensor:
-    """Return the target's id for each token of the head's vocabulary. `d2t` holds each id's offset."""
-    ids = torch.arange(draft_vocab_size, device=source.device)
-    if source.config.load_format != "dummy" and (draft_vocab_size < target_vocab_size or "d2t" in source):
-        ids += source.stored("d2t", draft_vocab_size)
-        source.skip("t2d")
-    if ids.min() < 0 or ids.max() >= target_vocab_size:
-        raise ConfigError(f"d2t of the EAGLE-3 head points outside the model's {target_vocab_size} tokens")
-    return ids
+        return [layer + 1 for layer in output_layers]
+    return getattr(config, key, None) or [2, num_target_layers // 2, num_target_layers - 3]

@@ -4,6 +4,7 @@ from paceline.layers.mlp import FeedForward
 from paceline.models.deepseek import load_deepseek_moe, load_deepseek_v3_routing
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
+from paceline.models.mtp import MTPLayout
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
@@ -31,3 +32,6 @@ class Glm4Moe(Llama, SupportsParallelism):
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         super().__init__(config, source, context)
         self.skip_mtp_layers(getattr(config, "num_nextn_predict_layers", 0))
+
+    def mtp_layout(self) -> MTPLayout:
+        return MTPLayout.deepseek(self)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
+from paceline.layers.embedding import Vocabulary
 from paceline.layers.recurrent.base import RecurrentLayer
 from paceline.layers.towers import MediaEncoder
 from paceline.weights.model_config import ModelConfig
@@ -64,15 +65,19 @@ class SupportsPooling(Protocol):
 
 @runtime_checkable
 class SupportsAuxHiddenStates(Protocol):
-    """A target model that gives an EAGLE-3 head what it reads: inner hidden states, and embeddings."""
+    """A target model that gives a draft head what it reads: hidden states, embeddings and the LM head."""
 
     config: ModelConfig  # of the language model
+    vocabulary: Vocabulary
 
     def embed_tokens(self, ids: Tensor) -> Tensor:
         """Look tokens up in the embedding table, without any scaling that the model then applies."""
 
     def record_aux_hidden_states(self, layers: Sequence[int], out: Tensor) -> None:
-        """Make every later forward pass copy the input of block `layers[i]` into `out[:tokens, i]`."""
+        """Make every later forward pass copy the input of block `layers[i]` into `out[:tokens, i]`.
+
+        The index after the last block's stands for that block's output, before the final norm.
+        """
 
 
 @runtime_checkable

@@ -152,7 +152,7 @@ class Llama(SupportsLoRA, SupportsParallelism):
         return {"sliding_attention": window, "full_attention": None}
 
     def skip_mtp_layers(self, count: int) -> None:
-        """Leave unused the multi-token prediction (MTP) layers that a checkpoint numbers after the blocks."""
+        """Allow the multi-token prediction (MTP) layers, numbered after the blocks, to go unused."""
         first = self.config.num_hidden_layers
         (self.decoder / "layers").skip_modules(*range(first, first + count))
 
@@ -176,12 +176,15 @@ class Llama(SupportsLoRA, SupportsParallelism):
         x = self.embed(batch) if hidden is None else hidden
         if hidden is None and batch.inserts:
             x = batch.inserts.into(x)
+        num_blocks = len(self.blocks)
+        records_output = any(layer == num_blocks for layer, _ in self._aux_buffers)
         for index, block in enumerate(self.blocks_for_step(x, batch)):
-            for layer, buffer in self._aux_buffers:
-                if layer == index:
-                    buffer[: len(x)] = x
-            x = block(x, batch, self._is_last_stage and index == len(self.blocks) - 1)
-        return x
+            self._record_aux(index, x)
+            x = block(x, batch, self._is_last_stage and index == num_blocks - 1 and not records_output)
+        if not records_output:
+            return x
+        self._record_aux(num_blocks, x)
+        return batch.keep_wanted(x)
 
     def blocks_for_step(self, x: Tensor, batch: Batch) -> Sequence[BlockForward]:
         """Return the blocks that will run on `x`. A subclass binds to them any further inputs of the step."""
@@ -192,6 +195,11 @@ class Llama(SupportsLoRA, SupportsParallelism):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.head(hidden, norm=self.norm)
+
+    def _record_aux(self, index: int, x: Tensor) -> None:
+        for layer, buffer in self._aux_buffers:
+            if layer == index:
+                buffer[: len(x)] = x
 
     def _make_rope_tables(
         self, configs: dict[str, ModelConfig], source: Source, context: int

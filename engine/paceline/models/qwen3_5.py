@@ -18,6 +18,7 @@ from paceline.layers.norm import load_gemma_rms_norm
 from paceline.layers.recurrent.gated_delta_net import GatedDeltaNet
 from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
+from paceline.models.mtp import MTPLayout
 from paceline.models.qwen_vl import Qwen3VLBase
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import Dim, full_size, local_size
@@ -120,7 +121,11 @@ class Qwen3_5Text(Hybrid, SupportsParallelism):
 
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         super().__init__(config, source, context)
-        source.skip_modules("mtp")  # the multi-token prediction head
+        source.skip_modules("mtp")  # it is loaded only to speculate
+
+    def mtp_layout(self) -> MTPLayout:
+        types = self.layer_types()
+        return MTPLayout.qwen(max(index for index, each in enumerate(types) if each == "full_attention"))
 
     def load_final_norm(self, source: Source) -> Norm:
         return load_gemma_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)

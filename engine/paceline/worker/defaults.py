@@ -8,7 +8,6 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.host import available_cores, available_memory
 from paceline.step import MAX_STEP_TOKENS, Limits
 from paceline.weights.model_config import ModelConfig
-from paceline.worker.speculation.settings import read_speculation
 from paceline_kernels.ops import runs_triton
 
 LARGE_GPU_BYTES = 60 << 30
@@ -70,7 +69,6 @@ def choose_limits(config: EngineConfig, max_model_len: int, device: torch.device
         raise ConfigError(
             f"max_num_seqs {max_num_seqs} times max_model_len {max_model_len} tokens do not fit in memory"
         )
-    speculation = read_speculation(config.speculative_config) if config.speculative_config else None
     return Limits(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_tokens,
@@ -78,8 +76,6 @@ def choose_limits(config: EngineConfig, max_model_len: int, device: torch.device
         block_size=block_size,
         queue_depth=config.queue_depth
         or max(config.pipeline_parallel_size, 2 if device.type == "cuda" else 1),
-        max_drafts=speculation.num_speculative_tokens if speculation else 0,
-        adaptive_drafts=bool(speculation and speculation.adaptive),
         pipeline_stages=config.pipeline_parallel_size,
         max_loras=config.max_loras if config.enable_lora else 0,
     )

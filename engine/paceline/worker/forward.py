@@ -41,19 +41,23 @@ class ModelForward:
         num_in_flight: int | None = None,
         encoder_runner: EncoderRunner | None = None,
         lora: LoRAManager | None = None,
+        decode_only: bool = False,
     ) -> None:
-        """`hidden` is the fixed buffer that gets the hidden state of each position that samples."""
+        """`hidden` is the fixed buffer that gets the hidden state of each position that samples.
+
+        `decode_only` promises that every token of every step samples, as in a draft head's.
+        """
         self._model, self._slots, self._limits, self._hidden = model, slots, limits, hidden
-        self._encoder_runner, self._lora = encoder_runner, lora
+        self._encoder_runner, self._lora, self._decode_only = encoder_runner, lora, decode_only
         self._has_state = any(group.kind == "recurrent" for cache in caches for group in cache.groups)
         # Layers share attention metadata if they read the same block table and their work divides alike.
         metadata: dict[tuple[BlockTableId, JobPlanner | None], int] = {}
-        for cache in caches:
-            for layer, table_id in cache.block_table_ids.items():
-                planner = None
-                if ops.runs_triton(hidden.device):  # no other implementation takes jobs
-                    planner = layer.job_planner(hidden.dtype, batch_invariant, limits.max_drafts + 1)
-                layer.group = metadata.setdefault((table_id, planner), len(metadata))
+        table_ids = {layer: table_id for cache in caches for layer, table_id in cache.block_table_ids.items()}
+        for layer in model.attentions:
+            planner = None
+            if ops.runs_triton(hidden.device):  # no other implementation takes jobs
+                planner = layer.job_planner(hidden.dtype, batch_invariant, limits.max_drafts + 1)
+            layer.group = metadata.setdefault((table_ids[layer], planner), len(metadata))
         self._planners = list(dict.fromkeys(planner for _, planner in metadata if planner))
         self._metadata = [
             (slots.block_tables[table_id], self._planners.index(planner) if planner else None)
@@ -87,16 +91,16 @@ class ModelForward:
 
     def dummy_run(self, num_tokens: int) -> None:
         """Run a step of padding, to compile its kernels or to measure its memory."""
-        shape = self._mixed_shape(num_tokens)
+        shape = self._decode_shape(num_tokens) if self._decode_only else self._mixed_shape(num_tokens)
         planners = [each.for_long_steps() if num_tokens > LONG_STEP else each for each in self._planners]
         for uses_lora in self._lora_variants:
             self.inputs.send_padding(shape)
-            self._compute(shape, shape.num_logits_indices, uses_lora, planners)
+            self._compute(shape, shape.num_logits_indices or num_tokens, uses_lora, planners)
 
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         mixed_sizes = [size for size in graph_sizes(self._limits.max_num_batched_tokens) if size >= 16]
         self._decode_shapes = list(map(self._decode_shape, graph_sizes(self._limits.max_num_logits)))
-        self._mixed_shapes = list(map(self._mixed_shape, mixed_sizes))
+        self._mixed_shapes = [] if self._decode_only else list(map(self._mixed_shape, mixed_sizes))
         variants = product(self._decode_shapes + self._mixed_shapes, self._lora_variants)
         # Largest first, so that the others fit in the memory that it frees.
         for shape, uses_lora in sorted(variants, reverse=True):

@@ -4,6 +4,8 @@ The runner is composed of a communicator (alone, or one of several workers), an 
 output stage (the sampler or the pooler). Any of them goes with any other.
 """
 
+import gc
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.models.interfaces import HasRecurrentState, Model, is_capturable
+from paceline.models.interfaces import HasRecurrentState, Model, SupportsAuxHiddenStates, is_capturable
 from paceline.models.registry import find_family
 from paceline.step import (
     KVCacheConfig,
@@ -44,8 +46,11 @@ from paceline.worker.recurrent_state import StateLayout, apply_state_updates
 from paceline.worker.sampling.sampler import Sampler
 from paceline.worker.slots import DeviceSlots
 from paceline.worker.speculation.drafter import Drafter, Target, download_drafts
-from paceline.worker.speculation.factory import make_drafter
+from paceline.worker.speculation.factory import SpeculationPlan, plan_speculation
+from paceline.worker.speculation.settings import read_speculation
 from paceline_kernels.launch import compile_in_background
+
+log = logging.getLogger("paceline")
 
 
 class ModelRunner(Worker):
@@ -57,6 +62,7 @@ class ModelRunner(Worker):
         communicator: Communicator | None = None,
         pooling: PoolingSettings | None = None,
     ) -> None:
+        read_speculation(config)  # to refuse bad settings before any weights load
         if pooling:
             as_language_model(model_config)
         family, text_config = find_family(model_config, config), model_config.get_text_config()
@@ -78,49 +84,24 @@ class ModelRunner(Worker):
         if lora_slots:
             self.info = msgspec.structs.replace(self.info, adaptable=communicator.merge(lora_slots.shapes))
 
-        state = None
-        if isinstance(model, HasRecurrentState) and model.recurrent_layers:
-            state = StateLayout(model.recurrent_layers, max_decode_len=1 + limits.max_drafts)
-        cache = KVCache(
-            model.attentions, limits.block_size, self.dtype, self.device, config.kv_cache_dtype, state
-        )
-        groups, group_ids = communicator.agree_on_groups(cache.groups)
-        cache.renumber_groups(group_ids)
-        self._slots = DeviceSlots(limits, groups, cache.block_table_ids.values(), self.device)
-        self._hidden = source.empty(limits.max_num_logits, text_config.hidden_size).zero_()
-        self._encoder_runner = make_encoder_runner(model, cache, self._slots, limits, self._hidden, config)
-        if self._encoder_runner:
-            self.info = self._encoder_runner.describe(self.info)
-        self._pipeline = None
-        if limits.pipeline_stages > 1:
-            self._pipeline = PipelineStage(model, source, self._slots, limits, text_config.hidden_size)
-        self._forward = ModelForward(
-            self._pipeline or model,
-            [cache],
-            self._slots,
-            limits,
-            self._hidden,
-            batch_invariant=config.batch_invariant,
-            encoder_runner=self._encoder_runner,
-            lora=LoRAManager(lora_slots, limits.max_num_seqs, self._hidden) if lora_slots else None,
-        )
-        self._output = self._make_output_stage(model, model_config, source, pooling)
-        self._drafter: Drafter | None = None
-        if config.speculative_config:
-            target = Target(
-                model, text_config, groups, self._slots, self._forward.inputs, limits, self._hidden
+        plan = None if pooling else plan_speculation(model, source)
+        assemble = partial(self._assemble, model, model_config, source, pooling, gpu_memory)
+        self.kv_cache_config = assemble(plan)
+        if plan and plan.is_default and not self._holds_the_context():
+            log.info(
+                "speculation is off: with the MTP head, the KV cache would not hold max_model_len, which is "
+                "%d tokens. Lower that, or ask for the head with --speculative-config",
+                limits.max_model_len,
             )
-            self._drafter = make_drafter(config, target)
-        self._caches = [cache, *(self._drafter.caches if self._drafter else ())]  # they share block numbers
-
-        if on_gpu:
-            with compile_in_background():  # while the weights are still arriving
-                for num_tokens in self._dummy_run_sizes():
-                    self._dummy_run(num_tokens)
-            self._log_progress("compiled the kernels")
-        source.checkpoint.close()
-        self._log_progress("loaded the weights")
-        self.kv_cache_config = self._allocate_kv_cache(groups, gpu_memory)
+            self.limits, plan = limits, None
+            self._drop_drafter(model)
+            self.kv_cache_config = assemble(None)
+        if plan:
+            self.info = plan.announce(self.info)
+        if self.kv_cache_config.num_blocks < len(self.kv_cache_config.groups):
+            raise ConfigError(NO_ROOM)
+        for cache in self._caches:
+            cache.allocate(self.kv_cache_config.num_blocks)
         self._log_progress("allocated the KV cache")
         if self._uses_graphs:
             self.capture_graphs(GraphCapturer())
@@ -165,8 +146,93 @@ class ModelRunner(Worker):
             self._drafter.observe(held)
         return pending
 
+    def _assemble(
+        self,
+        model: Model,
+        model_config: ModelConfig,
+        source: Source,
+        pooling: PoolingSettings | None,
+        gpu_memory: GpuMemory | None,
+        plan: SpeculationPlan | None,
+    ) -> KVCacheConfig:
+        """Build all that runs a step around the model. Return the KV cache that there is then room for."""
+        self.limits = limits = plan.apply_to(self.limits) if plan else self.limits
+        config, communicator, lora_slots = self._config, self._communicator, source.adapters
+        text_config = model_config.get_text_config()
+        state = None
+        if isinstance(model, HasRecurrentState) and model.recurrent_layers:
+            state = StateLayout(model.recurrent_layers, max_decode_len=1 + limits.max_drafts)
+        layers = [*model.attentions, *(plan.mtp_head.attentions if plan and plan.mtp_head else ())]
+        cache = KVCache(layers, limits.block_size, self.dtype, self.device, config.kv_cache_dtype, state)
+        groups, group_ids = communicator.agree_on_groups(cache.groups)
+        cache.renumber_groups(group_ids)
+        self._slots = DeviceSlots(limits, groups, cache.block_table_ids.values(), self.device)
+        self._hidden = source.empty(limits.max_num_logits, text_config.hidden_size).zero_()
+        self._encoder_runner = make_encoder_runner(model, cache, self._slots, limits, self._hidden, config)
+        if self._encoder_runner:
+            self.info = self._encoder_runner.describe(self.info)
+        self._pipeline = None
+        if limits.pipeline_stages > 1:
+            self._pipeline = PipelineStage(model, source, self._slots, limits, text_config.hidden_size)
+        self._forward = ModelForward(
+            self._pipeline or model,
+            [cache],
+            self._slots,
+            limits,
+            self._hidden,
+            batch_invariant=config.batch_invariant,
+            encoder_runner=self._encoder_runner,
+            lora=LoRAManager(lora_slots, limits.max_num_seqs, self._hidden) if lora_slots else None,
+        )
+        self._output = self._make_output_stage(model, model_config, source, pooling, plan)
+        self._drafter: Drafter | None = None
+        if plan:
+            target = Target(
+                model=model,
+                config=text_config,
+                groups=groups,
+                cache=cache,
+                kv_cache_dtype=config.kv_cache_dtype,
+                slots=self._slots,
+                inputs=self._forward.inputs,
+                limits=limits,
+                hidden=self._hidden,
+            )
+            self._drafter = plan.make_drafter(target)
+        self._caches = [cache, *(self._drafter.caches if self._drafter else ())]  # they share block numbers
+
+        if gpu_memory:
+            with compile_in_background():  # while the weights are still arriving
+                for num_tokens in self._dummy_run_sizes():
+                    self._dummy_run(num_tokens)
+            self._log_progress("compiled the kernels")
+        source.checkpoint.close()
+        self._log_progress("loaded the weights")
+        return self._size_kv_cache(groups, gpu_memory)
+
+    def _holds_the_context(self) -> bool:
+        """Return whether one request of `max_model_len` fits, or the blocks are not chosen by their size."""
+        limits, cache = self.limits, self.kv_cache_config
+        length = -(-limits.max_model_len // limits.block_size)
+        needed = sum(2 * group.span if group.kind == "recurrent" else length for group in cache.groups)
+        return cache.num_blocks >= needed or bool(self._config.num_gpu_blocks_override)
+
+    def _drop_drafter(self, model: Model) -> None:
+        """Free a draft head, and all that was sized for it."""
+        assert isinstance(model, SupportsAuxHiddenStates)
+        model.record_aux_hidden_states([], torch.empty(0))
+        del self._drafter, self._caches, self._forward, self._output, self._encoder_runner
+        if self._config.host_cache_bytes:
+            del self.host_cache
+        gc.collect()
+
     def _make_output_stage(
-        self, model: Model, model_config: ModelConfig, source: Source, pooling: PoolingSettings | None
+        self,
+        model: Model,
+        model_config: ModelConfig,
+        source: Source,
+        pooling: PoolingSettings | None,
+        plan: SpeculationPlan | None,
     ) -> OutputStage:
         slots, inputs, limits = self._slots, self._forward.inputs, self.limits
         if pooling:
@@ -178,7 +244,14 @@ class ModelRunner(Worker):
             return OutputStage(slots, inputs)
         # Under tensor parallelism every rank gathers the same logits and draws the same noise.
         return Sampler(
-            model, slots, inputs, self._hidden, limits, self.info.vocab_size, self._config.batch_invariant
+            model,
+            slots,
+            inputs,
+            self._hidden,
+            limits,
+            self.info.vocab_size,
+            self._config.batch_invariant,
+            synthetic_rates=plan.settings.synthetic_rates if plan else None,
         )
 
     def _dummy_run(self, num_tokens: int, with_output: bool = True) -> None:
@@ -188,9 +261,7 @@ class ModelRunner(Worker):
         if self._drafter:
             self._drafter.dummy_run(num_tokens)
 
-    def _allocate_kv_cache(
-        self, groups: tuple[KVCacheGroup, ...], gpu_memory: GpuMemory | None
-    ) -> KVCacheConfig:
+    def _size_kv_cache(self, groups: tuple[KVCacheGroup, ...], gpu_memory: GpuMemory | None) -> KVCacheConfig:
         config, limits, communicator = self._config, self.limits, self._communicator
         num_host_blocks = 0
         if config.host_cache_bytes:  # first, since it takes some of a GPU's memory too
@@ -211,10 +282,6 @@ class ModelRunner(Worker):
             per_request = sum(_most_useful_blocks(group, limits) for group in groups)
             num_blocks = min(num_blocks, limits.max_num_seqs * per_request)
         num_blocks = config.num_gpu_blocks_override or communicator.minimum(num_blocks)
-        if num_blocks < len(groups):
-            raise ConfigError(NO_ROOM)
-        for cache in self._caches:
-            cache.allocate(num_blocks)
         return KVCacheConfig(num_blocks, groups, num_host_blocks)
 
 

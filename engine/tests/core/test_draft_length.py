@@ -1,37 +1,96 @@
-"""The choice of draft length, on simulated steps of known cost and acceptance."""
+"""The choice of draft lengths, on simulated steps of known cost and acceptance."""
+
+from collections import deque
 
 import numpy as np
 import pytest
 
-from paceline.core.speculation.draft_length import DraftLength
+from paceline.core.speculation.acceptance import Acceptance
+from paceline.core.speculation.draft_length import DraftLengths, likeliest
+from paceline.core.speculation.step_cost import StepShape
+
+PASS_COST = 0.12  # of a drafter's pass, where a small plain step takes 1
 
 
-def simulate(chooser, rows, acceptance, token_cost, steps, seed=0):
-    """Tokens a second, over plain decoding's."""
-    random, tokens, seconds, last = np.random.default_rng(seed), 0, 0.0, 0
-    for _ in range(steps):
-        length = chooser.choose(rows, 8, timed=True)
-        cost = (1 + token_cost * rows * (length + 1)) / (1 + token_cost * rows) * random.lognormal(0, 0.03)
-        right = np.hstack([np.ones((rows, 1)), random.random((rows, length)) < acceptance]).cumprod(1)
-        if last or not length:
-            chooser.record_time(rows, length, cost)
-        if length:
-            chooser.record_acceptance(np.full(rows, length), right.sum(1) - 1)
-        tokens, seconds, last = tokens + right.sum() / rows, seconds + cost, length
-    return tokens / seconds
+class Simulation:
+    """Steps whose results come one step late, as on a GPU, and of which some are held up."""
+
+    def __init__(self, token_cost, max_drafts=8):
+        self.lengths, self.acceptance = DraftLengths(), Acceptance(1024, max_drafts)
+        self.token_cost, self.indices = token_cost, np.arange(max_drafts)
+        self.random, self.in_flight = np.random.default_rng(0), deque()
+
+    def seconds(self, drafts):
+        return 1 + PASS_COST * drafts.max() + self.token_cost * (len(drafts) + drafts.sum())
+
+    def step(self, rates):
+        """Return the tokens made, the time taken and the lengths."""
+        slots = np.arange(len(rates))
+        depths = np.tile(self.indices, (len(rates), 1))
+        drafts = self.lengths.choose(self.acceptance.chances(slots, depths), len(slots), 9999, may_try=True)
+        right = (self.random.random(depths.shape) < rates[:, None]) & (depths < drafts[:, None])
+        self.in_flight.append((slots, depths, drafts, accepted := right.cumprod(1).sum(1)))
+        if len(self.in_flight) > 1:
+            self.learn(*self.in_flight.popleft())
+        return len(slots) + accepted.sum(), self.seconds(drafts), drafts
+
+    def learn(self, slots, depths, drafts, accepted):
+        noise = self.random.lognormal(0, 0.03) * (5 if self.random.random() < 0.01 else 1)
+        shape = StepShape(drafts.any(), drafts.max(), drafts.mean())
+        self.lengths.cost.record(len(slots), shape, self.seconds(drafts) * noise)
+        if (some := drafts > 0).any():
+            self.acceptance.record(slots[some], depths[some], drafts[some], accepted[some])
+
+    def speed(self, rates, steps):
+        """Tokens a second, over plain decoding's."""
+        tokens, seconds = np.sum([self.step(rates)[:2] for _ in range(steps)], 0)
+        return tokens / seconds / (len(rates) / self.seconds(np.zeros(len(rates), int)))
+
+    def best_fixed_speed(self, rates):
+        plain = self.seconds(np.zeros(len(rates), int))
+        return max(
+            (rates[:, None] ** np.arange(length + 1)).sum(1).mean()
+            * plain
+            / self.seconds(np.full(len(rates), length))
+            for length in range(len(self.indices) + 1)
+        )
 
 
-@pytest.mark.parametrize("rows", [1, 8, 200])
-@pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.95])
-@pytest.mark.parametrize("token_cost", [0.005, 0.15])
-def test_it_comes_near_the_best_fixed_length(rows, acceptance, token_cost):
-    gains = np.cumsum(acceptance ** np.arange(9))
-    costs = (1 + token_cost * rows * np.arange(1, 10)) / (1 + token_cost * rows)
-    speed = simulate(DraftLength(8), rows, acceptance, token_cost, 800)
-    assert speed > max(0.96, 0.88 * (gains / costs).max())
+@pytest.mark.parametrize("batch_size", [1, 8, 200])
+@pytest.mark.parametrize("rate", [0, 0.3, 0.6, 0.95])
+@pytest.mark.parametrize("token_cost", [0.003, 0.15])
+def test_it_comes_near_the_best_fixed_length(batch_size, rate, token_cost):
+    simulation, rates = Simulation(token_cost), np.full(batch_size, rate)
+    simulation.speed(rates, 50)
+    assert simulation.speed(rates, 400) > (0.93 * simulation.best_fixed_speed(rates) if rate else 0.99)
 
 
 def test_it_starts_again_when_drafts_become_right():
-    chooser = DraftLength(8)
-    assert simulate(chooser, 1, 0, 0.15, 500) > 0.96
-    assert simulate(chooser, 1, 0.95, 0.15, 500) > 2.4
+    simulation = Simulation(0.003)
+    assert simulation.speed(np.zeros(1), 500) > 0.97
+    assert simulation.speed(np.full(1, 0.95), 500) > 2.8
+
+
+def test_each_request_gets_the_length_that_its_own_record_earns():
+    simulation, rates = Simulation(0.02), np.tile([0.95, 0.05], 32)
+    assert simulation.speed(rates, 200) > 1.15 * simulation.best_fixed_speed(rates)
+    lengths = np.mean([simulation.step(rates)[2] for _ in range(20)], 0)
+    assert lengths[0::2].mean() > 2 and lengths[1::2].mean() < 0.5
+
+
+@pytest.mark.parametrize("rate", [0, 0.85])
+def test_it_follows_a_batch_that_drains(rate):
+    simulation, seconds, best_seconds = Simulation(0.003, max_drafts=3), 0, 0
+    for batch_size in np.geomspace(800, 1, 600).astype(int):
+        rates = np.full(batch_size, rate)
+        tokens, taken, _ = simulation.step(rates)
+        plain_speed = batch_size / simulation.seconds(np.zeros(batch_size, int))
+        seconds += taken
+        best_seconds += tokens / (plain_speed * simulation.best_fixed_speed(rates))
+    assert best_seconds / seconds > 0.97
+
+
+def test_too_little_room_goes_to_the_likeliest_drafts():
+    chances = np.array([[0.9, 0.8, 0.7], [0.5, 0.5, 0.5], [-1, -1, -1], [0.85, -1, -1]])
+    assert likeliest(chances, 5).sum(1).tolist() == [3, 1, 0, 1]
+    assert likeliest(chances, 9).sum(1).tolist() == [3, 3, 0, 1]

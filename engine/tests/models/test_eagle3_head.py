@@ -3,7 +3,6 @@
 import pytest
 from transformers import LlamaConfig
 
-from paceline.config import ConfigError
 from paceline.models.eagle3 import aux_hidden_state_layers
 
 KEY = "eagle_aux_hidden_state_layer_ids"
@@ -17,8 +16,3 @@ KEY = "eagle_aux_hidden_state_layer_ids"
 def test_each_layout_names_the_same_hidden_states(fields):
     """Qwen3-235B-A22B has 94 layers, and its published head lists 1, 46 and 90 under `eagle_config`."""
     assert aux_hidden_state_layers(LlamaConfig(**fields), 94) == [2, 47, 91]
-
-
-def test_a_layer_that_the_target_lacks_is_refused():
-    with pytest.raises(ConfigError, match=r"reads layers \[2, 47, 91\], but the model has 48"):
-        aux_hidden_state_layers(LlamaConfig(**{KEY: [2, 47, 91]}), 48)

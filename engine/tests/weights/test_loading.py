@@ -128,7 +128,7 @@ def test_an_eagle_head_may_bring_its_own_embedding(tiny_model, tmp_path):
     )
     drafts = dict(method="eagle3", model=str(tmp_path / "own"), num_speculative_tokens=1)
     loop = start_small(tiny_model(), device="cpu", speculative_config=drafts)
-    assert torch.equal(loop._executor._drafter.head.embed(torch.arange(512)), table)
+    assert torch.equal(loop._executor._drafter.head.vocabulary.embed(torch.arange(512)), table)
 
 
 def test_a_window_that_is_switched_off_is_not_used(folder):

@@ -172,7 +172,7 @@ def eagle_logits(folder, target, tokens, count, norm_first):
 def test_eagle_logits_match_a_plain_reading_of_the_checkpoint(models, tmp_path, monkeypatch, norm_first):
     folder = write_head(tmp_path, norm_before_residual=norm_first)
     loop = engine(models, "eagle3", SETTINGS | dict(enforce_eager=True, queue_depth=1), model=folder)
-    head, seen = loop._executor._drafter.head, []
+    head, seen = loop._executor._drafter._step, []
     logits = head.logits
     monkeypatch.setattr(head, "logits", lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1])
     target, tokens = (

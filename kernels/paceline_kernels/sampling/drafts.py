@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import launch, power_of_two
+from paceline_kernels.sampling.noise import gumbel, gumbel_reference
 from paceline_kernels.slots import NUM_COMPUTED, NUM_TOKENS, STATE_WIDTH
 
 REJECTED = -1
@@ -44,11 +45,15 @@ def verify_drafts_reference(
     query_start_loc: Tensor,
     logits_start_loc: Tensor,
     sampled: Tensor,
+    synthetic_rates: Tensor | None = None,
 ) -> None:
     """Advance sequences as `advance_slots_reference` does, where each has sampled after every draft too.
 
     Sequence i sampled `sampled[logits_start_loc[i] : logits_start_loc[i + 1]]`. It gains those tokens up to
     and including the first that differs from its draft. Every token that is not gained becomes REJECTED.
+
+    With `synthetic_rates`, one random number for each sequence decides instead: the drafts whose rate is
+    above it are accepted, whatever was sampled.
     """
     query_lens, starts = query_start_loc.diff().tolist(), logits_start_loc.tolist()
     for slot, query_len, start, stop in zip(slots.tolist(), query_lens, starts, starts[1:], strict=False):
@@ -59,7 +64,12 @@ def verify_drafts_reference(
         num_gained = 0
         if num_computed == length:
             matches = own[:-1] == tokens[slot, length : length + len(own) - 1]
+            if synthetic_rates is not None:
+                key = tokens[slot, length - 1], tokens.new_tensor(slot), tokens.new_tensor(length)
+                noise = gumbel_reference(*key, tokens.new_zeros((), dtype=torch.int64))
+                matches = (-(-noise).exp()).exp() < synthetic_rates[: len(matches)]
             num_gained = 1 + int(matches.cumprod(0).sum())
+            own[: num_gained - 1] = tokens[slot, length : length + num_gained - 1]
         tokens[slot, length : length + num_gained] = own[:num_gained]
         own[num_gained:] = REJECTED
         state[slot, NUM_TOKENS] = length + num_gained
@@ -103,6 +113,7 @@ def _verify_drafts(
     query_start_loc: tl.tensor,
     logits_start_loc: tl.tensor,
     sampled: tl.tensor,
+    synthetic_rates: tl.tensor,
     tokens_stride: tl.tensor,
     LANES: tl.constexpr,
     HOPPER: tl.constexpr,
@@ -119,11 +130,17 @@ def _verify_drafts(
         num_computed = tl.load(own + _NUM_COMPUTED) + query_len - num_drafts
         drafts = tokens + slot * tokens_stride + length + lane
         picks = tl.load(sampled + start + lane, lane <= num_drafts)
-        matches = (lane < num_drafts) & (tl.load(drafts, lane < num_drafts) == picks)
-        num_accepted = tl.min(tl.where(matches, LANES, lane))
+        drafted = tl.load(drafts, lane < num_drafts)
+        matches = drafted == picks
+        if synthetic_rates is not None:
+            last = tl.load(tokens + slot * tokens_stride + length - 1)
+            noise = gumbel(last, slot.to(tl.int32), length, tl.zeros((LANES,), tl.int32))
+            matches = tl.exp(-tl.exp(-noise)) < tl.load(synthetic_rates + lane, lane < num_drafts)
+        num_accepted = tl.min(tl.where(matches & (lane < num_drafts), LANES, lane))
         num_gained = tl.where(num_computed == length, num_accepted + 1, 0)
+        picks = tl.where(lane < num_accepted, drafted, picks)
         tl.store(drafts, picks, lane < num_gained)
-        tl.store(sampled + start + lane, _REJECTED, (lane >= num_gained) & (lane <= num_drafts))
+        tl.store(sampled + start + lane, tl.where(lane < num_gained, picks, _REJECTED), lane <= num_drafts)
         tl.store(own + _NUM_TOKENS, length + num_gained)
         tl.store(own + _NUM_COMPUTED, num_computed + tl.maximum(num_gained - 1, 0))
 
@@ -151,6 +168,7 @@ def verify_drafts_triton(
     query_start_loc: Tensor,
     logits_start_loc: Tensor,
     sampled: Tensor,
+    synthetic_rates: Tensor | None = None,
 ) -> None:
     launch(
         _verify_drafts,
@@ -162,6 +180,7 @@ def verify_drafts_triton(
         query_start_loc=query_start_loc,
         logits_start_loc=logits_start_loc,
         sampled=sampled,
+        synthetic_rates=synthetic_rates,
         LANES=power_of_two(MAX_DRAFTS + 1),
         num_warps=1,
     )

@@ -1,70 +1,72 @@
-"""Chooses the draft length that gives the most tokens a second, from measured step times and acceptance."""
+"""Chooses each request's draft length, so that the step gives the most tokens for its time.
 
-import math
-from collections import defaultdict
+A draft is worth verifying if its chance of acceptance is above its price: the tokens that the batch would
+make in the time that it takes. Every longest length is costed with those drafts, and the best is taken.
+"""
 
 import numpy as np
 
-ACCEPTANCE_WINDOW = 24  # acceptance is averaged over about this many drafts, or one step's if it has more
-TRIAL_SHARE = 0.01  # the share of time that trying other lengths is expected to waste
-TRIAL_STEPS = 2  # the first step that drafts again is not timed, since a drafter may have to catch up
-MAX_SLOWDOWN = 1.25  # an outlier counts as no more than this many times slower than the steps before it
+from paceline.core.speculation.step_cost import StepCost, size_class
+
+TRIAL_SHARE = 0.004  # the share of time that trying other lengths is expected to waste
+NEW_SIZE_BUDGET = 0.25  # in steps' worth of time: what trials may waste at once on a batch size that is new
+MIN_TRIAL_WASTE = 0.1
 
 
-class DraftLength:
-    def __init__(self, max_drafts: int) -> None:
-        self._lengths = sorted({0, max_drafts, *(2**power for power in range(max_drafts.bit_length()))})
-        # For each draft position, the chance of acceptance once the drafts before it are accepted.
-        self._acceptance = np.full(max_drafts, 0.5)
-        self._seconds: dict[int, dict[int, float]] = defaultdict(dict)  # by batch size class, then length
+class DraftLengths:
+    def __init__(self, trial_steps: int = 1) -> None:
+        self.cost = StepCost()
+        self._trial_steps = trial_steps
         self._trial_budget = 0.0  # in steps' worth of time
         self._trial: list[int] = []  # the lengths of the coming steps
         self._tries_longer = True
+        self._seen_sizes: set[int] = set()
 
-    def choose(self, batch_size: int, max_drafts: int, timed: bool) -> int:
-        """Return the next step's draft length.
+    def choose(self, chances: np.ndarray, batch_size: int, room: int, may_try: bool) -> np.ndarray:
+        """Return a length for each row of `chances`, [requests, drafts], which is -1 where no draft can be.
 
-        Only a `timed` step, which is one that does nothing but decode, may try a length that seems worse.
+        The lengths sum to at most `room`. If `may_try`, they are sometimes ones that seem worse, since only a
+        trial can show that costs or acceptance have changed.
         """
-        seconds = self._seconds[_size_class(batch_size)]
-        lengths = [length for length in self._lengths if length <= max_drafts]
-        if 0 not in seconds or len(lengths) == 1:
-            return 0
-        tokens_per_step = np.append(1, 1 + self._acceptance.cumprod().cumsum())
-        speeds = {
-            length: tokens_per_step[length] / seconds[length] for length in lengths if length in seconds
-        }
-        best = max(speeds, key=speeds.__getitem__)
-        if not timed:
-            return best
-        if not self._trial:
-            place = lengths.index(best)
-            neighbours = [length for length in lengths[max(place - 1, 0) : place + 2] if length != best]
-            longer, other = neighbours[-1], neighbours[-1 if self._tries_longer else 0]
-            # Only a trial can show that another length has become better, as when drafts are accepted again.
-            waste = TRIAL_STEPS * max(1 - speeds.get(other, 0) / speeds[best], 0.05)
-            self._trial_budget += TRIAL_SHARE
-            if longer not in speeds and tokens_per_step[longer] > 1.1 * tokens_per_step[best]:
-                self._trial = [longer] * TRIAL_STEPS
-            elif self._trial_budget >= waste:
-                self._trial, self._trial_budget = [other] * TRIAL_STEPS, 0.0
-                self._tries_longer = not self._tries_longer
-        return min(self._trial.pop(), lengths[-1]) if self._trial else best
+        costs, kept = self.cost.costs(batch_size), likeliest(chances, room)
+        speed = 1.0  # over plain decoding's
+        for _ in range(2):  # the price depends on the speed, and the speed on the drafts that are bought
+            bought = kept & (chances > speed * costs[2])
+            speeds = _speeds(chances, bought, costs, batch_size)
+            longest = int(speeds.argmax())
+            speed = speeds[longest]
+        if may_try:
+            self._plan_trial(longest, _speeds(chances, kept, costs, batch_size) / speed, batch_size)
+            if self._trial:
+                bought, longest = kept, self._trial.pop()
+        return bought[:, :longest].sum(1)
 
-    def record_acceptance(self, num_drafts: np.ndarray, num_accepted: np.ndarray) -> None:
-        """Learn from one step's sequences."""
-        positions = np.arange(len(self._acceptance))[:, None]
-        tried = ((positions < num_drafts) & (positions <= num_accepted)).sum(1)
-        accepted = (positions < num_accepted).sum(1)
-        self._acceptance += (accepted - tried * self._acceptance) / np.maximum(tried, ACCEPTANCE_WINDOW)
-        longest = num_drafts.max()
-        self._acceptance[longest:] = self._acceptance[longest - 1]  # assume that later drafts fare alike
-
-    def record_time(self, batch_size: int, length: int, seconds: float) -> None:
-        times = self._seconds[_size_class(batch_size)]
-        before = times.get(length, seconds)
-        times[length] = (before + min(seconds, before * MAX_SLOWDOWN)) / 2
+    def _plan_trial(self, best: int, relative_speeds: np.ndarray, batch_size: int) -> None:
+        if (size := size_class(batch_size)) not in self._seen_sizes:
+            self._seen_sizes.add(size)
+            self._trial_budget = max(self._trial_budget, NEW_SIZE_BUDGET)
+        self._trial_budget += TRIAL_SHARE
+        longer = min(max(2 * best, 1), len(relative_speeds) - 1)
+        other = longer if longer > best and (self._tries_longer or not best) else best * 2 // 3
+        waste = self._trial_steps * max(1 / relative_speeds[other] - 1, MIN_TRIAL_WASTE)
+        if not self._trial and self._trial_budget >= waste:
+            self._trial_budget -= waste
+            self._trial, self._tries_longer = [other] * self._trial_steps, not self._tries_longer
 
 
-def _size_class(batch_size: int) -> int:
-    return round(2 * math.log2(batch_size))
+def likeliest(chances: np.ndarray, count: int) -> np.ndarray:
+    """Mark the possible drafts, or the `count` likeliest if there are more. Earlier drafts win ties."""
+    possible = chances >= 0
+    if possible.sum() <= count:
+        return possible
+    marked = np.zeros(chances.size, bool)
+    marked[np.argsort(-chances.T.ravel(), kind="stable")[:count]] = True
+    return marked.reshape(chances.shape[::-1]).T
+
+
+def _speeds(chances: np.ndarray, drafted: np.ndarray, costs: np.ndarray, batch_size: int) -> np.ndarray:
+    """Return the speed over plain decoding's, if the `drafted` are cut to a length of 0, 1, 2 and so on."""
+    counts = drafted.sum(0)
+    tokens = 1 + (chances * drafted).sum(0).cumsum() / batch_size
+    times = 1 + costs[0] + costs[1] * np.arange(1, len(counts) + 1) + costs[2] * counts.cumsum() / batch_size
+    return np.append(1.0, tokens / times)

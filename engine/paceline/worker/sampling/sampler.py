@@ -46,10 +46,15 @@ class Sampler(OutputStage):
         limits: Limits,
         vocab_size: int,
         batch_invariant: bool,
+        synthetic_rates: list[float] | None = None,
     ) -> None:
+        """With `synthetic_rates`, drafts are accepted at those rates and not by the model, for timing."""
         super().__init__(slots, inputs)
         self._model, self._hidden, self._vocab_size = model, hidden, vocab_size
         self._verifies_drafts = bool(limits.max_drafts)
+        self._synthetic_rates = None
+        if synthetic_rates is not None:
+            self._synthetic_rates = torch.tensor(synthetic_rates, dtype=torch.float32, device=hidden.device)
         # Sums over 16-bit and float32 logits may round differently, so invariance always takes the latter.
         self._always_processes = batch_invariant
         self._processors = LogitsProcessorRunner(slots, len(hidden), vocab_size)
@@ -151,6 +156,7 @@ class Sampler(OutputStage):
             inputs.query_start_loc[: max_seqs + 1],
             inputs.logits_start_loc[: max_seqs + 1],
             tokens,
+            self._synthetic_rates,
         )
 
     def _prompt_logprobs(self, step: SchedulerOutput, states: Tensor) -> dict[int, list[PendingLogprobs]]:

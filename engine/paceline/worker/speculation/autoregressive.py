@@ -4,47 +4,42 @@ The drafter works on a copy of the slots' state, so the tokens that it samples l
 draws with the target's noise, and so agrees with the target more often than an independent draw would.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.config import ConfigError, EngineConfig
-from paceline.models.interfaces import HasRecurrentState, Model, is_capturable
-from paceline.step import SchedulerOutput
-from paceline.weights.loader import open_checkpoint
-from paceline.weights.source import Source
+from paceline.models.interfaces import Model, is_capturable
+from paceline.step import Limits, SchedulerOutput
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs
 from paceline.worker.forward import ModelForward
 from paceline.worker.kv_cache import KVCache
-from paceline.worker.recurrent_state import StateLayout
 from paceline.worker.speculation.drafter import Drafter, Target
 from paceline_kernels import ops
 
 
 class AutoregressiveDrafter(Drafter):
-    def __init__(self, target: Target, model: Model, hidden_size: int, config: EngineConfig) -> None:
-        self._target, self._model = target, model
-        like, kinds = target.hidden, [group.kind for group in target.groups]
-        # Every layer borrows the block table of a group that keeps all of its blocks.
-        self._group = next((index for index, kind in enumerate(kinds) if kind in ("full", "mla")), -1)
-        if self._group < 0:
-            raise ConfigError(
-                "a drafter with a cache needs a model in which some layer has no sliding window"
-            )
-        state = _state_layout(target, model) if isinstance(model, HasRecurrentState) else None
-        self.caches = [
-            KVCache(layers, target.limits.block_size, like.dtype, like.device, config.kv_cache_dtype, state)
-            for layers in ([model.attentions] if state else [[layer] for layer in model.attentions])
-        ]
-        for cache in self.caches:
-            cache.renumber_groups([self._group])
+    def __init__(
+        self,
+        target: Target,
+        model: Model,
+        hidden_size: int,
+        caches: Sequence[KVCache],
+        limits: Limits,
+        decode_only: bool = False,
+    ) -> None:
+        """`caches` hold the model's layers, and `limits` are those of its own steps."""
+        self._target, self._model, self._limits = target, model, limits
+        self.caches = [cache for cache in caches if cache is not target.cache]
         self._slots = target.slots.with_own_state()
-        # Without a recurrent state, its own longest decode run is two tokens.
-        limits = target.limits if state else replace(target.limits, max_drafts=1)
-        self._hidden = like.new_zeros(limits.max_num_logits, hidden_size)
-        num_in_flight = limits.queue_depth * 2 * target.limits.max_drafts  # a forward pass sends up to twice
+        self._hidden = target.hidden.new_zeros(limits.max_num_logits, hidden_size)
         self._forward = ModelForward(
-            model, self.caches, self._slots, limits, self._hidden, num_in_flight=num_in_flight
+            model,
+            caches,
+            self._slots,
+            limits,
+            self._hidden,
+            num_in_flight=limits.queue_depth * 2 * target.limits.max_drafts,  # a draft sends up to twice
+            decode_only=decode_only,
         )
         self._sample = PaddedGraphs(self._compute_and_sample)
 
@@ -62,13 +57,13 @@ class AutoregressiveDrafter(Drafter):
             self._sample(len(slots))
 
     def dummy_run(self, num_tokens: int) -> None:
-        self._forward.dummy_run(num_tokens)  # catching up may fill a step
-        self._compute_and_sample(min(num_tokens, len(self._hidden)))
+        self._forward.dummy_run(min(num_tokens, self._limits.max_num_batched_tokens))
+        self._compute_and_sample(min(num_tokens, self._limits.max_num_seqs))
 
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         if is_capturable(self._model):
             self._forward.capture_graphs(capturer)
-            self._sample.capture(capturer, len(self._hidden))
+            self._sample.capture(capturer, self._limits.max_num_seqs)
 
     def _first_forward(self, slots: np.ndarray, seq_lens: np.ndarray) -> None:
         """Run the forward pass that gives each sequence's first draft."""
@@ -85,24 +80,9 @@ class AutoregressiveDrafter(Drafter):
         ops.advance_slots(state, self._slots.tokens, slots, inputs.query_start_loc, tokens)
 
 
-def _state_layout(target: Target, model: HasRecurrentState) -> StateLayout:
-    """Lay a drafter's state out in its own part of the blocks that hold the target's state."""
-    spans = [group.span for group in target.groups if group.kind == "recurrent"]
-    if not spans:
-        raise ConfigError("a draft model with recurrent layers needs a served model that has some too")
-    state = StateLayout(model.recurrent_layers, max_decode_len=1 + target.limits.max_drafts)
-    if not state.fit_in(spans[0]):
-        raise ConfigError("the draft model's recurrent state is of another kind than the served model's")
-    return state
-
-
 def drafter_step(
     slots: np.ndarray, seq_lens: np.ndarray, query_lens: np.ndarray | None = None
 ) -> SchedulerOutput:
     """Return a step for the drafter's own model, by default of one token for each sequence."""
     ones = np.ones_like(slots)
     return SchedulerOutput(slots, ones if query_lens is None else query_lens, seq_lens, ones > 0, epochs=ones)
-
-
-def open_source(target: Target, config: EngineConfig) -> Source:
-    return Source(open_checkpoint(config), config, target.hidden.device, target.hidden.dtype)

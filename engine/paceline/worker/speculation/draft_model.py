@@ -1,5 +1,6 @@
 """Drafts with a smaller model. It runs only while drafts are wanted, and catches up on what it missed."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,16 @@ from paceline.models.interfaces import HasRecurrentState
 from paceline.models.registry import find_family
 from paceline.step import SchedulerOutput
 from paceline.weights.model_config import context_lengths, read_model_config
-from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, drafter_step, open_source
+from paceline.weights.source import Source
+from paceline.worker.distributed.sizes import check_layout
+from paceline.worker.recurrent_state import StateLayout
+from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, drafter_step
+from paceline.worker.speculation.caches import make_draft_caches
 from paceline.worker.speculation.drafter import Target
 
 
 class DraftModel(AutoregressiveDrafter):
-    def __init__(self, target: Target, config: EngineConfig) -> None:
-        config = replace(config, language_model_only=True)
+    def __init__(self, target: Target, config: EngineConfig, open_source: Callable[[], Source]) -> None:
         whole, max_model_len = read_model_config(config), target.limits.max_model_len
         family, own = find_family(whole, config), whole.get_text_config()
         if whole.is_encoder_decoder:
@@ -26,10 +30,16 @@ class DraftModel(AutoregressiveDrafter):
             raise ConfigError(f"the draft model {config.model} has {sizes}")
         if (longest := context_lengths(own)[0]) < max_model_len:
             raise ConfigError(f"the draft model {config.model} takes {longest} tokens; lower max_model_len")
-        source = open_source(target, config)
+        if config.tensor_parallel_size > 1:
+            check_layout(config, whole)
+        source = open_source()
         model = family(whole, source, max_model_len)
-        self._has_state = isinstance(model, HasRecurrentState)
-        super().__init__(target, model, own.hidden_size, config)
+        state = _state_layout(target, model) if isinstance(model, HasRecurrentState) else None
+        self._has_state = state is not None
+        # Without a recurrent state, its own longest decode run is two tokens.
+        limits = target.limits if state else replace(target.limits, max_drafts=1)
+        caches = make_draft_caches(target, model.attentions, state)
+        super().__init__(target, model, own.hidden_size, caches, limits)
         source.checkpoint.close()
         # By slot: how many of the target's last computed tokens may be missing from this model's cache.
         self._num_missed = np.zeros(target.limits.max_num_seqs, np.int64)
@@ -74,3 +84,14 @@ class DraftModel(AutoregressiveDrafter):
         self._forward.run(replace(step, num_drafts=np.full_like(slots, count - 1)))
         self._hidden[: len(slots)] = self._hidden[count - 1 : count * len(slots) : count].clone()
         self._forward.inputs.send_sequences(step)
+
+
+def _state_layout(target: Target, model: HasRecurrentState) -> StateLayout:
+    """Lay a drafter's state out in its own part of the blocks that hold the target's state."""
+    spans = [group.span for group in target.groups if group.kind == "recurrent"]
+    if not spans:
+        raise ConfigError("a draft model with recurrent layers needs a served model that has some too")
+    state = StateLayout(model.recurrent_layers, max_decode_len=1 + target.limits.max_drafts)
+    if not state.fit_in(spans[0]):
+        raise ConfigError("the draft model's recurrent state is of another kind than the served model's")
+    return state

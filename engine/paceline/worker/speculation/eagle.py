@@ -1,66 +1,75 @@
-"""Drafts with an EAGLE-3 head. Every step fills its KV cache, as the target's hidden states do not last."""
+"""Drafts with a head that runs token by token on the target's hidden states: MTP, or EAGLE-3."""
 
-import numpy as np
-import torch
+from collections.abc import Sequence
+from dataclasses import replace
 
-from paceline.config import ConfigError, EngineConfig
-from paceline.models.eagle3 import Eagle3
-from paceline.models.interfaces import SupportsAuxHiddenStates
+from torch import Tensor
+
+from paceline.layers.batch import Batch
+from paceline.models.draft_head import AutoregressiveHead
 from paceline.step import SchedulerOutput
-from paceline.weights.model_config import ModelConfig, read_config_dict
-from paceline.worker.kv_cache import BlockTableId
-from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, open_source
+from paceline.worker.cuda_graphs import GraphCapturer
+from paceline.worker.kv_cache import KVCache
+from paceline.worker.speculation.autoregressive import AutoregressiveDrafter
 from paceline.worker.speculation.drafter import Target
+from paceline.worker.speculation.head_cache import HeadCacheFiller
+from paceline.worker.speculation.lm_head import DraftLMHead
 from paceline_kernels import ops
 from paceline_kernels.attention.rope import PagedTokens
-from paceline_kernels.slots import NUM_COMPUTED
+
+
+class DraftStep:
+    """A head as a `Model` that takes each request's newest token."""
+
+    def __init__(self, head: AutoregressiveHead, lm_head: DraftLMHead, features: Tensor) -> None:
+        self._head, self.attentions, self.logits = head, head.attentions, lm_head
+        self.features = features  # by request slot, those of the token before its newest
+
+    def forward(self, batch: Batch) -> Tensor:
+        (tokens,) = batch.groups
+        # A token is cached one position back, where its features came from.
+        shifted = tokens._replace(positions=(tokens.positions - 1).clamp_(min=0))
+        features = self.features.index_select(0, tokens.request_slots)
+        hidden, features = self._head.forward(features, replace(batch, groups=[shifted]))
+        self.features[tokens.request_slots] = features
+        return hidden
 
 
 class Eagle(AutoregressiveDrafter):
-    def __init__(self, target: Target, config: EngineConfig) -> None:
-        model, limits = target.model, target.limits
-        if not isinstance(model, SupportsAuxHiddenStates):
-            raise ConfigError(f"an EAGLE-3 head cannot read the hidden states of {target.config.model_type}")
-        own, source = _read_head_config(config), open_source(target, config)
-        self.head = Eagle3(own, source, model, len(target.slots.state), limits.max_model_len)
-        super().__init__(target, self.head, own.hidden_size, config)
-        source.checkpoint.close()
-        shape = limits.max_num_batched_tokens, len(self.head.aux_layer_ids), target.hidden.shape[1]
-        self._aux_hidden_states = target.hidden.new_zeros(shape)
-        model.record_aux_hidden_states(self.head.aux_layer_ids, self._aux_hidden_states)
-        self._num_tokens = 0  # of the target's step
+    def __init__(
+        self, target: Target, head: AutoregressiveHead, lm_head: DraftLMHead, caches: Sequence[KVCache]
+    ) -> None:
+        self.head, self.lm_head = head, lm_head
+        # By request slot, the features of the last token that the target has computed.
+        self._last_features = target.hidden.new_zeros(len(target.slots.state), head.hidden_size)
+        self._step = DraftStep(head, lm_head, self._last_features.clone())
+        limits = replace(target.limits, max_drafts=0, max_num_batched_tokens=target.limits.max_num_seqs)
+        super().__init__(target, self._step, head.hidden_size, caches, limits, decode_only=True)
+        block_table = target.slots.block_tables[caches[0].block_table_ids[head.attentions[0]]]
+        self._fill_cache = HeadCacheFiller(target, head, block_table, self._write_cache)
 
     def propose(self, step: SchedulerOutput) -> None:
-        self._num_tokens = int(step.query_lens.sum())
-        super().propose(step)
+        if step.num_drafts is not None:
+            self._step.features.copy_(self._last_features)
+            super().propose(step)
 
-    def observe(self, held_slots: np.ndarray | None) -> None:
-        """Cache each token's features with the token after it, and keep those of the last accepted one."""
-        head, slots, attention = self.head, self._target.slots, self.head.block.attention
-        layout = self._target.inputs.device_layout(self._target.inputs.shape)
-        token_slots, positions = layout.token_slots[: self._num_tokens], layout.positions[: self._num_tokens]
-        features = head.fuse(self._aux_hidden_states[: self._num_tokens].flatten(1))
-        is_last = positions + 1 == slots.state[token_slots, NUM_COMPUTED]
-        head.features[torch.where(is_last, token_slots, slots.scratch)] = features
-        qkv, _ = head.block.project(head.embed(slots.tokens[token_slots, positions + 1]), features)
-        tokens = PagedTokens(token_slots, positions, slots.block_tables[BlockTableId(self._group)])
-        ops.rope_and_cache(
-            qkv, attention.cache, tokens, attention.cos_sin, cache_scales=attention.cache_scales
-        )
+    def observe(self, held_slots: object) -> None:
+        self._fill_cache()
+
+    def weights_changed(self) -> None:
+        self.lm_head.requantize()
 
     def dummy_run(self, num_tokens: int) -> None:
         super().dummy_run(num_tokens)
-        self._num_tokens = self._target.inputs.shape.num_tokens
-        self.observe(None)
+        self._fill_cache()
 
+    def capture_graphs(self, capturer: GraphCapturer) -> None:
+        super().capture_graphs(capturer)
+        self._fill_cache.capture_graphs(capturer)
 
-def _read_head_config(config: EngineConfig) -> ModelConfig:
-    """Read either layout: the authors' is a Llama config, and that of `speculators` nests one."""
-    from transformers import LlamaConfig
-
-    fields = read_config_dict(config)
-    if layer := fields.pop("transformer_layer_config", None):
-        fields = {"norm_before_residual": True} | fields | layer
-    if fields.get("model_type") != "llama" or fields.get("num_hidden_layers") != 1:
-        raise ConfigError(f"{config.model} is not an EAGLE-3 head of one Llama layer")
-    return LlamaConfig.from_dict(fields)
+    def _write_cache(self, features: Tensor, tokens: PagedTokens) -> None:
+        slots = self._target.slots
+        next_ids = ops.gather_head_inputs(
+            slots.state, slots.tokens, tokens.request_slots, tokens.positions, features, self._last_features
+        )
+        self.head.write_cache(next_ids, features, tokens)

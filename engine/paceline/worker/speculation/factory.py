@@ -1,27 +1,134 @@
-"""Chooses the drafter that `--speculative-config` names."""
+"""Decides whether and how a model speculates, and builds its drafter."""
 
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.messages import EngineInfo
+from paceline.models.eagle3 import Eagle3
+from paceline.models.interfaces import Model, SupportsAuxHiddenStates
+from paceline.models.llama import Llama
+from paceline.models.mtp import MTPHead, SupportsMTP
+from paceline.step import Limits
+from paceline.weights.loader import open_checkpoint
+from paceline.weights.source import Source
+from paceline.worker.speculation.caches import make_draft_caches
 from paceline.worker.speculation.draft_model import DraftModel
 from paceline.worker.speculation.drafter import Drafter, Target
 from paceline.worker.speculation.eagle import Eagle
+from paceline.worker.speculation.head_config import read_head_config
+from paceline.worker.speculation.lm_head import DraftLMHead
 from paceline.worker.speculation.ngram import Ngram
-from paceline.worker.speculation.settings import read_speculation
+from paceline.worker.speculation.settings import Speculation, read_speculation
+
+log = logging.getLogger("paceline")
 
 
-def make_drafter(config: EngineConfig, target: Target) -> Drafter:
-    speculation = read_speculation(config.speculative_config)
-    if any(group.kind == "cross" for group in target.groups):
-        raise ConfigError("speculative_config is not supported for a model that takes audio")
-    if speculation.model is None:
-        return Ngram(target, speculation.prompt_lookup_max)
-    own_config = replace(
-        config,
-        model=speculation.model,
-        revision=speculation.revision,
-        quantization=speculation.quantization,
-        load_format="dummy" if config.load_format == "dummy" else "auto",
-        hf_overrides={},
-    )
-    return (Eagle if speculation.method == "eagle3" else DraftModel)(target, own_config)
+@dataclass(frozen=True)
+class SpeculationPlan:
+    """What is settled before the KV cache is laid out."""
+
+    settings: Speculation
+    source: Source  # the target's
+    # Its attention is like the model's, so it lies in the same cache, where it takes no room from states.
+    mtp_head: MTPHead | None = None
+
+    @property
+    def is_default(self) -> bool:
+        """Whether nobody asked for it, so that it must give way to the context length."""
+        return not self.source.config.speculative_config
+
+    def apply_to(self, limits: Limits) -> Limits:
+        settings = self.settings
+        return replace(
+            limits,
+            max_drafts=settings.num_speculative_tokens,
+            adaptive_drafts=settings.adaptive,
+            draft_method=settings.method,
+        )
+
+    def announce(self, info: EngineInfo) -> EngineInfo:
+        """Log that speculation is on, and return `info` with it."""
+        settings, rates = self.settings, self.settings.synthetic_rates
+        how_to_stop = "; --no-speculation turns it off" if self.is_default else ""
+        count = settings.num_speculative_tokens
+        log.info("speculation is on: %s, with up to %d drafts a step%s", settings.method, count, how_to_stop)
+        length = None if rates is None else round(1 + sum(rates), 6)
+        if length:
+            log.warning(
+                "synthetic acceptance is on, with a mean length of %g: drafts are accepted unchecked, so the "
+                "output is not the model's. Use it only for timing",
+                length,
+            )
+        return msgspec.structs.replace(info, speculation=settings.method, synthetic_acceptance_length=length)
+
+    def make_drafter(self, target: Target) -> Drafter:
+        settings, source = self.settings, self.source
+        if any(group.kind == "cross" for group in target.groups):
+            raise ConfigError("speculative_config is not supported for an encoder-decoder model")
+        if settings.method == "ngram":
+            return Ngram(target, settings.prompt_lookup_max)
+        if settings.method == "draft_model":
+            return DraftModel(target, self._draft_config(), self._open_draft_source)
+        head: MTPHead | Eagle3
+        if self.mtp_head:
+            head, caches = self.mtp_head, [target.cache]
+            source.checkpoint.wait()
+        else:
+            if not isinstance(target.model, SupportsAuxHiddenStates):
+                raise ConfigError(f"a draft head cannot read the hidden states of {target.config.model_type}")
+            config, source = read_head_config(self._draft_config()), self._open_draft_source()
+            head = Eagle3(config, source, target.model, target.limits.max_model_len)
+            source.checkpoint.close()
+            caches = make_draft_caches(target, head.attentions)
+        lm_head = DraftLMHead(head.vocabulary, target.config.vocab_size, settings.lm_head_quantization)
+        return Eagle(target, head, lm_head, caches)
+
+    def _draft_config(self) -> EngineConfig:
+        config, settings = self.source.config, self.settings
+        assert settings.model
+        return replace(
+            config,
+            model=settings.model,
+            revision=settings.revision,
+            quantization=settings.quantization,
+            load_format="dummy" if config.load_format == "dummy" else "auto",
+            hf_overrides={},
+            language_model_only=True,
+        )
+
+    def _open_draft_source(self) -> Source:
+        config, source = self._draft_config(), self.source
+        return Source(open_checkpoint(config), config, source.device, source.dtype, shard=source.shard)
+
+
+def plan_speculation(model: Model, source: Source) -> SpeculationPlan | None:
+    """Follow `speculative_config`. Without one, draft with the checkpoint's MTP head if that can be done."""
+    config = source.config
+    settings, source = read_speculation(config), replace(source, adapters=None)
+    if settings.method != "mtp":
+        return SpeculationPlan(settings, source)
+    try:
+        return SpeculationPlan(settings, source, _load_mtp_head(model, source))
+    except ConfigError as reason:
+        if config.speculative_config:
+            raise ConfigError(f"speculative_config's method is mtp, but {reason}") from reason
+        if isinstance(model, SupportsMTP):
+            log.info("speculation is off: %s", reason)
+        return None
+
+
+def _load_mtp_head(model: Model, source: Source) -> MTPHead:
+    config = source.config
+    if not (isinstance(model, SupportsMTP) and isinstance(model, Llama)):
+        raise ConfigError(f"paceline runs no MTP head for the architecture of {config.model}")
+    if not config.speculation:
+        raise ConfigError("--no-speculation is set")
+    if config.pipeline_parallel_size > 1:
+        raise ConfigError("an MTP head does not run in a pipeline")
+    is_dummy_by_default = config.load_format == "dummy" and not config.speculative_config
+    if is_dummy_by_default or not (layout := model.mtp_layout()).is_stored(source):
+        raise ConfigError(f"the checkpoint of {config.model} has no MTP head")
+    return MTPHead(model, layout, source)
