@@ -36,6 +36,7 @@ def report(
 
 def _summarize_again(folder: Path) -> None:
     """Derive `summary.json` again, unless it counts passes whose records have been lost."""
+    from paceline_bench.goal.answer import with_recommendations
     from paceline_bench.report.run import load
     from paceline_bench.results.summary import summarize, write_summary
 
@@ -44,4 +45,4 @@ def _summarize_again(folder: Path) -> None:
         before = load(folder)
     if before:
         before.require_passes({row.id: len(row.repeats) for row in summary.rows})
-    write_summary(folder, summary)
+    write_summary(folder, with_recommendations(summary, folder))

@@ -76,13 +76,19 @@ class Comparison:
 
 
 def compare_speed(side: Measurement, baseline: Measurement, metric: str) -> Comparison:
+    if reason := why_not_comparable(side, baseline):
+        return Comparison(
+            row=side.row, baseline=baseline.row, metric=metric, comparable=False, obstacle=reason
+        )
+    return compare_figures(side, baseline, metric)
+
+
+def compare_figures(side: Measurement, baseline: Measurement, metric: str) -> Comparison:
+    """Compare two rows that the caller knows to be comparable."""
     result = Comparison(row=side.row, baseline=baseline.row, metric=metric)
     higher_is_better = describe(metric).higher_is_better
     top, bottom = (side, baseline) if higher_is_better else (baseline, side)
     above, below = top.value(metric), bottom.value(metric)
-    if reason := why_not_comparable(side, baseline):
-        result.comparable, result.obstacle = False, reason
-        return result
     for each in (side, baseline):
         if (each.value(metric) or 0) < 0:
             raise BadInput(f"summary.json is damaged: {each.row.id} has a negative {metric}")

@@ -19,7 +19,7 @@ from paceline_bench.suite.workload import SWEPT_LENGTHS
 AXES = ("qps", "concurrency", "batch_size", *SWEPT_LENGTHS)
 NOT_WORK = {
     *("name", "engines", "model", "headline", "metric", "limits", "slo"),
-    *("timeout_s", "warmup", "client_processes", "iterations", "concurrency"),
+    *("timeout_s", "warmup", "client_processes", "iterations", "concurrency", "sample_server_s"),
     *("path", "include_path", "data_files", "text_file"),
 }
 """The keys of a test that do not say what a server is asked to do, or that a row states by itself.
@@ -27,7 +27,7 @@ NOT_WORK = {
 Any other key counts as work. A file is known by the digest of its contents, not by its path.
 """
 VLLM_LOAD_KEYS = ("num_prompts", "burstiness", "ramp_up_")
-SLO_METRICS = {"request_goodput", "capacity_qps"}
+SLO_METRICS = {"request_goodput", "slo_attainment", "capacity_qps", "capacity_sessions"}
 TESTS: TypeAdapter[Test] = TypeAdapter(Test)
 
 

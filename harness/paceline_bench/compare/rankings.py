@@ -116,7 +116,7 @@ def _ranking(rivals: list[Measurement], metric: str, baseline: str | None) -> Ra
             left_out[each.row.engine] = "not measured" if each.value(metric) is None else "zero"
     ranked = [each for each in rivals if each.row.engine not in left_out]
     if ranked:
-        anchor = _anchor(ranked, baseline)
+        anchor = anchor_of(ranked, baseline)
         for each in ranked:
             if reason := why_not_comparable(each, anchor):
                 left_out[each.row.engine] = f"{reason.text} ({anchor.row.engine})"
@@ -131,7 +131,7 @@ def _ranking(rivals: list[Measurement], metric: str, baseline: str | None) -> Ra
     return ranking
 
 
-def _anchor(usable: list[Measurement], baseline: str | None) -> Measurement:
+def anchor_of(usable: list[Measurement], baseline: str | None) -> Measurement:
     """Return the row whose work the others must match: the baseline's, or else the most usual."""
 
     def preference(candidate: Measurement) -> tuple[bool, int]:

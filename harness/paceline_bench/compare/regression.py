@@ -13,6 +13,7 @@ from paceline_bench.compare.paired_answers import read_answers
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Summary, read_summary
+from paceline_bench.results.summary import was_searched
 from paceline_bench.table import NOTHING
 
 OTHER_METRICS = (
@@ -88,7 +89,7 @@ def check_regression(
         was, now = before.get(key), after.get(key)
         if now and now.row.status == "invalid" and not (was and was.row.status == "invalid"):
             check.newly_invalid.append(key)
-        elif was and _has_vanished(was, now):
+        elif was and _has_vanished(was, now) and (now or not was_searched(new.run.suite)):
             check.vanished.append(key)
         if was is None or now is None:
             check.uncompared[key] = f"only in the {'old' if was else 'new'} run"

@@ -17,8 +17,9 @@ from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
-from paceline_bench.results.records import Record, Requests, read_records
+from paceline_bench.results.records import Record, Requests
 from paceline_bench.results.rows import Row, Summary, read_summary
+from paceline_bench.results.summary import cell_records
 
 KEYS = ["id", "case", "engine", "test_name", "valid"]
 RATIO_COLUMNS = [
@@ -77,11 +78,12 @@ class Run:
 
     @cached_property
     def records(self) -> dict[str, list[Record]]:
-        by_cell: dict[str, list[Record]] = {}
-        for record in read_records(self.folder):
-            by_cell.setdefault(record.info.cell.id, []).append(record)
-        if (self.folder / "run.json").exists():  # results converted from vLLM's files have only a summary
-            self.require_passes({id: len(passes) for id, passes in by_cell.items()})
+        if not (self.folder / "run.json").exists():  # Results converted from vLLM's have only a summary.
+            return {}
+        by_cell = {
+            row.id: cell_records(self.folder, row, self.summary.run.suite) for row in self.summary.rows
+        }
+        self.require_passes({id: len(passes) for id, passes in by_cell.items()})
         return by_cell
 
     @cached_property

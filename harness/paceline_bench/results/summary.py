@@ -19,6 +19,9 @@ from paceline_bench.results.remarks import Remark, distinct
 from paceline_bench.results.rows import Manifest, Row, Summary, read_stored, status_fields
 from paceline_bench.results.validity import check_pass, note_unequal_work
 
+SEARCH_TRIAL = "search_trial"
+"""The code of the note on a row that only a search's trial has measured."""
+
 
 def build_row(cell: CellInfo, records: list[Record], passes: int, percentiles: list[float]) -> Row:
     """Make a cell's row from its records. It is invalid if fewer than `passes` of them ran."""
@@ -55,20 +58,44 @@ def _repeats(records: list[Record], percentiles: list[float]) -> list[dict[str, 
     ]
 
 
+def was_searched(suite: dict[str, Any]) -> bool:
+    """Return whether a stored suite's goal searched its sweep, and so left most of its cells untried."""
+    return bool(suite.get("goal", {}).keys() & {"budget_s", "max_trials"})
+
+
+def trial_repeat(repeats: int) -> int:
+    """A search's trial is numbered after the last repeat, so it has its own prompts and its own record."""
+    return repeats
+
+
+def cell_records(folder: Path, cell: CellInfo, suite: dict[str, Any]) -> list[Record]:
+    """Return the records that a cell's row rests on: its repeats, or else a search's trial."""
+    paths = [record_path(folder, cell.id, repeat) for repeat in range(passes_of(cell.type, suite["repeats"]))]
+    if was_searched(suite) and not any(map(Path.exists, paths)):
+        paths = [record_path(folder, cell.id, trial_repeat(suite["repeats"]))]
+    return [read_record(path) for path in paths if path.exists()]
+
+
+def cell_row(folder: Path, cell: CellInfo, suite: dict[str, Any]) -> Row | None:
+    """Return a cell's row, or None if a search did not try it."""
+    records = cell_records(folder, cell, suite)
+    if was_searched(suite) and not records:
+        return None
+    if records and records[0].info.repeat == trial_repeat(suite["repeats"]):
+        row = build_row(cell, records, 1, suite["percentiles"])
+        row.add_note(Remark.of(SEARCH_TRIAL, "It was measured once, as a trial of the search."))
+        return row
+    return build_row(cell, records, passes_of(cell.type, suite["repeats"]), suite["percentiles"])
+
+
 def summarize(folder: Path) -> Summary:
     manifest = read_stored(folder / "run.json", Manifest)
-    suite, rows, cases = manifest.run.suite, [], defaultdict(list)
+    suite, cases = manifest.run.suite, defaultdict(list)
     if not {"repeats", "percentiles"} <= suite.keys():
         raise BadInput(f"{folder / 'run.json'} is damaged: its suite lacks repeats or percentiles")
-    for cell in manifest.cells:
-        passes = passes_of(cell.type, suite["repeats"])
-        paths = (record_path(folder, cell.id, repeat) for repeat in range(passes))
-        rows.append(
-            build_row(
-                cell, [read_record(path) for path in paths if path.exists()], passes, suite["percentiles"]
-            )
-        )
-        cases[cell.case].append(rows[-1])
+    rows = [row for cell in manifest.cells if (row := cell_row(folder, cell, suite))]
+    for row in rows:
+        cases[row.case].append(row)
     for case in cases.values():
         note_unequal_work(case)
     return Summary(run=manifest.run, rows=rows)

@@ -9,8 +9,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from paceline_bench.checkpoints.locate import write_if_random
+from paceline_bench.errors import BadInput
+from paceline_bench.goal.answer import with_recommendations
 from paceline_bench.outputs.folders import run_folder
-from paceline_bench.results.records import Record, passes_of, write_record
+from paceline_bench.results.records import Record, write_record
 from paceline_bench.results.rows import Manifest, Summary
 from paceline_bench.results.summary import build_row, summarize, write_summary
 from paceline_bench.runner.cells import Cell, by_launch, expand
@@ -20,12 +22,15 @@ from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import check_workloads, reasons_to_skip
 from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.resume import finished_passes, unfinished_passes
+from paceline_bench.runner.starts import server_starts
 from paceline_bench.runner.terminal import named_figures, progress_bar, say
 from paceline_bench.suite.schema import Suite
 
 
 def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str | None = None) -> Summary:
     """Run a suite into `folder`. Whatever ends the run, `summary.json` then holds the finished passes."""
+    if ray_address and suite.goal and suite.goal.searches:
+        raise BadInput("--ray cannot run a search, whose trials follow one another: remove the goal's budget")
     cells = expand(suite)
     groups = by_launch(cells, list(suite.engines))
     # On a cluster, each node finds out for itself which engines it has.
@@ -58,35 +63,31 @@ def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str
                     progress=progress,
                     notes=other_code_notes(manifest.run) if resume else [],
                 )
-                records = measurer.records(unfinished_passes(starts, finished))
+                planned: Iterable[list[Pass]] = unfinished_passes(starts, finished)
+                if suite.goal and suite.goal.searches:
+                    from paceline_bench.runner.search import Search
+
+                    planned = Search(
+                        suite=suite,
+                        goal=suite.goal,
+                        run=manifest.run,
+                        folder=folder,
+                        cells=cells,
+                        skipped=set(skipped),
+                        score_fidelity=lambda tested: _score_against_reference(tested, folder, progress),
+                        say=lambda text: say(progress, text),
+                    ).starts()
+                records = measurer.records(planned)
             with progress, closing(records):
                 _store(records, cells, manifest, folder, progress)
                 _score_against_reference(runnable, folder, progress)
         finally:
             summary = summarize(folder)
             write_summary(folder, summary)
+            if suite.goal:  # Written apart, so that the rows are safe whatever happens here.
+                summary = with_recommendations(summary, folder)
+                write_summary(folder, summary)
     return summary
-
-
-def server_starts(suite: Suite, groups: list[list[Cell]]) -> list[list[Pass]]:
-    """Return, for each start of a server in order, the passes that it serves.
-
-    `groups` holds the cells that can share a server.
-    """
-    passes_by_group = [
-        [(cell, repeat) for cell in group for repeat in range(passes_of(cell.info.type, suite.repeats))]
-        for group in groups
-    ]
-    if suite.order == "grouped":
-        return passes_by_group
-    rounds = [[list[Pass]() for _ in groups] for _ in range(suite.repeats)]
-    for group, passes in enumerate(passes_by_group):
-        for cell, repeat in passes:
-            rounds[repeat][group].append((cell, repeat))
-    # Every other round runs backwards, so that a machine whose speed drifts favours no engine.
-    for backwards_round in rounds[1::2]:
-        backwards_round.reverse()
-    return [passes for starts in rounds for passes in starts]
 
 
 def exit_status(summary: Summary, strict: bool) -> int:

@@ -17,6 +17,7 @@ from paceline_bench.suite.fields import (
     Several,
     Strict,
 )
+from paceline_bench.suite.goal import Goal
 from paceline_bench.suite.placement import EngineSettings, check_args
 from paceline_bench.suite.timed import CapacityTest, LatencyTest, ServingTest, ThroughputTest
 from paceline_bench.suite.timed import Ramp as Ramp
@@ -112,6 +113,8 @@ class Suite(Strict):
     tests: Annotated[list[Test], Field(min_length=1, max_length=MAX_CELLS)]
     baseline: Name | None = None
     """The engine that ratios are drawn against. By default, the last of those with the most timings."""
+    goal: Goal | None = None
+    """Asks which engine and settings to deploy."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """Passes of each timed test. An interval needs two or more."""
     order: Literal["grouped", "interleaved"] = "interleaved"
@@ -138,4 +141,28 @@ class Suite(Strict):
                 if engine not in self.engines:
                     known = ", ".join(self.engines)
                     raise ValueError(f"test {test.name!r} names engine {engine!r}; the engines are {known}")
+        return self
+
+    @model_validator(mode="after")
+    def _goal_can_be_met(self) -> Self:
+        if not self.goal:
+            return self
+        metric, timed = self.goal.metric, [test for test in self.tests if test.headline_metrics()]
+        capacity_tests = [test for test in self.tests if isinstance(test, CapacityTest)]
+        has_price = self.price_per_hour or any(engine.price_per_hour for engine in self.engines.values())
+        if not timed:
+            raise ValueError("goal needs a timed test")
+        if metric in ("request_goodput", "slo_attainment") and not any(test.slo_limits() for test in timed):
+            raise ValueError(f"goal: {metric} needs a test with an slo")
+        if metric.startswith("capacity_") and not capacity_tests:
+            raise ValueError(f"goal: {metric} needs a test of type capacity")
+        if metric == "cost_per_million_tokens" and not has_price:
+            raise ValueError(f"goal: {metric} needs a price_per_hour")
+        try:
+            check_headline(metric, self.percentiles)
+        except ValueError as error:
+            raise ValueError(f"goal: {str(error).removeprefix('headline ')}") from None
+        for test in capacity_tests:
+            if "attainment" not in test.model_fields_set:
+                test.attainment = self.goal.attainment
         return self

@@ -1,0 +1,43 @@
+"""Adds the recommendations to a run's summary."""
+
+from pathlib import Path
+from statistics import geometric_mean
+
+from paceline_bench.goal.axes import setting_key
+from paceline_bench.goal.recommend import recommend
+from paceline_bench.results.headlines import value_of
+from paceline_bench.results.metrics import cell_metrics
+from paceline_bench.results.recommendation import Recommendation, Search
+from paceline_bench.results.records import read_record, record_path
+from paceline_bench.results.rows import Manifest, Summary, read_stored
+from paceline_bench.results.summary import trial_repeat
+from paceline_bench.suite.goal import Goal
+from paceline_bench.suite.validation import validate
+
+
+def with_recommendations(summary: Summary, folder: Path) -> Summary:
+    """Return the summary with the answer to its suite's goal, or as it is if there is no goal."""
+    if not (stored := summary.run.suite.get("goal")):
+        return summary
+    goal = validate(Goal, stored, f"{folder / 'run.json'}: goal")
+    answers = recommend(summary, goal)
+    if goal.searches:
+        manifest = read_stored(folder / "run.json", Manifest)
+        for answer in answers:
+            answer.search = _search(answer, manifest, folder)
+    return summary.model_copy(update={"recommendations": answers})
+
+
+def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> Search:
+    suite = manifest.run.suite
+    cells = [cell for cell in manifest.cells if cell.test_name == answer.test_name]
+    trials = {cell.id: record_path(folder, cell.id, trial_repeat(suite["repeats"])) for cell in cells}
+    search = Search(
+        trials=len({setting_key(cell) for cell in cells if trials[cell.id].exists()}),
+        settings=len(set(map(setting_key, cells))),
+    )
+    if answer.engine and all(trials[id].exists() for id in answer.settings[0].rows):
+        passes = (read_record(trials[id]) for id in answer.settings[0].rows)
+        values = [value_of(cell_metrics([each], suite["percentiles"]), answer.metric) or 0 for each in passes]
+        search.trial_value = geometric_mean(values) if all(values) else None
+    return search

@@ -1,0 +1,143 @@
+"""The settings that compete in one timed test, and the reasons for which one does not qualify."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+from paceline_bench.compare.comparable import why_not_comparable, why_unusable
+from paceline_bench.compare.measurement import Measurement, measurements
+from paceline_bench.compare.rankings import anchor_of, named_baseline
+from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
+from paceline_bench.goal.axes import setting_key, stated_load, values_text
+from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, slo_text
+from paceline_bench.results.headlines import describe
+from paceline_bench.results.remarks import Remark, has_code
+from paceline_bench.results.rows import Provenance, Row, Summary
+from paceline_bench.results.summary import SEARCH_TRIAL
+from paceline_bench.suite.goal import Goal
+
+
+@dataclass(eq=False, kw_only=True)
+class Candidate(Measurement):
+    """One setting. If the workload sweeps its lengths, it has a row for each, and their geometric mean."""
+
+    name: str
+    parts: list[Measurement]
+    accuracy: AccuracyVerdict = field(default_factory=AccuracyVerdict)
+    objection: Remark | None = None
+    """Why it does not qualify."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return [part.row for part in self.parts]
+
+    @property
+    def server(self) -> tuple[str, str]:
+        return self.row.engine, self.row.model
+
+    @property
+    def attainment(self) -> float | None:
+        return min((share for row in self.rows if (share := attainment(row)) is not None), default=None)
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether a search measured it once, and nothing has measured it since."""
+        return any(has_code(row.remarks, SEARCH_TRIAL) for row in self.rows)
+
+    def value(self, metric: str) -> float | None:
+        values = [value for part in self.parts if (value := part.value(metric)) is not None]
+        if len(values) < len(self.parts):
+            return None
+        return geometric_mean(values) if len(values) > 1 and min(values) > 0 else min(values)
+
+    def samples(self, metric: str) -> list[float]:
+        by_start = zip(*(part.samples(metric) for part in self.parts), strict=False)
+        return list(map(geometric_mean, by_start))
+
+    @property
+    def disturbance(self) -> Remark | None:
+        return next(filter(None, (part.disturbance for part in self.parts)), None)
+
+
+def required_attainment(run: Provenance, test_name: str, goal: Goal) -> float:
+    """A capacity test has searched with an `attainment` of its own, which by default is the goal's."""
+    tests = {test.get("name"): test for test in run.suite.get("tests", [])}
+    return tests.get(test_name, {}).get("attainment", goal.attainment)
+
+
+def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
+    """Return the settings of a test, each with its objection if it has one. The best figure comes first."""
+    sides = [side for side in measurements(summary) if side.row.test_name == test_name]
+    by_setting = defaultdict(list)
+    for side in sides:
+        by_setting[setting_key(side.row)].append(side)
+    models = {side.row.model for side in sides}
+    accuracy = AccuracyCheck(summary, models, goal.max_accuracy_drop)
+    unlike = _unlike_their_case(sides, named_baseline(summary))
+    required = required_attainment(summary.run, test_name, goal)
+
+    found = []
+    for parts in by_setting.values():
+        first = parts[0].row
+        name = first.engine + (f" with {first.model}" if len(models) > 1 else "")
+        name += f" at {values_text(load)}" if (load := stated_load(first)) else ""
+        each = Candidate(first, summary.run, name=name, parts=parts)
+        each.accuracy = accuracy.judge(*each.server)
+        each.objection = (
+            next(filter(None, (_unusable(part) or unlike.get(part.row.id) for part in parts)), None)
+            or _misses_slo(each, required)
+            or each.accuracy.objection
+            or _has_no_figure(each, goal.metric)
+        )
+        found.append(each)
+    sign = -1 if goal.maximize else 1
+    return sorted(found, key=lambda each: (not (value := each.value(goal.metric)), sign * (value or 0)))
+
+
+def _unusable(side: Measurement) -> Remark | None:
+    row = side.row
+    if not (reason := why_unusable(side)):
+        return None
+    if row.valid:
+        return Remark.of(reason.code, f"{reason.text[0].upper()}{reason.text[1:]}.", row=row.id)
+    return Remark.of(row.status, " ".join(row.problems or row.notes), row=row.id)
+
+
+def _unlike_their_case(sides: list[Measurement], baseline: str | None) -> dict[str, Remark]:
+    """Return, by row id, why a row did other work than the rest of those that got the same requests."""
+    cases = defaultdict(list)
+    for side in sides:
+        if not why_unusable(side):
+            cases[side.row.case].append(side)
+    found = {}
+    for rivals in cases.values():
+        anchor = anchor_of(rivals, baseline)
+        for side in rivals:
+            if reason := why_not_comparable(side, anchor):
+                text = f"It cannot be compared with {anchor.row.engine}: {reason.text}."
+                found[side.row.id] = Remark.of(reason.code, text, row=side.row.id, against=anchor.row.id)
+    return found
+
+
+def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
+    if (share := candidate.attainment) is None or share >= required:
+        return None
+    row = next(row for row in candidate.rows if attainment(row) == share)
+    text = f"Only {share_text(share)} of requests met the SLO, and {share_text(required)} must."
+    over = latency_over_limit(row, required)
+    if over and over[limit := max(over, key=over.__getitem__)] > 1:
+        name = bounded_metric(row, limit, required) or limit
+        metric, broken = describe(name), slo_text({limit: row.slo[limit]})
+        text += f" Its {metric.label} was {metric.text(row.metrics[name])}, against {broken}."
+    return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required)
+
+
+def _has_no_figure(candidate: Candidate, metric: str) -> Remark | None:
+    if candidate.value(metric):
+        return None
+    return Remark.of("not_measured", f"It has no figure for {metric}.", metric=metric)
+
+
+def share_text(share: float) -> str:
+    """Write a share as a percentage, rounded down, so that one just short of a limit never reads as it."""
+    return f"{int(share * 1000 + 1e-6) / 10:g}%"

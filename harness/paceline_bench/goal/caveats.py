@@ -1,0 +1,74 @@
+"""What a reader should know before they act on a recommendation."""
+
+from collections.abc import Iterator
+
+from paceline_bench.goal.candidates import Candidate, share_text
+from paceline_bench.results.recommendation import Recommendation
+from paceline_bench.results.remarks import Remark
+from paceline_bench.results.statistics import wilson_interval
+from paceline_bench.suite.allow_list import HIDDEN
+from paceline_bench.suite.goal import Goal
+
+
+def caveats(
+    answer: Recommendation, winner: Candidate, runner_up: Candidate | None, goal: Goal
+) -> list[Remark]:
+    return [
+        *_on_the_measurement(answer, winner, runner_up),
+        *_on_the_slo(answer, winner),
+        *_on_accuracy(winner, goal),
+        *_on_the_command(answer, winner),
+    ]
+
+
+def _on_the_measurement(
+    answer: Recommendation, winner: Candidate, runner_up: Candidate | None
+) -> Iterator[Remark]:
+    if winner.is_trial:
+        text = "The search ended before it measured the winner afresh, so its figure may flatter it."
+        yield Remark.of("not_measured_afresh", text)
+    elif better := [each.name for each in answer.settings if each.outcome.code == "not_confirmed"]:
+        text = f"{better[0]} did better in its one trial, but the search ended before it could repeat that."
+        yield Remark.of("better_trial", text, settings=better)
+    if not runner_up or not answer.margin or answer.margin.low is not None:
+        return
+    if disturbance := winner.disturbance or runner_up.disturbance:
+        text = f"The lead has no interval, since the run was disturbed ({disturbance.short_text.lower()})."
+    elif runner_up.is_trial:
+        text = "The lead has no interval, since the runner-up was measured only in its trial."
+    else:
+        text = "The lead has no interval. That needs two starts of each server: set repeats to 3 or more."
+    yield Remark.of("no_interval", text)
+
+
+def _on_the_slo(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
+    share, required = winner.attainment, answer.required_attainment
+    if share is None or required is None:
+        yield Remark.of("no_slo", "The test has no slo, so nothing limits the latency.")
+        return
+    count = min(row.metrics.get("completed", 0) for row in winner.rows)
+    too_few_to_miss_one = count * (1 - required) < 1 - 1e-9
+    if count and required < 1 and (share < 1 or too_few_to_miss_one):
+        low = wilson_interval(share, count).low
+        if low < required:
+            text = f"With {count:,} requests, its true SLO attainment may be as low as {share_text(low)}."
+            yield Remark.of("few_requests", text, requests=count, low=low)
+
+
+def _on_accuracy(winner: Candidate, goal: Goal) -> Iterator[Remark]:
+    questions = winner.accuracy.questions
+    if winner.accuracy.drop is None:
+        yield Remark.of("accuracy_not_tested", "No accuracy test ran on it.")
+    elif questions and 0 < questions * goal.max_accuracy_drop < 1:
+        text = f"An accuracy test has only {questions} questions, so one answer outweighs max_accuracy_drop."
+        yield Remark.of("few_questions", text, questions=questions)
+
+
+def _on_the_command(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
+    if HIDDEN in (answer.command or ""):
+        text = f"Replace {HIDDEN} in the command with the suite's value, which the run did not store."
+        yield Remark.of("command_incomplete", text)
+    if winner.row.server.parts:
+        yield Remark.of(
+            "command_has_parts", "The other processes also need the env that the suite gives them."
+        )

@@ -1,0 +1,115 @@
+"""Picks the best setting of each timed test, and says how surely and why each other lost."""
+
+from paceline_bench.compare.comparison import compare_figures
+from paceline_bench.goal.axes import stated_load
+from paceline_bench.goal.candidates import Candidate, candidates, required_attainment
+from paceline_bench.goal.caveats import caveats
+from paceline_bench.goal.command import shell_command
+from paceline_bench.results.headlines import describe
+from paceline_bench.results.recommendation import Margin, Recommendation, Setting
+from paceline_bench.results.records import QUALITY_TYPES
+from paceline_bench.results.remarks import Remark
+from paceline_bench.results.rows import Summary
+from paceline_bench.suite.goal import Goal
+
+TOO_SMALL_TO_MATTER = 1.01
+"""A lead below this ratio is a tie, however sure it is."""
+TOO_SMALL_WITHOUT_INTERVAL = 1.05
+"""Two starts of one server often differ by this much, so a smaller lead that nothing tested is a tie."""
+
+
+def recommend(summary: Summary, goal: Goal) -> list[Recommendation]:
+    tests = dict.fromkeys(row.test_name for row in summary.rows if row.type not in QUALITY_TYPES)
+    return [_recommendation(summary, name, goal) for name in tests]
+
+
+def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendation:
+    found = candidates(summary, test_name, goal)
+    slo = found[0].row.slo
+    answer = Recommendation(
+        test_name=test_name,
+        verdict="none",
+        metric=goal.metric,
+        slo=slo,
+        required_attainment=required_attainment(summary.run, test_name, goal) if slo else None,
+    )
+    if qualified := [each for each in found if not each.objection]:
+        # The best of many trials is partly luck, so a trial wins only if nothing was measured afresh.
+        winner = min(qualified, key=lambda each: each.is_trial)
+        _name_winner(answer, winner, [each for each in qualified if each is not winner], goal)
+        runner_up = next((each for each in qualified if each.name == answer.runner_up), None)
+        answer.caveats = caveats(answer, winner, runner_up, goal)
+    answer.settings += [_setting(each, goal, each.objection) for each in found if each.objection]
+    return answer
+
+
+def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candidate], goal: Goal) -> None:
+    answer.engine, answer.value = winner.row.engine, winner.value(goal.metric)
+    answer.load = stated_load(winner.row)
+    answer.command, answer.url = shell_command(winner.row.server), winner.row.server.url
+    best = Remark.of("best", "It has the best figure of the settings that qualify.")
+    answer.settings.append(_setting(winner, goal, best))
+
+    margins = []
+    for other in others:
+        margin = _margin(winner, other, goal.metric)
+        # A noisy setting that is behind a clear loser is no rival of the winner.
+        if margin.verdict == "tie" and any(m.verdict == "clear" and m.ratio < margin.ratio for m in margins):
+            margin.verdict = "untested"
+        answer.settings.append(_setting(other, goal, _outcome(winner, other, margin, goal), margin))
+        if other.server == winner.server:  # It is the same thing to deploy, so it is no rival either.
+            continue
+        margins.append(margin)
+        if margin.verdict == "tie":
+            answer.tied.append(other.name)
+        if not answer.margin:
+            answer.runner_up, answer.margin = other.name, margin
+    answer.verdict = "tie" if answer.tied else answer.margin.verdict if answer.margin else "only"
+
+
+def _margin(winner: Candidate, other: Candidate, metric: str) -> Margin:
+    """Test the lead by itself. To win, a setting must beat every rival, so no correction is needed."""
+    comparison = compare_figures(winner, other, metric)
+    assert comparison.ratio
+    ratio, interval, _ = comparison.ratio
+    low, high = interval or (None, None)
+    if low is not None:
+        is_clear = (low > 1 or comparison.significant) and ratio >= TOO_SMALL_TO_MATTER
+        return Margin(ratio=ratio, low=low, high=high, verdict="clear" if is_clear else "tie")
+    if max(ratio, 1 / ratio) < TOO_SMALL_WITHOUT_INTERVAL:
+        return Margin(ratio=ratio, verdict="tie")
+    return Margin(ratio=ratio, verdict="clear" if comparison.significant and ratio > 1 else "untested")
+
+
+def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) -> Remark:
+    metric = describe(goal.metric)
+    figures = f"{metric.text(other.value(goal.metric))} against {metric.text(winner.value(goal.metric))}"
+    if other.server == winner.server:
+        return Remark.of("other_load", f"It is the winner's server at another load: {figures}.")
+    if margin.verdict == "tie":
+        return Remark.of("tie", f"It is too close to the winner to call: {figures}.")
+    if margin.ratio < 1:
+        return Remark.of("not_confirmed", f"Its one trial was better, but was never repeated: {figures}.")
+    return Remark.of("behind", f"The winner is {lead_text(margin.ratio, goal.metric)}: {figures}.")
+
+
+def lead_text(ratio: float, metric: str) -> str:
+    """Word a lead in the metric's own terms, as "12% higher" or "11% lower"."""
+    change = ratio - 1 if describe(metric).higher_is_better else 1 / ratio - 1
+    return f"{abs(change):.{1 if abs(change) < 0.1 else 0}%} {'lower' if change < 0 else 'higher'}"
+
+
+def _setting(candidate: Candidate, goal: Goal, outcome: Remark, margin: Margin | None = None) -> Setting:
+    return Setting(
+        name=candidate.name,
+        engine=candidate.row.engine,
+        model=candidate.row.model,
+        load=stated_load(candidate.row),
+        rows=[row.id for row in candidate.rows],
+        value=candidate.value(goal.metric),
+        attainment=candidate.attainment,
+        accuracy_drop=candidate.accuracy.drop,
+        qualifies=not candidate.objection,
+        margin=margin,
+        outcome=outcome,
+    )

@@ -1,0 +1,181 @@
+import json
+import subprocess
+
+import pytest
+from answering_server import invoke
+from goal_runs import CHAT, QUIZ, FormulaRun, goal_suite
+
+from paceline_bench.errors import BadInput
+from paceline_bench.goal.command import shell_command
+from paceline_bench.results.records import ServerFacts
+from paceline_bench.results.remarks import MACHINE_BUSY, Remark
+from paceline_bench.suite_reader import read_suite
+
+
+@pytest.fixture
+def answer(tmp_path):
+    """Takes each engine's timings, and returns the first recommendation."""
+
+    def run(speeds, *tests, scores=None, noise=0.002, **top):
+        suite = goal_suite({name: {} for name in speeds}, *tests, **top)
+        speed, score = (lambda cell: speeds[cell.engine]), (lambda cell: scores[cell.engine])
+        return FormulaRun(tmp_path, suite, speed, score, noise).run().recommendations[0]
+
+    return run
+
+
+def outcomes(answer):
+    return {each.name.partition(" ")[0]: each.outcome.code for each in answer.settings}
+
+
+def codes(answer):
+    return {each.code for each in answer.caveats}
+
+
+def test_the_best_is_the_fastest_that_is_valid_meets_the_slo_and_keeps_accuracy(answer):
+    speeds = {
+        "broken": {"tpot": 0.001, "failed": 1},
+        "late": {"tpot": 0.001, "ttft": 0.201 * 1.02},
+        "sloppy": {"tpot": 0.002},
+        "short": {"tpot": 0.002, "output": 5},
+        "good": {"tpot": 0.02},
+        "slow": {"tpot": 0.026},
+    }
+    scores = dict.fromkeys(speeds, 0.8) | {"sloppy": 0.77, "good": 0.78}
+    found = answer(speeds, CHAT, QUIZ, scores=scores)
+    assert (found.test_name, found.engine, found.verdict) == ("chat", "good", "clear")
+    assert outcomes(found) == {
+        "good": "best",
+        "slow": "behind",
+        "broken": "invalid",
+        "late": "misses_slo",
+        "sloppy": "loses_accuracy",
+        "short": "unequal_work",
+    }
+    assert found.value == pytest.approx(4 * 11 / 0.3, rel=0.01)
+    assert found.margin.low < 1.2 < found.margin.high < 1.22 and found.runner_up == "slow at concurrency=4"
+    assert (found.command, found.load) == ("serve good", {"concurrency": 4})
+    said = {each.engine: each.outcome.text for each in found.settings}
+    assert "Only 0% of requests" in said["late"] and "against TTFT ≤ 200 ms" in said["late"]
+    assert "77.0% in quiz, against 80.0%" in said["sloppy"] and "20% higher" in said["slow"]
+
+
+def test_none_qualifies(answer, tmp_path):
+    found = answer({"a": {"tpot": 0.01, "ttft": 0.3}, "b": {"tpot": 0.01, "failed": 2}})
+    assert (found.verdict, found.command, outcomes(found)) == (
+        "none",
+        None,
+        {"a": "misses_slo", "b": "invalid"},
+    )
+    stored = json.loads((tmp_path / "summary.json").read_text())["recommendations"]
+    assert [(each["test_name"], each["engine"]) for each in stored] == [("chat", None)]
+
+
+@pytest.mark.parametrize(
+    ("tpot", "repeats", "noise", "verdict"),
+    [
+        (0.02, 3, 0.002, "tie"),
+        (0.0201, 3, 1e-6, "tie"),  # Sure, but too small to matter.
+        (0.0215, 5, 0.1, "tie"),
+        (0.021, 3, 0.002, "clear"),
+        (0.021, 1, 0.002, "tie"),
+        (0.026, 1, 0.002, "untested"),
+        (0.2, 1, 0.002, "clear"),
+    ],
+)
+def test_a_tie_is_called_a_tie(answer, tpot, repeats, noise, verdict):
+    test = CHAT | {"slo": {"ttft_ms": 900}}
+    found = answer({"a": {"tpot": 0.02}, "b": {"tpot": tpot}}, test, repeats=repeats, noise=noise)
+    assert (found.verdict, len(found.tied)) == (verdict, verdict == "tie")
+    assert ("no_interval" in codes(found)) == (repeats == 1)
+
+
+def test_a_disturbed_run_gives_no_sure_lead(answer):
+    busy = [Remark.of(MACHINE_BUSY, "Busy.")]
+    found = answer({"a": {"tpot": 0.02}, "b": {"tpot": 0.03, "notes": busy}})
+    assert (found.engine, found.verdict) == ("a", "untested")
+    assert any("machine busy" in each.text for each in found.caveats)
+
+
+def test_accuracy_is_held_to_the_baselines_if_there_is_one(answer):
+    speeds = {"base": {"tpot": 0.03}, "clever": {"tpot": 0.04}, "quick": {"tpot": 0.02}}
+    scores = {"base": 0.8, "clever": 0.9, "quick": 0.79}
+    assert answer(speeds, CHAT, QUIZ, scores=scores, baseline="base").engine == "quick"
+
+
+def test_a_goal_may_minimise(answer):
+    speeds = {"a": {"tpot": 0.01, "ttft": 0.15}, "b": {"tpot": 0.05, "ttft": 0.12}}
+    found = answer(speeds, goal={"minimize": "median_ttft_ms"})
+    assert found.engine == "b" and "20% lower" in found.settings[1].outcome.text
+    assert "accuracy_not_tested" in codes(found)
+
+
+def test_the_load_is_chosen_too_and_the_winners_other_loads_are_no_rivals(tmp_path):
+    def speed(cell):
+        return {"tpot": 0.02 if cell.engine == "a" else 0.1, "ttft": 0.03 * cell.swept["concurrency"]}
+
+    suite = goal_suite({"a": {}, "b": {}}, CHAT | {"concurrency": [2, 5, 10]})
+    (found,) = FormulaRun(tmp_path, suite, speed).run().recommendations
+    assert (found.engine, found.load, found.runner_up) == ("a", {"concurrency": 5}, "b at concurrency=5")
+    assert [each.outcome.code for each in found.settings[:2]] == ["best", "other_load"]
+
+
+def test_a_setting_must_meet_the_slo_at_every_swept_length(tmp_path):
+    def speed(cell):
+        per_token = {"short-only": 0.001, "both": 0.0001}[cell.engine]
+        return {
+            "tpot": 0.01 if cell.engine == "short-only" else 0.05,
+            "ttft": per_token * cell.swept["input_len"],
+        }
+
+    suite = goal_suite({"short-only": {}, "both": {}}, CHAT | {"workload": {"input_len": [10, 1000]}})
+    (found,) = FormulaRun(tmp_path, suite, speed).run().recommendations
+    assert (found.engine, found.verdict, len(found.settings[0].rows)) == ("both", "only", 2)
+    assert found.value == pytest.approx(44 / (0.501 * 0.6) ** 0.5, rel=0.01)
+
+
+def test_each_timed_test_is_answered_and_bench_report_answers_again(tmp_path):
+    def speed(cell):
+        return {"tpot": 0.01 if (cell.engine == "a[x=2]") == (cell.test_name == "chat") else 0.02}
+
+    suite = goal_suite({"a": {"x": [1, 2]}}, CHAT, {"name": "bulk", "type": "throughput"}, repeats=1)
+    found = FormulaRun(tmp_path, suite, speed).run().recommendations
+    assert [(each.test_name, each.engine) for each in found] == [("chat", "a[x=2]"), ("bulk", "a[x=1]")]
+    assert "no_slo" in codes(found[1])
+    stored = (tmp_path / "summary.json").read_bytes()
+    (tmp_path / "summary.json").unlink()
+    assert invoke("report", tmp_path).exit_code == 0 and (tmp_path / "summary.json").read_bytes() == stored
+
+
+def test_a_shell_reads_the_command_as_the_words_that_ran():
+    words = ['{"a": "$(echo b)"}', "it's `x`; y", "", "~/m", "a~b", "${TOKEN}/c d"]
+    command = shell_command(ServerFacts(command=["printf", r"%s\n", *words], env={"A": "b c"}))
+    env = {"HOME": "/home/a b", "TOKEN": "t *", "PATH": "/usr/bin:/bin"}
+    said = subprocess.run(["sh", "-c", command], env=env, capture_output=True, text=True).stdout
+    assert said.splitlines() == [*words[:3], "/home/a b/m", "a~b", "t */c d"]
+
+
+@pytest.mark.parametrize(
+    ("goal", "said"),
+    [
+        ({}, "either maximize or minimize"),
+        ({"maximize": "output_througput"}, "did you mean 'output_throughput'"),
+        ({"maximise": "output_throughput"}, "did you mean 'maximize'"),
+        ({"maximize": "median_ttft_ms"}, "write minimize"),
+        ({"minimize": "p97_ttft_ms"}, "needs 97 among the suite's percentiles"),
+        ({"maximize": "request_goodput"}, "needs a test with an slo"),
+        ({"maximize": "capacity_qps"}, "needs a test of type capacity"),
+        ({"minimize": "cost_per_million_tokens"}, "needs a price_per_hour"),
+        ({"maximize": "output_throughput", "attainment": 95}, "goal.attainment"),
+        ({"maximize": "output_throughput", "max_accuracy_drop": 2}, "goal.max_accuracy_drop"),
+    ],
+)
+def test_a_goal_that_cannot_be_answered_is_refused(write_suite, goal, said):
+    with pytest.raises(BadInput, match=said):
+        read_suite(write_suite({"a": {"kind": "vllm"}}, goal=goal))
+
+
+def test_a_capacity_test_searches_with_the_goals_attainment_unless_it_has_its_own():
+    test = {"name": "a", "type": "capacity", "slo": {"ttft_ms": 9}}
+    suite = goal_suite({"a": {}}, test, test | {"name": "b", "attainment": 0.5}, goal={"attainment": 0.99})
+    assert [test.attainment for test in suite.tests] == [0.99, 0.5]
