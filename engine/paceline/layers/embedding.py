@@ -74,4 +74,6 @@ def _look_up(table: Tensor | PackedWeight, ids: Tensor) -> Tensor:
 def _load_table(source: Source, name: str, tokens: Dim, hidden: int) -> Tensor | PackedWeight:
     """The CPU kernels look rows up in the packed matrix, so a tied head needs no second copy."""
     table = source.matrix(name, tokens, hidden)
-    return pack_for_cpu(source, table) if uses_cpu_kernels(source) else dequantize_weight(table, source.dtype)
+    if uses_cpu_kernels(source):
+        return pack_for_cpu(source, table)
+    return table if isinstance(table, Tensor) else source.derive(dequantize_weight, table, source.dtype)

@@ -1,7 +1,7 @@
 """Multimodal encoders. The vision and audio towers are transformers' modules, filled from our checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -48,6 +48,7 @@ def load_projector(module_class: Any, source: Source, *configs: ModelConfig) -> 
 def _load(build: Callable[[], Any], source: Source) -> Any:
     from transformers.initialization import no_init_weights
 
+    source = replace(source, optional_in_updates=True)  # a trainer often leaves its frozen towers out
     with source.device, no_init_weights():
         module = build()
     for name, tensor in module.requires_grad_(False).state_dict().items():

@@ -10,6 +10,7 @@ import ctypes
 import math
 import mmap
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class PackedWeight(NamedTuple):
     panels: Tensor  # bytes, one row a panel
     outputs: int
     inputs: int
-    fields: tuple[int, ...]  # the fields of `PackedWeight` in linear.c
+    fields: Sequence[int]  # the fields of `PackedWeight` in linear.c
 
 
 def sixteen_bit_type(weight: Tensor) -> torch.dtype:

@@ -42,6 +42,10 @@ class EncoderCache:
             self._bytes -= self._results.popitem(last=False)[1].nbytes
         return results
 
+    def clear(self) -> None:
+        self._results.clear()
+        self._bytes = 0
+
     def dummy_run(self) -> Tensor:
         """Encode the largest batch that there can be, and return one item's embeddings."""
         largest = self.encoder.largest

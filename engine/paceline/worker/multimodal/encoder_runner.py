@@ -19,6 +19,10 @@ class EncoderRunner(ABC):
         encoder = self._cache.encoder
         return msgspec.structs.replace(info, media=encoder.kind, max_media_length=encoder.largest.length)
 
+    def clear_cache(self) -> None:
+        """Forget the encoder's outputs, as after its weights have changed."""
+        self._cache.clear()
+
     @abstractmethod
     def prepare(self, step: SchedulerOutput) -> None:
         """Encode the media that the step reaches, and put the results where the decoder reads them."""
