@@ -18,7 +18,7 @@ def compare(
     markdown: Annotated[Path | None, typer.Option(help="Also write the result to this file.")] = None,
 ) -> None:
     """Compare two runs, with intervals. Exits 1 on a regression, or if a row vanished or became invalid."""
-    from paceline_bench.compare.regression import check_regression, parse_threshold
+    from paceline_bench.comparisons.regression import check_regression, parse_threshold
     from paceline_bench.outputs.files import refuse_foreign_report, write_report
     from paceline_bench.report.regression import conclusion, regression_markdown, regression_tables
 

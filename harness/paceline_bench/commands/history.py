@@ -10,8 +10,8 @@ def history(
     out: Annotated[Path | None, typer.Option(help="The page to write [default: FOLDER/history.html]")] = None,
 ) -> None:
     """Show each headline metric by date and commit, and mark where it stepped."""
-    from paceline_bench.compare.history import read_history
-    from paceline_bench.compare.regression import parse_threshold
+    from paceline_bench.comparisons.history import read_history
+    from paceline_bench.comparisons.regression import parse_threshold
     from paceline_bench.outputs.files import refuse_foreign_report, write_report
     from paceline_bench.report.history_page import history_page, recent_table, steps_table
 

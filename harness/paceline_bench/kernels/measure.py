@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from paceline_bench.compare.rankings import REFERENCE, by_case
+from paceline_bench.comparisons.rankings import REFERENCE, by_case
 from paceline_bench.errors import BadInput
 from paceline_bench.kernels.microbenchmarks import BARE_GEMM, Case, Microbenchmark, cases
 from paceline_bench.outputs.files import write_whole

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from paceline_bench.compare.rankings import REFERENCE
+from paceline_bench.comparisons.rankings import REFERENCE
 from paceline_kernels import ops
 from paceline_kernels.activation import activation_reference, activation_triton
 from paceline_kernels.attention.paged import paged_attention_reference

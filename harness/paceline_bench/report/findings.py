@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from paceline_bench.compare.comparison import Comparison, times
-from paceline_bench.compare.measurement import failed_fidelity
-from paceline_bench.compare.rankings import by_case, named_baseline
+from paceline_bench.comparisons.comparison import Comparison, times
+from paceline_bench.comparisons.measurement import failed_fidelity
+from paceline_bench.comparisons.rankings import by_case, named_baseline
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, score_text, value_of

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from paceline_bench.compare.history import History, Series
-from paceline_bench.compare.regression import differences
+from paceline_bench.comparisons.history import History, Series
+from paceline_bench.comparisons.regression import differences
 from paceline_bench.report.canvas import (
     GREY,
     EngineStyle,

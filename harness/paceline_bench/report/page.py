@@ -7,8 +7,8 @@ from typing import Any
 
 import jinja2
 
-from paceline_bench.compare.comparison import engine_labels
-from paceline_bench.compare.rankings import Ranking
+from paceline_bench.comparisons.comparison import engine_labels
+from paceline_bench.comparisons.rankings import Ranking
 from paceline_bench.report import findings
 from paceline_bench.report.canvas import Figure, engine_styles
 from paceline_bench.report.gallery import gallery

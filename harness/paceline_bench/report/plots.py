@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 from matplotlib import ticker
 
-from paceline_bench.compare.comparison import times
-from paceline_bench.compare.rankings import by_case
+from paceline_bench.comparisons.comparison import times
+from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import (
     GREY,

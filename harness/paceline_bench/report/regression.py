@@ -1,7 +1,7 @@
 """What `bench compare` prints: a conclusion, and tables."""
 
-from paceline_bench.compare.comparison import Comparison
-from paceline_bench.compare.regression import RegressionCheck, is_headline
+from paceline_bench.comparisons.comparison import Comparison
+from paceline_bench.comparisons.regression import RegressionCheck, is_headline
 from paceline_bench.table import NOTHING, Table, escape
 
 

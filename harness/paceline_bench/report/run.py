@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from paceline_bench.accuracy.stored import Question
-from paceline_bench.compare.comparison import Comparison
-from paceline_bench.compare.paired_answers import read_answers
-from paceline_bench.compare.rankings import Ranking, accuracy_comparisons, baseline_engine, rankings
+from paceline_bench.comparisons.comparison import Comparison
+from paceline_bench.comparisons.paired_answers import read_answers
+from paceline_bench.comparisons.rankings import Ranking, accuracy_comparisons, baseline_engine, rankings
 from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings

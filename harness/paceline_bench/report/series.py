@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 
-from paceline_bench.compare.measurement import failed_fidelity
+from paceline_bench.comparisons.measurement import failed_fidelity
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.rows import Row

@@ -8,7 +8,7 @@ import paceline_bench
 from paceline_bench.accuracy.fidelity import FidelityCheck
 from paceline_bench.accuracy.reference import ReferenceLogprobs, TokenSequence, score_in_this_process
 from paceline_bench.accuracy.stored import Generation, Generations
-from paceline_bench.compare.measurement import failed_fidelity
+from paceline_bench.comparisons.measurement import failed_fidelity
 from paceline_bench.results.records import PassInfo, Record, Sample
 from paceline_bench.results.summary import build_row
 from paceline_bench.runner.run import run_suite

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline_bench.compare.comparable import why_unusable
-from paceline_bench.compare.comparison import Comparison, compare_accuracy, compare_speed, judge_together
-from paceline_bench.compare.measurement import Measurement, measurements
-from paceline_bench.compare.paired_answers import read_answers
+from paceline_bench.comparisons.comparable import why_unusable
+from paceline_bench.comparisons.comparison import Comparison, compare_accuracy, compare_speed, judge_together
+from paceline_bench.comparisons.measurement import Measurement, measurements
+from paceline_bench.comparisons.paired_answers import read_answers
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Summary, read_summary

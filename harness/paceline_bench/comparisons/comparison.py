@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 
 from paceline_bench.accuracy.stored import Question
-from paceline_bench.compare.comparable import length_gap, unequal_work, why_not_comparable
-from paceline_bench.compare.measurement import Measurement
-from paceline_bench.compare.paired_answers import PairedAnswers
+from paceline_bench.comparisons.comparable import length_gap, unequal_work, why_not_comparable
+from paceline_bench.comparisons.measurement import Measurement
+from paceline_bench.comparisons.paired_answers import PairedAnswers
 from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import Metric, describe, score_text
 from paceline_bench.results.remarks import Remark

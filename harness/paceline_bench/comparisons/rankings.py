@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from paceline_bench.accuracy.stored import Question
-from paceline_bench.compare.comparable import why_not_comparable, why_unusable
-from paceline_bench.compare.comparison import Comparison, compare_accuracy, compare_speed, judge_together
-from paceline_bench.compare.measurement import Measurement, measurements
+from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
+from paceline_bench.comparisons.comparison import Comparison, compare_accuracy, compare_speed, judge_together
+from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row, Summary

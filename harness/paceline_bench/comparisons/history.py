@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline_bench.compare.comparable import why_not_comparable, why_unusable
-from paceline_bench.compare.measurement import Measurement, measurements
+from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
+from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import Metric, describe
 from paceline_bench.results.rows import Row, Summary, read_summary

@@ -5,7 +5,7 @@ from made_runs import MadeRun
 from scipy import stats
 
 from paceline_bench.compare import regression
-from paceline_bench.compare.history import read_history
+from paceline_bench.comparisons.history import read_history
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
 from paceline_bench.results.statistics import find_steps, holm, mcnemar_test, welch_ratio

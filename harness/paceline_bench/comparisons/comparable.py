@@ -3,7 +3,7 @@
 import math
 import re
 
-from paceline_bench.compare.measurement import Measurement, base_name
+from paceline_bench.comparisons.measurement import Measurement, base_name
 from paceline_bench.results.records import DTYPES, QUALITY_TYPES
 from paceline_bench.results.remarks import FRESH_PROMPTS_CACHED, OWN_WEIGHTS, Remark, has_code
 from paceline_bench.table import shortened
