@@ -117,6 +117,14 @@ def test_stop_reasons(agent_server):
     assert (cut.stop_reason, cut.content[0].input) == ("max_tokens", {})
 
 
+def test_a_benchmark_can_force_the_length(agent_server):
+    agent_server.answer("one")
+    message = create(
+        agent_server, max_tokens=4, extra_body={"ignore_eos": True, "skip_special_tokens": False}
+    )
+    assert (message.content[0].text, message.stop_reason) == ("one</s>", "max_tokens")
+
+
 def test_the_context_clips_the_output_and_refuses_a_longer_prompt(server):
     message = create(server, max_tokens=16000)
     assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", 128 - 8)

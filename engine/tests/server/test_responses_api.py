@@ -119,6 +119,20 @@ def test_every_way_to_send_a_turn_back_gives_the_same_prompt(agent_server):
         create(agent_server, references)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_comes_back_through_its_encrypted_content_alone(agent_server, stream):
+    agent_server.answer("<think>hm é</think>Yes.")
+    assert create(agent_server).output[0].encrypted_content is None
+    reply = create(agent_server, include=["reasoning.encrypted_content"], store=False, stream=stream)
+    done = (event.item for event in reply if event.type == "response.output_item.done")
+    thought, answer = done if stream else reply.output
+    summary = [{"type": "summary_text", "text": "In short"}]
+    for packed, expected in [(thought.encrypted_content, "hm é"), ("gAAAAABof-another-provider", "In short")]:
+        item = {"type": "reasoning", "summary": summary, "encrypted_content": packed}
+        create(agent_server, [{"role": "user", "content": "hi"}, item, answer])
+        assert f"[assistant]<think>{expected}</think>Yes." in agent_server.last_prompt
+
+
 def test_a_call_that_was_cut_short_can_be_sent_back(agent_server):
     agent_server.answer(tool_call("read", {"path": "a" * 50}))
     cut = create(agent_server, tools=[READ], max_output_tokens=50)
@@ -147,6 +161,7 @@ def test_tool_choice(agent_server):
         ({"tools": [{"name": "f"}]}, "needs a type"),
         ({"input": [{"type": "compaction"}]}, "'compaction'"),
         ({"input": [{"type": "reasoning", "content": 1}]}, "content"),
+        ({"input": [{"type": "reasoning", "encrypted_content": "paceline-1:é"}]}, "is damaged"),
         ({"input": [{"type": "function_call"}]}, "`name`"),
     ],
 )

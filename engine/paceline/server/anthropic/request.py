@@ -22,6 +22,18 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 # Blocks that only Anthropic's servers can read, or that its hosted tools left in a conversation.
 _SKIPPED_BLOCKS = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
 
+# The fields that a chat request has under the same name.
+_SHARED_FIELDS = (
+    "max_tokens",
+    "stream",
+    "temperature",
+    "top_p",
+    "top_k",
+    "cache_salt",
+    "ignore_eos",
+    "skip_special_tokens",
+)
+
 
 class Message(Struct):
     role: Literal["user", "assistant", "system"]
@@ -102,6 +114,8 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     top_k: int | None = None
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
     cache_salt: str | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
 
     @property
     def is_slow(self) -> bool:
@@ -113,7 +127,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
     def as_chat_request(self) -> ChatRequest:
         chat = super().as_chat_request()
-        for name in ("max_tokens", "stream", "temperature", "top_p", "top_k", "cache_salt"):
+        for name in _SHARED_FIELDS:
             setattr(chat, name, getattr(self, name))
         chat.stop = self.stop_sequences
         if form := self._output_format:

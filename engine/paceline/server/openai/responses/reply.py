@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from paceline.server.conversation import admit_conversation
 from paceline.server.items import Item, ItemsReply
 from paceline.server.openai.responses import history
+from paceline.server.openai.responses.encrypted_content import pack_reasoning
 from paceline.server.openai.responses.request import as_chat_request, as_messages
 from paceline.server.openai.responses.tools import CustomInputDecoder
 from paceline.server.openai.schemas import Json, ResponsesRequest
@@ -40,6 +41,7 @@ class ResponsesReply(ItemsReply):
             **{name: getattr(body, name) for name in _ECHOED_FIELDS},
         }
         self._service = service
+        self._packs_reasoning = "reasoning.encrypted_content" in (body.include or ())
         self._input_items = history.input_items(service, body)
         self._toolbox = as_chat_request(body, self._input_items)
         params = body.sampling_params(service.input_processor.assets)
@@ -100,6 +102,8 @@ class ResponsesReply(ItemsReply):
         else:
             output_item["content"] = [_content_part(item)]
             self._add_for_item(item, "content_part.done", part=_content_part(item))
+        if names is _REASONING and self._packs_reasoning:
+            output_item["encrypted_content"] = pack_reasoning(text)
         output_item["status"] = "incomplete" if was_cut else "completed"
         self._add("output_item.done", output_index=item.index, item=output_item)
 

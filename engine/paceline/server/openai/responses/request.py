@@ -3,6 +3,7 @@
 import msgspec
 
 from paceline.frontend.params import INT64, RequestError, check_number
+from paceline.server.openai.responses.encrypted_content import unpack_reasoning
 from paceline.server.openai.responses.tools import Toolbox, function_name
 from paceline.server.openai.schemas import Json, NamedSchema, ResponseFormat, ResponsesRequest, read_as
 
@@ -26,6 +27,13 @@ class _Text(msgspec.Struct):
 class _Reasoning(msgspec.Struct):
     content: list[_Text] | None = None
     summary: list[_Text] | None = None
+    encrypted_content: str | None = None
+
+    @property
+    def text(self) -> str:
+        if not self.content and (packed := unpack_reasoning(self.encrypted_content or "")):
+            return packed
+        return "\n".join(part.text for part in self.content or self.summary or [])
 
 
 class _Call(msgspec.Struct):
@@ -84,8 +92,7 @@ def as_messages(instructions: str | None, items: list[Json]) -> list[Json]:
             case "message":
                 messages.append({"role": item.get("role"), "content": item.get("content")})
             case "reasoning":
-                reasoning = read_as(_Reasoning, item, "input")
-                if text := "\n".join(part.text for part in reasoning.content or reasoning.summary or []):
+                if text := read_as(_Reasoning, item, "input").text:
                     turn = assistant_turn()
                     turn["reasoning"] = f"{turn['reasoning']}\n{text}" if "reasoning" in turn else text
             case "function_call" | "custom_tool_call":
