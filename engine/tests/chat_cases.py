@@ -70,6 +70,10 @@ NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 _TAG = re.compile(r"<[|｜][^<>\s]*>|<[\w]+\|>|</?[\w:]+>|\[/?[A-Z_]+\]|｜DSML｜|\]<\]minimax\[>\[")
 
 
+def markers_in(text):
+    return sorted(set(_TAG.findall(text)))
+
+
 @dataclass
 class Case:
     name: str
@@ -122,7 +126,7 @@ class Case:
     @property
     def special_tokens(self):
         """The tags in the reply, for a tokenizer that has them as special tokens."""
-        tags = set(_TAG.findall(self.render(QUESTION)[-30:] + self.reply))
+        tags = markers_in(self.render(QUESTION)[-30:] + self.reply)
         # One format makes a tag of each argument's key.
         return sorted(tag for tag in tags if f'"{tag.strip("</>")}' not in json.dumps([*CALLS, "item"]))
 

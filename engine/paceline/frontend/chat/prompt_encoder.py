@@ -35,17 +35,17 @@ class PromptEncoder:
         """Return the ids of `text`. The salt keeps a hit's speed from telling of another's prompt."""
         keys = [(cache_salt, piece) for piece in self._split(text)]
         with self._lock:
-            found = {key: self._touch(key) for key in keys if key in self._cache}
-        if missing := [key for key in dict.fromkeys(keys) if key not in found]:
+            found = list(map(self._touch, keys))
+        new: dict[_Key, _Ids] = {}
+        if missing := list({key: None for key, ids in zip(keys, found, strict=True) if ids is None}):
             encoded = self._tokenizer.encode_batch([piece for _, piece in missing], add_special_tokens=False)
             new = {
                 key: tuple([self._ids[id] for id in ids]) for key, ids in zip(missing, encoded, strict=True)
             }
             self._store(new)
-            found |= new
         ids: list[int] = []
-        for key in keys:
-            ids += found[key]
+        for key, cached in zip(keys, found, strict=True):
+            ids += new[key] if cached is None else cached
         return ids
 
     def _split(self, text: str) -> list[str]:
@@ -55,9 +55,10 @@ class PromptEncoder:
             start = match.start()
         return [*pieces, text[start:]]
 
-    def _touch(self, key: _Key) -> _Ids:
-        self._cache.move_to_end(key)
-        return self._cache[key]
+    def _touch(self, key: _Key) -> _Ids | None:
+        if (ids := self._cache.get(key)) is not None:
+            self._cache.move_to_end(key)
+        return ids
 
     def _store(self, new: dict[_Key, _Ids]) -> None:
         with self._lock:
