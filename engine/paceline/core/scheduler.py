@@ -102,6 +102,11 @@ class Scheduler:
         if len(self._waiting) > 2 * len(self.sequences):
             self._waiting = sorted(filter(self._is_live, self._waiting))
 
+    def preempt_all(self) -> None:
+        """Send every running request back to the queue, as when the KV cache's contents are lost."""
+        for sequence in list(self.slots.sequences.values()):
+            self._preempt(sequence)
+
     def load_adapter(self, adapter: Adapter, kept: Iterable[str]) -> None:
         self.lora.load(adapter, [*kept, *(each.request.adapter for each in self.sequences.values())])
 

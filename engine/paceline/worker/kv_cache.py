@@ -8,7 +8,7 @@ A hybrid model's pool has one column, so that a block is contiguous and can hold
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -91,7 +91,7 @@ class KVCache:
         for layer, table_id in self.block_table_ids.items():
             self.block_table_ids[layer] = table_id._replace(group=group_ids[table_id.group])
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, empty: Callable[..., torch.Tensor] = torch.empty) -> None:
         """Allocate so many blocks and the scratch block, and give each layer its pages."""
         if self._device.type == "cpu" and num_blocks * self.block_bytes > available_memory():
             raise ConfigError(
@@ -99,7 +99,7 @@ class KVCache:
                 "lower num_gpu_blocks_override or kv_cache_memory_bytes"
             )
         shape = self._num_columns, num_blocks + 1, self._column_size
-        self.pool = torch.empty(shape, dtype=self._dtype, device=self._device)
+        self.pool = empty(shape, dtype=self._dtype, device=self._device)
         if runs_triton(self._device):  # its attention reads whole tiles, so none may hold NaN
             self.pool.zero_()
         if self._state:

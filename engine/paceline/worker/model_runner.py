@@ -101,7 +101,7 @@ class ModelRunner(Worker):
         if self.kv_cache_config.num_blocks < len(self.kv_cache_config.groups):
             raise ConfigError(NO_ROOM)
         for cache in self._caches:
-            cache.allocate(self.kv_cache_config.num_blocks)
+            cache.allocate(self.kv_cache_config.num_blocks, source.placement.empty)
         self._log_progress("allocated the KV cache")
         if self._uses_graphs:
             self.capture_graphs(GraphCapturer())

@@ -14,7 +14,6 @@ from tiny_models import greedy, run
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, read_tensors, write_checkpoint, write_with_mtp
 
 from paceline.config import ConfigError
-from paceline.worker.speculation.lm_head import DraftLMHead
 
 FIXED = dict(method="mtp", adaptive=False, lm_head_quantization="none")
 
@@ -123,21 +122,12 @@ def test_synthetic_acceptance_has_the_rates_asked_for(with_mtp, caplog, how, rat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "tolerance"), [("int8", 0.03), ("int4", 0.2)])
-def test_a_quantised_lm_head_is_close_and_follows_the_weights(with_mtp, bits, tolerance):
+def test_a_quantised_lm_head_is_close(with_mtp, bits, tolerance):
     engine = start(with_mtp(), dtype="bfloat16", speculative_config=FIXED | dict(lm_head_quantization=bits))
     drafter = engine._executor._drafter
-    exact, weight = DraftLMHead(drafter.head.vocabulary, 512, "none"), drafter.head.vocabulary.lm_head.weight
-    hidden = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(weight)
-
-    def error():
-        return float((drafter.lm_head(hidden) - exact(hidden)).norm() / exact(hidden).norm())
-
-    with torch.inference_mode():
-        assert 0 < error() < tolerance
-        weight.neg_()
-        assert error() > 1
-        drafter.weights_changed()
-        assert error() < tolerance
+    exact = drafter.head.vocabulary.lm_head
+    hidden = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(exact.weight)
+    assert 0 < (drafter.lm_head(hidden) - exact(hidden)).norm() / exact(hidden).norm() < tolerance
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 from kernel_cases import int32, needs_triton
 
-from paceline_kernels.sampling import drafts
+from paceline_kernels.sampling import draft_heads, drafts
 from paceline_kernels.sampling.drafts import REJECTED
 from paceline_kernels.slots import NUM_COMPUTED, NUM_TOKENS, slot_state
 
 pytestmark = pytest.mark.gpu
 
 
-def both(name):
-    kernel = pytest.param(getattr(drafts, f"{name}_triton"), marks=needs_triton)
-    return pytest.mark.parametrize(name, [getattr(drafts, f"{name}_reference"), kernel])
+def both(name, module=drafts):
+    kernel = pytest.param(getattr(module, f"{name}_triton"), marks=needs_triton)
+    return pytest.mark.parametrize(name, [getattr(module, f"{name}_reference"), kernel])
 
 
 def device_slots(histories, lengths, computed, width):
@@ -57,3 +59,35 @@ def test_a_sequence_gains_its_right_drafts_and_one_token_more(verify_drafts):
     known = [own[:length].tolist() for own, length in zip(tokens, state[:, NUM_TOKENS], strict=True)]
     assert known == [[1, 2, 3, 4, 5], [1, 2, 9], [1, 8], [1, 2, 3, 4], [1, 2, 3, 6], [0]]
     assert torch.equal(state[:, NUM_COMPUTED], int32([4, 2, 1, 2, 3, 0]))
+
+
+@both("verify_drafts")
+def test_synthetic_acceptance_ignores_what_was_sampled(verify_drafts):
+    """The first draft differs from its draw and is always accepted. The last equals its draw and never is."""
+    count = 64
+    state, tokens = device_slots([[slot, 7, 8, 9] for slot in range(count)], [1] * count, [0] * count, 16)
+    starts, sampled = int32(np.arange(count + 1) * 4), int32([1, 2, 9, 3] * count)
+    rates = torch.tensor([1, 0.25, 0], device=state.device)
+    verify_drafts(state, tokens, int32(range(count)), starts, starts, sampled, rates)
+    outcomes = Counter(map(tuple, sampled.view(count, 4).tolist()))
+    assert outcomes.keys() == {(7, 2, REJECTED, REJECTED), (7, 8, 9, REJECTED)}
+    assert 8 <= outcomes[7, 8, 9, REJECTED] <= 24
+    assert torch.equal(state[:, NUM_TOKENS], 1 + (sampled.view(count, 4) != REJECTED).sum(1).int())
+
+
+@both("gather_head_inputs", draft_heads)
+def test_a_head_gets_the_next_ids_and_keeps_the_last_accepted_features(gather_head_inputs):
+    # One of two drafts was accepted; a chunk of a prompt; padding.
+    state, tokens = device_slots([[1, 2, 3, 4, 5], [6, 7, 8, 9], [0]], [4, 4, 1], [3, 2, 0], 16)
+    features = torch.arange(6.0, device=state.device)[:, None].repeat(1, 24)
+    last_features = torch.full((3, 24), -1.0, device=state.device)
+    slots, positions = int32([0, 0, 0, 1, 1, 2]), int32([1, 2, 3, 0, 1, 0])
+    assert gather_head_inputs(state, tokens, slots, positions, features, last_features).tolist() == [
+        3,
+        4,
+        5,
+        7,
+        8,
+        0,
+    ]
+    assert last_features.tolist() == [[1] * 24, [4] * 24, [-1] * 24]

@@ -11,7 +11,7 @@ import torch
 def compile_all(name):
     from paceline_kernels import gpu, slots
     from paceline_kernels.launch import compile_only
-    from paceline_kernels.sampling import bitmask, drafts, logprobs, penalties, sample
+    from paceline_kernels.sampling import bitmask, draft_heads, drafts, logprobs, penalties, sample
 
     def ints(*shape):
         return torch.empty(shape, dtype=torch.int32, device="meta")
@@ -24,12 +24,15 @@ def compile_all(name):
         slots.advance_slots_triton(state, tokens, rows, rows, rows)
         drafts.ngram_drafts_triton(state, tokens, rows, 4, 3)
         drafts.verify_drafts_triton(state, tokens, rows, rows, rows, rows)
+        drafts.verify_drafts_triton(state, tokens, rows, rows, rows, rows, logits[0])
+        features = torch.empty(16, 2880, dtype=torch.bfloat16, device="meta")
+        draft_heads.gather_head_inputs_triton(state, tokens, rows, rows, features, features)
         penalties.apply_penalties_triton(logits, state, rows, tokens, ints(16, 2, 1024), ints(8, 151_936))
         bitmask.apply_bitmasks_triton(logits, ints(8, 4748), rows)
         logprobs.logprobs_triton(logits.bfloat16(), rows, rows, 20)
         for each in (logits, logits.bfloat16()):
             sample.sample_triton(each, state, rows)
-    assert len(compiled) == 13 and all(kernel.asm["cubin"] for kernel in compiled)
+    assert len(compiled) == 15 and all(kernel.asm["cubin"] for kernel in compiled)
 
 
 @pytest.mark.slow

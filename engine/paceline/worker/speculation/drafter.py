@@ -44,9 +44,6 @@ class Drafter(ABC):
     def observe(self, held_slots: np.ndarray | None) -> None:  # noqa: B027
         """Learn from the step that was just sampled. `held_slots` did not advance past their last token."""
 
-    def weights_changed(self) -> None:  # noqa: B027
-        """Bring up to date whatever was derived from the target's weights."""
-
     @abstractmethod
     def dummy_run(self, num_tokens: int) -> None: ...
 

@@ -56,9 +56,6 @@ class Eagle(AutoregressiveDrafter):
     def observe(self, held_slots: object) -> None:
         self._fill_cache()
 
-    def weights_changed(self) -> None:
-        self.lm_head.requantize()
-
     def dummy_run(self, num_tokens: int) -> None:
         super().dummy_run(num_tokens)
         self._fill_cache()

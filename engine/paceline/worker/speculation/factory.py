@@ -75,7 +75,6 @@ class SpeculationPlan:
         head: MTPHead | Eagle3
         if self.mtp_head:
             head, caches = self.mtp_head, [target.cache]
-            source.checkpoint.wait()
         else:
             if not isinstance(target.model, SupportsAuxHiddenStates):
                 raise ConfigError(f"a draft head cannot read the hidden states of {target.config.model_type}")
@@ -83,7 +82,11 @@ class SpeculationPlan:
             head = Eagle3(config, source, target.model, target.limits.max_model_len)
             source.checkpoint.close()
             caches = make_draft_caches(target, head.attentions)
-        lm_head = DraftLMHead(head.vocabulary, target.config.vocab_size, settings.lm_head_quantization)
+        if head.vocabulary.target_ids is None:  # the LM head is the model's own
+            source = self.source
+        lm_head = DraftLMHead(
+            head.vocabulary, source, target.config.vocab_size, settings.lm_head_quantization
+        )
         return Eagle(target, head, lm_head, caches)
 
     def _draft_config(self) -> EngineConfig:
@@ -101,13 +104,20 @@ class SpeculationPlan:
 
     def _open_draft_source(self) -> Source:
         config, source = self._draft_config(), self.source
-        return Source(open_checkpoint(config), config, source.device, source.dtype, shard=source.shard)
+        return Source(
+            open_checkpoint(config),
+            config,
+            source.device,
+            source.dtype,
+            shard=source.shard,
+            placement=source.placement,
+        )
 
 
 def plan_speculation(model: Model, source: Source) -> SpeculationPlan | None:
     """Follow `speculative_config`. Without one, draft with the checkpoint's MTP head if that can be done."""
     config = source.config
-    settings, source = read_speculation(config), replace(source, adapters=None)
+    settings, source = read_speculation(config), replace(source, adapters=None, optional_in_updates=True)
     if settings.method != "mtp":
         return SpeculationPlan(settings, source)
     try:

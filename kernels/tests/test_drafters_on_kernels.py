@@ -1,0 +1,38 @@
+"""Draft heads on the engine's GPU path without a GPU: Triton kernels, and steps padded to a graph's shape."""
+
+import pytest
+from draft_logits import worst_draft_error
+from test_engine_on_kernels import Rerun
+from tiny_engines import prompts, start
+from tiny_mtp import load_reference_mtp, mtp_draft_logits, write_with_mtp
+
+from paceline_kernels.gpu import INTERPRETED
+
+pytestmark = [
+    pytest.mark.nightly,
+    pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # padding holds NaN
+]
+
+
+def start_padded(folder, **drafts):
+    drafts |= dict(adaptive=False, lm_head_quantization="none")
+    engine, graphs = (
+        start(folder, speculative_config=drafts, max_num_seqs=2, max_num_batched_tokens=16),
+        Rerun(),
+    )
+    engine._executor.capture_graphs(graphs)
+    return engine, graphs
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek-v3"])
+def test_mtp_drafts_match_transformers(tmp_path, monkeypatch, family):
+    folder = write_with_mtp(tmp_path, family)
+    target, head = load_reference_mtp(folder)
+    engine, graphs = start_padded(folder, method="mtp", num_speculative_tokens=2)
+    error = worst_draft_error(
+        engine, monkeypatch, *prompts(18), 4, lambda tokens, _: mtp_draft_logits(target, head, tokens)
+    )
+    assert error < 1e-3
+    # A step replays the model, the sampler and the head's cache write. A draft replays two graphs more.
+    assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_tokens
