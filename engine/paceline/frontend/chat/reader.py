@@ -13,8 +13,9 @@ from paceline.frontend.chat.scanner import Parsing, Scanner
 from paceline.frontend.structured_output.constraints import Constraint
 from paceline.frontend.structured_output.json_schema import Schema
 
-# Where the prompt leaves the model: inside its reasoning, free to start it, or past it.
-Thought = Literal["open", "optional", "closed"]
+# Where the prompt leaves the model: inside its reasoning, about to start it, free to start it, or past it.
+# An "expected" thought needs no opening tag, so text is held back until a tag or the end shows what it is.
+Thought = Literal["open", "expected", "optional", "closed"]
 
 
 class Tool(NamedTuple):
@@ -51,7 +52,6 @@ class ReplyReader(Scanner):
         super().__init__()
         self.rules = rules
         self.events: list[Event] = []
-        self.is_whole = False  # all of the text came at once
         self.calls = 0
         self._earlier_ids = earlier_ids
         self._own_ids: set[str] = set()

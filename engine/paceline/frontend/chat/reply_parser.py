@@ -15,7 +15,6 @@ class ReplyParser:
     def __init__(self, format: ChatFormat, rules: ReplyRules, earlier_ids: Collection[str] = ()) -> None:
         self._reader = ReplyReader(rules, earlier_ids)
         self._parsing = format.read(self._reader)
-        self._has_started = False
 
     @property
     def calls(self) -> int:
@@ -25,8 +24,6 @@ class ReplyParser:
     def feed(self, text: str, last: bool) -> list[Event]:
         """Add text, and return the events that it settles. `last` says that the reply ends here."""
         reader = self._reader
-        if not self._has_started:
-            self._has_started, reader.is_whole = True, last
         for start in range(0, len(text) or 1, _CHUNK_CHARACTERS):
             reader.unread += text[start : start + _CHUNK_CHARACTERS]
             reader.ended = last and start + _CHUNK_CHARACTERS >= len(text)

@@ -43,6 +43,19 @@ class Dialect:
         """Whether tools reach the model: in the template's own place, or else in the system turn."""
         return self.traits.lists_tools or bool(self.traits.max_calls and self.format.tools)
 
+    def expects_thought(self, prompt: str) -> bool:
+        """Whether the model will reason after `prompt`, although that leaves the opening tag to it.
+
+        A template that turns reasoning off by writing an empty thought, as Qwen3's does, has a model that
+        otherwise starts every turn with one.
+        """
+        if not self.format.reasoning:
+            return False
+        _, thinking_on, thinking_off = self.samples.generation_prompts
+        closes_to_skip = self.format.thought_after(thinking_off, prefilled=0) == "closed"
+        starts_thinking_turn = bool(thinking_on) and prompt.endswith(thinking_on)
+        return self.format.reasoning.start_optional or (closes_to_skip and starts_thinking_turn)
+
     def generation_prompt(self, prompt: str) -> str:
         """Return the end of `prompt` that opens the assistant's turn, if it has one."""
         return max(filter(prompt.endswith, self.samples.generation_prompts), key=len, default="")

@@ -80,7 +80,7 @@ class Samples:
     end_of_turn: str
     tool_prompt: str  # "" if it does not list tools
     with_reasoning: str  # a reply that has reasoning, and prompts with reasoning on and off
-    generation_prompts: tuple[str, ...]
+    generation_prompts: tuple[str, ...]  # by default, with reasoning on, and with it off
     conversation: str  # with a message of every role
     removes: Callable[[str], bool]  # whether it drops what comes before this tag in an earlier reply
 

@@ -54,12 +54,13 @@ def admit_conversation(
     dialect = find_dialect(input_processor, conversation)
     format = _format_for(conversation, dialect) if functions else dialect.format
     rules = _rules(conversation, params, format, prompt, functions)
-    if (
-        rules.thinking_budget is None
-        and not rules.is_free
-        and _thinking_is_off(input_processor, conversation)
-    ):
-        rules = replace(rules, thinking_budget=0)
+    if _thinking_is_off(input_processor, conversation):
+        # Not every template closes the thought when it is told to, and then a grammar does.
+        if rules.thinking_budget is None and not rules.is_free:
+            rules = replace(rules, thinking_budget=0)
+    # A reply that may not end, such as a benchmark's from random weights, would be held back to its limit.
+    elif rules.thought == "optional" and dialect.expects_thought(prompt) and not params.ignore_eos:
+        rules = replace(rules, thought="expected")
     markup = format.markup(rules)
     constraint: Constraint | None = rules.answer
     if rules.tools or (format.reasoning and (rules.answer or rules.thinking_budget is not None)):
@@ -154,7 +155,6 @@ def _tool(function: Function, must_call: bool) -> Tool:
 
 
 def _thinking_is_off(input_processor: InputProcessor, conversation: Conversation) -> bool:
-    """Not every template closes the thought when it is told to, and then the grammar does."""
     variables = input_processor.assets.config.default_chat_template_kwargs
     if conversation.reasoning_effort:
         variables = {"enable_thinking": conversation.reasoning_effort != "none"}

@@ -148,11 +148,49 @@ def test_a_call_ends_the_thought(load):
         assert front_end.allows(turn, reply) and summary(front_end.play(turn, reply)) == ("Hm.", "", OSLO)
 
 
-def test_a_thought_with_no_opening_tag_ends_at_its_closing_tag(load):
-    assert whole(load("hermes").admit(), "Hm.</think>Yes.") == ("Hm.", "Yes.", [])
-    front_end = load("hermes", reasoning_parser="deepseek_r1")
-    assert summary(front_end.play(front_end.admit(), "Hm.</think>Yes.")) == ("Hm.", "Yes.", [])
-    assert summary(front_end.play(front_end.admit(), "Yes.")) == ("", "Yes.", [])
+THINKING_ON, THINKING_OFF = ({"chat_template_kwargs": {"enable_thinking": each}} for each in (True, False))
+AFTER_A_TOOL = {"messages": case("hermes").history(), "tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    ("name", "parser", "request_fields", "is_thought"),
+    [
+        ("qwen3", None, {}, True),
+        ("qwen3", None, AFTER_A_TOOL, True),
+        ("qwen3", None, THINKING_OFF, False),
+        ("qwen3", None, {"params": {"ignore_eos": True}}, False),
+        ("gemma4_v10", None, THINKING_ON, True),
+        ("gemma4_v10", None, {}, False),
+        ("gemma4_v10", "gemma4", AFTER_A_TOOL, False),
+        ("deepseekv3_v6", None, AFTER_A_TOOL, False),
+        ("mistral_medium_3_5", "mistral", {}, False),
+        ("lfm2_2_5_v4", None, {}, False),
+        ("hermes", None, {}, False),
+        ("hermes", "qwen3", {}, True),
+        ("hermes", "qwen3", THINKING_OFF, False),
+        ("hermes", "deepseek_r1", {}, True),
+    ],
+)
+def test_only_a_model_that_is_due_to_think_may_leave_out_the_opening_tag(
+    load, name, parser, request_fields, is_thought
+):
+    front_end = load(name, reasoning_parser=parser)
+
+    def streamed(text):
+        (parser,) = front_end.admit(**request_fields).parsers
+        events = [event for character in text for event in parser.feed(character, last=False)]
+        return summary(as_message(events + parser.feed("", last=True)))
+
+    reply = f"Hm.{front_end.format.reasoning.end}Yes."
+    expected = ("Hm.", "Yes.", []) if is_thought else ("", reply, [])
+    assert whole(front_end.admit(**request_fields), reply) == streamed(reply) == expected
+    assert streamed("Yes.") == ("", "Yes.", [])
+    # Nothing waits for a model that does not think, nor for one that opens its thought.
+    assert bool(front_end.admit(**request_fields).parsers[0].feed("Yes", last=False)) != is_thought
+    (first,) = (
+        front_end.admit(**request_fields).parsers[0].feed(front_end.format.reasoning.start + "Hm", False)
+    )
+    assert (first.kind, first.text) == ("reasoning", "Hm")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,11 @@ def find_format(samples: Samples, sources: FormatSources) -> ChatFormat:
     else:
         found = _find_tools(samples, _declared(response_template.tool_format, sources), sources.added_tokens)
     if reasoning:
-        return replace(found, reasoning=_shown_reasoning(reasoning, samples) or reasoning[-1])
+        named = _shown_reasoning(reasoning, samples) or reasoning[-1]
+        # As in vLLM, whoever names this parser says that the model's replies start with reasoning.
+        return replace(
+            found, reasoning=replace(named, start_optional=True) if named.name == "qwen3" else named
+        )
     declared = _declared(response_template.reasoning_format, sources)
     return replace(found, reasoning=declared or _find_reasoning(samples, found))
 

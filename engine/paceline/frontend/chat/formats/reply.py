@@ -20,7 +20,7 @@ class ReasoningFormat:
     name: str
     start: str
     end: str
-    # The model may leave out `start`, so a stream is held back until it shows whether it is reasoning.
+    # The model reasons unless it is told not to, and may leave out `start`.
     start_optional: bool = False
     # Tags that the model may put around the text after its reasoning.
     text_start: str = ""
@@ -94,11 +94,7 @@ class ChatFormat:
         rules = reader.rules
         if (yield from reader.accept(reasoning.start)) or rules.thought == "open":
             return True
-        if (
-            rules.thought == "closed"
-            or not rules.is_free
-            or not (reasoning.start_optional or reader.is_whole)
-        ):
+        if rules.thought != "expected" or not rules.is_free:
             return False
         # A closing tag shows that all before it was a thought.
         markers = [reasoning.end, reasoning.start.strip(), *(each.marker for each in tools if each.marker)]
