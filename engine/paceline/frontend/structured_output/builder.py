@@ -99,30 +99,36 @@ class GrammarBuilder:
         *,
         may_end: bool = False,
         without: Collection[str] = (),
+        never: str = "",
         max_tokens: int | None = None,
     ) -> str:
         """Match any text up to the first of some markers, that marker, and then the expression it maps to.
 
+        A marker counts whether it comes as its control tokens or spelled out, since a parser sees only text.
+
         Args:
             may_end: the text may also run to the end, with no marker.
             without: other markers whose control tokens the text may not hold.
+            never: a marker that the text may not spell out.
             max_tokens: after this many tokens of text, a marker has to follow.
         """
         if max_tokens == 0:
             return self.one_of(f"{self.literal(marker)} {then}" for marker, then in exits.items())
         limit = f"max_tokens={max_tokens}" if max_tokens else ""
-        text = self.rule(self.lexeme(ANY_TEXT), limit)
+        pattern = f"({ANY_TEXT} & ~({ANY_TEXT} {quoted(never)} {ANY_TEXT}))" if never else ANY_TEXT
+        text = self.rule(self.lexeme(pattern), limit)
         # At the limit llguidance ends the lexeme that was defined first, so that has to be the plain text.
         alternatives = [f"{text} {self.literal(marker)} {then}" for marker, then in exits.items() if limit]
         for marker, then in exits.items():
-            first, *rest = pieces = self._split(marker)
+            # Text ends by itself at a control token. Otherwise it has to be told to stop at its first chance.
+            spelled = self.lexeme(f"{pattern} {quoted(marker)}")
+            alternatives.append(f"{self.rule(spelled, ', '.join(filter(None, ['lazy', limit])))} {then}")
+            first, *rest = self._split(marker)
             if first in self._ids:
                 alternatives.append(f"{text} {self.literal(marker)} {then}")
-                continue
-            # Text ends by itself at a control token. Otherwise it has to be told to stop at its first chance.
-            attributes = ", ".join(filter(None, ["lazy" if len(pieces) == 1 else "", limit]))
-            head = self.rule(self.lexeme(f"{ANY_TEXT} {quoted(first)}"), attributes)
-            alternatives.append(" ".join([head, *map(self._piece, rest), then]))
+            elif rest:
+                head = self.rule(self.lexeme(f"{pattern} {quoted(first)}"), limit)
+                alternatives.append(" ".join([head, *map(self._piece, rest), then]))
         ending = self.one_of([*alternatives, text] if may_end else alternatives)
         # Each control token would start a new lexeme, and with it a new count.
         others = "" if limit else self._other_tokens([*exits, *without])
@@ -148,10 +154,10 @@ class GrammarBuilder:
         return f"<[{self._ids[piece]}]>" if piece in self._ids else quoted(piece)
 
     def _other_tokens(self, markers: list[str]) -> str:
-        """Match any control token that neither ends the output nor starts one of `markers`."""
+        """Match any control token that neither ends the output nor is part of one of `markers`."""
         excluded = set(self.tokens.eos_ids)
         for marker in markers:
-            excluded.update([self._ids[piece] for piece in self._split(marker) if piece in self._ids][:1])
+            excluded.update(self._ids[piece] for piece in self._split(marker) if piece in self._ids)
         ranges: list[list[int]] = []
         for id in sorted(set(self._ids.values()) - excluded):
             if ranges and ranges[-1][1] == id - 1:

@@ -37,10 +37,14 @@ class FrontEnd:
     def ids(self, text):
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    def spelled(self, text):
+        """Return `text` a character at a time, with none of its tags as one token."""
+        return [id for character in text for id in self.ids(character)]
+
     def allows(self, turn, text):
-        """Return whether the grammar lets the model write `text` and stop."""
+        """Return whether the grammar lets the model write `text`, or these ids, and stop."""
         matcher = _matcher(turn)
-        for token in [*self.ids(text), EOS]:
+        for token in [*(self.ids(text) if isinstance(text, str) else text), EOS]:
             if token not in _allowed(matcher):
                 return False
             matcher.consume_token(token)

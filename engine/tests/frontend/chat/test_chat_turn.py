@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from chat_cases import CALLS, REASONING, TOOLS, case, own_template, summary
+from chat_cases import CALLS, OWN_CASES, REASONING, TOOLS, case, own_template, summary
 from chat_front_end import VOCAB, FrontEnd, sample
 from scripted import write_tokenizer
 
@@ -139,6 +139,39 @@ def test_a_named_tool_and_serial_calls_allow_one_call(load):
     for turn in (named, serial):
         assert front_end.allows(turn, CALL) and not front_end.allows(turn, f"{CALL}\n{CALL}")
     assert front_end.allows(serial, "No <|turn|> call.") and not front_end.allows(named, "No call.")
+
+
+@pytest.mark.parametrize("own", [each for each in OWN_CASES if each.has_text], ids=lambda each: each.name)
+@pytest.mark.parametrize("thought", ["", "<think>"])
+def test_a_marker_that_is_spelled_out_starts_the_grammar_too(load, own, thought):
+    front_end = load(own.name)
+    turn, format = front_end.admit(tools=TOOLS), front_end.format.tools[0]
+
+    def reply(name):
+        rest = format.write([(name, {"city": "Oslo"}, "a1b2c3d4e")]).lstrip().removeprefix(format.marker)
+        return front_end.ids(f"{thought}So. ") + front_end.spelled(format.marker) + front_end.ids(rest)
+
+    assert front_end.allows(turn, reply("get_weather")) and not front_end.allows(turn, reply("unlisted"))
+    assert front_end.allows(turn, front_end.spelled(f"Only {format.marker[:-1]} text."))
+
+
+def test_a_spelled_closing_tag_ends_the_thought_for_the_grammar_too(load):
+    front_end = load("hermes")
+    turn = front_end.admit(params={"structured_outputs": StructuredOutputsParams(choice=["Yes"])})
+    thought = front_end.ids("<think>Hm.") + front_end.spelled("</think>")
+    assert front_end.allows(turn, thought + front_end.ids("Yes"))
+    assert not front_end.allows(turn, thought + front_end.ids("No</think>Yes"))
+
+
+@pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "text"])
+def test_harmonys_text_cannot_spell_out_a_call(tmp_path, as_tokens):
+    front_end = FrontEnd(
+        tmp_path, case("harmony").source, case("harmony").special_tokens if as_tokens else ()
+    )
+    turn, answer = front_end.admit(tools=TOOLS), front_end.ids("<|channel|>final<|message|>Hi.")
+    assert front_end.allows(turn, answer + front_end.spelled(" to=functions.unlisted"))
+    header = "<|end|><|start|>assistant to=functions.unlisted<|message|>"
+    assert not front_end.allows(turn, answer + front_end.spelled(header + "{}"))
 
 
 def test_a_call_ends_the_thought(load):

@@ -66,7 +66,9 @@ class Harmony(ChatFormat):
             return f'{literal(_CHANNEL)} "{channel}" {content_type} {literal(_MESSAGE)}'
 
         headers = [_CHANNEL, _MESSAGE, _START]
-        text = builder.text_until({}, may_end=True, without=[*headers, _END])
+        # A header that was spelled out inside a text would start a call that no grammar holds.
+        text_until = partial(builder.text_until, never=_MESSAGE if rules.tools else "")
+        text = text_until({}, may_end=True, without=[*headers, _END])
         if rules.answer:
             text = builder.embed(rules.answer.grammars(builder.tokens))
         if rules.thought == "closed" and not rules.must_call:
@@ -76,11 +78,11 @@ class Harmony(ChatFormat):
             last.append(f"{_calls(builder, rules, json_type)} {self._ending(builder)}")
         body = builder.one_of(last)
         if rules.is_free:
-            preamble = builder.text_until({_END: f"{literal(_START)} {body}"}, may_end=True, without=headers)
+            preamble = text_until({_END: f"{literal(_START)} {body}"}, may_end=True, without=headers)
             body = builder.one_of([body, f"{header('commentary')} {preamble}"])
         if rules.thought == "closed":
             return f"{literal(_END + _START)} {body}"
-        thought = builder.text_until(
+        thought = text_until(
             {_END: f"{literal(_START)} {body}"}, without=headers, max_tokens=rules.thinking_budget
         )
         return thought if rules.thought == "open" else f"{header('analysis')} {thought} | {body}"
