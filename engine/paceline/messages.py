@@ -7,6 +7,7 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 MAX_LOGIT_BIASES = 1024  # for one request; the sampler keeps them in a fixed buffer
+MAX_VIDEO_TIME = 2**15  # of a prompt's videos together, in M-RoPE's positions; the RoPE table has room for it
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -40,10 +41,11 @@ class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    # These five make up a token mask, in core/token_masks/.
+    # These six make up a token mask, in core/token_masks/.
     min_tokens: int = 0  # no stop token until the output is this long
     bad_words: list[list[int]] = []  # runs of tokens that the output may not complete
     banned_first: list[int] = []  # tokens that the output may not start with
+    no_repeat_ngram_size: int = 0  # no run of this many tokens may occur twice, in the prompt and the output
     allowed_token_ids: list[int] = []
     grammar: Grammar | None = None
     # Python callables, each from (prompt ids, output ids, logits) to logits.
@@ -51,16 +53,19 @@ class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
 
 
 class Media(Struct, frozen=True):
-    """One input to the model's encoder: an image, a tile of one, or a window of audio."""
+    """One input to the model's encoder: an image or a tile, frames of a video, a window of audio, or text."""
 
-    key: bytes  # a collision-resistant hash of `shape`, `values` and `grid`
-    # Its embeddings replace `length` prompt tokens from `start`. Audio replaces none, and starts at 0.
+    key: bytes  # a collision-resistant hash of all that decides its embeddings and their positions
+    # Its embeddings replace `length` prompt tokens from `start`. Audio and text start at 0, and replace none.
     start: int
     length: int
     shape: tuple[int, ...]
     values: bytes  # the processor's output, in float32
     grid: tuple[int, ...] = ()  # frames, rows and columns of patches, where they vary
     indivisible: bool = False  # its tokens attend to each other both ways, so no step may end inside it
+    # Under M-RoPE, where it goes on with the video of the item before it: its time since that video's start.
+    video_time: int | None = None
+    token_ids: tuple[int, ...] = ()  # the prompt of a text encoder, which takes no `values`
 
     def overlaps(self, start: int, end: int) -> bool:
         return self.start < end and start < self.start + self.length
@@ -111,6 +116,16 @@ class Request(Struct, frozen=True, omit_defaults=True):
     # How many of the prompt's last tokens are the chat template's generation prompt, which the next turn's
     # history may not repeat. A hybrid model snapshots its state before them.
     generation_prompt_len: int = 0
+
+    @property
+    def encoder_prompt(self) -> tuple[int, ...]:
+        """The tokens that a text encoder reads, if the model has one. `prompt` is then the decoder's."""
+        return self.media[0].token_ids if self.media else ()
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """The tokens that usage counts: the prompt's, and the encoder's."""
+        return len(self.prompt) + len(self.encoder_prompt)
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -9,6 +9,7 @@ from typing import Any, NotRequired, TypedDict
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.multimodal.prompts import MultiModalData
 from paceline.frontend.options import split_options
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import RequestError, SamplingParams
@@ -17,7 +18,9 @@ from paceline.frontend.settings import FrontendConfig
 
 class TextPrompt(TypedDict):
     prompt: str
-    multi_modal_data: NotRequired[dict[str, Any]]  # {"image": a Pillow image or a URL, or a list of them}
+    # Under "image", a Pillow image or a URL; under "video", a URL or frames. Either may be a list of them.
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]  # how its videos are sampled
     cache_salt: NotRequired[str]
 
 
@@ -71,16 +74,13 @@ def _python_int(token_id: Any) -> Any:
     return int(token_id) if isinstance(token_id, Integral) else token_id
 
 
-def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
-    """Return a prompt's text or token ids, its cache salt and its images."""
-    salt, images = None, []
+def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, MultiModalData]:
+    """Return a prompt's text or token ids, its cache salt and its media."""
+    salt, mm_data = None, MultiModalData()
     if isinstance(prompt, Mapping):
-        if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
+        if unknown := prompt.keys() - {*TextPrompt.__annotations__, *TokensPrompt.__annotations__}:
             raise RequestError(f"A prompt with {', '.join(sorted(unknown))} is not supported.", "prompt")
-        data = prompt.get("multi_modal_data") or {}
-        if not isinstance(data, Mapping) or data.keys() - {"image"}:
-            raise RequestError("multi_modal_data may hold only image.", "prompt")
-        images = data.get("image", [])
+        mm_data = MultiModalData.read(prompt.get("multi_modal_data"), prompt.get("mm_processor_kwargs"))
         prompt, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
     if not isinstance(prompt, str):
         try:
@@ -88,7 +88,7 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, list[Any]]:
             prompt = list(map(operator.index, ids))
         except TypeError:
             raise RequestError("A prompt must be text or a list of token ids.", "prompt") from None
-    return prompt, salt, images if isinstance(images, list) else [images]
+    return prompt, salt, mm_data
 
 
 def process_prompt(
@@ -98,13 +98,13 @@ def process_prompt(
     priority: int = 0,
 ) -> tuple[str | None, list[Sequence]]:
     """Validate and tokenise a prompt. Return its text (None for token ids), and its choices' sequences."""
-    prompt, salt, images = read_prompt(prompt)
+    prompt, salt, mm_data = read_prompt(prompt)
     choices = input_processor.admit(
         [prompt],
         params,
         priority=priority,
         cache_salt=salt,
         clip_output=True,
-        images=images,
+        mm_data=mm_data,
     )
     return prompt if isinstance(prompt, str) else None, choices

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.chat.template import NAMED_TEMPLATES_FOLDER, ChatTemplate
-from paceline.frontend.multimodal.registry import load_image_processor
+from paceline.frontend.multimodal.registry import load_image_processor, load_video_processor
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ _FILES = [
     f"{NAMED_TEMPLATES_FOLDER}/tool_use.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
 ]
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -61,11 +62,13 @@ class Assets:
         generation_config = read_json(folder / "generation_config.json")
         model_type = str(model_config.get("model_type"))
         self.image_processor = load_image_processor(model_config, folder, tokenizer, config)
+        self.video_processor = load_video_processor(model_config, folder, tokenizer, config)
         self.whisper: WhisperProcessor | None = None
         if model_type == "whisper":
             self.whisper = _load_whisper(folder, tokenizer, model_config | generation_config)
-        image_token = self.image_processor.token if self.image_processor else None
-        self.template = ChatTemplate(tokenizer, config, image_token)
+        processors = {"image": self.image_processor, "video": self.video_processor}
+        placeholders = {modality: each.token for modality, each in processors.items() if each}
+        self.template = ChatTemplate(tokenizer, config, placeholders)
         self.chat_format = self.template.dialect(has_tools=True).format
 
         self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, self.chat_format.stop)

@@ -10,6 +10,7 @@ import msgspec
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.detokenizer import Detokenizer
+from paceline.frontend.multimodal.prompts import MultiModalData, MultiModalPrompt
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
     INT64,
@@ -92,7 +93,7 @@ class InputProcessor:
         markup: Collection[str] = (),
         generation_prompt: str | None = None,
         clip_output: bool = False,
-        images: Collection[Any] = (),
+        mm_data: MultiModalData | None = None,
         audio: Media | None = None,
         banned_first: Collection[int] = (),
     ) -> list[Sequence]:
@@ -103,7 +104,7 @@ class InputProcessor:
             markup: text whose special tokens stay despite `skip_special_tokens`, for a parser to read.
             generation_prompt: given for a chat, as the end of its prompt that opens the assistant's turn.
             clip_output: shorten a `max_tokens` that runs past the context, instead of refusing it.
-            images, audio: go with a single prompt.
+            mm_data, audio: go with a single prompt.
             banned_first: token ids that the output may not start with.
         """
         self.require("transcribe" if audio else "generate")
@@ -112,9 +113,9 @@ class InputProcessor:
         check_priority(priority)
         check_cache_salt(cache_salt)
         media: tuple[Media, ...] = (audio,) if audio else ()
-        if images:
-            text, image_inputs = self.with_images(prompts[0], images)
-            prompts = [text]
+        mm_prompt = MultiModalPrompt(prompts[0], mm_data, self.assets, self.info) if mm_data else None
+        if mm_prompt:
+            prompts = [mm_prompt.text]
         is_chat = generation_prompt is not None and not add_special_tokens
         encode = partial(self.encode_chat, cache_salt=cache_salt) if is_chat else None
         prompt_ids = [
@@ -124,8 +125,8 @@ class InputProcessor:
         if sum(map(len, prompt_ids)) * params.n > MAX_PROMPT_TOKENS:
             cause = f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}."
             raise RequestError(cause, "n")
-        if images and self.assets.image_processor:
-            media = self.assets.image_processor.locate_placeholders(prompt_ids[0], image_inputs)
+        if mm_prompt:
+            media = mm_prompt.locate(prompt_ids[0])
         self._check_logprobs(params)
         if params.structured_outputs and not constraint:
             constraint = constraint_from_params(params.structured_outputs)
@@ -156,14 +157,6 @@ class InputProcessor:
     def encode_chat(self, prompt: str, cache_salt: str | None = None) -> list[int]:
         """Return the ids of a chat's prompt. Only messages that no earlier prompt had cost time."""
         return self.assets.template.encoder.encode(prompt, cache_salt)
-
-    def with_images(self, prompt: str | list[int], images: Collection[Any]) -> tuple[str, list[Media]]:
-        """Return the prompt with each image's placeholder tokens written out, and the encoder's inputs."""
-        if self.info.media != "image" or not self.assets.image_processor:
-            raise RequestError("This model does not take images.", "messages")
-        if not isinstance(prompt, str):
-            raise RequestError("A prompt with images must be text.", "prompt")
-        return self.assets.image_processor.expand_prompt(prompt, list(images), self.info)
 
     def check_ids(self, field: str, token_ids: list[int]) -> None:
         """Raise a RequestError unless every entry is a token id of the model."""

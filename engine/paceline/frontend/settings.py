@@ -9,6 +9,7 @@ from typing import Any, Literal
 from paceline.config import ConfigError
 
 _MAX_IMAGES = 32
+_MAX_VIDEOS = 8
 
 
 def option(default: Any, help: str) -> Any:
@@ -38,17 +39,22 @@ class FrontendConfig:
     max_logprobs: int = option(20, "the most log-probabilities that a request may ask for at one position")
     stream_interval: int = option(1, "tokens that a stream gathers for each chunk after its first")
     language_model_only: bool = option(False, "load no vision tower, and refuse images and audio")
-    allowed_media_domains: list[str] = option([], "hosts that images may be fetched from (default: none)")
-    allowed_local_media_path: str | None = option(None, "a folder that file:// URLs may read images from")
-    limit_mm_per_prompt: dict[str, int] = option({"image": _MAX_IMAGES}, "the most images in a prompt")
-    max_image_bytes: int = option(16 * 2**20, "the largest image file")
-    max_image_pixels: int = option(2**26, "the most pixels in an image")
-    image_fetch_timeout: float = option(10.0, "seconds that fetching an image may take")
-    media_url_allow_redirects: bool = option(True, "let an image's URL redirect to another allowed URL")
-    mm_processor_kwargs: dict[str, Any] = option({}, "changes to the image processor's sizes, as JSON")
+    allowed_media_domains: list[str] = option([], "hosts that media may be fetched from (default: none)")
+    allowed_local_media_path: str | None = option(None, "a folder that file:// URLs may read media from")
+    limit_mm_per_prompt: dict[str, int] = option(
+        {"image": _MAX_IMAGES, "video": _MAX_VIDEOS}, "the most images and videos in a prompt"
+    )
+    max_image_bytes: int = option(16 * 2**20, "the largest image or video file")
+    max_image_pixels: int = option(2**26, "the most pixels in an image, or in a frame of a video")
+    image_fetch_timeout: float = option(10.0, "seconds that fetching an image or a video may take")
+    media_url_allow_redirects: bool = option(True, "let a media URL redirect to another allowed URL")
+    mm_processor_kwargs: dict[str, Any] = option(
+        {}, "changes to the image and video processors' sizes, as JSON"
+    )
+    media_io_kwargs: dict[str, Any] = option({}, "how a video's frames are sampled, as JSON")
 
     def __post_init__(self) -> None:
-        for name in ("max_logprobs", "max_images", "max_image_bytes", "max_image_pixels"):
+        for name in ("max_logprobs", "max_images", "max_videos", "max_image_bytes", "max_image_pixels"):
             if getattr(self, name) < 0:
                 raise ConfigError(f"{name} must be at least 0, not {getattr(self, name)}")
         for name in ("stream_interval", "image_fetch_timeout"):
@@ -62,6 +68,10 @@ class FrontendConfig:
     @property
     def max_images(self) -> int:
         return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", _MAX_IMAGES)
+
+    @property
+    def max_videos(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("video", _MAX_VIDEOS)
 
     @property
     def accepts_audio(self) -> bool:

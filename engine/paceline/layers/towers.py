@@ -21,6 +21,7 @@ class MediaEncoder:
     encode: Callable[[Tensor, tuple[int, ...]], Tensor]
     largest: Media  # the shape of the largest item, without values, for profiling memory
     max_batch_size: int = 1  # how many items of that size a GPU encodes in one batch
+    max_batch_tokens: int = 0  # smaller items share a batch on any device, up to this many tokens
     merge: int = 0  # for M-RoPE, the spatial merge size: the patches along one token's side. Otherwise 0
     # An embedding is this many hidden sizes wide. Those past the first are DeepStack's, for later blocks.
     num_features: int = 1

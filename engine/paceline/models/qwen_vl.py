@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL, which see an image near its own size.
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL, which see an image or a video near its own size.
 
 They use M-RoPE: each rotary frequency follows a token's position in time, in height or in width.
 """
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from paceline.layers.batch import Batch
-from paceline.layers.rope import mrope_axes
+from paceline.layers.rope import cos_sin_table, mrope_axes
 from paceline.layers.towers import MediaEncoder, dummy_media, load_tower
+from paceline.messages import MAX_VIDEO_TIME
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import BlockForward
 from paceline.models.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -24,6 +25,7 @@ from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
 MAX_IMAGE_TOKENS = 16384  # what Qwen's processor makes of the largest image
+MAX_BATCH_TOKENS = 4096  # of a video's frames that the tower takes at once
 
 
 class QwenVLBase(VisionLanguageModel):
@@ -48,7 +50,14 @@ class QwenVLBase(VisionLanguageModel):
         shape = side**2, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
         largest = dummy_media(tokens, shape, grid=(1, side, side))
         num_features = 1 + len(getattr(self.tower, "deepstack_merger_list", ()))
-        return MediaEncoder("image", self.encode, largest, merge=merge, num_features=num_features)
+        return MediaEncoder(
+            "image",
+            self.encode,
+            largest,
+            max_batch_tokens=min(tokens, MAX_BATCH_TOKENS),
+            merge=merge,
+            num_features=num_features,
+        )
 
     def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:
         grids = torch.tensor([grid] * len(images), device=images.device)
@@ -63,7 +72,20 @@ class QwenVLBase(VisionLanguageModel):
         return super().forward_stage(batch, hidden)
 
 
+class Qwen2VL(QwenVLBase, Qwen2, SupportsParallelism):
+    def tower_class(self, vision: ModelConfig) -> Any:
+        from transformers.models.qwen2_vl import modeling_qwen2_vl
+
+        return modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel
+
+
 class Qwen25VL(QwenVLBase, Qwen2, SupportsParallelism):
+    def load_vision(self, config: ModelConfig, source: Source, context: int) -> MediaEncoder:
+        encoder = super().load_vision(config, source, context)
+        # A video's positions in time follow its clock, so sparse frames can take them past the context.
+        self.cos_sin = cos_sin_table(self.config, source, context + MAX_VIDEO_TIME)
+        return encoder
+
     def tower_class(self, vision: ModelConfig) -> Any:
         from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 

@@ -64,6 +64,7 @@ FAMILIES: dict[str, Family] = {
     "Phi3ForCausalLM": phi.Phi3,
     "Qwen2_5_VLForConditionalGeneration": qwen_vl.Qwen25VL,
     "Qwen2ForCausalLM": qwen.Qwen2,
+    "Qwen2VLForConditionalGeneration": qwen_vl.Qwen2VL,
     "Qwen3_5ForCausalLM": qwen3_5.Qwen3_5Text,
     "Qwen3_5ForConditionalGeneration": qwen3_5.Qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen3_5.Qwen3_5MoeText,

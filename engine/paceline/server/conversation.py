@@ -2,12 +2,12 @@
 
 from paceline.frontend.chat import turn
 from paceline.frontend.chat.conversation import Conversation
-from paceline.frontend.chat.messages import images_in
+from paceline.frontend.multimodal.prompts import MultiModalPrompt
 from paceline.frontend.params import MAX_TEXT, RequestError, SamplingParams, check_size
 from paceline.server.openai.schemas import ConversationRequest, Json
 from paceline.server.service import Service
 
-_IMAGE_PART_TYPES = ("image_url", "input_image")
+_MEDIA_PART_TYPES = ("image_url", "input_image", "video_url")
 
 
 def admit_conversation(
@@ -34,8 +34,8 @@ def prompt_token_ids(service: Service, body: ConversationRequest, messages: list
     """Return the prompt that `admit_conversation` would send, whether or not it fits in the context."""
     input_processor, conversation = service.input_processor, _conversation(service, body, messages)
     text = turn.render_prompt(input_processor, conversation)
-    if images := images_in(conversation.messages):
-        text, _ = input_processor.with_images(text, images)
+    if data := turn.multi_modal_data(conversation):
+        text = MultiModalPrompt(text, data, input_processor.assets, input_processor.info).text
     check_size("messages", len(text), MAX_TEXT, "characters")
     return input_processor.tokenizer.encode(text, bool(body.add_special_tokens))
 
@@ -62,13 +62,13 @@ def _conversation(service: Service, body: ConversationRequest, messages: list[Js
 
 
 def _move_tool_images(messages: list[Json]) -> list[Json]:
-    """Move the images of tool results to a user message after them: few templates show them in place."""
+    """Move the media of tool results to a user message after them: few templates show them in place."""
     moved: list[Json] = []
     images: list[Json] = []
     for message, following in zip(messages, [*messages[1:], {}], strict=False):
         if message.get("role") == "tool" and isinstance(parts := message.get("content"), list):
-            images += filter(_is_image, parts)
-            message = message | {"content": [part for part in parts if not _is_image(part)]}
+            images += filter(_is_media, parts)
+            message = message | {"content": [part for part in parts if not _is_media(part)]}
         moved.append(message)
         if images and following.get("role") != "tool":
             moved.append({"role": "user", "content": images})
@@ -76,5 +76,5 @@ def _move_tool_images(messages: list[Json]) -> list[Json]:
     return moved
 
 
-def _is_image(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in _IMAGE_PART_TYPES
+def _is_media(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _MEDIA_PART_TYPES

@@ -1,5 +1,6 @@
 """Converts OpenAI's chat messages into the form that chat templates expect."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from paceline.frontend.params import RequestError
@@ -8,14 +9,19 @@ Message = dict[str, Any]
 # How a template takes a message's content: as one string, or as a list of typed parts.
 ContentFormat = Literal["string", "openai"]
 
-_IMAGE_PART_TYPES = ("image_url", "input_image", "image_pil", "image")
+_MEDIA_PART_TYPES = {
+    "image": ("image_url", "input_image", "image_pil", "image"),
+    "video": ("video_url", "video"),
+}
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
 
 
-def template_message(message: Message, content_format: ContentFormat, image_token: str | None) -> Message:
+def template_message(
+    message: Message, content_format: ContentFormat, placeholders: Mapping[str, str]
+) -> Message:
     """Return a validated copy of `message`, with its content in `content_format`.
 
-    `image_token` is None for a model that takes no images.
+    `placeholders` has the token for each of "image" and "video" that the model takes.
     """
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RequestError("Each message must be an object with a role.", "messages")
@@ -27,10 +33,10 @@ def template_message(message: Message, content_format: ContentFormat, image_toke
         converted["content"] = [text_part(content)] if content_format == "openai" else content
     else:
         parts = [
-            {"type": "image"} if image_token and _is_image(part) else text_part(_text_of(part))
+            {"type": _modality(part)} if _modality(part) in placeholders else text_part(_text_of(part))
             for part in content or [""]
         ]
-        converted["content"] = parts if content_format == "openai" else _join_parts(parts, image_token or "")
+        converted["content"] = parts if content_format == "openai" else _join_parts(parts, placeholders)
     if calls := converted.pop("tool_calls", None):
         converted["tool_calls"] = _copy_calls(calls)
     return converted
@@ -40,30 +46,33 @@ def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def images_in(messages: list[Message]) -> list[Any]:
-    """Return the URL or the Pillow image of each image part, in messages that a template has rendered."""
-    images = []
+def media_in(messages: list[Message], modality: str) -> list[Any]:
+    """Return the URL or data of each "image" or "video" part, in messages that a template has rendered."""
+    sources = []
     for message in messages:
         content = message.get("content")
-        for part in filter(_is_image, content if isinstance(content, list) else []):
-            image = part.get("image_url") or part.get(part["type"])
-            images.append(image.get("url") if isinstance(image, dict) else image)
-    return images
+        for part in content if isinstance(content, list) else []:
+            if _modality(part) == modality:
+                source = part.get(f"{modality}_url") or part.get(part["type"])
+                sources.append(source.get("url") if isinstance(source, dict) else source)
+    return sources
 
 
-def text_in(message: Message, skip_images: bool = False) -> str:
+def text_in(message: Message, skip_media: bool = False) -> str:
     """Return the text of a message as one string."""
-    return template_message(message, "string", image_token=" " if skip_images else None)["content"]
+    placeholders = dict.fromkeys(_MEDIA_PART_TYPES, " ") if skip_media else {}
+    return template_message(message, "string", placeholders)["content"]
 
 
-def _join_parts(parts: list[dict[str, str]], image_token: str) -> str:
-    """As in vLLM, each part takes a line, and the images come first."""
-    images = [image_token for part in parts if part["type"] == "image"]
-    return "\n".join(images + [part["text"] for part in parts if part["type"] == "text"])
+def _join_parts(parts: list[dict[str, str]], placeholders: Mapping[str, str]) -> str:
+    """As in vLLM, each part takes a line, and the images and videos come first."""
+    media = [placeholders[part["type"]] for part in parts if part["type"] != "text"]
+    return "\n".join(media + [part["text"] for part in parts if part["type"] == "text"])
 
 
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _IMAGE_PART_TYPES
+def _modality(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return next((modality for modality, kinds in _MEDIA_PART_TYPES.items() if kind in kinds), "text")
 
 
 def _text_of(part: Any) -> str:

@@ -1,6 +1,7 @@
 """Renders a conversation with a checkpoint's chat template."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -62,10 +63,12 @@ class Dialect:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig, image_token: str | None = None) -> None:
-        """`image_token` stands for an image in a prompt. It is None for a model that takes no images."""
+    def __init__(
+        self, tokenizer: Tokenizer, config: FrontendConfig, placeholders: Mapping[str, str] | None = None
+    ) -> None:
+        """`placeholders` has the token for each of "image" and "video" that the model takes."""
         self._tokenizer = tokenizer
-        self._image_token = image_token
+        self._placeholders = placeholders or {}
         self._config = config
         self._variables = {"documents": None} | tokenizer.named_tokens | config.default_chat_template_kwargs
         self._sources = _find_sources(tokenizer, config.chat_template)
@@ -120,7 +123,7 @@ class ChatTemplate:
             cause = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(cause, "continue_final_message")
         dialect = self.dialect(bool(tools), chat_template, content_format)
-        messages = [template_message(each, dialect.content_format, self._image_token) for each in messages]
+        messages = [template_message(each, dialect.content_format, self._placeholders) for each in messages]
         if continue_final_message:
             marker = _CONTINUE_MARKER + " "
             messages[-1]["content"] += [text_part(marker)] if dialect.content_format == "openai" else marker
@@ -162,7 +165,7 @@ class ChatTemplate:
     def _learn_dialect(self, source: str, content_format: ContentFormat | Literal["auto"]) -> Dialect:
         render = partial(self._try_render, source)
         if content_format == "auto":
-            content_format = "openai" if self._image_token else self._probe_content_format(source)
+            content_format = "openai" if self._placeholders else self._probe_content_format(source)
         prober = Prober(render, source, content_format)
         samples = prober.samples()
         sources = FormatSources(

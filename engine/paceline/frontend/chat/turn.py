@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from paceline.frontend.chat.conversation import Conversation, Function
 from paceline.frontend.chat.formats.catalog import BARE_CALL, BARE_CALL_LIST
 from paceline.frontend.chat.formats.reply import ChatFormat
-from paceline.frontend.chat.messages import images_in, text_in
+from paceline.frontend.chat.messages import media_in, text_in
 from paceline.frontend.chat.reader import ReplyRules, Tool
 from paceline.frontend.chat.reply_constraint import ReplyConstraint
 from paceline.frontend.chat.reply_parser import ReplyParser
 from paceline.frontend.chat.template import Dialect
 from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.multimodal.prompts import MultiModalData
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.structured_output.constraints import Constraint, constraint_from_params, encode_json
@@ -74,11 +75,15 @@ def admit_conversation(
         constraint=constraint,
         markup=markup,
         clip_output=clip_output,
-        images=images_in(conversation.messages),
+        mm_data=multi_modal_data(conversation),
         generation_prompt=dialect.generation_prompt(prompt),
     )
     ids = {str(call.get("id")) for each in conversation.messages for call in each.get("tool_calls") or ()}
     return Turn(prompt, sequences, [ReplyParser(format, rules, ids) for _ in sequences], markup)
+
+
+def multi_modal_data(conversation: Conversation) -> MultiModalData:
+    return MultiModalData(media_in(conversation.messages, "image"), media_in(conversation.messages, "video"))
 
 
 def find_dialect(input_processor: InputProcessor, conversation: Conversation) -> Dialect:
@@ -131,9 +136,7 @@ def _rules(
         cause = f"The schemas of strict or forced tools may have at most {MAX_STRICT_TOOLS_BYTES} bytes."
         raise RequestError(cause, "tools")
     prefilled = (
-        len(text_in(conversation.messages[-1], skip_images=True))
-        if conversation.continue_final_message
-        else 0
+        len(text_in(conversation.messages[-1], skip_media=True)) if conversation.continue_final_message else 0
     )
     budget = params.thinking_token_budget
     return ReplyRules(

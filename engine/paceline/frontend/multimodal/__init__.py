@@ -1,1 +1,1 @@
-"""Images and audio, from a request to an encoder's inputs."""
+"""Images, video and audio, from a request to an encoder's inputs."""

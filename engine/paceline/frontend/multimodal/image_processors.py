@@ -12,6 +12,8 @@ from paceline.config import ConfigError
 from paceline.frontend.multimodal.fetching import refuse_image
 from paceline.frontend.multimodal.images import open_image
 from paceline.frontend.multimodal.media import as_media
+from paceline.frontend.multimodal.placeholders import split_at_placeholders
+from paceline.frontend.multimodal.video_options import VIDEO_ONLY_OPTIONS
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ class ImageProcessor(ABC):
     span_tokens: tuple[str, ...]  # what an encoder input spans in the prompt: its placeholder comes first
     transformers_class: str
     allowed_kwargs: tuple[str, ...]  # the processor's settings that do not change the encoder's shapes
+    video_kwargs: tuple[str, ...] = ()  # further settings, which are for the family's video processor
 
     def __init__(
         self,
@@ -39,13 +42,16 @@ class ImageProcessor(ABC):
         for token in (self.token, *self.span_tokens):
             if tokenizer.token_id(token) is None:
                 raise ConfigError(f"{tokenizer.path} has no token {token}; {_TEXT_ONLY}")
-        self._span_ids = {tokenizer.token_id(token) for token in self.span_tokens}
-        if unknown := config.mm_processor_kwargs.keys() - set(self.allowed_kwargs):
-            allowed = ", ".join(self.allowed_kwargs) or "nothing for this model"
+        self.span_ids = {tokenizer.token_id(token) for token in self.span_tokens}
+        if unknown := config.mm_processor_kwargs.keys() - {*self.allowed_kwargs, *self.video_kwargs}:
+            allowed = ", ".join(self.allowed_kwargs + self.video_kwargs) or "nothing for this model"
             raise ConfigError(f"mm_processor_kwargs takes {allowed}, not {min(unknown)}")
+        kwargs = {
+            name: value for name, value in config.mm_processor_kwargs.items() if name in self.allowed_kwargs
+        }
         try:
             processor_class = getattr(transformers, self.transformers_class)
-            self._processor = processor_class.from_pretrained(folder, **config.mm_processor_kwargs)
+            self._processor = processor_class.from_pretrained(folder, **kwargs)
             self._process(Image.new("RGB", (256, 8)), 1)  # so that bad settings show at the start
         except Exception as error:  # the library raises many kinds
             raise ConfigError(f"the image processor of {folder} cannot run: {error}; {_TEXT_ONLY}") from None
@@ -56,12 +62,8 @@ class ImageProcessor(ABC):
 
     def expand_prompt(self, prompt: str, sources: list[Any], info: EngineInfo) -> tuple[str, list[Media]]:
         """Return the prompt with every placeholder, and the encoder inputs of these URLs or images."""
-        if len(sources) > (most := self._config.max_images):
-            raise RequestError(f"A prompt may have at most {most} images, not {len(sources)}.", "messages")
-        text, *texts_after = prompt.split(self.token)
-        if len(texts_after) != len(sources):
-            counts = f"{len(sources)} images, but holds {self.token} {len(texts_after)} times"
-            raise RequestError(f"The prompt has {counts}. Its own text may not spell that token.", "messages")
+        limit = self._config.max_images
+        text, *texts_after = split_at_placeholders(prompt, self.token, len(sources), limit, "images")
         for token in self.span_tokens:
             if token != self.token and token in prompt:
                 raise RequestError(f"A prompt with images may not spell the token {token}.", "messages")
@@ -79,17 +81,6 @@ class ImageProcessor(ABC):
             if sum(each.length for each in media) > info.max_model_len:
                 refuse_image(f"the images alone exceed the maximum context length of {info.max_model_len}")
         return text, media
-
-    def locate_placeholders(self, token_ids: list[int], media: list[Media]) -> tuple[Media, ...]:
-        """Return `media`, each with the position of its first placeholder in the tokenised prompt."""
-        positions = [position for position, id in enumerate(token_ids) if id in self._span_ids]
-        if len(positions) != sum(each.length for each in media):
-            raise RequestError("truncate_prompt_tokens would cut an image.", "truncate_prompt_tokens")
-        located = []
-        for each in media:
-            located.append(replace(each, start=positions[0]))
-            del positions[: each.length]
-        return tuple(located)
 
 
 class Idefics3ImageProcessor(ImageProcessor):
@@ -114,12 +105,13 @@ class Idefics3ImageProcessor(ImageProcessor):
 
 
 class Qwen2VLImageProcessor(ImageProcessor):
-    """Qwen2.5-VL and its successors see an image near its own size, as a grid of patches."""
+    """Qwen2-VL and its successors see an image near its own size, as a grid of patches."""
 
     token = "<|image_pad|>"
     span_tokens = (token,)
     transformers_class = "Qwen2VLImageProcessorPil"
     allowed_kwargs = ("min_pixels", "max_pixels")
+    video_kwargs = VIDEO_ONLY_OPTIONS
 
     def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
         output = self._processor([image])

@@ -34,15 +34,14 @@ def open_image(source: Any, config: FrontendConfig) -> Image.Image:
     if not isinstance(source, str | Image.Image):
         refuse_image("it must be given as a URL")
     max_pixels = config.max_image_pixels
-    data = fetch(source, config) if isinstance(source, str) else b""
     try:
         if isinstance(source, Image.Image):
             return _as_displayed(source, max_pixels)
         limits = Limits(cpu_seconds=DECODE_SECONDS, memory_bytes=2**28 + _PEAK_BYTES_PER_PIXEL * max_pixels)
-        return _helpers.call(limits, _decode, data, max_pixels)
+        return _helpers.call(limits, _decode, fetch(source, config), max_pixels)
     except Image.UnidentifiedImageError:
         refuse_image(f"its format is none of {', '.join(FORMATS)}")
-    except Exception as error:  # a LimitError, or one of the many kinds that decoders raise
+    except Exception as error:  # a FetchError, a LimitError, or one of the many kinds that decoders raise
         refuse_image(str(error))
 
 
@@ -60,13 +59,16 @@ def _decode(data: bytes, max_pixels: int) -> Image.Image:
         raise
 
 
-def _as_displayed(image: Image.Image, max_pixels: int) -> Image.Image:
-    # The size is known before the pixels are decoded.
-    size = f"it has {image.width} by {image.height} pixels"
-    if not 0 < image.width * image.height <= max_pixels:
+def check_image_size(width: int, height: int, max_pixels: int) -> None:
+    size = f"it has {width} by {height} pixels"
+    if not 0 < width * height <= max_pixels:
         raise ValueError(f"{size}, of {max_pixels} allowed")
-    if max(image.size) > MAX_SIDE:
+    if max(width, height) > MAX_SIDE:
         raise ValueError(f"{size}, and a side may have at most {MAX_SIDE}")
+
+
+def _as_displayed(image: Image.Image, max_pixels: int) -> Image.Image:
+    check_image_size(*image.size, max_pixels)  # before the pixels are decoded
     image.load()
     if (turn := _turn_upright(image)) is not None:
         image = image.transpose(turn)

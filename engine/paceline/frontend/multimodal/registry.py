@@ -1,4 +1,4 @@
-"""Chooses the image processor for a model."""
+"""Chooses the image and video processors for a model."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from paceline.frontend.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from paceline.frontend.multimodal.image_processors import ImageProcessor
+    from paceline.frontend.multimodal.video_processors import VideoProcessor
 
 # By model_type, the class in image_processors.py.
 IMAGE_PROCESSORS = {
@@ -16,11 +17,21 @@ IMAGE_PROCESSORS = {
     "idefics3": "Idefics3ImageProcessor",
     "mistral3": "PixtralImageProcessor",
     "qwen2_5_vl": "Qwen2VLImageProcessor",
+    "qwen2_vl": "Qwen2VLImageProcessor",
     "qwen3_5": "Qwen2VLImageProcessor",
     "qwen3_5_moe": "Qwen2VLImageProcessor",
     "qwen3_vl": "Qwen2VLImageProcessor",
     "qwen3_vl_moe": "Qwen2VLImageProcessor",
     "smolvlm": "Idefics3ImageProcessor",
+}
+# By model_type, the class in video_processors.py.
+VIDEO_PROCESSORS = {
+    "qwen2_5_vl": "Qwen25VLVideoProcessor",
+    "qwen2_vl": "Qwen2VLVideoProcessor",
+    "qwen3_5": "Qwen3VLVideoProcessor",
+    "qwen3_5_moe": "Qwen3VLVideoProcessor",
+    "qwen3_vl": "Qwen3VLVideoProcessor",
+    "qwen3_vl_moe": "Qwen3VLVideoProcessor",
 }
 
 
@@ -34,3 +45,18 @@ def load_image_processor(
     from paceline.frontend.multimodal import image_processors  # brings in Pillow and transformers
 
     return getattr(image_processors, name)(folder, tokenizer, config, model_config)
+
+
+def load_video_processor(
+    model_config: dict[str, Any], folder: Path, tokenizer: Tokenizer, config: FrontendConfig
+) -> "VideoProcessor | None":
+    """Return None for a model that takes no videos."""
+    name = VIDEO_PROCESSORS.get(str(model_config.get("model_type")))
+    if not name or config.language_model_only or model_config.get("vision_config", {}) is None:
+        return None
+    from paceline.frontend.multimodal import video_processors
+
+    processor_class = getattr(video_processors, name)
+    if tokenizer.token_id(processor_class.token) is None:
+        return None
+    return processor_class(folder, tokenizer, config, model_config)

@@ -1,6 +1,7 @@
 """Runs a model's image or audio encoder, and caches its latest outputs by content."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ class EncoderCache:
     def __init__(self, encoder: MediaEncoder, like: Tensor, invariant: bool) -> None:
         self.encoder, self._like = encoder, like
         self._batch_size = encoder.max_batch_size if like.is_cuda and not invariant else 1
+        self._batch_tokens = 0 if invariant else encoder.max_batch_tokens
         self._results: OrderedDict[Key, Tensor] = OrderedDict()  # the next to be dropped comes first
         self._bytes = 0
 
@@ -33,14 +35,25 @@ class EncoderCache:
                 missing.setdefault((item.shape, item.grid), {})[salt, item.key] = item
         for alike in missing.values():
             keys = list(alike)
-            for first in range(0, len(keys), self._batch_size):
-                self._add({key: alike[key] for key in keys[first : first + self._batch_size]})
+            for batch in self.batches([item.length for item in alike.values()]):
+                self._add({key: alike[key] for key in keys[batch]})
         for salt, item in items:
             self._results.move_to_end((salt, item.key))
         results = [self._results[salt, item.key] for salt, item in items]
         while self._bytes > ENCODER_CACHE_BYTES:
             self._bytes -= self._results.popitem(last=False)[1].nbytes
         return results
+
+    def batches(self, lengths: list[int]) -> Iterator[slice]:
+        """Divide items of these lengths into runs that the encoder may take at once."""
+        first = tokens = 0
+        for index, length in enumerate(lengths):
+            tokens += length
+            if index - first >= self._batch_size and tokens > self._batch_tokens:
+                yield slice(first, index)
+                first, tokens = index, length
+        if lengths:
+            yield slice(first, len(lengths))
 
     def clear(self) -> None:
         self._results.clear()

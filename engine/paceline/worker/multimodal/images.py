@@ -1,4 +1,4 @@
-"""Encodes the images that a step reaches, whose embeddings replace those of their placeholder tokens."""
+"""Encodes the images and video frames that a step reaches, whose embeddings replace their placeholders."""
 
 import numpy as np
 import torch
@@ -112,13 +112,20 @@ class ImageEncoderRunner(EncoderRunner):
 
 
 def _mrope_shifts(media: tuple[Media, ...], merge_size: int) -> np.ndarray:
-    """Return M-RoPE positions minus plain ones, as [tokens, 3], up to the token after the last image.
+    """Return M-RoPE positions minus plain ones, as [tokens, 3], up to the token after the last item.
 
-    An image's tokens share one time, and count along its sides. Text resumes past the longer side.
+    An item's tokens share one time, and count along its sides. An item that goes on with a video counts from
+    where that video began. Text resumes past the greatest position on any axis.
     """
     shifts = np.zeros((media[-1].start + media[-1].length + 1 if media else 1, 3), np.int64)
+    end = text_shift = origin = 0
     for item in media if merge_size else ():
+        shifts[end : item.start] = text_shift
+        if item.video_time is None:
+            origin = item.start + text_shift
         sides, end = (1, item.grid[1] // merge_size, item.grid[2] // merge_size), item.start + item.length
-        shifts[item.start : end] += (np.indices(sides).reshape(3, -1) - np.arange(item.length)).T
-        shifts[end:] += max(sides) - item.length
+        positions = origin + np.indices(sides).reshape(3, -1).T + (item.video_time or 0, 0, 0)
+        shifts[item.start : end] = positions - np.arange(item.start, end)[:, None]
+        text_shift = positions.max() + 1 - end
+    shifts[end:] = text_shift
     return shifts

@@ -327,7 +327,7 @@ def test_prompts_that_would_break_a_step_are_refused(seeing):
         (parts(noise(140, 140)), {}, "takes 25 tokens"),
         (parts(noise(300, 1)), {}, "aspect ratio"),
         ([{"type": "image_url"}], {}, "given as a URL"),
-        ([{"type": "video_url"}], {}, "does not take content"),
+        ([{"type": "input_audio"}], {}, "does not take content"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             server.chat(content, **fields)
