@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline_bench.compare.rankings import named_baseline
+from paceline_bench.comparisons.rankings import named_baseline
 from paceline_bench.results.headlines import score_text
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.remarks import Remark

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from paceline_bench.compare.comparable import why_not_comparable, why_unusable
-from paceline_bench.compare.measurement import Measurement, measurements
-from paceline_bench.compare.rankings import anchor_of, named_baseline
+from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
+from paceline_bench.comparisons.measurement import Measurement, measurements
+from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
 from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, slo_text

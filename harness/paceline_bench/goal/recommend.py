@@ -1,6 +1,6 @@
 """Picks the best setting of each timed test, and says how surely and why each other lost."""
 
-from paceline_bench.compare.comparison import compare_figures
+from paceline_bench.comparisons.comparison import compare_figures
 from paceline_bench.goal.axes import stated_load
 from paceline_bench.goal.candidates import Candidate, candidates, required_attainment
 from paceline_bench.goal.caveats import caveats
