@@ -148,6 +148,14 @@ def test_a_rejected_draft_leaves_no_trace_in_a_grammars_mask():
         assert before_draft.tobytes() == plain.masks()[0].tobytes()
 
 
+def test_a_request_whose_grammar_is_ready_joins_the_next_step(tiny_model, constrained, monkeypatch):
+    monkeypatch.setattr(mask_scheduler, "WAIT_SECONDS", 30)  # however busy the machine is
+    engine = start(tiny_model(), queue_depth=1)
+    for request in (Request(0, [1, 2], 9), constrained(1), constrained(2)):
+        engine.add(request)
+    assert sorted(engine.step().ids) == [0, 1, 2]
+
+
 def test_a_grammar_that_is_still_compiling_holds_up_no_other_request(tiny_model, constrained, monkeypatch):
     released, engine = threading.Event(), start(tiny_model())
     slow, quick = constrained(0), constrained(1, 'start: "ab"')

@@ -31,6 +31,7 @@ from paceline.step import PendingDrafts, SchedulerOutput, TokenMasks
 
 # A step waits this long for its masks, and a little longer for each one.
 WAIT_SECONDS, WAIT_SECONDS_PER_MASK = 0.003, 0.00025
+MAX_AWAITED_FIRST_MASKS = 32  # so that a call with many choices cannot stall the running requests
 STUCK_BATCH_SECONDS = 0.05  # after this long, the requests of a batch replay their output on new matchers
 NUM_THREADS = 16
 STEP_THREADS = 2  # for jobs outside the batch. Most take microseconds, so more would only wait for the GIL
@@ -60,6 +61,7 @@ class MaskScheduler:
         self._requests: dict[Sequence, MaskedRequest] = {}
         self._compiling: dict[Grammar, tuple[Future[LLMatcher], list[MaskJob]]] = {}
         self._running_jobs: set[Future] = set()
+        self._new_grammars: list[Future[LLMatcher]] = []  # those of `_compiling` that nothing has waited for
 
     def add(self, sequence: Sequence) -> None:
         """Follow a new request if it needs masks. One with a grammar is paused until that is compiled."""
@@ -69,10 +71,8 @@ class MaskScheduler:
         own = self._requests[sequence] = MaskedRequest(TokenMasker(sequence.request, rules, self._vocab_size))
         if rules.grammar:
             if rules.grammar not in self._compiling:
-                self._compiling[rules.grammar] = (
-                    self._submit_in_background(compile_matcher, rules.grammar),
-                    [],
-                )
+                self._new_grammars.append(self._submit_in_background(compile_matcher, rules.grammar))
+                self._compiling[rules.grammar] = (self._new_grammars[-1], [])
             own.compiled, first_jobs = self._compiling[rules.grammar]
             first_jobs.append(MaskJob(own.masker, [], compiled=own.compiled))
             self.paused[sequence] = first_jobs[-1]
@@ -93,11 +93,8 @@ class MaskScheduler:
 
     def resume_ready(self) -> list[tuple[Sequence, str | None]]:
         """Start the jobs that can start. Return the requests that may run again, each with any error."""
-        for grammar, (compiled, first_jobs) in list(self._compiling.items()):
-            if compiled.done():
-                del self._compiling[grammar]
-                for first in first_jobs:
-                    self._submit_in_background(first.run)
+        if self._compiling:
+            self._start_first_masks()
         resumed = []
         for sequence, job in list(self.paused.items()):
             own = self._requests[sequence]
@@ -149,6 +146,21 @@ class MaskScheduler:
             elif not needs_mask(job.masker.rules, len(job.masker.output) + 1):
                 self.masked_slots.discard(slots[index])
         return TokenMasks(logits_rows, np.concatenate(bitmasks) if bitmasks else None, held_slots)
+
+    def _start_first_masks(self) -> None:
+        """Start the first mask of each request whose grammar is compiled.
+
+        A cached grammar and its first mask take microseconds. A short wait for each lets the request into
+        the next step, where it would otherwise sit out two, which during prefills can last half a second.
+        """
+        wait(self._new_grammars, WAIT_SECONDS)
+        self._new_grammars.clear()
+        started = []
+        for grammar, (compiled, first_jobs) in list(self._compiling.items()):
+            if compiled.done():
+                del self._compiling[grammar]
+                started += [self._submit_in_background(first.run) for first in first_jobs]
+        wait(started, WAIT_SECONDS + WAIT_SECONDS_PER_MASK * min(len(started), MAX_AWAITED_FIRST_MASKS))
 
     def _next_job(self, sequence: Sequence, drafts: list[int] | None = None) -> MaskJob:
         masker = self._requests[sequence].masker

@@ -3,6 +3,7 @@
 Each grammar is first compiled in a helper process, so the engine only sees those that compile within limits.
 """
 
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -29,15 +30,32 @@ class Vocabulary:
     control_tokens: frozenset[tuple[str, int]]
 
 
+_in_progress: dict[tuple[Constraint, Vocabulary], Future[Grammar]] = {}
+
+
 @lru_cache(maxsize=128)
 def compile_grammar(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
     """Return the grammar of `constraint`, or raise a RequestError that says why it has none."""
     if not vocabulary.eos_ids:
         raise RequestError("Structured output needs a model with an end-of-sequence token.")
     try:
-        return _helpers.call(COMPILE_LIMITS, _compile, constraint, vocabulary)
+        return _compile_once(constraint, vocabulary)
     except LimitError as error:
         raise RequestError(f"The schema or grammar cannot be compiled: {error}.") from None
+
+
+def _compile_once(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
+    """Requests that bring one grammar together all miss the cache, and wait here for the first's result."""
+    own: Future[Grammar] = Future()
+    first = _in_progress.setdefault((constraint, vocabulary), own)
+    if first is own:
+        try:
+            own.set_result(_helpers.call(COMPILE_LIMITS, _compile, constraint, vocabulary))
+        except BaseException as error:
+            own.set_exception(error)
+        finally:
+            del _in_progress[constraint, vocabulary]
+    return first.result()
 
 
 def _compile(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:

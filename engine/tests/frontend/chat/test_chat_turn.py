@@ -5,6 +5,8 @@ import random
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.chat.events import as_message
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.settings import FrontendConfig
+from paceline.frontend.structured_output import compiler
 
 USER = {"role": "user", "content": "Hi."}
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -172,6 +175,24 @@ def test_harmonys_text_cannot_spell_out_a_call(tmp_path, as_tokens):
     assert front_end.allows(turn, answer + front_end.spelled(" to=functions.unlisted"))
     header = "<|end|><|start|>assistant to=functions.unlisted<|message|>"
     assert not front_end.allows(turn, answer + front_end.spelled(header + "{}"))
+
+
+def test_requests_that_bring_one_grammar_together_compile_it_once(load, monkeypatch):
+    front_end, compiled, call = load("hermes"), [], compiler._helpers.call
+    all_asked = threading.Barrier(8)
+
+    class InProgress(dict):
+        def setdefault(self, key, value):
+            first = super().setdefault(key, value)
+            all_asked.wait(30)
+            return first
+
+    monkeypatch.setattr(compiler, "_in_progress", InProgress())
+    monkeypatch.setattr(compiler._helpers, "call", lambda *given: compiled.append(given) or call(*given))
+    with ThreadPoolExecutor(8) as threads:
+        turns = list(threads.map(lambda _: front_end.admit(tools=TOOLS, tool_choice="required"), range(8)))
+    assert len(compiled) == 1 and all(front_end.allows(turn, CALL) for turn in turns)
+    assert not compiler._in_progress
 
 
 def test_a_call_ends_the_thought(load):

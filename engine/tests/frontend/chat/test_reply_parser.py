@@ -57,6 +57,7 @@ CASES = [
     (markup("hermes"), hermes(f'{{"arguments": {BOX}, "name": "f"}}', '{"name": "g"}'), ("", "", TWO)),
     (markup("hermes"), hermes(call("f", json.dumps(BOX))), ("", "", TWO[:1])),
     (markup("hermes"), '<tool_call>{"name": "f", "arguments": {"bo', ("", "", [("f", '{"bo')])),
+    (markup("hermes"), '<tool_call>{"name": "f", "argu', ("", "", [("f", "")])),
     (markup("hermes"), hermes(call("g", "null"), call("g", '""')), ("", "", TWO[1:] * 2)),
     (markup("hermes"), hermes(CALLS[0]).removesuffix("call>"), ("", "", TWO[:1])),
     (markup("hermes"), 'a <tool_call>{"nam', ("", 'a <tool_call>{"nam', [])),
@@ -94,6 +95,12 @@ def test_every_split_gives_the_same_reply(markup, text, expected):
     assert parse(markup, [*text, ""]) == expected
     for at in range(len(text)):
         assert parse(markup, [text[:at], text[at:]]) == expected
+
+
+def test_a_call_starts_as_soon_as_it_names_a_listed_tool():
+    (start,) = ReplyParser(*markup("hermes")).feed('<tool_call>{"name": "f"', False)
+    assert start.call.name == "f"
+    assert not ReplyParser(*markup("llama3_json")).feed('{"name": "f"', False)  # it may be a JSON answer
 
 
 def test_arguments_are_passed_on_before_the_call_ends():

@@ -98,32 +98,40 @@ class JsonCall(CallShape):
     def read(self, reader: ReplyReader, marked: bool) -> Parsing[bool]:
         if not (yield from reader.accept("{")):
             return False
-        name, arguments, started = None, None, False
+        name, arguments, started, streamed = None, None, False, False
         while (yield from reader.peek()) == '"':
             key = _decode_string((yield from reader.json_value()))
             yield from reader.accept(":")
             if key in (self.arguments_key, "arguments", "parameters") and arguments is None:
-                if name and (yield from reader.peek()) == "{":
-                    reader.start_call(name, self.ids.choose(reader, name))
+                streamed = bool(name) and (yield from reader.peek()) == "{"
+                if name and streamed and not started:
+                    self._start(reader, name)
                     started = True
-                if (
-                    arguments := (yield from reader.json_value(reader.emit_arguments if started else None))
-                ) is None:
+                arguments = yield from reader.json_value(reader.emit_arguments if streamed else None)
+                if arguments is None:
                     return False
             else:
                 value = _decode_string((yield from reader.json_value()))
                 if key == self.name_key and not started and (marked or reader.find_tool(value)):
                     name = value
+                    # After a marker, a listed name is proof enough, so the client need not wait for more.
+                    if name and marked and reader.find_tool(name):
+                        self._start(reader, name)
+                        started = True
             if not (yield from reader.accept(",")):
                 break
         closed = yield from reader.accept("}")
-        if name and closed and not started and (marked or arguments is not None):
+        if name and closed and not streamed and (marked or arguments is not None):
             # The arguments came first, as a string, or not at all.
-            reader.start_call(name, self.ids.choose(reader, name))
+            if not started:
+                self._start(reader, name)
             given = arguments if arguments and arguments not in ("null", '""') else "{}"
             reader.emit_arguments(_decode_string(given) or given)
             return True
-        return started
+        return streamed
+
+    def _start(self, reader: ReplyReader, name: str) -> None:
+        reader.start_call(name, self.ids.choose(reader, name))
 
     def head(self, builder: GrammarBuilder, name: str) -> str:
         # In the lexemes of JSON, so that a call and a JSON answer can start alike.
