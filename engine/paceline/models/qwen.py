@@ -26,9 +26,7 @@ class Qwen3MoeBlock(Qwen3Block):
         if self.index in config.mlp_only_layers or (self.index + 1) % config.decoder_sparse_step:
             return super().load_mlp()
         # Qwen3-VL's stacked experts are published transposed. As in transformers, only their shape tells.
-        transposed = "experts.gate_up_proj" in source and source.stored_shape("experts.gate_up_proj")[
-            -1:
-        ] != (hidden,)
+        transposed = source.stored_shape("experts.gate_up_proj")[-1:] not in ((), (hidden,))
         expert_size = config.moe_intermediate_size
         return make_moe(
             source,
