@@ -1,6 +1,8 @@
 """The cases of a `tool_calls` test, and the reader of a user's file of them."""
 
+import json
 import re
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -36,6 +38,15 @@ def _unwrap_function(value: Any) -> Any:
     return value["function"] if isinstance(value, dict) and "function" in value else value
 
 
+@lru_cache(maxsize=4096)  # The check is slow, and a file's cases share their tools.
+def _check_schema(text: str) -> None:
+    schema = json.loads(text)
+    try:
+        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"parameters is no JSON schema: {error.json_path}: {error.message:.200}") from None
+
+
 JsonOrText = BeforeValidator(_decode_text)
 MaybeWrapped = BeforeValidator(_unwrap_function)
 
@@ -58,12 +69,7 @@ class Function(BaseModel):
 
     @model_validator(mode="after")
     def _has_valid_schema(self) -> Self:
-        try:
-            self.validator().check_schema(self.parameters or {})
-        except SchemaError as error:
-            raise ValueError(
-                f"parameters is no JSON schema: {error.json_path}: {error.message:.200}"
-            ) from None
+        _check_schema(json.dumps(self.parameters or {}))
         return self
 
     def validator(self) -> Validator:
