@@ -11,7 +11,7 @@ from paceline_bench.cli import build_app
 
 PRIVATE_FIELDS_OF_KIND = (
     *("routes", "prepare", "describe", "compile_notice", "older_protocol", "docker_arguments"),
-    *("priority_args", "cache_report_args", "slot_settings", "read_args"),
+    *("priority_args", "cache_report_args", "slot_settings", "read_args", "read_gauges"),
 )
 
 

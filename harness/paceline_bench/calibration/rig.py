@@ -54,6 +54,7 @@ class Rig:
             "type": "serving",
             "workload": workload,
             "client_processes": 1,
+            "sample_server_s": None,
         } | settings
         engines = {"truth": {"kind": "openai", "url": self.running.server.url}}
         (cell,) = expand(

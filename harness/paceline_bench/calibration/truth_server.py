@@ -1,6 +1,6 @@
 """A mock OpenAI-style server whose true timings are known, for checking a load generator.
 
-Routes, on 127.0.0.1 only: GET /v1/models, /truth; POST /v1/completions and /v1/chat/completions,
+Routes, on 127.0.0.1 only: GET /v1/models, /metrics, /truth; POST /v1/completions and /v1/chat/completions,
 which always stream. A prompt counts one token per word or id. Output token i is " a" and is due
 TTFT + i * ITL after its request gets a slot; timers fire up to about 1 ms late, without drift.
 Each chunk has its own write, except that a stream with no quirk that has fallen a whole ITL behind
@@ -103,6 +103,15 @@ class Server:
             job = self.queue.popleft()
             self.running.add(job)
             self.loop.call_soon(self.step, job, job.play(time.monotonic()))
+
+    def gauges(self) -> str:
+        """Return vLLM's gauges. The slots in use stand for its cache."""
+        values = {
+            "num_requests_running": len(self.running),
+            "num_requests_waiting": len(self.queue),
+            "kv_cache_usage_perc": len(self.running) / self.slots,
+        }
+        return "".join(f"vllm:{name} {value}\n" for name, value in values.items())
 
     def step(self, job: "Job", script: Iterator[float]) -> None:
         """Run a job up to its next write, and set a timer for that write."""
@@ -220,9 +229,10 @@ class Connection(asyncio.Protocol):
         if self.job:
             self.job.end(ok=False)
 
-    def reply(self, code: int, body: Json) -> None:
-        data = json.dumps(body).encode()
-        head = f"HTTP/1.1 {code} {HTTPStatus(code).phrase}\r\nContent-Type: application/json\r\n"
+    def reply(self, code: int, body: Json | str) -> None:
+        text, kind = (body, "text/plain") if isinstance(body, str) else (json.dumps(body), "application/json")
+        data = text.encode()
+        head = f"HTTP/1.1 {code} {HTTPStatus(code).phrase}\r\nContent-Type: {kind}\r\n"
         self.transport.write(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
 
     def data_received(self, data: bytes) -> None:
@@ -257,6 +267,8 @@ class Connection(asyncio.Protocol):
         elif route == "GET /truth":
             self.reply(200, server.truth.report())
             server.truth = Truth()
+        elif route == "GET /metrics":
+            self.reply(200, server.gauges())
         elif route == "GET /v1/models":
             self.reply(200, {"object": "list", "data": [{"id": "truth", "object": "model"}]})
         else:

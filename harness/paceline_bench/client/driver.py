@@ -10,7 +10,8 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import nan
+from itertools import pairwise
+from math import inf, nan
 from time import monotonic, sleep
 from typing import NamedTuple, cast
 
@@ -22,6 +23,8 @@ STALE_CONNECTION_S = 0.25
 """A reused connection that closes this soon, with no response, was already closing when we wrote to it."""
 GIVE_UP_TIMEOUTS = 3
 """After this many timeouts in a row with no response, the remaining requests are not sent."""
+TIME_WAS_UP = ("time_was_up", "the pass ended before its turn")
+"""The outcome of a call that a pass of fixed duration had no need of. It is no failure of the server."""
 
 
 class Call(NamedTuple):
@@ -29,9 +32,12 @@ class Call(NamedTuple):
 
     data: bytes
     due: float
-    """Seconds after the start, or after the previous reply if `follows`."""
+    """Seconds after the start of the pass or, if it `follows`, after the last reply that it waits for."""
     follows: bool = False
-    """It is the next turn of the previous call's conversation, and keeps that call's concurrency slot."""
+    """It belongs to the previous call's session. A session holds one concurrency slot until it ends."""
+    after: tuple[int, ...] = ()
+    """The calls whose replies it waits for, by their places in its session."""
+    needs_slot: bool = True
     keep_text: bool = False
     max_response_bytes: int = 1 << 20
     """A longer response fails: one that never ends could fill the memory before its timeout."""
@@ -45,12 +51,25 @@ class Target:
     timeout_s: float
 
 
+class Pacing(NamedTuple):
+    """How many sessions may run at once, and for how long."""
+
+    concurrency: int | None = None
+    stop_s: float = inf
+    """No turn begins later than this after the start. Replies that are under way are read to their end."""
+    stagger_s: float = 0
+    """The slots open one by one over this time, so that the sessions do not move in step."""
+
+
 class Exchange:
     """One call and its response. It is also the object that the HTTP parser calls back."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.next_turn: Exchange | None = None
+        self.session: Session
+        self.dependents: list[Exchange] = []
+        """The exchanges that wait for this one's reply."""
+        self.num_awaited = len(call.after)
         # These times are those of `results.records.Requests`.
         self.due = self.ready = self.taken = self.sent = self.ended = nan
         self.status = self.received = 0
@@ -64,6 +83,17 @@ class Exchange:
 
     def on_message_complete(self) -> None:
         self.complete = True
+
+
+class Session:
+    """The exchanges that share a concurrency slot. A single request is a session of one turn."""
+
+    def __init__(self, exchanges: list[Exchange]) -> None:
+        self.exchanges, self.first, self.num_unfinished = exchanges, exchanges[0], len(exchanges)
+        for exchange in exchanges:
+            exchange.session = self
+            for place in exchange.call.after:
+                exchanges[place].dependents.append(exchange)
 
 
 class Connection(asyncio.Protocol):
@@ -126,19 +156,21 @@ class Connection(asyncio.Protocol):
 
 
 class Driver:
-    """Sends the calls of one pass, each when it is due and a concurrency slot is free."""
+    """Sends the calls of one pass. A session starts when it is due and a concurrency slot is free."""
 
-    def __init__(self, target: Target, calls: list[Call], concurrency: int | None) -> None:
-        self.target, self.loop = target, asyncio.get_running_loop()
+    def __init__(self, target: Target, calls: list[Call], pacing: Pacing) -> None:
+        self.target, self.pacing, self.loop = target, pacing, asyncio.get_running_loop()
         self.tls = ssl.create_default_context() if target.tls else None
         self.exchanges = [Exchange(call) for call in calls]
-        for earlier, later in zip(self.exchanges, self.exchanges[1:], strict=False):
-            earlier.next_turn = later if later.call.follows else None
-        self.scheduled = deque(exchange for exchange in self.exchanges if not exchange.call.follows)
-        self.waiting: deque[Exchange] = deque()
+        starts = [index for index, call in enumerate(calls) if not call.follows]
+        sessions = (Session(self.exchanges[start:end]) for start, end in pairwise([*starts, len(calls)]))
+        self.scheduled = deque(sorted(sessions, key=lambda session: session.first.call.due))
+        self.waiting: deque[Session] = deque()
         self.idle: list[Connection] = []
         self.connecting: set[asyncio.Task[None]] = set()
-        self.free_slots = concurrency or len(calls)
+        self.num_slots = pacing.concurrency or len(calls)
+        self.free_slots = 1 if pacing.stagger_s else self.num_slots
+        self.time_is_up = False
         self.finished = self.held_bytes = 0
         self.spill = tempfile.TemporaryFile()  # noqa: SIM115
         self.done = self.loop.create_future()
@@ -157,8 +189,8 @@ class Driver:
         return (await asyncio.wait_for(opening, target.timeout_s))[1]
 
     async def connect_ahead(self) -> None:
-        """Before the clock starts, open a connection for each call that is due at once."""
-        count = min(self.free_slots, sum(exchange.call.due == 0 for exchange in self.scheduled))
+        """Before the clock starts, open a connection for each session that is due at once."""
+        count = min(self.num_slots, sum(session.first.call.due == 0 for session in self.scheduled))
         opening = [self.loop.create_task(self.open()) for _ in range(max(1, count))]
         await asyncio.wait(opening, timeout=2)
         self.idle = [task.result() for task in opening if not task.cancel() and not task.exception()]
@@ -169,6 +201,8 @@ class Driver:
         self.start = self.last_reply = start
         sleep(max(0, start - monotonic()))  # Finer than the loop's timers.
         self.release_due()
+        for slot in range(1, self.num_slots) if self.pacing.stagger_s else ():
+            self.loop.call_later(self.pacing.stagger_s * slot / self.num_slots, self.release_slot)
         while not self.done.done():
             await asyncio.wait([self.done], timeout=0.25)
             on_progress(self.finished)
@@ -177,19 +211,54 @@ class Driver:
         self.done.result()
 
     def release_due(self) -> None:
-        """Send or queue every call that is due, and set a timer for the next."""
+        """Begin or queue every session that is due, and set a timer for the next."""
         now = monotonic()
-        while self.scheduled and (due := self.start + self.scheduled[0].call.due) <= now:
-            exchange = self.scheduled.popleft()
-            exchange.due = due
-            if self.free_slots:
+        while self.scheduled and (due := self.start + self.scheduled[0].first.call.due) <= now:
+            session = self.scheduled.popleft()
+            session.first.due = due
+            if not session.first.call.needs_slot:
+                self.begin(session, ready=due)
+            elif self.free_slots:
                 self.free_slots -= 1
-                self.dispatch(exchange, ready=due)
+                self.begin(session, ready=due)
             else:
-                self.waiting.append(exchange)
+                self.waiting.append(session)
         if self.scheduled:
             # The loop's timers count whole milliseconds, and a zero would spin.
             self.loop.call_later(max(due - monotonic(), 0.001), self.release_due)
+
+    def release_slot(self) -> None:
+        """Hand a slot to the session that has waited longest."""
+        now = monotonic()
+        if self.time_is_up or now - self.start >= self.pacing.stop_s:
+            # A closed loop's sessions, all due at 0, are only a supply. Those with an arrival time are owed.
+            while self.waiting and not self.waiting[0].first.call.due:
+                self.abandon(self.waiting.popleft().exchanges, TIME_WAS_UP)
+        if self.waiting:
+            self.begin(self.waiting.popleft(), ready=now)
+        else:
+            self.free_slots += 1
+
+    def begin(self, session: Session, ready: float) -> None:
+        self.dispatch(session.first, ready)
+        for exchange in session.exchanges[1:]:
+            if not exchange.call.after:
+                self.pause_before(exchange, ready)
+
+    def pause_before(self, turn: Exchange, now: float) -> None:
+        """Send a later turn of a session once its pause has passed."""
+        turn.due, stop = now + turn.call.due, self.start + self.pacing.stop_s
+        if turn.due >= stop:  # Its session keeps the slot until then, or the load would rise.
+            self.loop.call_later(max(0, stop - now), self.stop_at, turn)
+        elif turn.call.due:
+            self.loop.call_later(turn.call.due, self.dispatch, turn, turn.due)
+        else:
+            self.dispatch(turn, turn.due)
+
+    def stop_at(self, turn: Exchange) -> None:
+        self.time_is_up = True
+        self.abandon([turn], TIME_WAS_UP)
+        self.end_if_finished(turn.session)
 
     def dispatch(self, exchange: Exchange, ready: float) -> None:
         """Send a call that has had its slot since `ready`, on an idle connection or a new one."""
@@ -213,36 +282,44 @@ class Driver:
         task.add_done_callback(self.connecting.discard)
 
     def finish(self, exchange: Exchange, failure: tuple[str, str] | None) -> None:
-        """Record the end of an exchange, and pass its slot to its next turn or to a waiting call."""
+        """Record the end of an exchange, and go on with its session or with a waiting one."""
         exchange.ended = now = monotonic()
         exchange.failure = failure
-        self.finished += 1
+        self.count_finished(exchange)
         if not failure:
             self.last_reply = now
         else:
             exchange.body.clear()
             del exchange.stamps[:], exchange.sizes[:]
             if exchange.taken - self.last_reply > (GIVE_UP_TIMEOUTS - 1) * self.target.timeout_s:
-                self.give_up_waiting(exchange)
-        if turn := exchange.next_turn:
-            turn.due = now + turn.call.due
-            self.loop.call_later(turn.call.due, self.dispatch, turn, turn.due)
-        elif self.waiting:
-            self.dispatch(self.waiting.popleft(), ready=now)
-        else:
-            self.free_slots += 1
+                waiting = [each for session in self.waiting for each in session.exchanges]
+                self.waiting.clear()
+                self.abandon(exchange.dependents + waiting, ("not_sent", "the server had stopped answering"))
+        for turn in exchange.dependents:
+            turn.num_awaited -= 1
+            if not turn.num_awaited and not turn.failure:
+                self.pause_before(turn, now)
+        self.end_if_finished(exchange.session)
         self.spill_if_full(exchange)
+
+    def abandon(self, exchanges: list[Exchange], cause: tuple[str, str]) -> None:
+        """Give up exchanges that have not been sent, and all that wait for them."""
+        pending = list(exchanges)
+        while pending:
+            if not (exchange := pending.pop()).failure:
+                exchange.failure = cause
+                self.count_finished(exchange)
+                pending += exchange.dependents
+
+    def count_finished(self, exchange: Exchange) -> None:
+        exchange.session.num_unfinished -= 1
+        self.finished += 1
         if self.finished == len(self.exchanges):
             self.done.set_result(None)
 
-    def give_up_waiting(self, failed: Exchange) -> None:
-        for exchange in (failed.next_turn, *self.waiting):
-            while exchange:
-                exchange.failure = ("not_sent", "the server had stopped answering")
-                self.finished += 1
-                exchange = exchange.next_turn
-        failed.next_turn = None
-        self.waiting.clear()
+    def end_if_finished(self, session: Session) -> None:
+        if not session.num_unfinished and session.first.call.needs_slot:
+            self.release_slot()
 
     def spill_if_full(self, exchange: Exchange) -> None:
         self.held_bytes += len(exchange.body)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self, cast
 
-from paceline_bench.client.driver import Call, Target
+from paceline_bench.client.driver import Call, Pacing, Target
 from paceline_bench.client.replies import Reader
 from paceline_bench.client.worker import ClientCost, Job, Outcome
 from paceline_bench.errors import BadInput
@@ -29,12 +29,12 @@ def check_open_files(connections: int) -> None:
 
 
 def shard(calls: list[Call], num_shards: int) -> list[list[int]]:
-    """Return the indices of the calls in each shard, round-robin. A conversation stays in one shard."""
+    """Return the indices of the calls in each shard, round-robin. A session stays in one shard."""
     shards: list[list[int]] = [[] for _ in range(num_shards)]
-    conversation = -1
+    session = -1
     for index, call in enumerate(calls):
-        conversation += not call.follows
-        shards[conversation % num_shards].append(index)
+        session += not call.follows
+        shards[session % num_shards].append(index)
     return [indices for indices in shards if indices]
 
 
@@ -66,7 +66,7 @@ class ClientPool:
         target: Target,
         reader: Reader,
         calls: list[Call],
-        concurrency: int | None = None,
+        pacing: Pacing,
         processes: int = 1,
         on_progress: Callable[[int], None] = lambda finished: None,
         on_timing: Callable[[bool], None] = lambda timing: None,
@@ -75,12 +75,14 @@ class ClientPool:
 
         `on_timing` is called with True just before the clock starts, and with False once it has stopped.
         """
+        concurrency = pacing.concurrency
         shards = shard(calls, min(processes, concurrency or processes))
         self._grow(len(shards))
         links = self.links[: len(shards)]
         for number, (link, indices) in enumerate(zip(links, shards, strict=True)):
             slots = concurrency and len(range(number, concurrency, len(shards)))
-            link.send(Job(target, reader, [calls[index] for index in indices], slots))
+            share = pacing._replace(concurrency=slots)
+            link.send(Job(target, reader, [calls[index] for index in indices], share))
         for link in links:
             _receive(link)
         on_timing(True)

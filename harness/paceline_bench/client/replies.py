@@ -5,6 +5,7 @@ from bisect import bisect_left
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import nan
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,10 @@ class Reply:
     """When each chunk that held tokens had fully arrived."""
     texts: list[str] = field(default_factory=list)
     """The text of each such chunk, reasoning and tool calls included."""
+    chunk_choices: list[int] = field(default_factory=list)
+    """The index of each such chunk's choice."""
+    finished_choices: set[int] = field(default_factory=set)
+    """The choices that a stream gave a finish reason for."""
     reasoning_len: int = 0
     """How many characters at the start of `text` are reasoning."""
     first_text: str = ""
@@ -45,12 +50,20 @@ class Reply:
         """The text without the reasoning."""
         return self.text[self.reasoning_len :]
 
-    def add(self, text: str, at: float, num_tokens: int | None = None) -> None:
+    def add(self, text: str, at: float, num_tokens: int | None = None, choice: int = 0) -> None:
         """Add a chunk that arrived at `at`. `num_tokens` is read for the first chunk only."""
         if not self.times:
             self.first_text, self.first_chunk_tokens = text, num_tokens
         self.times.append(at)
         self.texts.append(text)
+        self.chunk_choices.append(choice)
+
+    def gaps(self) -> list[float]:
+        """Return the seconds between each chunk and the next of the same choice."""
+        times_by_choice: dict[int, list[float]] = {}
+        for choice, at in zip(self.chunk_choices, self.times, strict=True):
+            times_by_choice.setdefault(choice, []).append(at)
+        return [later - earlier for times in times_by_choice.values() for earlier, later in pairwise(times)]
 
     def token_span(self) -> tuple[float, float]:
         """Return when the first and the last token arrived."""
@@ -69,6 +82,10 @@ class Reader:
     """Adds one JSON object, which arrived at the given time, to the reply."""
     ends_with: Literal["finish_event", "stream", "body"] = "finish_event"
     """What ends a reply: an event that says so, the end of the stream, or an unstreamed body."""
+
+
+def usage_count(usage: dict[str, Any], key: str) -> int | None:
+    return None if usage.get(key) is None else int(usage[key])
 
 
 def excerpt(text: str | bytes | bytearray, limit: int = 300) -> str:

@@ -1,4 +1,4 @@
-"""OpenAI's routes, with vLLM's additions: how a request is written, and how its reply is read."""
+"""The routes of an OpenAI-compatible server such as vLLM: how to write a request, and read its reply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from paceline_bench.client.replies import Reader, Reply
-from paceline_bench.workloads.conversations import with_images
+from paceline_bench.client import messages_api, responses_api
+from paceline_bench.client.replies import Reader, Reply, usage_count
+from paceline_bench.workloads.conversations import chat_messages
 from paceline_bench.workloads.request import Request
 
 Json = dict[str, Any]
@@ -39,6 +40,9 @@ class Route:
     """Returns the content type and the bytes of a body."""
     ignores: tuple[str, ...] = ()
     """Keys of a workload, or sampling fields, that the server ignores here. A test with one is skipped."""
+    headers: Callable[[str | None], dict[str, str]] = lambda api_key: {}
+    """Returns the headers that it needs besides the bearer token."""
+    min_output_len: int = 1
 
     @property
     def generates(self) -> bool:
@@ -61,12 +65,8 @@ def completion_body(request: Request, fields: Json) -> Json:
 
 
 def chat_body(request: Request, fields: Json) -> Json:
-    messages = request.messages or [{"role": "user", "content": request.text}]
-    if request.images:
-        images = [{"type": "image_url", "image_url": {"url": url}} for url in request.images]
-        messages = with_images(messages, images)
     tools = {"tools": request.tools} if request.tools else {}
-    return {"messages": messages} | tools | _generation_fields(request, fields)
+    return {"messages": chat_messages(request)} | tools | _generation_fields(request, fields)
 
 
 def embeddings_body(request: Request, fields: Json) -> Json:
@@ -92,23 +92,20 @@ def read_chunk(event: Json, at: float, reply: Reply) -> None:
             text = reasoning + (delta.get("content") or "")
             for call in delta.get("tool_calls") or ():
                 text += "".join(filter(None, (call.get("function") or {}).values()))
-        token_ids = choice.get("token_ids") or ()
+        token_ids, index = choice.get("token_ids") or (), int(choice.get("index") or 0)
         if token_ids or text:
-            reply.add(text or "", at, len(token_ids) or usage.get("completion_tokens") or None)
+            reply.add(text or "", at, len(token_ids) or usage.get("completion_tokens") or None, index)
             reply.token_ids += token_ids
         if reason := choice.get("finish_reason"):
             reply.finished_at, reply.reached_limit = at, reason == "length"
+            reply.finished_choices.add(index)
             if reason in ("error", "abort"):
                 reply.failure = ("error_event", f"finish reason {reason}")
     # Ollama puts zeros in every chunk, and the true counts in the last.
     if usage.get("completion_tokens") or usage.get("prompt_tokens"):
-        reply.input_tokens = _count(usage, "prompt_tokens") or None
-        reply.output_tokens = _count(usage, "completion_tokens")
-        reply.cached_tokens = _count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
-
-
-def _count(usage: Json, key: str) -> int | None:
-    return None if usage.get(key) is None else int(usage[key])
+        reply.input_tokens = usage_count(usage, "prompt_tokens") or None
+        reply.output_tokens = usage_count(usage, "completion_tokens")
+        reply.cached_tokens = usage_count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
 
 
 def read_scores(event: Json, at: float, reply: Reply) -> None:
@@ -127,6 +124,20 @@ def read_transcript(event: Json, at: float, reply: Reply) -> None:
 OPENAI_ROUTES = {
     "completions": Route("/v1/completions", completion_body, Reader(read_chunk)),
     "chat": Route("/v1/chat/completions", chat_body, Reader(read_chunk)),
+    "responses": Route(
+        "/v1/responses",
+        responses_api.body,
+        Reader(responses_api.read_event),
+        ignores=("n",),
+        min_output_len=responses_api.MIN_OUTPUT_TOKENS,
+    ),
+    "messages": Route(
+        "/v1/messages",
+        messages_api.body,
+        Reader(messages_api.read_event),
+        ignores=messages_api.LACKS,
+        headers=messages_api.headers,
+    ),
     "embeddings": Route("/v1/embeddings", embeddings_body, Reader(read_scores, "body")),
     "rerank": Route("/v1/rerank", rerank_body, Reader(read_scores, "body")),
     "transcriptions": Route(

@@ -7,7 +7,6 @@ import sys
 import time
 from array import array
 from dataclasses import dataclass
-from itertools import pairwise
 from math import nan
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import psutil
 import uvloop
 
-from paceline_bench.client.driver import Call, Driver, Exchange, Target
+from paceline_bench.client.driver import Call, Driver, Exchange, Pacing, Target
 from paceline_bench.client.replies import Reader, Reply, excerpt, read_reply
 
 
@@ -26,7 +25,7 @@ class Job:
     target: Target
     reader: Reader
     calls: list[Call]
-    concurrency: int | None
+    pacing: Pacing
 
 
 class Times(NamedTuple):
@@ -45,7 +44,7 @@ class Outcome(NamedTuple):
     times: Times
     """Seconds after the start."""
     gaps: "array[float]"
-    """Seconds between its chunks."""
+    """Seconds between its chunks. With several choices, those of each choice in turn."""
     reply: Reply
     """Its chunk times are dropped. So is its text, unless it was asked for or its tokens must be counted."""
 
@@ -68,14 +67,14 @@ def outcome_of(exchange: Exchange, body: bytes, reader: Reader, start: float) ->
     first, last = reply.token_span()
     end = exchange.ended if reply.failure else max([reply.finished_at or nan, *reply.times[-1:]])
     stamps = (exchange.due, exchange.ready, exchange.taken, exchange.sent, first, last, end)
-    gaps = array("f", [later - earlier for earlier, later in pairwise(reply.times)])
-    reply.times = []
+    gaps = array("f", reply.gaps())
+    reply.times, reply.chunk_choices = [], []
     reply.texts = [reply.text] if exchange.call.keep_text or reply.output_tokens is None else []
     return Outcome(Times(*(stamp - start for stamp in stamps)), gaps, reply)
 
 
 async def run_job(job: Job, harness: Connection) -> None:
-    driver = Driver(job.target, job.calls, job.concurrency)
+    driver = Driver(job.target, job.calls, job.pacing)
     began = time.monotonic()
     await driver.connect_ahead()
     connect_s = time.monotonic() - began

@@ -15,8 +15,10 @@ def load(words: Annotated[list[str], typer.Argument(metavar="URL [FLAGS]", show_
               --lora-modules --lora-assignment
     Data:     --dataset-name --dataset-path --num-prompts --input-len --output-len
               --ignore-eos --seed, and each data set's own, such as --random-input-len
+    Sessions: --think-s --max-think-s --max-output-len --max-context-len
     Load:     --request-rate --burstiness --max-concurrency --ramp-up-strategy
               --ramp-up-start-rps --ramp-up-end-rps --num-warmups --timeout-s
+              --duration-s --settle-s
     Sampling: --temperature --top-p --top-k --min-p --extra-body, and the penalties
     Results:  --goodput --metric-percentiles --out --save-result --save-detailed
               --append-result --result-dir --result-filename --label --metadata

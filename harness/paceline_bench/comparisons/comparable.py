@@ -30,6 +30,7 @@ def why_not_comparable(one: Measurement, other: Measurement) -> Remark | None:
     if one.row.timed != other.row.timed:
         return Remark.of("timed_differently", "one was timed in process, the other over HTTP")
     differences = [*_other_settings(one, other), *_other_lengths(one, other), *_stray_precision(one, other)]
+    differences += _other_acceptance(one, other)
     if has_code(one.row.remarks, FRESH_PROMPTS_CACHED) != has_code(other.row.remarks, FRESH_PROMPTS_CACHED):
         differences.append("one server already had the prompts in its prefix cache")
     return unequal_work(differences) if differences else None
@@ -75,6 +76,18 @@ def _other_lengths(one: Measurement, other: Measurement) -> list[str]:
         for what, ours, theirs in _lengths(one, other)
         if abs(ours - theirs) > max(MAX_LENGTH_GAP_TOKENS, MAX_LENGTH_GAP * max(ours, theirs))
     ]
+
+
+def _other_acceptance(one: Measurement, other: Measurement) -> list[str]:
+    """Synthetic acceptance sets a server's speed, so it compares only with an equal one or with no drafts."""
+    if one.row.server.synthetic_acceptance_length == other.row.server.synthetic_acceptance_length:
+        return []
+    sides = [
+        side.row.server.acceptance_label or "real acceptance"
+        for side in (one, other)
+        if side.row.server.acceptance_label or side.row.server.speculates or side.value("drafts")
+    ]
+    return [" against ".join(sides)] if len(sides) == 2 else []
 
 
 def _stray_precision(one: Measurement, other: Measurement) -> list[str]:

@@ -6,6 +6,7 @@ The lengths of prompts and outputs are checked later, from the stored record, in
 import contextlib
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from pydantic_core import from_json
@@ -18,16 +19,19 @@ from paceline_bench.errors import ServerError
 from paceline_bench.results.records import DTYPES
 from paceline_bench.results.remarks import Remark
 from paceline_bench.suite.workload import Workload
+from paceline_bench.workloads.conversations import content_text
 from paceline_bench.workloads.request import Request
+from paceline_bench.workloads.sessions import listed
 
 Answered = list[tuple[Request, Reply]]
 
 
 def check_pass(
-    running: RunningServer, workload: Workload, answered: Answered
+    running: RunningServer, workload: Workload, answered: Answered, num_choices: int = 1
 ) -> tuple[list[Remark], list[Remark]]:
     """Return the problems and the notes of a pass, given its requests that succeeded."""
     problems = [*_schema_problems(workload, answered), *_setting_problems(running, answered)]
+    problems += [*_choice_problems(answered, num_choices), *_cut_prompt_problems(workload, answered)]
     notes = list(_unapplied_settings(running))
     images = next((request.images for request, _ in answered if request.images), None)
     if images and ignores_images(running, images):
@@ -78,6 +82,45 @@ def _setting_problems(running: RunningServer, answered: Answered) -> Iterator[Re
         if cached > 0.25 * sum(reply.input_tokens or request.input_len for request, reply in answered):
             text = f"The suite turns prefix caching off, but the server took {cached} tokens from its cache."
             yield Remark.of("setting_ignored", text, name="enable_prefix_caching")
+
+
+def _choice_problems(answered: Answered, num_choices: int) -> Iterator[Remark]:
+    counts = [len(reply.finished_choices) for request, reply in answered if not request.injected]
+    if num_choices > 1 and (wrong := [count for count in counts if count != num_choices]):
+        text = f"The suite asks for {num_choices} choices, but {len(wrong)} replies had {wrong[0]}."
+        yield Remark.of("choices_ignored", text, requests=len(wrong))
+
+
+def _cut_prompt_problems(workload: Workload, answered: Answered) -> Iterator[Remark]:
+    """Find the conversations that a server shortened to fit its context, and did not refuse.
+
+    Their true length is unknown, since the server applies the template. But a prompt has no fewer tokens
+    than the user wrote words, and each turn is longer than the last unless the template drops reasoning.
+    """
+    if workload.dataset != "conversations":
+        return
+    turns = [(request, reply.input_tokens) for request, reply in answered if reply.input_tokens]
+    cut = []
+    for (request, counted), (following, counted_next) in pairwise([*turns, (Request(), 0)]):
+        if following.turn > request.turn and following.session_name == request.session_name:
+            if counted_next <= counted and not _has_reasoning(following):
+                cut.append(request.session_name)
+        elif counted < _user_words(request):  # It is its session's last turn.
+            cut.append(request.session_name)
+    if cut:
+        text = f"The server cut the prompts of {listed(cut)}: it counted too few tokens. Raise its context."
+        yield Remark.of("prompts_cut", text, sessions=len(set(cut)))
+
+
+def _user_words(request: Request) -> int:
+    return sum(len(content_text(each).split()) for each in request.messages or () if each["role"] == "user")
+
+
+def _has_reasoning(request: Request) -> bool:
+    return any(
+        each.keys() & {"reasoning", "reasoning_content"} or "</think>" in content_text(each)
+        for each in request.messages or ()
+    )
 
 
 def _unapplied_settings(running: RunningServer) -> Iterator[Remark]:

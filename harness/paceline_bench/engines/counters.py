@@ -1,5 +1,7 @@
 """Reads the prefix-cache and speculation counters, under vLLM's names, from a server's /metrics page."""
 
+from collections.abc import Collection
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from paceline_bench.engines.server import Server
@@ -16,16 +18,22 @@ COUNTERS = {
 }
 
 
+def read_series(server: Server, names: Collection[str]) -> dict[str, list[float]]:
+    """Return the values of each of these metrics, one for each set of labels."""
+    page = server.fetch("/metrics").decode()
+    lines = [line for line in page.splitlines() if line.startswith(tuple(names))]
+    series: dict[str, list[float]] = {name: [] for name in names}
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for sample in family.samples:
+            if sample.name in series:
+                series[sample.name].append(sample.value)
+    return series
+
+
 def read_counters(server: Server) -> dict[str, float]:
     """Return each counter, summed over its labels. A server without the page has none."""
-    found: dict[str, float] = {}
     try:
-        page = server.fetch("/metrics").decode()
-        lines = [line for line in page.splitlines() if line.startswith(tuple(COUNTERS))]
-        for family in text_string_to_metric_families("\n".join(lines)):
-            for sample in family.samples:
-                if name := COUNTERS.get(sample.name):
-                    found[name] = found.get(name, 0) + sample.value
+        series = read_series(server, COUNTERS)
     except (ServerError, ValueError):
         return {}
-    return found
+    return {COUNTERS[name]: sum(values) for name, values in series.items() if values}

@@ -4,7 +4,9 @@ import contextlib
 from typing import Any
 
 from paceline_bench.engines.command import public_launch
+from paceline_bench.engines.probes import listed_context_len
 from paceline_bench.engines.running import RunningServer
+from paceline_bench.engines.speculation import asks_for_speculation, synthetic_acceptance_length
 from paceline_bench.engines.support import package_version
 from paceline_bench.errors import ServerError
 from paceline_bench.results.records import ServerFacts
@@ -43,6 +45,11 @@ def describe_server(running: RunningServer, launch: Launch, redactor: Redactor) 
         applied = work_settings({k: v for k, v in args.items() if k not in process.command.unapplied})
         facts.work_settings, facts.device = applied, args.get("device")
         facts.dtype, facts.quantization = applied.get("dtype"), applied.get("quantization")
+        if "max_model_len" not in process.command.unapplied and str(args.get("max_model_len")).isdecimal():
+            facts.max_model_len = int(args["max_model_len"])
+    facts.max_model_len = listed_context_len(server, kind) or facts.max_model_len
+    facts.synthetic_acceptance_length = synthetic_acceptance_length(running)
+    facts.speculates = asks_for_speculation(running)
     if kind.describe:
         # An older or a look-alike server may lack the route, or answer in another shape.
         with contextlib.suppress(ServerError, AttributeError, LookupError, TypeError, ValueError):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline_bench.client.routes import Route, openai_routes
+from paceline_bench.engines.gauges import Gauges
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
 from paceline_bench.errors import BadInput, nearest
@@ -100,6 +101,8 @@ class Kind:
     """Returns fields of `ServerFacts`, from the server's routes and its log."""
     read_args: Callable[[Server], dict[str, Any]] | None = None
     """Asks a server for the `args` that it was started with."""
+    read_gauges: Callable[[Server], Gauges] | None = None
+    """Asks a server for its queue and its cache use. By default vLLM's gauges are read, if it `counts`."""
     compile_notice: str | None = None
     """What it logs when requests have to wait for a kernel to compile."""
 

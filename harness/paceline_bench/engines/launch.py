@@ -19,7 +19,7 @@ from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.support import gpus_needed
 from paceline_bench.results.records import ServerFacts, file_stem
-from paceline_bench.results.remarks import OWN_WEIGHTS, Remark
+from paceline_bench.results.remarks import OWN_WEIGHTS, SYNTHETIC_ACCEPTANCE, Remark
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.secrets import Redactor, short_paths
@@ -72,6 +72,10 @@ def start(
         facts.parts = {part.server.engine: part.server.facts.command or [] for part in parts}
         server.facts = ServerFacts(**short_paths(facts.model_dump()))
         running.notes += [note for part in parts for note in part.notes]
+        if length := facts.synthetic_acceptance_length:
+            text = f"Synthetic acceptance: drafts are accepted at a set rate, for {length:g} tokens a step. "
+            text += "The output is not the model's, and the speed rests on that rate."
+            running.notes.append(Remark.of(SYNTHETIC_ACCEPTANCE, text, length=length))
         yield running
 
 

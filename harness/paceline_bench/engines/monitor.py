@@ -6,13 +6,16 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
 import psutil
 
 from paceline_bench.engines.counters import read_counters
+from paceline_bench.engines.gauges import GaugeSampler, gauges_from_metrics
 from paceline_bench.engines.running import RunningServer
+from paceline_bench.results.records import Timeline, Window
 from paceline_bench.results.remarks import KERNEL_COMPILED, MACHINE_BUSY, Remark
 
 SAMPLE_S = 0.5
@@ -41,10 +44,21 @@ class Totals(NamedTuple):
 
 
 class Monitor:
-    """Watches one pass, which may have several timed stretches, as a latency test's batches are."""
+    """Watches one pass, which may have several timed stretches, as a latency test's batches are.
 
-    def __init__(self, running: RunningServer) -> None:
-        self.running, self.gpus = running, running.gpus
+    With a steady `window`, its figures cover only that. Its timeline always covers the whole pass.
+    """
+
+    def __init__(
+        self, running: RunningServer, sample_server_s: float | None = None, window: Window | None = None
+    ) -> None:
+        self.running, self.gpus, self.window = running, running.gpus, window
+        self.gauges: GaugeSampler | None = None
+        read_gauges = running.kind.read_gauges or (
+            gauges_from_metrics("vllm") if running.kind.counts else None
+        )
+        if read_gauges and sample_server_s:
+            self.gauges = GaugeSampler(partial(read_gauges, running.server), sample_server_s)
         self.tree: list[psutil.Process] = []
         self.earlier_compiles = running.count_compiles()
         self.starts: list[Totals] = []
@@ -55,15 +69,37 @@ class Monitor:
     def timing(self, on: bool) -> None:
         """Start or stop a timed stretch."""
         if on:
-            counters = self._read_counters()
-            self.starts.append(self._read_totals()._replace(counters=counters))
+            self.starts.append(self._read_start())
             self.stopped = threading.Event()
-            threading.Thread(target=self._sample_until, args=[self.stopped], daemon=True).start()
+            self.watcher = threading.Thread(target=self._watch, daemon=True)
+            self.watcher.start()
+            if self.gauges:
+                self.gauges.start()
         else:
-            totals = self._read_totals()
             self.stopped.set()
-            self._sample()
-            self.stops.append(totals._replace(counters=self._read_counters()))
+            if self.gauges:
+                self.gauges.stop()
+            self.watcher.join()
+
+    def _watch(self) -> None:
+        """Take samples until the stretch or its window ends, and then the last readings."""
+        began = time.monotonic()
+        if self.window and self.window.from_s and not self.stopped.wait(self.window.from_s):
+            self.starts[-1] = self._read_start()
+        end = began + self.window.to_s if self.window else math.inf
+        while (left := end - time.monotonic()) > 0 and not self.stopped.wait(min(SAMPLE_S, left)):
+            if left > SAMPLE_S:
+                self._sample()
+        totals = self._read_totals()
+        self.stops.append(totals._replace(counters=self._read_counters()))
+        self._sample()
+
+    def timeline(self) -> Timeline | None:
+        return self.gauges.timeline() if self.gauges else None
+
+    def _read_start(self) -> Totals:
+        counters = self._read_counters()
+        return self._read_totals()._replace(counters=counters)
 
     def _read_counters(self) -> dict[str, float]:
         return read_counters(self.running.server) if self.running.kind.counts else {}
@@ -79,10 +115,6 @@ class Monitor:
                 own_cpu_s += used.user + used.system + used.children_user + used.children_system
         joules = sum(gpu.joules() for gpu in self.gpus)
         return Totals(time.monotonic(), joules, sum(_busy_seconds_by_core()), own_cpu_s, counters={})
-
-    def _sample_until(self, stopped: threading.Event) -> None:
-        while not stopped.wait(SAMPLE_S):
-            self._sample()
 
     def _sample(self) -> None:
         memory = 0.0

@@ -15,6 +15,7 @@ from paceline_bench.engines.kind import Kind
 from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Capabilities, Server
 from paceline_bench.errors import NO_SUCH_ROUTE, REFUSALS, BadInput, ServerError
+from paceline_bench.results.records import GENERATING
 from paceline_bench.results.remarks import Remark
 from paceline_bench.suite.launch import Launch
 from paceline_bench.workloads.media import tones
@@ -31,8 +32,9 @@ MAX_INTERNAL_ERRORS = 50
 
 
 def _send(server: Server, route: Route, request: Request, timeout_s: float, **fields: Any) -> Reply:
+    request = replace(request, output_len=max(request.output_len, route.min_output_len))
     content_type, body = route.encode(route.body(request, {"model": server.served_name} | fields))
-    answer = server.fetch(route.path, body, content_type, timeout_s)
+    answer = server.fetch(route.path, body, content_type, timeout_s, route.headers(server.api_key))
     reply = read_reply(route.reader, answer, stamps=[1.0], sizes=[len(answer)])
     if reply.failure:
         cause, message = reply.failure
@@ -131,6 +133,15 @@ def listed_models(server: Server, kind: Kind, timeout_s: float) -> list[str]:
         raise
 
 
+def listed_context_len(server: Server, kind: Kind) -> int | None:
+    """Return the `max_model_len` that vLLM, SGLang and paceline list with their model."""
+    with contextlib.suppress(ServerError, AttributeError, LookupError, TypeError):
+        for model in server.json(kind.models_path)["data"] if kind.models_path else ():
+            if model["id"] == server.served_name and isinstance(model["max_model_len"], int):
+                return model["max_model_len"]
+    return None
+
+
 def check_adapters(running: RunningServer, names: list[str | None]) -> None:
     """Raise `BadInput` unless the server lists these LoRA adapters.
 
@@ -159,6 +170,6 @@ def find_capabilities(server: Server, kind: Kind, endpoint: str) -> Capabilities
     if kind.probed:
         seven_ids = _try_send(server, kind.routes["completions"], Request(np.arange(100, 107)))
         token_ids = seven_ids is not None and seven_ids.input_tokens in (7, 8, None)  # It may add a BOS.
-        route = kind.routes["chat" if endpoint == "chat" else "completions"]
+        route = kind.routes[endpoint if endpoint in GENERATING else "completions"]
         ignore_eos = _try_send(server, route, _hello(), ignore_eos=True) is not None
     return Capabilities(token_ids, ignore_eos, kind.returns_token_ids, tuple(kind.routes))

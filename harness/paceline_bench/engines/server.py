@@ -62,11 +62,12 @@ class Server:
         body: bytes | None = None,
         content_type: str = "application/json",
         timeout_s: float = 10,
+        headers: dict[str, str] | None = None,
     ) -> bytes:
         """Send one untimed request, a POST if it has a body. Any failure raises `ServerError`."""
         deadline, data = time.monotonic() + timeout_s, bytearray()
         method = "GET" if body is None else "POST"
-        headers = self.headers | {"Content-Type": content_type, "Connection": "close"}
+        headers = self.headers | (headers or {}) | {"Content-Type": content_type, "Connection": "close"}
         try:
             request = _http_client().stream(
                 method, self.url + path, content=body, headers=headers, timeout=timeout_s

@@ -25,7 +25,7 @@ PARALLEL_SIZE_FLAGS = {
     "data": ("data_parallel_size", "dp", "dp_size", "replica_num"),
 }
 """How the kinds spell each parallel size."""
-NEUTRAL_SAMPLING = {"top_k": (0, -1), "repetition_penalty": (1,), "logprobs": (), "seed": ()}
+NEUTRAL_SAMPLING = {"top_k": (0, -1), "repetition_penalty": (1,), "n": (1,), "logprobs": (), "seed": ()}
 """The values with which a sampling field changes nothing. For any other field, that value is 0."""
 
 

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 from paceline_bench.errors import nearest
 from paceline_bench.table import number, percent
 
-LATENCY = re.compile(r"(mean|median|std|max|p[\d.]+)_(ttft|tpot|itl|e2el|client_wait|e2el_from_due)_ms")
+SERIES = {
+    **{name: name.upper() for name in ("ttft", "tpot", "itl", "e2el")},
+    "client_wait": "client wait",
+    "e2el_from_due": "E2EL from due",
+    "session": "session time",
+    "first_turn_ttft": "first-turn TTFT",
+    "later_turn_ttft": "later-turn TTFT",
+    "injected_ttft": "TTFT of the injected prompt",
+}
+"""Each series of latencies, as a label says it."""
+LATENCY = re.compile(rf"(mean|median|std|max|p[\d.]+)_({'|'.join(SERIES)})_ms")
 
 
 class Metric(NamedTuple):
@@ -29,6 +39,14 @@ METRICS = {
     "request_throughput": Metric("Completed", "requests/s", True),
     "request_goodput": Metric("Goodput", "requests/s", True),
     "capacity_qps": Metric("Capacity", "requests/s", True),
+    "capacity_sessions": Metric("Capacity", "sessions", True),
+    "slo_attainment": Metric("SLO attainment", "", True),
+    "session_throughput": Metric("Completed sessions", "sessions/s", True),
+    "cache_hit_rate": Metric("Cache hit rate", "", True),
+    "ideal_cache_hit_rate": Metric("Ideal cache hit rate", "", True),
+    "cache_efficiency": Metric("Share of the ideal cache hits", "", True),
+    "max_waiting_requests": Metric("Longest queue", "requests"),
+    "peak_kv_cache_usage": Metric("Peak KV cache use"),
     "time_us": Metric("Time", "µs"),
     "avg_latency": Metric("Batch latency", "s"),
     "joules_per_token": Metric("Energy", "J/token"),
@@ -53,8 +71,7 @@ METRICS = {
 def describe(name: str) -> Metric:
     if latency := LATENCY.fullmatch(name):
         statistic = latency[1] if latency[1].startswith("p") else latency[1].capitalize()
-        series = latency[2].upper().replace("CLIENT_WAIT", "client wait").replace("_FROM_DUE", " from due")
-        return Metric(f"{statistic} {series}", "ms")
+        return Metric(f"{statistic} {SERIES[latency[2]]}", "ms")
     return METRICS.get(name, Metric(name))
 
 

@@ -8,7 +8,7 @@ import lzma
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,7 +21,9 @@ from paceline_bench.results.remarks import Remark
 QUALITY_TYPES = ("accuracy", "tool_calls", "fidelity")
 """The types of row that measure how right an engine is, and not how fast."""
 TIMES = ("due", "ready", "taken", "sent", "first", "last", "end")
-GENERATING = ("completions", "chat")
+CHAT_ENDPOINTS = ("chat", "responses", "messages")
+"""The endpoints that take a conversation, and apply the model's chat template."""
+GENERATING = ("completions", *CHAT_ENDPOINTS)
 """The endpoints that stream generated tokens."""
 DTYPES = {
     alias: names[0]
@@ -47,6 +49,12 @@ class ServerFacts(BaseModel):
     work_settings: dict[str, Any] = {}
     """The settings that change the work, as they were applied, under vLLM's names."""
     kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its reply, if that is known."""
+    synthetic_acceptance_length: float | None = None
+    """Set if it accepts drafts at a fixed rate, for timing only. Its output is then not the model's."""
+    speculates: bool = False
+    """Whether its flags ask for speculative decoding."""
     ready_s: float | None = None
     """Seconds from its launch to its first generated token."""
     gpus: int = 1
@@ -75,6 +83,12 @@ class ServerFacts(BaseModel):
             kv_cache not in (None, "auto") and f"{kv_cache} KV cache",
         )
         return " with ".join(part for part in parts if part)
+
+    @property
+    def acceptance_label(self) -> str:
+        """What must stand beside every figure of a server with synthetic acceptance. Otherwise empty."""
+        length = self.synthetic_acceptance_length
+        return "" if length is None else f"synthetic acceptance {length:g}"
 
 
 class CellInfo(BaseModel):
@@ -119,6 +133,34 @@ class ClientFacts(BaseModel):
     cache_policy: Literal["fresh", "shared_prefixes", "repeated"] = "fresh"
     forced_length: bool = False
     reports_cached_tokens: bool = True
+    sends_sessions: bool = False
+    """Its workload's sessions may have more than one turn."""
+
+
+class Window(NamedTuple):
+    """The steady part of a pass of fixed duration, in seconds from its start."""
+
+    from_s: float
+    to_s: float
+
+    def holds(self, times: np.ndarray) -> np.ndarray:
+        return (self.from_s <= times) & (times <= self.to_s)
+
+
+class Timeline(BaseModel):
+    """What the server said of its load while a pass was timed. Each list has one entry for each sample."""
+
+    time_s: list[float] = []
+    """On the same axis as the requests' times."""
+    running: list[float | None] = []
+    waiting: list[float | None] = []
+    kv_cache_usage: list[float | None] = []
+    """From 0 to 1."""
+
+
+def _no_column() -> np.ndarray:
+    """Stand in for a column that older records lack. `Requests` fills it with its usual value."""
+    return np.empty(0)
 
 
 @dataclass
@@ -154,15 +196,53 @@ class Requests:
     gap_counts: np.ndarray
     gaps: np.ndarray
     """The seconds between token chunks, of all requests in turn: request i has `gap_counts[i]` of them."""
-    first_chunk_tokens: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    """How many tokens the first chunk held. If left out, as in version 1, it is 1 for every request."""
+    first_chunk_tokens: np.ndarray = field(default_factory=_no_column)
+    """How many tokens the first chunk held, summed over its choices."""
+    choices: np.ndarray = field(default_factory=_no_column)
+    """Its `n`. Output tokens and gaps are those of all its choices."""
+    session: np.ndarray = field(default_factory=_no_column)
+    """The number of its session, whose requests lie together."""
+    turn: np.ndarray = field(default_factory=_no_column)
+    """How many turns its agent had before it. A sub-agent counts its own."""
+    session_cut: np.ndarray = field(default_factory=_no_column)
+    """True if its session still had turns to send when the pass's time was up."""
+    reusable_tokens: np.ndarray = field(default_factory=_no_column)
+    """The prompt tokens that an unlimited prefix cache would have held, or -1 if that was not worked out."""
+    injected: np.ndarray = field(default_factory=_no_column)
 
     def __post_init__(self) -> None:
-        if not len(self.first_chunk_tokens):
-            self.first_chunk_tokens = np.ones(len(self), int)
+        usual = {"first_chunk_tokens": 1, "choices": 1, "session": np.arange(len(self)), "turn": 0}
+        usual |= {"session_cut": False, "reusable_tokens": -1, "injected": False}
+        for name, value in usual.items():
+            if not len(getattr(self, name)):
+                setattr(self, name, np.full(len(self), value))
 
     def __len__(self) -> int:
         return len(self.due)
+
+    def where(self, kept: np.ndarray) -> Self:
+        """Return the requests for which `kept` is true."""
+        if kept.all():
+            return self
+        columns = {name: column[kept] for name, column in vars(self).items() if name != "gaps"}
+        return type(self)(**columns, gaps=self.gaps[np.repeat(kept, self.gap_counts)])
+
+    @property
+    def session_starts(self) -> np.ndarray:
+        """The index of each session's first request."""
+        return np.flatnonzero(np.diff(self.session, prepend=-1))
+
+    @property
+    def gap_owners(self) -> np.ndarray:
+        """The index of each gap's request."""
+        return np.repeat(np.arange(len(self)), self.gap_counts)
+
+    @property
+    def longest_gap(self) -> np.ndarray:
+        """It is 0 for a reply of one chunk."""
+        longest = np.zeros(len(self))
+        np.maximum.at(longest, self.gap_owners, self.gaps)
+        return longest
 
     @property
     def ok(self) -> np.ndarray:
@@ -178,9 +258,10 @@ class Requests:
 
     @property
     def tpot(self) -> np.ndarray:
-        return (self.last - self.first) / np.where(
-            self.ok & (self.later_tokens > 0), self.later_tokens, np.nan
-        )
+        streaming = self.last - self.first
+        if (several := self.choices > 1).any():  # Their streams overlap, so each is timed by itself.
+            streaming = np.where(several, np.bincount(self.gap_owners, self.gaps, len(self)), streaming)
+        return streaming / np.where(self.ok & (self.later_tokens > 0), self.later_tokens, np.nan)
 
     @property
     def later_tokens(self) -> np.ndarray:
@@ -211,6 +292,9 @@ class PassInfo(BaseModel):
     measured: dict[str, Any] = {}
     """The figures that do not follow from the requests: memory, energy, a capacity, an accuracy."""
     samples: list[Sample] = []
+    window: Window | None = None
+    """Set for a pass of fixed duration."""
+    timeline: Timeline | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -16,6 +16,7 @@ KERNEL_COMPILED = "kernel_compiled"
 OWN_WEIGHTS = "own_weights"
 NOT_SCORED = "not_scored"
 FRESH_PROMPTS_CACHED = "fresh_prompts_were_cached"
+SYNTHETIC_ACCEPTANCE = "synthetic_acceptance"
 UNCLASSIFIED = "unclassified"
 
 _VERSION_1_OPENINGS = {

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline_bench.results.metrics import is_scheduled, rate_of
-from paceline_bench.results.records import GENERATING, PassInfo, Record, Requests
+from paceline_bench.results.metrics import is_scheduled, measured, rate_of
+from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, PassInfo, Record, Requests
 from paceline_bench.results.remarks import CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
 from paceline_bench.results.rows import Row
 
 PROMPT_TOLERANCE = 0.1
-TEMPLATE_TOKENS = {"chat": 256, "rerank": np.inf}
+TEMPLATE_TOKENS = dict.fromkeys(CHAT_ENDPOINTS, 256) | {"rerank": np.inf}
 """By endpoint, how many tokens a server's template may add to a prompt."""
 SATURATED = 0.9
 """A client process that uses more than this share of a core cannot keep time."""
 LATE_MEDIAN_S, LATE_TAIL_S = 0.01, 0.05
 """The limits on the median and the p90 of the send delay."""
+MIN_REPLIES_IN_WINDOW = 4
+"""A steady window should last as long as this many replies, one after another."""
 MAX_NAMED_ENGINES = 6
 """A note names no more engines than this, since a sweep can put thousands in one case."""
 
@@ -30,7 +32,7 @@ def client_lag(record: Record) -> Remark | None:
     connecting = np.nan_to_num(requests.sent - requests.taken)
     delay = requests.taken - requests.ready + np.maximum(0, connecting - 2 * client.connect_s)
     median, p90 = np.nanpercentile(delay, [50, 90]).tolist()
-    duration, scheduled = np.nanmax(requests.end), is_scheduled(requests, record)
+    duration, scheduled = np.nanmax(requests.end), is_scheduled(record)
     if scheduled and (median > LATE_MEDIAN_S or p90 > LATE_TAIL_S):
         how = f"it sent {rate_of(requests.sent) or 0:.1f} requests/s of a target of "
         how += f"{rate_of(requests.due):.1f}, with a p90 send delay of {p90 * 1000:.0f} ms"
@@ -102,7 +104,8 @@ def _notes(info: PassInfo, requests: Requests) -> Iterator[Remark]:
                 "prompts_sent_as_text", "Prompts were sent as text: the server takes no token ids."
             )
         cached = float(requests.cached_tokens[ok].sum() / max(1, requests.input_tokens[ok].sum()))
-        if info.client.cache_policy == "fresh" and cached > 0.25:
+        # Servers count the tokens that one choice shares with another as cached.
+        if info.client.cache_policy == "fresh" and cached > 0.25 and requests.choices.max() == 1:
             text = (
                 f"The prompts were meant to be new, but the server had {cached:.0%} of their tokens cached."
             )
@@ -127,13 +130,37 @@ def _streaming_notes(requests: Requests) -> Iterator[Remark]:
         yield Remark.of("replies_not_streamed", text, requests=count)
 
 
+def _window_remarks(record: Record) -> tuple[list[Remark], list[Remark]]:
+    """Return a problem if a steady window saw no request, or a note if it is short beside one reply."""
+    if not (window := record.info.window):
+        return [], []
+    requests, length = measured(record), window.to_s - window.from_s
+    if not len(requests):
+        text = f"No request began in the steady window of {length:g} s. Let the test run for longer."
+        return [Remark.of("empty_window", text, window_s=length)], []
+    if requests.ok.any() and (e2el := float(np.nanmedian(requests.e2el))) * MIN_REPLIES_IN_WINDOW > length:
+        text = f"A reply takes {e2el:.3g} s, so the load may not be steady in a window of {length:g} s."
+        return [], [Remark.of("short_window", text, window_s=length, median_e2el_s=e2el)]
+    return [], []
+
+
+def _injection_problems(requests: Requests) -> Iterator[Remark]:
+    """An injected prompt shows its effect only on a stream that it finds under way, with tokens to come."""
+    for sent in requests.sent[requests.injected & requests.ok]:
+        if not ((requests.first < sent) & (sent < requests.last)).any():
+            text = f"The injected prompt was sent at {sent:.3g} s, when no reply was streaming. Change at_s."
+            yield Remark.of("injection_missed", text, sent_s=float(sent))
+
+
 def check_pass(record: Record) -> tuple[list[Remark], list[Remark]]:
     """Return the problems and the notes of one pass: those it stores, and those its requests show."""
     info, requests = record.info, record.requests
     problems, notes = list(info.problems), list(info.notes)
     if requests is not None:
+        window_problems, window_notes = _window_remarks(record)
         problems += [*_problems(info, requests), *filter(None, [client_lag(record)])]
-        notes += _notes(info, requests)
+        problems += [*window_problems, *_injection_problems(requests)]
+        notes += [*_notes(info, requests), *window_notes]
     return problems, notes
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.base import BaseTest
+from paceline_bench.suite.workload import RECORDED_SESSIONS
 from paceline_bench.userfiles import MAX_FILE_BYTES
+from paceline_bench.workloads.session_files import session_files
 from paceline_bench.workloads.texts import hub_prompts
 
 FOLDER_CONTENTS = (".wav", ".yaml", ".yml", ".py")
@@ -17,7 +19,8 @@ FOLDER_CONTENTS = (".wav", ".yaml", ".yml", ".py")
 def data_digest(test: BaseTest) -> str | None:
     """Return a digest of the data that a test reads, or None if it reads none."""
     load = test.load()
-    parts = [_file_digest(file) for path in test.input_files() for file in _files_in(path)]
+    files_in = session_files if load and load.workload.dataset in RECORDED_SESSIONS else _files_in
+    parts = [_file_digest(file) for path in test.input_files() for file in files_in(path) if file.is_file()]
     if load and load.workload.name and not parts:  # A data set on the hub has no file, so its rows count.
         parts = [repr(hub_prompts(load.workload, load.workload.num_prompts))]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12] if parts else None

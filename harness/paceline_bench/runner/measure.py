@@ -13,7 +13,7 @@ from paceline_bench.engines.launch import start
 from paceline_bench.engines.probes import why_unresponsive
 from paceline_bench.engines.running import RunningServer
 from paceline_bench.errors import NO_SUCH_ROUTE, ServerError
-from paceline_bench.results.records import PassInfo, Record, ServerFacts
+from paceline_bench.results.records import QUALITY_TYPES, PassInfo, Record, ServerFacts
 from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.passes import OPTIONAL_ENDPOINTS, ServerPass
@@ -125,6 +125,10 @@ class Measurer:
 
         info = empty_pass(cell, repeat)
         info.server, info.notes = running.server.facts, [*self.notes, *running.notes]
+        if info.server.synthetic_acceptance_length and cell.info.type in QUALITY_TYPES:
+            text = "The test was refused: with synthetic acceptance, the server's output is not the model's."
+            info.problems.append(Remark.of("output_is_synthetic", text))
+            return Record(info)
         self.show(cell.info.id)
         runner = ServerPass(
             cell=cell,

@@ -17,7 +17,7 @@ from paceline_bench.runner.timed import SenderLoad
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
 from paceline_bench.suite.timed import TimedTest
 
-OPTIONAL_ENDPOINTS = ("embeddings", "rerank", "transcriptions")
+OPTIONAL_ENDPOINTS = ("responses", "messages", "embeddings", "rerank", "transcriptions")
 """A server that lacks one of these is skipped for it, not failed."""
 
 

@@ -6,6 +6,7 @@ from paceline_bench.checkpoints.locate import load_vocabulary, model_config, wei
 from paceline_bench.client.pool import check_open_files
 from paceline_bench.engines.support import why_not_here, why_not_this_test
 from paceline_bench.errors import BadInput
+from paceline_bench.results.records import CHAT_ENDPOINTS
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import seeded_rng
 from paceline_bench.workloads.build import build_requests
@@ -43,9 +44,9 @@ def check_workloads(cells: list[Cell]) -> None:
             continue
         if load.connections:
             check_open_files(load.connections)
-        # Generating images is slow and cannot fail, and only the chat route changes what a file may hold.
+        # Generating images is slow and cannot fail, and only the chat routes change what a file may hold.
         workload = load.workload.model_copy(update={"images": 0})
-        endpoint = "chat" if cell.info.endpoint == "chat" else "completions"
+        endpoint = "chat" if cell.info.endpoint in CHAT_ENDPOINTS else "completions"
         key = (cell.tokenizer, repr(workload), load.num_requests, endpoint)
         if key in built:
             continue

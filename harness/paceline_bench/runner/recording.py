@@ -1,6 +1,7 @@
 """Turns the requests of a pass and their replies into a raw record."""
 
 import json
+from itertools import compress
 
 import numpy as np
 
@@ -8,28 +9,36 @@ from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.worker import Outcome, Times
 from paceline_bench.engines.compliance import check_pass, reports_cached_tokens
 from paceline_bench.engines.monitor import Monitor
-from paceline_bench.results.records import ClientFacts, PassInfo, Record, Requests, Sample
+from paceline_bench.results.records import GENERATING, ClientFacts, PassInfo, Record, Requests, Sample
+from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.sender import Sender, Sent, sampled_indices
 from paceline_bench.workloads.build import cache_policy
+from paceline_bench.workloads.prefix_reuse import reusable_lengths
+from paceline_bench.workloads.request import Request
+from paceline_bench.workloads.sessions import listed
 
 
 def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Monitor) -> Record:
     """Return the record of a pass. A latency test has several batches, and any other test has one."""
     info, test, last = info.model_copy(deep=True), sender.test, batches[-1]
-    columns = _columns(batches, sender.tokenizer)
+    requests = [request for batch in batches for request in batch.requests]
+    replies = [outcome.reply for batch in batches for outcome in batch.outcomes]
+    was_sent = ~np.concatenate([batch.unneeded for batch in batches])
+    columns = _columns(batches, sender.tokenizer, test.num_choices)
+    columns.session_cut = np.isin(columns.session, columns.session[~was_sent])
     if test.workload.priorities and not test.sends_batches:
-        columns.group = np.array([request.priority for request in last.requests])
-    exchanges = [
-        (request, outcome.reply)
-        for batch in batches
-        for request, outcome in zip(batch.requests, batch.outcomes, strict=True)
-    ]
+        columns.group = np.array([request.priority or 0 for request in requests])
+    if cache_policy(test.workload) == "shared_prefixes" and test.endpoint in GENERATING:
+        columns.reusable_tokens = _reusable_tokens(requests, columns)
+    exchanges = list(compress(zip(requests, replies, strict=True), was_sent))
     answered = [(request, reply) for request, reply in exchanges if not reply.failure]
     # Reversed, so that the first message of each cause is the one that stays.
     info.error_messages = dict(reply.failure for _, reply in reversed(exchanges) if reply.failure)
 
     has_penalty = any("penalty" in key for key in sender.sampling)
-    info.samples = _samples(last, greedy=sender.sampling.get("temperature") == 0 and not has_penalty)
+    is_greedy = sender.sampling.get("temperature") == 0 and not has_penalty
+    if test.num_choices == 1:  # The texts of several choices arrive mixed.
+        info.samples = _samples(last, greedy=is_greedy and not info.server.synthetic_acceptance_length)
     info.client = ClientFacts(
         processes=len(last.costs),
         cpu_share=float(np.mean([max(cost.cpu_share for cost in batch.costs) for batch in batches])),
@@ -39,20 +48,47 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
         cache_policy=cache_policy(test.workload),
         forced_length=test.workload.forces_length,
         reports_cached_tokens=reports_cached_tokens(sender.running, answered),
+        sends_sessions=test.workload.has_sessions,
     )
-    problems, notes = check_pass(sender.running, test.workload, answered)
+    problems, notes = check_pass(sender.running, test.workload, answered, test.num_choices)
     info.problems += problems
+    if failed := [
+        request.session_name for request, reply in exchanges if reply.failure and request.session_name
+    ]:
+        text = f"These sessions had a request that failed: {listed(failed)}."
+        info.problems.append(Remark.of("sessions_failed", text, sessions=len(set(failed))))
     info.notes += [*notes, *monitor.notes(client_cores=sum(cost.cpu_share for cost in last.costs))]
 
     info.measured |= monitor.figures()
+    info.window, info.timeline = monitor.window, monitor.timeline()
     if is_json := [_is_json(reply.content) for request, reply in answered if request.json_schema is not None]:
         info.measured["valid_json_share"] = float(np.mean(is_json))
-    if audio_s := sum(request.audio_s for request, _ in answered):
+    ended = columns.ok & (info.window.holds(columns.end) if info.window else True)
+    if audio_s := sum(request.audio_s for request in compress(requests, ended)):
         info.measured["audio_s"] = audio_s
-    return Record(info, columns)
+    return Record(info, columns.where(was_sent))
 
 
-def _columns(batches: list[Sent], tokenizer: str) -> Requests:
+def _reusable_tokens(requests: list[Request], columns: Requests) -> np.ndarray:
+    """Return how much of each prompt an unlimited cache would have held, in the server's count.
+
+    What the server counts beyond our own tokens is a chat template's, which repeats, so it counts as held.
+    """
+    reusable = np.full(len(requests), -1)
+    if any(request.images for request in requests):
+        return reusable
+    by_adapter: dict[str | None, list[int]] = {}
+    for index in np.argsort(columns.sent, kind="stable"):
+        if columns.ok[index]:
+            by_adapter.setdefault(requests[index].adapter, []).append(index)
+    for indices in by_adapter.values():
+        prompts = [requests[index].token_ids for index in indices]
+        new_tokens = np.array(list(map(len, prompts))) - reusable_lengths(prompts)
+        reusable[indices] = np.maximum(0, columns.input_tokens[indices] - new_tokens)
+    return reusable
+
+
+def _columns(batches: list[Sent], tokenizer: str, num_choices: int) -> Requests:
     """Return one entry for each request. The batches lie end to end on one time axis."""
     requests = [request for batch in batches for request in batch.requests]
     outcomes = [outcome for batch in batches for outcome in batch.outcomes]
@@ -70,19 +106,25 @@ def _columns(batches: list[Sent], tokenizer: str) -> Requests:
     needs_no_check = estimated & [reply.reached_limit for reply in replies]
     wanted_input = np.array([request.input_len for request in requests])
     counted_input = np.array([reply.input_tokens or 0 for reply in replies])
+    injected = np.array([request.injected for request in requests])
+    choices = np.where(injected, 1, num_choices)
     return Requests(
         **dict(zip(Times._fields, np.concatenate(times).T, strict=True)),
         input_tokens=np.where(counted_input, counted_input, wanted_input),
         output_tokens=output_tokens,
         cached_tokens=np.array([reply.cached_tokens or 0 for reply in replies]),
         wanted_input=wanted_input,
-        wanted_output=np.where(needs_no_check, 0, [request.output_len for request in requests]),
+        wanted_output=np.where(needs_no_check, 0, choices * [request.output_len for request in requests]),
         estimated=estimated,
         group=np.array([number for number, batch in enumerate(batches) for _ in batch.requests]),
         error=np.array([reply.failure[0] if reply.failure else "" for reply in replies]),
         gap_counts=np.array([len(outcome.gaps) for outcome in outcomes]),
         gaps=np.frombuffer(b"".join(outcome.gaps for outcome in outcomes), np.float32),
-        first_chunk_tokens=_first_chunk_tokens(outcomes, output_tokens, tokenizer),
+        first_chunk_tokens=_first_chunk_tokens(outcomes, output_tokens, tokenizer) + choices - 1,
+        choices=choices,
+        session=np.cumsum([not request.follows for request in requests]) - 1,
+        turn=np.array([request.turn for request in requests]),
+        injected=injected,
     )
 
 

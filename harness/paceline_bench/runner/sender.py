@@ -11,13 +11,15 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from paceline_bench.checkpoints.locate import load_vocabulary
-from paceline_bench.client.driver import Call, Target
+from paceline_bench.client.driver import TIME_WAS_UP, Call, Pacing, Target
 from paceline_bench.client.pool import ClientPool, check_open_files
+from paceline_bench.client.routes import Route
 from paceline_bench.client.worker import ClientCost, Outcome
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.engines.running import RunningServer
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput
+from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.provenance import usable_cores
 from paceline_bench.suite.timed import TimedTest
 from paceline_bench.suite.workload import Workload
@@ -39,6 +41,11 @@ class Sent:
     requests: list[Request]
     outcomes: list[Outcome]
     costs: list[ClientCost]
+
+    @property
+    def unneeded(self) -> np.ndarray:
+        """Which requests were not sent because the pass's time was up."""
+        return np.array([outcome.reply.failure == TIME_WAS_UP for outcome in self.outcomes])
 
 
 def seeded_rng(*names: object) -> np.random.Generator:
@@ -65,32 +72,44 @@ class Sender:
     on_progress: Callable[[int, int], None]
 
     @property
-    def concurrency(self) -> int | None:
-        return self.test.max_concurrency
-
-    @property
     def sampling(self) -> dict[str, Any]:
         greedy = {"temperature": 0} if self.running.kind.routes[self.test.endpoint].generates else {}
         return {key: value for key, value in (greedy | self.test.sampling).items() if value is not None}
 
-    def requests(self, count: int | None, *label: object, workload: Workload | None = None) -> list[Request]:
-        """Build requests. `seed` alone fixes their lengths; `content_seed` and `label` fix their tokens."""
+    def requests(
+        self,
+        count: int | None,
+        *label: object,
+        workload: Workload | None = None,
+        notes: list[Remark] | None = None,
+    ) -> list[Request]:
+        """Build `count` sessions. `seed` alone fixes their lengths; `content_seed` and `label` their tokens.
+
+        What the data set has to say about them is added to `notes`.
+        """
         workload = workload or self.test.workload
         content = (
             seeded_rng(*self.content_seed, *label) if workload.fresh else seeded_rng(self.content_seed[0])
         )
         factory = RequestFactory(
-            workload, count, load_vocabulary(self.tokenizer), seeded_rng(self.seed), content
+            workload=workload,
+            count=count,
+            vocabulary=load_vocabulary(self.tokenizer),
+            shape_rng=seeded_rng(self.seed),
+            content_rng=content,
+            notes=[] if notes is None else notes,
         )
         return build_requests(factory, self.test.endpoint, self.running.server.capabilities.token_ids)
 
-    def send(self, requests: list[Request], monitor: Monitor | None = None, spread: int = 1) -> Sent:
+    def send(
+        self, requests: list[Request], pacing: Pacing, monitor: Monitor | None = None, spread: int = 1
+    ) -> Sent:
         """Send each request at its `at_s`. `spread` multiplies the number of client processes."""
         url = urlsplit(self.running.server.url)
         tls = url.scheme == "https"
         target = Target(url.hostname or "", url.port or (443 if tls else 80), tls, self.test.timeout_s)
-        calls, concurrency = self._calls(requests), self.concurrency
-        starts = [call.due for call in calls if not call.follows]
+        calls, concurrency = self._calls(requests), pacing.concurrency
+        starts = [call.due for call in calls if call.needs_slot and not call.follows]
         at_once = min(concurrency or len(starts), len(starts) if concurrency else starts.count(0))
         qps = 0 if concurrency or not starts[-1] else len(starts) / starts[-1]
         needed = math.ceil(max(at_once / STREAMS_PER_PROCESS, qps / QPS_PER_PROCESS, 1))
@@ -100,7 +119,7 @@ class Sender:
             target,
             self.running.kind.routes[self.test.endpoint].reader,
             calls,
-            concurrency=concurrency,
+            pacing,
             processes=processes,
             on_progress=lambda finished: self.on_progress(finished, len(calls)),
             on_timing=monitor.timing if monitor else lambda timing: None,
@@ -111,7 +130,7 @@ class Sender:
         """Encode the requests as HTTP, so that the timed client only has to write bytes."""
         server, kind, endpoint = self.running.server, self.running.kind, self.test.endpoint
         route = kind.routes[endpoint]
-        head = _request_head(server, route.path)
+        head = _request_head(server, route)
         common = {"model": server.names_by_endpoint.get(endpoint, server.served_name)} | self.sampling
         forces = route.generates and self.test.workload.forces_length and server.capabilities.ignore_eos
         calls, sampled = [], sampled_indices(len(requests))
@@ -119,6 +138,8 @@ class Sender:
             fields = (kind.force_length(request.output_len) if forces and kind.force_length else {}) | common
             if request.adapter:
                 fields["model"] = request.adapter
+            if request.injected:
+                fields.pop("n", None)
             if index in sampled and kind.returns_token_ids and route.generates:
                 fields["return_token_ids"] = True
             content_type, body = route.encode(route.body(request, fields))
@@ -127,20 +148,26 @@ class Sender:
                 data=headers.encode() + body,
                 due=request.at_s,
                 follows=request.follows,
+                after=request.after,
+                needs_slot=not request.injected,
                 keep_text=index in sampled or request.json_schema is not None,
-                max_response_bytes=_max_response_bytes(request, len(body)),
+                max_response_bytes=_max_response_bytes(request, len(body)) * self.test.num_choices,
             )
             calls.append(call)
         return calls
 
 
-def _request_head(server: Server, path: str) -> str:
+def _request_head(server: Server, route: Route) -> str:
     """Return the request line, and the headers that every request has."""
     url = urlsplit(server.url)
     headers = {"Host": url.netloc, "User-Agent": "paceline-bench", "Accept": "*/*"} | server.headers
+    headers |= route.headers(server.api_key)
     if not all(value.isascii() and value.isprintable() for value in (url.path, *headers.values())):
         raise BadInput("the url and the API key must be printable ASCII")
-    lines = [f"POST {url.path}{path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    lines = [
+        f"POST {url.path}{route.path} HTTP/1.1",
+        *(f"{name}: {value}" for name, value in headers.items()),
+    ]
     return "\r\n".join(lines) + "\r\n"
 
 

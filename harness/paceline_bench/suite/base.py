@@ -4,7 +4,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from paceline_bench.results.records import Record
+from paceline_bench.results.records import Record, Window
 from paceline_bench.suite.fields import Name, Several, Strict
 from paceline_bench.suite.placement import EngineSettings
 from paceline_bench.suite.workload import Workload
@@ -30,8 +30,14 @@ class LoadGenerator(Protocol):
     def warm_up(self, batch_size: int | None = None) -> None:
         """Send the test's `warmup` untimed requests, or that many whole batches."""
 
-    def send(self, num_requests: int | None, qps: float | None) -> Record:
-        """Time requests that arrive at a mean rate of `qps`, or at a trace's own times if it is None."""
+    def send(self, num_sessions: int | None, qps: float | None, window: Window | None = None) -> Record:
+        """Time sessions that arrive at a mean rate of `qps`, or at a trace's own times if it is None.
+
+        With a `window`, no turn begins after its end.
+        """
+
+    def keep_busy(self, concurrency: int, window: Window) -> Record:
+        """Keep this many sessions running until the window ends."""
 
     def send_batches(self, batch_size: int, iterations: int) -> Record:
         """Time one batch after another."""

@@ -1,12 +1,12 @@
-"""Searches for the highest rate at which a server meets an SLO: doubling, then bisection."""
+"""Searches for the highest load at which a server meets an SLO: doubling, then bisection."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline_bench.results.metrics import meets_slo
+from paceline_bench.results.metrics import measured, meets_slo
 from paceline_bench.results.records import Record, Requests
 from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
 from paceline_bench.results.validity import client_lag
@@ -28,45 +28,80 @@ def queue_grows(requests: Requests) -> bool:
     return waits == sorted(waits) and waits[-1] - waits[0] > MAX_WAIT_GROWTH * (sends[-1] - sends[0])
 
 
+class LoadUnit(NamedTuple):
+    """What a search varies."""
+
+    key: str
+    """As in `capacity_KEY`, `max_KEY` and each probe's entry."""
+    words: str
+    is_whole: bool
+
+
+RATE = LoadUnit("qps", "requests/s", is_whole=False)
+SESSIONS = LoadUnit("sessions", "sessions at once", is_whole=True)
+
+
+def _next_load(held: float, broke: float, limit: float, unit: LoadUnit) -> float:
+    if math.isinf(broke):
+        return min(2 * held, limit)
+    load = math.sqrt(held * broke) if held else broke / 2
+    return min(round(load), int(broke) - 1) if unit.is_whole else load
+
+
+def _judge(record: Record, unit: LoadUnit) -> tuple[dict[str, Any], Remark | None]:
+    """Return what is stored of a probe, and a problem if it says nothing of the server."""
+    requests, lag = measured(record), client_lag(record)
+    outcome = {
+        "attainment": float(meets_slo(requests, record).mean()) if len(requests) else 0.0,
+        # In a closed loop no queue can grow, since a session waits for its reply.
+        "queue_grows": unit is RATE and queue_grows(requests),
+        "client_behind": bool(lag),
+    }
+    if lag:
+        text = f"The search ended at the client's limit, not the server's. {lag.text}"
+        return outcome, Remark.of(CLIENT_LIMITED, text)
+    return outcome, None
+
+
 def search_capacity(
-    probe: Callable[[float], Record], *, start_qps: float, max_qps: float, attainment: float, precision: float
+    probe: Callable[[Any], Record],
+    unit: LoadUnit,
+    *,
+    start: float,
+    limit: float,
+    attainment: float,
+    precision: float,
 ) -> Record:
-    """Return the record of the highest rate at which the share `attainment` of requests met the SLO."""
-    held, broke, qps = 0.0, math.inf, min(start_qps, max_qps)
+    """Return the record of the highest load at which the share `attainment` of requests met the SLO."""
+    held: float = 0
+    broke, load = math.inf, min(start, limit)
     probes: list[dict[str, Any]] = []
     best: Record | None = None
     problems: list[Remark] = []
     while True:
-        record = probe(qps)
-        assert record.requests is not None
-        share = float(meets_slo(record.requests, record).mean())
-        lag, grows = client_lag(record), queue_grows(record.requests)
-        probes.append({"qps": qps, "attainment": share, "queue_grows": grows, "client_behind": bool(lag)})
-        if share >= attainment and not grows and not lag:
-            held, best = qps, record
+        record = probe(load)
+        if record.requests is None:  # Nothing could be sent, and its problem says why.
+            return record
+        outcome, problem = _judge(record, unit)
+        probes.append({unit.key: load} | outcome)
+        if outcome["attainment"] >= attainment and not outcome["queue_grows"] and not problem:
+            held, best = load, record
         else:
-            broke = qps
-            problems = []
-            if lag:
-                text = f"The search ended at the client's limit, not the server's. {lag.text}"
-                problems.append(Remark.of(CLIENT_LIMITED, text, qps=qps))
-        if held == max_qps or broke <= held * (1 + precision):
+            broke = load
+            problems = [problem.model_copy(update={"details": {unit.key: load}})] if problem else []
+        if held == limit or broke <= held * (1 + precision):
             break
-        if not held and (len(probes) > MAX_HALVINGS or not record.requests.ok.any()):
-            problems.append(
-                Remark.of("no_capacity", f"No rate met the SLO, down to {qps:g} requests/s.", qps=qps)
-            )
+        next_load = _next_load(held, broke, limit, unit)
+        if not held and (not next_load or len(probes) > MAX_HALVINGS or not record.requests.ok.any()):
+            text = f"No {'rate' if unit is RATE else 'load'} met the SLO, down to {load:g} {unit.words}."
+            problems.append(Remark.of("no_capacity", text, **{unit.key: load}))
             break
-        if not held:
-            qps /= 2
-        elif math.isinf(broke):
-            qps = min(2 * held, max_qps)
-        else:
-            qps = math.sqrt(held * broke)
+        if (load := next_load) == held:  # No whole number is left between the two.
+            break
     record = best or record
     record.info.problems += problems
-    record.info.measured |= {"capacity_qps": held, "probes": probes}
-    if held == max_qps:
-        text = f"The SLO still held at max_qps, {held:g}: the capacity is higher."
-        record.info.notes.append(Remark.of("capacity_above_limit", text, max_qps=held))
+    record.info.measured |= {f"capacity_{unit.key}": held, "probes": probes}
+    if held == limit:
+        text = f"The SLO still held at max_{unit.key}, {held:g}: the capacity is higher."
+        record.info.notes.append(Remark.of("capacity_above_limit", text, **{f"max_{unit.key}": held}))
     return record

@@ -41,6 +41,7 @@ REQUIRED: Any = object()
 _SYNTHETIC = {"num_prompts": 100, "input_len": 1024, "output_len": 128, "range_ratio": 0, "counting": None}
 _PROMPT_FILE = {"path": REQUIRED, "num_prompts": None, "output_len": None, "prompt_column": "prompt"}
 _TRACE = {"path": REQUIRED, "num_prompts": None, "output_len": None, "speedup": 1, "counting": None}
+_RECORDED = {"path": REQUIRED, "num_prompts": None, "max_output_len": None, "max_context_len": None}
 # The keys that each data set reads, with their defaults.
 DATASETS: dict[str, dict[str, Any]] = {
     "random": _SYNTHETIC | {"prefix_len": 0},
@@ -55,9 +56,13 @@ DATASETS: dict[str, dict[str, Any]] = {
     "azure": _TRACE,
     "burstgpt": _TRACE,
     "mooncake": _TRACE | {"block_len": 512},
+    "agent_trace": _RECORDED | {"max_think_s": None, "counting": None},
+    "conversations": _RECORDED | {"think_s": 0, "prompt_column": None},
     "audio": {"path": None, "num_prompts": 100, "audio_s": 10},
 }
 TRACES = ("azure", "burstgpt", "mooncake")
+RECORDED_SESSIONS = ("agent_trace", "conversations")
+SESSIONS = ("multi_turn", *RECORDED_SESSIONS)
 SWEPT_LENGTHS = ("input_len", "output_len", "prefix_len")
 MAX_PASS_PIXELS = 20_000_000_000
 
@@ -65,7 +70,7 @@ MAX_PASS_PIXELS = 20_000_000_000
 class Workload(Strict):
     dataset: Literal[tuple(DATASETS)] = "random"  # type: ignore[valid-type]
     num_prompts: Count | None = None
-    """Requests in a pass; for `multi_turn`, conversations. Files and traces default to every row."""
+    """Sessions in a pass, where a single request is one. Files and traces default to every row."""
     input_len: Length | Several[Length] | None = None
     output_len: Length | Several[Length] | None = None
     prefix_len: PrefixLength | Several[PrefixLength] | None = None
@@ -76,6 +81,12 @@ class Workload(Strict):
     turns: Annotated[int, Field(ge=1, le=1000)] | None = None
     think_s: NonNegativeFloat | None = None
     """The pause between a reply and the next turn."""
+    max_think_s: Annotated[float, Field(ge=0, le=1_000_000)] | None = None
+    """Shortens a trace's longer pauses to this. 0 leaves them out."""
+    max_output_len: Tokens | None = None
+    """Shortens a recorded session's longer replies to this."""
+    max_context_len: Tokens | None = None
+    """Leaves out, for every engine, each session with a turn whose prompt and reply are longer than this."""
     counting: bool | None = None
     """Ends prompts with a count. By default, when one of the test's engines cannot ignore EOS."""
     path: Path | None = None
@@ -135,6 +146,11 @@ class Workload(Strict):
         if isinstance(self.adapters, int):
             return [*random_adapter_names(self.adapters)]
         return self.adapters or []
+
+    @property
+    def has_sessions(self) -> bool:
+        """Whether its sessions may have more than one turn."""
+        return self.dataset in SESSIONS
 
     @property
     def forces_length(self) -> bool:

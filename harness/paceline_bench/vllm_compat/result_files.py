@@ -22,6 +22,8 @@ BACKENDS = {
     "vllm": "completions",
     "openai": "completions",
     "openai-chat": "chat",
+    "openai-responses": "responses",
+    "anthropic-messages": "messages",
     "openai-embeddings": "embeddings",
     "openai-audio": "transcriptions",
     "vllm-rerank": "rerank",

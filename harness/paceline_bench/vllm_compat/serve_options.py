@@ -6,7 +6,7 @@ from typing import Any
 from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.errors import BadInput, nearest, repeated
 from paceline_bench.suite.overrides import as_value
-from paceline_bench.suite.workload import DATASETS
+from paceline_bench.suite.workload import DATASETS, RECORDED_SESSIONS
 from paceline_bench.vllm_compat.result_files import BACKENDS
 
 Options = dict[str, Any]
@@ -31,7 +31,10 @@ DATASET_OPTIONS = {
     "huggingface": {"hf_subset": "subset", "hf_split": "split", "hf_output_len": "output_len"},
     "mooncake": {"timed_trace_chunk_hash_size": "block_len"},
 }
-LENGTH_AND_COLUMN_OPTIONS = ("input_len", "output_len", "prefix_len", "prompt_column", "turns")
+LENGTH_AND_COLUMN_OPTIONS = (
+    *("input_len", "output_len", "prefix_len", "prompt_column", "turns"),
+    *("think_s", "max_think_s", "max_output_len", "max_context_len"),
+)
 SAMPLING = (
     "temperature",
     "top_p",
@@ -48,6 +51,8 @@ TEST_OPTIONS = {
     "burstiness": "burstiness",
     "num_warmups": "warmup",
     "timeout_s": "timeout_s",
+    "duration_s": "duration_s",
+    "settle_s": "settle_s",
     "client_processes": "client_processes",
     "seed": "seed",
     "tokenizer": "tokenizer",
@@ -123,7 +128,8 @@ def take_workload(options: Options) -> Options:
         raise BadInput("dataset_path needs a dataset_name, such as sharegpt or custom")
     name = options.pop("dataset_name", "random")
     dataset = _choice("dataset_name", name, DATASET_NAMES)
-    workload: Options = {"dataset": dataset, "num_prompts": options.pop("num_prompts", 1000)}
+    count = options.pop("num_prompts", None if dataset in RECORDED_SESSIONS else 1000)
+    workload: Options = {"dataset": dataset, "num_prompts": count}
     general = {key: options.pop(key) for key in LENGTH_AND_COLUMN_OPTIONS if key in options}
     workload |= {key: value for key, value in general.items() if key in DATASETS[dataset]}
     for owner, own in DATASET_OPTIONS.items():
@@ -160,7 +166,8 @@ def serving_test(options: Options) -> Options:
     """Return the native serving test for the options of `vllm bench serve`."""
     options = dict(options)
     _refuse_other_work(options)
-    endpoint = _choice("backend", options.get("backend", "vllm"), BACKENDS)
+    usual_backend = "openai-chat" if options.get("dataset_name") == "conversations" else "vllm"
+    endpoint = _choice("backend", options.get("backend", usual_backend), BACKENDS)
     if route := options.get("endpoint"):
         endpoint = _choice("endpoint", route, ENDPOINT_OF_PATH)
     is_timed_trace = options.get("dataset_name") == "timed_trace"

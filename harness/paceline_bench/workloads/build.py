@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Literal
 
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.workload import Workload
-from paceline_bench.workloads import conversations, media, synthetic, texts, traces
+from paceline_bench.results.records import CHAT_ENDPOINTS
+from paceline_bench.suite.workload import SESSIONS, Workload
+from paceline_bench.workloads import agent_traces, chat_logs, conversations, media, synthetic, texts, traces
 from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.request import Request
 
@@ -22,6 +23,8 @@ BUILDERS: dict[str, Callable[[RequestFactory], list[Request]]] = {
     "azure": traces.replay,
     "burstgpt": traces.replay,
     "mooncake": traces.replay,
+    "agent_trace": agent_traces.replay,
+    "conversations": chat_logs.replay,
     "audio": media.audio,
 }
 
@@ -41,7 +44,7 @@ def build_requests(factory: RequestFactory, endpoint: str, token_ids: bool) -> l
         workload.check_count(len(requests) // texts_each)
     for request in requests:
         if request.messages and workload.dataset != "multi_turn":
-            _fit_conversation(request, request.messages, endpoint)
+            _fit_conversation(request, request.messages, endpoint, workload)
         if token_ids and endpoint == "completions":
             request.text = None
         elif request.text is None and not request.audio:
@@ -58,17 +61,20 @@ def cache_policy(workload: Workload) -> Literal["fresh", "shared_prefixes", "rep
     """Return how much of a workload's prompts a server's prefix cache is meant to hold."""
     if not workload.fresh or (workload.dataset == "audio" and workload.path):
         return "repeated"
-    shares_prefixes = workload.prefix_len or workload.dataset in ("multi_turn", "mooncake")
+    shares_prefixes = workload.prefix_len or workload.dataset in (*SESSIONS, "mooncake")
     return "shared_prefixes" if shares_prefixes else "fresh"
 
 
-def _fit_conversation(request: Request, messages: list[conversations.Message], endpoint: str) -> None:
+def _fit_conversation(
+    request: Request, messages: list[conversations.Message], endpoint: str, workload: Workload
+) -> None:
     """Check that the endpoint can carry a user's conversation, and unset a length that cannot be known."""
     has_media = conversations.has_media(messages)
-    if has_media and endpoint != "chat":
+    if has_media and endpoint not in CHAT_ENDPOINTS:
         raise BadInput('a conversation holds an image or other media, which needs endpoint "chat"')
     # Chat templates differ in what they write for tools and earlier replies, and some drop old reasoning.
-    if endpoint == "chat" and (has_media or request.tools or len(messages) > 2):
+    is_plain = not (has_media or request.tools or len(messages) > 2 or workload.has_sessions)
+    if endpoint in CHAT_ENDPOINTS and not is_plain:
         request.input_len = 0
 
 
@@ -100,6 +106,6 @@ def _assign_adapters(requests: list[Request], factory: RequestFactory) -> None:
     names = factory.workload.adapter_names
     at_random, index = factory.workload.adapter_assignment == "random", -1
     for request in requests if names else ():
-        if not request.follows:  # A conversation stays with its adapter.
+        if not request.follows:  # A session stays with its adapter.
             index = int(factory.shape_rng.integers(len(names))) if at_random else index + 1
         request.adapter = names[index % len(names)]

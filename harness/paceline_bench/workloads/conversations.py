@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.tables import TableRow
 
 Message = dict[str, Any]
@@ -27,13 +28,31 @@ def without_final_reply(messages: list[Message]) -> list[Message]:
     return messages[: last + 1]
 
 
-def message_text(message: Message) -> str:
-    """Return the text of a message, and then its tool calls as JSON."""
+def chat_messages(request: Request) -> list[Message]:
+    """Return any request's prompt as OpenAI's chat messages, with its generated images."""
+    messages = request.messages or [{"role": "user", "content": request.text}]
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in request.images]
+    return with_images(messages, images) if images else messages
+
+
+def content_text(message: Message) -> str:
     content = message["content"] or ""
     texts = [content] if isinstance(content, str) else [part.get("text") for part in content]
-    calls = message.get("tool_calls") or ()
-    texts += [json.dumps(call.get("function", call), ensure_ascii=False) for call in calls]
     return "\n".join(filter(None, texts))
+
+
+def message_text(message: Message) -> str:
+    """Return the text of a message, and then its tool calls as JSON."""
+    calls = message.get("tool_calls") or ()
+    texts = [json.dumps(call.get("function", call), ensure_ascii=False) for call in calls]
+    return "\n".join(filter(None, [content_text(message), *texts]))
+
+
+def image_url(part: dict[str, Any]) -> str | None:
+    """Return the URL of a content part that is an image."""
+    image = part.get("image_url")
+    url = image.get("url") if isinstance(image, dict) else image
+    return url if isinstance(url, str) else None
 
 
 def as_plain_text(messages: list[Message], tools: list[Any] | None) -> str:

@@ -1,12 +1,13 @@
 """What every data set builds its requests with: the settings, a vocabulary and random numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
+from paceline_bench.results.remarks import Remark
 from paceline_bench.suite.workload import Length, LengthDistribution, Workload
 from paceline_bench.workloads.request import Request
 
@@ -34,6 +35,8 @@ class RequestFactory:
     """Draws what must be the same in every pass: lengths, rows and their order."""
     content_rng: np.random.Generator
     """Draws what must be new in every pass: the tokens."""
+    notes: list[Remark] = field(default_factory=list)
+    """What a data set has to say about the requests that it built, such as which sessions it left out."""
 
     def sample_lengths(self, length: object, count: int) -> list[int]:
         """Draw `count` lengths from a distribution, or around a fixed length by `range_ratio`."""

@@ -18,9 +18,17 @@ class Request:
     tools: list[Any] | None = None
     """The tool definitions that go with `messages`."""
     at_s: float = 0
-    """When it is due, in seconds from the start of the pass, or from the previous reply if it `follows`."""
+    """When it is due: seconds after the start of the pass or, if it `follows`, after what it waits for."""
     follows: bool = False
-    """Whether it is the next turn of the previous request's conversation."""
+    """Whether it belongs to the previous request's session. A single request is a session of one turn."""
+    after: tuple[int, ...] = ()
+    """The requests whose replies it waits for, by their places in its session."""
+    turn: int = 0
+    """How many turns its agent has had before it. A sub-agent counts its own."""
+    session_name: str = ""
+    """What a message to the user calls its session."""
+    injected: bool = False
+    """It arrives in the middle of the test's own load, and is reported apart from it."""
     adapter: str | None = None
     """A LoRA adapter, whose name is sent as the model's."""
     priority: int | None = None

@@ -7,6 +7,7 @@ import numpy as np
 from paceline_bench.errors import BadInput
 from paceline_bench.workloads.factory import RequestFactory, check_total_tokens
 from paceline_bench.workloads.request import Request
+from paceline_bench.workloads.sessions import continue_session
 
 
 class Lengths(NamedTuple):
@@ -54,8 +55,8 @@ def multi_turn(factory: RequestFactory) -> list[Request]:
         question, answer = factory.random_suffix(question_len), factory.random_words(output_len)
         request = factory.request(output_len, *history, question)
         request.messages = [*messages, {"role": "user", "content": decode(question)}]
-        if index % turns:
-            request.follows, request.at_s = True, workload.think_s or 0
+        request.session_name = f"conversation {index // turns + 1}"
+        continue_session(request, index % turns, workload.think_s or 0)
         history += [question, answer]
         messages = [*request.messages, {"role": "assistant", "content": decode(answer)}]
         requests.append(request)

@@ -35,6 +35,12 @@ class Prompt(NamedTuple):
     tools: list[Any] | None = None
 
 
+def draw_salt(factory: RequestFactory) -> str:
+    return (
+        factory.vocabulary.decode(factory.random_words(SALT_WORDS)) + "\n" if factory.workload.fresh else ""
+    )
+
+
 def _requests(factory: RequestFactory, prompts: list[Prompt]) -> list[Request]:
     """Make `factory.count` requests by cycling through the prompts, with a new salt for each cycle."""
     count, vocabulary = factory.count or len(prompts), factory.vocabulary
@@ -42,7 +48,7 @@ def _requests(factory: RequestFactory, prompts: list[Prompt]) -> list[Request]:
     check_total_tokens(characters // CHARS_PER_TOKEN)
     salted: list[tuple[str, Prompt]] = []
     while len(salted) < count:
-        salt = vocabulary.decode(factory.random_words(SALT_WORDS)) + "\n" if factory.workload.fresh else ""
+        salt = draw_salt(factory)
         salted += [(salt, prompt) for prompt in prompts[: count - len(salted)]]
     if factory.workload.output_len:
         output_lens = factory.sample_lengths(factory.workload.output_len, count)

@@ -278,3 +278,44 @@ def test_no_capacity_is_a_problem():
     test = CapacityTest(name="t", type="capacity", slo={"ttft_ms": 1})
     found = test.measure(SimpleNamespace(send=lambda *_: record([0], [1], [2], 4, {"slo": {"ttft_ms": 1}})))
     assert "No rate met the SLO" in row_of(found).problems[0]
+
+
+@pytest.mark.parametrize(("limit", "start"), [(1, 1), (2, 1), (5, 16), (37, 1), (0, 4)])
+def test_capacity_in_sessions_is_a_whole_number(limit, start):
+    def keep_busy(count, window):
+        found = record(
+            [0], [0.01 if count <= limit else 1], [2], 4, {"slo": {"ttft_ms": 50}, "type": "capacity"}
+        )
+        tried.append(count)
+        return found
+
+    tried = []
+    keys = {"unit": "sessions", "start_sessions": start, "precision": 0.001}
+    test = CapacityTest(name="t", type="capacity", slo={"ttft_ms": 50}, **keys)
+    row = row_of(test.measure(SimpleNamespace(keep_busy=keep_busy)))
+    assert (row.metrics["capacity_sessions"], row.valid) == (limit, limit > 0)
+    assert len(set(tried)) == len(tried) and {type(count) for count in tried} == {int}
+
+
+def test_a_steady_window_counts_what_happened_within_it():
+    """Three replies of five tokens, a second apart: one began before the window, and one ends after it."""
+    sent = np.array([0.0, 3, 8])
+    cell = {"slo": {"itl_ms": 1500}, "swept": {"qps": "inf"}}
+    gaps = [1, 1, 1, 1, 0.5, 0.5, 2, 1, 1, 1, 1, 1]
+    found = record(
+        sent,
+        sent + np.array([1, 0.5, 0.25]),
+        sent + np.array([5, 4.5, 4.25]),
+        5,
+        cell,
+        gaps=gaps,
+        gap_counts=4,
+    )
+    found.info.window = records.Window(2.5, 10.5)
+    metrics = row_of(found).metrics
+    assert (metrics["duration"], metrics["completed"], metrics["total_input_tokens"]) == (8, 2, 20)
+    assert metrics["output_throughput"] == (3 + 5 + 3) / 8
+    assert (metrics["mean_ttft_ms"], metrics["mean_output_len"]) == (375, 5)
+    assert (metrics["slo_attainment"], metrics["request_goodput"]) == (0.5, 1 / 8)
+    found.info.window = records.Window(4, 7)
+    assert "No request began in the steady window" in row_of(found).problems[0]

@@ -16,12 +16,12 @@ from busy_machine import best_of_three
 from tokenizers import Tokenizer, models, processors
 from wire_server import ending, token
 
+from paceline_bench import load
 from paceline_bench.checkpoints.shapes import word_tokenizer
 from paceline_bench.client import driver
 from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.client.worker import outcome_of
 from paceline_bench.report.markdown import report_markdown
-from paceline_bench.report.run import load
 from paceline_bench.results.records import read_records
 
 
@@ -172,7 +172,7 @@ def test_replies_that_wait_on_disk_read_the_same(wire, monkeypatch):
     calls = [driver.Call((head.format(len(body)) + body).encode(), 0, keep_text=True) for body in bodies]
 
     async def send():
-        sending = driver.Driver(target, calls, None)
+        sending = driver.Driver(target, calls, driver.Pacing())
         await sending.run(driver.monotonic(), lambda finished: None)
         assert not any(each.body for each in sending.exchanges)
         with sending.spill:

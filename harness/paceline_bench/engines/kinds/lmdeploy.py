@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from paceline_bench.client.routes import OPENAI_ROUTES
+from paceline_bench.client.routes import OPENAI_ROUTES, openai_routes
+from paceline_bench.engines.gauges import gauges_from_metrics
 from paceline_bench.engines.kind import Kind, ignore_eos_and_keep_special_tokens
 
 KIND = Kind(
@@ -17,10 +18,9 @@ KIND = Kind(
     },
     needs_gpu=True,
     package="lmdeploy",
-    routes={
-        "completions": replace(OPENAI_ROUTES["completions"], ignores=("json_schema", "logprobs")),
-        "chat": OPENAI_ROUTES["chat"],
-    },
+    routes=openai_routes("chat", "responses", "messages")
+    | {"completions": replace(OPENAI_ROUTES["completions"], ignores=("json_schema", "logprobs", "n"))},
     lacks=("priorities", "presence_penalty", "frequency_penalty"),
     force_length=ignore_eos_and_keep_special_tokens,
+    read_gauges=gauges_from_metrics("lmdeploy"),
 )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from paceline_bench.client.routes import openai_routes
+from paceline_bench.engines.gauges import Gauges
 from paceline_bench.engines.kind import Kind, ignore_eos_and_keep_special_tokens
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import ServerError
@@ -27,6 +28,13 @@ def describe(server: Server, log: str) -> dict[str, Any]:
     }
 
 
+def read_gauges(server: Server) -> Gauges:
+    """Its /metrics page needs a flag, and this route does not."""
+    loads = server.json("/v1/loads?include=core")["loads"]
+    keys = ("num_running_reqs", "num_waiting_reqs", "token_usage")
+    return Gauges.of_replicas(*([load[key] for load in loads] for key in keys))
+
+
 KIND = Kind(
     module="sglang.launch_server",
     # Its own warm-up starts after its port opens, so it could fall into a timed pass. For a multimodal model
@@ -42,10 +50,11 @@ KIND = Kind(
     priority_args={"enable_priority_scheduling": True, "schedule_low_priority_values_first": True},
     cache_report_args={"enable_cache_report": True},
     package="sglang",
-    routes=openai_routes("completions", "chat", "embeddings"),
+    routes=openai_routes("completions", "chat", "responses", "messages", "embeddings"),
     lacks=(),
     token_ids=True,
     force_length=ignore_eos_and_keep_special_tokens,
     describe=describe,
     read_args=server_info,
+    read_gauges=read_gauges,
 )

@@ -1,0 +1,183 @@
+"""Replays a user's logged conversations whole: one request for each of the assistant's turns.
+
+Each request holds the log's own earlier replies, not the server's, so every engine gets the same prompts.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from paceline_bench.errors import BadInput
+from paceline_bench.suite.fields import MAX_TOKENS
+from paceline_bench.userfiles import SURROGATE, parse_json
+from paceline_bench.workloads import conversations
+from paceline_bench.workloads.conversations import Message
+from paceline_bench.workloads.factory import RequestFactory
+from paceline_bench.workloads.request import Request
+from paceline_bench.workloads.session_files import read_session_objects
+from paceline_bench.workloads.sessions import build_sessions, continue_session
+from paceline_bench.workloads.tables import TableRow
+from paceline_bench.workloads.texts import DEFAULT_OUTPUT_LEN, SALT_WORDS, draw_salt
+
+MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
+INSTRUCTION_ROLES = ("system", "developer")
+
+
+class LoggedTurn(NamedTuple):
+    num_messages: int
+    """How many of the conversation's messages its prompt holds."""
+    input_len: int
+    """Of their plain text, with no chat template."""
+    output_len: int
+
+
+class LoggedSession(NamedTuple):
+    name: str
+    messages: list[Message]
+    tools: list[Any] | None
+    texts: list[str]
+    """The plain text of the tools, and then of each message."""
+    token_ids: list[np.ndarray]
+    """Of each of `texts`."""
+    turns: list[LoggedTurn]
+
+
+def _parsed(row: TableRow, column: str) -> Any:
+    """Return a cell that holds a list. Exports often store one as its JSON text."""
+    cell = row.get(column)
+    return parse_json(cell, f"{row.where}: {column}") if isinstance(cell, str) else cell
+
+
+def _read_tools(row: TableRow) -> list[Any] | None:
+    tools = _parsed(row, "tools") or []
+    if not isinstance(tools, list) or not all(_function_of(tool) for tool in tools):
+        raise row.error("tools", 'a list of functions, each with a "name"')
+    return [{"type": "function", "function": _function_of(tool)} for tool in tools] or None
+
+
+def _function_of(entry: Any) -> dict[str, Any] | None:
+    """Return the function of a tool or a call, which OpenAI's form wraps and ShareGPT's does not."""
+    function = entry.get("function", entry) if isinstance(entry, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        return None
+    return {key: value for key, value in function.items() if key not in ("type", "id")}
+
+
+def _read_messages(row: TableRow, column: str) -> list[Message]:
+    turns = _parsed(row, column)
+    if isinstance(turns, list):
+        turns = [_from_sharegpt_tool_turn(turn, row.where) for turn in turns]
+    messages = conversations.read_messages(TableRow.from_object(row.where, {column: turns}), column)
+    if isinstance(system := row.get("system"), str) and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    _link_calls(messages, row.where)
+    return messages
+
+
+def _from_sharegpt_tool_turn(turn: Any, where: str) -> Any:
+    """Rewrite a `function_call` or an `observation` in OpenAI's form. Any other turn is left as it is."""
+    if not (isinstance(turn, dict) and isinstance(text := turn.get("value", turn.get("content")), str)):
+        return turn
+    role = turn.get("from") or turn.get("role")
+    if role == "function_call":
+        calls = parse_json(text, f"{where}: a function_call")
+        return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
+    return {"role": "tool", "content": text} if role == "observation" else turn
+
+
+def _link_calls(messages: list[Message], where: str) -> None:
+    """Put every call in OpenAI's form, and give ids to the calls and results that the log left without."""
+    unanswered: list[str] = []
+    for number, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            # Mistral's template takes only ids of nine letters and digits.
+            ids = [str(call.get("id") or f"{number:06}{index:03}") for index, call in enumerate(calls)]
+            message["tool_calls"] = [_call(*pair, where) for pair in zip(calls, ids, strict=True)]
+            unanswered = ids
+        elif message["role"] == "tool":
+            call_id = message.setdefault("tool_call_id", unanswered[0] if unanswered else f"{number:09}")
+            unanswered = [each for each in unanswered if each != call_id]
+
+
+def _call(call: dict[str, Any], call_id: str, where: str) -> dict[str, Any]:
+    if not (function := _function_of(call)):
+        raise BadInput(f'{where}: a tool call must have a "name", but is {call!r:.60}')
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {"id": call_id, "type": "function", "function": {"name": function["name"], "arguments": text}}
+
+
+def _reply_places(messages: list[Message]) -> list[int]:
+    """Return where the assistant begins each reply, which is at the end if the log stops before one."""
+    roles = [*(message["role"] for message in messages), "assistant"]
+    return [
+        place
+        for place in range(1, len(roles))
+        if roles[place] == "assistant" and roles[place - 1] not in ("assistant", *INSTRUCTION_ROLES)
+    ]
+
+
+def _reply_text(messages: list[Message], place: int) -> str:
+    """Return all that the assistant wrote from this place on, with its reasoning and its calls."""
+    texts = []
+    while place < len(messages) and (message := messages[place])["role"] == "assistant":
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        texts += [reasoning if isinstance(reasoning, str) else "", conversations.message_text(message)]
+        place += 1
+    return "\n".join(filter(None, texts))
+
+
+def _session(row: TableRow, factory: RequestFactory) -> LoggedSession:
+    workload, vocabulary = factory.workload, factory.vocabulary
+    columns = [workload.prompt_column] if workload.prompt_column else MESSAGE_COLUMNS
+    if not (column := next((name for name in columns if row.get(name) is not None), None)):
+        raise BadInput(
+            f"{row.where} has no {' or '.join(columns)}; its keys are {', '.join(row.cells):.200}. "
+            "Name the one that holds the turns with prompt_column"
+        )
+    messages, tools = _read_messages(row, column), _read_tools(row)
+    if SURROGATE.search(json.dumps([messages, tools], ensure_ascii=False)):
+        raise BadInput(f"{row.where}: the conversation holds half of a Unicode character")
+    if not (places := _reply_places(messages)):
+        raise row.error(column, "a conversation with a turn that the assistant can reply to")
+    texts = [json.dumps(tools, ensure_ascii=False) + "\n\n" if tools else ""]
+    texts += [conversations.message_text(message) + "\n\n" for message in messages]
+    token_ids = vocabulary.encode(texts)
+    added = vocabulary.num_special_tokens + (SALT_WORDS + 1) * workload.fresh
+    lengths = list(accumulate(map(len, token_ids), initial=added))
+    replies = vocabulary.encode([_reply_text(messages, place) for place in places])
+    turns = []
+    for place, reply in zip(places, replies, strict=True):
+        output_len = max(1, len(reply)) if place < len(messages) else DEFAULT_OUTPUT_LEN
+        output_len = min(output_len, workload.max_output_len or MAX_TOKENS)
+        turns.append(LoggedTurn(place, lengths[place + 1], output_len))
+    return LoggedSession(Path(row.where).name, messages, tools, texts, token_ids, turns)
+
+
+def _read_logs(factory: RequestFactory) -> Iterator[LoggedSession]:
+    for where, stored in read_session_objects(cast(Path, factory.workload.path)):
+        yield _session(TableRow.from_object(where, stored), factory)
+
+
+def replay(factory: RequestFactory) -> list[Request]:
+    def build(sessions: list[LoggedSession]) -> list[Request]:
+        # One salt for all, so that conversations which share a system prompt still do.
+        salt = draw_salt(factory)
+        requests, (salt_ids,) = [], factory.vocabulary.encode([salt])
+        for session in sessions:
+            messages = conversations.with_prefix(session.messages, salt)
+            for number, turn in enumerate(session.turns):
+                end = turn.num_messages + 1
+                request = factory.request(turn.output_len, salt_ids, *session.token_ids[:end])
+                request.text = salt + "".join(session.texts[:end])
+                request.messages, request.tools = messages[: turn.num_messages], session.tools
+                request.session_name = session.name
+                continue_session(request, number, factory.workload.think_s or 0)
+                requests.append(request)
+        return requests
+
+    return build_sessions(factory, _read_logs(factory), build)

@@ -1,0 +1,37 @@
+"""Finds the sessions in a file or a folder: one JSON object each, alone, in an array or on its own line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline_bench.errors import BadInput
+from paceline_bench.userfiles import first_character, open_text, parse_json, read_objects, read_text
+
+SUFFIXES = (".json", ".jsonl")
+
+
+def session_files(path: Path) -> list[Path]:
+    """Return the file itself, or a folder's JSON files by name. Hidden files and subfolders are left out."""
+    if not path.is_dir():
+        return [path]
+    files = (file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())
+    return sorted(file for file in files if not file.name.startswith("."))
+
+
+def read_session_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield `(location, object)` for each session."""
+    if not (files := session_files(path)):
+        raise BadInput(f"{path} holds no {' or '.join(SUFFIXES)} file")
+    for file in files:
+        if _is_one_indented_object(file):
+            yield str(file), parse_json(read_text(file), file)
+        else:
+            yield from read_objects(file)
+
+
+def _is_one_indented_object(path: Path) -> bool:
+    if first_character(path) != "{" or path.suffix.lower() == ".jsonl":
+        return False
+    with open_text(path) as file:
+        first_line = next(line for line in file if line.strip())
+    return not first_line.rstrip().endswith("}")
