@@ -137,14 +137,18 @@ def modelopt(model: Path, out: Path, recipe: str, fp8_attention: bool = False) -
     )
 
     tensors, dequantized = load_file(out / WEIGHTS), {}
-    for name in [key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")]:
-        codes, scales = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
-        if (global_scale := tensors.get(f"{name}.weight_scale_2")) is None:
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        name, scales = key[: -len(".weight_scale")], tensors[key]
+        is_stack = name in tensors  # Llama 4's experts, each of which is stored transposed
+        codes = tensors[name].mT.contiguous() if is_stack else tensors[f"{name}.weight"]
+        if (global_scale := tensors.get(f"{key}_2")) is None:
             dequantized[name] = from_quantized_weight(codes, scales, "fp8", torch.float32)
         else:
-            packed = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
+            packed = NVFP4QTensor(torch.Size([*codes.shape[:-1], 2 * codes.shape[-1]]), torch.float32, codes)
             dequantized[name] = packed.dequantize(
-                scale=scales, double_scale=global_scale, block_sizes={-1: 16}
+                scale=scales.mT.contiguous() if is_stack else scales,
+                double_scale=global_scale,
+                block_sizes={-1: 16},
             )
     return dequantized
 
@@ -327,8 +331,11 @@ def record(model: Path, out: Path, dequantized: Tensors) -> None:
     tensors = {name: value.float() for name, value in load_file(model / WEIGHTS).items()}
     expected = {"prompt": torch.tensor(calibration(model)[3]["input_ids"][:48])}
     for name, weight in dequantized.items():
-        expected[name] = (weight.double() @ torch.arange(weight.shape[-1]).double().cos()).float()
-        expected[f"{name}.shape"] = torch.tensor(weight.shape)
+        if (
+            weight.ndim == 2 or not (out / "hf_quant_config.json").exists()
+        ):  # no format reads ModelOpt's stacks
+            expected[name] = (weight.double() @ torch.arange(weight.shape[-1]).double().cos()).float()
+            expected[f"{name}.shape"] = torch.tensor(weight.shape)
         if name not in tensors and f"{name}.weight" not in tensors:  # GPTQModel splits Phi's gate from its up
             mlp = name.rpartition(".")[0]
             name, weight = (
@@ -369,6 +376,13 @@ MOE = {
     "moe_intermediate_size": 32,
     "head_dim": 16,
 }
+LLAMA4 = {"family": "Llama4Text", "num_local_experts": 3, "intermediate_size": 32, "head_dim": 16}
+NEMOTRON3 = {
+    **{"family": "NemotronH", "hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "head_dim": 16},
+    **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16},
+    **{"n_routed_experts": 3, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+    "tie_word_embeddings": False,
+}
 PHI = {
     "family": "Phi3",
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
@@ -406,6 +420,10 @@ FIXTURES: dict[str, tuple[dict[str, Any], Writer]] = {
     "modelopt-fp8": ({}, partial(modelopt, recipe="FP8_DEFAULT_CFG")),
     "modelopt-nvfp4": ({}, partial(modelopt, recipe="NVFP4_DEFAULT_CFG")),
     "modelopt-mixed-experts": (MOE, partial(modelopt, recipe="NVFP4_DEFAULT_CFG", fp8_attention=True)),
+    "modelopt-fp8-stacked": (LLAMA4, partial(modelopt, recipe="FP8_DEFAULT_CFG")),
+    "modelopt-nvfp4-stacked": (LLAMA4, partial(modelopt, recipe="NVFP4_DEFAULT_CFG")),
+    "modelopt-fp8-nemotron": (NEMOTRON3, partial(modelopt, recipe="FP8_DEFAULT_CFG")),
+    "modelopt-nvfp4-nemotron": (NEMOTRON3, partial(modelopt, recipe="NVFP4_DEFAULT_CFG")),
     "awq-experts": (MOE, partial(awq, group=32)),
     "nf4": (PHI, partial(nf4, double=False)),
     "nf4-double": ({"intermediate_size": 320}, partial(nf4, double=True)),

@@ -50,7 +50,7 @@ def copy_of_quantized(name, parent):
 def config_of(folder, **settings):
     model = next(folder.glob("*.gguf"), folder)
     return EngineConfig(
-        model=str(model), num_gpu_blocks_override=8, max_num_seqs=2, max_model_len=64, **settings
+        model=str(model), num_gpu_blocks_override=32, max_num_seqs=2, max_model_len=64, **settings
     )
 
 

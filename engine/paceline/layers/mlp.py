@@ -1,4 +1,4 @@
-"""The dense, gated MLP (SwiGLU or GeGLU)."""
+"""The dense MLP: gated (SwiGLU or GeGLU), or with a squared ReLU."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,7 +22,7 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True)
 class GatedMLP:
-    gate_up_proj: Linear
+    gate_up_proj: Linear  # only the up projection, if the activation is not a gated one
     down_proj: Linear
     activation: Activation
 

@@ -1,4 +1,4 @@
-"""Mixture-of-experts (MoE) layers: a router sends each token to its `top_k` experts, which are gated MLPs.
+"""Mixture-of-experts (MoE) layers: a router sends each token to its `top_k` experts, which are MLPs.
 
 A model loads a router and the experts, describes its routing in a `MoERouting`, and calls `make_moe`. One
 whose router does not read the experts' input calls `make_experts`, and computes the router logits itself.
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import Protocol, TypeAlias
 
 import torch
@@ -26,6 +27,7 @@ from paceline.weights.quantization.matrices import (
     interleave_rows,
     join_weights,
 )
+from paceline.weights.quantization.stacked_experts import as_numbered_experts, has_quantized_stacks
 from paceline.weights.shards import Dim, Shard, concatenated, local_range, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -137,20 +139,31 @@ def load_experts(
     num_experts: int,
     hidden: int,
     intermediate_size: int,
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
     transposed: bool = False,
 ) -> Experts:
-    """Load this rank's experts. A checkpoint numbers them and has three matrices for each, or stacks them.
+    """Load this rank's experts. A checkpoint numbers them and has their matrices apart, or stacks them.
 
-    `names` are those of the three matrices. `transposed` stacks hold each matrix as [inputs, outputs].
+    `names` are those of the gate, up and down matrices. Ungated experts have only the last two.
+    `transposed` stacks hold each matrix as [inputs, outputs].
     """
     local_experts, intermediate = source.shard.split_experts(num_experts, intermediate_size)
-    if "gate_up_proj" in source:
-        return _load_stacked(source, local_experts, hidden, intermediate, transposed)
+    *ups, down = names
+    if source.checkpoint.format and has_quantized_stacks(source):
+        numbered = as_numbered_experts(source, num_experts, hidden, intermediate_size)
+        experts = load_experts(numbered, num_experts, hidden, intermediate_size)
+        numbered.checkpoint.close()
+        return experts
+    if "down_proj" in source:
+        if len(ups) == 2:
+            return _load_stacked(source, local_experts, hidden, intermediate, transposed)
+        return ExpertWeights(
+            source.tensor("up_proj", local_experts, intermediate, hidden),
+            source.tensor("down_proj", local_experts, hidden, intermediate),
+        )
     expert_ids = local_range(local_experts)
     source.skip_modules(*(expert_id for expert_id in range(num_experts) if expert_id not in expert_ids))
-    gate, up, down = names
-    shapes = {gate: (intermediate, hidden), up: (intermediate, hidden), down: (hidden, intermediate)}
+    shapes = dict.fromkeys(ups, (intermediate, hidden)) | {down: (hidden, intermediate)}
 
     if source.checkpoint.format:
 
@@ -158,17 +171,16 @@ def load_experts(
             return [(source / expert_id).matrix(name, *shapes[name]) for expert_id in expert_ids]
 
         with ThreadPoolExecutor(len(names)) as threads:
-            gates, ups, downs = threads.map(read_all, names)
-        source.checkpoint.wait()
-        return _stack_if_possible(source, gates, ups, downs)
+            *up_weights, down_weights = threads.map(read_all, names)
+        return _stack_if_possible(source, up_weights, down_weights)
 
-    gate_up_stack = source.empty(local_experts, 2 * local_size(intermediate), hidden)
+    up_stack = source.empty(local_experts, len(ups) * local_size(intermediate), hidden)
     down_stack = source.empty(local_experts, hidden, intermediate)
+    stacks = {name: up_stack[:, row :: len(ups)] for row, name in enumerate(ups)} | {down: down_stack}
     for index, expert_id in enumerate(expert_ids):
-        targets = {gate: gate_up_stack[index, 0::2], up: gate_up_stack[index, 1::2], down: down_stack[index]}
-        for name, target in targets.items():
-            (source / expert_id).fill(target, f"{name}.weight", *shapes[name])
-    return ExpertWeights(gate_up_stack, down_stack)
+        for name, stack in stacks.items():
+            (source / expert_id).fill(stack[index], f"{name}.weight", *shapes[name])
+    return ExpertWeights(up_stack, down_stack)
 
 
 def make_moe(
@@ -220,19 +232,22 @@ def _load_stacked(source: Source, experts: Dim, hidden: int, intermediate: Dim, 
     return ExpertWeights(gate_up, down)
 
 
-def _stack_if_possible(
-    source: Source, gates: list[Weight], ups: list[Weight], downs: list[Weight]
-) -> Experts:
-    has_act_order = isinstance(ups[0], ActOrderWeight) or isinstance(downs[0], ActOrderWeight)
-    if have_same_layout(gates + ups) and have_same_layout(downs) and not has_act_order:
-        stacks = [join_weights(gates, torch.stack), join_weights(ups, torch.stack)]
-        return ExpertWeights(join_weights(stacks, interleave_rows), join_weights(downs, torch.stack))
+def _stack_if_possible(source: Source, ups: list[list[Weight]], downs: list[Weight]) -> Experts:
+    """`ups` has every expert's gate matrix, if they are gated, and then every expert's up matrix."""
+    has_act_order = isinstance(ups[-1][0], ActOrderWeight) or isinstance(downs[0], ActOrderWeight)
+    if have_same_layout([*chain(*ups)]) and have_same_layout(downs) and not has_act_order:
+        return source.derive(_stack, ups, downs)
     if ops.runs_triton(source.device):
         _warn_once_of_unstacked_experts()
     return [
-        (make_fused_linear(source, [gate, up], biases=[], interleaved=True), make_linear(source, down))
-        for gate, up, down in zip(gates, ups, downs, strict=True)
+        (make_fused_linear(source, own_ups, biases=[], interleaved=True), make_linear(source, down))
+        for *own_ups, down in zip(*ups, downs, strict=True)
     ]
+
+
+def _stack(ups: list[list[Weight]], downs: list[Weight]) -> ExpertWeights:
+    stacks = [join_weights(weights, torch.stack) for weights in ups]
+    return ExpertWeights(join_weights(stacks, interleave_rows), join_weights(downs, torch.stack))
 
 
 def _unstack(source: Source, experts: ExpertWeights) -> ExpertLayers:

@@ -101,8 +101,7 @@ class Gemma4MoE:
         router = source.without_online_quantization() / "router"
         self.router = load_linear(router, hidden, {"proj": config.num_experts})
         router_scale = replace(router, dtype=torch.float32).tensor("scale", hidden)
-        source.checkpoint.wait()
-        self.router_norm = Norm(router_scale * hidden**-0.5, config.rms_norm_eps)
+        self.router_norm = Norm(source.derive(torch.mul, router_scale, hidden**-0.5), config.rms_norm_eps)
         self.experts = make_experts(
             source,
             load_experts(source / "experts", config.num_experts, hidden, config.moe_intermediate_size),

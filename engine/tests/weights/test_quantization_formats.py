@@ -2,12 +2,20 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_checkpoints import QUANTIZED, case, config_of, copy_of_quantized, prompt_logprobs, quantized_errors
+from tiny_checkpoints import (
+    QUANTIZED,
+    case,
+    config_of,
+    copy_of_quantized,
+    prompt_logprobs,
+    quantized_errors,
+)
 from tiny_models import reference_logprobs
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -33,7 +41,7 @@ each_folder = pytest.mark.parametrize(
     FOLDERS + [path.parent for path in REAL],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
-GPU_FORMATS = {"compressed-fp8-channel", "awq-experts", "modelopt-mixed-experts"}
+GPU_FORMATS = {"compressed-fp8-channel", "awq-experts", "modelopt-mixed-experts", "modelopt-nvfp4-nemotron"}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -73,6 +81,48 @@ def test_the_gpu_layout_matches_transformers_on_the_dequantised_weights(folder):
     errors = quantized_errors(folder, dtype="float16")
     # Not the maximum, since rounding may send a token to another expert.
     assert errors.quantile(0.9) < (0.15 if quantize_activations else 8e-3)
+
+
+def with_stacked_experts(folder, transposed):
+    """Rewrite the block-FP8 fixture as Qwen3-VL-MoE is published, which is `transposed`."""
+
+    def restack(tensors):
+        experts = "model.layers.0.mlp.experts"
+        for stack, projections in {
+            "gate_up_proj": ("gate_proj", "up_proj"),
+            "down_proj": ("down_proj",),
+        }.items():
+            for suffix in "", "_scale_inv":
+                stacked = torch.stack(
+                    [
+                        torch.cat(
+                            [tensors.pop(f"{experts}.{index}.{name}.weight{suffix}") for name in projections]
+                        )
+                        for index in range(3)
+                    ]
+                )
+                tensors[f"{experts}.{stack}{suffix}"] = stacked.mT.contiguous() if transposed else stacked
+        return tensors
+
+    shutil.copy(QUANTIZED / "fp8-block-experts/expected.safetensors", folder)
+    shutil.copy(QUANTIZED / "fp8-block-experts/config.json", folder)
+    save_file(
+        restack(load_file(QUANTIZED / "fp8-block-experts/model.safetensors")), folder / "model.safetensors"
+    )
+    return folder
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_fp8_experts_may_be_stacked(tmp_path, transposed):
+    assert quantized_errors(with_stacked_experts(tmp_path, transposed), device="cpu").mean() < 3e-4
+
+
+def test_a_block_of_scales_may_not_span_gate_and_up_rows(tmp_path):
+    weights = with_stacked_experts(tmp_path, transposed=False) / "model.safetensors"
+    name = "model.layers.0.mlp.experts.gate_up_proj_scale_inv"
+    save_file(load_file(weights) | {name: torch.ones(3, 3, 2)}, weights)
+    with pytest.raises(ConfigError, match="spans both gate and up rows"):
+        start_engine(config_of(tmp_path))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])

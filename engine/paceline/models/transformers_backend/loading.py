@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,6 +82,14 @@ def load_weights(
     return layers
 
 
+def _in_our_layout(swap: ExpertsSwap, stacks: list[Tensor], biases: list[Tensor]) -> ExpertWeights:
+    up, down = (stack.mT if swap.transposed else stack for stack in stacks)
+    if not swap.interleaved:
+        up = interleave_rows(list(up.chunk(2, dim=1)))
+        biases = [*(torch.stack(bias.chunk(2, dim=1), dim=2).flatten(1) for bias in biases[:1]), *biases[1:]]
+    return ExpertWeights(up.contiguous(), down.contiguous(), *biases)
+
+
 class CheckpointLayers:
     """The `Layers` that read a checkpoint."""
 
@@ -90,10 +100,9 @@ class CheckpointLayers:
         self._tensors: dict[str, Tensor] = wrapper.model.state_dict(keep_vars=True)
         self._loaded: set[str] = set()
 
-    def vector(self, name: str) -> Tensor:
+    def vector(self, name: str, finish: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         values = self._load([name], torch.float32)
-        self._source.checkpoint.wait()
-        return values
+        return self._source.derive(finish, values) if finish else values
 
     def linear(self, modules: tuple[str, ...]) -> Linear:
         is_head = modules == (self._wrapper.head_name,)
@@ -142,12 +151,7 @@ class CheckpointLayers:
     def _plain_experts(self, swap: ExpertsSwap) -> ExpertWeights:
         stacks = [self._load([name], self.dtype) for name in swap.stacks]
         biases = [self._load([name], self.dtype) for name in swap.biases]
-        self._source.checkpoint.wait()
-        up, down = (stack.mT if swap.transposed else stack for stack in stacks)
-        if not swap.interleaved:
-            up = interleave_rows(list(up.chunk(2, dim=1)))
-            biases[:1] = [torch.stack(bias.chunk(2, dim=1), dim=2).flatten(1) for bias in biases[:1]]
-        return ExpertWeights(up.contiguous(), down.contiguous(), *biases)
+        return self._source.derive(partial(_in_our_layout, swap), stacks, biases)
 
     def _quantized_experts(self, swap: ExpertsSwap) -> Experts:
         """Quantisers number the experts, even where the unquantised checkpoint stacks them."""
@@ -178,7 +182,7 @@ class CheckpointLayers:
     def _load(self, names: list[str], dtype: torch.dtype) -> Tensor:
         """Start loading a tensor, which has several names if it is tied."""
         source = self._source
-        target = torch.empty(self._tensors[names[0]].shape, dtype=dtype, device=source.device)
+        target = replace(source, dtype=dtype).empty(*self._tensors[names[0]].shape)
         # The checkpoint may hold it under any of its names, converted as transformers saves it or not.
         layouts = [self._views[name] for name in names] + [{name: target} for name in names]
         present = [layout for layout in layouts if self._stored_name(min(layout)) in source]

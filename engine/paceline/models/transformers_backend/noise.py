@@ -96,9 +96,9 @@ class ReferenceLayers:
         self._rope_table = cache(lambda rotary, head_size: rotary.table(model, positions, head_size))
         self.used: set[str] = set()
 
-    def vector(self, name: str) -> Tensor:
+    def vector(self, name: str, finish: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         self.used.add(name)
-        return self._tensors[name]
+        return finish(self._tensors[name]) if finish else self._tensors[name]
 
     def linear(self, modules: tuple[str, ...]) -> Linear:
         return _ReferenceLinear(list(map(self._weight_and_bias, modules)))

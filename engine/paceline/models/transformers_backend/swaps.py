@@ -7,6 +7,7 @@ with the reference operations on noise, and at load from one that reads the chec
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -71,8 +72,8 @@ class Layers(Protocol):
 
     dtype: torch.dtype
 
-    def vector(self, name: str) -> Tensor:
-        """Return a tensor's values in float32."""
+    def vector(self, name: str, finish: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Return a tensor's values in float32, which may still be arriving, or `finish` of them."""
 
     def linear(self, modules: tuple[str, ...]) -> Linear:
         """Fuse linear modules, with their outputs side by side."""
@@ -144,8 +145,8 @@ class NormSwap:
     offset: float
 
     def build(self, layers: Layers) -> Norm:
-        weight = layers.vector(f"{self.module}.weight")
-        return Norm(weight + self.offset if self.offset else weight.to(layers.dtype), self.eps)
+        finish = partial(torch.add, other=self.offset) if self.offset else methodcaller("to", layers.dtype)
+        return Norm(layers.vector(f"{self.module}.weight", finish), self.eps)
 
     def forwards(self, layers: Layers) -> Forwards:
         return {self.module: partial(_on_rows, partial(ops.rms_norm, norm=self.build(layers)), None)}

@@ -1,9 +1,7 @@
 """Operations on weight matrices that may be quantised: fusing several into one, and dequantisation."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -85,22 +83,3 @@ def rows_per_chunk(matrix: Tensor) -> int:
         return matrix.numel() // matrix.shape[-1]
     values = CPU_CHUNK_VALUES if matrix.is_cpu else GPU_CHUNK_VALUES
     return max(values // matrix.shape[-1], 1)
-
-
-def copy_to_own_memory(weight: Weight) -> Weight:
-    """Copy a quantised weight out of the allocator blocks that its temporaries used, so they can be freed."""
-    if isinstance(weight, Tensor):
-        return weight
-
-    def copy(tensor: Tensor) -> Tensor:
-        # PyTorch gives each CUDA stream its own blocks. No work ever runs on this stream.
-        with torch.cuda.stream(_weights_stream()) if tensor.is_cuda else nullcontext():
-            destination = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return destination.copy_(tensor)
-
-    return weight.map(copy)
-
-
-@cache
-def _weights_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
