@@ -17,9 +17,9 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(VOCAB - 1), k=length)
 
 
-def hybrid_engine(step_tokens=2048, drafts=0, **policy):
+def hybrid_engine(step_tokens=2048, drafts=0, groups=(FULL, RECURRENT), **policy):
     limits = Limits(8, step_tokens, 1024, BLOCK, queue_depth=2, max_drafts=drafts, adaptive_drafts=False)
-    return fake_engine(limits, KVCacheConfig(200, (FULL, RECURRENT)), **policy)
+    return fake_engine(limits, KVCacheConfig(200, groups), **policy)
 
 
 def cached_tokens(engine, *requests):
@@ -46,8 +46,9 @@ def test_a_second_turn_starts_before_the_generation_prompt_if_the_reply_is_rewri
 
 
 @pytest.mark.parametrize("together", [False, True])
-def test_the_third_request_skips_a_shared_system_prompt(together):
-    engine = hybrid_engine()
+@pytest.mark.parametrize("groups", [(FULL, RECURRENT), (RECURRENT,)], ids=["hybrid", "no attention"])
+def test_the_third_request_skips_a_shared_system_prompt(together, groups):
+    engine = hybrid_engine(groups=groups)
     requests = [Request(index, text(200) + text(150, seed=index + 1), 2) for index in range(4)]
     batches = [requests] if together else [[request] for request in requests]
     assert [hit for batch in batches for hit in cached_tokens(engine, *batch)] == [0, 0, 192, 192]

@@ -94,8 +94,11 @@ class KVCacheCoordinator:
             return None
         if self.recurrent and self._caches_prefixes:
             attention = [manager for manager in self.managers if manager is not self.recurrent]
-            attention_hit = self._find_longest_hit(sequence, attention)[0] if attention else 0
-            self.recurrent.plan_snapshots(slot, sequence, hit, attention_hit)
+            if attention:
+                branch = self._find_longest_hit(sequence, attention)[0]
+            else:
+                branch = self.recurrent.remember_prompt(sequence)
+            self.recurrent.plan_snapshots(slot, sequence, hit, branch)
         on_host = (
             index if manager.is_by_position else 0
             for manager, table in zip(self.managers, tables, strict=True)

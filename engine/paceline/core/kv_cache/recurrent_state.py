@@ -6,11 +6,13 @@ and evicted like any other cached blocks, and a request that hits it starts from
 
 Snapshots are large, so they are taken only if blocks are free, and only where reuse is likely:
 
-- where a prompt branches off a prefix that attention has cached, such as after a system prompt;
+- where a prompt branches off a prefix that attention has cached, such as after a system prompt. A model
+  without attention remembers the hashes of its recent prompts for this;
 - at the end of a prompt, before its generation prompt;
 - at each block boundary of a reply. Each of these replaces the one before, so the last is at its end.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from paceline.core.sequence import Sequence
 from paceline.step import MAX_OPEN_SNAPSHOTS, KVCacheGroup, Limits, NewBlocks, SchedulerOutput, StateUpdates
 
 NEVER = np.iinfo(np.int32).max
+MAX_REMEMBERED_BLOCKS = 1 << 16
 
 
 class OpenSnapshot(NamedTuple):
@@ -58,6 +61,7 @@ class RecurrentStateManager(CacheManager):
         self._plans: dict[int, SnapshotPlan] = {}  # by slot; none without prefix caching
         self._next_snapshot = np.full(limits.max_num_seqs, NEVER, np.int32)  # a position, by slot
         self._promised: set[bytes] = set()  # the prefix hashes of all plans
+        self._recent_prefixes: OrderedDict[bytes, None] = OrderedDict()  # hashes, the oldest first
         self._updates = StateUpdates([], [], {})
 
     def max_blocks(self, length: int) -> int:
@@ -129,13 +133,25 @@ class RecurrentStateManager(CacheManager):
         hashes = sequence.block_hashes(longest, self.limits.block_size)
         return not self._promised.isdisjoint(hashes[hit:longest])
 
-    def plan_snapshots(self, slot: int, sequence: Sequence, hit: int, attention_hit: int) -> None:
-        """Plan a new request's snapshots. It hit `hit` blocks, and attention alone `attention_hit`."""
+    def remember_prompt(self, sequence: Sequence) -> int:
+        """Return how many blocks a prompt has in common with recent ones, and count it among them."""
+        length = (len(sequence.request.prompt) - 1) // self.limits.block_size
+        hashes, recent = sequence.block_hashes(length, self.limits.block_size)[:length], self._recent_prefixes
+        common = next((index for index, each in enumerate(hashes) if each not in recent), length)
+        for each in reversed(hashes):  # so that a prefix outlasts what follows it
+            recent[each] = None
+            recent.move_to_end(each)
+        while len(recent) > MAX_REMEMBERED_BLOCKS:
+            recent.popitem(last=False)
+        return common
+
+    def plan_snapshots(self, slot: int, sequence: Sequence, hit: int, branch: int) -> None:
+        """Plan a new request's snapshots. It hit `hit` blocks, and leaves earlier prompts after `branch`."""
         block_size, request = self.limits.block_size, sequence.request
         prompt_end = (len(request.prompt) - max(request.generation_prompt_len, 1)) // block_size
         promised = {
             length * block_size: sequence.block_hashes(length, block_size)[length - 1]
-            for length in (attention_hit, prompt_end)
+            for length in (branch, prompt_end)
             if length > hit
         }
         reply_start = -(-len(sequence.tokens) // block_size) * block_size
