@@ -58,6 +58,20 @@ NEMOTRON = dict(
     chunk_size=16,
     max_position_embeddings=256,
 )
+NEMOTRON3 = NEMOTRON | dict(
+    hybrid_override_pattern="MEM*E",
+    n_routed_experts=6,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    moe_shared_expert_intermediate_size=96,
+    routed_scaling_factor=2.5,
+)
+MAMBA = dict(
+    vocab_size=512, hidden_size=64, num_hidden_layers=2, time_step_rank=16, tie_word_embeddings=False
+)
+JAMBA = {name: value for name, value in COMMON.items() if name != "layer_types"} | dict(
+    intermediate_size=96, attn_layer_period=4, attn_layer_offset=2, num_experts=4, mamba_dt_rank=16
+)
 HYBRIDS = {
     "qwen3.5": ("Qwen3_5Text", TEXT | MROPE | DENSE),
     "qwen3.5-moe": ("Qwen3_5MoeText", TEXT | MROPE | MOE),
@@ -72,6 +86,13 @@ HYBRIDS = {
     "granite4": ("GraniteMoeHybrid", GRANITE | dict(num_local_experts=0, position_embedding_type="rope")),
     "granite4-moe": ("GraniteMoeHybrid", GRANITE | dict(num_local_experts=4, mamba_proj_bias=True)),
     "nemotron-h": ("NemotronH", NEMOTRON),
+    "nemotron3": ("NemotronH", NEMOTRON3),
+    "nemotron3-latent": ("NemotronH", NEMOTRON3 | dict(moe_latent_size=32, mlp_bias=True)),
+    "mamba": ("Mamba", MAMBA),
+    "falcon-mamba": ("FalconMamba", MAMBA | dict(use_bias=True)),
+    # One group, because transformers 5.17 normalises across groups. Nemotron's Mamba-2 has two.
+    "mamba2": ("Mamba2", MAMBA | dict(num_heads=4, head_dim=32, n_groups=1, state_size=16, chunk_size=16)),
+    "jamba": ("Jamba", JAMBA),
 }
 
 
@@ -82,11 +103,11 @@ def randomize(model):
         adds_one = model.config.model_type.startswith("qwen") and "linear_attn" not in name
         torch.nn.init.normal_(parameter, float(is_scale and not adds_one), 0.1)
         if name.endswith("A_log"):
-            parameter.data += torch.linspace(-5, -1, len(parameter))
+            parameter.data += torch.linspace(-5, -1, parameter.shape[-1])
         if name.endswith(("conv1d.weight", "conv.weight")):
             parameter.data *= 5
     for name, buffer in model.named_buffers():
-        if name.endswith("expert_bias"):
+        if name.endswith(("expert_bias", "correction_bias")):
             buffer.normal_(0, 0.1)
     return model.eval()
 

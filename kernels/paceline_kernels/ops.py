@@ -30,6 +30,7 @@ from paceline_kernels.norm import (
 )
 from paceline_kernels.recurrent.conv import causal_conv_reference, causal_conv_triton
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
+from paceline_kernels.recurrent.mamba1 import mamba1_scan_reference, mamba1_scan_triton
 from paceline_kernels.recurrent.mamba2 import (
     gated_group_norm_reference,
     gated_group_norm_triton,
@@ -95,6 +96,7 @@ paged_attention = _by_device(paged_attention_reference, triton=paged_attention_t
 sigmoid_gate = _by_device(sigmoid_gate_reference, triton=sigmoid_gate_triton)
 gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
 causal_conv = _by_device(causal_conv_reference, triton=causal_conv_triton)
+mamba1_scan = _by_device(mamba1_scan_reference, triton=mamba1_scan_triton)
 selective_scan = _by_device(selective_scan_reference, triton=selective_scan_triton)
 gated_group_norm = _by_device(gated_group_norm_reference, triton=gated_group_norm_triton)
 

@@ -28,7 +28,7 @@ from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.norm import Norm, ParallelBranch, sandwich_norm_triton
 from paceline_kernels.quant.layout import quantize
-from paceline_kernels.recurrent import conv, mamba2
+from paceline_kernels.recurrent import conv, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.state import Paged, RecurrentBatch, StatePages
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
@@ -57,7 +57,7 @@ def accesses_before_the_wait(ttir):
     reads, writes = set(), set()
     waits = list(re.finditer("griddepcontrol.wait|grid_dependency_wait", ttir))
     # Attention's early exit has a wait of its own, and so does the padding that a recurrence clears last.
-    wait = waits[0 if re.search("@_(delta_net_decode|selective_scan|causal_conv)", ttir) else -1]
+    wait = waits[0 if re.search("@_(delta_net_decode|selective_scan|mamba1_scan|causal_conv)", ttir) else -1]
     for line in ttir[ttir.index("tt.func") : wait.start()].splitlines()[1:]:
         result, _, operation = line.strip().partition(" = ")
         operands = re.findall(r"%[\w.]+", operation or result)
@@ -127,6 +127,17 @@ def launch_delta_net():
         layer.run(partial(gated_delta_net_triton, invariant=invariant), 0)
 
 
+def launch_mamba1():
+    """The sizes are Jamba's."""
+    x, b = normal(17, 8192, device=META), normal(17, 16, device=META)
+    indices = torch.empty(17, dtype=torch.int32, device=META)
+    weights = mamba1.Mamba1Weights(normal(16, 8192, device=META), x[0], x[0])
+    batch = RecurrentBatch(indices, indices, indices, indices.new_empty(4, 3, 8), indices.new_empty(4, 2))
+    for max_decode_len in (1, 4):
+        pages = torch.empty(2, 64, *mamba1.mamba1_pages(8192, 16, max_decode_len)[1], device=META)
+        mamba1.mamba1_scan_triton(x, x, x, b, b, weights, Paged(pages, 0), batch)
+
+
 def launch_mamba2():
     """The sizes are Nemotron 3 Nano's."""
     shape, indices = (
@@ -190,6 +201,7 @@ def check_family_kernels(gpu):
         launch_attention_variants()
         launch_wide_heads()
         launch_delta_net()
+        launch_mamba1()
         launch_mamba2()
     check_memory_and_waits(kernels, gpu)
 

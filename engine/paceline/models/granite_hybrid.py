@@ -12,6 +12,7 @@ from paceline.layers.recurrent.mamba2 import Mamba2
 from paceline.layers.rope import identity_rope_table
 from paceline.models.granite import Granite, GraniteMoeBlock
 from paceline.models.hybrid import Hybrid, HybridBlock
+from paceline.models.interfaces import SupportsParallelism
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
 
@@ -53,7 +54,7 @@ class GraniteHybridBlock(HybridBlock, GraniteMoeBlock):
         return SharedExpertMoE(shared, super().load_mlp()) if self.config.num_local_experts else shared
 
 
-class GraniteHybrid(Hybrid, Granite):
+class GraniteHybrid(Hybrid, Granite, SupportsParallelism):
     block = GraniteHybridBlock
     recurrent_types = ("linear_attention", "mamba")
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.linear import load_linear, load_row_parallel_linear
@@ -12,6 +13,8 @@ from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.layers.norm import load_rms_norm
 from paceline.layers.recurrent.conv import CausalConv
 from paceline.models.hybrid import Hybrid, HybridBlock
+from paceline.models.interfaces import SupportsParallelism
+from paceline.weights.shards import concatenated, local_size
 from paceline.weights.source import Source
 from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm
@@ -32,23 +35,28 @@ class Lfm2Block(HybridBlock):
 
     def load_full_attention(self, cos_sin: Tensor) -> None:
         source, head_size = self.source / "self_attn", cos_sin.shape[1]
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        heads = source.shard.split(self.config.num_attention_heads)
+        kv_heads = source.shard.split(self.config.num_key_value_heads)
         self.qkv_proj = self.load_qkv_proj(heads * head_size, kv_heads * head_size)
         self.attention = Attention(
-            heads=heads,
-            spec=CacheSpec(kv_heads, head_size),
+            heads=local_size(heads),
+            spec=CacheSpec(local_size(kv_heads), head_size),
             cos_sin=cos_sin,
             scale=head_size**-0.5,
             query_norm=self.load_norm("self_attn.q_layernorm", head_size),
             key_norm=self.load_norm("self_attn.k_layernorm", head_size),
         )
-        self.o_proj = load_row_parallel_linear(source, "out_proj", heads * head_size, self.hidden_size)
+        inputs = self.config.num_attention_heads * head_size
+        self.o_proj = load_row_parallel_linear(source, "out_proj", inputs, self.hidden_size)
         self.attention.load_scales(source)
 
     def load_recurrent_layer(self) -> None:
         source, hidden, bias = self.source / "conv", self.hidden_size, self.config.conv_bias
-        self.in_proj = load_linear(source, hidden, {"in_proj": 3 * hidden}, bias)
-        self.recurrent_layer = CausalConv(source / "conv", hidden, self.config.conv_L_cache, bias)
+        channels = source.shard.split(hidden)
+        self.in_proj = load_linear(
+            source, hidden, {"in_proj": concatenated(channels, channels, channels)}, bias
+        )
+        self.recurrent_layer = CausalConv(source / "conv", channels, self.config.conv_L_cache, bias)
         self.o_proj = load_row_parallel_linear(source, "out_proj", hidden, hidden, bias)
 
     def load_mlp(self) -> FeedForward:
@@ -62,6 +70,8 @@ class Lfm2Block(HybridBlock):
 
     def load_dense_mlp(self, size: int) -> FeedForward:
         source = self.source / "feed_forward"
+        if size % source.shard.tp_size:  # the config need not state this size, so it was not checked earlier
+            raise ConfigError(f"tensor_parallel_size {source.shard.tp_size} does not divide an MLP of {size}")
         return GatedMLP(
             load_gate_up_linear(source, self.hidden_size, size, bias=False, names=("w1", "w3")),
             load_row_parallel_linear(source, "w2", size, self.hidden_size),
@@ -90,7 +100,7 @@ class Lfm2MoeBlock(Lfm2Block):
         )
 
 
-class Lfm2(Hybrid):
+class Lfm2(Hybrid, SupportsParallelism):
     block = Lfm2Block
     recurrent_types = ("conv",)
 
@@ -98,5 +108,5 @@ class Lfm2(Hybrid):
         return load_rms_norm(self.decoder / "embedding_norm", self.config.hidden_size, self.config.norm_eps)
 
 
-class Lfm2Moe(Lfm2):
+class Lfm2Moe(Lfm2, SupportsParallelism):
     block = Lfm2MoeBlock

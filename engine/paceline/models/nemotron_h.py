@@ -1,107 +1,141 @@
-"""Nemotron-H: each layer is one of Mamba-2, attention without RoPE, and an MLP with a squared ReLU."""
+"""Nemotron-H and Nemotron 3: each layer is one of Mamba-2, attention without RoPE, an MLP and an MoE layer.
 
-from collections.abc import Callable
+The MLPs and the experts have no gate, and a squared ReLU.
+"""
 
+from dataclasses import dataclass, replace
+
+import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
-from paceline.layers.embedding import Vocabulary
-from paceline.layers.linear import load_linear
-from paceline.layers.norm import load_rms_norm
+from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
+from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.moe import (
+    MoE,
+    RoutedExperts,
+    SharedExpertMoE,
+    load_experts,
+    load_router,
+    make_experts,
+)
 from paceline.layers.recurrent.mamba2 import Mamba2
 from paceline.layers.rope import identity_rope_table
-from paceline.models.interfaces import SupportsLoRA
+from paceline.models.interfaces import SupportsParallelism
+from paceline.models.mamba import Mixer, MixerStack, SequenceMixer
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.shards import local_size
 from paceline.weights.source import Source
-
-MAMBA_TYPES, ATTENTION_TYPES = ("mamba", "linear_attention"), ("attention", "full_attention")
-
-
-class NemotronHBlock:
-    """A norm, and a mixer between two projections."""
-
-    def __init__(self, config: ModelConfig, source: Source, layer_type: str, cos_sin: Tensor) -> None:
-        self.norm = load_rms_norm(source / "norm", config.hidden_size, config.layer_norm_epsilon)
-        source, hidden = source / "mixer", config.hidden_size
-        self.mixer: Callable[[Tensor, Batch], Tensor]
-        if layer_type in MAMBA_TYPES:
-            self.mixer = mamba = _load_mamba(config, source)
-            inputs, out_name, size = {"in_proj": mamba.input_size}, "out_proj", mamba.output_size
-            bias = config.use_bias
-        elif layer_type in ATTENTION_TYPES:
-            heads, kv_heads, head_size = (
-                config.num_attention_heads,
-                config.num_key_value_heads,
-                config.head_dim,
-            )
-            self.mixer = attention = Attention(
-                heads, CacheSpec(kv_heads, head_size), cos_sin, head_size**-0.5
-            )
-            attention.load_scales(source)
-            out_name, size, bias = "o_proj", heads * head_size, False
-            inputs = {"q_proj": size, "k_proj": kv_heads * head_size, "v_proj": kv_heads * head_size}
-        else:
-            self.mixer = _squared_relu
-            out_name, size, bias = "down_proj", config.intermediate_size, config.mlp_bias
-            inputs = {"up_proj": size}
-        self.in_proj = load_linear(source, hidden, inputs, bias)
-        self.out_proj = load_linear(source, size, {out_name: hidden}, bias)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.out_proj(self.mixer(self.in_proj(x, self.norm), batch), residual=x)
+from paceline_kernels.moe.routing import MoERouting
+from paceline_kernels.norm import Norm
 
 
-class NemotronH(SupportsLoRA):
+@dataclass(frozen=True)
+class FeedForwardMixer:
+    layer: FeedForward
+
+    def __call__(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        return self.layer(x, norm, residual=x)
+
+
+@dataclass(frozen=True)
+class LatentExperts:
+    """Experts that work on a narrower projection of the hidden states (latent MoE). The router does not."""
+
+    to_latent: Linear
+    experts: RoutedExperts
+    from_latent: Linear
+
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.from_latent(self.experts(self.to_latent(x), router_logits), residual=residual)
+
+
+class NemotronH(MixerStack, SupportsParallelism):
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
-        if unknown := set(config.layers_block_type) - {*MAMBA_TYPES, *ATTENTION_TYPES, "mlp"}:
-            raise ConfigError(f"Nemotron-H with layers of type {min(unknown)} is not supported")
         if config.mlp_hidden_act != "relu2":
             raise ConfigError(f"Nemotron-H with mlp_hidden_act {config.mlp_hidden_act} is not supported")
-        decoder = source / ("backbone" if "backbone.norm_f.weight" in source else "model")
-        self.vocabulary = Vocabulary(
-            source,
-            config.vocab_size,
-            config.hidden_size,
-            embedding=f"{decoder.prefix}embeddings",
-            head="lm_head",
-            tied=config.tie_word_embeddings,
-        )
-        cos_sin = identity_rope_table(config.head_dim, context, source.device)
-        self.blocks = [
-            NemotronHBlock(config, decoder / "layers" / index, layer_type, cos_sin)
-            for index, layer_type in enumerate(config.layers_block_type)
-        ]
-        self.norm = load_rms_norm(decoder / "norm_f", config.hidden_size, config.layer_norm_epsilon)
-        self.attentions = [block.mixer for block in self.blocks if isinstance(block.mixer, Attention)]
-        self.recurrent_layers = [block.mixer for block in self.blocks if isinstance(block.mixer, Mamba2)]
+        self._no_rope = identity_rope_table(config.head_dim, context, source.device)
+        super().__init__(config, source, context)
         source.skip_modules("mtp")  # the multi-token prediction head
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self.vocabulary.embed(batch.ids)
-        for block in self.blocks:
-            x = block(x, batch)
-        return batch.keep_wanted(x)
+    def load_mixer(self, source: Source, index: int) -> Mixer:
+        match layer_type := self.config.layers_block_type[index]:
+            case "mamba" | "linear_attention":
+                return self.with_projections(source, self._load_mamba(source))
+            case "attention" | "full_attention":
+                return self._load_attention(source)
+            case "mlp":
+                return FeedForwardMixer(self._load_mlp(source, self.config.intermediate_size))
+            case "moe":
+                return FeedForwardMixer(self._load_moe(source))
+        raise ConfigError(f"Nemotron-H with layers of type {layer_type} is not supported")
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.head(hidden, norm=self.norm)
+    def _load_mamba(self, source: Source) -> Mamba2:
+        config = self.config
+        return Mamba2(
+            source,
+            num_heads=config.mamba_num_heads,
+            head_size=config.mamba_head_dim,
+            num_groups=config.n_groups,
+            state_size=config.ssm_state_size,
+            conv_width=config.conv_kernel,
+            conv_bias=config.use_conv_bias,
+            activation=config.mamba_hidden_act,
+            dt_limits=config.time_step_limit,
+            eps=config.layer_norm_epsilon,
+        )
 
+    def _load_attention(self, source: Source) -> Mixer:
+        config, hidden, head_size = self.config, self.config.hidden_size, self.config.head_dim
+        heads = source.shard.split(config.num_attention_heads)
+        kv_heads = source.shard.split(config.num_key_value_heads)
+        spec = CacheSpec(local_size(kv_heads), head_size)
+        attention = Attention(local_size(heads), spec, self._no_rope, head_size**-0.5)
+        attention.load_scales(source)
+        qkv = {"q_proj": heads * head_size, "k_proj": kv_heads * head_size, "v_proj": kv_heads * head_size}
+        return SequenceMixer(
+            load_linear(source, hidden, qkv),
+            attention,
+            load_row_parallel_linear(source, "o_proj", config.num_attention_heads * head_size, hidden),
+        )
 
-def _load_mamba(config: ModelConfig, source: Source) -> Mamba2:
-    return Mamba2(
-        source,
-        num_heads=config.mamba_num_heads,
-        head_size=config.mamba_head_dim,
-        num_groups=config.n_groups,
-        state_size=config.ssm_state_size,
-        conv_width=config.conv_kernel,
-        conv_bias=config.use_conv_bias,
-        activation=config.mamba_hidden_act,
-        dt_limits=config.time_step_limit,
-        eps=config.layer_norm_epsilon,
-    )
+    def _load_mlp(self, source: Source, size: int) -> FeedForward:
+        hidden, bias = self.config.hidden_size, self.config.mlp_bias
+        return GatedMLP(
+            load_linear(source, hidden, {"up_proj": source.shard.split(size)}, bias),
+            load_row_parallel_linear(source, "down_proj", size, hidden, bias),
+            "relu2",
+        )
 
-
-def _squared_relu(x: Tensor, batch: Batch) -> Tensor:
-    return x.relu_().square_()
+    def _load_moe(self, source: Source) -> FeedForward:
+        config, hidden, latent = self.config, self.config.hidden_size, self.config.moe_latent_size
+        num_experts, gate = config.n_routed_experts, replace(source / "gate", dtype=torch.float32)
+        routing = MoERouting(
+            config.num_experts_per_tok,
+            renormalize=config.norm_topk_prob,
+            sigmoid=True,
+            correction_bias=gate.tensor("e_score_correction_bias", num_experts),
+            num_groups=config.n_group,
+            topk_groups=config.topk_group,
+            routed_scaling_factor=config.routed_scaling_factor,
+        )
+        weights = load_experts(
+            source / "experts",
+            num_experts,
+            latent or hidden,
+            config.moe_intermediate_size,
+            names=("up_proj", "down_proj"),
+        )
+        experts = make_experts(source, weights, routing, "relu2")
+        if latent:
+            experts = LatentExperts(
+                load_linear(source, hidden, {"fc1_latent_proj": latent}, config.mlp_bias),
+                experts,
+                load_linear(source, latent, {"fc2_latent_proj": hidden}, config.mlp_bias),
+            )
+        return SharedExpertMoE(
+            self._load_mlp(source / "shared_experts", config.moe_shared_expert_intermediate_size),
+            MoE(load_router(source, "gate", hidden, num_experts, float32=True), experts),
+        )

@@ -18,6 +18,9 @@ ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the 
 
 SUB_CONFIGS = ("text_config", "vision_config")
 ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
+# The longest and the default context of a model that states no limit, such as Mamba. Every request slot has
+# room for a whole context's token ids, which is why the default is lower.
+UNLIMITED_CONTEXT = 1 << 24, 1 << 15
 MINIMUM_VALUES = {
     **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1),
@@ -89,7 +92,11 @@ def layer_configs(text: ModelConfig) -> list[ModelConfig]:
 
 def context_lengths(text: ModelConfig) -> tuple[int, int | None]:
     """Return the longest context that a decoder supports, and a shorter default for it if it has one."""
-    longest = getattr(text, "max_target_positions", None) or text.max_position_embeddings
+    if text.model_type == "t5":  # its positions are relative, but its encoder's bias grows with their square
+        return 8192, 2048
+    longest = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
+    if longest is None:
+        return UNLIMITED_CONTEXT
     rope = getattr(text, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings", longest)
     if rope.get("rope_type") == "yarn":  # Qwen's configs give the length without YaRN's extension

@@ -44,7 +44,10 @@ TINY_MODELS = {
     "Granite 3": "granite-moe",
     "Granite 4": "granite4-moe",
     "LFM2": "lfm2-moe",
-    "Nemotron-H, dense": "nemotron-h",
+    "Nemotron-H, Nemotron 3": "nemotron3-latent",
+    "Jamba": "jamba",
+    "Mamba, FalconMamba": "falcon-mamba",
+    "Mamba-2 (Codestral Mamba)": "mamba2",
     "GPT-2": "gpt2",
     "SmolVLM": "SmolVLM",
 }

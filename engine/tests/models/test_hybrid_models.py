@@ -1,5 +1,6 @@
 """The hybrid families against transformers, on tiny random models. With a GPU, these run on it."""
 
+import itertools
 import json
 import shutil
 from functools import cache
@@ -51,8 +52,19 @@ def two_turns(engine, folder):
     ]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", HYBRIDS)
+def preempt_every_ninth_step(engine):
+    """Without attention a running request needs no further blocks, so a small pool never preempts it."""
+    scheduler, step, count = engine._scheduler, engine.step, itertools.count(1)
+
+    def preempt_and_step():
+        if next(count) % 9 == 0 and len(scheduler.slots.sequences) > 1:
+            scheduler._preempt(scheduler._last_running())
+        return step()
+
+    engine.step = preempt_and_step
+
+
+@pytest.mark.parametrize("family", [case(family, on_gpu=family != "nemotron-h") for family in HYBRIDS])
 def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybrid, family):
     folder = hybrid(family)
     engine = start(folder, max_num_batched_tokens=37, queue_depth=2)
@@ -60,6 +72,8 @@ def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybr
     assert error < TOLERANCE and hits == [16, 16, 48, 64]
 
     cramped = start(folder, max_num_batched_tokens=13, num_gpu_blocks_override=blocks_for(engine, 3, 80))
+    if "mamba" in family:
+        preempt_every_ninth_step(cramped)
     assert two_turns(cramped, folder)[0] < TOLERANCE
     assert cramped.stats().preemptions
 
@@ -114,7 +128,7 @@ def test_the_published_layout_with_an_image_and_an_mtp_head(tmp_path, family):
     assert sum(engine.stats().accepted_drafts) == 4 and engine.info.media is None
 
 
-@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "lfm2", "granite4"])
+@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "lfm2", "granite4", "jamba"])
 @pytest.mark.parametrize("fault", ["stale state", "snapshot one token off"])
 def test_a_planted_fault_is_noticed(hybrid, monkeypatch, family, fault):
     if fault == "stale state":
@@ -155,7 +169,7 @@ def test_attention_never_gets_a_block_with_a_state_left_in_it(hybrid):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), *nightly("lfm2", "nemotron-h")])
+@pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), *nightly("lfm2", "nemotron-h", "jamba")])
 def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path, family, method):
     folder = write_hybrid(tmp_path, family, vocab_size=8)
     drafts = NGRAM | dict(method=method, model=folder if method == "draft_model" else None)
@@ -277,11 +291,6 @@ def test_pipeline_stages_that_have_one_kind_of_layer_each(tmp_path):
     assert two_turns(start(folder, pipeline_parallel_size=2, **GLOO), folder)[0] < TOLERANCE
 
 
-def test_nemotrons_moe_layers_are_refused(tmp_path):
-    with pytest.raises(ConfigError, match="layers of type moe"):
-        start(write_hybrid(tmp_path, "nemotron-h"), hf_overrides={"layers_block_type": ["moe"] * 5})
-
-
 def test_a_tensor_parallel_size_must_divide_the_key_heads(hybrid):
     with pytest.raises(ConfigError, match=r"these do: 1, 2$"):
         start(hybrid(), tensor_parallel_size=4)
@@ -289,7 +298,7 @@ def test_a_tensor_parallel_size_must_divide_the_key_heads(hybrid):
 
 @pytest.mark.parametrize(
     "family",
-    [case("qwen3.5", on_gpu=True), "qwen3.5-moe", *nightly("lfm2-moe", "granite4-moe", "nemotron-h")],
+    [case("qwen3.5", on_gpu=True), "qwen3.5-moe", *nightly("lfm2-moe", "granite4-moe", "nemotron3", "jamba")],
 )
 def test_batch_invariance_holds_through_chunks_snapshots_preemption_and_drafts(hybrid, family):
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"

@@ -23,7 +23,6 @@ FOLDERS = (
     else {}
 )
 THREE_BIT_GPTQ = "Genz-70b-GPTQ"
-NOT_IMPLEMENTED = {"NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Nemotron's MoE layers are not implemented"}
 
 pytestmark = [
     pytest.mark.slow,
@@ -64,17 +63,7 @@ def transformers_count(folder):
     return sum(tensor.numel() for tensor in set(model.state_dict(keep_vars=True).values()))
 
 
-def case(name):
-    is_missing = name in NOT_IMPLEMENTED
-    return pytest.param(
-        name,
-        marks=pytest.mark.xfail(
-            is_missing, reason=NOT_IMPLEMENTED.get(name, ""), raises=ConfigError, strict=True
-        ),
-    )
-
-
-@pytest.mark.parametrize("name", [case(name) for name in FOLDERS if name != THREE_BIT_GPTQ])
+@pytest.mark.parametrize("name", [name for name in FOLDERS if name != THREE_BIT_GPTQ])
 def test_the_parameter_count_is_transformers(name):
     assert our_count(FOLDERS[name]) == transformers_count(FOLDERS[name])
 

@@ -9,13 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_cases import DEVICE, HALF, ON_GPU, int32, needs_triton, normal
+from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from transformers.models.zamba2 import modeling_zamba2 as zamba
 
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.recurrent import conv, decode, delta_net, mamba2
+from paceline_kernels.recurrent import conv, decode, delta_net, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.reference import DeltaNetWeights, gated_delta_net_reference
 from paceline_kernels.recurrent.state import DeltaNetShape, Paged, RecurrentBatch, StatePages
@@ -177,6 +178,28 @@ class Mamba2(Layer):
         return norm(y.reshape(z.shape), z).detach()[0] * self.norm.weight
 
 
+class Mamba1(Layer):
+    def __init__(self, operation, dtype, shape, invariant=False):
+        self.operation, self.dtype, self.shape = operation, dtype, shape
+        channels, state_size = 80, min(shape.key_size, 16)
+        self.widths = [channels] * 3 + [state_size] * 2
+        a_log = torch.linspace(-5, -1, state_size, device=DEVICE) + normal(channels, state_size, std=0.3)
+        self.weights = mamba1.Mamba1Weights(
+            a_log.T.contiguous(), normal(channels) - 1, normal(channels, dtype=dtype)
+        )
+        pages = mamba1.mamba1_pages(channels, state_size, shape.max_decode_len)
+        [self.pages] = self.allocate((*pages, torch.float32))
+
+    def forward(self, x, z, dt, b, c, batch):
+        return self.operation(x, z, dt, b, c, self.weights, self.pages, batch)
+
+    def expected(self, tokens):
+        x, z, dt, b, c = tokens.float().T[None].split(self.widths, dim=1)
+        a_log, dt_bias, d = self.weights
+        scan = inspect.unwrap(mamba.mamba_selective_scan)
+        return scan(x, dt, -a_log.T.exp(), b, c, d.float(), z, dt_bias, delta_softplus=True)[0].T
+
+
 class ShortConv(Layer):
     def __init__(self, operation, dtype, shape, invariant=False):
         self.operation, self.dtype, self.shape, self.widths = operation, dtype, shape, [144] * 3
@@ -209,9 +232,11 @@ def each_layer(interpreted_in_ci=()):
     layers = [
         pytest.param(partial(DeltaNet, gated_delta_net_reference), torch.float32, id="delta-reference"),
         pytest.param(partial(DeltaNet, gated_delta_net_cpu), torch.float32, marks=needs_c, id="delta-c"),
+        pytest.param(partial(Mamba1, mamba1.mamba1_scan_reference), torch.float32, id="mamba1-reference"),
         pytest.param(partial(Mamba2, MAMBA2_REFERENCE), torch.float32, id="mamba2-reference"),
         pytest.param(partial(ShortConv, conv.causal_conv_reference), torch.float32, id="conv-reference"),
         triton("delta", DeltaNet, gated_delta_net_triton),
+        triton("mamba1", Mamba1, mamba1.mamba1_scan_triton),
         triton("mamba2", Mamba2, MAMBA2_TRITON),
         triton("conv", ShortConv, conv.causal_conv_triton),
     ]
@@ -320,7 +345,7 @@ def test_the_c_kernel_refuses_a_state_of_another_position():
 
 @each_layer()
 def test_more_sequences_than_programs(make_layer, dtype, monkeypatch):
-    for module in (conv, decode, mamba2):
+    for module in (conv, decode, mamba1, mamba2):
         monkeypatch.setattr(module, "parallel_seqs", lambda *_: 1)
     monkeypatch.setattr(
         delta_net, "delta_net_tiles", lambda size: delta_net_tiles(size)._replace(scan_seqs=1)

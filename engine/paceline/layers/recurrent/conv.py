@@ -1,4 +1,4 @@
-"""The depthwise causal convolution of LFM2 and Mamba-2. Its state is its last few inputs."""
+"""The depthwise causal convolution of LFM2 and the Mambas. Its state is its last few inputs."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from paceline.layers.batch import Batch
 from paceline.layers.recurrent.base import RecurrentLayer, StatePart
+from paceline.weights.shards import Dim
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.recurrent.conv import conv_pages
@@ -13,7 +14,7 @@ from paceline_kernels.recurrent.state import Paged
 
 
 class CausalConv(RecurrentLayer):
-    def __init__(self, source: Source, channels: int, width: int, bias: bool) -> None:
+    def __init__(self, source: Source, channels: Dim, width: int, bias: bool) -> None:
         self._weight = source.tensor("weight", channels, 1, width).squeeze(1)
         self._bias = source.tensor("bias", channels) if bias else None
 
