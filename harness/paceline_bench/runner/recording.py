@@ -13,7 +13,7 @@ from paceline_bench.results.records import GENERATING, ClientFacts, PassInfo, Re
 from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.sender import Sender, Sent, sampled_indices
 from paceline_bench.workloads.build import cache_policy
-from paceline_bench.workloads.prefix_reuse import reusable_lengths
+from paceline_bench.workloads.prefix_reuse import reusable_tokens
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.sessions import listed
 
@@ -29,7 +29,7 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
     if test.workload.priorities and not test.sends_batches:
         columns.group = np.array([request.priority or 0 for request in requests])
     if cache_policy(test.workload) == "shared_prefixes" and test.endpoint in GENERATING:
-        columns.reusable_tokens = _reusable_tokens(requests, columns)
+        columns.reusable_tokens = _reusable_column(requests, columns)
     exchanges = list(compress(zip(requests, replies, strict=True), was_sent))
     answered = [(request, reply) for request, reply in exchanges if not reply.failure]
     # Reversed, so that the first message of each cause is the one that stays.
@@ -69,11 +69,8 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
     return Record(info, columns.where(was_sent))
 
 
-def _reusable_tokens(requests: list[Request], columns: Requests) -> np.ndarray:
-    """Return how much of each prompt an unlimited cache would have held, in the server's count.
-
-    What the server counts beyond our own tokens is a chat template's, which repeats, so it counts as held.
-    """
+def _reusable_column(requests: list[Request], columns: Requests) -> np.ndarray:
+    """Return how much of each prompt an unlimited cache would have held. Each adapter has its own."""
     reusable = np.full(len(requests), -1)
     if any(request.images for request in requests):
         return reusable
@@ -83,8 +80,7 @@ def _reusable_tokens(requests: list[Request], columns: Requests) -> np.ndarray:
             by_adapter.setdefault(requests[index].adapter, []).append(index)
     for indices in by_adapter.values():
         prompts = [requests[index].token_ids for index in indices]
-        new_tokens = np.array(list(map(len, prompts))) - reusable_lengths(prompts)
-        reusable[indices] = np.maximum(0, columns.input_tokens[indices] - new_tokens)
+        reusable[indices] = reusable_tokens(prompts, columns.input_tokens[indices])
     return reusable
 
 

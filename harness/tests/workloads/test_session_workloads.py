@@ -16,7 +16,7 @@ from paceline_bench.errors import BadInput
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.factory import RequestFactory
-from paceline_bench.workloads.prefix_reuse import reusable_lengths
+from paceline_bench.workloads.prefix_reuse import reusable_tokens
 from paceline_bench.workloads.sessions import split_sessions
 
 
@@ -204,11 +204,19 @@ def test_a_bad_log_is_refused_with_its_cause(tmp_path, row, message):
         build("conversations", path, "chat")
 
 
-def test_reusable_lengths_equal_a_comparison_of_every_pair():
+def test_reusable_tokens_equal_a_comparison_of_every_pair():
     rng = np.random.default_rng(0)
     prompts = [rng.choice([1, 256, 70_000], rng.integers(1, 7)).tolist() for _ in range(200)]
     expected = [
         max((num_shared(prompt, earlier) for earlier in prompts[:index]), default=0)
         for index, prompt in enumerate(prompts)
     ]
-    assert reusable_lengths(list(map(np.array, prompts))) == expected
+    assert (
+        reusable_tokens(list(map(np.array, prompts)), np.array(list(map(len, prompts)))).tolist() == expected
+    )
+
+
+def test_a_chat_templates_tokens_are_reusable_only_once_they_were_sent():
+    """The template adds 20 tokens, and 3 more for each turn."""
+    turns = [np.arange(5), np.arange(9), np.array([0, 1, 7])]
+    assert reusable_tokens(turns, np.array([28, 35, 26])).tolist() == [0, 28, 25]
