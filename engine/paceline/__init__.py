@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from paceline.frontend.params import RequestOutputKind, SamplingParams, StructuredOutputsParams
     from paceline.frontend.pooling import PoolingParams
     from paceline.llm import LLM
+    from paceline.weight_sender import WeightSender
 
 _EXPORTS = {
     "frontend.lora": ["LoRARequest"],
@@ -37,6 +38,7 @@ _EXPORTS = {
     "frontend.params": ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"],
     "frontend.pooling": ["PoolingParams"],
     "llm": ["LLM"],
+    "weight_sender": ["WeightSender"],
 }
 __all__ = [name for names in _EXPORTS.values() for name in names]
 

@@ -16,6 +16,7 @@ from secrets import token_hex
 from typing import Any
 
 from paceline.config import EngineConfig
+from paceline.control_api import Action, AsyncLLMControl
 from paceline.frontend.arguments import (
     Prompt,
     copy_sampling_params,
@@ -50,7 +51,7 @@ class _OpenRequest:
             self.generation.abort()
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncLLMControl):
     """Like `LLM`, for asyncio. The engine runs in a thread, and batches requests from any event loop."""
 
     def __init__(self, model: str, **options: Any) -> None:
@@ -136,6 +137,10 @@ class AsyncLLM:
         self._engine_proc.stop()
         self._engine_thread.join()
         self._remove_folder()
+
+    async def _control(self, action: Action) -> Any:
+        refuse_after_fork()
+        return await asyncio.wrap_future(self._engine_proc.submit(action))
 
     def _load_adapter(self, request: _OpenRequest, lora_request: LoRARequest) -> None:
         """Load the request's adapter without evicting any that another open request needs. This blocks."""

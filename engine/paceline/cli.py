@@ -28,6 +28,8 @@ USAGE = """usage: paceline COMMAND [flags]
 def serve(words: list[str], start: StartEngine) -> int:
     engine, frontend, server = read_flags("serve", words, EngineConfig, FrontendConfig, ServerConfig)
     engine, server = _apply_server_settings(engine, server)
+    if server.tokens_only:
+        frontend = replace(frontend, skip_tokenizer_init=True)
     with start_replicas(engine, server, start) as replicas:
         from paceline.server.processes import supervisor  # imported while the model loads
 

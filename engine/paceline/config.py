@@ -47,6 +47,9 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     cpu_kvcache_space: float | None = None
     gpu_memory_utilization: float = 0.92
+    cpu_offload_gb: float = 0
+    enable_sleep_mode: bool = False
+    weight_transfer_config: dict[str, Any] = field(default_factory=dict)
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     batch_invariant: bool = False
@@ -95,6 +98,10 @@ class EngineConfig:
         for name in ("kv_offloading_size", "cpu_kvcache_space"):
             if (size := getattr(self, name)) is not None and not 0 < size < 2**20:
                 raise ConfigError(f"{name} must be a positive number of GiB, not {size}")
+        if not 0 <= self.cpu_offload_gb < 2**20:
+            raise ConfigError(f"cpu_offload_gb must be 0 or more GiB, not {self.cpu_offload_gb}")
+        if self.weight_transfer_config not in ({}, {"backend": "nccl"}, {"backend": "gloo"}):
+            raise ConfigError("weight_transfer_config takes only a backend, which is nccl or gloo")
         self._check_combinations()
 
     @property
@@ -129,6 +136,16 @@ class EngineConfig:
                 f"kv_offloading_size, once for each replica, must fit in the host's memory "
                 f"of {available_memory() / 2**30:.0f} GiB"
             )
+        if (
+            local
+            and self.cpu_offload_gb * 2**30 * self.world_size * self.data_parallel_size >= available_memory()
+        ):
+            raise ConfigError(
+                f"cpu_offload_gb, once for each GPU, must fit in the host's memory "
+                f"of {available_memory() / 2**30:.0f} GiB"
+            )
+        if self.kv_transfer_config and self.enable_sleep_mode:
+            raise ConfigError("enable_sleep_mode is not supported with kv_transfer_config")
         if self.kv_transfer_config and (self.has_workers or self.data_parallel_size > 1):
             raise ConfigError(
                 "kv_transfer_config is not supported with tensor, pipeline or data parallelism, mp or ray"

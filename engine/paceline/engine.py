@@ -53,7 +53,8 @@ def start_engine(config: EngineConfig) -> EngineCore:
         )
     else:
         engine = EngineCore(scheduler, executor, info)
-    engine.device_bytes = torch.cuda.memory_reserved
+    engine.device_bytes = executor.device_bytes
+    engine.can_sleep, engine.has_peer = config.enable_sleep_mode, bool(kv_transfer)
     if config.enable_lora:
         from paceline.lora_modules import load_at_start
 

@@ -1,8 +1,8 @@
 """`LLM`, the Python API that runs the engine in the caller's thread."""
 
-import inspect
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -11,6 +11,8 @@ from typing import Any, Literal
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from paceline.control_api import Action, LLMControl
+from paceline.core.control import EngineControl
 from paceline.frontend.arguments import (
     Prompt,
     as_prompt_list,
@@ -24,8 +26,10 @@ from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, be
 from paceline.frontend.chat.conversation import Conversation
 from paceline.frontend.chat.events import as_message
 from paceline.frontend.chat.turn import Turn, admit_conversation, find_dialect
+from paceline.frontend.custom_processors import call_processor, guard_processor
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
+from paceline.frontend.no_tokenizer import needs_tokenizer
 from paceline.frontend.output_processor import OutputProcessor, Sequence
 from paceline.frontend.outputs import (
     ClassificationOutput,
@@ -50,7 +54,7 @@ PoolingParamsArg = PoolingParams | list[PoolingParams] | None
 LoRARequestArg = LoRARequest | list[LoRARequest | None] | None
 
 
-class LLM:
+class LLM(LLMControl):
     """A loaded model. `options` are the flags of `paceline serve`, such as `dtype="float32"`.
 
     Calls from several threads take turns. `AsyncLLM` batches them together.
@@ -59,6 +63,7 @@ class LLM:
     def __init__(self, model: str, **options: Any) -> None:
         config, assets = read_options(model, options)
         self._engine_core = start_engine(config)
+        self._engine_control = EngineControl(self._engine_core)
         self._input_processor = InputProcessor(assets, self._engine_core.info, config.seed)
         self._adapters = AdapterCache(self._input_processor, self._send_adapter)
         self._lock = threading.RLock()
@@ -112,6 +117,7 @@ class LLM:
         """Answer one conversation, or a list of them. Each choice's `message` is its text, parsed."""
         refuse_unsupported(others)
         self._input_processor.require("generate")
+        self._require_tokenizer("chat")
         settings = Conversation(
             messages=[],
             tools=tools,
@@ -218,6 +224,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """Return the model's tokenizer, as transformers loads it."""
+        self._require_tokenizer("get_tokenizer")
         return self._transformers_tokenizer
 
     def reset_prefix_cache(self) -> bool:
@@ -308,6 +315,16 @@ class LLM:
                         if any(token in markup for markup in turn.markup):
                             choice.text = choice.text.replace(token, "")
 
+    def _require_tokenizer(self, method: str) -> None:
+        if self._input_processor.assets.config.skip_tokenizer_init:
+            raise needs_tokenizer(method, None)
+
+    def _control(self, action: Action) -> Any:
+        # Ctrl-C may end an update, which would otherwise wait for the caller's own iterator.
+        with self._exclusive(), DeferredSignals(interruptible=EngineControl._continue_update):
+            result = action(self._engine_control)
+        return result.result() if isinstance(result, Future) else result  # with no open request, it is done
+
     def _exclusive(self) -> AbstractContextManager[Any]:
         """Return the lock that gives one call sole use of the engine core, which is not thread-safe."""
         refuse_after_fork()
@@ -334,10 +351,12 @@ class LLM:
         self, sequences: list[Sequence], show_progress: bool, processor_errors: Iterable[BaseException] = ()
     ) -> None:
         """Step until every sequence has ended. Ctrl-C and a logits processor's error raise between steps."""
+        if cause := self._engine_control.why_stopped():
+            raise RequestError(cause, status=503)
         running = OutputProcessor(self._engine_core.abort)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         progress = Progress(*columns, console=Console(stderr=True), disable=not show_progress)
-        with DeferredSignals(interruptible=_call_logits_processor) as signals, progress:
+        with DeferredSignals(interruptible=call_processor) as signals, progress:
             bar = progress.add_task("Generating", total=len(sequences))
             self._stepping_thread = threading.current_thread()
             try:
@@ -357,37 +376,15 @@ class LLM:
                     self._engine_core.abort(request_id)
 
     def _guard_logits_processors(self, params: SamplingParams, errors: list[BaseException]) -> SamplingParams:
-        """Wrap the user's logits processors, so that their errors go to `errors` and not through a step."""
-
-        def guard(processor: Callable[..., Any]) -> Callable[..., Any]:
-            parameters = inspect.signature(processor).parameters.values()
-            takes_prompt = sum(each.default is each.empty for each in parameters) == 3
-
-            def guarded(prompt: list[int], output: list[int], logits: Any) -> Any:
-                if errors:  # the call is about to end
-                    return logits
-                token_ids = (tuple(prompt), tuple(output)) if takes_prompt else (tuple(output),)
-                try:
-                    logits[:] = _call_logits_processor(processor, *token_ids, logits)
-                except BaseException as error:
-                    errors.append(error)
-                return logits
-
-            return guarded
-
-        processors = params.logits_processors
-        if not processors:
+        if not params.logits_processors:
             return params
         if self._input_processor.assets.engine.has_workers:
             raise RequestError(
                 "logits_processors cannot reach workers in other processes.", "logits_processors"
             )
-        return replace(params, logits_processors=list(map(guard, processors)))
-
-
-def _call_logits_processor(processor: Callable[..., Any], *arguments: Any) -> Any:
-    """The only part of a step that Ctrl-C may interrupt, since the user's code might never return."""
-    return processor(*arguments)
+        return replace(
+            params, logits_processors=[guard_processor(each, errors) for each in params.logits_processors]
+        )
 
 
 def _raise_if_failed(sequences: list[Sequence], outputs: Iterable[RequestOutput] = ()) -> None:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+PauseMode = Literal["abort", "wait", "keep"]  # what a pause does with the open requests
+MemoryTag = Literal["weights", "kv_cache"]  # the parts of the memory that wake up separately
 
 MAX_LOGIT_BIASES = 1024  # for one request; the sampler keeps them in a fixed buffer
 MAX_VIDEO_TIME = 2**15  # of a prompt's videos together, in M-RoPE's positions; the RoPE table has room for it
@@ -155,6 +157,7 @@ class StepOutput(Struct, array_like=True):
     finished: dict[int, FinishReason] = {}  # by request id; a stop token is the last of its `tokens`
     vectors: dict[int, bytes] = {}  # by request id, in float32; sent as a pooling request finishes
     errors: dict[int, str] = {}  # by request id, why each that finished with "error" failed
+    refused: list[int] = []  # those of them that never started, since the engine is not serving now
 
 
 class EngineInfo(Struct, frozen=True):
@@ -193,4 +196,4 @@ class EngineStats(Struct, frozen=True):
     accepted_drafts: tuple[int, ...] = ()  # by position among a round's drafts
     external_queried_tokens: int = 0  # those that the device's cache missed, if there is one on the host
     external_hit_tokens: int = 0
-    device_bytes: int = 0  # the GPU memory that PyTorch holds in the engine's own process
+    device_bytes: int = 0  # the GPU memory that the engine's own process has allocated

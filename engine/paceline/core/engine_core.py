@@ -1,9 +1,9 @@
 """The engine's main loop. The host schedules one step while the device runs another."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from paceline.core.scheduler import Scheduler
 from paceline.messages import Adapter, EngineInfo, EngineStats, Request, StepOutput
@@ -21,6 +21,9 @@ class Executor(Protocol):
     def sample(self, masks: TokenMasks | None) -> PendingOutput:
         """Start sampling for the last `forward`. `masks` is None unless that step has masked sequences."""
 
+    def call_workers(self, method: str, *arguments: Any) -> list[Any]:
+        """Call a method of every worker's `WorkerControl`, and return their results."""
+
     def start_profile(self) -> None: ...
 
     def stop_profile(self, path: Path) -> None: ...
@@ -31,6 +34,8 @@ class EngineCore:
         self.info = info
         self.wake: Callable[[], None] = lambda: None  # set by whoever sleeps while the engine is not busy
         self.device_bytes: Callable[[], int] = lambda: 0
+        self.can_sleep = False
+        self.has_peer = False  # whether it exchanges KV cache blocks with another instance
         self._scheduler = scheduler
         self._executor = executor
         self._in_flight: deque[tuple[SchedulerOutput, PendingOutput]] = deque()
@@ -39,6 +44,11 @@ class EngineCore:
     @property
     def busy(self) -> bool:
         return bool(self._scheduler.sequences or self._in_flight)
+
+    @property
+    def request_ids(self) -> Collection[int]:
+        """The requests that are running or waiting."""
+        return self._scheduler.sequences.keys()
 
     def add(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -64,6 +74,17 @@ class EngineCore:
         elif not output.finished:
             scheduler.masks.wait_for_progress(IDLE_WAIT_SECONDS)
         return output
+
+    def finish_steps(self, output: StepOutput) -> None:
+        """Wait for the steps in flight, and add what they produced to `output`."""
+        while self._in_flight:
+            self._finish_oldest(output)
+
+    def preempt_all(self) -> None:
+        self._scheduler.preempt_all()
+
+    def call_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return self._executor.call_workers(method, *arguments)
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler

@@ -23,6 +23,7 @@ def option(default: Any, help: str) -> Any:
 class FrontendConfig:
     tokenizer: str | None = option(None, "name or folder of the tokenizer, if not the model's")
     tokenizer_revision: str | None = option(None, "branch, tag or commit of the tokenizer")
+    skip_tokenizer_init: bool = option(False, "load no tokenizer: take and return only token ids")
     chat_template: str | None = option(None, "a Jinja chat template, or the path of one")
     chat_template_content_format: Literal["auto", "string", "openai"] = option(
         "auto", "how the chat template is given a message's content: as a string, or as OpenAI's parts"

@@ -23,12 +23,10 @@ IGNORED = frozenset(
 # These would change results, so they are accepted only at the values given.
 ONLY_AT: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
-    "cpu_offload_gb": (0,),
     "kv_offloading_backend": ("native",),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "response_role": ("assistant",),
-    "skip_tokenizer_init": (False,),
     "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
     "tokenizer_mode": ("auto", "hf"),
 }
@@ -63,6 +61,7 @@ VARIABLES = {
     "VLLM_MAX_IMAGE_PIXELS": "max_image_pixels",
     "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": "max_image_bytes",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "media_url_allow_redirects",
+    "VLLM_SERVER_DEV_MODE": "server_dev_mode",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "skip_model_name_validation",
 }
 

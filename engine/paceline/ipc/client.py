@@ -1,8 +1,9 @@
 """A front end's end of the link to an engine core, for asyncio."""
 
 import asyncio
-from collections import deque
+from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 import msgspec
 import zmq
@@ -14,6 +15,8 @@ from paceline.ipc.link import ENGINE, Link
 from paceline.ipc.protocol import (
     Abort,
     Add,
+    ControlCall,
+    ControlMethod,
     Step,
     ToClient,
     ToEngine,
@@ -21,7 +24,7 @@ from paceline.ipc.protocol import (
     UtilityMethod,
     UtilityResult,
 )
-from paceline.messages import Adapter
+from paceline.messages import Adapter, StepOutput
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -45,11 +48,13 @@ class EngineClient:
         stream_interval: int = 1,
     ) -> None:
         self.dead = False
+        self.refused = WeakSet[Sequence]()  # those that failed because the engine was not serving
         self.stream_interval = stream_interval
         self._client_index = client_index
         self._observer = observer
         self._sentinel = link.sentinel
-        self._pending_calls: deque[asyncio.Future[UtilityResult]] = deque()
+        self._pending_calls: dict[int, asyncio.Future[UtilityResult]] = {}  # by call id
+        self._call_ids = count()
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToClient).decode
         self._context = zmq.Context()
@@ -86,15 +91,11 @@ class EngineClient:
 
     async def call(self, method: UtilityMethod, *arguments: str | Adapter) -> Any:
         """Call a method of the engine core between two steps, and return its result."""
-        self.check_alive()
-        future = asyncio.get_running_loop().create_future()
-        self._pending_calls.append(future)
-        self._send(UtilityCall(self._client_index, method, list(arguments)))
-        reply = await future
-        self.check_alive()
-        if reply.error is not None:
-            raise RequestError(f"{method} failed: {reply.error}", status=409)
-        return reply.result
+        return await self._call(UtilityCall(self._client_index, next(self._call_ids), method, [*arguments]))
+
+    async def control(self, method: ControlMethod, *arguments: Any) -> Any:
+        """Call a method of the engine's `EngineControl`, and return its result once it has taken effect."""
+        return await self._call(ControlCall(self._client_index, next(self._call_ids), method, [*arguments]))
 
     def close(self) -> None:
         """Close the sockets. Whoever waits for the engine gets an `EngineDeadError`."""
@@ -103,14 +104,25 @@ class EngineClient:
         for sequence in list(self.sequences.values()):
             self.sequences.abort(sequence)
         self.dead = True
-        while self._pending_calls:
-            self._finish_call(UtilityResult())
+        for call_id in list(self._pending_calls):
+            self._finish_call(UtilityResult(call_id))
         self.detach()
         self._context.destroy()
 
     def check_alive(self) -> None:
         if self.dead:
             raise EngineDeadError
+
+    async def _call(self, call: UtilityCall | ControlCall) -> Any:
+        self.check_alive()
+        self._send(call)
+        future = self._pending_calls[call.call_id] = asyncio.get_running_loop().create_future()
+        reply = await future
+        self.check_alive()
+        if reply.error is not None:
+            status = 400 if reply.is_bad_input else 409
+            raise RequestError(f"{call.method} failed: {reply.error}", status=status)
+        return reply.result
 
     def _send(self, command: ToEngine) -> None:
         self._outbox.send(self._encode(command), copy=False)  # media come to many megabytes
@@ -122,12 +134,18 @@ class EngineClient:
         while self._inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             message = self._decode(self._inbox.recv())
             if isinstance(message, Step):
+                self._note_refusals(message.output)
                 self.sequences.deliver(message.output)
             else:
                 self._finish_call(message)
 
+    def _note_refusals(self, output: StepOutput) -> None:
+        for request_id in output.refused:
+            if sequence := self.sequences.get(request_id):
+                self.refused.add(sequence)
+
     def _finish_call(self, reply: UtilityResult) -> None:
-        future = self._pending_calls.popleft()
+        future = self._pending_calls.pop(reply.call_id)
         if not future.cancelled():
             future.set_result(reply)
 
@@ -136,7 +154,8 @@ class Generation:
     """The running sequences of one API call. `async for` yields those that have changed since the last turn.
 
     Tokens wait in their sequences, so a reader that falls behind holds no more than its own output.
-    If one sequence fails, the others are aborted and the iteration raises `GenerationError`.
+    If one sequence fails, the others are aborted and the iteration raises `GenerationError`. If the engine
+    refuses them, as it does while asleep, it raises a `RequestError` with the status 503.
     """
 
     def __init__(self, client: EngineClient, sequences: list[Sequence], streaming: bool) -> None:
@@ -166,6 +185,8 @@ class Generation:
             raise EngineDeadError
         if self._error is not None:
             self.abort()
+            if not self._client.refused.isdisjoint(self._sequences):
+                raise RequestError(self._error, status=503)
             raise GenerationError(self._error)
         updated, self._updated = self._updated, {}
         return updated

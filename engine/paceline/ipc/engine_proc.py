@@ -5,17 +5,23 @@ thus encodes once a step, where splitting the output would cost it Python work f
 """
 
 import threading
-from collections import defaultdict
-from typing import TYPE_CHECKING
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zmq
 
+from paceline.config import ConfigError
+from paceline.ipc.client import EngineDeadError
 from paceline.ipc.link import ENGINE, Link
-from paceline.ipc.protocol import Abort, Add, Step, ToEngine, UtilityCall, UtilityResult, Wake
-from paceline.messages import Request, StepOutput
+from paceline.ipc.protocol import Abort, Add, ControlCall, Step, ToEngine, UtilityCall, UtilityResult, Wake
+from paceline.messages import StepOutput
 
 if TYPE_CHECKING:
+    from paceline.core.control import EngineControl
     from paceline.core.engine_core import EngineCore
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -25,7 +31,12 @@ class EngineCoreProc:
     """Runs an engine core for the clients of a link, in a process or a thread of its own."""
 
     def __init__(self, engine_core: "EngineCore", link: Link) -> None:
-        self._engine_core = engine_core
+        from paceline.core.control import EngineControl  # imports NumPy, which front ends do without
+
+        self._engine_core, self._control = engine_core, EngineControl(engine_core)
+        # From other threads of this process: the calls that have yet to start, and all that are unanswered.
+        self._submitted: deque[tuple[Callable[[EngineControl], Any], Future[Any]]] = deque()
+        self._unanswered: set[Future[Any]] = set()
         self._link = link
         self._context = zmq.Context()
         self._inbox = link.bind_inbox(self._context, ENGINE)
@@ -39,19 +50,34 @@ class EngineCoreProc:
 
     def run(self) -> None:
         """Step while there is work and sleep while there is none, until `stop` is called."""
-        engine_core, inbox = self._engine_core, self._inbox
+        control, inbox = self._control, self._inbox
         decode = msgspec.msgpack.Decoder(ToEngine).decode
         try:
             while not self._stopped:
-                if not engine_core.busy or inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                if not control.busy or inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     self._handle(decode(inbox.recv()))
                     continue
-                output = engine_core.step()
+                output = control.step()
                 if output.ids or output.finished:
                     self._broadcast(output)
         finally:
             with self._wake_lock:
                 self._context.destroy()
+                for result in list(self._unanswered):
+                    result.set_exception(EngineDeadError())
+
+    def submit(self, action: "Callable[[EngineControl], Any]") -> Future[Any]:
+        """Run `action` between two steps. Any thread may call this, with arguments that no message holds."""
+        result: Future[Any] = Future()
+        result.set_running_or_notify_cancel()  # so that it cannot be cancelled
+        with self._wake_lock:
+            if self._wake_socket.closed:
+                raise EngineDeadError
+            self._unanswered.add(result)
+            result.add_done_callback(self._unanswered.discard)
+            self._submitted.append((action, result))
+        self._wake()
+        return result
 
     def stop(self) -> None:
         """End `run`. Any thread may call this."""
@@ -78,25 +104,36 @@ class EngineCoreProc:
     def _handle(self, command: ToEngine) -> None:
         match command:
             case Add(client_index):
-                self._add(client_index, command.full_requests())
+                for request in command.full_requests():
+                    self._open_request_ids[client_index].add(request.id)
+                    self._control.add(request)
             case Abort(client_index, request_id):
                 self._open_request_ids[client_index].discard(request_id)
-                self._engine_core.abort(request_id)
-            case UtilityCall(client_index, method, arguments):
-                try:
-                    result = UtilityResult(getattr(self._engine_core, method)(*arguments))
-                except Exception as error:  # such as stopping a profile that never started
-                    result = UtilityResult(error=str(error))
-                self._send(client_index, self._encode(result))
+                self._control.abort(request_id)
+            case UtilityCall() | ControlCall():
+                target = self._engine_core if isinstance(command, UtilityCall) else self._control
+                result: Future[Any] = Future()
+                result.add_done_callback(partial(self._answer, command))
+                _settle(result, lambda: getattr(target, command.method)(*command.arguments))
+            case Wake():
+                while self._submitted:
+                    action, result = self._submitted.popleft()
+                    _settle(result, partial(action, self._control))
 
-    def _add(self, client_index: int, requests: list[Request]) -> None:
-        from paceline.core.lora import UnknownAdapterError  # imports NumPy, which front ends do without
+    def _answer(self, call: UtilityCall | ControlCall, result: Future[Any]) -> None:
+        if error := result.exception():
+            reply = UtilityResult(call.call_id, None, str(error), isinstance(error, ConfigError))
+        else:
+            reply = UtilityResult(call.call_id, result.result())
+        self._send(call.client_index, self._encode(reply))
 
-        for request in requests:
-            try:
-                self._engine_core.add(request)
-                self._open_request_ids[client_index].add(request.id)
-            except UnknownAdapterError:
-                cause = "The request's LoRA adapter was unloaded before the request started."
-                failure = StepOutput(finished={request.id: "error"}, errors={request.id: cause})
-                self._send(client_index, self._encode(Step(failure)))
+
+def _settle(result: Future[Any], call: Callable[[], Any]) -> None:
+    """Give `result` the outcome of `call`, or of the future that `call` returns."""
+    try:
+        outcome = call()
+    except Exception as error:  # such as stopping a profile that never started
+        return result.set_exception(error)
+    if isinstance(outcome, Future):
+        return outcome.add_done_callback(lambda done: _settle(result, done.result))
+    return result.set_result(outcome)

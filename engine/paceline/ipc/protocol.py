@@ -9,6 +9,23 @@ from paceline.frontend.multimodal.timestamps import TimestampRules
 from paceline.messages import Adapter, LogitsProcessors, Request, StepOutput
 
 UtilityMethod = Literal["stats", "reset_prefix_cache", "start_profile", "stop_profile", "load_adapter"]
+ControlMethod = Literal[
+    "abort_all",
+    "finish_weight_update",
+    "get_weight_version",
+    "init_weight_transfer_engine",
+    "is_paused",
+    "pause",
+    "receive_weights",
+    "refusal",
+    "resume",
+    "shutdown_weight_transfer_engine",
+    "sleep",
+    "start_weight_update",
+    "update_from_checkpoint",
+    "update_weight_version",
+    "wake_up",
+]
 
 
 class Add(Struct, array_like=True, tag=0):
@@ -51,8 +68,18 @@ class UtilityCall(Struct, array_like=True, tag=2):
     """Calls a method of the engine core between two steps."""
 
     client_index: int
+    call_id: int
     method: UtilityMethod
     arguments: list[str | Adapter]
+
+
+class ControlCall(Struct, array_like=True, tag=6):
+    """Calls a method of the `EngineControl`. The answer may wait for open requests to end."""
+
+    client_index: int
+    call_id: int
+    method: ControlMethod
+    arguments: list[Any]
 
 
 class Wake(Struct, array_like=True, tag=3):
@@ -64,13 +91,15 @@ class Step(Struct, array_like=True, tag=4):
 
 
 class UtilityResult(Struct, array_like=True, tag=5):
-    """The reply to a `UtilityCall`. A client's calls are answered in order."""
+    """The reply to a `UtilityCall` or a `ControlCall`."""
 
+    call_id: int
     result: Any = None
     error: str | None = None
+    is_bad_input: bool = False  # whether the error is the arguments' fault, and not the engine's state's
 
 
-ToEngine = Add | Abort | UtilityCall | Wake
+ToEngine = Add | Abort | UtilityCall | ControlCall | Wake
 ToClient = Step | UtilityResult
 
 

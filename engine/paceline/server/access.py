@@ -57,6 +57,11 @@ class AccessControl:
             self._check_host(own_origin, port)
         return self._check_key(headers) if self._keys else ""
 
+    def check_control(self) -> None:
+        """Raise a 403 unless this server may take orders that replace its weights or stop it serving."""
+        if not (self._keys or _is_loopback(self._host)):
+            raise RequestError("This route needs --api-key on a server that is not on loopback.", status=403)
+
     def _check_key(self, headers: Headers) -> str:
         """OpenAI's clients send a bearer token, and Anthropic's that or `x-api-key`."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")

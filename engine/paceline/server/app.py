@@ -7,12 +7,20 @@ from typing import Any
 from paceline.frontend.params import RequestError
 from paceline.ipc.client import Generation
 from paceline.server.access import AccessControl
-from paceline.server.dispatch import dispatch
+from paceline.server.dispatch import dispatch, dispatch_control
 from paceline.server.exchange import Exchange, Receive, Send
 from paceline.server.openai.errors import error_response
 from paceline.server.openai.reply import Reply, StreamableReply
 from paceline.server.openai.schemas import Json
-from paceline.server.routes import IdRoute, PlainRoute, Route, enabled_routes, error_for_path, id_routes_at
+from paceline.server.routes import (
+    ControlRoute,
+    IdRoute,
+    PlainRoute,
+    Route,
+    enabled_routes,
+    error_for_path,
+    id_routes_at,
+)
 from paceline.server.service import Service
 
 _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 429: (b"retry-after", b"1")}
@@ -71,6 +79,10 @@ class App:
             return await route.handler(service)
         if isinstance(route, IdRoute):
             return route.handler(service, path.removeprefix(route.path + "/"))
+        if isinstance(route, ControlRoute):
+            self._access.check_control()
+            data = await exchange.read_body(self._config.max_body_bytes)
+            return await dispatch_control(service, route, exchange.query, data)
         upload_limit = self._config.max_upload_bytes if route.takes_form else None
         data = await exchange.read_body(upload_limit or self._config.max_body_bytes)
         content_type = exchange.headers.get(b"content-type", b"")
@@ -82,6 +94,9 @@ class App:
         if service.metrics.total("open") + len(reply.sequences) > limit:
             raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
         stream = reply if isinstance(reply, StreamableReply) and reply.streaming else None
+        # A stream's status goes out before the engine could refuse the request.
+        if stream and self._config.server_dev_mode and (cause := await service.client.control("refusal")):
+            raise RequestError(cause, status=503)
         generation = service.client.start(reply.sequences, streaming=stream is not None)
         # Once the body has been read, the only message left to receive is the client's disconnect.
         disconnect = asyncio.ensure_future(exchange.receive())

@@ -2,15 +2,20 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import parse_qs
 
 import msgspec
 
 from paceline.frontend.lora import set_adapter
+from paceline.frontend.no_tokenizer import needs_tokenizer
 from paceline.frontend.params import RequestError
 from paceline.server.openai.reply import Reply
-from paceline.server.openai.schemas import Body, Json
-from paceline.server.routes import BodyRoute
+from paceline.server.openai.schemas import Body, ConversationRequest, DetokenizeRequest, Json
+from paceline.server.routes import BodyRoute, ControlRoute
 from paceline.server.service import Service
 
 # Longer text is tokenised in a thread, where media are decoded too, so that it holds up no stream.
@@ -27,10 +32,13 @@ async def dispatch(
         service.input_processor.require(route.task)
     if route.task == "transcribe" and not service.input_processor.assets.config.accepts_audio:
         raise RequestError("This server was started with a limit of 0 on audio.", "file")
+    is_about_text = issubclass(route.schema, ConversationRequest | DetokenizeRequest)
+    if is_about_text and service.input_processor.assets.config.skip_tokenizer_init:
+        raise needs_tokenizer("This route", None)
     body = _parse_body(route, data, content_type)
     adapter_key = service.adapter_key(body.model)
     request_id = getattr(body, "request_id", None) or request_id
-    prompt = getattr(body, "prompt", None)
+    prompt = getattr(body, "prompt", None) or getattr(body, "token_ids", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
     if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES):
         threads = _slow_request_threads if body.is_slow else None
@@ -46,16 +54,33 @@ async def dispatch(
     return result
 
 
+async def dispatch_control(service: Service, route: ControlRoute, query: bytes, data: bytes) -> Json:
+    fields: dict[str, Any] = {
+        name: values if name == "tags" else values[-1]
+        for name, values in parse_qs(query.decode("latin-1")).items()
+    }
+    with _as_request_errors():
+        fields |= msgspec.json.decode(data, type=dict[str, Any]) if data.strip() else {}
+        arguments = msgspec.convert(fields, route.schema, strict=False)
+    return await route.handler(service, arguments)
+
+
 def _parse_body(route: BodyRoute, data: bytes, content_type: bytes) -> Body:
     form = None
     if route.takes_form:
         from paceline.server.openai.forms import read_form  # only a speech model needs the parser
 
         form = read_form(data, content_type)
-    try:  # not strict: as in vLLM, 8.0 and "8" are 8
+    with _as_request_errors():  # not strict: as in vLLM, 8.0 and "8" are 8
         if form is None:
             return msgspec.json.decode(data, type=route.schema, strict=False)
         return msgspec.convert(form, route.schema, strict=False)
+
+
+@contextmanager
+def _as_request_errors() -> Iterator[None]:
+    try:
+        yield
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
         raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None

@@ -22,6 +22,7 @@ class Exchange:
     def __init__(self, scope: Any, receive: Receive, send: Send) -> None:
         self.receive = receive
         self.send = send
+        self.query: bytes = scope.get("query_string", b"")
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given_id = self.headers.get(b"x-request-id", b"").decode("latin-1")
         self.request_id = given_id if _REQUEST_ID.fullmatch(given_id) else token_hex(16)

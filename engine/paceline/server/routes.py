@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from paceline.frontend.input_processor import Task
-from paceline.server import operations
+from paceline.server import operations, rl
 from paceline.server.anthropic.errors import anthropic_error
 from paceline.server.anthropic.messages import MessagesReply, count_tokens
 from paceline.server.anthropic.request import CountTokensRequest, MessagesRequest
@@ -30,6 +30,7 @@ from paceline.server.openai.schemas import (
 )
 from paceline.server.openai.tokenization import detokenize, tokenize
 from paceline.server.service import Service
+from paceline.server.tokens import TokensReply, TokensRequest
 from paceline.version import __version__
 
 
@@ -67,7 +68,17 @@ class IdRoute:
     handler: Callable[[Service, str], Json]
 
 
-Route = PlainRoute | BodyRoute | IdRoute
+@dataclass(frozen=True)
+class ControlRoute:
+    """A route for RL. Its arguments come from the query string, a JSON body, or both."""
+
+    method: str
+    summary: str
+    schema: type[msgspec.Struct]
+    handler: Callable[[Service, Any], Awaitable[Json]]
+
+
+Route = PlainRoute | BodyRoute | IdRoute | ControlRoute
 
 
 def error_for_path(path: str, error: BaseException, log_stack: bool) -> tuple[Json, int]:
@@ -149,6 +160,27 @@ LORA_ROUTES: dict[str, Route] = {
     "/v1/load_lora_adapter": BodyRoute("Serve an adapter", lora.LoadRequest, lora.load),
     "/v1/unload_lora_adapter": BodyRoute("Stop serving an adapter", lora.UnloadRequest, lora.unload),
 }
+TOKEN_ROUTES: dict[str, Route] = {
+    "/inference/v1/generate": BodyRoute("Continue token ids", TokensRequest, TokensReply, "generate"),
+}
+RL_ROUTES: dict[str, Route] = {
+    "/pause": ControlRoute("POST", "Stop generating", rl.Pause, rl.pause),
+    "/resume": ControlRoute("POST", "Go on generating", rl.Nothing, rl.resume),
+    "/is_paused": ControlRoute("GET", "Whether the engine is paused", rl.Nothing, rl.is_paused),
+    "/abort_requests": ControlRoute("POST", "End every open request", rl.AbortRequests, rl.abort_requests),
+    "/sleep": ControlRoute("POST", "Pause, and free the GPU's memory", rl.Sleep, rl.sleep),
+    "/wake_up": ControlRoute("POST", "Take the memory back, and resume", rl.WakeUp, rl.wake_up),
+    "/is_sleeping": ControlRoute("GET", "Whether the engine is asleep", rl.Nothing, rl.is_sleeping),
+    "/get_world_size": ControlRoute("GET", "The number of workers", rl.WorldSize, rl.get_world_size),
+    "/init_weight_transfer_engine": ControlRoute("POST", "Join a trainer's group", rl.Join, rl.join_trainer),
+    "/shutdown_weight_transfer_engine": ControlRoute("POST", "Leave it", rl.Nothing, rl.leave_trainer),
+    "/start_weight_update": ControlRoute("POST", "Begin an update", rl.Nothing, rl.start_weight_update),
+    "/update_weights": ControlRoute("POST", "Take new weights", rl.UpdateWeights, rl.update_weights),
+    "/finish_weight_update": ControlRoute("POST", "End the update", rl.Finish, rl.finish_weight_update),
+    "/collective_rpc": ControlRoute("POST", "Reload a checkpoint", rl.CollectiveRpc, rl.collective_rpc),
+    "/weight_info": ControlRoute("GET", "The weights' version", rl.Nothing, rl.weight_info),
+    "/update_weight_version": ControlRoute("POST", "Name that version", rl.Version, rl.update_weight_version),
+}
 
 
 def enabled_routes(service: Service) -> dict[str, Route]:
@@ -158,6 +190,10 @@ def enabled_routes(service: Service) -> dict[str, Route]:
         routes |= PROFILE_ROUTES
     if service.adapters.updatable:
         routes |= LORA_ROUTES
+    if service.config.enable_scale_out or service.config.tokens_only:
+        routes |= TOKEN_ROUTES
+    if service.config.server_dev_mode:
+        routes |= RL_ROUTES
     if service.config.disable_fastapi_docs:
         del routes["/openapi.json"]
     return routes

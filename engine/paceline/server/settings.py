@@ -58,6 +58,11 @@ class ServerConfig:
     allow_runtime_lora_updating: bool = option(
         False, "let requests load and unload adapters (or set VLLM_ALLOW_RUNTIME_LORA_UPDATING)"
     )
+    enable_scale_out: bool = option(False, "serve /inference/v1/generate, which takes and returns token ids")
+    tokens_only: bool = option(False, "the same, with --skip-tokenizer-init")
+    server_dev_mode: bool = option(
+        False, "serve the routes that pause, sleep and update weights (or set VLLM_SERVER_DEV_MODE)"
+    )
     enable_force_include_usage: bool = option(False, "end every stream with its usage")
     enable_log_requests: bool = option(False, "log a line for each request")
     disable_uvicorn_access_log: bool = option(False, "with --enable-log-requests, log only POST requests")

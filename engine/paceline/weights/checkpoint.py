@@ -174,6 +174,11 @@ class DummyCheckpoint(Checkpoint):
         target.normal_(mean=1.0 if is_norm_weight else 0.0, std=0.02, generator=generator)
 
 
+def meta_tensor(stored: Callable[[], Tensor]) -> Tensor:
+    """Return a tensor with a stored one's shape and dtype, and no values."""
+    return stored().to("meta")
+
+
 def has_shape(tensor: Tensor, shape: Sequence[Dim]) -> bool:
     """Return whether a whole, unsharded tensor has this shape. A scalar counts as [1]."""
     return list(tensor.shape or [1]) == (list(map(full_size, shape)) or [1])

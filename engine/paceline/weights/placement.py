@@ -42,6 +42,10 @@ class Placement:
         self.remappable[memory.address] = memory
         return memory.cuda_tensor().view(dtype).view(*shape)
 
+    def mapped_bytes(self) -> int:
+        """Return the size of the remappable memory that is awake. PyTorch's statistics leave it out."""
+        return sum(each.mapping.size for each in list(self.remappable.values()) if each.mapping.is_mapped)
+
     def is_misplaced(self, tensor: Tensor) -> bool:
         """Return whether sleep should free this tensor, and cannot where it lies."""
         address = tensor.untyped_storage().data_ptr()

@@ -4,6 +4,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,8 +13,10 @@ from paceline.messages import EngineInfo
 from paceline.step import KVCacheConfig, PendingDrafts, PendingOutput, SchedulerOutput, TokenMasks
 from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.placement import Placement
 from paceline.weights.source import Source
 from paceline.worker.defaults import choose_device, choose_dtype, choose_limits, choose_num_threads
+from paceline.worker.rl.worker_control import WorkerControl
 from paceline_kernels.gemm.tiles import M_BUCKETS
 
 log = logging.getLogger("paceline")
@@ -23,6 +26,7 @@ class Worker(ABC):
     """An executor for the engine core, on one device."""
 
     kv_cache_config: KVCacheConfig
+    control: WorkerControl
     supports_prefix_caching = True
 
     def __init__(self, config: EngineConfig, model_config: ModelConfig, max_model_len: int) -> None:
@@ -32,6 +36,8 @@ class Worker(ABC):
         self.device = choose_device(config)
         self.dtype = choose_dtype(config, model_config, self.device)
         self.limits = choose_limits(config, max_model_len, self.device)
+        offload_bytes = int(config.cpu_offload_gb * 2**30) if self.device.type == "cuda" else 0
+        self.placement = Placement(config.enable_sleep_mode, offload_bytes)
         quantization_config = getattr(model_config, "quantization_config", None) or {}
         self.info = EngineInfo(
             device=self.device.type,
@@ -48,6 +54,13 @@ class Worker(ABC):
     @abstractmethod
     def sample(self, masks: TokenMasks | None) -> PendingOutput: ...
 
+    def call_workers(self, method: str, *arguments: Any) -> list[Any]:
+        with torch.inference_mode():
+            return [getattr(self.control, method)(*arguments)]
+
+    def device_bytes(self) -> int:
+        return torch.cuda.memory_reserved() + self.placement.mapped_bytes()
+
     def start_profile(self) -> None:
         if self._profile:
             raise RuntimeError("a profile is already running")
@@ -62,7 +75,8 @@ class Worker(ABC):
         profile.export_chrome_trace(str(path))
 
     def _open_source(self) -> Source:
-        return Source(open_checkpoint(self._config), self._config, self.device, self.dtype)
+        checkpoint = open_checkpoint(self._config)
+        return Source(checkpoint, self._config, self.device, self.dtype, placement=self.placement)
 
     def _dummy_run_sizes(self) -> list[int]:
         """Return token counts that between them use every GEMM tile, so that all kernels get compiled."""

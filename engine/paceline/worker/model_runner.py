@@ -43,6 +43,7 @@ from paceline.worker.output_stage import OutputStage
 from paceline.worker.pooling.pooler import Pooler
 from paceline.worker.pooling.stage import PoolingStage, as_language_model
 from paceline.worker.recurrent_state import StateLayout, apply_state_updates
+from paceline.worker.rl.worker_control import WorkerControl
 from paceline.worker.sampling.sampler import Sampler
 from paceline.worker.slots import DeviceSlots
 from paceline.worker.speculation.drafter import Drafter, Target, download_drafts
@@ -101,8 +102,15 @@ class ModelRunner(Worker):
         if self.kv_cache_config.num_blocks < len(self.kv_cache_config.groups):
             raise ConfigError(NO_ROOM)
         for cache in self._caches:
-            cache.allocate(self.kv_cache_config.num_blocks, source.placement.empty)
+            cache.allocate(self.kv_cache_config.num_blocks, self.placement.empty)
         self._log_progress("allocated the KV cache")
+        self.control = WorkerControl(
+            source,
+            model_config,
+            [cache.pool for cache in self._caches],
+            self._encoder_runner,
+            communicator.rank,
+        )
         if self._uses_graphs:
             self.capture_graphs(GraphCapturer())
             self._log_progress("captured the CUDA graphs")

@@ -45,7 +45,10 @@ def members(kind):
     is_result = kind in RETURNED or kind.__module__ == outputs.__name__
     if not is_result:
         yield from arguments(name, kind)
-    for member in [*fields, *vars(kind)]:
+    for member in [
+        *fields,
+        *(name for each in kind.__mro__ if each.__module__.startswith("paceline") for name in vars(each)),
+    ]:
         if not member.startswith("_") and (is_result or member not in fields):
             yield f"{name}.{member}"
             if inspect.isfunction(function := getattr(kind, member, None)):
@@ -73,10 +76,12 @@ def command_surface():
 
 
 def http_surface():
-    for path, route in (routes.ROUTES | routes.PROFILE_ROUTES | routes.LORA_ROUTES).items():
+    for path, route in (
+        routes.ROUTES | routes.PROFILE_ROUTES | routes.LORA_ROUTES | routes.TOKEN_ROUTES | routes.RL_ROUTES
+    ).items():
         yield f"{route.method} {path}"
-        if isinstance(route, routes.BodyRoute):
-            yield from (f"POST {path} {field}" for field in route.schema.__struct_fields__)
+        if isinstance(route, routes.BodyRoute | routes.ControlRoute):
+            yield from (f"{route.method} {path} {field}" for field in route.schema.__struct_fields__)
     yield from (f"{route.method} {route.path}/{{id}}" for route in routes.ID_ROUTES)
     yield from (f"GET /version {field}" for field in operations.VERSION_FIELDS)
 

@@ -1,6 +1,7 @@
 """A front end's client for several data-parallel replicas, with the interface of `EngineClient`."""
 
 import asyncio
+from collections.abc import Awaitable, Iterable
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from paceline.frontend.output_processor import Sequence, SequenceObserver
 from paceline.ipc.client import EngineClient, EngineDeadError, Generation
-from paceline.ipc.protocol import UtilityMethod
+from paceline.ipc.protocol import ControlMethod, UtilityMethod
 from paceline.server.processes.router import ReplicaCounter, ReplicaLinks
 
 
@@ -48,15 +49,29 @@ class ReplicaClient:
                 calls.append(self.clients[replica].call(method, str(path)))
             else:
                 calls.append(self.clients[replica].call(method, *arguments))
-        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        results = await _gather(calls)
         if method == "reset_prefix_cache":
-            for prefixes in self._router.prefixes:
-                prefixes.clear()
-        results = [outcome for outcome in outcomes if not isinstance(outcome, EngineDeadError)] or outcomes
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
+            self._forget_prefixes()
         return _sum_stats(results) if method == "stats" else results[0]
+
+    async def control(self, method: ControlMethod, *arguments: Any) -> Any:
+        """Call every replica that is alive, and return the first one's result, or a sum of aborts."""
+        results = await _gather([self.clients[each].control(method, *arguments) for each in self._alive()])
+        if method in ("sleep", "start_weight_update", "update_from_checkpoint"):
+            self._forget_prefixes()
+        return sum(results) if method == "abort_all" else results[0]
+
+    async def join_trainer(self, init_info: dict[str, Any], workers_each: int) -> None:
+        """Give each replica's workers the ranks that follow those of the replica before it."""
+        await _gather(
+            [
+                client.control(
+                    "init_weight_transfer_engine",
+                    init_info | {"rank_offset": init_info["rank_offset"] + replica * workers_each},
+                )
+                for replica, client in enumerate(self.clients)
+            ]
+        )
 
     def close(self) -> None:
         for client in self.clients:
@@ -83,6 +98,10 @@ class ReplicaClient:
                 f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in range(len(self.clients))
             ]
         return "".join(lines)
+
+    def _forget_prefixes(self) -> None:
+        for prefixes in self._router.prefixes:
+            prefixes.clear()
 
     def _alive(self) -> list[int]:
         if self.dead:
@@ -112,6 +131,16 @@ class _LoadObserver(SequenceObserver):
     def closed(self, sequence: Sequence) -> None:
         self._add_load(-1)
         self._observer.closed(sequence)
+
+
+async def _gather(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Wait for every replica, and raise the first error. One that has died counts only if all have."""
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    results = [outcome for outcome in outcomes if not isinstance(outcome, EngineDeadError)] or outcomes
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 def _sum_stats(values: list[Any]) -> Any:

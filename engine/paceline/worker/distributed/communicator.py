@@ -3,7 +3,6 @@
 The collectives that run inside a step, such as the all-reduce, are in layers/.
 """
 
-import os
 from collections import Counter
 from datetime import timedelta
 from functools import reduce
@@ -12,13 +11,13 @@ from operator import or_
 from typing import Any, TypeVar
 
 import msgspec
-import psutil
 import torch
 import torch.distributed as dist
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.step import KVCacheGroup
 from paceline.weights.shards import Shard
+from paceline.weights.transfer import listen_only_on
 from paceline.worker.defaults import choose_device, choose_num_threads
 from paceline.worker.distributed.protocol import WorkerSpec
 
@@ -32,6 +31,7 @@ STORE_TIMEOUT = timedelta(hours=12)  # another worker may be downloading; the ex
 class Communicator:
     """The communicator of a worker that has the whole model to itself."""
 
+    rank = 0
     shard = Shard()
     workers_on_device = 1
 
@@ -66,7 +66,7 @@ class Communicator:
 
 class DistributedCommunicator(Communicator):
     def __init__(self, spec: WorkerSpec) -> None:
-        config, self._rank, self._rounds = spec.config, spec.rank, count()
+        config, self.rank, self._rounds = spec.config, spec.rank, count()
         self._world_size, tp_size = config.world_size, config.tensor_parallel_size
         if config.device != "cpu" and torch.cuda.is_available():
             torch.cuda.set_device(spec.rank % torch.cuda.device_count())
@@ -78,7 +78,7 @@ class DistributedCommunicator(Communicator):
         if device.type == "cpu":
             torch.set_num_threads(max(choose_num_threads() // self.workers_on_device, 1))
         backend = _choose_backend(config, device, num_devices=len(set(device_ids)))
-        _listen_only_on(spec.host)
+        listen_only_on(spec.host)
         dist.init_process_group(backend, store=self._store, rank=spec.rank, world_size=self._world_size)
         pp_rank, tp_rank = divmod(spec.rank, tp_size)
         firsts = range(0, self._world_size, tp_size)
@@ -96,7 +96,7 @@ class DistributedCommunicator(Communicator):
 
     def all_gather(self, value: Value, kind: Any) -> list[Value]:
         prefix = f"paceline/{next(self._rounds)}"
-        self._store.set(f"{prefix}/{self._rank}", msgspec.json.encode(value).decode())
+        self._store.set(f"{prefix}/{self.rank}", msgspec.json.encode(value).decode())
         stored = (self._store.get(f"{prefix}/{rank}") for rank in range(self._world_size))
         return [msgspec.json.decode(each, type=kind) for each in stored]
 
@@ -123,11 +123,3 @@ def _choose_backend(config: EngineConfig, device: torch.device, num_devices: int
     if num_devices < config.world_size:
         raise ConfigError(f"this layout needs {config.world_size} GPUs, but PyTorch finds {num_devices}")
     return "nccl"
-
-
-def _listen_only_on(host: str) -> None:
-    """Bind gloo and NCCL to this address. Left alone, both would take the machine's outward one."""
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

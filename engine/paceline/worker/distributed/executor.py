@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import zmq
@@ -17,12 +18,14 @@ from paceline.step import ModelRunnerOutput, PendingDrafts, PendingOutput, Sched
 from paceline.weights.model_config import ModelConfig
 from paceline.worker.distributed.launchers import Launcher, LocalLauncher
 from paceline.worker.distributed.protocol import (
+    Call,
     Drafts,
     Execute,
     Output,
     Profile,
     Ready,
     Reply,
+    Returned,
     Sample,
     Status,
     WorkerSpec,
@@ -61,7 +64,7 @@ class DistributedExecutor:
         self._reporter = next(self._names[spec.rank] for spec in specs if spec.reports)
         self._outputs: deque[Output] = deque()  # received, and not yet asked for
         self._drafts: Drafts | None = None  # the latest
-        self._num_steps = 0
+        self._num_steps = self._num_calls = 0
         try:
             launcher.start(list(map(msgspec.json.encode, specs)))
             first = self._wait_until_ready(launcher)
@@ -81,13 +84,29 @@ class DistributedExecutor:
             self._broadcast(Sample(masks))
         return partial(self._wait_for_output, self._num_steps)
 
+    def call_workers(self, method: str, *arguments: Any) -> list[Any]:
+        self._num_calls += 1
+        self._broadcast(Call(self._num_calls, method, arguments))
+        replies: list[Returned] = []
+        while len(replies) < len(self._names):
+            # Replies to an earlier call may come yet, if an exception cut the wait for them short.
+            if isinstance(reply := self._receive(), Returned) and reply.number == self._num_calls:
+                replies.append(reply)
+        if errors := [reply.error for reply in replies if reply.error is not None]:
+            raise ConfigError(errors[0])
+        return [reply.result for reply in replies]
+
+    def device_bytes(self) -> int:
+        """The workers' memory is in their own processes."""
+        return 0
+
     def start_profile(self) -> None:
         self._profile(None)
 
     def stop_profile(self, path: Path) -> None:
         self._profile(str(path.absolute()))
 
-    def _broadcast(self, command: Execute | Sample) -> None:
+    def _broadcast(self, command: Execute | Sample | Call) -> None:
         message = encode(command)
         for name in self._names:
             self._socket.send_multipart([name, message])

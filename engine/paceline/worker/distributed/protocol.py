@@ -4,8 +4,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import safetensors.torch
 import zmq
 from msgspec import Struct
+from torch import Tensor
 
 from paceline.config import EngineConfig
 from paceline.messages import EngineInfo
@@ -43,6 +45,20 @@ class Profile(Struct, tag=True):
     path: str | None  # None starts one
 
 
+class Call(Struct, tag=True):
+    """Call a method of the worker's `WorkerControl`. Every worker answers with a `Returned`."""
+
+    number: int
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Returned(Struct, tag=True):
+    number: int
+    result: Any = None
+    error: str | None = None
+
+
 class Ready(Struct, tag=True):
     info: EngineInfo
     limits: Limits
@@ -65,10 +81,12 @@ class Status(Struct, tag=True):
     error: str | None
 
 
-Reply = Ready | Drafts | Output | Status
+Reply = Ready | Drafts | Output | Returned | Status
 
 
-def _from_array(array: np.ndarray) -> Any:
+def _from_array(array: np.ndarray | Tensor) -> Any:
+    if isinstance(array, Tensor):  # of a weight update
+        return safetensors.torch.save({"tensor": array.detach().cpu().contiguous()})
     return array.item() if isinstance(array, np.generic) else (array.dtype.str, array.tobytes())
 
 
@@ -77,7 +95,7 @@ def _to_array(_: type, parts: Any) -> np.ndarray:
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_from_array).encode
-decode_command = msgspec.msgpack.Decoder(Execute | Sample | Profile, dec_hook=_to_array).decode
+decode_command = msgspec.msgpack.Decoder(Execute | Sample | Profile | Call, dec_hook=_to_array).decode
 decode_reply = msgspec.msgpack.Decoder(Reply, dec_hook=_to_array).decode
 
 

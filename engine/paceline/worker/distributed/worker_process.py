@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 import msgspec
 import torch
@@ -19,11 +20,13 @@ from paceline.step import PendingDrafts, PendingOutput
 from paceline.weights.model_config import read_model_config
 from paceline.worker.distributed.communicator import DistributedCommunicator
 from paceline.worker.distributed.protocol import (
+    Call,
     Drafts,
     Execute,
     Output,
     Ready,
     Reply,
+    Returned,
     Status,
     WorkerSpec,
     decode_command,
@@ -54,6 +57,9 @@ def run_worker(encoded_spec: bytes) -> None:
     gc.freeze()
     while True:
         command = decode_command(inbox.recv())
+        if isinstance(command, Call):
+            replies.put(partial(Returned, command.number, *_call(runner, command)))
+            continue
         if not isinstance(command, Execute):
             replies.put(partial(Status, _profile(runner, command.path)))
             continue
@@ -78,6 +84,14 @@ def _drafts(number: int, pending: PendingDrafts) -> Drafts:
 
 def _output(number: int, pending: PendingOutput) -> Output:
     return Output(number, pending())
+
+
+def _call(runner: ModelRunner, call: Call) -> tuple[Any, str | None]:
+    """Return the result, or else the error."""
+    try:
+        return runner.call_workers(call.method, *call.arguments)[0], None
+    except Exception as error:  # the executor reports it, and the worker lives on
+        return None, str(error)
 
 
 def _profile(runner: ModelRunner, path: str | None) -> str | None:

@@ -16,6 +16,7 @@ from paceline.weights.pooling import PoolingSettings
 from paceline.worker.base import Worker
 from paceline.worker.defaults import choose_max_model_len
 from paceline.worker.pooling.pooler import Pooler
+from paceline.worker.rl.worker_control import WorkerControl
 from paceline_kernels.launch import compile_in_background
 
 
@@ -48,6 +49,7 @@ class EncoderOnlyRunner(Worker):
                     zeros = np.zeros(num_tokens, np.int64)
                     self._encode(zeros, zeros, lengths=zeros + 1)
         source.checkpoint.close()
+        self.control = WorkerControl(source, model_config)
         self._log_progress("loaded the weights")
 
     @torch.inference_mode()

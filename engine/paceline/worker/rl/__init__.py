@@ -1,0 +1,1 @@
+"""What a worker does for reinforcement learning (RL): sleep, and take new weights."""

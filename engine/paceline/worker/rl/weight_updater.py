@@ -1,0 +1,77 @@
+"""`WeightUpdater`: a worker's side of a weight update, and whether its weights are whole."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from paceline.config import ConfigError, EngineConfig
+from paceline.weights.checkpoint import Checkpoint, meta_tensor
+from paceline.weights.loader import stored_tensors
+from paceline.weights.model_config import ModelConfig
+from paceline.weights.update import WeightUpdate
+from paceline.worker.rl.tensor_names import NameTranslator, TransformersLayout
+
+
+class WeightUpdater:
+    def __init__(self, config: EngineConfig, model_config: ModelConfig, checkpoint: Checkpoint) -> None:
+        self._config, self._plan, self._format = config, checkpoint.plan, checkpoint.format
+        self._layout = TransformersLayout(model_config, config.trust_remote_code)
+        self.is_whole = True
+        self._overwritten: set[str] = set()  # by updates that broke off; the next must bring them all
+        self._update: WeightUpdate | None = None
+
+    def check_updatable(self) -> None:
+        WeightUpdate(self._plan, self._format)
+
+    def start(self) -> None:
+        self._update = WeightUpdate(self._plan, self._format)
+        self._names = NameTranslator(self._update, self._plan, self._layout)
+
+    @torch.inference_mode()
+    def load_tensor(self, name: str, tensor: Tensor, *, is_saved: bool = False) -> None:
+        assert self._update
+        for loaded, piece in self._names.translate(name, tensor.detach(), is_saved=is_saved):
+            self._update.put(loaded, piece)
+
+    def load_checkpoint(self, path: str | None) -> None:
+        """Check a checkpoint's names and shapes before any weight changes, and then load it."""
+        assert self._update
+        config = self._config if path is None else replace(self._config, model=path, revision=None)
+        tensors = stored_tensors(config)
+        rehearsal = NameTranslator(self._update, self._plan, self._layout)
+        places = {name: index for index, name in enumerate(self._update.names)}
+        order: dict[str, int] = {}  # the model's own, which needs the least memory
+        provided: set[str] = set()
+        for name, tensor in tensors.items():
+            pieces = list(rehearsal.translate(name, meta_tensor(tensor), is_saved=True))
+            for loaded, piece in pieces:
+                self._update.check(loaded, piece)
+            used = places.keys() & {self._update.loaded_name(loaded) for loaded, _ in pieces}
+            provided |= used
+            if used or not pieces:  # with no pieces, it may be one of a stack
+                order[name] = min(map(places.__getitem__, used), default=len(places))
+        self._check_complete(provided, config.model)
+        for name in sorted(order, key=order.__getitem__):
+            self.load_tensor(name, tensors[name](), is_saved=True)
+
+    def finish(self) -> None:
+        assert self._update
+        self._check_complete(self._update.arrived, "the update")
+        self._update, self.is_whole = None, True
+        self._overwritten.clear()
+
+    def end(self) -> None:
+        """Drop the update, if it did not finish."""
+        if self._update and self._update.has_written:
+            self.is_whole = False
+            self._overwritten |= self._update.arrived.intersection(self._update.names)
+        self._update = None
+        vars(self).pop("_names", None)
+
+    def _check_complete(self, provided: set[str], subject: str) -> None:
+        assert self._update
+        absent = self._names.without_buffers(self._update.required_names() - provided)
+        absent |= (self._overwritten | self._update.names_of_unfinished_layers()) - provided
+        if absent:
+            raise ConfigError(f"{subject} lacks {len(absent)} of the model's tensors, such as {min(absent)}")

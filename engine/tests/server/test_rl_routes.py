@@ -1,0 +1,182 @@
+"""The routes for RL, on a real engine, with a trainer that speaks plain torch.distributed."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from http_client import Server
+from scripted import threaded_server, wait_until
+from tiny_engines import TOLERANCE, start
+from tiny_models import reference_logprobs
+
+from paceline import WeightSender
+from paceline.server.routes import RL_ROUTES
+
+KEY = {"Authorization": "Bearer k"}
+PROMPT = list(range(10, 50))
+LONG = {"prompt": PROMPT, "max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def shared(folder):
+    engine = start(folder, enable_sleep_mode=True)
+    with threaded_server(engine, folder, server_dev_mode=True, api_key=["k"]) as url:
+        yield Server(url, engine)
+
+
+@pytest.fixture
+def rl(shared):
+    yield shared
+    assert (
+        post(shared, "/wake_up")[0] == post(shared, "/collective_rpc", {"method": "reload_weights"})[0] == 200
+    )
+
+
+@pytest.fixture
+def policy(reference):
+    model = deepcopy(reference)
+    for parameter in model.parameters():
+        parameter.data *= 1.2
+    return model
+
+
+def post(server, path, body=b""):
+    return server.fetch(path, body, KEY)[:2]
+
+
+def get(server, path):
+    return server.fetch(path, headers=KEY)[1]
+
+
+def error_against(server, model):
+    status, body = post(
+        server, "/v1/completions", {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
+    )
+    assert status == 200, body
+    expected = reference_logprobs(model, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
+    return (torch.tensor(body["choices"][0]["logprobs"]["token_logprobs"][1:]) - expected).abs().max()
+
+
+def describe(pairs):
+    names, tensors = zip(*pairs, strict=True)
+    shapes = [list(each.shape) for each in tensors]
+    return {"update_info": {"names": names, "dtype_names": ["float32"] * len(names), "shapes": shapes}}
+
+
+def test_the_routes_are_off_by_default_and_behind_the_key(server, rl, start_server):
+    exposed = start_server(server_dev_mode=True, host="0.0.0.0")  # a setting only: tests listen on loopback
+    for path, route in RL_ROUTES.items():
+        statuses = [each.fetch(path, method=route.method)[0] for each in (server, rl, exposed)]
+        assert statuses == [404, 401, 403], path
+
+
+def test_a_sleeping_server_answers_503_and_wakes_as_it_was(rl, reference):
+    assert post(rl, "/sleep?level=1") == (200, {"status": "sleeping", "level": 1})
+    assert get(rl, "/is_sleeping") == {"is_sleeping": True}
+    for stream in (False, True):
+        status, body = post(rl, "/v1/completions", LONG | {"stream": stream})
+        assert status == 503 and "asleep" in body["error"]["message"]
+    assert (rl.fetch("/health")[0], post(rl, "/resume")[0]) == (200, 409)
+    assert post(rl, "/wake_up?tags=weights") == (200, {"status": "sleeping", "tags": ["weights"]})
+    assert post(rl, "/wake_up?tags=kv_cache&tags=scheduling")[1]["status"] == "awake"
+    assert error_against(rl, reference) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", LONG),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "hi"}], "ignore_eos": True}),
+        ("/v1/responses", {"input": "hi", "ignore_eos": True}),
+        (
+            "/v1/messages",
+            {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 400},
+        ),
+    ],
+)
+def test_every_api_answers_a_request_that_a_pause_aborted(rl, path, body):
+    post(rl, "/pause?mode=keep")
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(post, rl, path, body)
+        wait_until(lambda: rl.loop.request_ids)
+        assert post(rl, "/pause") == (200, {"status": "paused"})
+        status, answer = reply.result()
+    assert get(rl, "/is_paused") == {"is_paused": True}
+    if "choices" in answer:
+        assert (status, answer["choices"][0]["finish_reason"]) == (200, "abort")
+    else:  # these have no word for it, and must not say that the reply is complete
+        assert answer.get("status") != "completed" and answer.get("stop_reason") != "end_turn"
+
+
+def test_a_folder_replaces_the_weights(rl, policy, tmp_path):
+    policy.save_pretrained(tmp_path)
+    update = {"update_info": {"weights_path": str(tmp_path), "weight_version": "7"}}
+    assert post(rl, "/update_weights", update) == (200, {"message": "Weights updated"})
+    assert get(rl, "/weight_info") == {"weight_version": "7"}
+    assert error_against(rl, policy) < TOLERANCE
+
+
+def test_a_sender_updates_the_server_again_and_again(rl, policy, reference):
+    with WeightSender(rl.url, api_key="k", device="cpu") as sender:
+        for model in (policy, reference):
+            sender.send(model.named_parameters())
+            assert error_against(rl, model) < TOLERANCE
+        with pytest.raises(RuntimeError, match="the model has no tensor v_head"):
+            sender.send([("v_head", torch.ones(2)), *policy.named_parameters()])
+        sender.send(policy.state_dict(), weight_version="last")
+    assert error_against(rl, policy) < TOLERANCE
+    assert get(rl, "/weight_info") == {"weight_version": "last"}
+
+
+def test_a_trainer_that_dies_halfway_leaves_a_server_that_refuses(rl, policy, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    listener, pairs = socket.create_server(("127.0.0.1", 0)), list(policy.named_parameters())
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    info = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
+    with ThreadPoolExecutor() as threads:
+        joined = threads.submit(
+            post, rl, "/init_weight_transfer_engine", {"init_info": info | {"backend": "gloo"}}
+        )
+        # What `init_method="tcp://..."` makes, but on loopback alone.
+        dist.init_process_group(
+            "gloo",
+            store=dist.PrefixStore("default_pg", store),
+            rank=0,
+            world_size=2,
+            timeout=timedelta(seconds=60),
+        )
+        try:
+            assert joined.result()[0] == post(rl, "/start_weight_update")[0] == 200
+            received = threads.submit(post, rl, "/update_weights", describe(pairs))
+            for _, tensor in pairs[:9]:
+                dist.broadcast(tensor.data, 0)
+        finally:
+            dist.destroy_process_group()
+        status, body = received.result()
+    assert status == 409 and f"{pairs[9][0]} did not come from the trainer" in body["error"]["message"]
+    status, body = post(rl, "/v1/completions", LONG)
+    assert status == 503 and "incomplete" in body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("/sleep?level=5", b"", 400, "level"),
+        ("/pause?mode=soon", b"", 400, "mode"),
+        ("/wake_up?tags=all", b"", 400, "not 'all'"),
+        ("/update_weights", b"\x80\x04K\x01.", 400, "not valid JSON"),
+        ("/update_weights", {"update_info": {"weights_path": "/absent/a/b"}}, 400, "/absent/a/b"),
+        ("/update_weights", describe([("a", torch.ones(1))]), 409, "start_weight_update comes first"),
+        ("/init_weight_transfer_engine", {"init_info": {}}, 400, "master_address"),
+        ("/collective_rpc", {"method": "sleep"}, 400, "method"),
+    ],
+)
+def test_a_bad_call_is_explained_and_changes_nothing(rl, reference, path, body, status, message):
+    found, answer = post(rl, path, body)
+    assert found == status and message in answer["error"]["message"]
+    assert error_against(rl, reference) < TOLERANCE
