@@ -20,7 +20,7 @@ from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import run_pass
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Engine, Suite
-from paceline_bench.suite.timed import TimedTest
+from paceline_bench.suite.timed_base import TimedTest
 from paceline_bench.suite.validation import validate
 
 MODEL = "random:tiny"

@@ -70,7 +70,7 @@ class Exchange:
         self.dependents: list[Exchange] = []
         """The exchanges that wait for this one's reply."""
         self.num_awaited = len(call.after)
-        # These times are those of `results.records.Requests`.
+        # These times are those of `results.request_columns.Requests`.
         self.due = self.ready = self.taken = self.sent = self.ended = nan
         self.status = self.received = 0
         self.complete = False

@@ -29,7 +29,7 @@ class Job:
 
 
 class Times(NamedTuple):
-    """A request's times, as `results.records.Requests` defines them."""
+    """A request's times, as `results.request_columns.Requests` defines them."""
 
     due: float
     ready: float

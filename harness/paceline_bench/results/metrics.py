@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from paceline_bench.results.latencies import latency_statistics
-from paceline_bench.results.records import Record, Requests, Window
+from paceline_bench.results.records import Record, Window
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.session_metrics import cache_metrics, sessions_of, turn_metrics
 
 Metrics = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline_bench.results.latencies import latency_statistics
-from paceline_bench.results.records import Requests
+from paceline_bench.results.request_columns import Requests
 
 SINGLE_TURNS = 32
 """`by_turn` has an entry for each of this many turns, and then for ranges that double in size."""

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, measured, rate_of
-from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, PassInfo, Record, Requests
+from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, PassInfo, Record
 from paceline_bench.results.remarks import CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row
 
 PROMPT_TOLERANCE = 0.1

@@ -15,7 +15,7 @@ from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.sender import Sender
 from paceline_bench.runner.timed import SenderLoad
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
-from paceline_bench.suite.timed import TimedTest
+from paceline_bench.suite.timed_base import TimedTest
 
 OPTIONAL_ENDPOINTS = ("responses", "messages", "embeddings", "rerank", "transcriptions")
 """A server that lacks one of these is skipped for it, not failed."""

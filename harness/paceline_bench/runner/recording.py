@@ -9,8 +9,9 @@ from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.worker import Outcome, Times
 from paceline_bench.engines.compliance import check_pass, reports_cached_tokens
 from paceline_bench.engines.monitor import Monitor
-from paceline_bench.results.records import GENERATING, ClientFacts, PassInfo, Record, Requests, Sample
+from paceline_bench.results.records import GENERATING, ClientFacts, PassInfo, Record, Sample
 from paceline_bench.results.remarks import Remark
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.runner.sender import Sender, Sent, sampled_indices
 from paceline_bench.workloads.build import cache_policy
 from paceline_bench.workloads.prefix_reuse import reusable_tokens

@@ -21,7 +21,7 @@ from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput
 from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.provenance import usable_cores
-from paceline_bench.suite.timed import TimedTest
+from paceline_bench.suite.timed_base import TimedTest
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.factory import RequestFactory

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline_bench.results.metrics import measured, meets_slo
-from paceline_bench.results.records import Record, Requests
+from paceline_bench.results.records import Record
 from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.validity import client_lag
 
 MAX_HALVINGS = 4

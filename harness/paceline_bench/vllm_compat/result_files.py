@@ -11,8 +11,9 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import refuse_existing, write_new
-from paceline_bench.results.records import Requests, ServerFacts, file_stem
+from paceline_bench.results.records import ServerFacts, file_stem
 from paceline_bench.results.remarks import UNCLASSIFIED, Remark
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Provenance, Row, Summary, status_fields
 from paceline_bench.userfiles import parse_json, read_text
 

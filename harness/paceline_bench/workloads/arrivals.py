@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paceline_bench.suite.schema import Ramp
+from paceline_bench.suite.timed_base import Ramp
 
 
 def arrival_times(

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.schema import Ramp
+from paceline_bench.suite.timed_base import Ramp
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.build import build_requests
