@@ -50,7 +50,7 @@ def _blocks(message: Message) -> list[Json]:
         call_id = message.get("tool_call_id")
         return [{"type": "tool_result", "tool_use_id": call_id, "content": content_text(message)}]
     content = message["content"] or []
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else list(map(_block, content))
+    blocks = list(map(_block, [{"type": "text", "text": content}] if isinstance(content, str) else content))
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         blocks.insert(0, {"type": "thinking", "thinking": reasoning, "signature": ""})
     for call in message.get("tool_calls") or ():

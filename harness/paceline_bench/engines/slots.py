@@ -44,6 +44,8 @@ def _longest_request(workload: Workload | None) -> int:
 
     if workload and workload.dataset == "sharegpt":
         return SHAREGPT_MAX_TOKENS + CHAT_TEMPLATE_TOKENS
+    if workload and workload.max_context_len:
+        return workload.max_context_len + CHAT_TEMPLATE_TOKENS * (workload.dataset == "conversations")
     if not workload or workload.input_len is None or workload.images:
         return UNKNOWN_CONTEXT_LEN
     turn = (longest(workload.input_len) + longest(workload.output_len)) * (1 + (workload.range_ratio or 0))

@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline_bench.client.driver import Pacing
 from paceline_bench.engines.monitor import Monitor
+from paceline_bench.errors import BadInput
 from paceline_bench.results.records import PassInfo, Record, Window
 from paceline_bench.results.remarks import Remark
 from paceline_bench.results.session_metrics import sessions_of
@@ -62,7 +63,12 @@ class SenderLoad:
         pacing = Pacing(concurrency, stop_s=window.to_s, stagger_s=window.from_s / 2)
         count = 2 * concurrency
         while True:
-            record, ran_out = self._time(count, math.inf, pacing, window)
+            try:
+                record, ran_out = self._time(count, math.inf, pacing, window)
+            except BadInput as error:
+                raise BadInput(
+                    f"{window.to_s:g} s of this load need about {count:,} sessions, but {error}"
+                ) from None
             if not ran_out or record.requests is None or record.info.problems or not record.requests.ok.all():
                 return record
             needed = concurrency * window.to_s / np.nanmean(sessions_of(record.requests).seconds)

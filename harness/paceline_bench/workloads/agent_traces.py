@@ -44,7 +44,7 @@ class Trace(msgspec.Struct):
     requests: list[Entry]
     id: str | int | None = None
     block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)] = 64
-    hash_id_scope: Literal["local", "global"] = "local"
+    hash_id_scope: Literal["local", "global"] | None = None
 
 
 class TracedTurn(NamedTuple):

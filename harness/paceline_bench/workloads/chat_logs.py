@@ -25,6 +25,10 @@ from paceline_bench.workloads.texts import DEFAULT_OUTPUT_LEN, SALT_WORDS, draw_
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 INSTRUCTION_ROLES = ("system", "developer")
+ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
+RESULT_ROLES = ("observation", "function", "ipython")
+"""What other forms call the role `tool`."""
+ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
 
 class LoggedTurn(NamedTuple):
@@ -53,7 +57,7 @@ def _parsed(row: TableRow, column: str) -> Any:
 
 
 def _read_tools(row: TableRow) -> list[Any] | None:
-    tools = _parsed(row, "tools") or []
+    tools = _parsed(row, "tools") or _parsed(row, "functions") or []
     if not isinstance(tools, list) or not all(_function_of(tool) for tool in tools):
         raise row.error("tools", 'a list of functions, each with a "name"')
     return [{"type": "function", "function": _function_of(tool)} for tool in tools] or None
@@ -70,23 +74,39 @@ def _function_of(entry: Any) -> dict[str, Any] | None:
 def _read_messages(row: TableRow, column: str) -> list[Message]:
     turns = _parsed(row, column)
     if isinstance(turns, list):
-        turns = [_from_sharegpt_tool_turn(turn, row.where) for turn in turns]
+        turns = [_as_openai_tool_turn(turn, row.where) for turn in turns]
     messages = conversations.read_messages(TableRow.from_object(row.where, {column: turns}), column)
     if isinstance(system := row.get("system"), str) and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    for number, message in enumerate(messages, 1):
+        _check_message(message, f"{row.where}, message {number}")
     _link_calls(messages, row.where)
     return messages
 
 
-def _from_sharegpt_tool_turn(turn: Any, where: str) -> Any:
-    """Rewrite a `function_call` or an `observation` in OpenAI's form. Any other turn is left as it is."""
-    if not (isinstance(turn, dict) and isinstance(text := turn.get("value", turn.get("content")), str)):
+def _check_message(message: Message, where: str) -> None:
+    """Refuse what would be replayed as other turns than the log has."""
+    if message["role"] not in ROLES:
+        raise BadInput(f"{where}: the role must be one of {', '.join(ROLES)}, but is {message['role']!r:.40}")
+    parts = message["content"] if isinstance(message["content"], list) else []
+    if kinds := [part["type"] for part in parts if part.get("type") in ANTHROPIC_BLOCKS]:
+        raise BadInput(f"{where}: a {kinds[0]} block is Anthropic's form. Save the log in OpenAI's")
+
+
+def _as_openai_tool_turn(turn: Any, where: str) -> Any:
+    """Rewrite a call or a result in ShareGPT's form, or in OpenAI's older one. Other turns stay."""
+    if not isinstance(turn, dict):
         return turn
-    role = turn.get("from") or turn.get("role")
-    if role == "function_call":
+    role, text = (
+        str(turn.get("role") or turn.get("from")).strip().lower(),
+        turn.get("value", turn.get("content")),
+    )
+    if role == "function_call" and isinstance(text, str):
         calls = parse_json(text, f"{where}: a function_call")
         return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    return {"role": "tool", "content": text} if role == "observation" else turn
+    if turn.get("function_call"):
+        return turn | {"tool_calls": [turn["function_call"]]}
+    return turn | {"role": "tool"} if role in RESULT_ROLES else turn
 
 
 def _link_calls(messages: list[Message], where: str) -> None:

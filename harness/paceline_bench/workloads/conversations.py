@@ -110,7 +110,7 @@ def _content(turn: dict[str, Any]) -> Any:
 def _message(turn: str | dict[str, Any], default_role: str) -> Message:
     if isinstance(turn, str):
         return {"role": default_role, "content": turn}
-    role = (turn.get("role") or turn.get("from") or default_role).lower()
+    role = (turn.get("role") or turn.get("from") or default_role).strip().lower()
     message = {"role": SHAREGPT_ROLES.get(role, role), "content": _content(turn)}
     # Data sets add keys of their own, such as `weight`, which a strict server would refuse.
     for key in ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"):

@@ -10,6 +10,16 @@ SYNTHETIC = {"method": "mtp", "rejection_sample_method": "synthetic"}
 BY_LENGTH = SYNTHETIC | {"synthetic_acceptance_length": 3.39}
 
 
+def launched(words, env, log=""):
+    process = SimpleNamespace(command=SimpleNamespace(words=words), env=env, log_text=lambda: log)
+    return SimpleNamespace(processes=[process], kind=SimpleNamespace(counts=False))
+
+
+def test_settings_from_a_file_are_read_from_vllms_log():
+    log = f"INFO non-default args: { {'model': 'm', 'speculative_config': BY_LENGTH} }"
+    assert synthetic_acceptance_length(launched(["vllm", "--config", "a.yaml"], {}, log)) == 3.39
+
+
 @pytest.mark.parametrize(
     ("words", "env", "length", "speculates"),
     [
@@ -23,6 +33,5 @@ BY_LENGTH = SYNTHETIC | {"synthetic_acceptance_length": 3.39}
     ],
 )
 def test_a_launch_shows_its_acceptance(words, env, length, speculates):
-    process = SimpleNamespace(command=SimpleNamespace(words=words), env=env)
-    running = SimpleNamespace(processes=[process], kind=SimpleNamespace(counts=False))
+    running = launched(words, env)
     assert (synthetic_acceptance_length(running), asks_for_speculation(running)) == (length, speculates)

@@ -172,8 +172,11 @@ def test_openais_form_and_sharegpts_give_the_same_turns(tmp_path):
         {"from": "gpt", "value": " a b c"},
         {"from": "human", "value": " why"},
     ]
+    older = [*messages[:2], {"role": "Assistant ", "content": None, "function_call": call}]
+    older += [{"role": "function", "content": " ice"}, *messages[4:]]
     rows = [
         {"messages": messages, "tools": tools},
+        {"messages": older, "functions": [WEATHER]},
         {"conversations": sharegpt, "system": " be kind", "tools": json.dumps([WEATHER])},
     ]
     (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -195,6 +198,8 @@ def test_openais_form_and_sharegpts_give_the_same_turns(tmp_path):
         ({"messages": ["a"], "tools": [{"type": "web_search"}]}, "tools must be a list of functions"),
         ({"messages": [{"from": "function_call", "value": "f()"}]}, "function_call is not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a tool call must have"),
+        ({"messages": ["a", {"role": "agent", "content": "b"}]}, "message 2: the role must be .* 'agent'"),
+        ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "Anthropic's form"),
         ({"messages": ["\ud800"]}, "half of a Unicode character"),
     ],
 )
