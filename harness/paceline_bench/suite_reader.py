@@ -40,6 +40,11 @@ class Choices:
     model: str | None = None
     settings: list[str] = field(default_factory=list)
 
+    def flags(self) -> list[str]:
+        given = [("--select", self.select), ("--model", self.model)]
+        given += [("--engine", name) for name in self.engines] + [("--set", each) for each in self.settings]
+        return [word for flag, value in given if value for word in (flag, value)]
+
 
 def find_suite(name: Path) -> Path:
     """Return `name` if it is a file, or else the stock suite of that name."""
@@ -48,8 +53,12 @@ def find_suite(name: Path) -> Path:
 
 
 def read_suite(path: Path, choices: Choices | None = None) -> Suite:
-    path, choices = find_suite(path), choices or Choices()
-    document = parse_json(read_text(path, MAX_SUITE_BYTES), path)
+    path = find_suite(path)
+    return read_document(parse_json(read_text(path, MAX_SUITE_BYTES), path), path, choices or Choices())
+
+
+def read_document(document: Any, path: Path, choices: Choices) -> Suite:
+    """Make a suite of parsed JSON. `path` names it in errors, and relative paths start beside it."""
     check_tree(document, path)
     document = with_environment(document)
     # A path on the command line starts at the working folder; one in the file starts at the file's.

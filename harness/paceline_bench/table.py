@@ -1,6 +1,8 @@
 """A table of plain text, and how it is written in Markdown or a terminal."""
 
 import re
+import sys
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,7 +38,9 @@ class Table:
     def numeric(self) -> list[bool]:
         """For each column, whether it is aligned to the right."""
         columns = zip(*self.lines, strict=True)
-        return [all(re.match(r"[\d–≤]|$", cell) and len(cell) < 30 for cell in column) for column in columns]
+        return [
+            all(re.match(r"[+-]?\d|[–≤]|$", cell) and len(cell) < 30 for cell in column) for column in columns
+        ]
 
     def markdown(self, max_chars: int) -> str:
         if not self.lines:
@@ -55,7 +59,8 @@ class Table:
         ]
         return "\n".join([*parts, "", escape(self.caption)]).rstrip() + "\n\n"
 
-    def print(self) -> None:
+    def print(self, max_width: int | None = None) -> None:
+        """Print the table. To keep to `max_width`, the first column wraps; the others must fit."""
         if not self.lines:
             return
         lines = [list(map(one_line, line)) for line in (self.headers, *self.lines)]
@@ -63,18 +68,19 @@ class Table:
         shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for header, right, width in zip(lines[0], self.numeric, widths, strict=True):
             side: Literal["left", "right"] = "right" if right else "left"
-            shown.add_column(Text(header), justify=side, overflow="fold", no_wrap=width <= PROSE_WIDTH)
+            wraps = not shown.columns if max_width else width > PROSE_WIDTH
+            shown.add_column(Text(header), justify=side, overflow="fold", no_wrap=not wraps)
         for line in lines[1:]:
             shown.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in line))
         out = Console(soft_wrap=True)
         # People search logs, so a line is not wrapped unless it goes to a terminal.
         room = max(out.width if out.is_terminal else 200, sum(min(each, PROSE_WIDTH) + 3 for each in widths))
-        out.print(Text(one_line(self.title), "bold"))
-        for parts in out.render_lines(shown, out.options.update_width(room), pad=False):
+        out.print(Text("\n".join(textwrap.wrap(one_line(self.title), max_width or sys.maxsize)), "bold"))
+        for parts in out.render_lines(shown, out.options.update_width(max_width or room), pad=False):
             text = Text.assemble(*((part.text, part.style or "") for part in parts))
             text.rstrip()
             out.print(text)
-        out.print(Text(one_line(self.caption) + "\n" * bool(self.caption)))
+        out.print(Text("\n".join([*textwrap.wrap(one_line(self.caption), max_width or sys.maxsize), ""])))
 
 
 def number(value: float | None) -> str:

@@ -19,15 +19,17 @@ def report(
     """Write report.md and report.html again from a run's stored records."""
     from paceline_bench.outputs.folders import lock_folder
     from paceline_bench.report import export
-    from paceline_bench.report.run import load
+    from paceline_bench.report.run import open_run
 
     for folder in folders:
         if not (folder / "run.json").exists():
-            load(folder)  # Refuses a folder that holds no run. One converted from vLLM's has only a summary.
+            open_run(
+                folder
+            )  # Refuses a folder that holds no run. One converted from vLLM's has only a summary.
         with lock_folder(folder):
             if (folder / "run.json").exists():
                 _summarize_again(folder)
-            print(export.write_pages(run := load(folder)))
+            print(export.write_pages(run := open_run(folder)))
             if csv:
                 print(export.write_csv(run))
             if plots:
@@ -37,12 +39,12 @@ def report(
 def _summarize_again(folder: Path) -> None:
     """Derive `summary.json` again, unless it counts passes whose records have been lost."""
     from paceline_bench.goal.answer import with_recommendations
-    from paceline_bench.report.run import load
+    from paceline_bench.report.run import open_run
     from paceline_bench.results.summary import summarize, write_summary
 
     summary, before = summarize(folder), None
     with suppress(BadInput):
-        before = load(folder)
+        before = open_run(folder)
     if before:
         before.require_passes({row.id: len(row.repeats) for row in summary.rows})
     write_summary(folder, with_recommendations(summary, folder))

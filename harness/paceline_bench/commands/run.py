@@ -1,9 +1,12 @@
 """`bench run`, and the options that `bench check` shares with it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from paceline_bench.results.rows import Summary
 
 SuiteFile = Annotated[
     Path, typer.Argument(metavar="SUITE", help="A native or vLLM suite, or a stock suite's name.")
@@ -49,6 +52,7 @@ def run(
         try:
             summary = run_suite(chosen, folder, resume, ray)
             print_rows(summary.rows)
+            _print_answers(summary)
             record_ceilings(folder)
             typer.echo(f"Report: {write_reports(folder)}")
         except KeyboardInterrupt:
@@ -59,3 +63,18 @@ def run(
                 raise OSError(f"{error}. {advice}") from None
             raise
     raise typer.Exit(exit_status(summary, strict))
+
+
+def _print_answers(summary: "Summary") -> None:
+    from paceline_bench.report.answer import answers
+    from paceline_bench.runner.terminal import print_wrapped
+    from paceline_bench.table import plain
+
+    for answer in answers(summary):
+        typer.echo()
+        print_wrapped(f"{answer.found.test_name}: {answer.full_headline}", "", "bold")
+        print_wrapped("", f"{answer.question} {answer.reason}")
+        for name, text in answer.points:
+            print_wrapped(f"- {name}: ", text, "dim")
+        if answer.found.command:  # Not wrapped, so that it can be pasted.
+            typer.echo(f"Serve it with:\n{plain(answer.found.command)}\n")

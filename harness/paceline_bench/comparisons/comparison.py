@@ -142,13 +142,19 @@ def judge_together(comparisons: list[Comparison]) -> None:
         comparison.significant |= passed
 
 
+def engine_name(row: Row, name: str | None = None) -> str:
+    """Return the engine's name, or `name`, with the label that no figure of the row may appear without."""
+    label = row.server.acceptance_label
+    return (name or row.engine) + (f" ({label})" if label else "")
+
+
 def engine_labels(rows: list[Row]) -> list[str]:
     """Return each row's engine name, followed by its precision if the rows' precisions differ."""
     precisions = [row.server.precision for row in rows]
     quantised = any(row.server.quantization for row in rows)
     differ = len(set(precisions) if quantised else set(filter(None, precisions))) > 1
     return [
-        f"{row.engine} ({precision})" if differ and precision else row.engine
+        engine_name(row, f"{row.engine} ({precision})" if differ and precision else None)
         for row, precision in zip(rows, precisions, strict=True)
     ]
 

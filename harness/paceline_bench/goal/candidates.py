@@ -11,7 +11,7 @@ from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
 from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, slo_text
 from paceline_bench.results.headlines import describe
-from paceline_bench.results.remarks import Remark, has_code
+from paceline_bench.results.remarks import SYNTHETIC_ACCEPTANCE, Remark, has_code
 from paceline_bench.results.rows import Provenance, Row, Summary
 from paceline_bench.results.summary import SEARCH_TRIAL
 from paceline_bench.suite.goal import Goal
@@ -97,6 +97,9 @@ def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
 def _unusable(side: Measurement) -> Remark | None:
     row = side.row
     if not (reason := why_unusable(side)):
+        if label := row.server.acceptance_label:
+            text = f"It ran with {label}, which is for timing only: its output is not the model's."
+            return Remark.of(SYNTHETIC_ACCEPTANCE, text, row=row.id)
         return None
     if row.valid:
         return Remark.of(reason.code, f"{reason.text[0].upper()}{reason.text[1:]}.", row=row.id)
@@ -107,7 +110,7 @@ def _unlike_their_case(sides: list[Measurement], baseline: str | None) -> dict[s
     """Return, by row id, why a row did other work than the rest of those that got the same requests."""
     cases = defaultdict(list)
     for side in sides:
-        if not why_unusable(side):
+        if not _unusable(side):
             cases[side.row.case].append(side)
     found = {}
     for rivals in cases.values():
@@ -124,12 +127,13 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
         return None
     row = next(row for row in candidate.rows if attainment(row) == share)
     text = f"Only {share_text(share)} of requests met the SLO, and {share_text(required)} must."
-    over = latency_over_limit(row, required)
+    over, details = latency_over_limit(row, required), {}
     if over and over[limit := max(over, key=over.__getitem__)] > 1:
         name = bounded_metric(row, limit, required) or limit
         metric, broken = describe(name), slo_text({limit: row.slo[limit]})
         text += f" Its {metric.label} was {metric.text(row.metrics[name])}, against {broken}."
-    return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required)
+        details["limit"] = limit
+    return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
 
 
 def _has_no_figure(candidate: Candidate, metric: str) -> Remark | None:

@@ -90,7 +90,7 @@ def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) ->
         return Remark.of("tie", f"It is too close to the winner to call: {figures}.")
     if margin.ratio < 1:
         return Remark.of("not_confirmed", f"Its one trial was better, but was never repeated: {figures}.")
-    return Remark.of("behind", f"The winner is {lead_text(margin.ratio, goal.metric)}: {figures}.")
+    return Remark.of("behind", f"The winner's figure is {lead_text(margin.ratio, goal.metric)}.")
 
 
 def lead_text(ratio: float, metric: str) -> str:

@@ -8,10 +8,7 @@ from paceline_bench.results.rows import Row
 
 def attainment(row: Row) -> float | None:
     """Return the share of a row's requests that met every limit, or None if it has no SLO or no requests."""
-    if (share := value_of(row.metrics, "slo_attainment")) is not None:
-        return share
-    goodput, completed = value_of(row.metrics, "request_goodput"), value_of(row.metrics, "request_throughput")
-    return round(goodput / completed, 9) if goodput is not None and completed else None
+    return value_of(row.metrics, "slo_attainment")
 
 
 def limit_name(limit: str) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 def write_reports(folder: Path) -> Path:
     """Write `report.md` and `report.html`, and return the path of the second."""
-    # Imported here, so that a command that prints only a table imports neither pandas nor matplotlib.
+    # Imported here, so that a command that prints only a table does not import pandas.
     from paceline_bench.report.export import write_pages
-    from paceline_bench.report.run import load
+    from paceline_bench.report.run import open_run
 
-    return write_pages(load(folder))
+    return write_pages(open_run(folder))

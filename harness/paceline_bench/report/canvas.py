@@ -14,15 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 
+from paceline_bench.report.colours import COLOURS
 from paceline_bench.results.rows import Row
 
-# Okabe and Ito's palette, then the darker of Paul Tol's muted one: all told apart by colour-blind eyes.
-COLOURS = [
-    *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000"),
-    *("#332288", "#999933", "#882255"),
-]
 MARKERS = "os^DvPX*h<>"
-GREY = "#666666"
 STYLE: Any = {
     "text.parse_math": False,  # names are the user's, and may hold dollar signs
     "font.size": 10,

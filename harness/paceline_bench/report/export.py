@@ -7,8 +7,6 @@ from typing import Any
 import pandas as pd
 
 from paceline_bench.outputs.files import refuse_foreign_report, write_report, write_whole
-from paceline_bench.report import plots
-from paceline_bench.report.gallery import gallery
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.page import report_page
 from paceline_bench.report.run import Run
@@ -34,11 +32,9 @@ def write_csv(run: Run) -> Path:
 
 
 def write_plots(run: Run, kind: str) -> Path:
-    # The page draws the ratios narrow enough for a phone. A file has room for the full width.
-    figures = [
-        plots.speedups(run) if section == "Speed ratios" else figure for section, figure in gallery(run)
-    ]
-    for place, figure in enumerate(figures):
+    from paceline_bench.report.gallery import gallery  # Only this needs matplotlib.
+
+    for place, figure in enumerate(gallery(run)):
         name = re.sub(r"[^a-z0-9]+", "-", figure.get_suptitle().lower())[:60].strip("-")
         write_whole(run.folder / "plots" / f"{place:02}-{name}.{kind}", figure.as_bytes(kind))
     return run.folder / "plots"

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from paceline_bench.comparisons.comparison import Comparison, times
+from paceline_bench.comparisons.comparison import Comparison, engine_name, times
 from paceline_bench.comparisons.measurement import failed_fidelity
 from paceline_bench.comparisons.rankings import by_case, named_baseline
+from paceline_bench.goal.axes import axes_of
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, score_text, value_of
@@ -13,15 +14,47 @@ from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 from paceline_bench.table import NOTHING, Table, number, percent
 
+MAX_OPENING_LINES = 8
 TIMED_COLUMNS = (
-    *("output_throughput", "request_throughput", "request_goodput"),
+    *("output_throughput", "request_throughput", "request_goodput", "slo_attainment"),
     *("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_itl_ms", "median_e2el_ms"),
-    *("joules_per_token", "cost_per_million_tokens"),
+    *("median_injected_ttft_ms", "joules_per_token", "cost_per_million_tokens"),
+)
+SESSION_COLUMNS = (
+    *("median_session_ms", "p99_session_ms", "median_first_turn_ttft_ms", "median_later_turn_ttft_ms"),
+    *("cache_hit_rate", "ideal_cache_hit_rate", "cache_efficiency"),
+)
+SHARES = (
+    "slo_attainment",
+    "cache_hit_rate",
+    "ideal_cache_hit_rate",
+    "cache_efficiency",
+    "peak_kv_cache_usage",
 )
 SERVER_COLUMNS = (
-    *("peak_memory_mib", "peak_gpu_memory_mib"),
+    *("peak_memory_mib", "peak_gpu_memory_mib", "peak_kv_cache_usage", "max_waiting_requests"),
     *("prefix_cache_hit_rate", "external_cache_hit_rate", "acceptance_rate", "mean_accepted_length"),
 )
+
+
+def opening_lines(run: Run) -> dict[str, str]:
+    """Return the engines' summaries. Of a large sweep, only each engine's fastest variant has one."""
+    said = engine_summaries(run)
+    rows = {row.engine: row for row in run.summary.rows}
+    if len(said) <= MAX_OPENING_LINES:
+        return {engine_name(rows[engine]): text for engine, text in said.items()}
+    places = Counter[str]()
+    for ranking in run.rankings:
+        places.update({row.engine: len(ranking.rows) - place for place, row in enumerate(ranking.rows)})
+    variants = defaultdict(list)
+    for engine, row in rows.items():
+        variants[axes_of(row).family].append(engine)
+    lines = {}
+    for engines in variants.values():
+        best = max(engines, key=places.__getitem__)
+        of_many = f"The best placed of its {len(engines)} settings. " if engines[1:] and places[best] else ""
+        lines[engine_name(rows[best])] = of_many + said[best]
+    return lines
 
 
 def engine_summaries(run: Run) -> dict[str, str]:
@@ -141,24 +174,15 @@ def unranked_table(run: Run) -> Table:
     return Table("Not compared", ["Engine", "Test", "Why"], lines, "These rows are valid, but get no ratio.")
 
 
-def problems_table(run: Run) -> Table:
-    """List the invalid and skipped rows. Those with one cause, such as a failed start, share a line."""
-    cases: dict[tuple[str, str, str], list[str]] = {}
-    for row in sorted((row for row in run.summary.rows if not row.valid), key=lambda row: row.status):
-        cases.setdefault((row.engine, row.status, " ".join(row.problems or row.notes)), []).append(row.case)
-    entries = (
-        {"Engine": engine, "Tests": "; ".join(names), "Status": status, "Why": why}
-        for (engine, status, why), names in cases.items()
-    )
-    return Table.of("Invalid and skipped rows", entries, "No ratio is drawn from these.")
-
-
 def _case_by_case(run: Run) -> list[Row]:
     return [row for rows in by_case(run.summary.rows).values() for row in rows]
 
 
 def _figures(row: Row, names: Iterable[str]) -> dict[str, str]:
-    return {describe(name).axis: number(value_of(row.metrics, name)) for name in names}
+    return {
+        describe(name).axis: (percent if name in SHARES else number)(value_of(row.metrics, name))
+        for name in names
+    }
 
 
 def _filled(template: str, row: Row) -> str:
@@ -181,7 +205,7 @@ def timings_table(run: Run) -> Table:
         totals = [value_of(row.metrics, f"total_{side}_tokens") or 0 for side in ("input", "output")]
         return {
             "Test": row.case,
-            "Engine": row.engine,
+            "Engine": engine_name(row),
             "Status": row.status if any_invalid else "",
             **_figures(row, columns),
             "Roofline": below + percent(run.shares[row.id]) if row.id in run.shares else NOTHING,
@@ -198,9 +222,19 @@ def timings_table(run: Run) -> Table:
     return Table.of("Timings", (entry(row) for row in rows if row.status != "skipped"), caption)
 
 
+def sessions_table(run: Run) -> Table:
+    entries = (
+        {"Test": row.case, "Engine": engine_name(row), "Sessions": number(row.metrics["completed_sessions"])}
+        | _figures(row, SESSION_COLUMNS)
+        for row in _case_by_case(run)
+        if row.valid and "completed_sessions" in row.metrics
+    )
+    return Table.of("Sessions", entries, "The ideal hit rate is that of a prefix cache that never evicts.")
+
+
 def resources_table(run: Run) -> Table:
     entries = (
-        {"Test": row.case, "Engine": row.engine} | _figures(row, SERVER_COLUMNS)
+        {"Test": row.case, "Engine": engine_name(row)} | _figures(row, SERVER_COLUMNS)
         for row in _case_by_case(run)
         if row.valid and any(name in row.metrics for name in SERVER_COLUMNS)
     )
@@ -212,7 +246,7 @@ def accuracy_table(run: Run) -> Table:
     entries = (
         {
             "Test": row.case,
-            "Engine": row.engine,
+            "Engine": engine_name(row),
             "Score": result_text(row) if row.valid else "invalid",
             "Metric": f"{found.get('task', row.test_name)}: {found['score_metric']}",
             "Questions": number(found.get("questions")),
@@ -225,6 +259,20 @@ def accuracy_table(run: Run) -> Table:
         if "score" in (found := row.metrics)
     )
     return Table.of("Accuracy", entries, "Brackets hold 95% intervals over the questions.")
+
+
+def tool_calls_table(run: Run) -> Table:
+    entries = (
+        {"Test": row.case, "Engine": engine_name(row)}
+        | {
+            name.replace("_", " ").capitalize(): f"{percent(score['value'])} of {score['questions']}"
+            for name, score in row.metrics["scores"].items()
+            if score["value"] is not None
+        }
+        for row in _case_by_case(run)
+        if row.type == "tool_calls" and "scores" in row.metrics
+    )
+    return Table.of("Tool calls", entries, "Each check counts only the cases that it applies to.")
 
 
 def discordant_pairs_table(run: Run) -> Table:
@@ -256,7 +304,7 @@ def fidelity_table(run: Run) -> Table:
         found = row.metrics
         return {
             "Test": row.case,
-            "Engine": row.engine,
+            "Engine": engine_name(row),
             "Verdict": "passed" if row.valid else "failed",
             "Held to": _filled("{held_to}", row),
             "Mean error": number(found["mean_error"]),
@@ -272,51 +320,3 @@ def fidelity_table(run: Run) -> Table:
     return Table.of(
         "Fidelity", (entry(row) for row in run.summary.rows if "mean_error" in row.metrics), caption
     )
-
-
-def notes_table(run: Run) -> Table:
-    cases: dict[tuple[str, str], list[str]] = {}
-    for row in run.summary.rows:
-        for note in row.notes if row.status != "skipped" else []:
-            cases.setdefault((row.engine, note), []).append(row.case)
-    entries = (
-        {"Engine": engine, "Tests": "; ".join(names), "Note": note} for (engine, note), names in cases.items()
-    )
-    return Table.of("Notes", entries)
-
-
-def servers_table(run: Run) -> Table:
-    entries = {
-        (row.engine, row.model, server.log): {
-            "Engine": row.engine,
-            "Version": f"{server.kind} {server.version or ''}",
-            "Model": row.model,
-            "Node": server.node or "",
-            "Precision": server.precision,
-            "Ready (s)": number(server.ready_s),
-            "KV tokens": number(server.kv_cache_tokens),
-            "Started as": " ".join(server.command or [server.url or ""]),
-        }
-        for row in run.summary.rows
-        if (server := row.server).command or server.url
-    }
-    return Table.of("Servers", entries.values())
-
-
-def provenance(run: Run) -> Iterator[tuple[str, str]]:
-    about, hardware, ceilings = run.summary.run, run.summary.run.hardware, run.ceilings
-    yield "Started", about.started
-    yield "Commit", about.commit or "unknown"
-    yield (
-        "Machine",
-        f"{hardware.cpu}, {hardware.cores} cores, {hardware.memory_gib:.0f} GiB, {hardware.platform}",
-    )
-    if hardware.gpus:
-        yield "GPUs", f"{', '.join(gpu.name for gpu in hardware.gpus)}; driver {hardware.driver}"
-    for found in ceilings.devices.values():
-        read, multiply = number(found.bytes_per_s / 1e9), number(found.flops_per_s / 1e12)
-        yield "Ceilings", f"{found.name}: {read} GB/s, {multiply} TFLOP/s"
-    for device, failure in ceilings.failures.items():
-        yield "Ceilings", f"{device} was not measured: {failure}"
-    yield "Versions", ", ".join(f"{name} {version}" for name, version in about.versions.items())
-    yield "Repeats", f"{about.suite.get('repeats', 1)}, {about.suite.get('order', 'grouped')}"

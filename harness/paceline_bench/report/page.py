@@ -1,74 +1,72 @@
-"""The HTML pages: one file each, with no script and nothing to fetch."""
+"""The HTML pages. Each is one file, with its data and its scripts inside, so it works with no network."""
 
 import base64
+import hashlib
 import json
-from collections import defaultdict
+from importlib import resources
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from paceline_bench.comparisons.comparison import engine_labels
-from paceline_bench.comparisons.rankings import Ranking
-from paceline_bench.report import findings
-from paceline_bench.report.canvas import Figure, engine_styles
-from paceline_bench.report.gallery import gallery
+from paceline_bench.comparisons.comparison import engine_name
+from paceline_bench.goal.axes import axes_of
+from paceline_bench.report import circumstances, findings
+from paceline_bench.report.charts.distributions import distribution_section
+from paceline_bench.report.charts.over_time import over_time_section
+from paceline_bench.report.charts.rankings import accuracy_section, fastest_section
+from paceline_bench.report.charts.rows import RowStyles
+from paceline_bench.report.charts.sessions import sessions_section
+from paceline_bench.report.charts.sweeps import sweep_sections
+from paceline_bench.report.charts.tradeoff import answer_chart, tradeoff_section
 from paceline_bench.report.run import Run
-from paceline_bench.results.headlines import describe
+from paceline_bench.report.templating import render
 
 MAX_DISCORDANT_PAIRS = 20
 
 
-def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("paceline_bench.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(template).render(values)
+def render_page(template: str, **values: Any) -> str:
+    """Render a whole page. Its policy lets it fetch nothing, and run no script but these."""
+    plotly = plotly_script()
+    scripts = [
+        *filter(None, [plotly]),
+        (resources.files(__package__) / "templates/page.js").read_text("utf-8"),
+    ]
+    digests = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
+    return render(template, scripts=scripts, script_digests=digests, has_charts=bool(plotly), **values)
 
 
-def picture(figure: Figure) -> dict[str, str]:
-    source = f"data:image/svg+xml;base64,{base64.b64encode(figure.as_bytes('svg')).decode()}"
-    return {"title": figure.get_suptitle().replace("\n", " "), "source": source}
+def plotly_script() -> str | None:
+    """Return plotly.js from plotly's wheel, or None on a machine that only measures and has no plotly."""
+    spec = find_spec("plotly")
+    if not spec or not spec.origin:
+        return None
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_text("utf-8")
 
 
 def report_page(run: Run) -> str:
-    sections = defaultdict(list)
-    for heading, figure in gallery(run):
-        sections[heading].append(picture(figure))
-    timed = [ranking for ranking in run.rankings if ranking.ranked]
-    with_rivals = [ranking for ranking in timed if ranking.leads or ranking.left_out]
-    return render(
-        "report.html",
-        run=run,
-        about=run.summary.run,
-        findings=findings,
-        colours={engine: style.color for engine, style in engine_styles(run.summary.rows).items()},
-        cards=list(map(_card, with_rivals or timed)),
-        sections=sections,
-        max_pairs=MAX_DISCORDANT_PAIRS,
-        suite=json.dumps(run.summary.run.suite, indent=1, ensure_ascii=False),
-    )
+    return render_page("report.html", report=report_values(run))
 
 
-def _card(ranking: Ranking) -> dict[str, Any]:
-    """Return what the page shows for one ranking: a bar for each engine, with its ratio below."""
-    metric, rows = describe(ranking.metric), ranking.rows
-    longest = max((row.metrics[ranking.metric] for row in rows), default=1)
-    # A lead stands under the engine that is led. A ratio to the baseline stands under its own engine.
-    ratios = {
-        (each.baseline if ranking.ratios is ranking.leads else each.row).id: each for each in ranking.ratios
+def report_values(run: Run) -> dict[str, Any]:
+    """Return what the template shows of a run."""
+    styles = RowStyles(run.summary)
+    answers = [(answer, answer_chart(run, styles, answer)) for answer in styles.answers.values()]
+    # A ranking by speed alone would contradict a recommendation, which also minds the SLO and accuracy.
+    opening = [] if answers else [fastest_section(run, styles)]
+    return {
+        "run": run,
+        "answers": answers,
+        "colours": styles.colours,
+        "families": {engine_name(row): axes_of(row).family for row in run.summary.rows},
+        "overview": [*opening, tradeoff_section(run, styles), *sweep_sections(run, styles)],
+        "details": [
+            over_time_section(run, styles),
+            sessions_section(run, styles),
+            distribution_section(run, styles),
+            accuracy_section(run, styles),
+        ],
+        "findings": findings,
+        "circumstances": circumstances,
+        "max_pairs": MAX_DISCORDANT_PAIRS,
+        "suite": json.dumps(run.summary.run.suite, indent=1, ensure_ascii=False),
     }
-    bars = [
-        {
-            "engine": row.engine,
-            "label": label,
-            "value": metric.text(row.metrics[ranking.metric]),
-            "width": f"{row.metrics[ranking.metric] / longest:.1%}",
-            "ratio": ratios.get(row.id),
-        }
-        for row, label in zip(rows, engine_labels(rows), strict=True)
-    ]
-    return {"ranking": ranking, "metric": metric, "bars": bars}

@@ -1,4 +1,4 @@
-"""The report's plots. Each takes a loaded run and returns a matplotlib figure, which `savefig` stores.
+"""Plots for notebooks and files. Each takes a loaded run and returns a matplotlib figure.
 
 A `case` is a value of `run.rows["case"]`; the default is the first that suits. Invalid rows are never
 drawn, nor an engine that failed the fidelity test, except against its accuracy.
@@ -6,16 +6,14 @@ drawn, nor an engine that failed the fidelity test, except against its accuracy.
 
 import textwrap
 from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
 
 import numpy as np
 from matplotlib import ticker
 
-from paceline_bench.comparisons.comparison import times
+from paceline_bench.comparisons.comparison import engine_name, times
 from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import (
-    GREY,
     EngineStyle,
     Figure,
     add_legend,
@@ -24,10 +22,17 @@ from paceline_bench.report.canvas import (
     new_figure,
     styled,
 )
+from paceline_bench.report.colours import GREY
 from paceline_bench.report.run import Run
-from paceline_bench.report.series import load_series, sound_rows
+from paceline_bench.report.series import (
+    first_of,
+    latencies_ms,
+    load_series,
+    pick_case,
+    sound_rows,
+    speed_and_quality,
+)
 from paceline_bench.results.headlines import describe, score_text, value_of
-from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 
 __all__ = [
@@ -42,11 +47,6 @@ __all__ = [
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 MAX_GROUPS = 20
 MAX_TIMELINE_REQUESTS = 120
-T = TypeVar("T")
-
-
-class NothingToPlot(BadInput):
-    pass
 
 
 @styled
@@ -58,7 +58,7 @@ def speedups(
     wanted = _among(styles, engines or styles, "engine")
     every = [[s for s in ranking.against(against) if s.row.engine in wanted] for ranking in run.rankings]
     every = [sorted(found, key=lambda s: wanted.index(s.row.engine)) for found in every if found]
-    _first(every, f"valid timings of {against or 'one engine'} beside another's")
+    first_of(every, f"valid timings of {against or 'one engine'} beside another's")
     groups, most = every[:MAX_GROUPS], max(map(len, every))
     baseline_label = max((s.labels[1] for found in groups for s in found), key=len)
     title = f"Speed over {baseline_label}" + (
@@ -133,17 +133,12 @@ def latency_distribution(
     """The share of values below each latency. `metrics` are out of ttft, tpot, itl and e2el."""
     rows, styles = _recorded(run, case), engine_styles(run.summary.rows)
 
-    def latencies(row: Row, metric: str) -> np.ndarray:
-        values = np.concatenate(
-            [getattr(r.requests, metric) for r in run.records[row.id] if r.requests is not None]
-        )
-        return 1000 * values[np.isfinite(values)]
-
     measured = {
-        metric: [latencies(row, metric) for row in rows] for metric in _among(LATENCIES, metrics, "latency")
+        metric: [latencies_ms(run, row, metric) for row in rows]
+        for metric in _among(LATENCIES, metrics, "latency")
     }
     measured = {metric: found for metric, found in measured.items() if any(map(len, found))}
-    measured = measured or {"e2el": [latencies(row, "e2el") for row in rows]}
+    measured = measured or {"e2el": [latencies_ms(run, row, "e2el") for row in rows]}
     figure = new_figure(f"Latency distribution: {rows[0].case}", 0.6 + 1.7 * len(measured))
     for axes, (metric, found) in zip(
         figure.subplots(len(measured), squeeze=False).flat, measured.items(), strict=True
@@ -158,7 +153,7 @@ def latency_distribution(
         fit_scale(axes, "x", extent)
         axes.set(xlabel=f"{metric.upper()} (ms)", ylabel="At or below", ylim=(0, 1.03), yticks=[0, 0.5, 1])
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    add_legend(figure, {row.engine: styles[row.engine] for row in rows})
+    add_legend(figure, {engine_name(row): styles[row.engine] for row in rows})
     return figure
 
 
@@ -171,7 +166,7 @@ def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
         passes = [
             r.requests for r in run.records[row.id] if r.info.repeat == repeat and r.requests is not None
         ]
-        requests, colour = _first(passes, f"repeat {repeat} of {row.id}"), styles[row.engine].color
+        requests, colour = first_of(passes, f"repeat {repeat} of {row.id}"), styles[row.engine].color
         every = -(-len(requests) // MAX_TIMELINE_REQUESTS)
         first = np.fmin(requests.first, requests.end)
         # Requests that were ready together go in the order in which they were served.
@@ -184,7 +179,7 @@ def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
         for start, end, shade in stages:
             axes.hlines(places, start[shown], end[shown], shade, linewidth=np.clip(75 / len(shown), 0.8, 6))
         axes.set_title(
-            textwrap.fill(row.engine, 40) + (f", 1 request in {every}" if every > 1 else ""),
+            textwrap.fill(engine_name(row), 40) + (f", 1 request in {every}" if every > 1 else ""),
             loc="left",
             size=10,
         )
@@ -205,25 +200,10 @@ def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
 @styled
 def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str | None = None) -> Figure:
     """A case's headline speed against an accuracy score, or against the error of a fidelity test."""
-    judged = (r for r in run.summary.rows if "mean_error" in r.metrics or (r.valid and "score" in r.metrics))
-    quality = _pick(by_case(judged), accuracy_case, "accuracy or fidelity results")
-    engines = {row.engine: row for row in quality}
-    timed = by_case(
-        row
-        for row in run.summary.rows
-        if row.valid
-        and row.type not in QUALITY_TYPES
-        and row.engine in engines
-        and row.model == quality[0].model
-        if row.headline and value_of(row.metrics, row.headline[0])
-    )
-    # By default, of the cases that most engines have, the one with the greatest output.
-    ordered = sorted(
-        timed.values(), key=lambda rows: (-len(rows), -rows[0].metrics.get("output_throughput", 0))
-    )
-    rows = _pick({rows[0].case: rows for rows in ordered}, case, "valid timings of those engines")
+    pairs = speed_and_quality(run, case, accuracy_case)
+    rows, engines = [row for row, _ in pairs], {row.engine: quality for row, quality in pairs}
     speed, styles = rows[0].headline[0], engine_styles(run.summary.rows)
-    figure = new_figure(f"Speed against {quality[0].case}: {rows[0].case}")
+    figure = new_figure(f"Speed against {pairs[0][1].case}: {rows[0].case}")
     axes, heights = figure.subplots(), []
     for row in rows:
         found = engines[row.engine].metrics
@@ -245,7 +225,7 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
         if score_text(heights[0], found["score_metric"]).endswith("%"):
             axes.set_ylim(0, 1)
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    add_legend(figure, {row.engine: styles[row.engine] for row in rows})
+    add_legend(figure, {engine_name(row): styles[row.engine] for row in rows})
     return figure
 
 
@@ -256,7 +236,7 @@ def _curves(
     point: Callable[[dict[str, float]], tuple[float, float]],
     more_legend: dict[str, EngineStyle] | None = None,
 ) -> Figure:
-    _first(rows, "rows with that latency")
+    first_of(rows, "rows with that latency")
     figure = new_figure(f"{title}: {', '.join(dict.fromkeys(row.test_name for row in rows))}")
     axes, points = figure.subplots(), np.array([point(row.metrics) for row in rows])
     drawn = {
@@ -268,17 +248,18 @@ def _curves(
         axes.plot(*points[[row.engine == engine for row in rows]].T, clip_on=False, **style._asdict())
     fit_scale(axes, "x", points[:, 0])
     fit_scale(axes, "y", points[:, 1])
-    add_legend(figure, drawn | (more_legend or {}))
+    names = {row.engine: engine_name(row) for row in rows}
+    add_legend(figure, {names[engine]: style for engine, style in drawn.items()} | (more_legend or {}))
     return figure
 
 
 def _series(run: Run, case: str | None) -> list[Row]:
-    return _pick({row.case: rows for rows in load_series(run) for row in rows}, case, "valid timings")
+    return pick_case({row.case: rows for rows in load_series(run) for row in rows}, case, "valid timings")
 
 
 def _recorded(run: Run, case: str | None) -> list[Row]:
     recorded = (r for r in sound_rows(run) if any(p.requests is not None for p in run.records.get(r.id, [])))
-    return _pick(by_case(recorded), case, "recorded requests")
+    return pick_case(by_case(recorded), case, "recorded requests")
 
 
 def _among(known: Collection[str], names: Iterable[str], what: str) -> list[str]:
@@ -286,15 +267,3 @@ def _among(known: Collection[str], names: Iterable[str], what: str) -> list[str]
     if unknown := [name for name in chosen if name not in known]:
         raise BadInput(f"there is no {what} {unknown[0]!r}{nearest(unknown[0], known)}")
     return chosen
-
-
-def _pick(cases: dict[str, list[Row]], case: str | None, wanted: str) -> list[Row]:
-    if case is not None and cases and case not in cases:
-        raise NothingToPlot(f"no case {case!r} has {wanted}; these do: {', '.join(map(repr, cases))}")
-    return cases.get(case or "") or _first(list(cases.values()), wanted)
-
-
-def _first(found: list[T], wanted: str) -> T:
-    if not found:
-        raise NothingToPlot(f"this plot needs {wanted}, and the run has none")
-    return found[0]

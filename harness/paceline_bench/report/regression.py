@@ -1,6 +1,6 @@
 """What `bench compare` prints: a conclusion, and tables."""
 
-from paceline_bench.comparisons.comparison import Comparison
+from paceline_bench.comparisons.comparison import Comparison, engine_name
 from paceline_bench.comparisons.regression import RegressionCheck, is_headline
 from paceline_bench.table import NOTHING, Table, escape
 
@@ -27,7 +27,7 @@ def conclusion(check: RegressionCheck) -> str:
 def regression_tables(check: RegressionCheck) -> list[Table]:
     changes = (
         {
-            "Row": each.row.id,
+            "Row": engine_name(each.row, each.row.id),
             "Metric": each.described.axis + ("" if is_headline(each) else " *"),
             "Old": each.value_text(each.baseline),
             "New": each.value_text(each.row),

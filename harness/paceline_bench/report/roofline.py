@@ -20,6 +20,10 @@ def roofline_share(passes: list[Record], run: Provenance, stored: StoredCeilings
             return info.measured["roofline_share"]
         if info.measured.get("accepted_tokens"):  # With speculation, the number of steps is unknown.
             return None
+        if (
+            requests is not None and (requests.choices > 1).any()
+        ):  # The bounds take a request for one sequence.
+            return None
         device, config = device_of(info.server, run), run.model_configs.get(info.cell.model, {})
         if device not in stored.devices or requests is None or not requests.ok.any():
             continue

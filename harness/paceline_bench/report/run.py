@@ -14,9 +14,12 @@ from paceline_bench.comparisons.comparison import Comparison
 from paceline_bench.comparisons.paired_answers import read_answers
 from paceline_bench.comparisons.rankings import Ranking, accuracy_comparisons, baseline_engine, rankings
 from paceline_bench.errors import BadInput
+from paceline_bench.report.answer import answers
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
+from paceline_bench.report.templating import render
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
+from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import Record, Requests
 from paceline_bench.results.rows import Row, Summary, read_summary
 from paceline_bench.results.summary import cell_records
@@ -26,21 +29,38 @@ RATIO_COLUMNS = [
     *("id", "case", "metric", "engine", "against", "ratio", "low", "high", "verdict"),
     *("precision", "against_precision"),
 ]
+RECOMMENDATION_COLUMNS = [
+    *("test_name", "engine", "load", "verdict", "metric", "value"),
+    *("runner_up", "ratio", "low", "high", "tied", "command"),
+]
 REQUEST_COLUMNS = [
     *("repeat", "due_s", "sent_s", "end_s", "wait_ms", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms"),
     *("input_tokens", "output_tokens", "error"),
+    *("session", "turn", "cached_tokens", "reusable_tokens"),
 ]
 
 
 @dataclass(repr=False)
 class Run:
-    """`rows`, `requests`, `samples` and `ratios` are tidy frames that join on `id`. The rest is private."""
+    """`rows`, `requests`, `samples`, `ratios` and `recommendations` are tidy frames.
+
+    Those and `folder` are public.
+    """
 
     folder: Path
     summary: Summary
 
     def __repr__(self) -> str:
         return f"<run {self.summary.run.name!r} of {self.summary.run.started}: {len(self.summary.rows)} rows>"
+
+    def _repr_html_(self) -> str:
+        from paceline_bench.report import circumstances, findings
+
+        found = answers(self.summary)
+        tables = [answer.table for answer in found] or [findings.timings_table(self)]
+        tables += [findings.accuracy_table(self), circumstances.problems_table(self)]
+        lines = {} if found else findings.opening_lines(self)
+        return render("notebook.html", run=self, answers=found, lines=lines, tables=tables)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -75,6 +95,12 @@ class Run:
         """One line for each engine against the suite's baseline, or for the fastest against each other."""
         lines = [_ratio_line(each) for ranking in self.rankings for each in ranking.ratios]
         return pd.DataFrame(lines, columns=RATIO_COLUMNS)
+
+    @cached_property
+    def recommendations(self) -> pd.DataFrame:
+        """One line for each timed test, if the suite has a goal. `engine` is missing where none qualifies."""
+        lines = list(map(_recommendation_line, self.summary.recommendations))
+        return pd.DataFrame(lines, columns=RECOMMENDATION_COLUMNS)
 
     @cached_property
     def records(self) -> dict[str, list[Record]]:
@@ -127,6 +153,11 @@ class Run:
                 "restore them, or delete summary.json and run `bench report` to go on without them"
             )
 
+    @cached_property
+    def _outcomes(self) -> dict[str, str]:
+        settings = (each for found in self.summary.recommendations for each in found.settings)
+        return {id: each.outcome.code for each in settings for id in each.rows}
+
     def _flat(self, row: Row) -> dict[str, Any]:
         metrics = row.metrics
         figures = {k: v for k, v in metrics.items() if isinstance(v, str) or value_of(metrics, k) is not None}
@@ -135,21 +166,32 @@ class Run:
         return (
             _keys(row)
             | {"type": row.type, "model": row.model, "status": row.status}
+            | (
+                {"synthetic_acceptance_length": length}
+                if (length := row.server.synthetic_acceptance_length)
+                else {}
+            )
             | swept
             | figures
+            | ({"outcome": self._outcomes[row.id]} if row.id in self._outcomes else {})
             | {"roofline_share": self.shares.get(row.id, np.nan)}
             | {"problems": " ".join(row.problems), "notes": " ".join(row.notes + at_most)}
         )
 
 
-def load(folder: str | os.PathLike[str]) -> Run:
-    """Opens the folder that `bench run` wrote."""
+def open_run(folder: str | os.PathLike[str]) -> Run:
+    """Open the folder that `bench run` wrote."""
     path = Path(folder).expanduser()
     return Run(path, read_summary(path))
 
 
 def _keys(row: Row) -> dict[str, Any]:
     return {key: getattr(row, key) for key in KEYS}
+
+
+def _recommendation_line(found: Recommendation) -> dict[str, Any]:
+    margin = found.margin.model_dump(exclude={"verdict"}, exclude_none=True) if found.margin else {}
+    return found.model_dump(include=set(RECOMMENDATION_COLUMNS)) | margin
 
 
 def _ratio_line(comparison: Comparison) -> dict[str, Any]:
@@ -172,8 +214,6 @@ def _ratio_line(comparison: Comparison) -> dict[str, Any]:
 
 
 def _request_columns(requests: Requests) -> dict[str, np.ndarray]:
-    longest_gap = np.full(len(requests), np.nan)
-    np.fmax.at(longest_gap, np.repeat(np.arange(len(requests)), requests.gap_counts), requests.gaps)
     return {
         "due_s": requests.due,
         "sent_s": requests.sent,
@@ -181,9 +221,13 @@ def _request_columns(requests: Requests) -> dict[str, np.ndarray]:
         "wait_ms": 1e3 * (requests.sent - requests.due),
         "ttft_ms": 1e3 * requests.ttft,
         "tpot_ms": 1e3 * requests.tpot,
-        "max_itl_ms": 1e3 * np.where(requests.ok, longest_gap, np.nan),
+        "max_itl_ms": 1e3 * np.where(requests.ok & (requests.gap_counts > 0), requests.longest_gap, np.nan),
         "e2el_ms": 1e3 * requests.e2el,
         "input_tokens": requests.input_tokens,
         "output_tokens": requests.output_tokens,
         "error": requests.error,
+        "session": requests.session,
+        "turn": requests.turn,
+        "cached_tokens": requests.cached_tokens,
+        "reusable_tokens": np.where(requests.reusable_tokens < 0, np.nan, requests.reusable_tokens),
     }

@@ -1,14 +1,13 @@
 """Runs a suite, on this machine or on a Ray cluster, and stores each pass's record as soon as it ends."""
 
-import sys
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
 from paceline_bench.checkpoints.locate import write_if_random
+from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.errors import BadInput
 from paceline_bench.goal.answer import with_recommendations
 from paceline_bench.outputs.folders import run_folder
@@ -20,15 +19,25 @@ from paceline_bench.runner.data_files import require_same_data
 from paceline_bench.runner.manifest import begin_run, other_code_notes, resume_run
 from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import check_workloads, reasons_to_skip
+from paceline_bench.runner.progress import run_progress
 from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.resume import finished_passes, unfinished_passes
 from paceline_bench.runner.starts import server_starts
-from paceline_bench.runner.terminal import named_figures, progress_bar, say
+from paceline_bench.runner.terminal import named_figures, say
 from paceline_bench.suite.schema import Suite
 
 
-def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str | None = None) -> Summary:
-    """Run a suite into `folder`. Whatever ends the run, `summary.json` then holds the finished passes."""
+def run_suite(
+    suite: Suite,
+    folder: Path,
+    resume: bool = False,
+    ray_address: str | None = None,
+    command: str | None = None,
+) -> Summary:
+    """Run a suite into `folder`. Whatever ends the run, `summary.json` then holds the finished passes.
+
+    `command` is stored as the way to repeat the run. By default it is this process's command line.
+    """
     if ray_address and suite.goal and suite.goal.searches:
         raise BadInput("--ray cannot run a search, whose trials follow one another: remove the goal's budget")
     cells = expand(suite)
@@ -36,8 +45,7 @@ def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str
     # On a cluster, each node finds out for itself which engines it has.
     skipped = {} if ray_address else reasons_to_skip(groups)
     runnable = [cell for cell in cells if cell.info.id not in skipped]
-    # Bound to the stream itself, so that it still draws while lm-eval's output is redirected.
-    progress = progress_bar(Console(file=sys.stderr))
+    progress = run_progress()
     with run_folder(folder, suite.name):
         check_workloads(runnable)
         cluster = None
@@ -49,10 +57,16 @@ def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str
         if resume and (folder / "run.json").exists():
             manifest = resume_run(folder, suite, cells, machine)
         else:
-            manifest = begin_run(folder, suite, cells, {cell.info.model for cell in runnable}, machine)
+            manifest = begin_run(
+                folder, suite, cells, {cell.info.model for cell in runnable}, machine, command
+            )
         try:
             starts = server_starts(suite, groups)
             finished = finished_passes(folder, starts)
+            searches = bool(suite.goal and suite.goal.searches)
+            all_passes = progress.add_task(
+                "passes", total=None if searches else sum(map(len, starts)), completed=len(finished)
+            )
             if cluster:
                 records = cluster.records(suite, manifest, starts, finished, folder)
             else:
@@ -79,7 +93,7 @@ def run_suite(suite: Suite, folder: Path, resume: bool = False, ray_address: str
                     ).starts()
                 records = measurer.records(planned)
             with progress, closing(records):
-                _store(records, cells, manifest, folder, progress)
+                _store(records, cells, manifest, folder, progress, all_passes)
                 _score_against_reference(runnable, folder, progress)
         finally:
             summary = summarize(folder)
@@ -97,7 +111,12 @@ def exit_status(summary: Summary, strict: bool) -> int:
 
 
 def _store(
-    records: Iterable[Record], cells: list[Cell], manifest: Manifest, folder: Path, progress: Progress
+    records: Iterable[Record],
+    cells: list[Cell],
+    manifest: Manifest,
+    folder: Path,
+    progress: Progress,
+    bar: TaskID,
 ) -> None:
     """Write each record as it comes, and print its headline figures."""
     tests = {cell.info.id: cell.test for cell in cells}
@@ -106,10 +125,14 @@ def _store(
         test = tests[record.info.cell.id]
         require_same_data(test, manifest.run.data_digests)  # Every pass reads its files again.
         write_record(folder, record)
+        progress.update(bar, advance=1, refresh=True)
         if record.info.skipped or test.scored_afterwards:
             continue
         row = build_row(record.info.cell, [record], 1, [])
-        say(progress, f"{row.id}: {', '.join([row.status, *named_figures(row, row.headline)])}")
+        say(
+            progress,
+            f"{engine_name(row, row.id)}: {', '.join([row.status, *named_figures(row, row.headline)])}",
+        )
         if row.problems and row.problems[0] != last_problem:
             last_problem = row.problems[0]
             say(progress, f"  {last_problem}")

@@ -6,20 +6,29 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from paceline_bench.comparisons.comparison import engine_name
+from paceline_bench.comparisons.rankings import by_case
+from paceline_bench.goal.axes import axes_of, value_text, values_text
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.rows import Row
-from paceline_bench.table import STYLES, Table, number, plain
+from paceline_bench.table import STYLES, Table, number, percent, plain
 
+WIDTH, MIN_WIDTH = 100, 60
+MIN_LABEL_WIDTH = 36
+"""Columns are dropped, from the last, until the engines' names have this much room or all that they need."""
 COLUMNS = {
-    "completed": "done",
     "output_throughput": "out tok/s",
-    "total_token_throughput": "all tok/s",
     "median_ttft_ms": "TTFT ms",
-    "p99_ttft_ms": "p99 TTFT",
     "median_tpot_ms": "TPOT ms",
+    "p99_ttft_ms": "p99 TTFT",
+    "slo_attainment": "SLO met",
+    "completed": "done",
     "request_goodput": "goodput/s",
+    "total_token_throughput": "all tok/s",
     "ready_s": "ready s",
 }
+GAP = 2
+"""Between two columns."""
 
 
 def progress_bar(console: Console) -> Progress:
@@ -38,26 +47,74 @@ def named_figures(row: Row, names: list[str]) -> list[str]:
 
 
 def print_rows(rows: list[Row]) -> None:
-    entries = (
-        {"test": row.case, "engine": row.engine, "status": row.status}
-        | {header: number(value_of(row.metrics, name)) for name, header in COLUMNS.items()}
-        | {"result": ", ".join(named_figures(row, [name for name in row.headline if name not in COLUMNS]))}
-        for row in rows
-    )
-    Table.of("Results", entries).print()
-    cases_of: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    """Print a table for each test, and then the rows' problems and notes, all within `WIDTH` columns."""
+    tests = defaultdict(list)
     for row in rows:
-        for label, sentences in (
-            ("invalid", row.problems),
-            ("skipped" if row.status == "skipped" else "note", row.notes),
-        ):
+        tests[row.test_name].append(row)
+    for own in tests.values():
+        _test_table(own, _width()).print(_width())
+
+    remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        noted = "skipped" if row.status == "skipped" else "note"
+        for label, sentences in (("invalid", row.problems), (noted, row.notes)):
             for sentence in sentences:
-                cases_of[label, row.engine, sentence].append(row.case)
+                remarks[label, axes_of(row).family, sentence].append(row)
+    for (label, family, sentence), own in sorted(remarks.items(), key=lambda remark: remark[0][0]):
+        where = f"{family}, {len(own)} rows" if own[1:] else f"{own[0].engine}, {own[0].case}"
+        print_wrapped(f"{label}: ", f"{where}: {sentence}", STYLES.get(label, "dim"))
+
+
+def print_wrapped(label: str, text: str, style: str = "") -> None:
+    """Print a label in `style` and a text, with the later lines indented."""
     console = Console(soft_wrap=True)
-    for (label, engine, sentence), cases in sorted(cases_of.items(), key=lambda remark: remark[0][0]):
-        where = cases[0] if len(cases) == 1 else f"{len(cases)} rows"
-        said = plain(f"{engine}, {where}: {sentence}")
-        console.print(Text.assemble((f"{label}: ", STYLES.get(label, "dim")), said))
+    whole = Text.assemble((plain(label), style), plain(text))
+    for index, line in enumerate(whole.wrap(console, _width() - 2)):
+        line.rstrip()
+        console.print(Text("  " * bool(index)) + line)
+
+
+def _width() -> int:
+    console = Console()
+    return max(MIN_WIDTH, min(WIDTH, console.width)) if console.is_terminal else WIDTH
+
+
+def _test_table(rows: list[Row], width: int) -> Table:
+    cases = by_case(rows)
+    rows = [row for own in cases.values() for row in own]
+    columns = {"status": [str(row.status) for row in rows]}
+    for metric in dict.fromkeys([*(metric for row in rows for metric in row.headline), *COLUMNS]):
+        figures = [value_of(row.metrics, metric) for row in rows]
+        if any(figure is not None for figure in figures):
+            columns[COLUMNS.get(metric, metric)] = list(
+                map(percent if metric == "slo_attainment" else number, figures)
+            )
+
+    def room() -> int:
+        return width - sum(GAP + max(map(len, [header, *cells])) for header, cells in columns.items())
+
+    settings = [{"model": row.model} | axes_of(row).load | axes_of(row).lengths for row in rows]
+    differing = [key for key in settings[0] if any(each.get(key) != settings[0][key] for each in settings)]
+    varied = [
+        axes_of(row).args | {key: each.get(key) for key in differing}
+        for row, each in zip(rows, settings, strict=True)
+    ]
+    names = [engine_name(row, axes_of(row).family) for row in rows]
+    labels = [f"{name} {values_text(values)}".strip() for name, values in zip(names, varied, strict=True)]
+    caption = ""
+    if max(map(len, labels)) > MIN_LABEL_WIDTH and any(varied):
+        # A sweep's keys are too long to repeat, so they stand once, below the table.
+        keys = {name: ", ".join(values) for name, values in zip(names, varied, strict=True) if values}
+        caption = " ".join(f"{name}: {listed}." for name, listed in keys.items())
+        labels = [
+            f"{name} {', '.join(map(value_text, each.values()))}"
+            for name, each in zip(names, varied, strict=True)
+        ]
+    while len(columns) > 1 and room() < min(max(map(len, labels)), MIN_LABEL_WIDTH):
+        columns.popitem()
+    lines = [list(line) for line in zip(labels, *columns.values(), strict=True)]
+    title = rows[0].test_name if len(cases) > 1 else rows[0].case
+    return Table(title, ["engine", *columns], lines, caption)
 
 
 def print_latencies(row: Row) -> None:

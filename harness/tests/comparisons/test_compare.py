@@ -4,7 +4,7 @@ from answering_server import invoke
 from made_runs import MadeRun
 from scipy import stats
 
-from paceline_bench.compare import regression
+from paceline_bench.comparisons import regression
 from paceline_bench.comparisons.history import read_history
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
@@ -222,15 +222,13 @@ def test_history_draws_no_step_between_ways_of_timing(tmp_path):
     assert [series.steps for series in read_history(tmp_path, 0.03).series] == [{}, {}]
 
 
-def test_a_history_past_its_limit_of_plots_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("paceline_bench.report.history_page._plot", lambda *_: None)
-    monkeypatch.setattr("paceline_bench.report.history_page.picture", lambda _: {"title": "", "source": ""})
+def test_a_history_draws_every_series_however_many(tmp_path):
     made = MadeRun(tmp_path / "night", repeats=1)
     for number in range(61):
         made.timed("a", str(number), count=1)
     invoke("history", made.write().parent)
     page = (tmp_path / "history.html").read_text()
-    assert "(60 of 61)" in page and page.count("<img") == 60
+    assert "49 to 61 of 61" in page and page.count("<figure") == 61
 
 
 def test_history_goes_by_date_and_marks_the_commit(tmp_path):

@@ -1,0 +1,1 @@
+"""The pages' interactive charts, as plotly.js figures. Each module draws one kind."""
