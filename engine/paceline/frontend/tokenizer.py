@@ -34,6 +34,10 @@ class Tokenizer:
             self._backend = self._load_backend()
         except Exception as error:  # the library raises nothing narrower
             raise unreadable(self.path, error) from None
+        if str(self.config.get("tokenizer_class")).startswith("T5Tokenizer"):
+            # SentencePiece drops spaces at the end and before a special token. Older files leave that out.
+            steps = tokenizers.pre_tokenizers
+            self._backend.pre_tokenizer = steps.Sequence([steps.WhitespaceSplit(), steps.Metaspace()])
         self._backend.no_truncation()
         self._backend.no_padding()
         # Such as bos_token and eos_token.
