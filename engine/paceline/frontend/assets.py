@@ -3,6 +3,7 @@
 None of it depends on the engine, so it loads while the engine starts.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.chat.template import NAMED_TEMPLATES_FOLDER, ChatTemplate
 from paceline.frontend.multimodal.registry import load_image_processor, load_video_processor
+from paceline.frontend.no_tokenizer import NoTokenizer
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
@@ -41,6 +43,8 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 class Assets:
     def __init__(self, engine: EngineConfig, config: FrontendConfig) -> None:
+        if config.skip_tokenizer_init:  # media need their placeholder tokens
+            config = replace(config, language_model_only=True)
         self.engine = engine
         self.config = config
         if is_gguf(engine.model):
@@ -55,7 +59,9 @@ class Assets:
             )
         if not any(folder.iterdir()):
             raise ConfigError(f"{folder} is empty: it has no config.json")
-        self.tokenizer = tokenizer = Tokenizer(tokenizer_folder)
+        self.tokenizer = tokenizer = (
+            NoTokenizer() if config.skip_tokenizer_init else Tokenizer(tokenizer_folder)
+        )
         self.text_settings = read_text_settings(engine.model, engine.revision)
 
         model_config = read_json(folder / "config.json") | engine.hf_overrides
