@@ -198,13 +198,8 @@ class Gemma4(VisionLanguageModel, Gemma4Text, SupportsParallelism):
     unused_modules = ("audio_tower", "embed_audio")
 
     def load_vision(self, config: ModelConfig, source: Source, context: int) -> MediaEncoder:
-        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder, Gemma4VisionModel
-
         vision = config.vision_config
-        self.tower = load_tower(Gemma4VisionModel, vision, source / "vision_tower")
-        self.projector = load_projector(
-            Gemma4MultimodalEmbedder, source / "embed_vision", vision, self.config
-        )
+        self.load_tower(vision, source)
         bidirectional = self.config.use_bidirectional_attention == "vision"
         for attention in self.attentions:  # the global layers stay causal
             attention.bidirectional_images = bidirectional and attention.spec.window is not None
@@ -213,6 +208,14 @@ class Gemma4(VisionLanguageModel, Gemma4Text, SupportsParallelism):
         largest = dummy_media(tokens, shape=(side**2, 3 * vision.patch_size**2), grid=(1, side, side))
         # The front end keeps every Gemma image within a step, also for the sizes that are causal.
         return MediaEncoder("image", self.encode, largest, bidirectional=True)
+
+    def load_tower(self, vision: ModelConfig, source: Source) -> None:
+        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder, Gemma4VisionModel
+
+        self.tower = load_tower(Gemma4VisionModel, vision, source / "vision_tower")
+        self.projector = load_projector(
+            Gemma4MultimodalEmbedder, source / "embed_vision", vision, self.config
+        )
 
     def encode(self, images: Tensor, grid: tuple[int, ...]) -> Tensor:
         patch, columns = torch.arange(images.shape[1], device=images.device), grid[2]

@@ -36,6 +36,7 @@ TINY_MODELS = {
     "Gemma 3": "Gemma3",
     "Gemma 4, dense and MoE": "Gemma4",
     "Gemma 4 with shared KV (E2B, E4B)": "Gemma4-small",
+    "Gemma 4 unified (12B)": "Gemma4Unified",
     "gpt-oss": "gpt-oss",
     "DeepSeek V2 and V3": "deepseek-v3",
     "GLM-4 MoE (4.5 to 4.7)": "glm4-moe",

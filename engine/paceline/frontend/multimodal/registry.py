@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 IMAGE_PROCESSORS = {
     "gemma3": "Gemma3ImageProcessor",
     "gemma4": "Gemma4ImageProcessor",
+    "gemma4_unified": "Gemma4ImageProcessor",
     "idefics3": "Idefics3ImageProcessor",
     "mistral3": "PixtralImageProcessor",
     "qwen2_5_vl": "Qwen2VLImageProcessor",
