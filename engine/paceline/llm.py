@@ -159,9 +159,7 @@ class LLM(LLMControl):
         refuse_unsupported(others)
         process = partial(process_prompt, self._input_processor, params=SamplingParams())
         processed = map_between_signals(process, as_prompt_list(prompts))
-        if any(choices[0].request.media for _, choices in processed):
-            raise RequestError("beam_search takes no images.", "prompt")
-        token_ids = [choices[0].request.prompt for _, choices in processed]
+        requests = [choices[0].request for _, choices in processed]
 
         def run(sequences: list[Sequence]) -> None:
             self._run(sequences, use_tqdm)
@@ -169,9 +167,9 @@ class LLM(LLMControl):
             _raise_if_failed(sequences)
 
         with self._exclusive():
-            keys = self._load_adapters(lora_request, len(token_ids))
+            keys = self._load_adapters(lora_request, len(requests))
             with DeferredSignals() as signals:
-                return beam_search(self._input_processor, token_ids, keys, params, run)
+                return beam_search(self._input_processor, requests, keys, params, run)
 
     def embed(
         self,

@@ -8,11 +8,15 @@ import torch
 from paceline_kernels.attention.gate import sigmoid_gate_reference, sigmoid_gate_triton
 from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
+from paceline_kernels.attention.relative_bias import (
+    relative_bias_attention_reference,
+    relative_bias_attention_triton,
+)
 from paceline_kernels.attention.rope import rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
 from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
-from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
+from paceline_kernels.cpu.paged import paged_attention_cpu, relative_bias_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gpu import INTERPRETED
 from paceline_kernels.lora.linear import (
@@ -93,6 +97,9 @@ fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
+relative_bias_attention = _by_device(
+    relative_bias_attention_reference, triton=relative_bias_attention_triton, c=relative_bias_attention_cpu
+)
 sigmoid_gate = _by_device(sigmoid_gate_reference, triton=sigmoid_gate_triton)
 gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
 causal_conv = _by_device(causal_conv_reference, triton=causal_conv_triton)

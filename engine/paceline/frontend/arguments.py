@@ -29,7 +29,12 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-Prompt = str | list[int] | TextPrompt | TokensPrompt
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: str | list[int] | TextPrompt | TokensPrompt
+    decoder_prompt: NotRequired[str | list[int] | TextPrompt | TokensPrompt | None]
+
+
+Prompt = str | list[int] | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt
 
 
 def read_options(model: str, options: dict[str, Any]) -> tuple[EngineConfig, Assets]:
@@ -91,6 +96,26 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, MultiModalDat
     return prompt, salt, mm_data
 
 
+def _split_encoder_decoder(
+    input_processor: InputProcessor, prompt: Any
+) -> tuple[Any, str | list[int] | None]:
+    """Return a prompt without its decoder's part, and that part's text or token ids if it has one."""
+    if not (isinstance(prompt, Mapping) and "encoder_prompt" in prompt):
+        return prompt, None
+    if not input_processor.encoder_decoder:
+        raise RequestError("encoder_prompt needs an encoder-decoder text model.", "prompt")
+    if unknown := prompt.keys() - ExplicitEncoderDecoderPrompt.__annotations__.keys():
+        raise RequestError(
+            f"A prompt with encoder_prompt cannot have {', '.join(sorted(unknown))}.", "prompt"
+        )
+    if prompt.get("decoder_prompt") is None:
+        return prompt["encoder_prompt"], None
+    decoder_prompt, salt, mm_data = read_prompt(prompt["decoder_prompt"])
+    if salt or mm_data:
+        raise RequestError("decoder_prompt takes only text or token ids.", "prompt")
+    return prompt["encoder_prompt"], decoder_prompt
+
+
 def process_prompt(
     input_processor: InputProcessor,
     prompt: Any,
@@ -98,6 +123,7 @@ def process_prompt(
     priority: int = 0,
 ) -> tuple[str | None, list[Sequence]]:
     """Validate and tokenise a prompt. Return its text (None for token ids), and its choices' sequences."""
+    prompt, decoder_prompt = _split_encoder_decoder(input_processor, prompt)
     prompt, salt, mm_data = read_prompt(prompt)
     choices = input_processor.admit(
         [prompt],
@@ -106,5 +132,6 @@ def process_prompt(
         cache_salt=salt,
         clip_output=True,
         mm_data=mm_data,
+        decoder_prompt=decoder_prompt,
     )
     return prompt if isinstance(prompt, str) else None, choices

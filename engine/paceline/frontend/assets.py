@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.chat.template import NAMED_TEMPLATES_FOLDER, ChatTemplate
+from paceline.frontend.encoder_decoder import MODEL_TYPES, EncoderDecoderProcessor
 from paceline.frontend.multimodal.registry import load_image_processor, load_video_processor
 from paceline.frontend.no_tokenizer import NoTokenizer
 from paceline.frontend.params import RequestError, SamplingParams
@@ -79,6 +80,12 @@ class Assets:
 
         self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, self.chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
+        self.encoder_decoder: EncoderDecoderProcessor | None = None
+        if model_type in MODEL_TYPES:  # an older checkpoint keeps its generation settings in config.json
+            rules = _chosen_generation_config(generation_config or model_config, config)
+            self.encoder_decoder = EncoderDecoderProcessor(tokenizer, model_config | generation_config, rules)
+            if max_tokens := self.encoder_decoder.default_max_tokens:
+                self.sampling_defaults.setdefault("max_tokens", max_tokens)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.max_tokens_cap: int | None = _sampling_defaults({}, config).get("max_tokens")
 
@@ -102,8 +109,8 @@ def _eos_ids(tokenizer: Tokenizer, generation_config: dict[str, Any], stop: tupl
     return [id for id in dict.fromkeys(ids) if isinstance(id, int)]
 
 
-def _sampling_defaults(generation_config: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:
-    """Return the fields of SamplingParams that the model's generation config and the settings give."""
+def _chosen_generation_config(generation_config: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:
+    """Return the model's generation config, or the one that the settings put in its place, with overrides."""
     if config.generation_config == "vllm":
         generation_config = {}
     elif config.generation_config != "auto":
@@ -111,7 +118,12 @@ def _sampling_defaults(generation_config: dict[str, Any], config: FrontendConfig
         if not path.is_file():
             raise ConfigError(f"generation_config must be auto, vllm or a folder, and {path} does not exist")
         generation_config = read_json(path)
-    given = generation_config | config.override_generation_config
+    return generation_config | config.override_generation_config
+
+
+def _sampling_defaults(generation_config: dict[str, Any], config: FrontendConfig) -> dict[str, Any]:
+    """Return the fields of SamplingParams that the model's generation config and the settings give."""
+    given = _chosen_generation_config(generation_config, config)
     defaults = {name: given[name] for name in _SAMPLING_DEFAULTS if given.get(name) is not None}
     if given.get("max_new_tokens") is not None:
         defaults["max_tokens"] = given["max_new_tokens"]

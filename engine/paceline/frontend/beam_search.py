@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
+from paceline.core.token_masks.masker import ngram_repeaters
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import set_adapter
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import Logprob, logprob_table
 from paceline.frontend.params import INT64, RequestError, SamplingParams, check_number
+from paceline.messages import Request
 
 
 @dataclass
@@ -38,26 +41,29 @@ class _Search:
     """The state of one prompt's search."""
 
     adapter_key: str
+    encoder_prompt: list[int]  # empty unless the model has an encoder of text
     beams: list[BeamSearchSequence]  # still growing, and all of one length
     completed: list[BeamSearchSequence] = field(default_factory=list)
 
 
 def beam_search(
     input_processor: InputProcessor,
-    prompts: list[list[int]],
+    requests: list[Request],
     adapter_keys: list[str],
     params: BeamSearchParams,
     run: Callable[[list[Sequence]], None],
 ) -> list[BeamSearchOutput]:
-    """Search every prompt's continuations side by side. `run` takes one round's sequences to their end."""
+    """Search the requests' continuations side by side. `run` takes one round's sequences to their end."""
     if not isinstance(params, BeamSearchParams):
         raise RequestError(f"params must be a BeamSearchParams, not {params!r:.50}.", "params")
+    if any(request.media and not request.encoder_prompt for request in requests):
+        raise RequestError("beam_search takes no images or videos.", "prompt")
     width = params.beam_width
     check_number("beam_width", width, True, 1, input_processor.assets.config.max_logprobs // 2)
     check_number("max_tokens", params.max_tokens, True, 1, INT64)
     check_number("length_penalty", params.length_penalty, False, -10, 10)
     # Twice the width, so that enough candidates go on when some have ended.
-    one_token = SamplingParams(max_tokens=1, temperature=0, logprobs=2 * width)
+    one_token = SamplingParams(max_tokens=1, temperature=0, logprobs=2 * width, ignore_eos=params.ignore_eos)
 
     def score(beam: BeamSearchSequence) -> float:
         length = len(beam.tokens) - (beam.finish_reason == "stop")
@@ -69,6 +75,7 @@ def beam_search(
     def extend(beam: BeamSearchSequence, sequence: Sequence) -> list[BeamSearchSequence]:
         assert sequence.logprobs
         table = logprob_table(input_processor.tokenizer, sequence.token_ids[0], sequence.logprobs[0])
+        banned = _banned_next(sequence.request)
         return [
             BeamSearchSequence(
                 tokens=[*beam.tokens, id],
@@ -77,15 +84,22 @@ def beam_search(
                 finish_reason="stop" if id in input_processor.eos_ids and not params.ignore_eos else "length",
             )
             for id, entry in table.items()
+            if id not in banned
         ]
 
     def next_token_sequences(search: _Search) -> list[Sequence]:
-        sequences = input_processor.admit([beam.tokens for beam in search.beams], one_token)
+        prompts = [beam.tokens for beam in search.beams]
+        if search.encoder_prompt:
+            admit = partial(input_processor.admit, [search.encoder_prompt], one_token)
+            sequences = [admit(decoder_prompt=prompt)[0] for prompt in prompts]
+        else:
+            sequences = input_processor.admit(prompts, one_token)
         set_adapter(sequences, search.adapter_key)
         return sequences
 
     searches = [
-        _Search(key, [BeamSearchSequence(prompt)]) for prompt, key in zip(prompts, adapter_keys, strict=True)
+        _Search(key, list(request.encoder_prompt), [BeamSearchSequence(request.prompt)])
+        for request, key in zip(requests, adapter_keys, strict=True)
     ]
     max_model_len = input_processor.info.max_model_len
     for _ in range(params.max_tokens):
@@ -103,3 +117,13 @@ def beam_search(
         for beam in output.sequences:
             beam.text = input_processor.tokenizer.decode(beam.tokens)
     return outputs
+
+
+def _banned_next(request: Request) -> set[int]:
+    """Return the tokens that a checkpoint's own rules, such as BART's, forbid after the request's prompt."""
+    if not (rules := request.logits_processors):
+        return set()
+    banned = set(request.stop_token_ids if rules.min_tokens else ())
+    if rules.no_repeat_ngram_size:
+        banned.update(ngram_repeaters(request.prompt, rules.no_repeat_ngram_size))
+    return banned

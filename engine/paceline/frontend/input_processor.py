@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ import msgspec
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.detokenizer import Detokenizer
+from paceline.frontend.encoder_decoder import NewTextDetokenizer, encoder_input
 from paceline.frontend.multimodal.prompts import MultiModalData, MultiModalPrompt
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
@@ -58,6 +60,7 @@ class InputProcessor:
         self.assets = assets
         self.tokenizer = assets.tokenizer
         self.info = info
+        self.encoder_decoder = assets.encoder_decoder if info.max_media_length else None
         self.next_id = itertools.count(front_end_index, num_front_ends).__next__
         self.eos_ids = frozenset(id for id in assets.eos_ids if 0 <= id < info.vocab_size)
         self._tasks: list[Task] = ["transcribe" if info.media == "audio" else info.task]
@@ -96,6 +99,7 @@ class InputProcessor:
         mm_data: MultiModalData | None = None,
         audio: Media | None = None,
         banned_first: Collection[int] = (),
+        decoder_prompt: str | list[int] | None = None,
     ) -> list[Sequence]:
         """Return `params.n` sequences for each prompt, in order. They share their logits processors.
 
@@ -106,37 +110,57 @@ class InputProcessor:
             clip_output: shorten a `max_tokens` that runs past the context, instead of refusing it.
             mm_data, audio: go with a single prompt.
             banned_first: token ids that the output may not start with.
+            decoder_prompt: for an encoder-decoder model, whose encoder takes the `prompts`.
         """
         self.require("transcribe" if audio else "generate")
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"A request may ask for at most {MAX_SEQUENCES} completions.", "prompt")
         check_priority(priority)
         check_cache_salt(cache_salt)
-        media: tuple[Media, ...] = (audio,) if audio else ()
         mm_prompt = MultiModalPrompt(prompts[0], mm_data, self.assets, self.info) if mm_data else None
         if mm_prompt:
             prompts = [mm_prompt.text]
-        is_chat = generation_prompt is not None and not add_special_tokens
-        encode = partial(self.encode_chat, cache_salt=cache_salt) if is_chat else None
-        prompt_ids = [
-            self._tokenize(each, params, add_special_tokens, clip_output, encode) for each in prompts
-        ]
+        if self.encoder_decoder:
+            tokenize = partial(
+                self._tokenize_for_encoder, params=params, add_special_tokens=add_special_tokens
+            )
+        else:
+            is_chat = generation_prompt is not None and not add_special_tokens
+            encode = partial(self.encode_chat, cache_salt=cache_salt) if is_chat else None
+            tokenize = partial(
+                self._tokenize,
+                params=params,
+                add_special_tokens=add_special_tokens,
+                clip_output=clip_output,
+                encode=encode,
+            )
+        prompt_ids = list(map(tokenize, prompts))
         generation_prompt_len = len(self.encode_chat(generation_prompt)) if generation_prompt else 0
         if sum(map(len, prompt_ids)) * params.n > MAX_PROMPT_TOKENS:
             cause = f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}."
             raise RequestError(cause, "n")
-        if mm_prompt:
-            media = mm_prompt.locate(prompt_ids[0])
+        inputs: list[tuple[list[int], tuple[Media, ...]]]  # each prompt as the engine takes it, and its media
+        if self.encoder_decoder:
+            decoder_ids = self._tokenize_for_decoder(decoder_prompt, params, clip_output)
+            inputs = [(decoder_ids, (encoder_input(each),)) for each in prompt_ids]
+        elif mm_prompt:
+            inputs = [(prompt_ids[0], mm_prompt.locate(prompt_ids[0]))]
+        else:
+            inputs = [(each, (audio,) if audio else ()) for each in prompt_ids]
         self._check_logprobs(params)
         if params.structured_outputs and not constraint:
             constraint = constraint_from_params(params.structured_outputs)
         stop_ids = self._stop_token_ids(params)
         logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
+        if self.encoder_decoder:
+            logits_processors = self.encoder_decoder.with_output_rules(
+                logits_processors, decoder_ids, stop_ids
+            )
         markup = (*markup, *(constraint.markup if constraint else ()))
         skipped_ids = self._skipped_token_ids(markup) if params.skip_special_tokens else frozenset[int]()
 
         sequences: list[Sequence] = []
-        for token_ids, choice in itertools.product(prompt_ids, range(params.n)):
+        for (token_ids, media), choice in itertools.product(inputs, range(params.n)):
             request = Request(
                 id=self.next_id(),
                 prompt=token_ids,
@@ -151,6 +175,8 @@ class InputProcessor:
                 generation_prompt_len=min(generation_prompt_len, len(token_ids)),
             )
             detokenizer = Detokenizer(self.tokenizer.pieces, skipped_ids)
+            if self.encoder_decoder and not (decoder_prompt or constraint):
+                detokenizer = NewTextDetokenizer(self.tokenizer, skipped_ids)
             sequences.append(Sequence(request, params, detokenizer, constraint))
         return sequences
 
@@ -180,6 +206,7 @@ class InputProcessor:
         limit, keep = self.info.max_model_len, params.truncate_prompt_tokens
         output_tokens = 1 if params.max_tokens is None else params.max_tokens
         too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
+        cuts_right = params.truncation_side == "right"
         if keep == -1:
             keep = limit - (output_tokens if output_tokens < limit else 1)
         is_text = isinstance(prompt, str)
@@ -189,13 +216,13 @@ class InputProcessor:
                 text,
                 add_special_tokens=add_special_tokens,
                 max_tokens=min(keep or INT64, limit + 1),
-                keep="last",
+                keep="first" if cuts_right else "last",
                 encode_whole=encode,
             )
             if not is_complete and len(prompt) > limit:
                 raise ContextLengthError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
         if keep:
-            prompt = prompt[-keep:]
+            prompt = prompt[:keep] if cuts_right else prompt[-keep:]
         if not prompt:
             raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
         if len(prompt) + (min(output_tokens, 1) if clip_output else output_tokens) > limit:
@@ -207,6 +234,29 @@ class InputProcessor:
         if not is_text or self.tokenizer.size > self.info.vocab_size:
             self.check_ids("prompt", prompt)
         return prompt
+
+    def _tokenize_for_encoder(
+        self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool
+    ) -> list[int]:
+        assert self.encoder_decoder
+        token_ids = self.encoder_decoder.encoder_prompt(
+            prompt, params, add_special_tokens, self.info.max_media_length
+        )
+        self.check_ids("prompt", token_ids)
+        return token_ids
+
+    def _tokenize_for_decoder(
+        self, prompt: str | list[int] | None, params: SamplingParams, clip_output: bool
+    ) -> list[int]:
+        assert self.encoder_decoder
+        if prompt is None and params.prompt_logprobs is not None:
+            raise RequestError(
+                "An encoder's prompt has no log-probabilities; only a decoder_prompt does.", "prompt_logprobs"
+            )
+        token_ids = self.encoder_decoder.decoder_prompt(prompt)
+        return self._tokenize(
+            token_ids, replace(params, truncate_prompt_tokens=None), False, clip_output, None
+        )
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         max_tokens = params.max_tokens

@@ -43,6 +43,9 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    # For an encoder-decoder model. `prompt_token_ids` are then the decoder's, and `prompt` is None.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
 
 
 class GenerationError(RuntimeError):
@@ -129,14 +132,17 @@ class RequestOutputBuilder:
         first = self._choices[0]
         if self._prompt_logprobs is None and first.started.prompt_logprobs is not None:
             self._prompt_logprobs = prompt_logprob_tables(self._tokenizer, first)
+        encoder_ids = list(first.request.encoder_prompt) or None
         return RequestOutput(
             request_id=self._request_id,
-            prompt=self._prompt,
+            prompt=None if encoder_ids else self._prompt,
             prompt_token_ids=first.request.prompt,
             prompt_logprobs=self._prompt_logprobs,
             outputs=completions,
             finished=all(choice.finish_reason for choice in self._choices),
             num_cached_tokens=first.started.cached_tokens,
+            encoder_prompt=self._prompt if encoder_ids else None,
+            encoder_prompt_token_ids=encoder_ids,
         )
 
     def _completion(self, sequence: Sequence, from_start: bool) -> CompletionOutput:

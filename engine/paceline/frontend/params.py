@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from paceline.messages import MAX_LOGIT_BIASES
 
@@ -112,6 +112,8 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
+    # The end that is cut. None is the left, but the right for an encoder's prompt.
+    truncation_side: Literal["left", "right"] | None = None
     thinking_token_budget: int | None = None  # the most tokens of reasoning in a chat; -1 also means no limit
 
     def __post_init__(self) -> None:
@@ -122,6 +124,8 @@ class SamplingParams:
                 check_number(name, value, whole, low, high)
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be -1 or at least 1.", "truncate_prompt_tokens")
+        if self.truncation_side not in (None, "left", "right"):
+            raise RequestError("truncation_side must be left or right.", "truncation_side")
         _check_strings("stop", as_strings(self.stop), MAX_STOPS)
         _check_strings("bad_words", self.bad_words or [], MAX_BAD_WORDS)
         if self.stop and not self.detokenize:

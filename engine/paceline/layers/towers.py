@@ -14,11 +14,12 @@ from paceline.weights.source import Source
 
 @dataclass(frozen=True)
 class MediaEncoder:
-    """What the worker needs to know to run a model's image or audio encoder."""
+    """What the worker needs to know to run a model's encoder of images, audio or text."""
 
-    kind: Literal["image", "audio"]
+    kind: Literal["image", "audio", "text"]
     # Takes a stack of items of one shape, and their grid. Returns embeddings, [items, tokens, hidden size].
-    encode: Callable[[Tensor, tuple[int, ...]], Tensor]
+    # A text encoder takes `Prompts` of any lengths, and returns [their tokens, hidden size].
+    encode: Callable[..., Tensor]
     largest: Media  # the shape of the largest item, without values, for profiling memory
     max_batch_size: int = 1  # how many items of that size a GPU encodes in one batch
     max_batch_tokens: int = 0  # smaller items share a batch on any device, up to this many tokens

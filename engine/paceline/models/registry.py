@@ -5,6 +5,7 @@ from functools import partial
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.models import (
+    bart,
     deepseek,
     gemma,
     gemma4,
@@ -29,6 +30,7 @@ from paceline.models import (
     qwen3_next,
     qwen_vl,
     smolvlm,
+    t5,
     vision,
     whisper,
 )
@@ -39,6 +41,7 @@ from paceline.weights.model_config import ModelConfig
 log = logging.getLogger("paceline")
 
 FAMILIES: dict[str, Family] = {
+    "BartForConditionalGeneration": bart.Bart,
     "DeepseekV2ForCausalLM": deepseek.DeepseekV2,
     "DeepseekV3ForCausalLM": deepseek.DeepseekV3,
     "FalconMambaForCausalLM": mamba.FalconMamba,
@@ -84,6 +87,7 @@ FAMILIES: dict[str, Family] = {
     "Qwen3VLForConditionalGeneration": qwen_vl.Qwen3VL,
     "Qwen3VLMoeForConditionalGeneration": qwen_vl.Qwen3VLMoe,
     "SmolVLMForConditionalGeneration": smolvlm.SmolVlm,
+    "T5ForConditionalGeneration": t5.T5,
     "WhisperForConditionalGeneration": whisper.Whisper,
 }
 

@@ -20,7 +20,7 @@ LAYER_NORM_EPS = 1e-5
 
 class WhisperBlock:
     def __init__(
-        self, config: ModelConfig, source: Source, view: CrossAttentionMetadata, cos_sin: Tensor
+        self, config: ModelConfig, source: Source, cross: CrossAttentionMetadata, cos_sin: Tensor
     ) -> None:
         hidden, heads, head_size = config.d_model, config.decoder_attention_heads, cos_sin.shape[1]
         self_attn, encoder_attn = source / "self_attn", source / "encoder_attn"
@@ -33,7 +33,7 @@ class WhisperBlock:
         self.cross_norm = load_layer_norm(source / "encoder_attn_layer_norm", hidden, LAYER_NORM_EPS)
         self.cross_q_proj = _load_projections(encoder_attn, hidden, "q_proj")
         self.cross_attention = CrossAttention(
-            view, _load_projections(encoder_attn, hidden, "k_proj", "v_proj")
+            cross, _load_projections(encoder_attn, hidden, "k_proj", "v_proj")
         )
         self.cross_o_proj = load_linear(encoder_attn, hidden, {"out_proj": hidden}, bias=True)
 
@@ -60,7 +60,7 @@ class Whisper:
         self.media_encoder = MediaEncoder("audio", self.encode, window, max_batch_size=8)
 
         decoder, tied = source / "model.decoder", config.tie_word_embeddings
-        view = CrossAttentionMetadata(CrossSpec(heads, hidden // heads, tokens=frames), source)
+        self.cross = CrossAttentionMetadata(CrossSpec(heads, hidden // heads, tokens=frames), source)
         cos_sin = identity_rope_table(hidden // heads, context, source.device)
         self.vocabulary = Vocabulary(
             source, config.vocab_size, hidden, "model.decoder.embed_tokens", "proj_out", tied
@@ -69,7 +69,7 @@ class Whisper:
             "embed_positions.weight", config.max_target_positions, hidden
         )
         self.blocks = [
-            WhisperBlock(config, decoder / "layers" / index, view, cos_sin)
+            WhisperBlock(config, decoder / "layers" / index, self.cross, cos_sin)
             for index in range(config.decoder_layers)
         ]
         self.norm = load_layer_norm(decoder / "layer_norm", hidden, LAYER_NORM_EPS)
@@ -80,6 +80,7 @@ class Whisper:
         return self.tower(spectrograms).last_hidden_state
 
     def forward(self, batch: Batch) -> Tensor:
+        self.cross.begin_step(batch)
         x = self.vocabulary.embed(batch.ids) + F.embedding(batch.positions, self.position_embeddings)
         for block in self.blocks:
             x = block(x, batch)

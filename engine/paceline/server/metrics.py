@@ -67,7 +67,7 @@ class Metrics(SequenceObserver):
         self._row[_COLUMNS["open"]] += 1
 
     def started(self, sequence: Sequence) -> None:
-        self._row[_COLUMNS["prompt_tokens"]] += len(sequence.request.prompt)
+        self._row[_COLUMNS["prompt_tokens"]] += sequence.request.num_prompt_tokens
         self._row[_COLUMNS["generation_tokens"]] += sequence.params.max_tokens != 0
         self._observe("time_to_first_token_seconds", sequence.first_token_at - sequence.arrived_at)
 
@@ -86,7 +86,7 @@ class Metrics(SequenceObserver):
         arrived, first, last = sequence.arrived_at, sequence.first_token_at, sequence.last_token_at
         observe("e2e_request_latency_seconds", last - arrived)
         observe("request_decode_time_seconds", last - first)
-        observe("request_prompt_tokens", len(sequence.request.prompt))
+        observe("request_prompt_tokens", sequence.request.num_prompt_tokens)
         observe("request_generation_tokens", tokens)
         observe("request_params_max_tokens", sequence.request.max_tokens)
         if tokens > 1:

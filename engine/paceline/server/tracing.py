@@ -43,7 +43,9 @@ class Tracer:
             "gen_ai.request.max_tokens": first.request.max_tokens,
             "gen_ai.request.temperature": params.temperature,
             "gen_ai.request.top_p": params.top_p,
-            "gen_ai.usage.prompt_tokens": sum(len(each.request.prompt) for each in sequences[:: params.n]),
+            "gen_ai.usage.prompt_tokens": sum(
+                each.request.num_prompt_tokens for each in sequences[:: params.n]
+            ),
             "gen_ai.usage.completion_tokens": sum(len(each.token_ids) for each in sequences),
             "gen_ai.latency.e2e": elapsed,
         }

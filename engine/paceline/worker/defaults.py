@@ -11,7 +11,7 @@ from paceline.weights.model_config import ModelConfig
 from paceline_kernels.ops import runs_triton
 
 LARGE_GPU_BYTES = 60 << 30
-OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3")  # prefixes of model types
+OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "t5")  # prefixes of model types
 
 
 def choose_device(config: EngineConfig) -> torch.device:

@@ -86,7 +86,9 @@ def takes_images(architecture):
 
 def test_every_decoder_has_a_row():
     listed = {name for row in TABLE.values() for name in architectures(row)}
-    assert listed == FAMILIES.keys() - {"WhisperForConditionalGeneration"}
+    assert listed == FAMILIES.keys() - {
+        f"{name}ForConditionalGeneration" for name in ("Bart", "T5", "Whisper")
+    }
     assert TABLE.keys() == TINY_MODELS.keys()
 
 

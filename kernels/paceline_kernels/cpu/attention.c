@@ -117,6 +117,8 @@ typedef struct {
     PagedCache paged;
     const float *queries, *sinks;
     const int32_t *lookahead;
+    const float *bias;  // [buckets, heads], or NULL: T5's relative position bias
+    const int32_t *buckets;  // by a key's distance from its query
     float *out;
     long window, chunk_size;
     double scale, soft_cap;
@@ -249,8 +251,11 @@ static void attend(const void *job, long index) {
             }
         }
     for (long q = 0; q < count; q++) {
-        float sink = call->sinks ? call->sinks[kv_head * group_size + q % group_size] : -INFINITY;
-        row_sum[q] = softmax_weights(scores + q * width, queries[q].from, queries[q].to, sink);
+        long head = kv_head * group_size + q % group_size, from = queries[q].from, to = queries[q].to;
+        if (call->bias)  // the last key is the query's own
+            for (long i = from; i < to; i++)
+                scores[q * width + i] += call->bias[call->buckets[to - 1 - i] * p->num_heads + head];
+        row_sum[q] = softmax_weights(scores + q * width, from, to, call->sinks ? call->sinks[head] : -INFINITY);
     }
     for (long tile = 0; tile < width; tile += BLOCK_N)
         for (long q = 0; q < count; q++) {

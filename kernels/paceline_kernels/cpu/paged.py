@@ -91,16 +91,20 @@ def paged_attention_cpu(
     kv_lora_rank: int = 0,
     chunk_size: int | None = None,
     lookahead: Tensor | None = None,
+    bias: Tensor | None = None,
+    buckets: Tensor | None = None,
 ) -> Tensor:
     queries = queries.contiguous()
     num_tokens, num_heads, head_size = queries.shape
     out = queries.new_empty((num_tokens, num_heads * head_size))
-    c_kernel("paged_attention", integers=18, floats=2)(
+    c_kernel("paged_attention", integers=20, floats=2)(
         *_paged_cache(cache, cache_scales, tokens, num_heads, cache.shape[2]),
         num_tokens,
         address(queries),
         address(sinks),
         address(lookahead, torch.int32),
+        address(bias),
+        address(buckets, torch.int32),
         out.data_ptr(),
         window or _UNLIMITED,
         chunk_size or _UNLIMITED,
@@ -108,3 +112,17 @@ def paged_attention_cpu(
         soft_cap or 0,
     )
     return out.view(num_tokens, num_heads, -1)[..., :kv_lora_rank].flatten(1) if kv_lora_rank else out
+
+
+def relative_bias_attention_cpu(
+    queries: Tensor,
+    cache: Tensor,
+    tokens: PagedTokens,
+    scale: float,
+    bias: Tensor,
+    buckets: Tensor,
+    cache_scales: Tensor | None = None,
+) -> Tensor:
+    return paged_attention_cpu(
+        queries, cache, tokens, scale, cache_scales=cache_scales, bias=bias, buckets=buckets
+    )

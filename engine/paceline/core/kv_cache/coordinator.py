@@ -89,7 +89,7 @@ class KVCacheCoordinator:
         length = self._blocks_for(len(sequence.tokens))
         needed = sum(not self.pool.in_use(block) for table in tables for block in table.values())
         for manager, table in zip(self.managers, tables, strict=True):
-            needed += manager.num_blocks_to_admit(hit, len(table), length)
+            needed += manager.num_blocks_to_admit(sequence, hit, len(table), length)
         if needed > self.pool.free:
             return None
         if self.recurrent and self._caches_prefixes:
@@ -108,7 +108,7 @@ class KVCacheCoordinator:
         first_on_host = min(on_host, default=hit)
         self.pool.claim(tables)
         for manager, table in zip(self.managers, tables, strict=True):
-            if new_blocks := manager.admit(slot, table):
+            if new_blocks := manager.admit(slot, sequence, table):
                 self._new_blocks.append(new_blocks)
         self.capacity[slot] = hit * self._block_size
         self.num_committed[slot] = self._num_published[slot] = hit

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from paceline.core.kv_cache.block_pool import BlockKey, BlockPool, BlockTable
+from paceline.core.sequence import Sequence
 from paceline.step import KVCacheGroup, Limits, NewBlocks
 
 
@@ -41,11 +42,11 @@ class CacheManager(ABC):
     def commit(self, slot: int, num_computed: int) -> None:  # noqa: B027
         """Note that no later step computes the first `num_computed` blocks again."""
 
-    def num_blocks_to_admit(self, hit: int, reused: int, length: int) -> int:
+    def num_blocks_to_admit(self, sequence: Sequence, hit: int, reused: int, length: int) -> int:
         """Return the free blocks that a request needs to get from `hit` to `length`, beside `reused` ones."""
         return min(len(self.new_indices(hit, length)), self.max_blocks(length) - reused)
 
-    def admit(self, slot: int, hit: BlockTable) -> NewBlocks | None:
+    def admit(self, slot: int, sequence: Sequence, hit: BlockTable) -> NewBlocks | None:
         """Start a request's table with its prefix cache hit, which the caller has claimed."""
         self.tables[slot] = hit
         return NewBlocks(self.group_id, slot, min(hit), list(hit.values())) if hit else None

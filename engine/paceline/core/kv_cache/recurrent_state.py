@@ -67,7 +67,7 @@ class RecurrentStateManager(CacheManager):
     def max_blocks(self, length: int) -> int:
         return 2 * self.group.span  # the state, and a snapshot that it starts from or must finish
 
-    def num_blocks_to_admit(self, hit: int, reused: int, length: int) -> int:
+    def num_blocks_to_admit(self, sequence: Sequence, hit: int, reused: int, length: int) -> int:
         return self.group.span
 
     def new_indices(self, length: int, new_length: int) -> range:
@@ -87,7 +87,7 @@ class RecurrentStateManager(CacheManager):
                     return hit, dict(enumerate(blocks))
         return 0, {}
 
-    def admit(self, slot: int, hit: BlockTable) -> NewBlocks:
+    def admit(self, slot: int, sequence: Sequence, hit: BlockTable) -> NewBlocks:
         self.tables[slot] = {}
         own = self.allocate(slot, range(self.group.span))
         self._updates.restores.extend(zip(hit.values(), own.blocks, strict=False))

@@ -15,9 +15,15 @@ class MaskError(Exception):
 
 def needs_mask(rules: LogitsProcessors, num_output_tokens: int) -> bool:
     """Return whether the token after so many needs a mask. Once that is false, it stays false."""
-    if rules.grammar or rules.bad_words or rules.allowed_token_ids:
+    if rules.grammar or rules.bad_words or rules.allowed_token_ids or rules.no_repeat_ngram_size:
         return True
     return num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
+
+
+def ngram_repeaters(tokens: list[int], size: int) -> list[int]:
+    """Return the next tokens that would repeat a run of `size` tokens."""
+    head = tokens[len(tokens) - size + 1 :]
+    return [tokens[last] for last in range(size - 1, len(tokens)) if tokens[last - size + 1 : last] == head]
 
 
 def mask_bytes(vocab_size: int) -> int:
@@ -33,12 +39,13 @@ class TokenMasker:
         self.matcher: LLMatcher | None = None  # the request's own copy, once its grammar is compiled
         self._next_mask: np.ndarray | None = None  # for the token after `output`, once it is computed
         self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
+        self._prompt = request.prompt
 
     @property
     def is_batchable(self) -> bool:
         """Whether every mask after the first is what llguidance gives, less any stop tokens."""
         rules = self.rules
-        if rules.bad_words or rules.allowed_token_ids:
+        if rules.bad_words or rules.allowed_token_ids or rules.no_repeat_ngram_size:
             return False
         return rules.grammar is not None and rules.grammar.vocab_size == self._vocab_size
 
@@ -109,12 +116,15 @@ class TokenMasker:
         for *head, last in self.rules.bad_words:
             if not head or output[-len(head) :] == head:
                 yield last
+        if size := self.rules.no_repeat_ngram_size:
+            yield from ngram_repeaters(self._prompt + output, size)
 
     def _rules_in_force(self, output: list[int]) -> list[str]:
         in_force = {
             "the structured output": self.rules.grammar,
             "allowed_token_ids": self.rules.allowed_token_ids,
             "bad_words": self.rules.bad_words,
+            "no_repeat_ngram_size": self.rules.no_repeat_ngram_size,
             "min_tokens": len(output) < self.rules.min_tokens,
         }
         return [name for name, applies in in_force.items() if applies]

@@ -1,5 +1,6 @@
-"""Bidirectional attention for encoder-only models such as BERT. It has no KV cache."""
+"""Bidirectional attention for encoders of text, such as BERT and T5's. It has no KV cache."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -38,11 +39,15 @@ class Prompts:
         self.ids, self.types, self.positions, self._places = upload(by_token, like)
         self._sources = upload(sources, like)
 
-    def attend(self, qkv: Tensor, heads: int) -> Tensor:
-        parts = qkv.index_select(0, self._sources).split([mask.numel() for mask in self._masks])
+    def add_bias(self, bias_matrix: Callable[[int], Tensor]) -> None:
+        """From now on add to the scores of prompts of a length its `bias_matrix`, [heads, queries, keys]."""
+        self._masks = [(mask + bias_matrix(mask.shape[3])).contiguous() for mask in self._masks]
+
+    def attend(self, qkv: Tensor, heads: int, scale: float | None = None) -> Tensor:
+        parts = qkv.index_select(0, self._sources).split([len(mask) * mask.shape[3] for mask in self._masks])
         results = []
         for part, mask in zip(parts, self._masks, strict=True):
             queries, keys, values = part.view(len(mask), mask.shape[3], 3, heads, -1).permute(2, 0, 3, 1, 4)
-            attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+            attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             results.append(attended.transpose(1, 2).reshape(len(part), -1))
         return torch.cat(results).index_select(0, self._places)

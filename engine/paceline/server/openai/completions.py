@@ -54,7 +54,7 @@ class CompletionReply(ChoicesReply):
     def _echo_text(self, prompt: str | list[int], sequence: Sequence) -> str:
         if isinstance(prompt, str) and self.params.truncate_prompt_tokens is None:
             return prompt
-        return self.tokenizer.decode(sequence.request.prompt)
+        return self.tokenizer.decode(list(sequence.request.encoder_prompt or sequence.request.prompt))
 
     def _prompt_offsets(self, index: int) -> list[int]:
         """Return each prompt token's offset in the echoed text."""

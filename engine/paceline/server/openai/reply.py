@@ -90,7 +90,7 @@ class ChoicesReply(StreamableReply):
         """Start the stream with a chunk of `fields` for each choice, in order."""
         common = self._common_fields | self.prompt_fields()
         if self._continuous_usage:
-            common["usage"] = _usage_counts(len(self.sequences[0].request.prompt), 0)
+            common["usage"] = _usage_counts(self.sequences[0].request.num_prompt_tokens, 0)
         choices = ({"index": index, **fields, "finish_reason": None} for index in range(len(self.sequences)))
         self.first_events = b"".join(event(common | {"choices": [choice]}) for choice in choices)
 
@@ -118,7 +118,7 @@ class ChoicesReply(StreamableReply):
             return before + encode("".join(sequence.texts[start:])) + after
         chunk = self._common_fields | {"choices": [self._choice(self._indices[sequence], start)]}
         if self._continuous_usage:
-            chunk["usage"] = _usage_counts(len(sequence.request.prompt), len(sequence.token_ids))
+            chunk["usage"] = _usage_counts(sequence.request.num_prompt_tokens, len(sequence.token_ids))
         return event(chunk if start else chunk | self.prompt_fields())
 
     def last_events(self) -> bytes:
@@ -151,7 +151,7 @@ class ChoicesReply(StreamableReply):
 
     def _usage(self) -> Json:
         firsts = self.sequences[:: self.params.n]  # a prompt counts once, however many choices it has
-        prompt_tokens = sum(len(first.request.prompt) for first in firsts)
+        prompt_tokens = sum(first.request.num_prompt_tokens for first in firsts)
         usage = _usage_counts(prompt_tokens, sum(len(sequence.token_ids) for sequence in self.sequences))
         return usage | {
             "prompt_tokens_details": {"cached_tokens": sum(f.started.cached_tokens for f in firsts)}

@@ -1,1 +1,1 @@
-"""Runs the encoders of images and audio."""
+"""Runs the encoders of images, video and audio, and an encoder-decoder model's of text."""

@@ -1,13 +1,13 @@
-"""Runs a model's image or audio encoder, and caches its latest outputs by content."""
+"""Runs a model's encoder, and caches its latest outputs by content."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.layers.attention.encoder_only import any_shape_attention
+from paceline.layers.attention.encoder_only import Prompts, any_shape_attention
 from paceline.layers.batch import upload
 from paceline.layers.towers import MediaEncoder
 from paceline.messages import Media
@@ -59,20 +59,31 @@ class EncoderCache:
         self._results.clear()
         self._bytes = 0
 
-    def dummy_run(self) -> Tensor:
-        """Encode the largest batch that there can be, and return one item's embeddings."""
+    def dummy_run(self) -> Sequence[Tensor]:
+        """Encode the largest batch that there can be, and return its items' embeddings."""
         largest = self.encoder.largest
+        if self.encoder.kind == "text":
+            return self._encode_text([[0] * largest.length] * self._batch_size)
         values = self._like.new_zeros(self._batch_size, *largest.shape, dtype=torch.float32)
-        return self._encode(values, largest.grid)[0]
+        return self._encode(values, largest.grid)
 
     def _add(self, items: dict[Key, Media]) -> None:
         first = next(iter(items.values()))
-        values = np.stack([np.frombuffer(item.values, np.float32) for item in items.values()])
-        encoded = self._encode(upload(values.reshape(-1, *first.shape), self._like), first.grid)
+        if self.encoder.kind == "text":
+            encoded = self._encode_text([item.token_ids for item in items.values()])
+        else:
+            values = np.stack([np.frombuffer(item.values, np.float32) for item in items.values()])
+            encoded = self._encode(upload(values.reshape(-1, *first.shape), self._like), first.grid)
         for key, vectors in zip(items, encoded, strict=True):
             self._results[key] = vectors.clone()  # a view would keep its neighbours alive
             self._bytes += vectors.nbytes
 
-    def _encode(self, values: Tensor, grid: tuple[int, ...]) -> Tensor:
+    def _encode(self, values: Tensor, grid: tuple[int, ...]) -> Sequence[Tensor]:
         with any_shape_attention(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self.encoder.encode(values.to(self._like.dtype), grid)
+            return self.encoder.encode(values.to(self._like.dtype), grid).unbind()
+
+    def _encode_text(self, texts: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+        ids, lengths = np.concatenate(texts), list(map(len, texts))
+        prompts = Prompts(ids, np.zeros_like(ids), np.array(lengths), self._like)
+        with any_shape_attention():
+            return self.encoder.encode(prompts).split(lengths)

@@ -1,4 +1,4 @@
-"""The interface of what runs a model's image or audio encoder, before the decoder's forward pass."""
+"""The interface of what runs a model's encoder, before the decoder's forward pass."""
 
 from abc import ABC, abstractmethod
 
@@ -17,7 +17,8 @@ class EncoderRunner(ABC):
 
     def describe(self, info: EngineInfo) -> EngineInfo:
         encoder = self._cache.encoder
-        return msgspec.structs.replace(info, media=encoder.kind, max_media_length=encoder.largest.length)
+        media = None if encoder.kind == "text" else encoder.kind
+        return msgspec.structs.replace(info, media=media, max_media_length=encoder.largest.length)
 
     def clear_cache(self) -> None:
         """Forget the encoder's outputs, as after its weights have changed."""

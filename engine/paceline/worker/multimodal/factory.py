@@ -6,7 +6,7 @@ from paceline.config import EngineConfig
 from paceline.models.interfaces import Model, SupportsMultimodal
 from paceline.step import Limits
 from paceline.worker.kv_cache import KVCache
-from paceline.worker.multimodal.audio import AudioEncoderRunner
+from paceline.worker.multimodal.cross_attention import CrossAttentionEncoderRunner
 from paceline.worker.multimodal.encoder_cache import EncoderCache
 from paceline.worker.multimodal.encoder_runner import EncoderRunner
 from paceline.worker.multimodal.images import ImageEncoderRunner
@@ -21,4 +21,4 @@ def make_encoder_runner(
     cache = EncoderCache(model.media_encoder, hidden, config.batch_invariant)
     if model.media_encoder.kind == "image":
         return ImageEncoderRunner(cache, limits, hidden)
-    return AudioEncoderRunner(cache, kv_cache, slots)
+    return CrossAttentionEncoderRunner(cache, kv_cache, slots)
