@@ -13,6 +13,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.detokenizer import Detokenizer
 from paceline.frontend.encoder_decoder import NewTextDetokenizer, encoder_input
 from paceline.frontend.multimodal.prompts import MultiModalData, MultiModalPrompt
+from paceline.frontend.no_tokenizer import refuse_text_params
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
     INT64,
@@ -113,6 +114,8 @@ class InputProcessor:
             decoder_prompt: for an encoder-decoder model, whose encoder takes the `prompts`.
         """
         self.require("transcribe" if audio else "generate")
+        if self.assets.config.skip_tokenizer_init:
+            refuse_text_params(params)
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"A request may ask for at most {MAX_SEQUENCES} completions.", "prompt")
         check_priority(priority)
