@@ -7,7 +7,7 @@ from hashlib import sha256
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny_models import GEMMA, GEMMA4_MOE, GEMMA4_SMALL, LLAMA4, MINISTRAL3, randomize
+from tiny_models import GEMMA, GEMMA4_DENSE, GEMMA4_MOE, GEMMA4_SMALL, LLAMA4, MINISTRAL3, randomize
 from torch.nn.utils.rnn import pad_sequence
 
 from paceline.messages import Media, Request, Sampling
@@ -80,6 +80,15 @@ CONFIGS = {
         audio_config=dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=16),
         image_token_id=IMAGE,
     ),
+    # Only its last layer is global, since transformers' `forward` and `generate` mask those differently.
+    "Gemma4Unified": dict(
+        text_config=TEXT | GEMMA4_DENSE | dict(num_hidden_layers=3),
+        vision_config=dict(
+            patch_size=4, pooling_kernel_size=2, mm_embed_dim=96, output_proj_dims=96, mm_posemb_size=64
+        ),
+        audio_config=dict(audio_embed_dim=16),
+        image_token_id=IMAGE,
+    ),
     "Whisper": dict(vocab_size=512, d_model=64, num_mel_bins=8, max_source_positions=FRAMES)
     | {
         f"{part}_{name}": size
@@ -120,7 +129,7 @@ class Family:
         elif self.name.startswith("Qwen"):
             grid = [(1, 6, 12), (1, 10, 4)][seed % 2]
             shape, length = (grid[1] * grid[2], 96), grid[1] * grid[2] // 4
-        elif self.name == "Gemma4":
+        elif self.name.startswith("Gemma4"):
             grid = [(1, 6, 10), (1, 10, 4)][seed % 2]
             shape, length = (grid[1] * grid[2], 48), grid[1] * grid[2] // 4
         elif self.name == "Mistral3":
@@ -185,6 +194,18 @@ class Family:
             positions = [torch.cartesian_prod(*map(torch.arange, item.grid[1:])).flip(1) for item in media]
             return dict(
                 pixel_values=pad_sequence(values, batch_first=True),
+                image_position_ids=pad_sequence(positions, batch_first=True, padding_value=-1),
+                mm_token_type_ids=types,
+            )
+        if self.name == "Gemma4Unified":  # its processor merges each square of Gemma 4's patches into one
+            squares, positions = [], []
+            for item, patches in zip(media, values, strict=True):
+                rows, columns = item.grid[1] // 2, item.grid[2] // 2
+                image = patches.view(2 * rows, 2 * columns, 4, 4, 3).transpose(1, 2)
+                squares.append(image.reshape(rows, 8, columns, 24).transpose(1, 2).reshape(item.length, -1))
+                positions.append(torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1))
+            return dict(
+                pixel_values=pad_sequence(squares, batch_first=True),
                 image_position_ids=pad_sequence(positions, batch_first=True, padding_value=-1),
                 mm_token_type_ids=types,
             )

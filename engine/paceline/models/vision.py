@@ -22,7 +22,9 @@ class VisionLanguageModel(Llama):
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         text = config.get_text_config()
         # Which of the two configs holds this setting depends on the version of transformers that wrote them.
-        text.tie_word_embeddings = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
+        # The inner one may be only a default, so it yields to a stored LM head.
+        outer, inner = (getattr(part, "tie_word_embeddings", False) for part in (config, text))
+        text.tie_word_embeddings = outer or (inner and "lm_head.weight" not in source)
         super().__init__(text, source, context)
 
         is_nested = self.decoder.prefix in ("model.language_model.", "model.text_model.")
