@@ -60,7 +60,7 @@ class EncoderDecoderProcessor:
         """Return the encoder's tokens, truncated if asked. A text keeps its special tokens."""
         keep, cuts_left = params.truncate_prompt_tokens, params.truncation_side == "left"
         add_special_tokens &= isinstance(prompt, str)
-        num_special = len(self._tokenizer.build_input([[]], add_special_tokens)[0])
+        num_special = len(self._tokenizer.build_input([[]], True)[0]) if add_special_tokens else 0
         if isinstance(prompt, str):
             prompt, _ = self._tokenizer.encode_bounded(
                 prompt, add_special_tokens=False, max_tokens=limit + 1, keep="last" if cuts_left else "first"
@@ -73,7 +73,7 @@ class EncoderDecoderProcessor:
                 )
                 raise RequestError(cause, "truncate_prompt_tokens")
             prompt = prompt[-room:] if cuts_left else prompt[:room]
-        token_ids, _ = self._tokenizer.build_input([prompt], add_special_tokens)
+        token_ids = self._tokenizer.build_input([prompt], True)[0] if add_special_tokens else prompt
         if not token_ids:
             raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
         if len(token_ids) > limit:
