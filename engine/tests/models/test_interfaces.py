@@ -17,8 +17,13 @@ def architectures_without(feature):
 
 def test_the_families_that_lack_a_feature():
     hybrids = {"GraniteMoeHybrid", "Lfm2", "Lfm2Moe", "NemotronH"}
-    assert architectures_without(supports_parallelism) == hybrids | {"Whisper", "GPT2LMHeadModel"}
-    assert architectures_without(supports_lora) == {"Whisper"}
+    assert architectures_without(supports_parallelism) == hybrids | {
+        "Bart",
+        "T5",
+        "Whisper",
+        "GPT2LMHeadModel",
+    }
+    assert architectures_without(supports_lora) == {"Bart", "T5", "Whisper"}
 
 
 def test_a_plugins_subclass_inherits_lora_but_not_parallelism():
