@@ -17,7 +17,14 @@ else:
 
     tl = jit = TensorDescriptor = MagicMock()
 
-__all__ = ["TensorDescriptor", "jit", "pdl_wait", "prefetch_rows", "tl"]
+__all__ = ["TensorDescriptor", "jit", "pdl_launch_next", "pdl_wait", "prefetch_rows", "tl"]
+
+
+@jit
+def pdl_launch_next(HOPPER: tl.constexpr) -> None:
+    """Let the next kernel start now, sooner than `pdl_wait` would."""
+    if HOPPER:
+        gdc_launch_dependents()
 
 
 @jit

@@ -37,6 +37,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *, pdl: bool = True, **arguments:
         compiled.append(result)
 
 
+def is_compile_only() -> bool:
+    return _compiled.get() is not None
+
+
 @contextmanager
 def compile_only() -> Iterator[list[Any]]:
     """Compile the kernels launched inside, and run none. Yields a list that gathers the compiled kernels."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from paceline_kernels.language import jit, pdl_wait, tl
+from paceline_kernels.language import jit, pdl_launch_next, pdl_wait, tl
 from paceline_kernels.launch import launch
 from paceline_kernels.recurrent.gates import gated_norm, silu, softplus, unit
 from paceline_kernels.recurrent.pages import (
@@ -153,6 +153,7 @@ def _delta_net_decode(
     """
     DTYPE: tl.constexpr = qkv.dtype.element_ty
     EARLIER: tl.constexpr = L.conv_width - 1  # the inputs in the convolution's window before the newest
+    pdl_launch_next(HOPPER)  # the loads before `pdl_wait` take long
     head, seq = tl.program_id(0), tl.program_id(1)
     k, v = tl.arange(0, L.block_k), tl.arange(0, L.block_v)
     in_key, in_value = k < L.key_size, v < L.value_size

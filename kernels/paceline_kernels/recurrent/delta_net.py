@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from paceline_kernels.recurrent.decode import launch_decode
+from paceline_kernels.recurrent.decode_cuda import launch_cuda_decode, suits_cuda_decode
 from paceline_kernels.recurrent.pages import Layout
 from paceline_kernels.recurrent.prefill import launch_prefill
 from paceline_kernels.recurrent.reference import DeltaNetWeights
@@ -27,5 +28,8 @@ def gated_delta_net_triton(
     out, layout = z.new_empty(z.shape), Layout.of(shape, pages, batch, qkv=qkv, a=a, z=z, b=b)
     if not (batch.decode_only or invariant):
         launch_prefill(qkv, z, b, a, out, weights, layout, pages, batch, tiles)
-    launch_decode(qkv, z, b, a, out, weights, layout, pages, batch, invariant, tiles)
+    if tiles.decode_blocks_per_sm and not invariant and suits_cuda_decode(layout, qkv.element_size()):
+        launch_cuda_decode(qkv, z, b, a, out, weights, layout, pages, batch, tiles)
+    else:
+        launch_decode(qkv, z, b, a, out, weights, layout, pages, batch, invariant, tiles)
     return out

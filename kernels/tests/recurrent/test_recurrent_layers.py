@@ -3,11 +3,13 @@
 import inspect
 import math
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_emulator import emulate_cuda
 from kernel_cases import DEVICE, HALF, ON_GPU, int32, needs_triton, normal
 from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -16,7 +18,7 @@ from transformers.models.zamba2 import modeling_zamba2 as zamba
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.recurrent import conv, decode, delta_net, mamba1, mamba2
+from paceline_kernels.recurrent import conv, decode, decode_cuda, delta_net, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.reference import DeltaNetWeights, gated_delta_net_reference
 from paceline_kernels.recurrent.state import DeltaNetShape, Paged, RecurrentBatch, StatePages
@@ -96,9 +98,9 @@ class Layer:
     def error(self, out, tokens):
         """Return the largest relative error of the rows of `out`, which are the last of `tokens`."""
         expected = self.expected(tokens)[-len(out) :]
-        return ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() / (
-            self.slack * TOLERANCE[self.dtype]
-        )
+        # A first token's query may be all but orthogonal to its key, which leaves only rounding.
+        sizes = expected.norm(dim=1).clamp(min=0.1 * out.shape[1] ** 0.5)
+        return ((out - expected).norm(dim=1) / sizes).max() / (self.slack * TOLERANCE[self.dtype])
 
 
 class DeltaNet(Layer):
@@ -139,6 +141,20 @@ class DeltaNet(Layer):
         )
         gated_norm = qwen.Qwen3_5RMSNormGated(shape.value_size, eps=norm.eps).to(DEVICE)
         return (gated_norm(out, z.view(out.shape)).detach() * norm.weight)[0].flatten(1)
+
+
+def cuda_delta_net(dtype, shape, invariant=False):
+    """The CUDA kernel takes the published head size alone."""
+    shape = shape if shape is ODD_SHAPE else shape._replace(key_size=128, value_size=128)
+    return DeltaNet(emulate_cuda(gated_delta_net_triton), dtype, shape, invariant)
+
+
+def triton_delta_net(dtype, shape, invariant=False):
+    def operation(*args, **options):
+        with patch.object(decode_cuda, "runs_cuda_kernels", lambda: False):
+            return gated_delta_net_triton(*args, **options)
+
+    return DeltaNet(operation, dtype, shape, invariant)
 
 
 class Mamba2(Layer):
@@ -235,7 +251,8 @@ def each_layer(interpreted_in_ci=()):
         pytest.param(partial(Mamba1, mamba1.mamba1_scan_reference), torch.float32, id="mamba1-reference"),
         pytest.param(partial(Mamba2, MAMBA2_REFERENCE), torch.float32, id="mamba2-reference"),
         pytest.param(partial(ShortConv, conv.causal_conv_reference), torch.float32, id="conv-reference"),
-        triton("delta", DeltaNet, gated_delta_net_triton),
+        triton("delta", triton_delta_net),
+        triton("delta-cuda", cuda_delta_net),
         triton("mamba1", Mamba1, mamba1.mamba1_scan_triton),
         triton("mamba2", Mamba2, MAMBA2_TRITON),
         triton("conv", ShortConv, conv.causal_conv_triton),
@@ -265,7 +282,7 @@ def test_sizes_that_are_no_powers_of_two(make_layer, dtype):
     check_steps(make_layer(torch.float32, ODD_SHAPE), [{1: 19}, {1: 1}, {1: 3}])
 
 
-@each_layer(["delta"])
+@each_layer(["delta", "delta-cuda"])
 @pytest.mark.parametrize("max_decode_len", [1, 4] if ON_GPU else [4])
 def test_decode_past_a_full_ring_with_rejected_drafts(make_layer, dtype, max_decode_len):
     layer = make_layer(dtype, SHAPE._replace(max_decode_len=max_decode_len))
@@ -279,7 +296,7 @@ def test_decode_past_a_full_ring_with_rejected_drafts(make_layer, dtype, max_dec
         accepted = torch.cat([accepted, run[: len(run) - num_rejected]])
 
 
-@each_layer(["delta"])
+@each_layer(["delta", "delta-cuda"])
 @pytest.mark.parametrize("positions", [(37, 6), (71, 69)], ids=str)
 def test_a_snapshot_resumes_at_its_position_and_at_no_other(make_layer, dtype, positions):
     layer = make_layer(dtype, SHAPE)
@@ -345,7 +362,7 @@ def test_the_c_kernel_refuses_a_state_of_another_position():
 
 @each_layer()
 def test_more_sequences_than_programs(make_layer, dtype, monkeypatch):
-    for module in (conv, decode, mamba1, mamba2):
+    for module in (conv, decode, decode_cuda, mamba1, mamba2):
         monkeypatch.setattr(module, "parallel_seqs", lambda *_: 1)
     monkeypatch.setattr(
         delta_net, "delta_net_tiles", lambda size: delta_net_tiles(size)._replace(scan_seqs=1)
