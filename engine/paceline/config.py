@@ -14,6 +14,16 @@ _MAXIMUMS = {
     "max_loras": 256,
     "max_lora_rank": 512,
 }
+_LOADER_SETTINGS = {
+    "concurrency": int,
+    "num_readers": int,
+    "tensorizer_uri": str,
+    "tensorizer_dir": str,
+    # These three only tune Run:ai's streamer, or say what the file shows.
+    "memory_limit": int,
+    "distributed": bool,
+    "vllm_tensorized": bool,
+}
 
 
 class ConfigError(ValueError):
@@ -25,7 +35,8 @@ class EngineConfig:
     model: str
     revision: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
-    load_format: Literal["auto", "safetensors", "gguf", "bitsandbytes", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "gguf", "bitsandbytes", "tensorizer", "dummy"] = "auto"
+    model_loader_extra_config: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     model_impl: Literal["auto", "paceline", "transformers"] = "auto"
     language_model_only: bool = False
@@ -102,6 +113,7 @@ class EngineConfig:
             raise ConfigError(f"cpu_offload_gb must be 0 or more GiB, not {self.cpu_offload_gb}")
         if self.weight_transfer_config not in ({}, {"backend": "nccl"}, {"backend": "gloo"}):
             raise ConfigError("weight_transfer_config takes only a backend, which is nccl or gloo")
+        self._check_loader_settings()
         self._check_combinations()
 
     @property
@@ -118,6 +130,16 @@ class EngineConfig:
     def host_cache_bytes(self) -> int:
         """The size of the KV cache in host memory. KV transfer stages its blocks there, so it needs one."""
         return int((self.kv_offloading_size or (4 if self.kv_transfer_config else 0)) * 2**30)
+
+    def _check_loader_settings(self) -> None:
+        for name, value in self.model_loader_extra_config.items():
+            if name not in _LOADER_SETTINGS:
+                raise ConfigError(
+                    f"model_loader_extra_config takes {', '.join(_LOADER_SETTINGS)}, not {name}"
+                )
+            kind = _LOADER_SETTINGS[name]
+            if type(value) is not kind or (name in ("concurrency", "num_readers") and not 0 < value <= 1024):
+                raise ConfigError(f"{name} in model_loader_extra_config cannot be {value!r}")
 
     def _check_combinations(self) -> None:
         if self.distributed_executor_backend == "uni" and self.world_size > 1:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_engines import prompts, worst_error
 from tiny_models import greedy, run
+from transformers import AutoModelForCausalLM
 
 from paceline.config import EngineConfig
 from paceline.engine import start_engine
@@ -64,3 +65,11 @@ def quantized_errors(folder, **settings):
     expected = load_file(folder / "expected.safetensors")
     found = prompt_logprobs(config_of(folder, **settings), expected["prompt"].tolist())
     return (found - expected["logprobs"]).abs()
+
+
+def write_tensorizer_file(original, folder, dtype=torch.float32):
+    """Serialise transformers' model of a checkpoint with the library itself, beside its config."""
+    serializer = pytest.importorskip("tensorizer").TensorSerializer(folder / "model.tensors")
+    serializer.write_module(AutoModelForCausalLM.from_pretrained(original, dtype=dtype))
+    serializer.close()
+    shutil.copy(Path(original, "config.json"), folder)

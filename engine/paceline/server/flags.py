@@ -36,6 +36,7 @@ _ENGINE_HELP = {
     "revision": "branch, tag or commit of the model",
     "hf_overrides": "changes to the model's config.json, as JSON",
     "load_format": "dummy makes random weights",
+    "model_loader_extra_config": "a bucket's concurrency, or the tensorizer_uri, as JSON",
     "trust_remote_code": "let a checkpoint's own Python code run",
     "model_impl": "which implementation runs the model; auto prefers paceline's",
     "language_model_only": "load no vision tower, and refuse images and audio",
@@ -176,7 +177,7 @@ def _name(flag: str) -> str:
 
 def _help_parser(command: str, settings_classes: tuple[type, ...]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"paceline {command}", usage="%(prog)s MODEL [flags]")
-    parser.add_argument("MODEL", help="a Hugging Face name, a folder or a .gguf file")
+    parser.add_argument("MODEL", help="a Hugging Face name, a folder, an s3:// URL or a .gguf file")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
     listed = {"model"}  # a setting may belong to several classes
     for settings in settings_classes:

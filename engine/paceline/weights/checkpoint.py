@@ -2,9 +2,10 @@
 
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from threading import get_ident
 from typing import Any, Protocol
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.weights.load_plan import LoadPlan
 from paceline.weights.quantization.online import OnlineQuantizer
-from paceline.weights.shards import Dim, full_size, shard_tensor
+from paceline.weights.shards import Dim, Shard, full_size, shard_tensor
+from paceline.weights.streamed import StreamedTensor
 from paceline_kernels.quant.layout import Quantized
 
-# By name, a function that maps the tensor into memory without reading it.
+# By name, a function that maps the tensor into memory without reading it, or else a `StreamedTensor`.
 LazyTensors = Mapping[str, Callable[[], Tensor]]
 
 COPY_THREADS = 8  # they mostly wait for the disk, so the number of cores does not limit them
@@ -60,6 +62,8 @@ class Checkpoint:
         self.format = format
         self.online_quantizer = online_quantizer
         self.plan = LoadPlan()
+        self.shard = Shard()  # set under tensor parallelism, so that the ranks can share the reading
+        self._thread = get_ident()
         self._model = model
         self._tensors = tensors
         self._unused = {name for name in tensors if not name.endswith(OPTIONAL_TENSORS)}
@@ -79,7 +83,7 @@ class Checkpoint:
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """Return a tensor's shape without using the tensor, or () if it is not stored."""
-        return tuple(self._tensors[name]().shape) if name in self._tensors else ()
+        return tuple(meta_tensor(self._tensors[name]).shape) if name in self._tensors else ()
 
     def differ(self, first: str, second: str) -> bool:
         """Return whether two tensors that the config ties are both stored, and are not equal."""
@@ -92,13 +96,20 @@ class Checkpoint:
 
     def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
         """Start copying this rank's part of a tensor into `target`, which has as many elements."""
-        stored = self._map(name, shape)
+        stored = self._claim(name, shape)
         check_unquantized(f"{name} in {self._model}", stored.dtype, target.dtype)
-        self._pending_copies += self._start_copy(target, stored.view(target.shape))
+        if isinstance(stored, Tensor):
+            self._pending_copies += self._start_copy(target, shard_tensor(stored, shape).view(target.shape))
+        elif self.shard.tp_size > 1 and stored.is_split_by_column(shape) and get_ident() == self._thread:
+            # The ranks meet here, so they must come in one order, which only the building thread keeps.
+            target.copy_(stored.read_together(shape, self.shard, target.device).view(target.shape))
+        else:
+            self._pending_copies.append(self._threads.submit(_stream, target, stored, shape))
 
     def read(self, name: str, shape: Sequence[Dim] | None, device: torch.device) -> Tensor:
         """Copy this rank's part of a tensor to the device in its stored dtype, and wait for it."""
-        stored = self._map(name, shape)
+        whole, shape = self._claim(name, shape), shape or ()
+        stored = shard_tensor(whole, shape) if isinstance(whole, Tensor) else whole.read_shard(shape)
         if device.type == "cpu" or stored.is_cuda or stored.nbytes < 1 << 20:
             return stored.to(device)
         target = torch.empty_like(stored, device=device)
@@ -141,21 +152,19 @@ class Checkpoint:
             f"{name} in {self._model} has shape {list(found)}, but the config implies {list(expected)}"
         )
 
-    def _map(self, name: str, shape: Sequence[Dim] | None) -> Tensor:
-        """Map a tensor into memory, check its shape, mark it as used and return this rank's part."""
+    def _claim(self, name: str, shape: Sequence[Dim] | None) -> Tensor | StreamedTensor:
+        """Check a tensor's shape, mark it as used, and return all of it, with nothing read yet."""
         if name not in self._tensors:
             raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
-        tensor = self._tensors[name]()
+        lazy = self._tensors[name]
+        tensor = lazy if isinstance(lazy, StreamedTensor) else lazy()
         if shape is not None and not has_shape(tensor, shape):
             raise self.shape_error(name, tensor.shape, list(map(full_size, shape)))
         self._unused.discard(name)
-        return shard_tensor(tensor, shape or ())
+        return tensor
 
     def _start_copy(self, target: Tensor, stored: Tensor) -> list[Future[None]]:
-        target, stored = torch.atleast_1d(target, stored)
-        rows = max(CHUNK_BYTES // stored[0].nbytes, 1)
-        chunks = zip(target.split(rows), stored.split(rows), strict=True)
-        return [self._threads.submit(_copy, *chunk) for chunk in chunks]
+        return [self._threads.submit(_copy, *chunk) for chunk in _chunks(target, stored)]
 
 
 class DummyCheckpoint(Checkpoint):
@@ -176,10 +185,11 @@ class DummyCheckpoint(Checkpoint):
 
 def meta_tensor(stored: Callable[[], Tensor]) -> Tensor:
     """Return a tensor with a stored one's shape and dtype, and no values."""
-    return stored().to("meta")
+    described = stored if isinstance(stored, StreamedTensor) else stored()
+    return torch.empty(described.shape, dtype=described.dtype, device="meta")
 
 
-def has_shape(tensor: Tensor, shape: Sequence[Dim]) -> bool:
+def has_shape(tensor: Tensor | StreamedTensor, shape: Sequence[Dim]) -> bool:
     """Return whether a whole, unsharded tensor has this shape. A scalar counts as [1]."""
     return list(tensor.shape or [1]) == (list(map(full_size, shape)) or [1])
 
@@ -187,6 +197,18 @@ def has_shape(tensor: Tensor, shape: Sequence[Dim]) -> bool:
 def check_unquantized(name: str, stored: torch.dtype, wanted: torch.dtype) -> None:
     if wanted.is_floating_point and (stored.itemsize == 1 or not stored.is_floating_point):
         raise ConfigError(f"{name} holds {stored}, but has no scales that paceline reads")
+
+
+def _chunks(target: Tensor, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    target, stored = torch.atleast_1d(target, stored)
+    rows = max(CHUNK_BYTES // stored[0].nbytes, 1)
+    return zip(target.split(rows), stored.split(rows), strict=True)
+
+
+@torch.inference_mode()
+def _stream(target: Tensor, stored: StreamedTensor, shape: Sequence[Dim]) -> None:
+    for chunk in _chunks(target, stored.read_shard(shape).view(target.shape)):
+        _copy(*chunk)
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""Find a model's files in a local folder, on the Hugging Face Hub, or in the Hub's cache. Imports no torch.
+"""Find a model's files in a folder, in a bucket, on the Hugging Face Hub or in its cache. Imports no torch.
 
 Files are requested by name. Nothing lists the repository, so a mirror that only serves files works, and so
 does a cache that holds only the files that we read.
@@ -13,6 +13,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from paceline.config import ConfigError
+from paceline.weights.bucket import fetch_small_files, is_bucket_url
 
 log = logging.getLogger("paceline")
 
@@ -27,6 +28,8 @@ def fetch_files(model: str, revision: str | None, names: Sequence[str]) -> Path:
     """
     if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return Path(model)
+    if is_bucket_url(model):
+        return fetch_small_files(model, names)
     from huggingface_hub.errors import HFValidationError
 
     try:

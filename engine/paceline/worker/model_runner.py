@@ -77,6 +77,7 @@ class ModelRunner(Worker):
 
         lora_slots = lora_slots_for(config, family)
         source = replace(self._open_source(), adapters=lora_slots, shard=communicator.shard)
+        source.checkpoint.shard = communicator.shard
         communicator.barrier()  # a collective would not wait as long as another worker's download can take
         if pooling:
             source.checkpoint.forget("lm_head.weight")

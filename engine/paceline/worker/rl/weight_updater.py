@@ -37,7 +37,9 @@ class WeightUpdater:
     def load_checkpoint(self, path: str | None) -> None:
         """Check a checkpoint's names and shapes before any weight changes, and then load it."""
         assert self._update
-        config = self._config if path is None else replace(self._config, model=path, revision=None)
+        config = self._config
+        if path is not None:
+            config = replace(config, model=path, revision=None, load_format="auto")
         tensors = stored_tensors(config)
         rehearsal = NameTranslator(self._update, self._plan, self._layout)
         places = {name: index for index, name in enumerate(self._update.names)}
