@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,6 +17,8 @@ from paceline.server.settings import ServerConfig
 log = logging.getLogger("paceline")
 
 Headers = dict[bytes, bytes]
+
+PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")  # nobody can register these
 
 
 def load_api_keys(path: Path) -> list[str]:
@@ -41,11 +44,13 @@ class AccessControl:
         self._keys = [key.encode() for key in config.api_key]
         self._allowed_origins = config.allowed_origins
         self._host = config.host
-        # Only such a server relies on being out of other machines' reach.
-        self._trusts_loopback = not self._keys and _is_loopback(config.host)
+        self._allowed_hosts = {
+            name.lower().removesuffix(".")
+            for name in (*config.allowed_hosts, config.host, socket.gethostname())
+        }
 
-    def check(self, headers: Headers, scheme: str, port: int) -> str:
-        """Raise a 401 or a 403 unless the request, which came in on `port`, may go on.
+    def check(self, headers: Headers, scheme: str, method: str) -> str:
+        """Raise a 401 or a 403 unless the request may go on.
 
         Return the API key that it carries, or "" on a server that has none.
         """
@@ -53,8 +58,8 @@ class AccessControl:
         own_origin = f"{scheme}://{host}"
         if b"origin" in headers:
             self._check_origin(headers, own_origin)
-        if self._trusts_loopback:
-            self._check_host(own_origin, port)
+        elif method == "GET" and not self._keys:  # a browser sends an origin with any method that acts
+            self._check_host(own_origin)
         return self._check_key(headers) if self._keys else ""
 
     def check_control(self) -> None:
@@ -75,26 +80,23 @@ class AccessControl:
         origin = headers[b"origin"].decode("latin-1")
         # Browsers send this header only over HTTPS and to localhost, where no name can be rebound.
         vouched_for = headers.get(b"sec-fetch-site") == b"same-origin"
-        is_own = origin == own_origin and not _may_be_rebound(_address(origin)[0])
+        is_own = origin == own_origin and not _may_be_rebound(_host_name(origin))
         if not (vouched_for or is_own or self._is_allowed(origin)):
             message = f"Requests from the origin {origin[:200]!r} are refused. See --allowed-origins."
             raise RequestError(message, status=403)
 
-    def _check_host(self, own_origin: str, port: int) -> None:
-        """Refuse DNS rebinding, where a page points its own name at 127.0.0.1 and its GETs bear no origin.
+    def _check_host(self, own_origin: str) -> None:
+        """Refuse DNS rebinding, where a page points its own name at this server and its GETs bear no origin.
 
-        Such a request names this server's port. One through a reverse proxy names the proxy's.
+        Nothing else tells such a request from one through a reverse proxy: a forwarded port can be any port,
+        and the page can set a proxy's headers itself.
         """
-        name, named_port = _address(own_origin)
-        if (
-            named_port == port
-            and name != self._host
-            and _may_be_rebound(name)
-            and not self._is_allowed(own_origin)
-        ):
+        name = _host_name(own_origin)
+        is_listed = name in self._allowed_hosts or "*" in self._allowed_hosts
+        if _may_be_rebound(name) and not (is_listed or self._is_allowed(own_origin)):
             raise RequestError(
-                f"A server on loopback with no API key does not answer to the name {name[:200]!r}. "
-                "Use localhost or an IP address, or set --api-key.",
+                f"A server with no API key does not answer a GET to the name {name[:200]!r}. "
+                "List it in --allowed-hosts, use localhost or an IP address, or set --api-key.",
                 status=403,
             )
 
@@ -102,19 +104,16 @@ class AccessControl:
         return origin in self._allowed_origins or "*" in self._allowed_origins
 
 
-def _address(origin: str) -> tuple[str, int]:
-    """Return an origin's host name and port."""
+def _host_name(origin: str) -> str:
     try:
-        parts = urlsplit(origin)
-        return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+        return (urlsplit(origin).hostname or "").removesuffix(".")
     except ValueError:
         raise RequestError("The Host header is not a valid host and port.") from None
 
 
 def _may_be_rebound(name: str) -> bool:
     """Return whether a stranger could own this host name, and so choose its address."""
-    name = name.removesuffix(".")
-    is_private = "." not in name or name.endswith((".localhost", ".internal"))
+    is_private = "." not in name or name.endswith(PRIVATE_SUFFIXES)
     is_ipv4_address = name.replace(".", "").isdecimal()
     return not (is_private or is_ipv4_address)
 

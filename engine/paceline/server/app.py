@@ -47,7 +47,7 @@ class App:
         try:
             service = self._service
             if path != "/health":
-                api_key = self._access.check(exchange.headers, scope["scheme"], port=scope["server"][1])
+                api_key = self._access.check(exchange.headers, scope["scheme"], scope["method"])
                 service = self._services_by_key.get(api_key, service)
             result = await self._call_route(service, path, scope["method"], exchange)
             while isinstance(result, Reply):

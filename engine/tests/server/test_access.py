@@ -31,22 +31,39 @@ def test_an_allowed_origin_and_the_servers_own_are_served(start_server):
     assert start_server(allowed_origins=["*"]).fetch(*COMPLETE, {"Origin": "https://any.example"})[0] == 200
 
 
-def test_a_name_rebound_to_loopback_is_refused(server):
-    rebound = f"page.example:{port_of(server)}"
-    assert server.fetch("/metrics", headers={"Host": rebound})[0] == 403
-    # Through a forwarded port the host names another port, but a POST still carries its origin.
-    for host in (rebound, "page.example:9000"):
-        assert server.fetch(*COMPLETE, {"Host": host, "Origin": f"http://{host}"})[0] == 403
+def test_a_rebound_name_is_refused_on_any_port_and_address(server, start_server):
+    exposed = start_server(host="0.0.0.0")  # a setting only, as in a container: tests listen on loopback
+    for each in (server, exposed):
+        for host in (
+            f"page.example:{port_of(each)}",
+            "page.example:9000",
+            "page.example",
+            "PAGE.example.:80",
+        ):
+            headers = {"Host": host, "X-Forwarded-For": "10.0.0.2"}  # a page may set that one
+            for path in ("/metrics", "/v1/models", "/version", "/v1/responses/resp_1"):
+                status, body, _ = each.fetch(path, headers=headers)
+                assert status == 403 and "--allowed-hosts" in body["error"]["message"]
+            assert each.fetch(*COMPLETE, {"Host": host, "Origin": f"http://{host}"})[0] == 403
 
 
-def test_local_names_proxies_and_key_holders_pass_the_check_on_host(server, start_server):
-    names = ("localhost", "[::1]", "10.0.0.2", "workstation", "host.docker.internal")
-    for host in (*(f"{name}:{port_of(server)}" for name in names), "proxy.example"):
-        assert server.fetch("/v1/models", headers={"Host": host})[0] == 200
+def test_private_names_listed_ones_and_key_holders_pass_the_check_on_host(server, start_server):
+    names = (
+        "localhost",
+        "[::1]",
+        "10.0.0.2",
+        "workstation",
+        "host.docker.internal",
+        "llm.ml.svc.cluster.local",
+    )
+    for name in names:
+        assert server.fetch("/v1/models", headers={"Host": f"{name}:9000"})[0] == 200
     assert server.fetch("/v1/models", headers={"Host": "[:port"})[0] == 400
-    keyed = start_server(api_key=["k"])
-    headers = {"Host": f"alias.example:{port_of(keyed)}", "Authorization": "Bearer k"}
-    assert keyed.fetch("/v1/models", headers=headers)[0] == 200
+    proxied = {"Host": "llm.example"}
+    assert server.fetch(*COMPLETE, proxied)[0] == server.fetch("/health", headers=proxied)[0] == 200
+    for options in (dict(allowed_hosts=["LLM.example"]), dict(allowed_hosts=["*"]), dict(api_key=["k"])):
+        headers = proxied | {"Authorization": "Bearer k"}
+        assert start_server(**options).fetch("/v1/models", headers=headers)[0] == 200
 
 
 def test_a_key_file_is_created_once_and_only_its_owner_reads_it(tmp_path):
