@@ -34,10 +34,9 @@ from paceline_kernels.norm import (
 )
 from paceline_kernels.recurrent.conv import causal_conv_reference, causal_conv_triton
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
+from paceline_kernels.recurrent.gated_norm import gated_group_norm_reference, gated_group_norm_triton
 from paceline_kernels.recurrent.mamba1 import mamba1_scan_reference, mamba1_scan_triton
 from paceline_kernels.recurrent.mamba2 import (
-    gated_group_norm_reference,
-    gated_group_norm_triton,
     selective_scan_reference,
     selective_scan_triton,
 )

@@ -28,7 +28,7 @@ from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
 from paceline_kernels.norm import Norm, ParallelBranch, sandwich_norm_triton
 from paceline_kernels.quant.layout import quantize
-from paceline_kernels.recurrent import conv, mamba1, mamba2
+from paceline_kernels.recurrent import conv, gated_norm, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.state import Paged, RecurrentBatch, StatePages
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
@@ -158,7 +158,7 @@ def launch_mamba2():
         y = mamba2.selective_scan_triton(
             xbc, dt, mamba2.ScanWeights(heads, heads, heads), shape, pages, batch, invariant
         )
-    mamba2.gated_group_norm_triton(y, y, Norm(y[0], 1e-5), 512)
+    gated_norm.gated_group_norm_triton(y, y, Norm(y[0], 1e-5), 512)
 
 
 def launch_mla(num_heads):

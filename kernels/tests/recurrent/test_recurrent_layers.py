@@ -18,7 +18,7 @@ from transformers.models.zamba2 import modeling_zamba2 as zamba
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.recurrent import conv, decode, decode_cuda, delta_net, mamba1, mamba2
+from paceline_kernels.recurrent import conv, decode, decode_cuda, delta_net, gated_norm, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.reference import DeltaNetWeights, gated_delta_net_reference
 from paceline_kernels.recurrent.state import DeltaNetShape, Paged, RecurrentBatch, StatePages
@@ -139,8 +139,8 @@ class DeltaNet(Layer):
             output_final_state=False,
             use_qk_l2norm_in_kernel=True,
         )
-        gated_norm = qwen.Qwen3_5RMSNormGated(shape.value_size, eps=norm.eps).to(DEVICE)
-        return (gated_norm(out, z.view(out.shape)).detach() * norm.weight)[0].flatten(1)
+        norm_module = qwen.Qwen3_5RMSNormGated(shape.value_size, eps=norm.eps).to(DEVICE)
+        return (norm_module(out, z.view(out.shape)).detach() * norm.weight)[0].flatten(1)
 
 
 def cuda_delta_net(dtype, shape, invariant=False):
@@ -233,9 +233,9 @@ class ShortConv(Layer):
 MAMBA2_REFERENCE = (
     conv.causal_conv_reference,
     mamba2.selective_scan_reference,
-    mamba2.gated_group_norm_reference,
+    gated_norm.gated_group_norm_reference,
 )
-MAMBA2_TRITON = conv.causal_conv_triton, mamba2.selective_scan_triton, mamba2.gated_group_norm_triton
+MAMBA2_TRITON = conv.causal_conv_triton, mamba2.selective_scan_triton, gated_norm.gated_group_norm_triton
 
 
 def each_layer(interpreted_in_ci=()):
