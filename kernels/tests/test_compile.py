@@ -158,6 +158,7 @@ def launch_mamba2():
         y = mamba2.selective_scan_triton(
             xbc, dt, mamba2.ScanWeights(heads, heads, heads), shape, pages, batch, invariant
         )
+        mamba2.selective_scan_triton(xbc, dt, mamba2.DeltaRule(dt), shape, pages, batch, invariant)
     gated_norm.gated_group_norm_triton(y, y, Norm(y[0], 1e-5), 512)
 
 

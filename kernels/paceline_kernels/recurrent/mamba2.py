@@ -1,4 +1,4 @@
-"""Mamba-2 after its convolution: the selective scan.
+"""Mamba-2 after its convolution: the selective scan. The same kernel runs the bare gated delta rule.
 
 The scan is the delta rule without its correction, and keeps the same pages. C is the query, B the key and x
 the value, and a group is a key head. For each head, with a state S of [head size, state size]:
@@ -6,6 +6,14 @@ the value, and a group is a key head. For each head, with a state S of [head siz
     dt = clamp(softplus(dt + dt_bias))
     S = exp(-exp(A_log) * dt) * S + outer(dt * x, B)
     y = S C + D * x
+
+With `DeltaRule` in place of Mamba-2's weights, the model's own code has computed the gates. That serves any
+variant of Gated DeltaNet, though more slowly than our fused one. C and B are scaled to lengths
+state_size ** -0.5 and 1, `dt` is the logarithm of the decay, and:
+
+    S *= exp(dt)
+    S += outer(beta * (x - S B), B)
+    y = S C
 """
 
 from __future__ import annotations
@@ -13,12 +21,12 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import launch
-from paceline_kernels.recurrent.gates import softplus
+from paceline_kernels.recurrent.gates import softplus, unit
 from paceline_kernels.recurrent.pages import (
     Layout,
     advance,
@@ -32,7 +40,8 @@ from paceline_kernels.recurrent.pages import (
     step_arguments,
     store_checkpoint,
 )
-from paceline_kernels.recurrent.reference import StateViews, add_token
+from paceline_kernels.recurrent.prefill import _invert_unit_lower
+from paceline_kernels.recurrent.reference import StateViews, add_token, unit_length
 from paceline_kernels.recurrent.state import DeltaNetShape, RecurrentBatch, StatePages
 from paceline_kernels.recurrent.tiles import parallel_seqs
 
@@ -44,6 +53,10 @@ class ScanWeights(NamedTuple):
     dt_bias: Tensor
     d: Tensor
     dt_limits: tuple[float, float] = (0.0, float("inf"))
+
+
+class DeltaRule(NamedTuple):
+    beta: Tensor  # [tokens, heads], contiguous
 
 
 def scan_shape(
@@ -58,7 +71,7 @@ def scan_shape(
 def selective_scan_reference(
     xbc: Tensor,
     dt: Tensor,
-    weights: ScanWeights,
+    weights: ScanWeights | DeltaRule,
     shape: DeltaNetShape,
     pages: StatePages,
     batch: RecurrentBatch,
@@ -75,6 +88,11 @@ def selective_scan_reference(
         each.unflatten(1, (-1, shape.key_size)).repeat_interleave(heads // shape.num_key_heads, dim=1)
         for each in (keys, queries)
     )
+    if isinstance(weights, DeltaRule):
+        keys, queries = (
+            unit_length(keys.float()).to(xbc.dtype),
+            unit_length(queries.float()) * shape.key_size**-0.5,
+        )
     for start, stop in pairwise(batch.query_start_loc.tolist()):
         if start == stop:
             continue
@@ -90,15 +108,17 @@ def selective_scan_reference(
             if position == tail and moves_cursor:
                 cursor = tail
                 live.store_checkpoint(state, cursor)
-            step = torch.nn.functional.softplus(dt[token].float() + weights.dt_bias).clamp(*weights.dt_limits)
-            log_decay, delta = (
-                -weights.a_log.float().exp() * step,
-                (step[:, None] * values[token]).to(xbc.dtype),
-            )
+            if isinstance(weights, DeltaRule):
+                log_decay = dt[token].float()
+                predicted = log_decay.exp()[:, None] * (state * keys[token, :, None]).sum(-1)
+                delta, skipped = weights.beta[token, :, None] * (values[token] - predicted), dt.new_zeros(())
+            else:
+                step = F.softplus(dt[token].float() + weights.dt_bias).clamp(*weights.dt_limits)
+                log_decay = -weights.a_log.float().exp() * step
+                delta, skipped = step[:, None] * values[token], weights.d[:, None] * values[token]
+            delta = delta.to(xbc.dtype)
             state = add_token(state, log_decay, keys[token], delta)
-            out[token] = (
-                (state * queries[token, :, None]).sum(-1) + weights.d[:, None] * values[token]
-            ).flatten()
+            out[token] = ((state * queries[token, :, None]).sum(-1) + skipped).flatten()
             if position >= tail:
                 live.append(cursor, position, log_decay, keys[token], delta)
             if position + 1 in snapshot_at:
@@ -108,10 +128,35 @@ def selective_scan_reference(
     return out
 
 
+@jit
+def _corrected_deltas(
+    state: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    log_decays: tl.tensor,
+    betas: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Return each token's beta * (value - what the state before it predicts), for a chunk after `state`."""
+    DTYPE: tl.constexpr = keys.dtype
+    if CHUNK == 1:
+        predicted = tl.sum(state * keys.to(tl.float32), 1)[None, :] * tl.exp(tl.sum(log_decays))
+        deltas = betas[:, None] * (values - predicted)
+    else:
+        i, summed = tl.arange(0, CHUNK), tl.cumsum(log_decays, 0)[:, None]
+        predicted = tl.dot(keys, state.to(DTYPE).T, input_precision="ieee") * tl.exp(summed)
+        decays = tl.exp(tl.where(i[:, None] > i[None, :], summed - summed.T, -float("inf")))
+        overlaps = betas[:, None] * decays * tl.dot(keys, keys.T, input_precision="ieee")
+        solution = _invert_unit_lower(overlaps, DTYPE, CHUNK).to(DTYPE)
+        deltas = tl.dot(solution, (betas[:, None] * (values - predicted)).to(DTYPE), input_precision="ieee")
+    return deltas.to(DTYPE)
+
+
 @jit(do_not_specialize=["num_seqs", "num_tokens", "first_checkpoint", "first_ring"])
 def _selective_scan(
     xbc: tl.tensor,
     dt: tl.tensor,
+    beta: tl.tensor,
     out: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
@@ -137,7 +182,7 @@ def _selective_scan(
 
     It replays the ring before `pdl_wait`, and then takes CHUNK tokens at a time, as masked linear attention
     on tensor cores. No chunk crosses the start of the tail or a snapshot. A CHUNK of 1 is the plain
-    recurrence, which is batch-invariant.
+    recurrence, which is batch-invariant. With a `beta`, a triangular solve gives a chunk's deltas.
     """
     DTYPE: tl.constexpr = xbc.dtype.element_ty
     VALUE_WIDTH: tl.constexpr = L.value_heads * L.value_size
@@ -145,8 +190,9 @@ def _selective_scan(
     i, k, v = tl.arange(0, CHUNK), tl.arange(0, L.block_k)[None, :], tl.arange(0, L.block_v)
     key_column = VALUE_WIDTH + head // (L.value_heads // L.key_heads) * L.key_size + k
     value_column = head * L.value_size + v[None, :]
-    decay_rate, bias = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
-    skip = tl.load(d_weight + head).to(tl.float32)
+    if beta is None:
+        decay_rate = -tl.exp(tl.load(a_log + head).to(tl.float32))
+        bias, skip = tl.load(dt_bias + head).to(tl.float32), tl.load(d_weight + head).to(tl.float32)
     start, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
 
     while start < stop:  # only padding sequences are empty, and they come last
@@ -180,9 +226,17 @@ def _selective_scan(
                 keys = tl.load(row + key_column, key_mask, 0.0)
                 queries = tl.load(row + key_column + L.key_heads * L.key_size, key_mask, 0.0)
                 values = tl.load(row + value_column, value_mask, 0.0).to(tl.float32)
-                step = softplus(tl.load(dt + token * L.a_stride + head, inside, 0.0).to(tl.float32) + bias)
-                step = tl.where(inside, tl.minimum(tl.maximum(step, MIN_DT), MAX_DT), 0.0)
-                log_decays, deltas = decay_rate * step, (step[:, None] * values).to(DTYPE)
+                step = tl.load(dt + token * L.a_stride + head, inside, 0.0).to(tl.float32)
+                if beta is None:
+                    step = tl.where(
+                        inside, tl.minimum(tl.maximum(softplus(step + bias), MIN_DT), MAX_DT), 0.0
+                    )
+                    log_decays, deltas = decay_rate * step, (step[:, None] * values).to(DTYPE)
+                else:
+                    keys = unit(keys.to(tl.float32)).to(DTYPE)
+                    queries = (unit(queries.to(tl.float32)) * L.key_size**-0.5).to(DTYPE)
+                    betas = tl.load(beta + token * L.value_heads + head, inside, 0.0).to(tl.float32)
+                    log_decays, deltas = step, _corrected_deltas(state, keys, values, step, betas, CHUNK)
                 if CHUNK == 1:
                     decay = tl.exp(tl.sum(log_decays))
                     state = advance(state, decay, keys.reshape(L.block_k), deltas.reshape(L.block_v))
@@ -195,9 +249,9 @@ def _selective_scan(
                     results = tl.dot(scores, deltas, results, input_precision="ieee")
                     decayed = (deltas * tl.exp(total - summed)).to(DTYPE)
                     state = tl.dot(decayed.T, keys, state * tl.exp(total), input_precision="ieee")
-                tl.store(
-                    out + token[:, None] * VALUE_WIDTH + value_column, results + skip * values, value_mask
-                )
+                if beta is None:
+                    results += skip * values
+                tl.store(out + token[:, None] * VALUE_WIDTH + value_column, results, value_mask)
                 if begin >= tail:
                     entry = position - cursor
                     tl.store(ring_decays + entry, log_decays, inside)
@@ -225,7 +279,7 @@ def _selective_scan(
 def selective_scan_triton(
     xbc: Tensor,
     dt: Tensor,
-    weights: ScanWeights,
+    weights: ScanWeights | DeltaRule,
     shape: DeltaNetShape,
     pages: StatePages,
     batch: RecurrentBatch,
@@ -233,21 +287,26 @@ def selective_scan_triton(
 ) -> Tensor:
     """The state is read before `pdl_wait`, so an ordinary launch must lie between two calls on one state."""
     out = xbc.new_empty(len(xbc), shape.num_value_heads * shape.value_size)
-    chunk = 16 if batch.decode_only or xbc.element_size() == 4 else 64
+    if isinstance(weights, DeltaRule):
+        beta, a_log, dt_bias, d, min_dt, max_dt, long_chunk = weights.beta, None, None, None, 0.0, 0.0, 32
+    else:
+        beta, (a_log, dt_bias, d, (min_dt, max_dt)), long_chunk = None, weights, 64
+    chunk = 16 if batch.decode_only or xbc.element_size() == 4 else long_chunk
     launch(
         _selective_scan,
         (shape.num_value_heads, parallel_seqs(batch, shape.max_decode_len)),
         # Inputs and output.
         xbc=xbc,
         dt=dt,
+        beta=beta,
         out=out,
         num_tokens=len(xbc),
         # Weights.
-        a_log=weights.a_log,
-        dt_bias=weights.dt_bias,
-        d_weight=weights.d,
-        MIN_DT=float(weights.dt_limits[0]),
-        MAX_DT=min(float(weights.dt_limits[1]), 1e30),
+        a_log=a_log,
+        dt_bias=dt_bias,
+        d_weight=d,
+        MIN_DT=float(min_dt),
+        MAX_DT=min(float(max_dt), 1e30),
         # The sequences and their states.
         **step_arguments(batch),
         block_table=batch.block_table,

@@ -72,7 +72,7 @@ def gated_delta_net_reference(
             window = [*window[1:], qkv[token, channels]]
             mixed = silu((torch.stack(window, dim=-1) * conv_weight).sum(-1))
             query, key, value = mixed.split([shape.key_size, shape.key_size, shape.value_size], dim=-1)
-            query, key = _unit(query) * shape.key_size**-0.5, _unit(key).to(qkv.dtype)
+            query, key = unit_length(query) * shape.key_size**-0.5, unit_length(key).to(qkv.dtype)
             log_decay = -weights.a_log.float().exp() * softplus(a[token].float() + weights.dt_bias)
             predicted = log_decay.exp()[:, None] * (state * key[:, None]).sum(-1)
             delta = (b[token].float().sigmoid()[:, None] * (value - predicted)).to(qkv.dtype)
@@ -144,7 +144,7 @@ def _head_channels(shape: DeltaNetShape, device: torch.device) -> Tensor:
     return torch.cat([keys, key_width + keys, 2 * key_width + values], dim=1)
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS)
 
 

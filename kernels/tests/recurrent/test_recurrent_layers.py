@@ -194,6 +194,42 @@ class Mamba2(Layer):
         return norm(y.reshape(z.shape), z).detach()[0] * self.norm.weight
 
 
+class BareDeltaRule(Layer):
+    """As in Olmo Hybrid, beta reaches 2."""
+
+    def __init__(self, operation, dtype, shape, invariant=False):
+        self.operation, self.dtype, self.invariant = operation, dtype, invariant
+        self.shape, heads = mamba2.scan_shape(*shape[:4], shape.max_decode_len), shape.num_value_heads
+        self.widths = [heads * shape.value_size + 2 * shape.num_key_heads * shape.key_size, heads, heads]
+        self.pages = StatePages(*self.allocate(*self.state_parts(self.shape)))
+
+    def gates(self, a, b):
+        """In float64, where a token's result does not depend on its place in the tensor."""
+        return (-0.03 * F.softplus(a.double())).float(), (2 * b.double().sigmoid()).float()
+
+    def forward(self, vkq, a, b, batch):
+        log_decays, beta = self.gates(a, b)
+        rule = mamba2.DeltaRule(beta.contiguous())
+        return self.operation(vkq, log_decays, rule, self.shape, self.pages, batch, self.invariant)
+
+    def expected(self, tokens):
+        shape, (vkq, a, b) = self.shape, tokens.float()[None].split(self.widths, dim=2)
+        width, group = shape.num_value_heads * shape.value_size, shape.num_value_heads // shape.num_key_heads
+        keys, queries = (
+            vkq[..., width:].unflatten(2, (2, -1, shape.key_size)).repeat_interleave(group, 3).unbind(2)
+        )
+        out, _ = inspect.unwrap(qwen.torch_recurrent_gated_delta_rule)(
+            queries,
+            keys,
+            vkq[..., :width].unflatten(2, (-1, shape.value_size)),
+            *self.gates(a, b),
+            initial_state=None,
+            output_final_state=False,
+            use_qk_l2norm_in_kernel=True,
+        )
+        return out[0].flatten(1)
+
+
 class Mamba1(Layer):
     def __init__(self, operation, dtype, shape, invariant=False):
         self.operation, self.dtype, self.shape = operation, dtype, shape
@@ -248,11 +284,15 @@ def each_layer(interpreted_in_ci=()):
     layers = [
         pytest.param(partial(DeltaNet, gated_delta_net_reference), torch.float32, id="delta-reference"),
         pytest.param(partial(DeltaNet, gated_delta_net_cpu), torch.float32, marks=needs_c, id="delta-c"),
+        pytest.param(
+            partial(BareDeltaRule, mamba2.selective_scan_reference), torch.float32, id="rule-reference"
+        ),
         pytest.param(partial(Mamba1, mamba1.mamba1_scan_reference), torch.float32, id="mamba1-reference"),
         pytest.param(partial(Mamba2, MAMBA2_REFERENCE), torch.float32, id="mamba2-reference"),
         pytest.param(partial(ShortConv, conv.causal_conv_reference), torch.float32, id="conv-reference"),
         triton("delta", triton_delta_net),
         triton("delta-cuda", cuda_delta_net),
+        triton("rule", BareDeltaRule, mamba2.selective_scan_triton),
         triton("mamba1", Mamba1, mamba1.mamba1_scan_triton),
         triton("mamba2", Mamba2, MAMBA2_TRITON),
         triton("conv", ShortConv, conv.causal_conv_triton),
