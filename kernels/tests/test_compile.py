@@ -17,6 +17,7 @@ import torch
 from paceline_kernels.attention.gate import sigmoid_gate_triton
 from paceline_kernels.attention.mla import mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.attention.relative_bias import relative_bias_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.attention.tiles import attention_planner, mla_planner
 from paceline_kernels.gemm.linear import linear_triton
@@ -104,6 +105,9 @@ def launch_attention_variants():
         step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), lookahead=step.tokens.positions
     )
     sigmoid_gate_triton(out, step.queries)
+    relative_bias_attention_triton(
+        step.queries, cache, step.tokens, 1.0, step.queries[0], step.tokens.positions
+    )
     x = normal(10, MODEL.head_size, device=META)
     sandwich_norm_triton(x, norm, x, norm.weight[:1], ParallelBranch(x, norm, norm), norm)
 

@@ -16,13 +16,7 @@ def architectures_without(feature):
 
 
 def test_the_families_that_lack_a_feature():
-    hybrids = {"GraniteMoeHybrid", "Lfm2", "Lfm2Moe", "NemotronH"}
-    assert architectures_without(supports_parallelism) == hybrids | {
-        "Bart",
-        "T5",
-        "Whisper",
-        "GPT2LMHeadModel",
-    }
+    assert architectures_without(supports_parallelism) == {"Bart", "T5", "Whisper", "GPT2LMHeadModel"}
     assert architectures_without(supports_lora) == {"Bart", "T5", "Whisper"}
 
 
