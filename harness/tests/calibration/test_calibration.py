@@ -65,6 +65,27 @@ def test_capacity_finds_the_limit_of_a_server_with_slots(run_rows, patience):
     assert row.metrics["capacity_qps"] == pytest.approx(8 / (0.1 + 7 * 0.02), rel=0.1)
 
 
+@pytest.mark.nightly
+@best_of_three
+def test_a_server_with_slots_has_that_capacity_in_sessions_and_its_steady_rate(run_rows, patience):
+    flags = {"slots": 6, "ttft_ms": 100, "itl_ms": 10}
+    workload = {"output_len": 31}
+    search = {
+        "type": "capacity",
+        "unit": "sessions",
+        "start_sessions": 4,
+        "probe_s": 3,
+        "slo": {"ttft_ms": 135},
+    }
+    tests = (search, {"name": "closed", "concurrency": 12}, {"name": "overloaded", "qps": 30})
+    capacity, *steady = run_rows(
+        {"mock": {"kind": "openai", "command": COMMAND, "args": flags}},
+        *(test | {"workload": workload} | ({} if test is search else {"duration_s": 4}) for test in tests),
+    )
+    assert capacity.metrics["capacity_sessions"] == 6
+    assert [row.metrics["output_throughput"] for row in steady] == pytest.approx([6 * 31 / 0.4] * 2, rel=0.05)
+
+
 def test_calibrate_replaces_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(checks, "all_checks", lambda: [checks.Check("quick", True, "", "")])
     path = tmp_path / "figures.json"

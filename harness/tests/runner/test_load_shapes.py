@@ -6,10 +6,15 @@ import json
 import numpy as np
 import pytest
 from busy_machine import best_of_three
+from made_runs import MadeRun
 from wire_server import ending, token
 
+from paceline_bench.comparisons.comparable import length_gap, why_not_comparable
+from paceline_bench.comparisons.measurement import measurements
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import read_records
+from paceline_bench.results.rows import read_summary
+from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import read_suite
 
 
@@ -41,6 +46,23 @@ def test_at_a_rate_every_arrival_is_sent_even_after_the_end(wire, run_rows):
     (row,) = run_rows({"a": server}, test)
     assert (len(server.timed), row.metrics["slo_attainment"]) == (8, 1)
     assert row.metrics["request_throughput"] < 10 and row.metrics["max_client_wait_ms"] > 290
+
+
+@pytest.mark.parametrize("forced", [True, False])
+def test_over_a_duration_only_unforced_lengths_make_work_unequal(tmp_path, forced):
+    test = {
+        "name": "t",
+        "type": "serving",
+        "concurrency": 1,
+        "duration_s": 9,
+        "workload": {"ignore_eos": forced},
+    }
+    made = MadeRun(tmp_path, repeats=1, suite={"tests": [test]})
+    made.timed("short", "t", output=11)
+    made.timed("long", "t", output=21)
+    made.write()
+    short, long = measurements(read_summary(tmp_path))
+    assert (why_not_comparable(short, long) is None) == forced and length_gap(short, long) > 0.6
 
 
 @pytest.mark.parametrize(
@@ -130,10 +152,6 @@ def test_the_servers_queue_and_cache_are_sampled_through_a_pass(wire, run_rows, 
 
 
 def test_synthetic_acceptance_is_labelled_and_compared_only_where_that_is_fair(wire, run_rows, tmp_path):
-    from paceline_bench.comparisons.comparable import why_not_comparable
-    from paceline_bench.comparisons.measurement import measurements
-    from paceline_bench.results.rows import read_summary
-
     def showing(length):
         return wire(pages={"/metrics": f"paceline:synthetic_acceptance_length {length}\n".encode()})
 
@@ -149,8 +167,6 @@ def test_synthetic_acceptance_is_labelled_and_compared_only_where_that_is_fair(w
 
 
 def test_synthetic_acceptance_is_refused_in_a_test_of_quality(wire, tmp_path):
-    from paceline_bench.runner.run import run_suite
-
     server = wire(pages={"/metrics": b"paceline:synthetic_acceptance_length 2\n"})
     tests = [
         {"name": "recall", "type": "accuracy", "task": "paceline_recall"},
