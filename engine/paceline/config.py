@@ -5,6 +5,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from paceline.host import available_memory
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 _MAXIMUMS = {
     "tensor_parallel_size": 256,
     "pipeline_parallel_size": 256,
@@ -64,6 +66,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     batch_invariant: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     queue_depth: int | None = None
     speculative_config: dict[str, Any] = field(default_factory=dict)
     speculation: bool = True

@@ -157,6 +157,8 @@ class LLM(LLMControl):
     ) -> list[BeamSearchOutput]:
         """Return the `beam_width` best continuations that the search finds for each prompt."""
         refuse_unsupported(others)
+        if self._input_processor.assets.engine.logprobs_mode.endswith("logits"):
+            raise RequestError("beam_search needs log-probabilities, but logprobs_mode gives logits.")
         process = partial(process_prompt, self._input_processor, params=SamplingParams())
         processed = map_between_signals(process, as_prompt_list(prompts))
         requests = [choices[0].request for _, choices in processed]

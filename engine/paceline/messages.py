@@ -131,7 +131,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
-    """Log-probabilities at one position, before logits processors, temperature and filters."""
+    """Log-probabilities at one position, or what else `logprobs_mode` asks for."""
 
     logprob: float
     rank: int  # 1 for the likeliest token

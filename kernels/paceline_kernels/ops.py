@@ -49,6 +49,7 @@ from paceline_kernels.sampling.drafts import (
     verify_drafts_reference,
     verify_drafts_triton,
 )
+from paceline_kernels.sampling.filters import filter_logits_reference, filter_logits_triton
 from paceline_kernels.sampling.logprobs import logprobs_reference, logprobs_triton
 from paceline_kernels.sampling.penalties import apply_penalties_reference, apply_penalties_triton
 from paceline_kernels.sampling.sample import sample_reference, sample_triton
@@ -110,6 +111,7 @@ gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
 apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)
 apply_bitmasks = _by_device(apply_bitmasks_reference, triton=apply_bitmasks_triton)
 sample = _by_device(sample_reference, triton=sample_triton, c=sample_cpu)
+filter_logits = _by_device(filter_logits_reference, triton=filter_logits_triton)
 logprobs = _by_device(logprobs_reference, triton=logprobs_triton)
 advance_slots = _by_device(advance_slots_reference, triton=advance_slots_triton)
 ngram_drafts = _by_device(ngram_drafts_reference, triton=ngram_drafts_triton)

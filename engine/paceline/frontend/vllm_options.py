@@ -24,7 +24,6 @@ IGNORED = frozenset(
 ONLY_AT: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
     "kv_offloading_backend": ("native",),
-    "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "response_role": ("assistant",),
     "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),

@@ -14,7 +14,7 @@ from paceline.frontend.lora import set_adapter
 from paceline.frontend.no_tokenizer import needs_tokenizer
 from paceline.frontend.params import RequestError
 from paceline.server.openai.reply import Reply
-from paceline.server.openai.schemas import Body, ConversationRequest, DetokenizeRequest, Json
+from paceline.server.openai.schemas import Body, DetokenizeRequest, Json
 from paceline.server.routes import BodyRoute, ControlRoute
 from paceline.server.service import Service
 
@@ -32,7 +32,7 @@ async def dispatch(
         service.input_processor.require(route.task)
     if route.task == "transcribe" and not service.input_processor.assets.config.accepts_audio:
         raise RequestError("This server was started with a limit of 0 on audio.", "file")
-    is_about_text = issubclass(route.schema, ConversationRequest | DetokenizeRequest)
+    is_about_text = "tools" in route.schema.__struct_fields__ or route.schema is DetokenizeRequest
     if is_about_text and service.input_processor.assets.config.skip_tokenizer_init:
         raise needs_tokenizer("This route", None)
     body = _parse_body(route, data, content_type)

@@ -64,6 +64,7 @@ _ENGINE_HELP = {
     "enable_prefix_caching": "reuse the KV cache of prompts that start alike",
     "enforce_eager": "use no CUDA graphs",
     "batch_invariant": "make a request's result independent of what shares its batch",
+    "logprobs_mode": "report log-probabilities or logits, from before or after temperature and filters",
     "queue_depth": "steps that may be queued on the device at once",
     "speculative_config": "speculative decoding's method and settings, as JSON",
     "speculation": "draft with the checkpoint's own MTP head, if it has one",

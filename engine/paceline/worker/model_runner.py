@@ -261,6 +261,7 @@ class ModelRunner(Worker):
             self.info.vocab_size,
             self._config.batch_invariant,
             synthetic_rates=plan.settings.synthetic_rates if plan else None,
+            logprobs_mode=self._config.logprobs_mode,
         )
 
     def _dummy_run(self, num_tokens: int, with_output: bool = True) -> None:

@@ -82,7 +82,7 @@ def test_tuning_flags_get_one_notice(caplog):
     [
         ("", "a model is needed"),
         ("m other", "follows no flag"),
-        ("m --logprobs-mode raw_logits", "--logprobs-mode raw_logits is not supported"),
+        ("m --lora-dtype float16", "--lora-dtype float16 is not supported"),
         ("m --mamba-block-size 4", "--mamba-block-size is not supported"),
         ("m --dtype int3", "--dtype cannot be 'int3': it must be one of auto"),
         ("m --max-logprobs -1", "max_logprobs must be at least 0"),

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.config import LogprobsMode
 from paceline.layers.batch import download
 from paceline.models.interfaces import Model
 from paceline.step import Limits, ModelRunnerOutput, NewRequest, PendingOutput, SchedulerOutput, TokenMasks
@@ -19,7 +20,7 @@ from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs
 from paceline.worker.inputs import StepInputs
 from paceline.worker.output_stage import OutputStage
 from paceline.worker.sampling.logits_processors import CustomRows, LogitsProcessorRunner
-from paceline.worker.sampling.logprobs import PendingLogprobs
+from paceline.worker.sampling.logprobs import PendingLogprobs, Scorer
 from paceline.worker.slots import DeviceSlots
 from paceline_kernels import ops
 from paceline_kernels.sampling.drafts import REJECTED
@@ -47,10 +48,12 @@ class Sampler(OutputStage):
         vocab_size: int,
         batch_invariant: bool,
         synthetic_rates: list[float] | None = None,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         """With `synthetic_rates`, drafts are accepted at those rates and not by the model, for timing."""
         super().__init__(slots, inputs)
         self._model, self._hidden, self._vocab_size = model, hidden, vocab_size
+        self._scorer = Scorer(logprobs_mode)
         self._verifies_drafts = bool(limits.max_drafts)
         self._synthetic_rates = None
         if synthetic_rates is not None:
@@ -135,7 +138,7 @@ class Sampler(OutputStage):
             state[:, NUM_TOKENS].add_(inputs.logits_offsets[:num_rows])
         processed = logits
         if variant.processes_logits:
-            processed = logits.to(torch.float32, copy=wants_logprobs)  # those are of the unprocessed logits
+            processed = logits.to(torch.float32, copy=wants_logprobs and not self._scorer.is_processed)
             self._processors.apply(processed, state, slots, custom_rows)
         tokens = ops.sample(processed, state, state_rows)
         if self._verifies_drafts:
@@ -145,7 +148,9 @@ class Sampler(OutputStage):
         if variant.num_top_logprobs is None:
             return tokens, None
         num_top = state[:, NUM_TOP_LOGPROBS].clamp(max=self._vocab_size)
-        return tokens, ops.logprobs(logits, tokens, num_top, variant.num_top_logprobs)
+        if self._scorer.is_processed:
+            logits = ops.filter_logits(processed, state, tokens)
+        return tokens, self._scorer.score(logits, tokens, num_top, variant.num_top_logprobs)
 
     def _verify(self, max_seqs: int, tokens: Tensor) -> None:
         slots, inputs = self._slots, self._inputs
@@ -170,7 +175,7 @@ class Sampler(OutputStage):
                 own.split(PROMPT_LOGPROBS_AT_ONCE), targets.split(PROMPT_LOGPROBS_AT_ONCE), strict=True
             )
             pending[index] = [
-                PendingLogprobs.of(self._model.logits(part), tokens, min(num_top, self._vocab_size))
+                self._scorer.score_prompt(self._model.logits(part), tokens, min(num_top, self._vocab_size))
                 for part, tokens in parts
             ]
         return pending

@@ -221,13 +221,13 @@ def test_a_family_that_computes_outside_derive_refuses_updates(tiny_model, monke
     assert answer(control) == before
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     "layout",
     [
         dict(tensor_parallel_size=2),
-        pytest.param(dict(tensor_parallel_size=2, enable_expert_parallel=True), marks=pytest.mark.nightly),
-        pytest.param(dict(pipeline_parallel_size=2), marks=pytest.mark.nightly),
+        dict(tensor_parallel_size=2, enable_expert_parallel=True),
+        dict(pipeline_parallel_size=2),
     ],
 )
 def test_each_worker_takes_its_shard(layout, tiny_model, tmp_path):
