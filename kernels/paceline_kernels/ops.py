@@ -15,8 +15,14 @@ from paceline_kernels.attention.relative_bias import (
 from paceline_kernels.attention.rope import rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.cpu import library
 from paceline_kernels.cpu.calls import sample_cpu, with_team
-from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
 from paceline_kernels.cpu.paged import paged_attention_cpu, relative_bias_attention_cpu, rope_and_cache_cpu
+from paceline_kernels.cpu.recurrent import (
+    causal_conv_cpu,
+    gated_delta_net_cpu,
+    gated_group_norm_cpu,
+    mamba1_scan_cpu,
+    selective_scan_cpu,
+)
 from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gpu import INTERPRETED
 from paceline_kernels.lora.linear import (
@@ -102,10 +108,12 @@ relative_bias_attention = _by_device(
 )
 sigmoid_gate = _by_device(sigmoid_gate_reference, triton=sigmoid_gate_triton)
 gated_delta_net = _by_device(gated_delta_net_reference, triton=gated_delta_net_triton, c=gated_delta_net_cpu)
-causal_conv = _by_device(causal_conv_reference, triton=causal_conv_triton)
-mamba1_scan = _by_device(mamba1_scan_reference, triton=mamba1_scan_triton)
-selective_scan = _by_device(selective_scan_reference, triton=selective_scan_triton)
-gated_group_norm = _by_device(gated_group_norm_reference, triton=gated_group_norm_triton)
+causal_conv = _by_device(causal_conv_reference, triton=causal_conv_triton, c=causal_conv_cpu)
+mamba1_scan = _by_device(mamba1_scan_reference, triton=mamba1_scan_triton, c=mamba1_scan_cpu)
+selective_scan = _by_device(selective_scan_reference, triton=selective_scan_triton, c=selective_scan_cpu)
+gated_group_norm = _by_device(
+    gated_group_norm_reference, triton=gated_group_norm_triton, c=gated_group_norm_cpu
+)
 
 gather_inputs = _by_device(gather_inputs_reference, triton=gather_inputs_triton)
 apply_penalties = _by_device(apply_penalties_reference, triton=apply_penalties_triton)

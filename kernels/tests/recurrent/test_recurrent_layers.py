@@ -16,7 +16,13 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from transformers.models.zamba2 import modeling_zamba2 as zamba
 
 from paceline_kernels.cpu import library
-from paceline_kernels.cpu.delta_net import gated_delta_net_cpu
+from paceline_kernels.cpu.recurrent import (
+    causal_conv_cpu,
+    gated_delta_net_cpu,
+    gated_group_norm_cpu,
+    mamba1_scan_cpu,
+    selective_scan_cpu,
+)
 from paceline_kernels.norm import Norm
 from paceline_kernels.recurrent import conv, decode, decode_cuda, delta_net, gated_norm, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
@@ -271,6 +277,7 @@ MAMBA2_REFERENCE = (
     mamba2.selective_scan_reference,
     gated_norm.gated_group_norm_reference,
 )
+MAMBA2_C = causal_conv_cpu, selective_scan_cpu, gated_group_norm_cpu
 MAMBA2_TRITON = conv.causal_conv_triton, mamba2.selective_scan_triton, gated_norm.gated_group_norm_triton
 
 
@@ -290,6 +297,10 @@ def each_layer(interpreted_in_ci=()):
         pytest.param(partial(Mamba1, mamba1.mamba1_scan_reference), torch.float32, id="mamba1-reference"),
         pytest.param(partial(Mamba2, MAMBA2_REFERENCE), torch.float32, id="mamba2-reference"),
         pytest.param(partial(ShortConv, conv.causal_conv_reference), torch.float32, id="conv-reference"),
+        pytest.param(partial(BareDeltaRule, selective_scan_cpu), torch.float32, marks=needs_c, id="rule-c"),
+        pytest.param(partial(Mamba1, mamba1_scan_cpu), torch.float32, marks=needs_c, id="mamba1-c"),
+        pytest.param(partial(Mamba2, MAMBA2_C), torch.float32, marks=needs_c, id="mamba2-c"),
+        pytest.param(partial(ShortConv, causal_conv_cpu), torch.float32, marks=needs_c, id="conv-c"),
         triton("delta", triton_delta_net),
         triton("delta-cuda", cuda_delta_net),
         triton("rule", BareDeltaRule, mamba2.selective_scan_triton),
@@ -393,8 +404,11 @@ def test_pages_beyond_32_bit_offsets():
 
 
 @needs_c
-def test_the_c_kernel_refuses_a_state_of_another_position():
-    layer = DeltaNet(gated_delta_net_cpu, torch.float32, SHAPE)
+@pytest.mark.parametrize(
+    ("kind", "operation"), [(DeltaNet, gated_delta_net_cpu), (Mamba1, mamba1_scan_cpu), (Mamba2, MAMBA2_C)]
+)
+def test_the_c_kernels_refuse_a_state_of_another_position(kind, operation):
+    layer = kind(operation, torch.float32, SHAPE)
     layer.step({0: (0, layer.tokens(9))})
     with pytest.raises(IndexError):
         layer.step({0: (3, layer.tokens(1))})
