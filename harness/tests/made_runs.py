@@ -8,11 +8,11 @@ from paceline_bench.results.records import (
     CellInfo,
     PassInfo,
     Record,
-    Requests,
     ServerFacts,
     write_record,
 )
 from paceline_bench.results.remarks import Remark
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Manifest, Provenance
 from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.results.summary import summarize, write_summary

@@ -39,6 +39,8 @@ def check(
             warnings += [f"{member.name} has no flag for {name}." for name in command.unapplied]
         lines += [f"  {cell.info.id} ({cell.info.type})" for cell in group]
     lines += [f"warning: {warning}" for warning in Redactor(chosen).scrub(list(dict.fromkeys(warnings)))]
+    if chosen.goal and chosen.goal.searches:
+        lines.append("The goal searches these cells, and runs only some of them.")
     lines.append(
         f"The suite is valid. Cells: {len(cells)}. Servers: {len(groups)}. Repeats: {chosen.repeats}."
     )

@@ -50,7 +50,7 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
     best = Remark.of("best", "It has the best figure of the settings that qualify.")
     answer.settings.append(_setting(winner, goal, best))
 
-    margins = []
+    margins: list[Margin] = []
     for other in others:
         margin = _margin(winner, other, goal.metric)
         # A noisy setting that is behind a clear loser is no rival of the winner.

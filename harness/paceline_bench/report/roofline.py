@@ -5,7 +5,8 @@ import numpy as np
 from paceline_bench.report.element_sizes import ElementSizes, element_sizes
 from paceline_bench.report.model_cost import ModelCost
 from paceline_bench.results.ceilings import Ceilings, StoredCeilings, device_of
-from paceline_bench.results.records import Record, Requests
+from paceline_bench.results.records import Record
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Provenance
 
 CEILINGS_READ_LOW = "The machine was busy, or a row passed its measured ceilings, so the true share is lower."

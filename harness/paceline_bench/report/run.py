@@ -20,7 +20,8 @@ from paceline_bench.report.templating import render
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.recommendation import Recommendation
-from paceline_bench.results.records import Record, Requests
+from paceline_bench.results.records import Record
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row, Summary, read_summary
 from paceline_bench.results.summary import cell_records
 

@@ -20,8 +20,6 @@ from paceline_bench.suite.fields import (
 from paceline_bench.suite.goal import Goal
 from paceline_bench.suite.placement import EngineSettings, check_args
 from paceline_bench.suite.timed import CapacityTest, LatencyTest, ServingTest, ThroughputTest
-from paceline_bench.suite.timed import Ramp as Ramp
-from paceline_bench.suite.timed import TimedTest as TimedTest
 
 
 def check_url(url: str) -> str:

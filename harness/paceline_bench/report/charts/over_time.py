@@ -16,7 +16,8 @@ from paceline_bench.report.charts.figure import (
 from paceline_bench.report.charts.rows import RowStyles, spaced_name
 from paceline_bench.report.colours import GREY, RED
 from paceline_bench.report.run import Run
-from paceline_bench.results.records import Record, Requests, Timeline
+from paceline_bench.results.records import Record, Timeline
+from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row
 
 MAX_POINTS = 300
