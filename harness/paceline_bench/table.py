@@ -39,7 +39,8 @@ class Table:
         """For each column, whether it is aligned to the right."""
         columns = zip(*self.lines, strict=True)
         return [
-            all(re.match(r"[+-]?\d|[–≤]|$", cell) and len(cell) < 30 for cell in column) for column in columns
+            all(re.match(r"[+-]?\d|[–≤]|$", cell) and len(cell) < 30 and ".." not in cell for cell in column)
+            for column in columns
         ]
 
     def markdown(self, max_chars: int) -> str:

@@ -30,7 +30,7 @@ class AccuracyCheck:
             for row in summary.rows
             if row.type in QUALITY_TYPES and row.type != "fidelity" and row.model in models
         ]
-        baseline = named_baseline(summary)
+        baseline = named_baseline(summary.model_copy(update={"rows": self.rows}))
         scored = [row for row in self.rows if row.valid and "score" in row.metrics]
         scored.sort(key=lambda row: (row.engine == baseline, _signed_score(row)))
         self.references = {row.test_name: row for row in scored}

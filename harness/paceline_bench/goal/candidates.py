@@ -9,7 +9,7 @@ from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
-from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, slo_text
+from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.remarks import SYNTHETIC_ACCEPTANCE, Remark, has_code
 from paceline_bench.results.rows import Provenance, Row, Summary
@@ -126,12 +126,12 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
     if (share := candidate.attainment) is None or share >= required:
         return None
     row = next(row for row in candidate.rows if attainment(row) == share)
-    text = f"Only {share_text(share)} of requests met the SLO, and {share_text(required)} must."
+    text = f"{share_text(share)} of requests met the SLO, and {share_text(required)} must."
     over, details = latency_over_limit(row, required), {}
     if over and over[limit := max(over, key=over.__getitem__)] > 1:
         name = bounded_metric(row, limit, required) or limit
-        metric, broken = describe(name), slo_text({limit: row.slo[limit]})
-        text += f" Its {metric.label} was {metric.text(row.metrics[name])}, against {broken}."
+        latency = describe(name).text(row.metrics[name])
+        text = f"{describe(name).label} is {latency}, over {row.slo[limit]:,.10g} ms: {text}"
         details["limit"] = limit
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
 

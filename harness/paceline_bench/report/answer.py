@@ -172,7 +172,11 @@ class Answer:
 
     def _sureness(self, margin: Margin) -> str:
         if margin.low is None or margin.high is None:
-            return "That is far past any noise." if margin.verdict == "clear" else "The lead is untested."
+            return (
+                "That is far past any noise."
+                if margin.verdict == "clear"
+                else "The lead is untested: noise is not ruled out."
+            )
         low, high = (lead_text(bound, self.found.metric).split()[0] for bound in (margin.low, margin.high))
         return (
             f"The lead is clear (95% interval: {low} to {high})." if margin.low > 1 else "The lead is clear."
@@ -207,7 +211,13 @@ class Answer:
         if not qualified:
             if len(settings) == 1:
                 return settings[0].outcome.text
-            return f"{_objections(settings, of_all=True)}."
+            tempting = list(filter(self._has_better_figure, settings))
+            though = (
+                f", though {len(tempting)} beat the winner's figure ({self._best_figure(tempting)})"
+                if tempting
+                else ""
+            )
+            return f"{_objections(settings, of_all=True)}{though}."
         best = qualified[0]
         subject = "It" if len(settings) == 1 else "The best that qualifies"
         said = f"{subject} has {self.metric.text(best.value)}"
@@ -218,11 +228,13 @@ class Answer:
         said += "."
         # A chart shows these ahead of the winner, so a reader will ask about them.
         if tempting := list(filter(self._has_better_figure, ruled_out)):
-            figure = ("up to " if self.metric.higher_is_better else "down to ") * bool(tempting[1:])
-            figure += self.metric.text(tempting[0].value)
             faults = _listed(list(dict.fromkeys(map(_objection, tempting))), "or")
-            said += f" {len(tempting)} did better ({figure}) but {faults}."
+            said += f" {len(tempting)} beat the winner's figure ({self._best_figure(tempting)}) but {faults}."
         return said
+
+    def _best_figure(self, settings: list[Setting]) -> str:
+        bound = ("up to " if self.metric.higher_is_better else "down to ") * bool(settings[1:])
+        return bound + self.metric.text(settings[0].value)
 
     def _has_better_figure(self, setting: Setting) -> bool:
         sign = 1 if self.metric.higher_is_better else -1

@@ -25,12 +25,12 @@ def report_markdown(run: Run) -> str:
         (findings.unranked_table(run), 1_000),
         (findings.accuracy_table(run), 4_000),
         (findings.tool_calls_table(run), 1_500),
-        (findings.discordant_pairs_table(run), 3_000),
+        (findings.discordant_pairs_table(run), 2_000),
         (findings.fidelity_table(run), 3_000),
         (findings.timings_table(run), 10_000),
         (findings.sessions_table(run), 2_000),
         (findings.resources_table(run), 2_000),
-        (circumstances.notes_table(run), 3_000),
+        (circumstances.notes_table(run), 2_000),
         (Table("Provenance", ["", ""], [list(pair) for pair in circumstances.provenance(run)]), 2_000),
     ]
     command = _fenced(shortened(one_line(about.command), 2000))

@@ -10,6 +10,7 @@ from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.goal.axes import axes_of, value_text, values_text
 from paceline_bench.results.headlines import value_of
+from paceline_bench.results.remarks import MACHINE_BUSY
 from paceline_bench.results.rows import Row
 from paceline_bench.table import STYLES, Table, number, percent, plain
 
@@ -27,6 +28,7 @@ COLUMNS = {
     "total_token_throughput": "all tok/s",
     "ready_s": "ready s",
 }
+BUSY = "The machine was busy with other programs."
 GAP = 2
 """Between two columns."""
 
@@ -56,9 +58,11 @@ def print_rows(rows: list[Row]) -> None:
 
     remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
+        # This note has another figure in every pass, which would give each row a line.
+        busy_notes = [each.text for each in row.remarks if each.code == MACHINE_BUSY]
         noted = "skipped" if row.status == "skipped" else "note"
         for label, sentences in (("invalid", row.problems), (noted, row.notes)):
-            for sentence in sentences:
+            for sentence in dict.fromkeys(BUSY if each in busy_notes else each for each in sentences):
                 remarks[label, axes_of(row).family, sentence].append(row)
     for (label, family, sentence), own in sorted(remarks.items(), key=lambda remark: remark[0][0]):
         where = f"{family}, {len(own)} rows" if own[1:] else f"{own[0].engine}, {own[0].case}"

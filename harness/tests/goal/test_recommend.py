@@ -5,8 +5,10 @@ import pytest
 from answering_server import invoke
 from goal_runs import CHAT, QUIZ, FormulaRun, goal_suite
 
+import paceline_bench
 from paceline_bench.errors import BadInput
 from paceline_bench.goal.command import shell_command
+from paceline_bench.report.markdown import report_markdown
 from paceline_bench.results.records import ServerFacts
 from paceline_bench.results.remarks import MACHINE_BUSY, Remark
 from paceline_bench.suite_reader import read_suite
@@ -56,7 +58,7 @@ def test_the_best_is_the_fastest_that_is_valid_meets_the_slo_and_keeps_accuracy(
     assert found.margin.low < 1.2 < found.margin.high < 1.22 and found.runner_up == "slow at concurrency=4"
     assert (found.command, found.load) == ("serve good", {"concurrency": 4})
     said = {each.engine: each.outcome.text for each in found.settings}
-    assert "Only 0% of requests" in said["late"] and "against TTFT ≤ 200 ms" in said["late"]
+    assert "p95 TTFT is 205 ms, over 200 ms: 0% of requests met" in said["late"]
     assert "77.0% in quiz, against 80.0%" in said["sloppy"] and "20% higher" in said["slow"]
 
 
@@ -179,3 +181,17 @@ def test_a_capacity_test_searches_with_the_goals_attainment_unless_it_has_its_ow
     test = {"name": "a", "type": "capacity", "slo": {"ttft_ms": 9}}
     suite = goal_suite({"a": {}}, test, test | {"name": "b", "attainment": 0.5}, goal={"attainment": 0.99})
     assert [test.attainment for test in suite.tests] == [0.99, 0.5]
+
+
+def test_synthetic_acceptance_is_never_recommended_and_is_labelled(tmp_path):
+    class Drafting(FormulaRun):
+        def record(self, cell, repeat):
+            record = super().record(cell, repeat)
+            record.info.server.synthetic_acceptance_length = 3.39 if cell.engine == "faked" else None
+            record.info.server.speculates = True
+            return record
+
+    suite = goal_suite({"real": {}, "faked": {}}, baseline="faked")
+    (found,) = Drafting(tmp_path, suite, lambda cell: {"tpot": 0.01 / len(cell.engine)}).run().recommendations
+    assert outcomes(found) == {"real": "best", "faked": "synthetic_acceptance"}
+    assert "| faked (synthetic acceptance 3.39) |" in report_markdown(paceline_bench.load(tmp_path))

@@ -11,8 +11,10 @@ from made_runs import MadeRun
 
 import paceline_bench
 from paceline_bench.report import write_reports
+from paceline_bench.report.charts.over_time import over_time_section
 from paceline_bench.report.charts.rows import RowStyles
 from paceline_bench.report.charts.sweeps import sweep_sections
+from paceline_bench.results.records import Timeline, read_records, write_record
 from paceline_bench.runner.terminal import print_rows
 
 SWEEP = {"max_num_seqs": [2, 4, 8, 16], "max_num_batched_tokens": [512, 2048]}
@@ -182,3 +184,18 @@ def test_users_text_stays_text_in_a_browser(marked_up, open_page):
     assert page.locator("img, a[href=x], svg a").count() == 0
     drawn = "".join(page.locator("svg text").all_text_contents())
     assert MARKUP.replace(" ", "") in drawn.replace(" ", "")
+
+
+def test_the_servers_queue_is_drawn_beside_the_clients_latencies_and_no_spike_is_lost(tmp_path):
+    folder = MadeRun(tmp_path, repeats=1).timed("a", count=1000, output=2).write()
+    (record,) = read_records(folder)
+    record.requests.first[777] = record.requests.sent[777] + 0.11
+    record.info.timeline = Timeline(
+        time_s=[0, 1], running=[None, None], waiting=[0, 7], kv_cache_usage=[0.1, 0.95]
+    )
+    write_record(folder, record)
+    run = paceline_bench.load(folder)
+    (chart,) = over_time_section(run, RowStyles(run.summary)).views["a/chat"]
+    ttft, _, in_flight, waiting, cache = chart.traces
+    assert (len(ttft["y"]), max(ttft["y"]), max(in_flight["y"])) == (300, 110, 1)
+    assert (waiting["y"], waiting["yaxis"], cache["y"]) == ([0, 7], in_flight["yaxis"], [10, 95])

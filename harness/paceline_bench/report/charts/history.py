@@ -11,7 +11,7 @@ from paceline_bench.report.charts.rows import spaced_name
 from paceline_bench.report.colours import GREY, RED
 
 CHARTS_IN_VIEW = 24
-DATE_TICKS = 4
+DATE_TICKS = 3
 
 
 def history_section(history: History, statuses: list[SeriesStatus], colours: dict[str, str]) -> Section:
@@ -68,12 +68,12 @@ def _chart(history: History, statuses: list[SeriesStatus], colours: dict[str, st
     labels = [text(history.runs[n].run.started[:10], short_commit(history.runs[n])) for n in ticks]
     values = [point.value for each in statuses for point in each.series.points]
     # Not from zero, since the changes that matter here are a few percent.
-    y_axis = axis(first.metric.axis, values, rangemode="normal")
-    y_axis["autorangeoptions"] = {"include": [0.95 * min(values), 1.05 * max(values)]}
+    y_axis = axis(first.metric.axis, range=[0.95 * min(values), 1.05 * max(values) or 1])
     x_axis = axis(
         "", tickvals=ticks, ticktext=labels, range=ends, zeroline=False, showgrid=False, tickangle=0
     )
     layout = {"xaxis": x_axis, "yaxis": y_axis, "shapes": shapes, "height": 240}
+    layout["margin"] = {"l": 8, "r": 36, "t": 10, "b": 8}  # Room for the last date.
     return Chart(f"{first.name}: {first.row.case}", traces, layout, keys, notes)
 
 

@@ -114,7 +114,10 @@ def _chart(rows: list[Row], styles: RowStyles, rate: str, latency: str, limit: s
         shapes[-1]["layer"] = "below"
     layout = {"xaxis": axis(describe(rate).axis, points(rows)["x"]), "yaxis": y_axis, "shapes": shapes}
     title = f"{describe(latency).label} against {describe(rate).label.lower()}"
-    return Chart(title, lines + markers, layout, styles.legend(rows))
+    notes = []
+    if limits and any(styles.is_ruled_out(row) and row.metrics[latency] <= limits[0] for row in rows):
+        notes.append("A hollow point below the line is ruled out for another reason, such as another limit.")
+    return Chart(title, lines + markers, layout, styles.legend(rows), notes)
 
 
 def _by_load(rows: list[Row]) -> list[Row]:
