@@ -1,6 +1,7 @@
 """Reads a video from a URL or from the caller's own frames. A file is decoded in a helper process."""
 
 from collections.abc import Mapping, Sequence
+from time import monotonic
 from typing import Annotated, Any, NoReturn
 
 import msgspec
@@ -99,8 +100,10 @@ def _from_frames(
     if len(chosen) > MAX_FRAMES:
         refuse_video(f"it has more than the limit of {MAX_FRAMES} frames")
     size: tuple[int, int] | None = None
-    resized = []
+    resized, deadline = [], monotonic() + DECODE_SECONDS
     for index in chosen:
+        if isinstance(frames[index], str) and monotonic() > deadline:  # each URL has only an image's limits
+            refuse_video(f"reading its frames takes more than {DECODE_SECONDS} s")
         image = open_image(_as_image(frames[index]), config)
         size = size or sampler.frame_size(len(chosen), *image.size)
         resized.append(resize_frame(image, size))

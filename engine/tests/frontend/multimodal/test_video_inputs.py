@@ -16,6 +16,7 @@ from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.arguments import process_prompt
 from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
+from paceline.frontend.multimodal import videos
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.settings import FrontendConfig
 
@@ -141,6 +142,12 @@ def test_flags_bound_the_size(tmp_path, model_type, options, tokens):
 def test_bad_settings_stop_the_start(tmp_path, options, cause):
     with pytest.raises(ConfigError, match=cause):
         front_end(tmp_path, **options)
+
+
+def test_frames_at_urls_share_one_limit_on_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(videos, "monotonic", iter([0, 1, 61]).__next__)
+    with pytest.raises(RequestError, match="takes more than 60 s"):
+        request_for(front_end(tmp_path), [[data_url(file_of(noise(32, 32)))] * 3])
 
 
 def test_bad_frames_are_refused(tmp_path):
