@@ -8,6 +8,7 @@ With another template, the model's tokenizer gains that template's markers as to
 """
 
 import argparse
+import gc
 import json
 import random
 import shutil
@@ -130,6 +131,8 @@ def measure(model, options):
     assets = Assets(EngineConfig(model=model), FrontendConfig())
     info = EngineInfo("cpu", "float32", assets.tokenizer.size, max_model_len=2**20, kv_cache_tokens=2**20)
     input_processor = InputProcessor(assets, info, seed=0)
+    gc.freeze()  # as the server does
+    gc.set_threshold(20_000)
     time_turns(input_processor, options.tokens)
     for tool_choice in ("required", "auto") if options.masks and assets.chat_format.tools else ():
         time_masks(input_processor, tool_choice)

@@ -19,6 +19,10 @@ from paceline_bench.userfiles import checked_size, parse_json, read_objects
 
 MAX_CASES = 100_000
 MAX_CASES_BYTES = 256 << 20
+ROLES = ("system", "developer", "user", "assistant", "tool")
+ANY_OF = "$any_of"
+"""The key of an expected value that lists several right ones."""
+_OPENS_AN_OBJECT = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "if")
 Json = dict[str, Any]
 # The tags in which models write calls and reasoning. In a reply's text, they show that a parser missed them.
 MODEL_MARKUP = re.compile(
@@ -106,8 +110,9 @@ class Case(BaseModel):
     @model_validator(mode="after")
     def _can_be_passed(self) -> Self:
         names = [function.name for function in self.tools]
-        if not all(isinstance(message.get("role"), str) for message in self.messages):
-            raise ValueError('each message needs a role, as in {"role": "user", "content": "Hi"}')
+        for role in (message.get("role") for message in self.messages):
+            if role not in ROLES:
+                raise ValueError(f"a message's role is {role!r:.40}{nearest(str(role), ROLES)}")
         if twice := repeated(names):
             raise ValueError(f"two tools are named {twice[0]!r}")
         for call in self.expected:
@@ -115,6 +120,8 @@ class Case(BaseModel):
                 raise ValueError(
                     f"it expects {call.name!r}, which is not in tools{nearest(call.name, names)}"
                 )
+            function = self.tools[names.index(call.name)]
+            _check_expected(call.arguments, function.parameters, f"{call.name}'s expected arguments")
         if self.expected and self.tool_choice == "none":
             raise ValueError('it expects a call, but its tool_choice is "none"')
         if not self.expected and self.tool_choice not in (None, "auto", "none"):
@@ -126,6 +133,28 @@ class Case(BaseModel):
     def request_fields(self) -> Json:
         options = self.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True)
         return {"messages": self.messages, "tools": [each.as_tool() for each in self.tools], **options}
+
+
+def _check_expected(value: Any, schema: Any, where: str) -> None:
+    """Refuse a value of the wrong name or type. No valid call could match it, so every server would fail."""
+    if isinstance(value, dict) and ANY_OF in value:
+        if not isinstance(value[ANY_OF], list):
+            raise ValueError(f"{where}: {ANY_OF} should be a list")
+        for choice in value[ANY_OF]:
+            _check_expected(choice, schema, where)
+        return
+    if value is None or not isinstance(schema, dict):
+        return
+    if "type" in schema and not Draft202012Validator({"type": schema["type"]}).is_valid(value):
+        raise ValueError(f"{where}: {value!r:.60} is not of the schema's type, {schema['type']}")
+    for item in value if isinstance(value, list) else ():
+        _check_expected(item, schema.get("items"), where)
+    properties = schema.get("properties", {})
+    lists_every_key = properties and all(schema.get(keyword, False) is False for keyword in _OPENS_AN_OBJECT)
+    for key in value if isinstance(value, dict) else ():
+        if lists_every_key and key not in properties:
+            raise ValueError(f"{where}: the schema has no {key!r:.60}{nearest(key, properties)}")
+        _check_expected(value[key], properties.get(key), f"{where}, {key}")
 
 
 def read_cases(path: Path, limit: int | None = None) -> list[Case]:
@@ -142,6 +171,10 @@ def read_cases(path: Path, limit: int | None = None) -> list[Case]:
 def _read_case(where: str, entry: Json) -> Case:
     check_tree(entry, where)
     entry = {key: value for key, value in entry.items() if value is not None}
+    try:
+        json.dumps(entry, allow_nan=False)
+    except ValueError:
+        raise BadInput(f"{where} holds NaN or an infinity, which JSON does not allow") from None
     try:
         absent = Case.model_fields.keys() - entry.keys() - {"id"}
         refuse_typos(entry.keys() - Case.model_fields.keys(), absent)

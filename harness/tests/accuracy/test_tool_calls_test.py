@@ -14,10 +14,10 @@ from openai.types.chat import ChatCompletionChunk
 from paceline_bench.accuracy.stored import Questions, read_samples
 from paceline_bench.accuracy.tool_calls.builtin_cases import builtin_cases
 from paceline_bench.accuracy.tool_calls.chat_replies import Call, ChatReply, read_stream
-from paceline_bench.accuracy.tool_calls.checks import ANY_OF, check_case
+from paceline_bench.accuracy.tool_calls.checks import check_case
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.tool_call_cases import Case, read_cases
+from paceline_bench.suite.tool_call_cases import ANY_OF, Case, read_cases
 from paceline_bench.suite_reader import read_suite
 
 ANSWERS = {json.dumps(case.messages): case.expected for case in builtin_cases()}
@@ -197,7 +197,22 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("fault", PLANTED, ids=lambda fault: fault.__name__)
+QUICK = (
+    leaves_calls_as_text,
+    joins_the_id_to_the_name,
+    loses_escapes,
+    drops_the_end_of_streamed_arguments,
+    fails_on_two_calls,
+)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(each, id=each.__name__, marks=() if each in QUICK else pytest.mark.nightly)
+        for each in PLANTED
+    ],
+)
 def test_a_planted_fault_lowers_its_own_scores_and_no_other(run, tmp_path, fault):
     with serving(fault) as server:
         (row,) = run(server, concurrency=4)
@@ -320,16 +335,24 @@ def test_each_way_to_write_a_case_gives_the_same_one(tmp_path, fields):
             "move it",
         ),
         ({"messages": None}, "messages: is required"),
-        ({"messages": [{"from": "human"}]}, "needs a role"),
+        ({"messages": [QUESTION | {"role": "User"}]}, "did you mean 'user'"),
+        ({"expected": [PARIS | {"arguments": {"city": 7}}]}, "city: 7 is not of the schema's type, string"),
+        ({"expected": [PARIS | {"arguments": {"cty": "Paris"}}]}, "did you mean 'city'"),
+        ({"expected": [PARIS | {"arguments": {"city": float("nan")}}]}, "NaN"),
         ({"tools": []}, "tools"),
         ({"tools": [{"name": "get_weather", "parameters": {"type": "dict"}}]}, "no JSON schema"),
     ],
 )
-def test_a_bad_case_is_named_before_any_request(run, tmp_path, fields, cause):
+def test_a_bad_case_is_named_with_its_cause(tmp_path, fields, cause):
     (tmp_path / "cases.jsonl").write_text(f"{json.dumps(CASE)}\n{json.dumps(CASE | fields)}\n")
-    with serving() as server, pytest.raises(BadInput, match=f"cases.jsonl, line 2.*{cause}"):
+    with pytest.raises(BadInput, match=f"cases.jsonl, line 2.*{cause}"):
+        read_cases(tmp_path / "cases.jsonl")
+
+
+def test_a_bad_file_ends_the_run_before_any_server_starts(run, tmp_path):
+    (tmp_path / "cases.jsonl").write_text("\n")
+    with serving() as server, pytest.raises(BadInput, match="holds no case"):
         run(server, path="cases.jsonl")
-    assert not server.asked
 
 
 GATE = """model_name: m

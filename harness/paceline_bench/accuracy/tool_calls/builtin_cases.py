@@ -7,8 +7,7 @@ several calls, calls in the history, and each `tool_choice`. The kinds alternate
 import json
 from typing import Any
 
-from paceline_bench.accuracy.tool_calls.checks import ANY_OF
-from paceline_bench.suite.tool_call_cases import Case, Json
+from paceline_bench.suite.tool_call_cases import ANY_OF, Case, Json
 
 
 def _tool(name: str, description: str, optional: tuple[str, ...] = (), /, **properties: Json) -> Json:

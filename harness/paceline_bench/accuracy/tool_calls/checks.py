@@ -10,9 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from paceline_bench.accuracy.tool_calls.chat_replies import Call, ChatReply
 from paceline_bench.client.replies import excerpt
 from paceline_bench.errors import BadInput, repeated
-from paceline_bench.suite.tool_call_cases import MODEL_MARKUP, Case, ExpectedCall
-
-ANY_OF = "$any_of"
+from paceline_bench.suite.tool_call_cases import ANY_OF, MODEL_MARKUP, Case, ExpectedCall
 
 
 def check_case(case: Case, whole: ChatReply, streamed: ChatReply, is_repeatable: bool) -> dict[str, str]:
