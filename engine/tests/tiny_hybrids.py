@@ -4,6 +4,8 @@ import random
 
 import torch
 import transformers
+from tiny_engines import prompts, worst_error
+from tiny_models import greedy, run
 
 from paceline.worker import model_runner
 
@@ -118,6 +120,18 @@ def write_hybrid(folder, family, **changes):
     config = getattr(transformers, f"{name}Config")(**settings | changes)
     randomize(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return str(folder)
+
+
+def two_turns(engine, folder):
+    """Return the worst error over some prompts and their follow-ups, and the latter's cached tokens."""
+    sent = prompts(1, 7, 33, 50)
+    replies = run(engine, greedy(sent, 18, logprobs=0))
+    later = [[*prompt, *reply["tokens"], 5, 6, 7] for prompt, reply in zip(sent, replies, strict=True)]
+    again = run(engine, greedy(later, 3, logprobs=0))
+    assert engine.stats().used_blocks == 0
+    return worst_error(folder, sent + later, replies + again), [
+        each["started"].cached_tokens for each in again
+    ]
 
 
 def swap_restored_states(monkeypatch):

@@ -14,7 +14,7 @@ from tiny_adapters import EVERY, write_adapter
 from tiny_checkpoints import case
 from tiny_eagle import HIDDEN, VOCAB, write_head
 from tiny_engines import TOLERANCE, prompts, start, worst_error
-from tiny_hybrids import FULL, HYBRIDS, LINEAR, randomize, swap_restored_states, write_hybrid
+from tiny_hybrids import FULL, HYBRIDS, LINEAR, randomize, swap_restored_states, two_turns, write_hybrid
 from tiny_models import greedy, run
 from transformers import AutoModelForCausalLM
 
@@ -38,18 +38,6 @@ def nightly(*families):
 def blocks_for(engine, states, tokens):
     """The blocks of so many recurrent states, and of so many tokens of attention."""
     return states * engine._scheduler.kv_cache.recurrent.group.span + tokens // 16
-
-
-def two_turns(engine, folder):
-    """Return the worst error over some prompts and their follow-ups, and the latter's cached tokens."""
-    sent = prompts(1, 7, 33, 50)
-    replies = run(engine, greedy(sent, 18, logprobs=0))
-    later = [[*prompt, *reply["tokens"], 5, 6, 7] for prompt, reply in zip(sent, replies, strict=True)]
-    again = run(engine, greedy(later, 3, logprobs=0))
-    assert engine.stats().used_blocks == 0
-    return worst_error(folder, sent + later, replies + again), [
-        each["started"].cached_tokens for each in again
-    ]
 
 
 def preempt_every_ninth_step(engine):

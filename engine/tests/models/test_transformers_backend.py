@@ -183,9 +183,9 @@ def test_a_checkpoint_saved_without_its_head(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields", "reason"),
     [
-        ("Mamba", {}, "state outside attention"),
-        ("Lfm2", dict(full_attn_idxs=[1]), "state outside attention"),
-        ("MiniMax", dict(num_local_experts=2), "state outside attention"),  # linear, with no convolution
+        ("Mamba", {}, "no max_position_embeddings"),
+        ("Jamba", dict(attn_layer_offset=1, num_experts=2), "a state that our kernels lack|fails around"),
+        ("MiniMax", dict(num_local_experts=2), "a state that our kernels lack"),  # lightning attention
         ("Roberta", dict(is_decoder=True), "marks positions in a way of its own"),
         ("Falcon", dict(alibi=True), "mask or bias|does not use|fails around"),
         ("Llama4Text", dict(attention_chunk_size=64, num_local_experts=2), "chunked"),

@@ -4,7 +4,9 @@ import logging
 import traceback
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from paceline.layers.batch import Batch
 from paceline.layers.rope import identity_rope_table
 from paceline.models.transformers_backend.loading import load_weights
 from paceline.models.transformers_backend.probe import ProbeResult
+from paceline.models.transformers_backend.recurrence import RecurrentCall, recurring, run_as_one_sequence
 from paceline.models.transformers_backend.swaps import AttentionOptions, Rotary
 from paceline.models.transformers_backend.wrapper import AttentionCall, ModelWrapper
 from paceline.weights.model_config import ModelConfig
@@ -43,9 +46,8 @@ class TransformersModel:
         by_name = {
             layer.name: attention for layer, attention in zip(probe.layers, self.attentions, strict=True)
         }
-        self._unfused = list(
-            self.attentions
-        )  # those that transformers' code calls, in the order that it does
+        self._unfused = list(self.attentions)  # those that transformers' code calls, in its order
+        self.recurrent_layers = [replace(layer, dtype=source.dtype) for layer in probe.recurrences]
         self._batch: Batch | None = None
 
         def fused_attention(module: str, options: AttentionOptions) -> Callable[[Tensor], Tensor]:
@@ -79,7 +81,7 @@ class TransformersModel:
         return self._wrapper.logits(hidden)
 
     def _hidden_states(self, ids: Tensor, positions: Tensor) -> Tensor:
-        attentions = iter(self._unfused)
+        attentions, recurrent_layers = iter(self._unfused), iter(self.recurrent_layers)
 
         def attend(call: AttentionCall) -> Tensor:
             attention = next(attentions)
@@ -87,7 +89,13 @@ class TransformersModel:
             qkv = torch.cat([call.queries, call.keys, call.values], dim=1)
             return self._attend(attention, qkv.flatten(1).to(self._wrapper.dtype))
 
-        return self._wrapper.hidden_states(ids, positions, attend)
+        def recur(call: RecurrentCall) -> Any:
+            if not (self._batch and self._batch.recurrent):  # in `_never_waits`
+                return run_as_one_sequence(call, self._wrapper.dtype)
+            return next(recurrent_layers)(call.arguments, self._batch.recurrent)
+
+        with recurring(recur):
+            return self._wrapper.hidden_states(ids, positions, attend)
 
     def _attend(self, attention: Attention, qkv: Tensor) -> Tensor:
         if self._batch is None:  # in `_never_waits`, which runs before there is a KV cache

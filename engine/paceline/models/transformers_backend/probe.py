@@ -1,8 +1,9 @@
 """Probe a transformers model before its weights download: learn its attention and our swaps, or refuse it.
 
 A few tokens pass through the whole model on the CPU, once as transformers would run it and once as we would,
-with our operations swapped in. Its weights are noise that takes no memory. If anything but attention passes
-information between tokens, or a swap computes something else than its module did, the two results differ.
+with our operations swapped in. Its weights are noise that takes no memory. If anything but attention and the
+recurrences that we know passes information between tokens, or a swap computes something else than its module
+did, the two results differ.
 """
 
 import logging
@@ -22,6 +23,12 @@ from paceline.models.transformers_backend.noise import (
     one_sequence,
 )
 from paceline.models.transformers_backend.recognition import Recognizer, mix_heads, tracing
+from paceline.models.transformers_backend.recurrence import (
+    Recurrence,
+    RecurrentCall,
+    recurring,
+    run_as_one_sequence,
+)
 from paceline.models.transformers_backend.swaps import ExpertsSwap, Swap, install
 from paceline.models.transformers_backend.wrapper import (
     ATTENTION_IMPLEMENTATION,
@@ -47,6 +54,7 @@ KNOWN_OPTIONS |= {"output_hidden_states", "return_dict"}
 
 class ProbeResult(NamedTuple):
     layers: list[AttentionInfo]
+    recurrences: list[Recurrence]  # in the order in which the model calls them
     output_type: Any  # the class that the model's body returns
     swaps: list[Swap]
 
@@ -59,7 +67,7 @@ def probe_model(config: ModelConfig, settings: EngineConfig) -> ProbeResult:
             torch.default_generator.manual_seed(0)
             wrapper = ModelWrapper(config, torch.float32, settings)
             _check_model(wrapper, config)
-            with CheapGemms():
+            with CheapGemms(), recurring(run_as_one_sequence):
                 return _Probe(wrapper, settings).run()
     except ConfigError:
         raise
@@ -91,10 +99,6 @@ def _check_model(wrapper: ModelWrapper, config: ModelConfig) -> None:
     name = type(wrapper.model).__name__
     if name not in (config.architectures or [name]):
         raise ConfigError(f"transformers generates with {name} for {config.model_type}")
-    if any(
-        isinstance(module, nn.Conv1d) for module in wrapper.decoder.modules()
-    ):  # spares the slow comparison
-        raise ConfigError("it keeps state outside attention, for a convolution over tokens")
     if getattr(config.get_text_config(), "max_position_embeddings", 0) < PROBE_TOKENS:
         raise ConfigError("its config gives no max_position_embeddings")
 
@@ -120,6 +124,7 @@ class _Probe:
         longest = context_lengths(self._text)[0]
         self._context = min(settings.max_model_len or longest, longest)
         self._attentions: list[AttentionInfo] = []
+        self._recurrences: list[Recurrence] = []
 
     def run(self) -> ProbeResult:
         expected = self._eager_logits()
@@ -132,18 +137,20 @@ class _Probe:
         # A module may do more than return a result, such as keep its keys for a later layer.
         with suppress(Exception):
             if self._matches(fused := recognizer.fused_swaps(), expected):
-                return ProbeResult(self._attentions, self._wrapper.output_type, fused)
+                return ProbeResult(self._attentions, self._recurrences, self._wrapper.output_type, fused)
         if not self._matches(plain, expected):
-            raise ConfigError("it keeps state outside attention, or marks positions in a way of its own")
+            raise ConfigError(
+                "it keeps a state that our kernels lack, or marks positions in a way of its own"
+            )
         log.warning("the model's results change with our fused layers, so it runs without them, more slowly")
-        return ProbeResult(self._attentions, self._wrapper.output_type, plain)
+        return ProbeResult(self._attentions, self._recurrences, self._wrapper.output_type, plain)
 
     def _eager_logits(self) -> Tensor:
         def note_output_type(module: nn.Module, args: Any, output: Any) -> None:
             self._wrapper.output_type = type(output)
 
         self._model.config._attn_implementation = "eager"
-        with self._wrapper.body.register_forward_hook(note_output_type):
+        with self._wrapper.body.register_forward_hook(note_output_type), recurring(_run_in_short_chunks):
             logits = self._model(input_ids=self._ids[None], use_cache=False).logits[0]
         self._model.config._attn_implementation = ATTENTION_IMPLEMENTATION
         return logits
@@ -158,7 +165,11 @@ class _Probe:
             self._attentions.append(_describe_attention(call, names[call.module], context))
             return mix_heads(call)
 
-        with tracing(self._model) as trace:
+        def note_recurrence(call: RecurrentCall) -> Any:
+            self._recurrences.append(call.kind.of(call.arguments, torch.float32))
+            return run_as_one_sequence(call)
+
+        with tracing(self._model) as trace, recurring(note_recurrence):
             self._wrapper.hidden_states(self._ids, positions, describe)
         layers = ReferenceLayers(self._model, self._tensors, self._attentions, positions)
         with attending(mix_heads):
@@ -206,6 +217,11 @@ class _Probe:
         return bool(
             errors.median() < TOLERANCE
         )  # the median, since rounding may send a token to another expert
+
+
+def _run_in_short_chunks(call: RecurrentCall) -> Any:
+    """Run transformers' own function. It pads to a whole chunk, which takes gigabytes at Mamba-2's 256."""
+    return call.original(chunk_size=PROBE_TOKENS) if "chunk_size" in call.arguments else call.original()
 
 
 def _describe_attention(call: AttentionCall, name: str, context: int) -> AttentionInfo:

@@ -1,7 +1,7 @@
 """Build a transformers model without weights, and route its attention calls to a function of ours.
 
-Each token enters the model as a sequence of length one. Only attention can then pass information between
-tokens, so the tokens of many requests can share a batch.
+Each token enters the model as a sequence of length one. Only attention and the recurrent operations can
+then pass information between tokens, so the tokens of many requests can share a batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,6 +28,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from paceline.config import EngineConfig
 from paceline.layers.attention.paged import CacheSpec
+from paceline.models.transformers_backend.recurrence import intercept_recurrences
 from paceline.weights.model_config import ModelConfig
 
 ATTENTION_IMPLEMENTATION = "paceline"
@@ -148,6 +149,7 @@ class ModelWrapper:
                 attn_implementation=ATTENTION_IMPLEMENTATION,
                 experts_implementation="eager",
             ).eval()
+        intercept_recurrences(self.model)
         self.dtype = dtype
         self.output_type: Any = dict  # the class that `body` returns, which `logits` imitates
         names = {module: name for name, module in self.model.named_modules()}
