@@ -27,6 +27,7 @@ class Limits:
     pipeline_stages: int = 1
     max_loras: int = 0
     draft_method: str = ""
+    drafts_from_replies: bool = True  # whether suffix drafts may come from earlier replies
 
     @property
     def max_num_logits(self) -> int:
@@ -109,6 +110,8 @@ class SchedulerOutput:
     samples: np.ndarray  # whether the run reaches the sequence's end, so that it samples a token
     epochs: np.ndarray
     num_drafts: np.ndarray | None = None  # None if no sequence has any
+    # Drafts that the scheduler found itself: all their slots, then their positions, then their tokens.
+    draft_tokens: np.ndarray | None = None
     new_requests: list[NewRequest] = field(default_factory=list)
     new_blocks: list[NewBlocks] = field(default_factory=list)
     prompt_logprobs: list[PromptLogprobsRequest] = field(default_factory=list)

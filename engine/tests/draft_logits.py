@@ -13,14 +13,16 @@ def worst_draft_error(engine, monkeypatch, prompt, length, reference):
 
     def recording(lm_head, hidden):
         logits = compute(lm_head, hidden)
-        seen.extend(logits.float().cpu().clone())
+        # A block is drafted in one pass, whose first row is that of the newest token.
+        seen.extend(logits[len(logits) > 1 :].float().cpu().clone())
         return logits
 
     monkeypatch.setattr(DraftLMHead, "__call__", recording)
     engine.add(Request(0, list(prompt), length, Sampling(temperature=0.0)))
     while engine.busy:
         seen.clear()
-        gained = engine.step().tokens
+        before, gained = engine.stats().draft_tokens, engine.step().tokens
+        del seen[engine.stats().draft_tokens - before :]  # padding
         for ours, expected in zip(seen, reference(tokens, len(seen)) if seen else (), strict=False):
             errors.append(torch.where(ours == expected, 0, ours - expected).abs().max())
         tokens += gained

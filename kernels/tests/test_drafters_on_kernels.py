@@ -1,10 +1,16 @@
 """Draft heads on the engine's GPU path without a GPU: Triton kernels, and steps padded to a graph's shape."""
 
 import pytest
+import torch
 from draft_logits import worst_draft_error
+from plain_layers import tapped
 from test_engine_on_kernels import Rerun
+from tiny_dflash import dflash_logits, random_dflash, save_dflash
+from tiny_eagle import VOCAB
 from tiny_engines import prompts, start
+from tiny_models import write_tiny_model
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, write_with_mtp
+from transformers import AutoModelForCausalLM
 
 from paceline_kernels.gpu import INTERPRETED
 
@@ -36,3 +42,18 @@ def test_mtp_drafts_match_transformers(tmp_path, monkeypatch, family):
     assert error < 1e-3
     # A step replays the model, the sampler and the head's cache write. A draft replays two graphs more.
     assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_tokens
+
+
+def test_dflash_drafts_match_a_plain_reading(tmp_path, monkeypatch):
+    folder, weights = write_tiny_model(tmp_path / "model", "qwen3", vocab_size=VOCAB), random_dflash()
+    target = AutoModelForCausalLM.from_pretrained(folder)
+    head = save_dflash(tmp_path / "head", weights, target_layer_ids=(0, 1))
+    engine, graphs = start_padded(folder, method="dflash", model=head)
+
+    def reference(tokens, count):
+        return dflash_logits(
+            weights, target, tapped(target, [tokens[:-1]], (1, 2)), torch.tensor(tokens[-1:]), count
+        )[0]
+
+    assert worst_draft_error(engine, monkeypatch, list(range(14)), 5, reference) < 1e-3
+    assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_rounds

@@ -94,6 +94,8 @@ class Scheduler:
             return
         self._stop_counts[list(sequence.request.stop_token_ids)] -= 1
         self.masks.remove(sequence)
+        if self.drafts:
+            self.drafts.finish(sequence)
         if sequence.slot is not None:
             self._release_slot(sequence.slot)
             return

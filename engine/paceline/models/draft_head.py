@@ -134,6 +134,7 @@ def load_draft_vocabulary(
             f"the draft head {source.config.model} has hidden size {hidden}, so it cannot share the "
             f"embeddings of a model with {target.config.hidden_size}"
         )
+    source.skip_modules("verifier_lm_head", "verifier_norm")  # the target's, which only training reads
     embed: Callable[[Tensor], Tensor] = target.embed_tokens
     if has_embedding:
         table = source.tensor("embed_tokens.weight", vocab_size, hidden)

@@ -3,21 +3,23 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file
 from scipy.stats import chisquare
+from tiny_checkpoints import case
+from tiny_dflash import write_dflash
 from tiny_eagle import HIDDEN, VOCAB, write_head
 from tiny_models import SMOLLM, greedy, reference_logprobs, run, write_tiny_model
+from tiny_mtp import write_with_mtp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.engine import start_engine
 from paceline.messages import LogitsProcessors, Request, Sampling
 
-DRAFTERS = ["ngram", "draft_model", "eagle3"]
+DRAFTERS = ["ngram", "suffix", "draft_model", "eagle3", "dflash"]
 LAYERS = 6
 SETTINGS = dict(dtype="float32", max_num_seqs=6, max_num_batched_tokens=48, block_size=16, max_model_len=128)
 SETTINGS["kv_cache_memory_bytes"] = 1 << 26
@@ -32,9 +34,9 @@ def models(tmp_path_factory):
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.01
     model.save_pretrained(draft)
-    return dict(
-        target=target, ngram=None, draft_model=str(draft), eagle3=write_head(tmp_path_factory.mktemp("head"))
-    )
+    heads = dict(eagle3=write_head(tmp_path_factory.mktemp("eagle3")))
+    heads["dflash"] = write_dflash(tmp_path_factory.mktemp("dflash"), block_size=5)
+    return dict(target=target, draft_model=str(draft), **heads)
 
 
 def engine(models, method=None, settings=SETTINGS, **how):
@@ -67,17 +69,40 @@ def varied_requests():
 
 
 @pytest.fixture(scope="module")
-def plain_replies(models):
-    return run(engine(models), varied_requests())
+def targets(models, tmp_path_factory):
+    """Return a function of a family, which gives its model and that model's replies without drafts."""
+
+    @cache
+    def target(family):
+        folder = models["target"]
+        if family != "dense":
+            sizes = dict(vocab_size=VOCAB, hidden_size=HIDDEN)
+            folder = write_with_mtp(tmp_path_factory.mktemp(family), family, **sizes)
+        return folder, run(
+            engine(dict(target=folder), settings=SETTINGS | dict(speculation=False)), varied_requests()
+        )
+
+    return target
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("method", "depth", "adaptive"), [*((method, 2, False) for method in DRAFTERS), ("draft_model", 1, True)]
+    ("family", "method", "depth", "adaptive"),
+    [
+        *(case("dense", method, 2, False, on_gpu=True) for method in DRAFTERS),
+        ("dense", "draft_model", 1, True),
+        ("glm4-moe", "mtp", 2, False),
+        pytest.param("deepseek-v3", "mtp", 1, True, marks=pytest.mark.nightly),
+        *(
+            case("qwen3.5", method, 2, False, on_gpu=method in ("mtp", "dflash"))
+            for method in ("mtp", *DRAFTERS)
+        ),
+    ],
 )
-def test_output_is_unchanged_under_batching_and_preemption(models, plain_replies, method, depth, adaptive):
-    settings = SETTINGS | dict(num_gpu_blocks_override=56, queue_depth=depth)
-    loop = engine(models, method, settings, adaptive=adaptive)
+def test_output_is_unchanged_under_batching_and_preemption(models, targets, family, method, depth, adaptive):
+    folder, plain_replies = targets(family)
+    num_blocks = {"dense": 56, "qwen3.5": 28 if method == "mtp" else 50}.get(family, 11)
+    settings = SETTINGS | dict(num_gpu_blocks_override=num_blocks, queue_depth=depth)
+    loop = engine(models | dict(target=folder), method, settings, adaptive=adaptive)
     for reply, plain in zip(run(loop, varied_requests()), plain_replies, strict=True):
         assert (reply["tokens"], reply["finish"]) == (plain["tokens"], plain["finish"])
         scores, expected = (
@@ -85,10 +110,15 @@ def test_output_is_unchanged_under_batching_and_preemption(models, plain_replies
             for of in (reply, plain)
         )
         assert scores == pytest.approx(expected, abs=1e-4)
+    # So small a cache has room for a hybrid's snapshots only when few requests run.
+    hits = loop.stats().prefix_hit_tokens
+    again = varied_requests()[1]
+    run(loop, greedy([again.prompt], 1))
+    assert run(loop, [again])[0]["tokens"] == plain_replies[again.id]["tokens"]
     stats = loop.stats()
-    assert stats.prefix_hit_tokens and not stats.used_blocks
-    assert stats.preemptions or adaptive  # which drafts by the clock
-    assert 0 < sum(stats.accepted_drafts) < stats.draft_tokens
+    assert stats.prefix_hit_tokens > hits and not stats.used_blocks
+    if not adaptive:  # which drafts by the clock
+        assert stats.preemptions and 0 < sum(stats.accepted_drafts) < stats.draft_tokens
 
 
 @pytest.mark.gpu
@@ -129,66 +159,6 @@ def test_sampling_keeps_the_target_distribution(models):
     )
     stats = loop.stats()
     assert 0.3 < sum(stats.accepted_drafts) / stats.draft_tokens < 0.95
-
-
-def eagle_logits(folder, target, tokens, count, norm_first):
-    """The logits of `count` greedy drafts, from the whole sequence each time."""
-    weights = load_file(f"{folder}/model.safetensors")
-
-    def norm(x, name):
-        return F.rms_norm(x, (HIDDEN,), weights[f"{name}.weight"], 1e-5)
-
-    def linear(x, name):
-        return x @ weights[f"{name}.weight"].T
-
-    def heads(x, name, rotate):
-        x = linear(x, f"midlayer.self_attn.{name}_proj").view(len(x), -1, 16).transpose(0, 1)
-        turns = torch.arange(x.shape[1])[:, None] * 500.0 ** -(torch.arange(8) / 8) * rotate
-        turned = torch.complex(x[..., :8], x[..., 8:]) * torch.polar(torch.ones_like(turns), turns)
-        return torch.cat([turned.real, turned.imag], -1)[None]
-
-    states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-    features, following = linear(torch.cat([states[layer][0] for layer in (2, 3, 3)], 1), "fc"), tokens[1:]
-    for _ in range(count):
-        embedded, normal = (
-            target.model.embed_tokens(torch.tensor(following)),
-            norm(features, "midlayer.hidden_norm"),
-        )
-        both = torch.cat([norm(embedded, "midlayer.input_layernorm"), normal], 1)
-        qkv = (heads(both, name, rotate=name != "v") for name in "qkv")
-        attended = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
-        x = (normal if norm_first else features) + linear(attended.flatten(1), "midlayer.self_attn.o_proj")
-        inner = norm(x, "midlayer.post_attention_layernorm")
-        gated = F.silu(linear(inner, "midlayer.mlp.gate_proj")) * linear(inner, "midlayer.mlp.up_proj")
-        x = x + linear(gated, "midlayer.mlp.down_proj")
-        logits = torch.full((VOCAB,), -torch.inf)
-        logits[weights["t2d"]] = linear(norm(x[-1], "norm"), "lm_head")
-        yield logits
-        features, following = torch.cat([features, x[-1:]]), [*following, int(logits.argmax())]
-
-
-@pytest.mark.parametrize("norm_first", [False, True])
-@torch.inference_mode()
-def test_eagle_logits_match_a_plain_reading_of_the_checkpoint(models, tmp_path, monkeypatch, norm_first):
-    folder = write_head(tmp_path, norm_before_residual=norm_first)
-    loop = engine(models, "eagle3", SETTINGS | dict(enforce_eager=True, queue_depth=1), model=folder)
-    head, seen = loop._executor._drafter._step, []
-    logits = head.logits
-    monkeypatch.setattr(head, "logits", lambda hidden: (seen.append(logits(hidden)), seen[-1].clone())[1])
-    target, tokens = (
-        AutoModelForCausalLM.from_pretrained(models["target"]),
-        random.Random(3).choices(range(VOCAB), k=60),
-    )
-    loop.add(Request(0, list(tokens), 60, Sampling(temperature=0.0)))
-    while loop.busy:
-        seen.clear()
-        gained = loop.step().tokens
-        for ours, expected in zip(
-            seen, eagle_logits(folder, target, tokens, len(seen), norm_first), strict=True
-        ):
-            torch.testing.assert_close(ours[0].cpu(), expected, atol=1e-3, rtol=0)
-        tokens += gained
-    assert loop.stats().draft_tokens > 100
 
 
 @pytest.mark.parametrize(

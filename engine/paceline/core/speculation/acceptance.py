@@ -3,21 +3,23 @@
 import numpy as np
 
 FIRST_RATE = 0.7  # the guess before any draft has been verified
-MEMORY = 0.97  # the share of all requests' record that outlasts a step with drafts
+MEMORY = 0.97  # the share of a depth's record that outlasts a step which tries it
 REQUEST_MEMORY = 0.93  # the share of a request's own record that outlasts a step
 # An estimate leans on the next more general one as if that had been seen in so many drafts.
 DEPTH_PRIOR, REQUEST_PRIOR = 2.0, 5.0
 
 
 class Acceptance:
-    """A draft's depth is how far it is from certain ground: its index among its step's drafts.
+    """A draft's depth is its index among its step's drafts. For a suffix draft, the match's length is added.
 
     Each depth has a rate: how often a draft there is accepted, once those before it are. A request adds to
     those rates the margin by which its own drafts have lately beaten them.
     """
 
-    def __init__(self, num_slots: int, num_depths: int) -> None:
-        self._rates = np.full(num_depths, FIRST_RATE)
+    def __init__(self, num_slots: int, num_depths: int, guesses: np.ndarray | None = None) -> None:
+        """Without `guesses` of the rates, a depth that is seldom tried is taken to be like the one before."""
+        self._guesses = guesses
+        self._rates = np.full(num_depths, FIRST_RATE) if guesses is None else guesses.copy()
         self._tried, self._accepted = np.zeros((2, num_depths))
         self._own_tried, self._own_surplus = np.zeros((2, num_slots))
 
@@ -41,12 +43,15 @@ class Acceptance:
         indices, size = np.arange(depths.shape[1]), len(self._rates)
         accepted = indices < num_accepted[:, None]
         tried = indices < np.minimum(num_accepted + 1, num_drafts)[:, None]
-        self._tried = MEMORY * self._tried + np.bincount(depths[tried], minlength=size)
-        self._accepted = MEMORY * self._accepted + np.bincount(depths[accepted], minlength=size)
+        tries = np.bincount(depths[tried], minlength=size)
+        memory = np.where(tries, MEMORY, 1)
+        self._tried = memory * self._tried + tries
+        self._accepted = memory * self._accepted + np.bincount(depths[accepted], minlength=size)
         rate = FIRST_RATE
-        for depth, (hits, tries) in enumerate(
+        for depth, (hits, count) in enumerate(
             zip(self._accepted.tolist(), self._tried.tolist(), strict=True)
         ):
-            self._rates[depth] = rate = (hits + DEPTH_PRIOR * rate) / (tries + DEPTH_PRIOR)
+            guess = rate if self._guesses is None else self._guesses[depth]
+            self._rates[depth] = rate = (hits + DEPTH_PRIOR * guess) / (count + DEPTH_PRIOR)
         self._own_tried[slots] += tried.sum(1)
         self._own_surplus[slots] += num_accepted - (self._rates[depths] * tried).sum(1)

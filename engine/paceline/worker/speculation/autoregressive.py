@@ -13,7 +13,7 @@ from paceline.step import Limits, SchedulerOutput
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs
 from paceline.worker.forward import ModelForward
 from paceline.worker.kv_cache import KVCache
-from paceline.worker.speculation.drafter import Drafter, Target
+from paceline.worker.speculation.drafter import Drafter, Target, drafter_step
 from paceline_kernels import ops
 
 
@@ -78,11 +78,3 @@ class AutoregressiveDrafter(Drafter):
         slots = inputs.slots[:num_seqs]
         tokens = ops.sample(self._model.logits(self._hidden[:num_seqs]), state, slots)
         ops.advance_slots(state, self._slots.tokens, slots, inputs.query_start_loc, tokens)
-
-
-def drafter_step(
-    slots: np.ndarray, seq_lens: np.ndarray, query_lens: np.ndarray | None = None
-) -> SchedulerOutput:
-    """Return a step for the drafter's own model, by default of one token for each sequence."""
-    ones = np.ones_like(slots)
-    return SchedulerOutput(slots, ones if query_lens is None else query_lens, seq_lens, ones > 0, epochs=ones)

@@ -14,9 +14,9 @@ from paceline.weights.model_config import context_lengths, read_model_config
 from paceline.weights.source import Source
 from paceline.worker.distributed.sizes import check_layout
 from paceline.worker.recurrent_state import StateLayout
-from paceline.worker.speculation.autoregressive import AutoregressiveDrafter, drafter_step
+from paceline.worker.speculation.autoregressive import AutoregressiveDrafter
 from paceline.worker.speculation.caches import make_draft_caches
-from paceline.worker.speculation.drafter import Target
+from paceline.worker.speculation.drafter import Target, drafter_step
 
 
 class DraftModel(AutoregressiveDrafter):

@@ -51,6 +51,14 @@ class Drafter(ABC):
         pass
 
 
+def drafter_step(
+    slots: np.ndarray, seq_lens: np.ndarray, query_lens: np.ndarray | None = None
+) -> SchedulerOutput:
+    """Return a step for the drafter's own model, by default of one token for each sequence."""
+    ones = np.ones_like(slots)
+    return SchedulerOutput(slots, ones if query_lens is None else query_lens, seq_lens, ones > 0, epochs=ones)
+
+
 def download_drafts(step: SchedulerOutput, slots: DeviceSlots) -> PendingDrafts | None:
     """Start copying the drafts of the step's masked sequences to the host, whose masks depend on them."""
     if step.num_drafts is None or not step.masked:

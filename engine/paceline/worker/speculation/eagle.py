@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from torch import Tensor
 
 from paceline.layers.batch import Batch
@@ -35,7 +36,7 @@ class DraftStep:
         return hidden
 
 
-class Eagle(AutoregressiveDrafter):
+class EagleDrafter(AutoregressiveDrafter):
     def __init__(
         self, target: Target, head: AutoregressiveHead, lm_head: DraftLMHead, caches: Sequence[KVCache]
     ) -> None:
@@ -45,15 +46,14 @@ class Eagle(AutoregressiveDrafter):
         self._step = DraftStep(head, lm_head, self._last_features.clone())
         limits = replace(target.limits, max_drafts=0, max_num_batched_tokens=target.limits.max_num_seqs)
         super().__init__(target, self._step, head.hidden_size, caches, limits, decode_only=True)
-        block_table = target.slots.block_tables[caches[0].block_table_ids[head.attentions[0]]]
-        self._fill_cache = HeadCacheFiller(target, head, block_table, self._write_cache)
+        self._fill_cache = HeadCacheFiller(target, head, caches, self._write_cache)
 
     def propose(self, step: SchedulerOutput) -> None:
         if step.num_drafts is not None:
             self._step.features.copy_(self._last_features)
             super().propose(step)
 
-    def observe(self, held_slots: object) -> None:
+    def observe(self, held_slots: np.ndarray | None) -> None:
         self._fill_cache()
 
     def dummy_run(self, num_tokens: int) -> None:

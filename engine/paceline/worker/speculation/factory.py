@@ -2,11 +2,14 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.messages import EngineInfo
+from paceline.models.dflash import DFlash, dflash_options
+from paceline.models.draft_head import DraftHead
 from paceline.models.eagle3 import Eagle3
 from paceline.models.interfaces import Model, SupportsAuxHiddenStates
 from paceline.models.llama import Llama
@@ -15,13 +18,16 @@ from paceline.step import Limits
 from paceline.weights.loader import open_checkpoint
 from paceline.weights.source import Source
 from paceline.worker.speculation.caches import make_draft_caches
+from paceline.worker.speculation.dflash import DFlashDrafter
 from paceline.worker.speculation.draft_model import DraftModel
 from paceline.worker.speculation.drafter import Drafter, Target
-from paceline.worker.speculation.eagle import Eagle
+from paceline.worker.speculation.eagle import EagleDrafter
 from paceline.worker.speculation.head_config import read_head_config
 from paceline.worker.speculation.lm_head import DraftLMHead
 from paceline.worker.speculation.ngram import Ngram
 from paceline.worker.speculation.settings import Speculation, read_speculation
+from paceline.worker.speculation.suffix import SuffixDrafter
+from paceline_kernels.sampling.drafts import MAX_DRAFTS
 
 log = logging.getLogger("paceline")
 
@@ -47,6 +53,7 @@ class SpeculationPlan:
             max_drafts=settings.num_speculative_tokens,
             adaptive_drafts=settings.adaptive,
             draft_method=settings.method,
+            drafts_from_replies=settings.suffix_decoding_max_cached_requests != 0,
         )
 
     def announce(self, info: EngineInfo) -> EngineInfo:
@@ -70,47 +77,32 @@ class SpeculationPlan:
             raise ConfigError("speculative_config is not supported for an encoder-decoder model")
         if settings.method == "ngram":
             return Ngram(target, settings.prompt_lookup_max)
-        if settings.method == "draft_model":
-            return DraftModel(target, self._draft_config(), self._open_draft_source)
-        head: MTPHead | Eagle3
+        if settings.method == "suffix":
+            return SuffixDrafter(target.slots)
         if self.mtp_head:
-            head, caches = self.mtp_head, [target.cache]
-        else:
-            if not isinstance(target.model, SupportsAuxHiddenStates):
-                raise ConfigError(f"a draft head cannot read the hidden states of {target.config.model_type}")
-            config, source = read_head_config(self._draft_config()), self._open_draft_source()
-            head = Eagle3(config, source, target.model, target.limits.max_model_len)
-            source.checkpoint.close()
-            caches = make_draft_caches(target, head.attentions)
-        if head.vocabulary.target_ids is None:  # the LM head is the model's own
-            source = self.source
-        lm_head = DraftLMHead(
-            head.vocabulary, source, target.config.vocab_size, settings.lm_head_quantization
-        )
-        return Eagle(target, head, lm_head, caches)
+            return EagleDrafter(
+                target, self.mtp_head, self._lm_head(self.mtp_head, target, source), [target.cache]
+            )
+        config = _draft_config(source.config, settings)
+        open_source = partial(_open_draft_source, config, source)
+        if settings.method == "draft_model":
+            return DraftModel(target, config, open_source)
+        if not isinstance(target.model, SupportsAuxHiddenStates):
+            raise ConfigError(f"a draft head cannot read the hidden states of {target.config.model_type}")
+        head_config, source = read_head_config(config), open_source()
+        head_class = DFlash if settings.method == "dflash" else Eagle3
+        head = head_class(head_config, source, target.model, target.limits.max_model_len)
+        source.checkpoint.close()
+        lm_head, caches = self._lm_head(head, target, source), make_draft_caches(target, head.attentions)
+        if isinstance(head, DFlash):
+            return DFlashDrafter(target, head, lm_head, caches)
+        return EagleDrafter(target, head, lm_head, caches)
 
-    def _draft_config(self) -> EngineConfig:
-        config, settings = self.source.config, self.settings
-        assert settings.model
-        return replace(
-            config,
-            model=settings.model,
-            revision=settings.revision,
-            quantization=settings.quantization,
-            load_format="dummy" if config.load_format == "dummy" else "auto",
-            hf_overrides={},
-            language_model_only=True,
-        )
-
-    def _open_draft_source(self) -> Source:
-        config, source = self._draft_config(), self.source
-        return Source(
-            open_checkpoint(config),
-            config,
-            source.device,
-            source.dtype,
-            shard=source.shard,
-            placement=source.placement,
+    def _lm_head(self, head: DraftHead, target: Target, head_source: Source) -> DraftLMHead:
+        is_the_targets = head.vocabulary.target_ids is None
+        source = self.source if is_the_targets else head_source
+        return DraftLMHead(
+            head.vocabulary, source, target.config.vocab_size, self.settings.lm_head_quantization
         )
 
 
@@ -118,6 +110,8 @@ def plan_speculation(model: Model, source: Source) -> SpeculationPlan | None:
     """Follow `speculative_config`. Without one, draft with the checkpoint's MTP head if that can be done."""
     config = source.config
     settings, source = read_speculation(config), replace(source, adapters=None, optional_in_updates=True)
+    if settings.method == "dflash":
+        settings = _fit_to_block(settings, config)
     if settings.method != "mtp":
         return SpeculationPlan(settings, source)
     try:
@@ -142,3 +136,31 @@ def _load_mtp_head(model: Model, source: Source) -> MTPHead:
     if is_dummy_by_default or not (layout := model.mtp_layout()).is_stored(source):
         raise ConfigError(f"the checkpoint of {config.model} has no MTP head")
     return MTPHead(model, layout, source)
+
+
+def _fit_to_block(settings: Speculation, config: EngineConfig) -> Speculation:
+    """A DFlash head's block is the newest token and its drafts. By default it drafts the whole block."""
+    own = _draft_config(config, settings)
+    most = dflash_options(read_head_config(own), own.model)["block_size"] - 1
+    if config.speculative_config.get("num_speculative_tokens") is None:
+        return msgspec.structs.replace(settings, num_speculative_tokens=min(most, MAX_DRAFTS))
+    if settings.num_speculative_tokens > most:
+        raise ConfigError(f"num_speculative_tokens must be at most {most}, to fit the block of {own.model}")
+    return settings
+
+
+def _draft_config(config: EngineConfig, settings: Speculation) -> EngineConfig:
+    assert settings.model
+    return replace(
+        config,
+        model=settings.model,
+        revision=settings.revision,
+        quantization=settings.quantization,
+        load_format="dummy" if config.load_format == "dummy" else "auto",
+        hf_overrides={},
+        language_model_only=True,
+    )
+
+
+def _open_draft_source(config: EngineConfig, target: Source) -> Source:
+    return replace(target, checkpoint=open_checkpoint(config), config=config)

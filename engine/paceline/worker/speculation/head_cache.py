@@ -1,6 +1,6 @@
 """Fills a draft head's KV cache from the target's hidden states, after every step and under a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from paceline.models.draft_head import DraftHead
 from paceline.models.interfaces import SupportsAuxHiddenStates
 from paceline.worker.cuda_graphs import GraphCapturer, graph_sizes
 from paceline.worker.inputs import BatchShape
+from paceline.worker.kv_cache import KVCache
 from paceline.worker.speculation.drafter import Target
 from paceline_kernels import ops
 from paceline_kernels.attention.rope import PagedTokens
@@ -19,12 +20,14 @@ class HeadCacheFiller:
         self,
         target: Target,
         head: DraftHead,
-        block_table: Tensor,
+        caches: Sequence[KVCache],
         write: Callable[[Tensor, PagedTokens], None],
     ) -> None:
         """`write` caches the features of the target's last step, padding and rejected drafts included."""
         assert isinstance(target.model, SupportsAuxHiddenStates)
-        self._target, self._head, self._block_table, self._write = target, head, block_table, write
+        self._target, self._head, self._write = target, head, write
+        # All of a head's layers read one block table.
+        self._block_table = target.slots.block_tables[caches[0].block_table_ids[head.attentions[0]]]
         shape = target.limits.max_num_batched_tokens, len(head.aux_layer_ids), target.hidden.shape[1]
         self._aux_hidden_states = target.hidden.new_zeros(shape)
         target.model.record_aux_hidden_states(head.aux_layer_ids, self._aux_hidden_states)

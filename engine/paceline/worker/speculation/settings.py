@@ -9,15 +9,23 @@ from msgspec import Meta, Struct
 from paceline.config import ConfigError, EngineConfig
 from paceline_kernels.sampling.drafts import MAX_DRAFTS
 
-Method = Literal["mtp", "eagle3", "draft_model", "ngram"]
-METHODS_WITH_A_MODEL = ("eagle3", "draft_model")
+Method = Literal["mtp", "eagle3", "dflash", "draft_model", "suffix", "ngram"]
+METHODS_WITH_A_MODEL = ("eagle3", "dflash", "draft_model")
 METHOD_ALIASES = {
     "ngram_gpu": "ngram",
     **dict.fromkeys(("qwen3_5_mtp", "qwen3_next_mtp", "deepseek_mtp", "glm4_moe_mtp"), "mtp"),
 }
-DEFAULT_NUM_DRAFTS = {"mtp": 3, "eagle3": 3}
-# None changes an output. A step is sized before the lookup, so even a short match is worth drafting.
-IGNORED = {"prompt_lookup_min", "disable_by_batch_size", "draft_tensor_parallel_size", "max_model_len"}
+DEFAULT_NUM_DRAFTS = {"mtp": 3, "eagle3": 3, "dflash": 15, "suffix": 15}
+# None changes an output. They bound a draft's length, which we choose from its record, or place a drafter.
+IGNORED = {
+    "prompt_lookup_min",
+    "disable_by_batch_size",
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_spec_factor",
+    "suffix_decoding_min_token_prob",
+    "draft_tensor_parallel_size",
+    "max_model_len",
+}
 
 
 class Speculation(Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,6 +36,7 @@ class Speculation(Struct, frozen=True, forbid_unknown_fields=True):
     quantization: str | None = None
     lm_head_quantization: Literal["int4", "int8", "none"] = "int8"
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=16)] = 4
+    suffix_decoding_max_cached_requests: Annotated[int, Meta(ge=0)] | None = None  # 0 keeps no replies
     adaptive: bool = True
     rejection_sample_method: Literal["standard", "synthetic"] = "standard"
     synthetic_acceptance_length: float | None = None
@@ -83,4 +92,4 @@ def _method_of(model: str) -> Method:
         return "mtp"
     if model in ("ngram", "[ngram]"):
         return "ngram"
-    return "eagle3" if "eagle3" in model.lower() else "draft_model"
+    return "eagle3" if "eagle3" in model.lower() else "dflash" if "dflash" in model.lower() else "draft_model"

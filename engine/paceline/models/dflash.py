@@ -1,0 +1,124 @@
+"""A DFlash draft head: a few Qwen3 blocks that draft a whole block of tokens in one pass.
+
+Its input is a sequence's newest token, followed by one mask token for each draft. These attend to each other
+in both directions, and to the context, whose keys and values every block projects from the same features:
+several of the target's hidden states, fused by `fc`. The output at each mask token predicts that very token.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from paceline.config import ConfigError
+from paceline.layers.batch import Batch
+from paceline.layers.linear import load_linear
+from paceline.layers.norm import load_rms_norm
+from paceline.layers.rope import cos_sin_table
+from paceline.models.draft_head import CacheWriter, check_head_fits, load_draft_vocabulary
+from paceline.models.interfaces import SupportsAuxHiddenStates
+from paceline.models.llama import LlamaBlock
+from paceline.weights.model_config import ModelConfig
+from paceline.weights.source import Source
+from paceline_kernels import ops
+from paceline_kernels.attention.rope import PagedTokens
+
+UNSUPPORTED = ("sample_from_anchor", "attention_value_scale", "context_window", "use_swa", "draft_residual")
+
+
+class DFlashBlock(LlamaBlock):
+    has_qk_norm = True
+
+    def draft(self, x: Tensor, batch: Batch, lookahead: Tensor | None) -> Tensor:
+        """Run the block, where each token also sees the `lookahead` tokens after it."""
+        attention = self.attention
+        tokens, cache, scales = batch.groups[attention.group], attention.cache, attention.cache_scales
+        queries = ops.rope_and_cache(
+            self.qkv_proj(x, norm=self.attention_norm),
+            cache,
+            tokens,
+            attention.cos_sin,
+            query_norm=attention.query_norm,
+            key_norm=attention.key_norm,
+            cache_scales=scales,
+        )
+        attn_output = ops.paged_attention(
+            queries,
+            cache,
+            tokens,
+            attention.scale,
+            window=attention.spec.window,
+            jobs=batch.jobs[attention.group],
+            lookahead=lookahead,
+            cache_scales=scales,
+        )
+        return self.after_attention(x, attn_output)
+
+
+class DFlash:
+    def __init__(
+        self, config: ModelConfig, source: Source, target: SupportsAuxHiddenStates, context: int
+    ) -> None:
+        options, name = dflash_options(config, source.config.model), source.config.model
+        self.hidden_size, eps = config.hidden_size, config.rms_norm_eps
+        self.aux_layer_ids, self._mask_token_id = options["aux_layer_ids"], options["mask_token_id"]
+        check_head_fits(config, source, target.config, self.aux_layer_ids)
+        if self._mask_token_id not in range(target.config.vocab_size):
+            raise ConfigError(f"mask_token_id of {name} is not one of the model's tokens")
+        self._embedding_scale = options.get("input_embedding_scale", 1)
+        self._output_scale = options.get("output_multiplier", 1)
+
+        self.fc = load_linear(
+            source, len(self.aux_layer_ids) * target.config.hidden_size, {"fc": self.hidden_size}
+        )
+        self.hidden_norm = load_rms_norm(source / "hidden_norm", self.hidden_size, eps)
+        types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+        windows = [config.sliding_window if each == "sliding_attention" else None for each in types]
+        cos_sin = cos_sin_table(config, source, context)
+        self.blocks = [
+            DFlashBlock(config, source / "layers" / index, index, cos_sin, window)
+            for index, window in enumerate(windows)
+        ]
+        # Unless the config says otherwise, a block with a sliding window is causal.
+        is_causal = options.get("is_causal", options.get("causal"))
+        self._is_causal = [window is not None if is_causal is None else is_causal for window in windows]
+        self.norm = load_rms_norm(source / "norm", self.hidden_size, eps)
+        self.vocabulary = load_draft_vocabulary(config, source, target)
+        self.attentions = [block.attention for block in self.blocks]
+        self._cache_writers = [CacheWriter(block, self.hidden_size) for block in self.blocks]
+
+    def compute_features(self, aux_hidden_states: Tensor) -> Tensor:
+        return ops.rms_norm(self.fc(aux_hidden_states), self.hidden_norm)
+
+    def write_cache(self, features: Tensor, tokens: PagedTokens) -> None:
+        for write in self._cache_writers:
+            write(features, tokens)
+
+    def forward(self, batch: Batch, is_draft: Tensor, lookahead: Tensor) -> Tensor:
+        """Return the LM head's input. `lookahead` counts the tokens that follow each in its block."""
+        x = (
+            self.vocabulary.embed(batch.ids.masked_fill(is_draft, self._mask_token_id))
+            * self._embedding_scale
+        )
+        for block, is_causal in zip(self.blocks, self._is_causal, strict=True):
+            x = block.draft(x, batch, None if is_causal else lookahead)
+        return ops.rms_norm(x, self.norm) * self._output_scale
+
+
+def dflash_options(config: ModelConfig, name: str) -> dict[str, Any]:
+    """Return a head's settings, with `aux_layer_ids`: the target's blocks whose inputs it reads.
+
+    The authors' layout lists, under `dflash_config`, the blocks whose outputs the head reads. That of
+    `speculators` lists the blocks whose inputs it reads, at the top level.
+    """
+    fields = vars(config) | (getattr(config, "dflash_config", None) or {})
+    options = {"block_size": 16} | {key: value for key, value in fields.items() if value is not None}
+    layers = options.get("aux_hidden_state_layer_ids") or [
+        each + 1 for each in options.get("target_layer_ids", ())
+    ]
+    if not layers or "mask_token_id" not in options:
+        raise ConfigError(f"{name} is not a DFlash head: its config lacks target_layer_ids or mask_token_id")
+    if unsupported := next(filter(options.get, UNSUPPORTED), None):
+        raise ConfigError(f"a DFlash head with {unsupported} is not supported")
+    if options.get("sliding_window_non_causal"):
+        options["is_causal"] = False
+    return options | {"aux_layer_ids": layers}
