@@ -8,6 +8,7 @@ import pytest
 from fake_worker import FULL, RECURRENT, VOCAB, expected_reply, fake_engine, pair_settings, window
 from tiny_models import run
 
+from paceline.core.kv_cache.block_pool import BlockPool
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler
 from paceline.messages import LogitsProcessors, Media, Pooling, Request, StepOutput, TokenLogprobs
@@ -338,3 +339,14 @@ def test_a_failed_forward_pass_leaves_no_unwritten_block_in_the_prefix_cache(mon
         engine.step()
     engine.abort(0)
     assert run(engine, [request])[0]["started"].cached_tokens == 0
+
+
+def test_a_cached_block_that_is_computed_again_counts_as_used():
+    """A hybrid computes a cached prefix again to snapshot it, and the first copy keeps the key."""
+    pool = BlockPool(3)
+    first, other = pool.take(), pool.take()
+    pool.publish(first, (0, b"prefix"))
+    pool.publish(other, (0, b"other"))
+    pool.release([first, other])
+    pool.publish(pool.take(), (0, b"prefix"))
+    assert pool.take() == other and pool.find((0, b"prefix")) == first

@@ -100,7 +100,7 @@ def targets(models, tmp_path_factory):
 )
 def test_output_is_unchanged_under_batching_and_preemption(models, targets, family, method, depth, adaptive):
     folder, plain_replies = targets(family)
-    num_blocks = {"dense": 56, "qwen3.5": 28 if method == "mtp" else 50}.get(family, 11)
+    num_blocks = {"dense": 56, "qwen3.5": 28 if method == "mtp" else 40}.get(family, 11)
     settings = SETTINGS | dict(num_gpu_blocks_override=num_blocks, queue_depth=depth)
     loop = engine(models | dict(target=folder), method, settings, adaptive=adaptive)
     for reply, plain in zip(run(loop, varied_requests()), plain_replies, strict=True):
@@ -113,6 +113,7 @@ def test_output_is_unchanged_under_batching_and_preemption(models, targets, fami
     # So small a cache has room for a hybrid's snapshots only when few requests run.
     hits = loop.stats().prefix_hit_tokens
     again = varied_requests()[1]
+    loop.reset_prefix_cache()
     run(loop, greedy([again.prompt], 1))
     assert run(loop, [again])[0]["tokens"] == plain_replies[again.id]["tokens"]
     stats = loop.stats()

@@ -63,6 +63,8 @@ class BlockPool:
         """Enter a block in the prefix cache, unless another already has its key."""
         if self._blocks_by_key.setdefault(key, block) == block:
             self._keys[block] = key
+        else:  # a hybrid recomputed it to take a snapshot, which is of no use once this is evicted
+            self.touch([key])
 
     def touch(self, keys: Iterable[BlockKey]) -> None:
         """Make the free blocks with these keys the last to be evicted."""
