@@ -112,6 +112,7 @@ class LLM(LLMControl):
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         chat_template_content_format: Literal["auto", "string", "openai"] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them. Each choice's `message` is its text, parsed."""
@@ -129,6 +130,7 @@ class LLM(LLMControl):
             chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             content_format=chat_template_content_format,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         dialect = find_dialect(self._input_processor, settings)
         if tool_choice is None and dialect.shows_tools and not dialect.format.tools:

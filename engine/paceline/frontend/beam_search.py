@@ -88,7 +88,7 @@ def beam_search(
         ]
 
     def next_token_sequences(search: _Search) -> list[Sequence]:
-        prompts = [beam.tokens for beam in search.beams]
+        prompts: list[str | list[int]] = [beam.tokens for beam in search.beams]
         if search.encoder_prompt:
             admit = partial(input_processor.admit, [search.encoder_prompt], one_token)
             sequences = [admit(decoder_prompt=prompt)[0] for prompt in prompts]

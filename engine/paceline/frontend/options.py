@@ -11,7 +11,14 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import msgspec
 
 from paceline.config import ConfigError
-from paceline.frontend.vllm_options import IGNORED, ONLY_AT, UNSUPPORTED_VARIABLES, VALUE_ALIASES, VARIABLES
+from paceline.frontend.vllm_options import (
+    IGNORED,
+    NAME_ALIASES,
+    ONLY_AT,
+    UNSUPPORTED_VARIABLES,
+    VALUE_ALIASES,
+    VARIABLES,
+)
 
 log = logging.getLogger("paceline")
 
@@ -22,6 +29,7 @@ def split_options(options: Mapping[str, Any], *settings_classes: type) -> list[A
     """Build one object of each settings class. An option that none of them has is ignored or refused."""
     types = setting_types(*settings_classes)
     options = {name: value for name, value in options.items() if not _means_default(value, types.get(name))}
+    _resolve_aliases(options, types)
     _check_other_options({name: as_json(value) for name, value in options.items() if name not in types})
     is_local = os.path.exists(str(options.get("model")))  # noqa: PTH110 (Path raises on a long name)
     refuse_variables(UNSUPPORTED_VARIABLES, harmless="VLLM_USE_MODELSCOPE" if is_local else None)
@@ -74,6 +82,20 @@ def _means_default(value: Any, kind: Any) -> bool:
     """As in vLLM, "None" and the empty string leave an optional setting or a JSON one unset."""
     is_optional = NoneType in get_args(kind) or get_origin(kind) is dict
     return value is None or (is_optional and isinstance(value, str) and value in ("None", ""))
+
+
+def _resolve_aliases(options: dict[str, Any], types: dict[str, Any]) -> None:
+    """Move each option that has another name to its setting, in place."""
+    for alias, target in NAME_ALIASES.items():
+        name, _, key = target.partition(".")
+        if alias not in options or name not in types:
+            continue
+        holder = options
+        if key:
+            holder = options[name] = dict(convert(name, options.get(name, {}), dict))
+        if (key or name) in holder:
+            raise ConfigError(f"{_as_flag(alias)} and {_as_flag(name)} set the same thing; give only one")
+        holder[key or name] = as_json(options.pop(alias))
 
 
 def _check_other_options(options: dict[str, Any]) -> None:

@@ -8,26 +8,47 @@ from paceline.frontend.params import MAX_BAD_WORDS, MAX_SEQUENCES, MAX_STOPS
 IGNORED = frozenset(
     """
     aggregate_engine_logging all2all_backend async_scheduling attention_backend attention_config
-    compilation_config cudagraph_capture_sizes cudagraph_metrics disable_cascade_attn
+    compilation_config cudagraph_capture_sizes cudagraph_metrics data_parallel_rpc_port
+    dbo_decode_token_threshold dbo_prefill_token_threshold disable_cascade_attn disable_chunked_mm_input
     disable_custom_all_reduce disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
-    disable_log_requests enable_auto_tool_choice enable_dbo enable_flashinfer_autotune
-    enable_prompt_tokens_details enable_request_id_headers fully_sharded_loras guided_decoding_backend
-    ir_op_priority kernel_config linear_backend max_cudagraph_capture_size max_log_len
-    max_long_partial_prefills max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture
-    mm_processor_cache_gb moe_backend num_scheduler_steps optimization_level performance_mode
-    prefix_caching_hash_algo renderer_num_workers safetensors_load_strategy scheduler_reserve_full_isl
-    skip_mm_profiling specialize_active_lora swap_space use_tqdm_on_load watermark
+    disable_log_requests distributed_timeout_seconds enable_auto_tool_choice enable_cumem_allocator enable_dbo
+    enable_ep_weight_filter enable_eplb enable_flashinfer_autotune enable_mamba_shared_prefix_checkpoint
+    enable_prompt_tokens_details enable_request_id_headers eplb_config expert_placement_strategy
+    fully_sharded_loras gdn_prefill_backend guided_decoding_backend ir_op_priority kda_decode_backend
+    kda_prefill_backend kernel_config linear_backend mamba_backend mamba_block_size mamba_cache_dtype
+    mamba_cache_mode mamba_ssm_cache_dtype max_cudagraph_capture_size max_log_len max_long_partial_prefills
+    max_num_partial_prefills max_parallel_loading_workers max_seq_len_to_capture mm_encoder_attn_backend
+    mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb mm_processor_cache_type
+    mm_shm_cache_max_object_size_mb moe_backend num_scheduler_steps optimization_level performance_mode
+    prefix_cache_retention_interval prefix_caching_hash_algo renderer_num_workers replayssm_buffer_len
+    safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads
+    scheduler_reserve_full_isl skip_mm_profiling specialize_active_lora swap_space trust_request_mm_kwargs
+    use_replayssm use_tqdm_on_load watermark
     """.split()  # noqa: SIM905
 )
 
 # These would change results, so they are accepted only at the values given.
 ONLY_AT: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
+    "data_parallel_backend": ("mp",),
+    "decode_context_parallel_size": (1,),
     "kv_offloading_backend": ("native",),
     "lora_dtype": ("auto",),
+    "nnodes": (1,),
+    "node_rank": (0,),
+    "prefill_context_parallel_size": (1,),
     "response_role": ("assistant",),
     "structured_outputs_config": ({"backend": "auto"}, {"backend": "guidance"}, {"backend": "xgrammar"}),
     "tokenizer_mode": ("auto", "hf"),
+}
+
+# vLLM's other names for a setting, or for one key of a setting that is JSON.
+NAME_ALIASES = {
+    "log_level": "logging_level",
+    "max_num_queued_reqs": "max_open_sequences",
+    "spec_method": "speculative_config.method",
+    "spec_model": "speculative_config.model",
+    "spec_tokens": "speculative_config.num_speculative_tokens",
 }
 
 # By setting, vLLM's other spellings of a value.

@@ -58,6 +58,7 @@ def _conversation(service: Service, body: ConversationRequest, messages: list[Js
         continue_final_message=body.continue_final_message,
         chat_template=body.chat_template,
         chat_template_kwargs=documents | (body.chat_template_kwargs or {}),
+        mm_processor_kwargs=body.mm_processor_kwargs,
     )
 
 

@@ -83,7 +83,7 @@ def test_tuning_flags_get_one_notice(caplog):
         ("", "a model is needed"),
         ("m other", "follows no flag"),
         ("m --lora-dtype float16", "--lora-dtype float16 is not supported"),
-        ("m --mamba-block-size 4", "--mamba-block-size is not supported"),
+        ("m --master-port 4", "--master-port is not supported"),
         ("m --dtype int3", "--dtype cannot be 'int3': it must be one of auto"),
         ("m --max-logprobs -1", "max_logprobs must be at least 0"),
         ("m -dp 0", "data_parallel_size must be at least 1"),

@@ -35,6 +35,7 @@ class Conversation:
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     content_format: ContentFormat | Literal["auto"] | None = None  # None takes the configured one
 
     @property

@@ -83,7 +83,8 @@ def admit_conversation(
 
 
 def multi_modal_data(conversation: Conversation) -> MultiModalData:
-    return MultiModalData(media_in(conversation.messages, "image"), media_in(conversation.messages, "video"))
+    data = {modality: media_in(conversation.messages, modality) for modality in ("image", "video")}
+    return MultiModalData(data["image"], data["video"], conversation.mm_processor_kwargs or {})
 
 
 def find_dialect(input_processor: InputProcessor, conversation: Conversation) -> Dialect:

@@ -20,6 +20,12 @@ class MultiModalData:
     videos: Sequence[Any] = ()
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)  # how this prompt samples its videos
 
+    def __post_init__(self) -> None:
+        options = self.mm_processor_kwargs
+        if not isinstance(options, Mapping) or options.keys() - set(SAMPLING_OPTIONS):
+            cause = f"A prompt's mm_processor_kwargs may hold only {', '.join(SAMPLING_OPTIONS)}."
+            raise RequestError(cause, "mm_processor_kwargs")
+
     @classmethod
     def read(cls, multi_modal_data: Any, mm_processor_kwargs: Any) -> "MultiModalData":
         """Read those two fields of a prompt of the Python API."""
@@ -28,9 +34,6 @@ class MultiModalData:
             raise RequestError("multi_modal_data may hold only image and video.", "prompt")
         images, videos = data.get("image", []), data.get("video", [])
         is_one_video = not isinstance(videos, list) or (videos and _is_frame(videos[0]))
-        if not isinstance(options, Mapping) or options.keys() - set(SAMPLING_OPTIONS):
-            cause = f"A prompt's mm_processor_kwargs may hold only {', '.join(SAMPLING_OPTIONS)}."
-            raise RequestError(cause, "mm_processor_kwargs")
         return cls(
             images if isinstance(images, list) else [images], [videos] if is_one_video else videos, options
         )

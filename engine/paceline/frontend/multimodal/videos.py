@@ -71,7 +71,8 @@ def _decode(data: bytes, sampler: FrameSampler, config: FrontendConfig) -> Video
 
 
 def _frames_and_metadata(source: Any, given: VideoMetadata) -> tuple[Sequence[Any], VideoMetadata]:
-    frames, metadata = source, {}
+    frames: Any = source
+    metadata: Mapping[str, Any] = {}
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping | None):
         frames, metadata = source[0], source[1] or {}
     if not isinstance(frames, list | tuple) and getattr(frames, "ndim", 0) != 4:

@@ -125,6 +125,8 @@ class Generate(Body, kw_only=True):
     repetition_detection: Refused = None
     vllm_xargs: Refused = None
     mm_processor_kwargs: Refused = None
+    media_io_kwargs: Refused = None
+    return_weight_versions: Refused = None
     functions: Refused = None
     audio: Refused = None
     background: Refused = None
@@ -191,6 +193,7 @@ class ConversationRequest(Generate, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: Json | None = None
     documents: list[dict[str, str]] | None = None
+    mm_processor_kwargs: Json | None = None  # how its videos are sampled
 
     @property
     def is_slow(self) -> bool:

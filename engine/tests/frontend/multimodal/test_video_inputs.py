@@ -65,7 +65,12 @@ def test_the_chat_route_takes_a_video_beside_an_image(tmp_path):
         assert text == f"user:<0.3 seconds>{VIDEO}<1.4 seconds>{VIDEO}<2.6 seconds>{VIDEO}{image}?;"
         pads = [at for at, id in enumerate(tokens) if id in (tokens[each.start] for each in request.media)]
         assert [each.start for each in request.media] == pads
+        server.chat([clip], max_tokens=1, mm_processor_kwargs={"num_frames": 2, "do_sample_frames": True})
+        assert len(loop.added[-1].media) == 1
         for bad, fields, cause in [
+            ([clip], {"mm_processor_kwargs": {"max_pixels": 9}}, "may hold only fps"),
+            ([clip], {"mm_processor_kwargs": {"fps": "fast"}}, "is not valid"),
+            ([clip], {"media_io_kwargs": {"video": {"fps": 1}}}, "media_io_kwargs is not supported"),
             ([clip, clip], {}, "at most 1 videos, not 2"),
             ([clip, *parts("<|video_pad|>")], {}, "may not spell"),
             ([clip], {"truncate_prompt_tokens": 9}, "would cut an image or a video"),
