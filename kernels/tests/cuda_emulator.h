@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -47,38 +48,97 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int mask) {
 template <typename T> T __shfl_sync(unsigned, T value, int lane, int width) {
     return across_warp(value, [&](T *lanes) { return lanes[threadIdx.x % 32 / width * width + lane]; });
 }
+template <typename T> T __shfl_up_sync(unsigned, T value, int distance) {
+    return across_warp(value, [&](T *lanes) { return lanes[max(int(threadIdx.x % 32) - distance, 0)]; });
+}
+inline int __reduce_max_sync(unsigned, int value) {
+    return across_warp(value, [](int *lanes) { return *std::max_element(lanes, lanes + 32); });
+}
 
 struct alignas(16) float4 { float x, y, z, w; };
 template <typename T> void __stcg(T *target, T value) { *target = value; }
+template <typename T> T __ldcg(const T *source) { return *source; }
 #define __expf expf
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 
-struct bfloat16 {
+template <typename T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+
+template <int MANTISSA, unsigned ONE_BITS> struct HalfType {
+    static constexpr unsigned MANTISSA_BITS = MANTISSA, ONE = ONE_BITS;
     unsigned short bits;
-    bfloat16() = default;
-    bfloat16(float value) {
+    HalfType() = default;
+    HalfType(float value) {
         unsigned word = std::bit_cast<unsigned>(value);
-        bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+        if (MANTISSA == 10) bits = std::bit_cast<unsigned short>(_Float16(value));
+        else bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
     }
-    operator float() const { return std::bit_cast<float>(unsigned(bits) << 16); }
+    operator float() const {
+        return MANTISSA == 10 ? float(std::bit_cast<_Float16>(bits)) : std::bit_cast<float>(unsigned(bits) << 16);
+    }
+    static float part(unsigned pair, int upper) { return std::bit_cast<HalfType>((unsigned short)(pair >> 16 * upper)); }
+    static unsigned pack(float low, float high) { return HalfType(low).bits | HalfType(high).bits << 16; }
+    static unsigned fma(unsigned a, unsigned b, unsigned c) {
+        return pack(part(a, 0) * part(b, 0) + part(c, 0), part(a, 1) * part(b, 1) + part(c, 1));
+    }
+    static unsigned multiply(unsigned a, unsigned b) { return fma(a, b, 0); }
+    static unsigned subtract(unsigned a, unsigned b) { return fma(a, ONE * 0x10001, b ^ 0x80008000); }
 };
-struct float16 {
-    unsigned short bits;
-    float16() = default;
-    float16(float value) : bits(std::bit_cast<unsigned short>(_Float16(value))) {}
-    operator float() const { return std::bit_cast<_Float16>(bits); }
-};
+using bfloat16 = HalfType<7, 0x3f80>;
+using float16 = HalfType<10, 0x3c00>;
+inline unsigned repeat_half(unsigned pair, int upper) { return (pair >> 16 * upper & 0xffff) * 0x10001; }
+inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return a & b | c; }
 
 inline void pdl_launch_next() {}
 inline void pdl_wait() {}
 inline void prefetch_to_l2(const void *, unsigned) {}
+inline bool count_arrival(int *counter, int expected) { return (*counter = (*counter + 1) % expected) == 0; }
 
-// A copy lands as late as it may, so that a missing wait shows.
-static std::vector<std::pair<void *, const void *>> copies[1024];
-inline void copy_async(void *target, const void *source) { copies[threadIdx.x].push_back({target, source}); }
-inline void wait_for_copies() {
-    for (auto [target, source] : std::exchange(copies[threadIdx.x], {})) memcpy(target, source, 16);
+alignas(1024) static char shared_memory[227 << 10];
+inline void *dynamic_shared_memory() { return shared_memory; }
+
+// Asynchronous work is done as late as it may be, so that a missing wait shows.
+struct Queue {
+    std::vector<std::function<void()>> open;
+    std::deque<decltype(open)> groups;
+    void commit() { groups.push_back(std::exchange(open, {})); }
+    void wait(size_t pending) {
+        for (; groups.size() > pending; groups.pop_front())
+            for (auto &work : groups.front()) work();
+    }
+};
+static Queue copies[1024], products[1024];
+
+inline void copy_async(void *target, const void *source, bool wanted = true) {
+    if (!wanted) return;
+    memset(target, 0xff, 16);  // it may also land at once
+    copies[threadIdx.x].open.push_back([=] { memcpy(target, source, 16); });
+}
+inline void commit_copies() { copies[threadIdx.x].commit(); }
+template <int PENDING> void wait_for_copies() { copies[threadIdx.x].wait(PENDING); }
+
+inline unsigned wgmma_address(const void *pointer) { return (static_cast<const char *>(pointer) - shared_memory) / 16; }
+inline void wgmma_commit() { products[threadIdx.x].commit(); }
+template <int PENDING> void wgmma_wait() { products[threadIdx.x].wait(PENDING); }
+inline void wgmma_begin(auto &) {}
+inline void wgmma_end(auto &) { wgmma_wait<0>(); }
+
+// Lane 4 g + q holds the rows g and g + 8 of its warp's 16, and of every eight columns 2 q and 2 q + 1.
+template <int N, typename Half> void wgmma(float *sums, const unsigned (&left)[4], unsigned right) {
+    const unsigned lane = threadIdx.x % 32;
+    const auto rows = across_warp(&left[0], [&](const unsigned **lanes) {
+        Vector<float, 32> values;
+        for (int i = 0; i < 32; i++)
+            values.at[i] = Half::part(lanes[lane / 4 * 4 + i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
+        return values;
+    });
+    products[threadIdx.x].open.push_back([=] {
+        for (int i = 0; i < N / 2; i++)
+            for (int k = 0, column = i / 4 * 8 + lane % 4 * 2 + i % 2; k < 16; k++) {
+                const size_t address = size_t(shared_memory) + 16 * right + column * 128 + 2 * k;
+                sums[i] += rows.at[i % 4 / 2 * 16 + k] * *reinterpret_cast<Half *>(address ^ address >> 3 & 0x70);
+            }
+    });
 }
 
 static std::function<void()> kernel_call;

@@ -1,17 +1,22 @@
 """Run the CUDA kernels on a CPU, as Triton's interpreter runs the others."""
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from functools import cache, wraps
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from kernel_cases import ON_GPU
 
 from paceline_kernels.cuda import kernel
 
 HEADER = Path(__file__).with_suffix(".h")
+needs_cuda_kernels = pytest.mark.skipif(
+    not (kernel.runs_cuda_kernels() if ON_GPU else shutil.which("g++")), reason="needs a Hopper GPU, or g++"
+)
 
 
 @cache

@@ -119,8 +119,8 @@ class SharedExpertMoE:
     routed_experts: FeedForward
 
     def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
-        shared_output = self.shared_experts(x, norm)  # first, because `residual` may be `x` itself
-        return self.routed_experts(x, norm, residual=residual).add_(shared_output)
+        x = ops.rms_norm(x, norm) if norm else x
+        return self.routed_experts(x, residual=self.shared_experts(x, residual=residual))
 
 
 def load_router(

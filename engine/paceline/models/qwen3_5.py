@@ -12,7 +12,7 @@ from torch import Tensor
 from paceline.layers.activation import get_activation
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
-from paceline.layers.mlp import FeedForward, load_mlp
+from paceline.layers.mlp import FeedForward, GatedMLP, load_mlp
 from paceline.layers.moe import Router, load_experts, load_router, make_moe
 from paceline.layers.norm import load_gemma_rms_norm
 from paceline.layers.recurrent.gated_delta_net import GatedDeltaNet
@@ -83,14 +83,17 @@ class GatedSharedExpertMoE:
     """An MoE layer beside a shared expert, whose output is scaled by a sigmoid of the token."""
 
     routed_experts: FeedForward
-    shared_expert: FeedForward
+    shared_expert: GatedMLP
     shared_expert_gate: Router
 
     def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
         x = ops.rms_norm(x, norm) if norm else x
-        gate = self.shared_expert_gate(x).expand_as(x)[..., None]  # as if each element were a head
-        shared_output = ops.sigmoid_gate(self.shared_expert(x), gate)
-        return self.routed_experts(x, residual=residual).add_(shared_output)
+        # Scaling before the down projection, which is linear, lets that add to the residual.
+        shared = self.shared_expert
+        inner = shared.gate_up_proj(x, activation=shared.activation)
+        gate = self.shared_expert_gate(x).expand_as(inner)[..., None]  # as if each element were a head
+        residual = shared.down_proj(ops.sigmoid_gate(inner, gate), residual=residual)
+        return self.routed_experts(x, residual=residual)
 
 
 class Qwen3_5MoeBlock(Qwen3_5Block):

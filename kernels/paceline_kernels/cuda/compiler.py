@@ -22,9 +22,8 @@ def compile_cubin(source: str) -> bytes:
     from triton.runtime.cache import get_cache_manager
 
     text = (HEADER.read_text() + source).encode()
-    cache = get_cache_manager(
-        hashlib.sha256(repr((text, OPTIONS, nvrtc.nvrtcVersion())).encode()).hexdigest()
-    )
+    key = repr((text, OPTIONS, nvrtc.nvrtcVersion()))
+    cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
     if cached := cache.get_file("kernel.cubin"):
         return Path(cached).read_bytes()
     program = checked(nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], []))

@@ -6,6 +6,7 @@ keywords: a name in capitals is a `constexpr int`, and the others make up the ma
 """
 
 import ctypes
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.util import find_spec
@@ -56,15 +57,19 @@ class Variant(NamedTuple):
                 declared.append(f"{name}_t *{name}")
             else:
                 declared.append(f"{kind.__name__} {name}")
-        lines += [f"#define PARAMETERS {', '.join(declared)}", f'#line 1 "{self.path.name}"']
-        return "\n".join([*lines, self.path.read_text()])
+        # Included files are pasted in, so that the text alone is the cache's key.
+        text = re.sub(
+            '#include "(.*)"', lambda at: (self.path.parent / at[1]).read_text(), self.path.read_text()
+        )
+        return "\n".join([*lines, f"#define PARAMETERS {', '.join(declared)}", text])
 
 
-def launch_cuda(
-    path: Path, grid: tuple[int, int], *, THREADS: int, pdl: bool = True, **arguments: Argument
-) -> None:
-    """Run the kernel in `path` on blocks of THREADS threads. `pdl` is as for `launch.launch`."""
-    constants: list[tuple[str, Any]] = [("THREADS", THREADS)]
+def launch_cuda(path: Path, grid: tuple[int, int], *, pdl: bool = True, **arguments: Any) -> None:
+    """Run the kernel in `path`, on blocks of THREADS threads with any SHARED_BYTES of dynamic shared memory.
+
+    `pdl` is as for `launch.launch`.
+    """
+    constants: list[tuple[str, int]] = []
     parameters, values = [], []
     for name, argument in arguments.items():
         if name.isupper():
@@ -96,7 +101,11 @@ def _load(variant: Variant, device: int) -> Any:
     from cuda.bindings import driver
 
     module = checked(driver.cuModuleLoadData(cubin_of(variant).result()))
-    return checked(driver.cuModuleGetFunction(module, variant.path.stem.encode()))
+    function = checked(driver.cuModuleGetFunction(module, variant.path.stem.encode()))
+    if shared_bytes := dict(variant.constants).get("SHARED_BYTES"):
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
 
 
 def run(variant: Variant, grid: tuple[int, int], pdl: bool, values: ctypes.Array[ctypes.c_void_p]) -> None:
@@ -105,9 +114,10 @@ def run(variant: Variant, grid: tuple[int, int], pdl: bool, values: ctypes.Array
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = pdl
-    config = driver.CUlaunchConfig()
+    config, constants = driver.CUlaunchConfig(), dict(variant.constants)
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = dict(variant.constants)["THREADS"], 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = constants["THREADS"], 1, 1
+    config.sharedMemBytes = constants.get("SHARED_BYTES", 0)
     config.hStream = torch.cuda.current_stream().cuda_stream
     config.attrs, config.numAttrs = [attribute], 1
     function = _load(variant, torch.cuda.current_device())

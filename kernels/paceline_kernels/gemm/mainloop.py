@@ -77,7 +77,8 @@ def gemm_mainloop(
     WEIGHT_ONLY: tl.constexpr = quant is not None and not W8A8
     SCALE_EACH_STEP: tl.constexpr = W8A8 and quant.NUM_GROUPS > 1
     # Hopper's wgmma needs 64 rows in its left operand, and only that operand may come from registers.
-    TRANSPOSED: tl.constexpr = (BLOCK_M < 64 or WEIGHT_ONLY) and BLOCK_N >= 64
+    # Transposed, a thread also holds only two outputs, and so loads only their scales.
+    TRANSPOSED: tl.constexpr = (BLOCK_M < 64 or WEIGHT_ONLY or SCALE_EACH_STEP) and BLOCK_N >= 64
     DOT_TYPE: tl.constexpr = tl.int32 if W8A8 and quant.LEVELS == INT8 else tl.float32
     acc = tl.zeros(
         (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), tl.float32 if SCALE_EACH_STEP else DOT_TYPE

@@ -14,21 +14,22 @@ from torch import Tensor
 from paceline_kernels.activation import Activation, activate, activated_width
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.mainloop import GemmTile, gemm_mainloop, tiled_weight_operands
-from paceline_kernels.gemm.tiles import gemm_kind
+from paceline_kernels.gemm.mixed import ExpertRows, mixed_gemm
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.moe.routing import MoERouting, RoutedTokens, route_reference, route_triton
-from paceline_kernels.moe.tiles import moe_tile
+from paceline_kernels.moe.tiles import experts_tile
 from paceline_kernels.quant.activations import gemm_input
 from paceline_kernels.quant.dequantize import QuantParams
 from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked
 
 
 class ExpertWeights(NamedTuple):
     """The stacked weights of a layer's experts, each of which is an MLP."""
 
-    up: Weight  # [experts, intermediate size, hidden size]. If gated, twice the rows: gate and up in turn
-    down: Weight  # [experts, hidden size, intermediate size]
+    up: Weight | Repacked  # [experts, intermediate size, hidden size]; if gated, gate and up rows in turn
+    down: Weight | Repacked  # [experts, hidden size, intermediate size]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
@@ -159,7 +160,7 @@ def _moe_sum(
 
 def _grouped_gemm(
     x: Tensor,
-    weight: Weight,
+    weight: Weight | Repacked,
     bias: Tensor | None,
     activation: Activation | None,
     routed: RoutedTokens,
@@ -173,9 +174,13 @@ def _grouped_gemm(
     num_experts, n, k = weight.shape
     num_tokens, top_k = routed.topk_weights.shape
     num_pairs = num_tokens * top_k
+    pairs_per_input = top_k if activation else 1
+    out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, activated_width(n, activation))
+    if isinstance(weight, Repacked):
+        rows = ExpertRows(routed.expert_counts, routed.expert_pairs, pairs_per_input)
+        return mixed_gemm(x, weight, bias, activation, out, tile, experts=rows)
     x_codes, x_scales = gemm_input(x, None, weight)
     _, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
-    out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, activated_width(n, activation))
     max_tiles = min(num_pairs // tile.block_m + num_experts, num_pairs)
     launch(
         _moe_gemm,
@@ -195,7 +200,7 @@ def _grouped_gemm(
         expert_pairs=routed.expert_pairs,
         num_tokens=num_tokens,
         NUM_EXPERTS=num_experts,
-        PAIRS_PER_INPUT=top_k if activation else 1,
+        PAIRS_PER_INPUT=pairs_per_input,
         # Tiling.
         BLOCK_E=power_of_two(num_experts),
         BLOCK_M=tile.block_m,
@@ -219,7 +224,7 @@ def fused_moe_triton(
     """`tiles` replace those of the up and the down GEMM, for tuning."""
     (num_tokens, hidden_size), num_experts = x.shape, router_logits.shape[1]
     up_tile, down_tile = tiles or (
-        moe_tile(num_tokens, routing.top_k, num_experts, projection, gemm_kind(weight, x.dtype), invariant)
+        experts_tile(weight, projection, x.dtype, num_tokens, routing.top_k, num_experts, invariant)
         for projection, weight in (("up", weights.up), ("down", weights.down))
     )
     routed = local = route_triton(router_logits, routing)

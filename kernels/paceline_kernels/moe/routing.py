@@ -71,9 +71,12 @@ def route_reference(router_logits: Tensor, routing: MoERouting) -> tuple[Tensor,
 def _topk_order(scores: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
     """Return 0 for the best score, 1 for the next and so on, and TOP_K for all outside the top k."""
     index, order = tl.arange(0, scores.shape[0]), tl.full(scores.shape, TOP_K, tl.int32)
+    # These integers sort as the scores do, and a warp reduces integers in one instruction.
+    keys = tl.abs(scores).to(tl.int32, bitcast=True)
+    keys = tl.where(scores < 0, -keys, keys)
     for choice in tl.static_range(TOP_K):
-        is_best = index == tl.argmax(scores, 0)
-        scores, order = tl.where(is_best, -float("inf"), scores), tl.where(is_best, choice, order)
+        is_best = index == tl.min(tl.where(keys == tl.max(keys), index, scores.shape[0]))
+        keys, order = tl.where(is_best, -0x7FFFFFFF, keys), tl.where(is_best, choice, order)
     return order
 
 

@@ -4,13 +4,34 @@ import math
 from functools import cache
 from typing import Literal
 
+import torch
+
 from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.mixed_tiles import mixed_moe_tile
 from paceline_kernels.gemm.tile_rule import INVARIANT_BLOCK_M, GemmKind, portable_tile
-from paceline_kernels.gemm.tiles import m_bucket
+from paceline_kernels.gemm.tiles import gemm_kind, m_bucket
 from paceline_kernels.gpu import current_gpu
+from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked
 from paceline_kernels.tile_table import measured_tiles
 
 Projection = Literal["up", "down"]
+
+
+def experts_tile(
+    weight: Weight | Repacked,
+    projection: Projection,
+    dtype: torch.dtype,
+    num_tokens: int,
+    top_k: int,
+    num_experts: int,
+    invariant: bool,
+) -> GemmTile:
+    """Return the tile for a stack of experts, of the kernel that reads its format."""
+    if isinstance(weight, Repacked):
+        _, n, k = weight.shape
+        return mixed_moe_tile(num_tokens, top_k, num_experts, n, k, weight.record_bytes, invariant)
+    return moe_tile(num_tokens, top_k, num_experts, projection, gemm_kind(weight, dtype), invariant)
 
 
 def moe_tile_by_rule(tokens_per_expert: float, kind: GemmKind) -> GemmTile:

@@ -22,8 +22,6 @@ struct Tail {
     float log_decays[TAIL], betas[TAIL], results[TAIL][SIZE], squares[TAIL][THREADS / 32];
 };
 
-template <typename T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
-
 // A thread's columns are four runs of four, so that eight lanes read 128 neighbouring bytes of a row.
 DEVICE int first_row() { return threadIdx.x / 8 * ROWS; }
 DEVICE int first_column() { return threadIdx.x % 8 * 4; }
@@ -172,7 +170,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) delta_net_d
                 prefetch_to_l2(find_checkpoint(later_slot, 0), sizeof(float) * SIZE * SIZE);
                 prefetch_to_l2(find_ring(later_slot, 0), sizeof(Ring));
             }
-        wait_for_copies();
+        commit_copies();
+        wait_for_copies<0>();
         __syncthreads();
         // The chunked kernels have advanced a longer run's checkpoint to its tail.
         int cursor = tail > first ? tail : first > 0 ? ring.cursor : 0;

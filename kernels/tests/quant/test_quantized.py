@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, needs_triton, normal
+from kernel_cases import HALF, LAYOUTS, ON_GPU, assert_rows_match, needs_triton, normal, random_quantized
 
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.linear import linear_reference, linear_triton, linear_with_tile
@@ -12,43 +12,10 @@ from paceline_kernels.moe.fused_moe import ExpertWeights, fused_moe_reference, f
 from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm, rms_norm_reference
 from paceline_kernels.quant.activations import gemm_input
-from paceline_kernels.quant.layout import BYTE_TYPES, NIBBLE_LEVELS, Quantized, dequantize, quantize
+from paceline_kernels.quant.layout import dequantize, quantize
 
 pytestmark = pytest.mark.gpu
-# Levels, group size, whether there are offsets, whether activations are quantised.
-LAYOUTS = {
-    "fp8": ("fp8", None, False, True),
-    "fp8-blocks": ("fp8", 128, False, True),
-    "fp8-weights": ("fp8", None, False, False),
-    "int8": ("int8", None, False, True),
-    "q6_k": ("int8", 16, False, False),
-    "q5_k": ("int8", 32, True, False),
-    "int4": ("int4", 128, False, False),
-    "awq": ("int4", 32, True, False),
-    "mxfp4": ("fp4", 32, False, False),
-    "nvfp4": ("fp4", 16, False, False),
-    "nf4": ("nf4", 64, False, False),
-}
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
-
-
-def random_weight(layout, *shape):
-    levels, group, offsets, rounds = LAYOUTS[layout]
-    *leading, width = shape
-    if levels in NIBBLE_LEVELS:
-        codes, size = torch.randint(256, (*leading, width // 2), device=DEVICE).byte(), 3
-    else:
-        codes, size = quantize(normal(*shape), levels).codes, BYTE_TYPES[levels][1] / 3
-    by_group = *leading, -(-width // (group or width))
-    scales = (normal(*by_group).abs() + 0.5) / size / width**0.5
-    if layout == "nvfp4":
-        row_scales = scales.amax(-1, keepdim=True) / 448
-        return Quantized(
-            levels, codes, (scales / row_scales).to(torch.float8_e4m3fn), group, row_scales=row_scales
-        )
-    return Quantized(
-        levels, codes, scales, group or width, normal(*by_group, std=0.02) if offsets else None, rounds
-    )
 
 
 def as_multiplied(x, norm, weight):
@@ -74,7 +41,7 @@ def test_activations_are_quantised_to_the_nearest_level(layout, error):
     x, norm = normal(4, 600, dtype=HALF), Norm(normal(600, dtype=HALF), 0.1)
     x[0] = 0
     rounded, exact = (
-        as_multiplied(x, norm, random_weight(layout, 2, 600)),
+        as_multiplied(x, norm, random_quantized(layout, 2, 600)),
         rms_norm_reference(x.float(), norm),
     )
     assert not rounded[0].any()
@@ -88,7 +55,7 @@ def test_activations_are_quantised_to_the_nearest_level(layout, error):
 @pytest.mark.parametrize("fusion", ["activation", "residual"])
 def test_every_path_multiplies_by_the_same_weights(layout, fusion):
     n, k = 80, 352
-    weight, bias = random_weight(layout, n, k), normal(n, dtype=HALF)
+    weight, bias = random_quantized(layout, n, k), normal(n, dtype=HALF)
     norm, activation = (Norm(normal(k, dtype=HALF), 1e-5), "silu") if fusion == "activation" else (None, None)
     paths = [(1, GemvTile(32, 256, 1)), (19, GemmTile(16, 64, 128, 4, 3, 2 if activation else 1))]
     if not weight.quantize_activations or (ON_GPU and layout == "fp8"):
@@ -105,7 +72,7 @@ def test_every_path_multiplies_by_the_same_weights(layout, fusion):
 @needs_triton
 @pytest.mark.parametrize("layout", LAYOUTS if ON_GPU else ["fp8-blocks", "int8", "mxfp4"])
 def test_quantised_moe(layout):
-    weights = ExpertWeights(random_weight(layout, 3, 320, 192), random_weight(layout, 3, 192, 160))
+    weights = ExpertWeights(random_quantized(layout, 3, 320, 192), random_quantized(layout, 3, 192, 160))
     for tokens in (1, 40, 400) if ON_GPU else (5,):
         x, logits = normal(tokens, 192, dtype=HALF), normal(tokens, 3)
         expected = fused_moe_reference(x.float(), logits, weights, MoERouting(2), "silu")
@@ -118,7 +85,7 @@ def test_quantised_moe(layout):
 @pytest.mark.skipif(not ON_GPU, reason="the order of a tile's sums is a GPU's")
 @pytest.mark.parametrize("layout", ["fp8", "int4", "mxfp4", "q5_k"])
 def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
-    weights = ExpertWeights(random_weight(layout, 4, 1536, 2048), random_weight(layout, 4, 2048, 768))
+    weights = ExpertWeights(random_quantized(layout, 4, 1536, 2048), random_quantized(layout, 4, 2048, 768))
     x, logits = normal(700, 2048, dtype=HALF), normal(700, 4)
     whole = fused_moe_triton(x, logits, weights, MoERouting(2), "silu", invariant=True)
     for tokens in (1, 13, 50, 200):
@@ -130,7 +97,7 @@ def test_invariant_experts_give_a_token_the_same_bits_in_any_batch(layout):
 @pytest.mark.parametrize("layout", ["fp8", "int4", "fp8-blocks", "int8", "q5_k"])
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 14336)])
 def test_every_chosen_tile_is_right_and_the_invariant_ones_agree(layout, n, k):
-    weight, x = random_weight(layout, n, k), normal(8189, k, dtype=HALF)
+    weight, x = random_quantized(layout, n, k), normal(8189, k, dtype=HALF)
     expected = linear_reference(as_multiplied(x, None, weight), weight)
     assert_rows_match(linear_triton(x[:1], weight), linear_reference(x[:1].float(), weight))
     whole = linear_triton(x, weight, invariant=True)

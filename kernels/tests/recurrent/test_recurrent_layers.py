@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_emulator import emulate_cuda
+from cuda_emulator import emulate_cuda, needs_cuda_kernels
 from kernel_cases import DEVICE, HALF, ON_GPU, int32, needs_triton, normal
 from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
@@ -284,9 +284,11 @@ MAMBA2_TRITON = conv.causal_conv_triton, mamba2.selective_scan_triton, gated_nor
 def each_layer(interpreted_in_ci=()):
     """The interpreter takes seconds for each test, so the layers that are not named wait for the night."""
 
-    def triton(name, *layer):
+    def triton(name, *layer, needs=()):
         nightly = [] if ON_GPU or name in interpreted_in_ci else [pytest.mark.nightly]
-        return pytest.param(partial(*layer), HALF, marks=[needs_triton, *nightly], id=f"{name}-triton")
+        return pytest.param(
+            partial(*layer), HALF, marks=[needs_triton, *needs, *nightly], id=f"{name}-triton"
+        )
 
     layers = [
         pytest.param(partial(DeltaNet, gated_delta_net_reference), torch.float32, id="delta-reference"),
@@ -302,8 +304,8 @@ def each_layer(interpreted_in_ci=()):
         pytest.param(partial(Mamba2, MAMBA2_C), torch.float32, marks=needs_c, id="mamba2-c"),
         pytest.param(partial(ShortConv, causal_conv_cpu), torch.float32, marks=needs_c, id="conv-c"),
         triton("delta", triton_delta_net),
-        triton("delta-cuda", cuda_delta_net),
         triton("rule", BareDeltaRule, mamba2.selective_scan_triton),
+        triton("delta-cuda", cuda_delta_net, needs=[needs_cuda_kernels]),
         triton("mamba1", Mamba1, mamba1.mamba1_scan_triton),
         triton("mamba2", Mamba2, MAMBA2_TRITON),
         triton("conv", ShortConv, conv.causal_conv_triton),

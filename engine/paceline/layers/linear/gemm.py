@@ -13,8 +13,10 @@ from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.source import Source
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
+from paceline_kernels.gemm.mixed import repacked_linear
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Quantized, Weight, dequantize
+from paceline_kernels.quant.repack import Repacked, can_repack, repack
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,24 @@ class OffloadedLinear:
 
 
 @dataclass(frozen=True)
+class RepackedLinear:
+    """A 4-bit matrix on Hopper's mixed-input GEMM."""
+
+    weight: Repacked
+    bias: Tensor | None
+    batch_invariant: bool
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return repacked_linear(x, self.weight, self.bias, norm, activation, residual, self.batch_invariant)
+
+
+@dataclass(frozen=True)
 class ActOrderLinear:
     """Permutes its input to match an act-order matrix, whose columns were sorted at load."""
 
@@ -87,12 +107,14 @@ class MixedFormatLinear(UnfusedLinear):
 
 def make_gemm_linear(source: Source, weight: Weight, bias: Tensor | None) -> Linear:
     weight = prepare_for_gemm(source, weight)
+    if isinstance(weight, Repacked):
+        return RepackedLinear(weight, bias, source.config.batch_invariant)
     is_on_host = source.device.type == "cuda" and leaves(weight, Tensor)[0].is_cpu
     layer = GemmLinear(weight, bias, source.config.batch_invariant)
     return OffloadedLinear(layer) if is_on_host else layer
 
 
-def prepare_for_gemm(source: Source, weight: Weight) -> Weight:
+def prepare_for_gemm(source: Source, weight: Weight) -> Weight | Repacked:
     """Return a loaded weight in the form that the GEMM kernels take, and in the memory where it is to stay.
 
     It is quantised if --quantization says so, and on the host if --cpu-offload-gb does.
@@ -100,7 +122,10 @@ def prepare_for_gemm(source: Source, weight: Weight) -> Weight:
     placement = source.placement
     if source.online_quantizer or isinstance(weight, Quantized) or placement.is_misplaced(weight):
         # This waits for each weight in turn, so no more than one is ever held in 16 bits.
-        convert = partial(_convert, quantizer=source.online_quantizer, dtype=source.dtype)
+        may_repack = source.device.type == "cuda" and not source.config.cpu_offload_gb
+        convert = partial(
+            _convert, quantizer=source.online_quantizer, dtype=source.dtype, may_repack=may_repack
+        )
         weight = source.derive(convert, weight, move=placement.own_copy)
     # Routers are small, and an LM head may share its matrix with the embedding.
     if source.quantizable and placement.claim_offload(weight):
@@ -110,9 +135,15 @@ def prepare_for_gemm(source: Source, weight: Weight) -> Weight:
     return weight
 
 
-def _convert(weight: Weight, quantizer: OnlineQuantizer | None, dtype: torch.dtype) -> Weight:
+def _convert(
+    weight: Weight, quantizer: OnlineQuantizer | None, dtype: torch.dtype, may_repack: bool
+) -> Weight | Repacked:
     if quantizer and isinstance(weight, Tensor):
         weight = quantizer(weight)
     if isinstance(weight, Quantized) and weight.codes.shape[-1] % 16:  # the kernels read 16 bytes at a time
         return dequantize(weight, dtype)
+    if may_repack and isinstance(weight, Quantized) and can_repack(weight, dtype):
+        is_experts = len(weight.shape) > 2  # a dense FP8 matrix gets enough tokens to gain from W8A8
+        if weight.levels != "fp8" or is_experts:
+            return repack(weight, dtype)
     return weight
