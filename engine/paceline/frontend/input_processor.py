@@ -2,25 +2,21 @@
 
 import itertools
 import random
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection
 from functools import lru_cache, partial
-from typing import Annotated, Any, Literal
-
-import msgspec
+from typing import Literal
 
 from paceline.frontend.assets import Assets
 from paceline.frontend.detokenizer import Detokenizer
-from paceline.frontend.encoder_decoder import NewTextDetokenizer, encoder_input
-from paceline.frontend.multimodal.prompts import MultiModalData, MultiModalPrompt
+from paceline.frontend.encoder_decoder import NewTextDetokenizer
+from paceline.frontend.input_preprocessor import InputPreprocessor
+from paceline.frontend.multimodal.prompts import MultiModalData
 from paceline.frontend.no_tokenizer import refuse_text_params
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.params import (
-    INT64,
     MAX_LOGIT_BIAS,
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
-    ContextLengthError,
     RequestError,
     SamplingParams,
     check_cache_salt,
@@ -69,7 +65,8 @@ class InputProcessor:
             self._tasks.append("score")
         # The system's generator has no state, so no restart, replica or fork repeats another's seeds.
         self._seeds = random.SystemRandom() if seed is None else random.Random(f"{seed} {front_end_index}")
-        self._token_id_list: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]]
+        self._preprocessor = InputPreprocessor(assets, info)
+        self.check_ids = self._preprocessor.check_ids
         self._vocabulary = Vocabulary(
             tokenizer_file=str(self.tokenizer.path.absolute()),
             size=max(info.vocab_size, self.tokenizer.size),  # either may be the larger
@@ -120,42 +117,27 @@ class InputProcessor:
             raise RequestError(f"A request may ask for at most {MAX_SEQUENCES} completions.", "prompt")
         check_priority(priority)
         check_cache_salt(cache_salt)
-        mm_prompt = MultiModalPrompt(prompts[0], mm_data, self.assets, self.info) if mm_data else None
-        if mm_prompt:
-            prompts = [mm_prompt.text]
-        if self.encoder_decoder:
-            tokenize = partial(
-                self._tokenize_for_encoder, params=params, add_special_tokens=add_special_tokens
+        if self.encoder_decoder and not mm_data:  # media are refused below, as by any model that takes none
+            inputs = self._preprocessor.for_encoder_decoder(
+                prompts, decoder_prompt, params, add_special_tokens, clip_output
             )
         else:
             is_chat = generation_prompt is not None and not add_special_tokens
             encode = partial(self.encode_chat, cache_salt=cache_salt) if is_chat else None
-            tokenize = partial(
-                self._tokenize,
-                params=params,
-                add_special_tokens=add_special_tokens,
-                clip_output=clip_output,
-                encode=encode,
+            inputs = self._preprocessor.for_decoder(
+                prompts, mm_data, audio, params, add_special_tokens, clip_output, encode
             )
-        prompt_ids = list(map(tokenize, prompts))
         generation_prompt_len = len(self.encode_chat(generation_prompt)) if generation_prompt else 0
-        if sum(map(len, prompt_ids)) * params.n > MAX_PROMPT_TOKENS:
+        if sum(each.num_tokens for each in inputs) * params.n > MAX_PROMPT_TOKENS:
             cause = f"The tokens of all prompts, times n, may come to at most {MAX_PROMPT_TOKENS}."
             raise RequestError(cause, "n")
-        inputs: list[tuple[list[int], tuple[Media, ...]]]  # each prompt as the engine takes it, and its media
-        if self.encoder_decoder:
-            decoder_ids = self._tokenize_for_decoder(decoder_prompt, params, clip_output)
-            inputs = [(decoder_ids, (encoder_input(each),)) for each in prompt_ids]
-        elif mm_prompt:
-            inputs = [(prompt_ids[0], mm_prompt.locate(prompt_ids[0]))]
-        else:
-            inputs = [(each, (audio,) if audio else ()) for each in prompt_ids]
         self._check_logprobs(params)
         if params.structured_outputs and not constraint:
             constraint = constraint_from_params(params.structured_outputs)
         stop_ids = self._stop_token_ids(params)
         logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
         if self.encoder_decoder:
+            decoder_ids = self.encoder_decoder.decoder_prompt(decoder_prompt)
             logits_processors = self.encoder_decoder.with_output_rules(
                 logits_processors, decoder_ids, stop_ids
             )
@@ -186,80 +168,6 @@ class InputProcessor:
     def encode_chat(self, prompt: str, cache_salt: str | None = None) -> list[int]:
         """Return the ids of a chat's prompt. Only messages that no earlier prompt had cost time."""
         return self.assets.template.encoder.encode(prompt, cache_salt)
-
-    def check_ids(self, field: str, token_ids: list[int]) -> None:
-        """Raise a RequestError unless every entry is a token id of the model."""
-        try:
-            msgspec.convert(token_ids, self._token_id_list)  # several times as fast as min and max
-        except msgspec.ValidationError:
-            size = self.info.vocab_size
-            stray = next((id for id in token_ids if type(id) is not int or not 0 <= id < size), token_ids)
-            message = f"{field} holds {stray!r:.50}, which is no token id in the vocabulary of {size}."
-            raise RequestError(message, field) from None
-
-    def _tokenize(
-        self,
-        prompt: str | list[int],
-        params: SamplingParams,
-        add_special_tokens: bool,
-        clip_output: bool,
-        encode: Callable[[str], list[int]] | None,
-    ) -> list[int]:
-        """Return the prompt's tokens, truncated if asked, once they and the output fit in the context."""
-        limit, keep = self.info.max_model_len, params.truncate_prompt_tokens
-        output_tokens = 1 if params.max_tokens is None else params.max_tokens
-        too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
-        cuts_right = params.truncation_side == "right"
-        if keep == -1:
-            keep = limit - (output_tokens if output_tokens < limit else 1)
-        is_text = isinstance(prompt, str)
-        if isinstance(prompt, str):
-            text = prompt
-            prompt, is_complete = self.tokenizer.encode_bounded(
-                text,
-                add_special_tokens=add_special_tokens,
-                max_tokens=min(keep or INT64, limit + 1),
-                keep="first" if cuts_right else "last",
-                encode_whole=encode,
-            )
-            if not is_complete and len(prompt) > limit:
-                raise ContextLengthError(f"{too_long} more: its prompt has {len(text)} characters.", "prompt")
-        if keep:
-            prompt = prompt[:keep] if cuts_right else prompt[-keep:]
-        if not prompt:
-            raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
-        if len(prompt) + (min(output_tokens, 1) if clip_output else output_tokens) > limit:
-            raise ContextLengthError(
-                f"{too_long} {len(prompt) + output_tokens}: "
-                f"{len(prompt)} in the prompt and {output_tokens} for the output.",
-                "prompt" if len(prompt) >= limit else "max_tokens",
-            )
-        if not is_text or self.tokenizer.size > self.info.vocab_size:
-            self.check_ids("prompt", prompt)
-        return prompt
-
-    def _tokenize_for_encoder(
-        self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool
-    ) -> list[int]:
-        assert self.encoder_decoder
-        token_ids = self.encoder_decoder.encoder_prompt(
-            prompt, params, add_special_tokens, self.info.max_media_length
-        )
-        self.check_ids("prompt", token_ids)
-        return token_ids
-
-    def _tokenize_for_decoder(
-        self, prompt: str | list[int] | None, params: SamplingParams, clip_output: bool
-    ) -> list[int]:
-        assert self.encoder_decoder
-        if prompt is None and params.prompt_logprobs is not None:
-            raise RequestError(
-                "An encoder's prompt has no log-probabilities; only a decoder_prompt does.", "prompt_logprobs"
-            )
-        token_ids = self.encoder_decoder.decoder_prompt(prompt)
-        return self._tokenize(
-            token_ids, replace(params, truncate_prompt_tokens=None), False, clip_output, None
-        )
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         max_tokens = params.max_tokens

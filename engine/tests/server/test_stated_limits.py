@@ -234,7 +234,7 @@ def test_the_limits_of_an_image(tmp_path):
         "(8192, 8192)",
         "An image cannot be used: it has 8192 by 8193 pixels, of 67108864 allowed.",
         "(1, 1)",
-        "An image cannot be used: it is larger than the limit of 16777216 bytes.",
+        "An image cannot be used: it is larger than the limit of 16777216 bytes (--max-image-bytes).",
     ]
 
 
