@@ -1,6 +1,9 @@
 """The routes for RL, on a real engine, with a trainer that speaks plain torch.distributed."""
 
+import re
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from datetime import timedelta
@@ -161,6 +164,38 @@ def test_a_trainer_that_dies_halfway_leaves_a_server_that_refuses(rl, policy, mo
     assert status == 409 and f"{pairs[9][0]} did not come from the trainer" in body["error"]["message"]
     status, body = post(rl, "/v1/completions", LONG)
     assert status == 503 and "incomplete" in body["error"]["message"]
+
+
+@pytest.mark.nightly
+def test_every_replica_of_a_real_server_sleeps_and_is_updated(folder, policy, monkeypatch):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    flags = (
+        "--port 0 --api-key k -dp 2 -asc 2 --data-parallel-routing round_robin --device cpu --dtype float32"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "paceline",
+        "serve",
+        folder,
+        *flags.split(),
+        "--enable-sleep-mode",
+        "--tokens-only",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(
+                next(url[0] for line in process.stderr if (url := re.search(r"http://\S+", line)))
+            )
+            assert get(server, "/get_world_size") == {"world_size": 2}
+            assert post(server, "/sleep?level=2")[0] == post(server, "/wake_up")[0] == 200
+            assert {post(server, "/v1/completions", LONG)[0] for _ in range(6)} == {503}
+            with WeightSender(server.url, api_key="k", device="cpu") as sender:
+                sender.send(policy.named_parameters())
+            assert max(error_against(server, policy) for _ in range(6)) < TOLERANCE
+            assert post(server, "/inference/v1/generate", {"token_ids": PROMPT})[0] == 200
+        finally:
+            process.terminate()
 
 
 @pytest.mark.parametrize(

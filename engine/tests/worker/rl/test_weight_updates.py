@@ -15,7 +15,7 @@ from tiny_mtp import write_with_mtp
 from paceline.config import ConfigError
 from paceline.core.control import EngineControl
 from paceline.engine import start_engine
-from paceline.messages import Request, Sampling
+from paceline.messages import Pooling, Request, Sampling
 from paceline_kernels.norm import Norm
 
 PROMPT = prompts(40)[0]
@@ -118,6 +118,7 @@ QUICK_FORMATS = ("gptq-act-order", "fp8-block-experts")
     [
         pytest.param(each.name, marks=[] if each.name in QUICK_FORMATS else [pytest.mark.nightly])
         for each in sorted(QUANTIZED.iterdir())
+        if not each.name.endswith("-stacked")  # these refuse updates
     ],
 )
 def test_a_quantised_checkpoint_is_unpacked_again(name):
@@ -130,6 +131,16 @@ def test_a_quantised_checkpoint_is_unpacked_again(name):
     assert answer(control, prompt) != before
     control.update_from_checkpoint(None).result()
     assert answer(control, prompt) == before
+
+
+def test_a_pooling_model_takes_new_weights(tmp_path):
+    config = transformers.BertConfig(512, 32, 1, 2, 64, max_position_embeddings=64)
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    control, model = EngineControl(start(str(tmp_path))), trained(tmp_path)
+    control.update_from_tensors(model.named_parameters()).result()
+    control.add(Request(0, PROMPT, 1, pooling=Pooling(activation=False)))
+    found = torch.frombuffer(bytearray(control.step().vectors[0]), dtype=torch.float32)
+    torch.testing.assert_close(found, model(torch.tensor([PROMPT])).logits[0], atol=TOLERANCE, rtol=0)
 
 
 def test_towers_may_be_absent_and_old_image_embeddings_are_dropped(tmp_path):
