@@ -140,8 +140,8 @@ class EngineConfig:
                 raise ConfigError(
                     f"model_loader_extra_config takes {', '.join(_LOADER_SETTINGS)}, not {name}"
                 )
-            kind = _LOADER_SETTINGS[name]
-            if type(value) is not kind or (name in ("concurrency", "num_readers") and not 0 < value <= 1024):
+            is_count = name in ("concurrency", "num_readers")
+            if type(value) is not _LOADER_SETTINGS[name] or (is_count and value not in range(1, 1025)):
                 raise ConfigError(f"{name} in model_loader_extra_config cannot be {value!r}")
 
     def _check_combinations(self) -> None:

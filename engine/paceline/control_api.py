@@ -40,6 +40,10 @@ class LLMControl(ABC):
         """
         self._control(lambda control: _update(control, source, weight_version))
 
+    def collective_rpc(self, method: str, *, kwargs: Mapping[str, Any] | None = None) -> None:
+        """vLLM's way to reload a checkpoint: the only method is "reload_weights"."""
+        self._control(lambda control: _reload(control, method, kwargs or {}))
+
     def init_weight_transfer_engine(self, request: Mapping[str, Any]) -> None:
         """Join the process group of the trainer that `request["init_info"]` describes."""
         self._control(lambda control: control.init_weight_transfer_engine(_init_info(request)))
@@ -83,6 +87,9 @@ class AsyncLLMControl(ABC):
         """Open requests end first, unless a pause has kept them. New ones wait."""
         await self._control(lambda control: _update(control, source, weight_version))
 
+    async def collective_rpc(self, method: str, *, kwargs: Mapping[str, Any] | None = None) -> None:
+        await self._control(lambda control: _reload(control, method, kwargs or {}))
+
     async def init_weight_transfer_engine(self, request: Mapping[str, Any]) -> None:
         await self._control(lambda control: control.init_weight_transfer_engine(_init_info(request)))
 
@@ -100,6 +107,13 @@ def _init_info(request: Mapping[str, Any]) -> dict[str, Any]:
     if not (isinstance(request, Mapping) and isinstance(request.get("init_info"), Mapping)):
         raise ConfigError('init_weight_transfer_engine takes {"init_info": {...}}')
     return dict(request["init_info"])
+
+
+def _reload(control: "EngineControl", method: str, kwargs: Mapping[str, Any]) -> Future[None]:
+    if method != "reload_weights" or kwargs.keys() - {"weights_path"}:
+        raise ConfigError('collective_rpc runs only "reload_weights", whose one argument is weights_path')
+    path = kwargs.get("weights_path")
+    return control.update_from_checkpoint(None) if path is None else _update(control, path, None)
 
 
 def _update(control: "EngineControl", source: WeightSource, weight_version: str | None) -> Future[None]:

@@ -1,22 +1,16 @@
 """`LLM`, the Python API that runs the engine in the caller's thread."""
 
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from paceline.control_api import Action, LLMControl
-from paceline.core.control import EngineControl
 from paceline.frontend.arguments import (
     Prompt,
     as_prompt_list,
     copy_sampling_params,
+    per_prompt,
     process_prompt,
     read_options,
     read_prompt,
@@ -26,11 +20,11 @@ from paceline.frontend.beam_search import BeamSearchOutput, BeamSearchParams, be
 from paceline.frontend.chat.conversation import Conversation
 from paceline.frontend.chat.events import as_message
 from paceline.frontend.chat.turn import Turn, admit_conversation, find_dialect
-from paceline.frontend.custom_processors import call_processor, guard_processor
+from paceline.frontend.custom_processors import guard_processor
 from paceline.frontend.input_processor import InputProcessor
-from paceline.frontend.lora import AdapterCache, LoRARequest, set_adapter
+from paceline.frontend.lora import set_adapter
 from paceline.frontend.no_tokenizer import needs_tokenizer
-from paceline.frontend.output_processor import OutputProcessor, Sequence
+from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -44,14 +38,13 @@ from paceline.frontend.outputs import (
 from paceline.frontend.params import RequestError, SamplingParams
 from paceline.frontend.pooling import Input, PoolingParams, ScoringPairs, admit_inputs, vector
 from paceline.interrupts import DeferredSignals, map_between_signals
-from paceline.ipc.launch import refuse_after_fork, start_engine
-from paceline.messages import Adapter
+from paceline.ipc.launch import start_engine
+from paceline.ipc.local_engine import LocalEngine, LoRARequestArg
 
 Prompts = Prompt | Iterable[Prompt]
 # One for all prompts, or one for each.
 SamplingParamsArg = SamplingParams | list[SamplingParams] | None
 PoolingParamsArg = PoolingParams | list[PoolingParams] | None
-LoRARequestArg = LoRARequest | list[LoRARequest | None] | None
 
 
 class LLM(LLMControl):
@@ -63,11 +56,8 @@ class LLM(LLMControl):
     def __init__(self, model: str, **options: Any) -> None:
         config, assets = read_options(model, options)
         self._engine_core = start_engine(config)
-        self._engine_control = EngineControl(self._engine_core)
         self._input_processor = InputProcessor(assets, self._engine_core.info, config.seed)
-        self._adapters = AdapterCache(self._input_processor, self._send_adapter)
-        self._lock = threading.RLock()
-        self._stepping_thread: threading.Thread | None = None
+        self._local = LocalEngine(self._engine_core, self._input_processor)
 
     @property
     def max_model_len(self) -> int:
@@ -166,12 +156,12 @@ class LLM(LLMControl):
         requests = [choices[0].request for _, choices in processed]
 
         def run(sequences: list[Sequence]) -> None:
-            self._run(sequences, use_tqdm)
+            self._local.run(sequences, use_tqdm)
             signals.deliver()
             _raise_if_failed(sequences)
 
-        with self._exclusive():
-            keys = self._load_adapters(lora_request, len(requests))
+        with self._local.exclusive():
+            keys = self._local.load_adapters(lora_request, len(requests))
             with DeferredSignals() as signals:
                 return beam_search(self._input_processor, requests, keys, params, run)
 
@@ -230,7 +220,7 @@ class LLM(LLMControl):
         return self._transformers_tokenizer
 
     def reset_prefix_cache(self) -> bool:
-        with self._exclusive(), DeferredSignals():
+        with self._local.exclusive(), DeferredSignals():
             self._engine_core.reset_prefix_cache()
         return True  # as vLLM does on success
 
@@ -253,7 +243,7 @@ class LLM(LLMControl):
             entry.name: options.pop(entry.name) for entry in fields(PoolingParams) if entry.name in options
         }
         refuse_unsupported(options)
-        each_params = _per_prompt("pooling_params", pooling_params or PoolingParams(), len(inputs))
+        each_params = per_prompt("pooling_params", pooling_params or PoolingParams(), len(inputs))
         if not all(isinstance(params, PoolingParams) for params in each_params):
             raise RequestError("pooling_params must be a PoolingParams, or a list of them.", "pooling_params")
 
@@ -264,8 +254,8 @@ class LLM(LLMControl):
             ]
 
         sequences = map_between_signals(process, inputs, each_params)
-        with self._exclusive():
-            self._run(sequences, use_tqdm)
+        with self._local.exclusive():
+            self._local.run(sequences, use_tqdm)
         _raise_if_failed(sequences)
         return sequences
 
@@ -278,10 +268,10 @@ class LLM(LLMControl):
         adapters: LoRARequestArg,
         priorities: list[int] | None,
     ) -> list[RequestOutput]:
-        each_params = _per_prompt(
+        each_params = per_prompt(
             "sampling_params", params or self.get_default_sampling_params(), len(prompts)
         )
-        each_priority = _per_prompt("priority", priorities or 0, len(prompts))
+        each_priority = per_prompt("priority", priorities or 0, len(prompts))
         processor_errors: list[BaseException] = []
 
         def process(prompt: Any, given: Any, priority: int) -> tuple[str | None, list[Sequence]]:
@@ -291,10 +281,12 @@ class LLM(LLMControl):
         # Every prompt is checked before any starts, so a bad one leaves nothing running.
         processed = map_between_signals(process, prompts, each_params, each_priority)
         sequences = [sequence for _, choices in processed for sequence in choices]
-        with self._exclusive():
-            for (_, choices), key in zip(processed, self._load_adapters(adapters, len(prompts)), strict=True):
+        with self._local.exclusive():
+            for (_, choices), key in zip(
+                processed, self._local.load_adapters(adapters, len(prompts)), strict=True
+            ):
                 set_adapter(choices, key)
-            self._run(sequences, show_progress, processor_errors)
+            self._local.run(sequences, show_progress, processor_errors)
         tokenizer = self._input_processor.tokenizer
         outputs = [
             RequestOutputBuilder(tokenizer, str(choices[0].request.id), text, choices).cumulative()
@@ -322,60 +314,7 @@ class LLM(LLMControl):
             raise needs_tokenizer(method, None)
 
     def _control(self, action: Action) -> Any:
-        # Ctrl-C may end an update, which would otherwise wait for the caller's own iterator.
-        with self._exclusive(), DeferredSignals(interruptible=EngineControl._continue_update):
-            result = action(self._engine_control)
-        return result.result() if isinstance(result, Future) else result  # with no open request, it is done
-
-    def _exclusive(self) -> AbstractContextManager[Any]:
-        """Return the lock that gives one call sole use of the engine core, which is not thread-safe."""
-        refuse_after_fork()
-        if self._stepping_thread is threading.current_thread():
-            raise RuntimeError("An LLM cannot be called from its own logits processor or a signal handler.")
-        return self._lock
-
-    def _load_adapters(self, requests: LoRARequestArg, num_prompts: int) -> list[str]:
-        """Load the adapters of one call, and return each prompt's adapter key."""
-        each_request = _per_prompt("lora_request", requests, num_prompts)
-        keys: dict[LoRARequest, str] = {}
-        for request in each_request:
-            if request is not None:
-                self._adapters.check(request)
-                if request not in keys:
-                    keys[request] = self._adapters.load(request, keys.values())
-        return [keys.get(request, "") for request in each_request]
-
-    def _send_adapter(self, adapter: Adapter, *kept_keys: str) -> None:
-        with DeferredSignals():
-            self._engine_core.load_adapter(adapter, *kept_keys)
-
-    def _run(
-        self, sequences: list[Sequence], show_progress: bool, processor_errors: Iterable[BaseException] = ()
-    ) -> None:
-        """Step until every sequence has ended. Ctrl-C and a logits processor's error raise between steps."""
-        if cause := self._engine_control.why_stopped():
-            raise RequestError(cause, status=503)
-        running = OutputProcessor(self._engine_core.abort)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        progress = Progress(*columns, console=Console(stderr=True), disable=not show_progress)
-        with DeferredSignals(interruptible=call_processor) as signals, progress:
-            bar = progress.add_task("Generating", total=len(sequences))
-            self._stepping_thread = threading.current_thread()
-            try:
-                for sequence in sequences:
-                    sequence.on_finish = lambda _: progress.advance(bar)
-                    self._engine_core.add(sequence.request)
-                    running.add(sequence)
-                    signals.deliver()
-                while running:
-                    running.deliver(self._engine_core.step())
-                    signals.deliver()
-                    for error in processor_errors:
-                        raise error
-            finally:
-                self._stepping_thread = None
-                for request_id in running:
-                    self._engine_core.abort(request_id)
+        return self._local.control(action)
 
     def _guard_logits_processors(self, params: SamplingParams, errors: list[BaseException]) -> SamplingParams:
         if not params.logits_processors:
@@ -401,12 +340,3 @@ def _pooled_prompts(prompts: Prompts) -> list[tuple[Input, str | None]]:
     if any(images for *_, images in read):
         raise RequestError("embed and classify take no images.", "prompt")
     return [(given, salt) for given, salt, _ in read]
-
-
-def _per_prompt(name: str, given: Any, count: int) -> list[Any]:
-    """Return a value for each prompt, from an argument that is one value for all or a list of them."""
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(f"{name} has {len(given)} entries for {count} prompts.", name)
-    return list(given)

@@ -135,3 +135,12 @@ def process_prompt(
         decoder_prompt=decoder_prompt,
     )
     return prompt if isinstance(prompt, str) else None, choices
+
+
+def per_prompt(name: str, given: Any, count: int) -> list[Any]:
+    """Return a value for each prompt, from an argument that is one value for all or a list of them."""
+    if not isinstance(given, list | tuple):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"{name} has {len(given)} entries for {count} prompts.", name)
+    return list(given)

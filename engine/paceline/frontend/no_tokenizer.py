@@ -17,7 +17,7 @@ class NoTokenizer(Tokenizer):
         self.path = Path(os.devnull, "tokenizer.json")  # no chat template lies beside this
         self.config, self.named_tokens = {}, {}
         self._backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        self.added_tokens = self.special_ids = self.control_tokens = frozenset()
+        self.added_tokens, self.special_ids, self.control_tokens = frozenset(), frozenset(), frozenset()
         self.size = 0
         self.pieces = TokenPieces(self._backend)
 

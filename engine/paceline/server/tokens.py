@@ -67,7 +67,7 @@ class TokensReply(ChoicesReply):
         }
 
     def prompt_fields(self) -> Json:
-        first, fields = self.sequences[0], {}
+        first, fields = self.sequences[0], Json()
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = first.request.prompt
         if self.params.prompt_logprobs is not None:

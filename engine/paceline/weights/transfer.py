@@ -111,7 +111,7 @@ class TransferGroup:
 
 
 def _gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
     return dist.ProcessGroupGloo(store, rank, size, options)
 

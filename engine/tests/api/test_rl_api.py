@@ -58,6 +58,8 @@ def test_a_training_loop_sleeps_updates_and_generates(folder, policy, reference)
         llm.update_weights(interrupted())
     with pytest.raises(ValueError, match="weights are incomplete"):
         llm.generate(PROMPT)
+    llm.collective_rpc("reload_weights")
+    assert errors(reference, llm.generate(PROMPT, SAMPLED, use_tqdm=False)[0]).max() < TOLERANCE
 
 
 def test_an_async_reply_changes_version_only_if_a_pause_kept_it(folder, policy, reference):

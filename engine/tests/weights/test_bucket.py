@@ -17,10 +17,11 @@ import torch
 from http_client import OPENER
 from safetensors.torch import load_file
 from scripted import wait_until
+from tiny_adapters import write_adapter
 from tiny_checkpoints import QUANTIZED, config_of, logprob_error, prompt_logprobs, write_tensorizer_file
 from tiny_engines import TOLERANCE
 
-from paceline import LLM, SamplingParams
+from paceline import LLM, LoRARequest, SamplingParams
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights import bucket
 from paceline.weights.loader import stored_tensors
@@ -142,6 +143,19 @@ def test_a_model_streams_through_cut_connections_and_leaves_no_weights_on_disk(s
     assert store.proxy.cuts == 0 and caplog.text.count("is tried again") == 4
     kept = bucket.fetch_small_files(url, ["config.json"])
     assert (kept / "tokenizer.json").exists() and not list(kept.glob("*.safetensors"))
+
+
+def test_an_update_and_an_adapter_come_from_a_bucket(store, folder, tmp_path):
+    write_adapter(tmp_path, folder, rank=4)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    url, params = store.upload(tmp_path), SamplingParams(temperature=0, logprobs=0)
+    llm = LLM(folder, dtype="float32", load_format="dummy", enable_lora=True, num_gpu_blocks_override=64)
+    replies = []
+    for id, place in enumerate((url, str(tmp_path)), 1):
+        llm.update_weights(place)
+        adapter = LoRARequest(place, id, place)
+        replies.append(llm.generate("one", params, use_tqdm=False, lora_request=adapter)[0].outputs)
+    assert replies[0] == replies[1]
 
 
 def test_retries_are_bounded(store, tiny_model, caplog):

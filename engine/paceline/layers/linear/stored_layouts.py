@@ -1,6 +1,6 @@
 """Load linear layers that a checkpoint stores in an unusual layout: already fused, or transposed."""
 
-from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def load_stored_fused_linear(
     """
     weight = source.matrix(name, outputs, inputs)
     if row_order is not None:
-        weight = source.derive(getitem, weight, row_order)
+        weight = source.derive(_take_rows, weight, row_order)
     return with_lora(source, make_linear(source, weight), _lora_target(name, inputs, outputs, row_order))
 
 
@@ -40,7 +40,7 @@ def load_stored_gate_up_linear(
     else:
         weight = source.gate_up_tensor(f"{name}.weight", outputs, inputs)
     row_order = interleave_rows(list(torch.arange(2 * half).chunk(2)))
-    biases = source.derive(getitem, source.tensor(f"{name}.bias", outputs), row_order) if bias else None
+    biases = source.derive(_take_rows, source.tensor(f"{name}.bias", outputs), row_order) if bias else None
     return with_lora(
         source, make_linear(source, weight, biases), _lora_target(name, inputs, outputs, row_order)
     )
@@ -52,6 +52,10 @@ def load_conv1d_linear(source: Source, name: str, inputs: int, outputs: int) -> 
     weight = quantized or source.fill(source.empty(outputs, inputs).T, f"{name}.weight").T
     layer = make_linear(source, weight, source.tensor(f"{name}.bias", outputs))
     return with_lora(source, layer, LoRATarget(name, (outputs, inputs)))
+
+
+def _take_rows(values: Any, order: Tensor) -> Any:
+    return values[order]
 
 
 def _lora_target(name: str, inputs: int, outputs: Dim, row_order: Tensor | None) -> LoRATarget:

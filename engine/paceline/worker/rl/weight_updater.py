@@ -7,8 +7,10 @@ from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.checkpoint import Checkpoint, meta_tensor
+from paceline.weights.load_plan import Fill
 from paceline.weights.loader import stored_tensors
 from paceline.weights.model_config import ModelConfig
+from paceline.weights.placement import LARGE_BYTES
 from paceline.weights.update import WeightUpdate
 from paceline.worker.rl.tensor_names import NameTranslator, TransformersLayout
 
@@ -18,11 +20,17 @@ class WeightUpdater:
         self._config, self._plan, self._format = config, checkpoint.plan, checkpoint.format
         self._layout = TransformersLayout(model_config, config.trust_remote_code)
         self.is_whole = True
-        self._overwritten: set[str] = set()  # by updates that broke off; the next must bring them all
+        self._lost: set[str] = set()  # to sleep or to a broken update; even if optional, they must come
         self._update: WeightUpdate | None = None
+        self._names: NameTranslator | None = None
 
-    def check_updatable(self) -> None:
-        WeightUpdate(self._plan, self._format)
+    def discard(self) -> list[Tensor]:
+        """Give up the large tensors that any whole update replaces, and return them to be freed."""
+        WeightUpdate(self._plan, self._format)  # raises for a model that takes no updates
+        self.is_whole = False
+        fills = (step for step in self._plan.steps if isinstance(step, Fill) and not step.optional)
+        self._lost |= {step.name for step in fills if step.target.buffer.nbytes >= LARGE_BYTES}
+        return [tensor for tensor in self._plan.replaceable_tensors() if tensor.nbytes >= LARGE_BYTES]
 
     def start(self) -> None:
         self._update = WeightUpdate(self._plan, self._format)
@@ -30,7 +38,7 @@ class WeightUpdater:
 
     @torch.inference_mode()
     def load_tensor(self, name: str, tensor: Tensor, *, is_saved: bool = False) -> None:
-        assert self._update
+        assert self._update and self._names
         for loaded, piece in self._names.translate(name, tensor.detach(), is_saved=is_saved):
             self._update.put(loaded, piece)
 
@@ -61,19 +69,18 @@ class WeightUpdater:
         assert self._update
         self._check_complete(self._update.arrived, "the update")
         self._update, self.is_whole = None, True
-        self._overwritten.clear()
+        self._lost.clear()
 
     def end(self) -> None:
         """Drop the update, if it did not finish."""
         if self._update and self._update.has_written:
             self.is_whole = False
-            self._overwritten |= self._update.arrived.intersection(self._update.names)
-        self._update = None
-        vars(self).pop("_names", None)
+            self._lost |= self._update.arrived.intersection(self._update.names)
+        self._update = self._names = None  # which frees their temporaries
 
     def _check_complete(self, provided: set[str], subject: str) -> None:
-        assert self._update
+        assert self._update and self._names
         absent = self._names.without_buffers(self._update.required_names() - provided)
-        absent |= (self._overwritten | self._update.names_of_unfinished_layers()) - provided
+        absent |= (self._lost | self._update.names_of_unfinished_layers()) - provided
         if absent:
             raise ConfigError(f"{subject} lacks {len(absent)} of the model's tensors, such as {min(absent)}")

@@ -28,7 +28,7 @@ class WorkerControl:
         rank: int = 0,
     ) -> None:
         self._config, self._kv_cache, self._encoder_runner = source.config, list(kv_cache), encoder_runner
-        self._device, self._plan, self._rank = source.device, source.checkpoint.plan, rank
+        self._device, self._rank = source.device, rank
         self._updater = WeightUpdater(source.config, model_config, source.checkpoint)
         on_gpu = source.device.type == "cuda"
         self._sleeper = GpuSleeper(source.placement, source.device) if on_gpu else CpuSleeper()
@@ -37,11 +37,7 @@ class WorkerControl:
         self._last_update_info = UpdateInfo()
 
     def sleep(self, level: int) -> None:
-        discarded = []
-        if level == 2:
-            self._updater.check_updatable()
-            self._updater.is_whole = False
-            discarded = list(self._plan.replaceable_tensors())
+        discarded = self._updater.discard() if level == 2 else []
         self._clear_encoder_cache()
         self._is_kv_cache_awake = False
         self._sleeper.sleep(self._kv_cache, discarded)

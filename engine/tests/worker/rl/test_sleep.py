@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from itertools import count
+from pathlib import Path
 
 import psutil
 import pytest
@@ -52,13 +53,12 @@ def check_sleep(folder, **settings):
     with pytest.raises(EngineStateError, match="the weights are asleep"):
         control.update_from_checkpoint(None).result()
     assert not control.wake_up(["weights"]).result()
-    largest = max(engine._executor.control._plan.replaceable_tensors(), key=torch.Tensor.numel)
+    largest = max(engine._executor.control._updater._plan.replaceable_tensors(), key=torch.Tensor.numel)
     assert largest.count_nonzero() < largest.numel() / 100
     control.update_from_checkpoint(None).result()
     assert answer(control)[0] == "error"
     assert control.wake_up(["kv_cache"]).result()
     assert answer(control) == before
-    return before
 
 
 def check_offload(folder, **settings):
@@ -73,23 +73,23 @@ def check_offload(folder, **settings):
     assert answer(control) == expected
 
 
-CHECKS = {
-    "sleep": lambda folder: check_sleep(write_tiny_model(folder, "llama", **WIDE)),
-    "sleep-quantised": lambda folder: check_sleep(
-        write_tiny_model(folder, "llama", **WIDE), quantization="int8"
-    ),
-    "offload": lambda folder: check_offload(write_tiny_model(folder, "llama", **WIDE)),
-    "offload-experts": lambda folder: check_offload(write_tiny_model(folder, "mixtral", **WIDE)),
-}
+def check_all(name, folder):
+    dense = write_tiny_model(Path(folder, "dense"), "llama", **WIDE)
+    if name == "sleep":
+        check_sleep(dense)
+        check_sleep(dense, quantization="int8")
+    else:
+        check_offload(dense)
+        check_offload(write_tiny_model(Path(folder, "experts"), "mixtral", **WIDE))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", ["sleep", "offload"])
 def test_memory_moves_and_answers_stay(name, tmp_path):
     if not ON_GPU:
         if name != "sleep":
             pytest.skip("needs a GPU")
-        CHECKS[name](tmp_path)
+        check_all(name, tmp_path)
         return
     # In a process of its own, since a kernel that touched unmapped memory would fail every later test.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -108,4 +108,4 @@ def test_sleep_needs_its_flag_and_known_arguments(tiny_model):
 
 
 if __name__ == "__main__":
-    CHECKS[sys.argv[1]](sys.argv[2])
+    check_all(*sys.argv[1:])

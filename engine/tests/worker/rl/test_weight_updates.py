@@ -126,7 +126,7 @@ def test_a_quantised_checkpoint_is_unpacked_again(name):
     control, prompt = EngineControl(engine), list(range(3, 20))
     before = answer(control, prompt)
     with torch.inference_mode():
-        for tensor in engine._executor.control._plan.replaceable_tensors():
+        for tensor in engine._executor.control._updater._plan.replaceable_tensors():
             tensor.zero_()
     assert answer(control, prompt) != before
     control.update_from_checkpoint(None).result()
@@ -134,9 +134,11 @@ def test_a_quantised_checkpoint_is_unpacked_again(name):
 
 
 def test_a_pooling_model_takes_new_weights(tmp_path):
-    config = transformers.BertConfig(512, 32, 1, 2, 64, max_position_embeddings=64)
+    config = transformers.BertConfig(
+        vocab_size=512, hidden_size=48, num_hidden_layers=1, intermediate_size=64
+    )
     transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
-    control, model = EngineControl(start(str(tmp_path))), trained(tmp_path)
+    control, model = EngineControl(start(str(tmp_path), max_model_len=64)), trained(tmp_path)
     control.update_from_tensors(model.named_parameters()).result()
     control.add(Request(0, PROMPT, 1, pooling=Pooling(activation=False)))
     found = torch.frombuffer(bytearray(control.step().vectors[0]), dtype=torch.float32)
