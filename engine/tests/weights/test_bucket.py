@@ -145,8 +145,8 @@ def test_a_model_streams_through_cut_connections_and_leaves_no_weights_on_disk(s
     assert (kept / "tokenizer.json").exists() and not list(kept.glob("*.safetensors"))
 
 
-def test_an_update_and_an_adapter_come_from_a_bucket(store, folder, tmp_path):
-    write_adapter(tmp_path, folder, rank=4)
+def test_an_update_and_an_adapter_come_from_a_bucket(store, folder, reference, tmp_path):
+    write_adapter(tmp_path, reference, rank=4)
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     url, params = store.upload(tmp_path), SamplingParams(temperature=0, logprobs=0)
     llm = LLM(folder, dtype="float32", load_format="dummy", enable_lora=True, num_gpu_blocks_override=64)
