@@ -35,21 +35,28 @@ class DraftLengths:
             speeds = _speeds(chances, bought, costs, batch_size)
             longest = int(speeds.argmax())
             speed = speeds[longest]
-        if may_try:
-            self._plan_trial(longest, _speeds(chances, kept, costs, batch_size) / speed, batch_size)
-            if self._trial:
-                bought, longest = kept, self._trial.pop()
+            if not longest:
+                break
+        if may_try and self._can_afford_a_trial(batch_size):
+            self._plan_trial(longest, _speeds(chances, kept, costs, batch_size) / speed)
+        if may_try and self._trial:
+            bought, longest = kept, self._trial.pop()
         return bought[:, :longest].sum(1)
 
-    def _plan_trial(self, best: int, relative_speeds: np.ndarray, batch_size: int) -> None:
+    def _can_afford_a_trial(self, batch_size: int) -> bool:
+        """Add this step's share to the budget, and return whether that pays for the cheapest trial."""
         if (size := size_class(batch_size)) not in self._seen_sizes:
             self._seen_sizes.add(size)
             self._trial_budget = max(self._trial_budget, NEW_SIZE_BUDGET)
         self._trial_budget += TRIAL_SHARE
+        return not self._trial and self._trial_budget >= self._trial_steps * MIN_TRIAL_WASTE
+
+    def _plan_trial(self, best: int, relative_speeds: np.ndarray) -> None:
+        """Try a longer and a shorter length in turn, once the budget pays for what that should lose."""
         longer = min(max(2 * best, 1), len(relative_speeds) - 1)
         other = longer if longer > best and (self._tries_longer or not best) else best * 2 // 3
         waste = self._trial_steps * max(1 / relative_speeds[other] - 1, MIN_TRIAL_WASTE)
-        if not self._trial and self._trial_budget >= waste:
+        if self._trial_budget >= waste:
             self._trial_budget -= waste
             self._trial, self._tries_longer = [other] * self._trial_steps, not self._tries_longer
 
