@@ -115,7 +115,9 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
             f"the architecture {named} is not supported through transformers: {reason}"
         ) from reason
     log.warning("%s runs on transformers' code, with paceline's fused layers swapped in", named)
-    return partial(TransformersModel, probe)
+    # For an architecture of ours, the front end prepares images as our own code takes them.
+    has_tower = getattr(config, "vision_config", None) and not any(map(native_family, architectures))
+    return partial(TransformersModel, probe, with_images=bool(has_tower) and not settings.language_model_only)
 
 
 def native_family(architecture: str) -> Family | None:

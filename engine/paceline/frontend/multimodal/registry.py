@@ -25,6 +25,9 @@ IMAGE_PROCESSORS = {
     "qwen3_vl_moe": "Qwen2VLImageProcessor",
     "smolvlm": "Idefics3ImageProcessor",
 }
+TEXT_ONLY = (
+    "llama4",
+)  # our own code serves these without their towers. Any other type is transformers' to run
 # By model_type, the class in video_processors.py.
 VIDEO_PROCESSORS = {
     "qwen2_5_vl": "Qwen25VLVideoProcessor",
@@ -40,9 +43,14 @@ def load_image_processor(
     model_config: dict[str, Any], folder: Path, tokenizer: Tokenizer, config: FrontendConfig
 ) -> "ImageProcessor | None":
     """Return None for a model that takes no images. `model_config` is the contents of config.json."""
-    name = IMAGE_PROCESSORS.get(str(model_config.get("model_type")))
-    if not name or config.language_model_only or model_config.get("vision_config", {}) is None:
+    if config.language_model_only or model_config.get("vision_config", {}) is None:
         return None
+    if not (name := IMAGE_PROCESSORS.get(str(model_config.get("model_type")))):
+        if "vision_config" not in model_config or model_config.get("model_type") in TEXT_ONLY:
+            return None
+        from paceline.frontend.multimodal.auto_processor import load_auto_processor
+
+        return load_auto_processor(folder, tokenizer, config)
     from paceline.frontend.multimodal import image_processors  # brings in Pillow and transformers
 
     return getattr(image_processors, name)(folder, tokenizer, config, model_config)

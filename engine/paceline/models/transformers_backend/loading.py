@@ -25,6 +25,7 @@ from paceline_kernels.moe.routing import MoERouting
 Views = dict[str, Tensor]  # the views of one of the model's tensors that a checkpoint stores, by stored name
 MakeAttention = Callable[[str, AttentionOptions], Callable[[Tensor], Tensor]]
 
+VISION_TOWER = re.compile(r"\bvision_\w+\.")
 FIRST_EXPERT = re.compile(r"(.*)\.0\.(\w+)\.weight")
 
 
@@ -99,15 +100,22 @@ class CheckpointLayers:
         self._views = checkpoint_views(wrapper.model)
         self._tensors: dict[str, Tensor] = wrapper.model.state_dict(keep_vars=True)
         self._loaded: set[str] = set()
+        self._aliases: dict[Tensor, list[str]] = defaultdict(list)  # layers may share weights, as in Zamba2
+        for name, tensor in self._tensors.items():
+            self._aliases[tensor].append(name)
+        self._linears: dict[tuple[str, ...], Linear] = {}  # by their stored names, so that each loads once
 
     def vector(self, name: str, finish: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        values = self._load([name], torch.float32)
+        values = self._load(self._names_of(name), torch.float32)
         return self._source.derive(finish, values) if finish else values
 
     def linear(self, modules: tuple[str, ...]) -> Linear:
         is_head = modules == (self._wrapper.head_name,)
         source = self._source.without_online_quantization() if is_head else self._source
-        return load_linear(source, *self._claim_linears(modules))
+        inputs, outputs, has_bias = self._claim_linears(modules)
+        if (key := tuple(outputs)) not in self._linears:
+            self._linears[key] = load_linear(source, inputs, outputs, has_bias)
+        return self._linears[key]
 
     def gate_up_linear(self, modules: tuple[str, ...]) -> Linear:
         inputs, outputs, has_bias = self._claim_linears(modules)
@@ -148,6 +156,24 @@ class CheckpointLayers:
             for name in names:
                 set_tensor(self._wrapper.model, name, target)
 
+    def load_towers(self) -> None:
+        """Load what `load_remaining` skipped, apart from any audio tower, and wait for it."""
+        model, device = self._wrapper.model, self._source.device
+        self._source = replace(self._source, optional_in_updates=True)
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            if not buffer.is_meta:
+                set_tensor(model, name, buffer.to(device))
+        for name in self._vision_tensors():
+            set_tensor(model, name, self._load([name], self._tensors[name].dtype))
+        self._source.checkpoint.wait()
+
+    def drop_towers(self) -> None:
+        for name in self._vision_tensors():
+            set_tensor(self._wrapper.model, name, self._tensors[name])
+
+    def _vision_tensors(self) -> list[str]:
+        return [name for name in self._tensors if not self._wrapper.is_text(name) and "audio" not in name]
+
     def _plain_experts(self, swap: ExpertsSwap) -> ExpertWeights:
         stacks = [self._load([name], self.dtype) for name in swap.stacks]
         biases = [self._load([name], self.dtype) for name in swap.biases]
@@ -175,9 +201,21 @@ class CheckpointLayers:
         outputs = {}
         for module in modules:
             self._loaded |= {f"{module}.weight", f"{module}.bias"}
-            stored = self._stored_module(min(self._views[f"{module}.weight"]).removesuffix(".weight"), module)
+            candidates = [
+                self._stored_module(
+                    min(self._views[name]).removesuffix(".weight"), name.removesuffix(".weight")
+                )
+                for name in self._names_of(f"{module}.weight")
+            ]
+            stored = next(filter(self._source.checkpoint.has_module, candidates), candidates[0])
             outputs[stored], inputs = self._tensors[f"{module}.weight"].shape
         return inputs, outputs, f"{modules[0]}.bias" in self._tensors
+
+    def _names_of(self, name: str) -> list[str]:
+        """Return a tensor's name, and if the checkpoint lacks that, its other names too."""
+        if self._stored_name(min(self._views[name])) in self._source:
+            return [name]
+        return list(dict.fromkeys([name, *self._aliases[self._tensors[name]]]))
 
     def _load(self, names: list[str], dtype: torch.dtype) -> Tensor:
         """Start loading a tensor, which has several names if it is tied."""
@@ -186,13 +224,23 @@ class CheckpointLayers:
         # The checkpoint may hold it under any of its names, converted as transformers saves it or not.
         layouts = [self._views[name] for name in names] + [{name: target} for name in names]
         present = [layout for layout in layouts if self._stored_name(min(layout)) in source]
-        for name, view in (present or layouts)[0].items():
+        for name, view in self._with_stored_lengths((present or layouts)[0], target).items():
             source.fill(
                 target.as_strided(view.shape, view.stride(), view.storage_offset()), self._stored_name(name)
             )
         source.skip(*(self._stored_name(name) for layout in present for name in layout))
         self._loaded.update(names)
         return target
+
+    def _with_stored_lengths(self, views: Views, target: Tensor) -> Views:
+        """transformers loads a tensor from pieces of any lengths, though it would save equal ones."""
+        if len(views) == 1 or any(view.stride() != target.stride() for view in views.values()):
+            return views
+        names = sorted(views, key=lambda name: views[name].storage_offset())
+        shapes = [self._source.stored_shape(self._stored_name(name)) for name in names]
+        if all(shapes) and sum(shape[0] for shape in shapes) == len(target):
+            return dict(zip(names, target.split([shape[0] for shape in shapes]), strict=True))
+        return views
 
     def _tied_groups(self, names: set[str]) -> list[list[str]]:
         """Group the names of each tensor. Tied tensors are untied if their stored values differ."""
@@ -206,9 +254,13 @@ class CheckpointLayers:
         return list(groups.values())
 
     def _stored_name(self, name: str) -> str:
-        """Return a tensor's name in the checkpoint. One saved without its LM head lacks a prefix."""
+        """Return a tensor's name in the checkpoint.
+
+        One saved without its LM head lacks a prefix, and an older one nests its CLIP or SigLIP tower deeper.
+        """
         short_name = name.removeprefix(f"{self._wrapper.model.base_model_prefix}.")
-        return short_name if name not in self._source and short_name in self._source else name
+        nested_name = VISION_TOWER.sub(r"\g<0>vision_model.", name, count=1)
+        return next(filter(self._source.__contains__, (name, short_name, nested_name)), name)
 
     def _stored_module(self, saved_name: str, own_name: str) -> str:
         """Return a module's name in the checkpoint, which need not be the one that transformers saves."""

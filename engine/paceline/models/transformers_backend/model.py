@@ -14,6 +14,7 @@ from torch import Tensor
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.layers.rope import identity_rope_table
+from paceline.models.transformers_backend.images import load_image_encoder
 from paceline.models.transformers_backend.loading import load_weights
 from paceline.models.transformers_backend.probe import ProbeResult
 from paceline.models.transformers_backend.recurrence import RecurrentCall, recurring, run_as_one_sequence
@@ -28,7 +29,9 @@ log = logging.getLogger("paceline")
 class TransformersModel:
     """Runs transformers' code for a decoder, with our operations swapped in and our paged KV cache."""
 
-    def __init__(self, probe: ProbeResult, config: ModelConfig, source: Source, context: int) -> None:
+    def __init__(
+        self, probe: ProbeResult, config: ModelConfig, source: Source, context: int, *, with_images: bool
+    ) -> None:
         self._wrapper = wrapper = ModelWrapper(config, source.dtype, source.config)
         wrapper.output_type = probe.output_type
 
@@ -67,6 +70,8 @@ class TransformersModel:
             attention.cos_sin = rope_table(None, attention.spec.head_size)
         for layer, attention in zip(probe.layers, self.attentions, strict=True):
             attention.load_scales(layers.source_of(layer.name))
+        if with_images and (encoder := load_image_encoder(wrapper, layers, source, context)):
+            self.media_encoder = encoder
         on_gpu = source.device.type == "cuda"
         self.capturable = on_gpu and not source.config.enforce_eager and self._never_waits(source.device)
 
@@ -95,7 +100,9 @@ class TransformersModel:
             return next(recurrent_layers)(call.arguments, self._batch.recurrent)
 
         with recurring(recur):
-            return self._wrapper.hidden_states(ids, positions, attend)
+            return self._wrapper.hidden_states(
+                ids, positions, attend, self._batch.inserts if self._batch else None
+            )
 
     def _attend(self, attention: Attention, qkv: Tensor) -> Tensor:
         if self._batch is None:  # in `_never_waits`, which runs before there is a KV cache

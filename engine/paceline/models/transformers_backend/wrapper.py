@@ -28,6 +28,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from paceline.config import EngineConfig
 from paceline.layers.attention.paged import CacheSpec
+from paceline.layers.batch import ImageEmbeddings
 from paceline.models.transformers_backend.recurrence import intercept_recurrences
 from paceline.weights.model_config import ModelConfig
 
@@ -137,7 +138,7 @@ def find_model_class(config: ModelConfig, settings: EngineConfig) -> Any:
 
 
 class ModelWrapper:
-    """A transformers model whose text decoder and LM head can be run apart. Any towers go unused."""
+    """A transformers model whose text decoder and LM head can be run apart. Neither runs a tower."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, settings: EngineConfig) -> None:
         model_class = find_model_class(config, settings)
@@ -180,12 +181,17 @@ class ModelWrapper:
             if is_own_matrix and self.is_text(name) and ROUTER_NAMES.isdisjoint(name.split(".")):
                 yield name, module
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden_states(
+        self, ids: Tensor, positions: Tensor, attend: Attend, images: ImageEmbeddings | None = None
+    ) -> Tensor:
         """Run the decoder, with `attend` as the attention of every layer that still calls for it."""
         ids = ids.long()[:, None]
+        inputs = {"input_ids": ids}
+        if images:
+            inputs = {"inputs_embeds": images.into(self.model.get_input_embeddings()(ids)[:, 0])[:, None]}
         with attending(attend):
             output = self.decoder(
-                input_ids=ids,
+                **inputs,
                 position_ids=positions.long()[:, None],
                 attention_mask=torch.ones_like(ids),
                 use_cache=False,
