@@ -42,7 +42,9 @@ CASES = [  # the lengths of the runs of text, and a seed for each image or for t
     ((14, 2, 2), [4, 4]),
 ]
 GPU_CASES = {"Whisper-ample"}
-GPU_CASES |= {f"{name}-cramped" for name in ("Qwen3VL", "Mistral3", "Gemma3", "Gemma4", "Gemma4-small")}
+GPU_CASES |= {
+    f"{name}-cramped" for name in ("Qwen3VL", "Mistral3", "Gemma3", "Gemma4", "Gemma4-small", "Gemma4Unified")
+}
 
 
 @pytest.mark.parametrize(

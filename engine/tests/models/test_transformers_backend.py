@@ -183,8 +183,8 @@ def test_a_checkpoint_saved_without_its_head(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields", "reason"),
     [
-        ("Mamba", {}, "no max_position_embeddings"),
-        ("Jamba", dict(attn_layer_offset=1, num_experts=2), "a state that our kernels lack|fails around"),
+        ("Mamba", {}, "a state that our kernels lack"),
+        ("Jamba", dict(attn_layer_offset=1, num_experts=2), "a state that our kernels lack"),
         ("MiniMax", dict(num_local_experts=2), "a state that our kernels lack"),  # lightning attention
         ("Roberta", dict(is_decoder=True), "marks positions in a way of its own"),
         ("Falcon", dict(alibi=True), "mask or bias|does not use|fails around"),

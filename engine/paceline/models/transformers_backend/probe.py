@@ -26,6 +26,7 @@ from paceline.models.transformers_backend.recognition import Recognizer, mix_hea
 from paceline.models.transformers_backend.recurrence import (
     Recurrence,
     RecurrentCall,
+    has_unknown_scan,
     recurring,
     run_as_one_sequence,
 )
@@ -99,6 +100,8 @@ def _check_model(wrapper: ModelWrapper, config: ModelConfig) -> None:
     name = type(wrapper.model).__name__
     if name not in (config.architectures or [name]):
         raise ConfigError(f"transformers generates with {name} for {config.model_type}")
+    if has_unknown_scan(wrapper.decoder):  # spares the slow comparison
+        raise ConfigError("it keeps a state that our kernels lack")
     if getattr(config.get_text_config(), "max_position_embeddings", 0) < PROBE_TOKENS:
         raise ConfigError("its config gives no max_position_embeddings")
 

@@ -19,6 +19,7 @@ from paceline.models.transformers_backend.swaps import (
     AttentionSwap,
     BlockSwap,
     ExpertsSwap,
+    GatedNormSwap,
     LinearSwap,
     MLPSwap,
     MoESwap,
@@ -34,7 +35,7 @@ from paceline_kernels.moe.routing import MoERouting, route_reference
 TOLERANCE = 2e-5  # tight enough to tell GELU from its tanh approximation
 TOKEN_SIZES = (1.0, 1e-3, 1e3, 1.0)  # in turn
 
-ModuleSwap = NormSwap | MLPSwap | ExpertsSwap | MoESwap | AttentionSwap | BlockSwap
+ModuleSwap = NormSwap | GatedNormSwap | MLPSwap | ExpertsSwap | MoESwap | AttentionSwap | BlockSwap
 Kind = TypeVar("Kind")
 
 
@@ -113,7 +114,8 @@ class Recognizer:
         if len(self._trace[name]) > 1 or name in self._linears:
             return
         finders: list[Callable[[str], Iterator[ModuleSwap]]]
-        finders = [self._norms, self._mlps, self._experts, self._moes, self._attention_modules, self._blocks]
+        finders = [self._norms, self._gated_norms, self._mlps, self._experts, self._moes]
+        finders += [self._attention_modules, self._blocks]
         for find in finders:
             if not (candidates := list(find(name))):
                 continue
@@ -153,6 +155,20 @@ class Recognizer:
         for offset in (0.0, 1.0):
             eps = (tiny * (weight + offset) / module(tiny)).square().median().item()
             yield NormSwap(name, float(f"{eps:.5g}"), offset)
+
+    def _gated_norms(self, name: str) -> Iterator[GatedNormSwap]:
+        module, (args, kwargs) = self._model.get_submodule(name), self._trace[name][0]
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Tensor) or weight.ndim != 1 or len(args) != 2 or kwargs:
+            return
+        # Among the module's own numbers are its epsilon, and any size or count of groups.
+        width, numbers = len(weight), list(vars(module).values())
+        divisors = [each for each in numbers if type(each) is int and each > 0 and width % each == 0]
+        for eps in (each for each in numbers if isinstance(each, float)):
+            for group_size in (width, *divisors, *(width // count for count in divisors)):
+                yield GatedNormSwap(name, eps, group_size, None)
+            for activation in (nn.functional.silu, torch.sigmoid):
+                yield GatedNormSwap(name, eps, None, activation)
 
     def _mlps(self, name: str) -> Iterator[MLPSwap]:
         linears = self._child_linears(name)

@@ -187,6 +187,13 @@ def intercept_recurrences(model: nn.Module) -> None:
                 setattr(file, name, _Intercepted(kind, function))
 
 
+def has_unknown_scan(model: nn.Module) -> bool:
+    """Return whether a module has a state's decay rates, and its source file none of the scans above."""
+    scans = [name for name, kind in RECURRENCES.items() if kind is not Convolution]
+    files = {sys.modules[type(module).__module__] for module in model.modules() if hasattr(module, "A_log")}
+    return any(vars(file).keys().isdisjoint(scans) for file in files)
+
+
 def run_as_one_sequence(call: RecurrentCall, dtype: torch.dtype = torch.float32) -> Any:
     """Run a call's tokens as one new sequence, on a state that is then dropped. It needs no KV cache."""
     layer, like = call.kind.of(call.arguments, dtype), call.arguments[call.kind.positional[0]]

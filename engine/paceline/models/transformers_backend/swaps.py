@@ -153,6 +153,30 @@ class NormSwap:
 
 
 @dataclass(frozen=True)
+class GatedNormSwap:
+    """The RMSNorm at the end of a recurrent layer, which takes a gate as its second argument."""
+
+    module: str
+    eps: float
+    # Mamba-2 multiplies by silu(gate), and then normalises each group of this size.
+    group_size: int | None
+    # Gated DeltaNet normalises, and then multiplies by this function of the gate.
+    activation: Callable[[Tensor], Tensor] | None
+
+    def forwards(self, layers: Layers) -> Forwards:
+        norm = NormSwap(self.module, self.eps, offset=0).build(layers)
+
+        def forward(x: Tensor, gate: Tensor) -> Tensor:
+            rows, gates = (each.reshape(-1, x.shape[-1]).to(layers.dtype) for each in (x, gate))
+            if self.activation:
+                return ops.rms_norm(rows.contiguous(), norm).mul_(self.activation(gates)).view(x.shape)
+            assert self.group_size
+            return ops.gated_group_norm(rows.contiguous(), gates, norm, self.group_size).view(x.shape)
+
+        return {self.module: forward}
+
+
+@dataclass(frozen=True)
 class MLPSwap:
     module: str
     gate_up: tuple[str, ...]
