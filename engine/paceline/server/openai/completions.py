@@ -77,7 +77,10 @@ class CompletionReply(ChoicesReply):
         for id in sequence.token_ids[start:]:
             offsets.append(self._offsets[index])
             if not (self.params.skip_special_tokens and id in self.tokenizer.special_ids):
-                self._offsets[index] += self._num_characters(id)
+                # An encoder-decoder's output continues no text, so its first word may lose its space.
+                begins_text = sequence.request.encoder_prompt and not self._offsets[index]
+                length = len(self.tokenizer.decode([id])) if begins_text else self._num_characters(id)
+                self._offsets[index] += length
         return {
             "tokens": [self.token_name(id) for id in token_ids],
             "token_logprobs": [score and max(score.logprob, LEAST_LOGPROB) for score in scores],
