@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,12 +45,15 @@ class Bucket:
             from botocore import UNSIGNED
             from botocore.config import Config
             from botocore.exceptions import BotoCoreError
+            from botocore.session import get_session
         except ImportError:
             raise ConfigError("an s3:// path needs an extra: pip install 'paceline[s3]'") from None
         # A start script for Run:ai's streamer may set only its own name for the endpoint.
         endpoint = None if os.getenv("AWS_ENDPOINT_URL") else os.getenv("RUNAI_STREAMER_S3_ENDPOINT")
         try:
-            session = boto3.Session()
+            core_session = get_session()
+            core_session.register_component("data_loader", _api_descriptions())
+            session = boto3.Session(botocore_session=core_session)
             config = Config(
                 retries={"total_max_attempts": 1},  # its own retries would not cover a body that is cut
                 max_pool_connections=2 * concurrency,
@@ -131,8 +134,8 @@ def fetch_small_files(url: str, names: Sequence[str]) -> Path:
     They are fetched at every start, since a bucket has no revisions to tell a stale copy by.
     """
     bucket, url = Bucket(), url.rstrip("/")
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "buckets")
-    folder = cache / hashlib.sha256(f"{bucket.endpoint} {url}".encode()).hexdigest()[:32]
+    root = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "buckets")
+    folder = root / hashlib.sha256(f"{bucket.endpoint} {url}".encode()).hexdigest()[:32]
 
     def fetch(name: str) -> MissingObjectError | None:
         if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
@@ -155,6 +158,14 @@ def fetch_small_files(url: str, names: Sequence[str]) -> Path:
     if errors[0] and all(errors):
         raise errors[0]
     return folder
+
+
+@cache
+def _api_descriptions() -> Any:
+    """Shared among clients, since each would otherwise parse megabytes of JSON again."""
+    from botocore.loaders import create_loader
+
+    return create_loader()
 
 
 def _raise_unless_transient(url: str, error: Any) -> None:

@@ -42,7 +42,8 @@ def test_a_training_loop_sleeps_updates_and_generates(folder, policy, reference)
     assert llm.wake_up() and not llm.is_sleeping()
     with pytest.raises(ValueError, match="weights are incomplete"):
         llm.generate(PROMPT)
-    for source, model in ((torch.compile(policy).named_parameters(), policy), (Path(folder), reference)):
+    compiled = policy.named_parameters(prefix="module._orig_mod")  # as under DDP and torch.compile
+    for source, model in ((compiled, policy), (Path(folder), reference)):
         llm.update_weights(source, weight_version=str(id(model)))
         assert llm.get_weight_version() == str(id(model))
         assert errors(model, llm.generate(PROMPT, SAMPLED, use_tqdm=False)[0]).max() < TOLERANCE

@@ -145,6 +145,7 @@ def test_a_model_streams_through_cut_connections_and_leaves_no_weights_on_disk(s
     assert (kept / "tokenizer.json").exists() and not list(kept.glob("*.safetensors"))
 
 
+@pytest.mark.nightly
 def test_an_update_and_an_adapter_come_from_a_bucket(store, folder, reference, tmp_path):
     write_adapter(tmp_path, reference, rank=4)
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
@@ -218,6 +219,7 @@ def test_two_ranks_read_the_model_once_between_them(store, tiny_model):
     assert size < store.proxy.sent < 1.05 * size
 
 
+@pytest.mark.nightly
 def test_a_tensorizer_file_streams(store, tiny_model, tmp_path):
     write_tensorizer_file(tiny_model(), tmp_path)
     assert logprob_error(store.upload(tmp_path), tiny_model(), load_format="tensorizer") < TOLERANCE
