@@ -73,3 +73,15 @@ def compile_template(source: str) -> jinja2.Template:
     tree = environment.parse(source)
     add_loop_exits(tree)
     return environment.from_string(tree)
+
+
+def render_template(source: str, variables: dict[str, Any]) -> str:
+    template = compile_template(source)
+    context = template.new_context(variables)
+    try:
+        return "".join(template.root_render_func(context))
+    finally:
+        # A template's macros and its context refer to each other. Left so, they would keep each request's
+        # messages alive until the garbage collector runs, which stalls every stream.
+        context.parent.clear()
+        context.vars.clear()

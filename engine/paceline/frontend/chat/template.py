@@ -13,7 +13,7 @@ from paceline.config import ConfigError
 from paceline.frontend.chat.formats.detection import FormatSources, find_format
 from paceline.frontend.chat.formats.reply import ChatFormat
 from paceline.frontend.chat.history import HistoryFitter
-from paceline.frontend.chat.jinja import compile_template
+from paceline.frontend.chat.jinja import compile_template, render_template
 from paceline.frontend.chat.messages import ContentFormat, Message, template_message, text_part
 from paceline.frontend.chat.prompt_encoder import PromptEncoder
 from paceline.frontend.chat.traits import EFFORTS, Prober, Samples, Traits, thinking_variables
@@ -135,7 +135,7 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            text = compile_template(dialect.source).render(self._variables | variables)
+            text = render_template(dialect.source, self._variables | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
         return _cut_at_marker(text) if continue_final_message else text
@@ -178,7 +178,7 @@ class ChatTemplate:
 
     def _try_render(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
         try:
-            return compile_template(source).render(self._variables | variables | {"messages": messages})
+            return render_template(source, self._variables | variables | {"messages": messages})
         except Exception:
             return ""
 

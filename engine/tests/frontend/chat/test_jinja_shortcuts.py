@@ -1,13 +1,15 @@
 """Our shortcuts in Jinja change no template's text, against transformers' own environment."""
 
+import gc
 import random
+import weakref
 
 import pytest
 from chat_cases import NAMED_TOKENS, REAL_CASES, TOOLS, case
 from jinja2.exceptions import SecurityError, UndefinedError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from paceline.frontend.chat.jinja import compile_template
+from paceline.frontend.chat.jinja import render_template
 
 MESSAGES = [
     {"role": "user", "content": " a,b ", "items": 1, "get": 2, "_own": 3},
@@ -69,7 +71,7 @@ def outcome(render):
 
 def both(source, messages, **variables):
     """Return our text and transformers', or the type of the error that each raises."""
-    ours = outcome(lambda: compile_template(source).render(messages=messages, **variables))
+    ours = outcome(lambda: render_template(source, variables | {"messages": messages}))
     return ours, outcome(lambda: render_jinja_template([messages], chat_template=source, **variables)[0][0])
 
 
@@ -97,7 +99,7 @@ def test_what_is_missing_fails_as_in_transformers(source):
 )
 def test_a_template_still_cannot_change_its_input_or_reach_python(expression):
     with pytest.raises((SecurityError, UndefinedError)):
-        compile_template("{{ " + expression + " }}").render(messages=MESSAGES)
+        render_template("{{ " + expression + " }}", {"messages": MESSAGES})
 
 
 def random_conversation(rng):
@@ -144,7 +146,22 @@ def test_a_search_through_later_messages_stops_at_its_answer():
             {"role": "assistant", "content": "Done."},
         ]
         CountingMessage.reads = 0
-        compile_template(case("gptoss").source).render(messages=list(map(CountingMessage, turn * turns)))
+        render_template(case("gptoss").source, {"messages": list(map(CountingMessage, turn * turns))})
         return CountingMessage.reads
 
     assert reads(40) < 2.1 * reads(20)
+
+
+def test_messages_are_freed_without_the_garbage_collector():
+    source = (
+        "{% macro f(n) %}{{ f(n - 1) if n }}{% endmacro %}{% set all = messages %}{{ f(2) }}{{ all[0].role }}"
+    )
+    message = CountingMessage(role="user")
+    alive = weakref.ref(message)
+    gc.disable()
+    try:
+        assert render_template(source, {"messages": [message]}) == "user"
+        del message
+        assert alive() is None
+    finally:
+        gc.enable()
