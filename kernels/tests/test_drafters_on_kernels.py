@@ -1,18 +1,22 @@
 """Draft heads on the engine's GPU path without a GPU: Triton kernels, and steps padded to a graph's shape."""
 
+from functools import partial
+
 import pytest
 import torch
 from draft_logits import worst_draft_error
 from plain_layers import tapped
 from test_engine_on_kernels import Rerun
-from tiny_dflash import dflash_logits, random_dflash, save_dflash
-from tiny_eagle import VOCAB
+from tiny_dflash import dflash_logits, random_dflash, save_dflash, write_dflash
+from tiny_eagle import VOCAB, write_head
 from tiny_engines import prompts, start
 from tiny_models import write_tiny_model
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, write_with_mtp
 from transformers import AutoModelForCausalLM
+from triton.runtime.interpreter import InterpretedFunction
 
 from paceline_kernels.gpu import INTERPRETED
+from paceline_kernels.launch import compile_only
 
 pytestmark = [
     pytest.mark.nightly,
@@ -57,3 +61,20 @@ def test_dflash_drafts_match_a_plain_reading(tmp_path, monkeypatch):
 
     assert worst_draft_error(engine, monkeypatch, list(range(14)), 5, reference) < 1e-3
     assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_rounds
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash"])
+def test_a_start_that_only_compiles_looks_up_no_unwritten_id(tmp_path, monkeypatch, method):
+    """On a GPU the first dummy runs launch no Triton kernel, and an id out of range would end the process."""
+    folder = write_with_mtp(tmp_path, "glm4-moe", vocab_size=VOCAB)
+    writers = dict(
+        eagle3=partial(write_head, eagle_aux_hidden_state_layer_ids=[0, 1, 2]), dflash=write_dflash
+    )
+    head = writers[method](tmp_path / "head") if method in writers else None
+    runner = start_padded(folder, method=method, model=head)[0]._executor
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, **how: torch.full_like(tensor, 10**6, **how))
+    with compile_only(), torch.inference_mode():
+        for num_tokens in runner._dummy_run_sizes():
+            runner._dummy_run(num_tokens)
+    assert runner._slots.tokens[runner._slots.scratch, 0] == 0

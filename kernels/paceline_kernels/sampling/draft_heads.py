@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_wait, tl
-from paceline_kernels.launch import launch, power_of_two
+from paceline_kernels.launch import is_compile_only, launch, power_of_two
 from paceline_kernels.slots import NUM_COMPUTED, STATE_WIDTH
 
 _NUM_COMPUTED, _STATE_WIDTH = tl.constexpr(NUM_COMPUTED), tl.constexpr(STATE_WIDTH)
@@ -62,7 +62,8 @@ def gather_head_inputs_triton(
     features: Tensor,
     last_features: Tensor,
 ) -> Tensor:
-    next_ids = torch.empty_like(positions)
+    # Where kernels are only compiled, nothing writes these, and PyTorch still looks them up.
+    next_ids = torch.zeros_like(positions) if is_compile_only() else torch.empty_like(positions)
     launch(
         _gather_head_inputs,
         (len(positions),),

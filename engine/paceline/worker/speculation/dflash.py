@@ -70,7 +70,8 @@ class DFlashDrafter(Drafter):
         inputs = self._forward.inputs
         slots, offsets = inputs.logits_slots[:num_tokens], inputs.logits_offsets[:num_tokens]
         state = self._slots.state.index_select(0, slots)
-        positions = state[:, NUM_TOKENS].add_(offsets - 1)
+        positions = state[:, NUM_TOKENS].add_((offsets - 1).clamp_(min=0))
         drafts = ops.sample(self.logits(self._hidden[:num_tokens]), state, self._rows[:num_tokens])
-        # A run's first token is no draft, so what was drawn there goes to the scratch slot.
+        # A run's first token is no draft, so what was drawn there goes to the scratch slot, past the one
+        # token that padding reads.
         self._slots.tokens[slots.masked_fill(offsets == 0, self._slots.scratch), positions] = drafts
