@@ -22,9 +22,9 @@ from paceline.weights.update import WeightUpdate
 
 # What torch.compile, DDP, FSDP and activation checkpointing add to a name.
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_PREFIXES = re.compile(
-    r"^((model|language_model|text_model|transformer|backbone|bert|roberta)\.)+|(?<=vision_tower\.)vision_model\."
-)
+_PREFIXES = re.compile(r"^((model|language_model|text_model|transformer|backbone|bert|roberta)\.)+")
+# Where checkpoints of one family differ within a name. Dummy weights take the first of each pair.
+_SYNONYMS = {".vision_model.": ".", ".block_sparse_moe.": ".mlp."}
 
 
 class TransformersLayout:
@@ -76,8 +76,8 @@ class NameTranslator:
         self._update, self._plan, self._layout = update, plan, layout
         self._known = {*update.names, *plan.ties, *plan.skipped_names}
         self._known |= {name for step in plan.steps for name in step.names}
-        counts = Counter(map(_without_prefix, self._known))
-        self._by_ending = {key: name for name in self._known if counts[key := _without_prefix(name)] == 1}
+        counts = Counter(map(_common_name, self._known))
+        self._by_common_name = {key: name for name in self._known if counts[key := _common_name(name)] == 1}
         self._stacks: dict[str, tuple[Tensor, set[str]]] = {}  # each with the pieces that it lacks
 
     def translate(self, name: str, tensor: Tensor, *, is_saved: bool) -> Iterator[tuple[str, Tensor]]:
@@ -97,8 +97,8 @@ class NameTranslator:
             raise ConfigError(f"the model has no tensor {name}")
 
     def find(self, name: str) -> str | None:
-        """Return the loaded checkpoint's name that differs from this one by a prefix at most."""
-        return name if name in self._known else self._by_ending.get(_without_prefix(name))
+        """Return the loaded checkpoint's name that is this one, or another spelling of it."""
+        return name if name in self._known else self._by_common_name.get(_common_name(name))
 
     def without_buffers(self, names: set[str]) -> set[str]:
         return names - set(map(self.find, self._layout.buffer_names())) if names else names
@@ -106,6 +106,7 @@ class NameTranslator:
     def _is_skipped(self, name: str) -> bool:
         """Return whether the tensor is for another worker, or for a part that the engine does not run."""
         spellings = [name, *self._layout.saved_views.get(name, ()), self._layout.owners.get(name, name)]
+        spellings += [prefix + _common_name(name) for prefix in ("", "model.")]
         patterns = self._plan.skipped_patterns
         return name.endswith(OPTIONAL_TENSORS) or any(
             re.search(pattern, spelling) for spelling in spellings for pattern in patterns
@@ -143,8 +144,12 @@ class NameTranslator:
         )
 
 
-def _without_prefix(name: str) -> str:
-    return _PREFIXES.sub("", name)
+def _common_name(name: str) -> str:
+    """Return what all the spellings of a tensor's name share."""
+    name = _PREFIXES.sub("", name)
+    for spelling, usual in _SYNONYMS.items():
+        name = name.replace(spelling, usual)
+    return name
 
 
 def _view_like(whole: Tensor, view: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ def check_both_sources(folder, tmp_path, **settings):
     assert answer(control) == old
     control.update_from_checkpoint(str(tmp_path / "new")).result()
     assert answer(control) == new
+    return model, new
 
 
 QUICK = ("qwen2", "mixtral", "gemma4-moe", "qwen3.5")
@@ -69,8 +70,13 @@ def test_every_family_takes_named_parameters_and_folders(family, tmp_path):
         (write_hybrid if family in HYBRIDS else write_tiny_model)(folder, family)
     if family == "Whisper":
         control = EngineControl(start(str(folder)))
-        return control.update_from_tensors(trained(folder).named_parameters()).result()
-    return check_both_sources(str(folder), tmp_path)
+        control.update_from_tensors(trained(folder).named_parameters()).result()
+        assert control.refusal() is None
+        return
+    model, expected = check_both_sources(str(folder), tmp_path)
+    control = EngineControl(start(str(folder), load_format="dummy"))  # it cannot know the checkpoint's names
+    control.update_from_tensors(model.state_dict().items()).result()
+    assert answer(control) == expected
 
 
 @pytest.mark.parametrize(
