@@ -6,6 +6,7 @@ import openai
 import pytest
 from http_client import Server
 from scripted import BOS, ScriptedEngine, threaded_server, write_tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paceline.config import EngineConfig
 from paceline.core.token_masks.masker import ngram_repeaters
@@ -110,3 +111,20 @@ def test_completions_count_and_echo_the_encoder_s_prompt(folder):
         assert [choice.text for choice in reply.choices] == ["abc", "d"]
         with pytest.raises(openai.BadRequestError, match="only a decoder_prompt"):
             complete(model="tiny", prompt="a", echo=True, logprobs=1)
+
+
+def test_sentencepiece_s_first_space_is_neither_shown_nor_counted(tmp_path):
+    words = ["</s>", "▁a", "▁big", "ger"]
+    tokenizer = Tokenizer(models.Unigram([(word, -1) for word in words], unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "decoder_start_token_id": 0}))
+    engine = ScriptedEngine(LIMIT, max_media_length=LIMIT)
+    engine.script = [1, 2, 3]
+    with threaded_server(engine, tmp_path) as url:
+        (choice,) = (
+            Server(url, engine)
+            .client.completions.create(model="tiny", prompt="a", max_tokens=3, logprobs=0)
+            .choices
+        )
+    assert (choice.text, choice.logprobs.text_offset) == ("a bigger", [0, 1, 5])
