@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention
 from paceline.layers.batch import Batch
 from paceline.layers.embedding import Vocabulary
@@ -64,6 +65,11 @@ class MixerStack(SupportsLoRA):
         stateful = [mixer.layer for mixer in self.mixers if isinstance(mixer, SequenceMixer)]
         self.attentions = [layer for layer in stateful if isinstance(layer, Attention)]
         self.recurrent_layers = [layer for layer in stateful if isinstance(layer, RecurrentLayer)]
+        if not stateful:
+            raise ConfigError(
+                f"layers {indices[0]} to {indices[-1]} have no state or KV cache, which a stage needs; "
+                "lower pipeline_parallel_size"
+            )
         self._is_last_stage = source.shard.is_last_stage
 
     def load_mixer(self, source: Source, index: int) -> Mixer:

@@ -128,7 +128,13 @@ def llava(tmp_path_factory):
     return Checkpoint("Llava", tmp_path_factory.mktemp("llava"))
 
 
-@pytest.mark.parametrize("name", [case("Llava", on_gpu=True), "LlavaNext", "AyaVision"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        case("Llava", on_gpu=True),
+        *(pytest.param(name, marks=pytest.mark.nightly) for name in ("LlavaNext", "AyaVision")),
+    ],
+)
 def test_a_chat_with_images_matches_transformers(name, tmp_path, caplog):
     checkpoint = Checkpoint(name, tmp_path)
     llm, wide, tall = checkpoint.start(), noise(70, 30), noise(3, 41, 1)
@@ -174,6 +180,7 @@ def test_a_model_whose_images_change_its_mask_serves_text(tmp_path, caplog):
     assert "text only, and no images: with an image, its decoder takes attention_mask" in caplog.text
 
 
+@pytest.mark.nightly
 def test_a_checkpoint_without_its_processor_serves_text(tmp_path, caplog):
     checkpoint = Checkpoint("Llava", tmp_path)
     for path in Path(tmp_path).glob("*processor_config.json"):

@@ -263,8 +263,9 @@ def test_lora_changes_every_projection(hybrid, tmp_path, family, layout):
         ("qwen3.5-moe", dict(tensor_parallel_size=2)),
         ("qwen3-next", dict(tensor_parallel_size=2, enable_expert_parallel=True)),
         ("qwen3.5", dict(pipeline_parallel_size=2)),
+        ("nemotron3-latent", dict(tensor_parallel_size=2, enable_expert_parallel=True)),
     ],
-    ids=["tensor", "expert", "pipeline"],
+    ids=["tensor", "expert", "pipeline", "latent experts"],
 )
 def test_several_workers(hybrid, family, layout):
     error, hits = two_turns(
@@ -277,6 +278,12 @@ def test_several_workers(hybrid, family, layout):
 def test_pipeline_stages_that_have_one_kind_of_layer_each(tmp_path):
     folder = write_hybrid(tmp_path, "qwen3.5", layer_types=[LINEAR, LINEAR, FULL, FULL])
     assert two_turns(start(folder, pipeline_parallel_size=2, **GLOO), folder)[0] < TOLERANCE
+
+
+@pytest.mark.nightly
+def test_a_pipeline_stage_of_only_moe_layers_is_refused(hybrid):
+    with pytest.raises(ConfigError, match="lower pipeline_parallel_size"):
+        start(hybrid("nemotron3"), pipeline_parallel_size=3, **GLOO)
 
 
 def test_a_tensor_parallel_size_must_divide_the_key_heads(hybrid):
