@@ -14,7 +14,8 @@ from paceline_bench.errors import BadInput
 from paceline_bench.outputs.folders import run_folder
 from paceline_bench.report import write_reports
 from paceline_bench.report.changes import changes_frame
-from paceline_bench.report.run import Run, open_run
+from paceline_bench.report.notebook import DisplayedRun
+from paceline_bench.report.run import Run
 from paceline_bench.report.runs import Runs
 from paceline_bench.suite.allow_list import AllowList
 from paceline_bench.suite.fields import as_list
@@ -59,18 +60,18 @@ def run(
             raise
         record_ceilings(folder)
         write_reports(folder)
-    return open_run(folder)
+    return DisplayedRun.open(folder)
 
 
 @overload
-def load(folder: Location) -> Run: ...
+def load(folder: Location) -> Run: ...  # type: ignore[overload-overlap]  # A str is an iterable too.
 @overload
 def load(folder: Iterable[Location | Run]) -> Runs: ...
 def load(folder: Location | Iterable[Location | Run]) -> Run | Runs:
     """Open the folder of a run. Given several, return their frames joined, with a column `run`."""
     if isinstance(folder, str | os.PathLike):
-        return open_run(folder)
-    if not (runs := [each if isinstance(each, Run) else open_run(each) for each in folder]):
+        return DisplayedRun.open(folder)
+    if not (runs := [each if isinstance(each, Run) else DisplayedRun.open(each) for each in folder]):
         raise BadInput("load was given no folder")
     return Runs(runs)
 
@@ -90,7 +91,7 @@ def compare(
     """
     if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise BadInput(f"threshold is a share below 1, such as 0.03 for 3%, not {threshold!r}")
-    before, after = (each if isinstance(each, Run) else open_run(each) for each in (old, new))
+    before, after = (each if isinstance(each, Run) else DisplayedRun.open(each) for each in (old, new))
     check = check_regression(
         before.folder, after.folder, threshold, engine=engine, select=select, every_metric=every_metric
     )

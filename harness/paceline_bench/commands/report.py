@@ -19,17 +19,17 @@ def report(
     """Write report.md and report.html again from a run's stored records."""
     from paceline_bench.outputs.folders import lock_folder
     from paceline_bench.report import export
-    from paceline_bench.report.run import open_run
+    from paceline_bench.report.run import Run
 
     for folder in folders:
         if not (folder / "run.json").exists():
-            open_run(
+            Run.open(
                 folder
             )  # Refuses a folder that holds no run. One converted from vLLM's has only a summary.
         with lock_folder(folder):
             if (folder / "run.json").exists():
                 _summarize_again(folder)
-            print(export.write_pages(run := open_run(folder)))
+            print(export.write_pages(run := Run.open(folder)))
             if csv:
                 print(export.write_csv(run))
             if plots:
@@ -39,12 +39,12 @@ def report(
 def _summarize_again(folder: Path) -> None:
     """Derive `summary.json` again, unless it counts passes whose records have been lost."""
     from paceline_bench.goal.answer import with_recommendations
-    from paceline_bench.report.run import open_run
+    from paceline_bench.report.run import Run
     from paceline_bench.results.summary import summarize, write_summary
 
     summary, before = summarize(folder), None
     with suppress(BadInput):
-        before = open_run(folder)
+        before = Run.open(folder)
     if before:
         before.require_passes({row.id: len(row.repeats) for row in summary.rows})
     write_summary(folder, with_recommendations(summary, folder))

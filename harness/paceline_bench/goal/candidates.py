@@ -132,7 +132,7 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
         name = bounded_metric(row, limit, required) or limit
         latency = describe(name).text(row.metrics[name])
         text = f"{describe(name).label} is {latency}, over {row.slo[limit]:,.10g} ms: {text}"
-        details["limit"] = limit
+        details = {"limit": limit, "latency_ms": row.metrics[name]}
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
 
 

@@ -9,6 +9,8 @@ from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.suite.allow_list import HIDDEN
 from paceline_bench.suite.goal import Goal
 
+NO_INTERVAL = "no_interval"
+
 
 def caveats(
     answer: Recommendation, winner: Candidate, runner_up: Candidate | None, goal: Goal
@@ -33,12 +35,12 @@ def _on_the_measurement(
     if not runner_up or not answer.margin or answer.margin.low is not None:
         return
     if disturbance := winner.disturbance or runner_up.disturbance:
-        text = f"The lead has no interval, since the run was disturbed ({disturbance.short_text.lower()})."
-    elif runner_up.is_trial:
-        text = "The lead has no interval, since the runner-up was measured only in its trial."
+        why = f"the run was disturbed ({disturbance.short_text.lower()}). Run it again to confirm"
+    elif winner.is_trial or runner_up.is_trial:
+        why = "the search did not measure both afresh. Give it more time to confirm"
     else:
-        text = "The lead has no interval. That needs two starts of each server: set repeats to 3 or more."
-    yield Remark.of("no_interval", text)
+        why = "each server was started only once. Set repeats to 3, interleaved, to confirm"
+    yield Remark.of(NO_INTERVAL, f"There is no confidence interval, since {why}.")
 
 
 def _on_the_slo(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:

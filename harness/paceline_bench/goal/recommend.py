@@ -47,7 +47,7 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
     answer.engine, answer.value = winner.row.engine, winner.value(goal.metric)
     answer.load = stated_load(winner.row)
     answer.command, answer.url = shell_command(winner.row.server), winner.row.server.url
-    best = Remark.of("best", "It has the best figure of the settings that qualify.")
+    best = Remark.of("best", "It is the best of the settings that qualify.")
     answer.settings.append(_setting(winner, goal, best))
 
     margins: list[Margin] = []
@@ -90,7 +90,7 @@ def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) ->
         return Remark.of("tie", f"It is too close to the winner to call: {figures}.")
     if margin.ratio < 1:
         return Remark.of("not_confirmed", f"Its one trial was better, but was never repeated: {figures}.")
-    return Remark.of("behind", f"The winner's figure is {lead_text(margin.ratio, goal.metric)}.")
+    return Remark.of("behind", f"The winner is {lead_text(margin.ratio, goal.metric)}.")
 
 
 def lead_text(ratio: float, metric: str) -> str:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,7 @@ from paceline_bench.comparisons.comparison import Comparison
 from paceline_bench.comparisons.paired_answers import read_answers
 from paceline_bench.comparisons.rankings import Ranking, accuracy_comparisons, baseline_engine, rankings
 from paceline_bench.errors import BadInput
-from paceline_bench.report.answer import answers
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
-from paceline_bench.report.templating import render
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.recommendation import Recommendation
@@ -51,17 +49,14 @@ class Run:
     folder: Path
     summary: Summary
 
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        """Open the folder that `bench run` wrote."""
+        path = Path(folder).expanduser()
+        return cls(path, read_summary(path))
+
     def __repr__(self) -> str:
         return f"<run {self.summary.run.name!r} of {self.summary.run.started}: {len(self.summary.rows)} rows>"
-
-    def _repr_html_(self) -> str:
-        from paceline_bench.report import circumstances, findings
-
-        found = answers(self.summary)
-        tables = [answer.table for answer in found] or [findings.timings_table(self)]
-        tables += [findings.accuracy_table(self), circumstances.problems_table(self)]
-        lines = {} if found else findings.opening_lines(self)
-        return render("notebook.html", run=self, answers=found, lines=lines, tables=tables)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -178,12 +173,6 @@ class Run:
             | {"roofline_share": self.shares.get(row.id, np.nan)}
             | {"problems": " ".join(row.problems), "notes": " ".join(row.notes + at_most)}
         )
-
-
-def open_run(folder: str | os.PathLike[str]) -> Run:
-    """Open the folder that `bench run` wrote."""
-    path = Path(folder).expanduser()
-    return Run(path, read_summary(path))
 
 
 def _keys(row: Row) -> dict[str, Any]:

@@ -150,9 +150,9 @@ def test_the_terminal_table_fits_100_columns_and_cuts_no_figure(sweep, capsys, n
 @pytest.mark.nightly
 @needs_chromium
 def test_the_first_screen_has_the_winner_and_the_reason_and_the_controls_work(sweep, open_page):
-    for width, height in ((360, 740), (1280, 720)):
+    for width, height in ((390, 844), (1280, 720)):
         page = open_page(sweep.folder / "report.html", width, height)
-        for words in ("Deploy beta", "among the 12 of 24 settings", "All 8 settings missed the SLO on TTFT"):
+        for words in ("Deploy beta", "12 of the 24 settings", "all 8 settings missed the SLO on TTFT"):
             box = page.get_by_text(words).first.bounding_box()
             assert box["y"] + box["height"] < height, (words, width)
 

@@ -6,7 +6,7 @@ from paceline_bench.comparisons.comparison import engine_labels
 from paceline_bench.comparisons.rankings import Ranking
 from paceline_bench.goal.axes import axes_of
 from paceline_bench.report import findings
-from paceline_bench.report.charts.figure import Chart, Key, Section, axis, rounded, text
+from paceline_bench.report.charts.figure import Chart, Json, Key, Section, axis, rounded, text
 from paceline_bench.report.charts.rows import RowStyles, by_family
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import NothingToPlot, speed_and_quality
@@ -30,7 +30,8 @@ def _bars(ranking: Ranking, styles: RowStyles) -> Chart:
     if len(rows) > MAX_BARS:
         rows = [own[0] for own in by_family(rows).values()][:MAX_BARS]
         notes.append(f"The best of each engine, of {len(ranking.rows)} rows.")
-    traces, labels = [], []
+    traces: list[Json] = []
+    labels: list[Json] = []
     for place, (row, label) in enumerate(zip(rows, engine_labels(rows), strict=True)):
         value = row.metrics[ranking.metric]
         bar = {"type": "bar", "orientation": "h", "x": rounded([value]), "y": [place], "width": 0.26}

@@ -4,9 +4,10 @@ from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.goal.axes import axes_of, stated_load, values_text
 from paceline_bench.goal.candidates import share_text
 from paceline_bench.goal.slo import attainment
-from paceline_bench.report.answer import answers, outcome_label
+from paceline_bench.report.answer import answers
 from paceline_bench.report.charts.figure import INK, Json, Key, text
 from paceline_bench.report.colours import GREY, family_colours
+from paceline_bench.report.losers import outcome_label
 from paceline_bench.results.headlines import describe, value_of
 from paceline_bench.results.rows import Row, Summary
 from paceline_bench.suite.goal import Goal

@@ -15,7 +15,7 @@ from paceline_bench.results.rows import Row
 from paceline_bench.table import number
 
 OTHER_METRICS = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "slo_attainment")
-BLUES = [[0, "#e8f1fa"], [1, "#6aaee0"]]
+WORST, BEST = "#e8f1fa", "#6aaee0"
 """Light enough for dark text throughout."""
 RULED_OUT = "#eeeeee"
 MAX_TESTS = 12
@@ -45,7 +45,7 @@ def _values(row: Row) -> dict[str, Any]:
 
 def _levels(rows: list[Row], key: str) -> list[str]:
     """Return the labels of an axis: its numbers in order, and then the rest as the suite gave them."""
-    values = [_values(row).get(key) for row in rows]
+    values: list[Any] = [_values(row).get(key) for row in rows]
     values.sort(key=lambda value: value if type(value) in (int, float) else math.inf)
     return list(dict.fromkeys(map(_label, values)))
 
@@ -62,7 +62,8 @@ def _charts(rows: list[Row], metric: str, styles: RowStyles) -> list[Chart]:
     figures = [figure for row in rows if (figure := _figure_of(row, metric)) is not None]
     if not figures:
         return []
-    curves, heat_maps = defaultdict(list), []
+    curves: dict[str, list[Row]] = defaultdict(list)
+    heat_maps = []
     for own in by_family(rows).values():
         varying = [key for key in _values(own[0]) if len(_levels(own, key)) > 1]
         if len(varying) == 1:
@@ -139,9 +140,17 @@ def _heat_map(
     ruled_out = [row for row in rows if styles.is_ruled_out(row) or _figure_of(row, metric) is None]
     ids = {row.id for row in ruled_out}
     scale = {"zmin": extent[0], "zmax": extent[1], "reversescale": not describe(metric).higher_is_better}
-    traces, legend = [], [Key("darker is better", BLUES[1][1], "■")]
+    traces, legend = [], [Key("darker is better", BEST, "■")]
     if sound := [row for row in rows if row.id not in ids]:
-        traces.append(trace(sound, lambda row: _figure_of(row, metric), "#0b1520", colorscale=BLUES, **scale))
+        traces.append(
+            trace(
+                sound,
+                lambda row: _figure_of(row, metric),
+                "#0b1520",
+                colorscale=[[0, WORST], [1, BEST]],
+                **scale,
+            )
+        )
     if ruled_out:
         traces.append(trace(ruled_out, lambda row: 0, GREY, colorscale=[[0, RULED_OUT], [1, RULED_OUT]]))
         legend.append(

@@ -6,9 +6,10 @@ from collections import defaultdict
 from paceline_bench.goal.axes import axes_of, values_text
 from paceline_bench.goal.slo import bounded_metric, latency_over_limit, slo_text
 from paceline_bench.report.answer import Answer
-from paceline_bench.report.charts.figure import Chart, Json, Section, axis, horizontal_line, rounded
+from paceline_bench.report.charts.figure import Chart, Json, Key, Section, axis, horizontal_line, rounded
 from paceline_bench.report.charts.rows import RowStyles, by_family
-from paceline_bench.report.colours import RED
+from paceline_bench.report.colours import GREY, RED
+from paceline_bench.report.losers import faults
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import load_series, sound_rows
 from paceline_bench.results.headlines import describe, value_of
@@ -88,7 +89,8 @@ def _chart(rows: list[Row], styles: RowStyles, rate: str, latency: str, limit: s
             key: rounded(row.metrics[name] for row in chosen) for key, name in (("x", rate), ("y", latency))
         }
 
-    lines, markers = [], []
+    lines: list[Json] = []
+    markers: list[Json] = []
     for family, own in by_family(rows).items():
         joined = _frontier(own, rate, latency) if len({row.engine for row in own}) > 1 else _by_load(own)
         line = {"color": styles.colour(own[0]), "width": 2}
@@ -114,10 +116,15 @@ def _chart(rows: list[Row], styles: RowStyles, rate: str, latency: str, limit: s
         shapes[-1]["layer"] = "below"
     layout = {"xaxis": axis(describe(rate).axis, points(rows)["x"]), "yaxis": y_axis, "shapes": shapes}
     title = f"{describe(latency).label} against {describe(rate).label.lower()}"
-    notes = []
-    if limits and any(styles.is_ruled_out(row) and row.metrics[latency] <= limits[0] for row in rows):
-        notes.append("A hollow point below the line is ruled out for another reason, such as another limit.")
-    return Chart(title, lines + markers, layout, styles.legend(rows), notes)
+    below = [row for row in rows if limits and styles.is_ruled_out(row) and row.metrics[latency] <= limits[0]]
+    ruled_out = [styles.settings[row.id] for row in below if row.id in styles.settings]
+    notes = [
+        f"Hollow points below the line {faults(ruled_out) if ruled_out else 'missed another limit'}."
+    ] * bool(below)
+    is_swept = len({row.engine for row in rows}) > len(lines)
+    line_key = Key("an engine's best trade-offs" if is_swept else "rising load", GREY, "━")
+    has_lines = any(len(line["x"]) > 1 for line in lines)
+    return Chart(title, lines + markers, layout, styles.legend(rows) + [line_key] * has_lines, notes)
 
 
 def _by_load(rows: list[Row]) -> list[Row]:
