@@ -18,6 +18,8 @@ class AccuracyVerdict:
     objection: Remark | None = None
     questions: int | None = None
     """In the engine's smallest test."""
+    lacks_reference: bool = False
+    """Whether the baseline has no score in one of its tests, or with no baseline, no other engine has."""
 
 
 class AccuracyCheck:
@@ -30,9 +32,10 @@ class AccuracyCheck:
             for row in summary.rows
             if row.type in QUALITY_TYPES and row.type != "fidelity" and row.model in models
         ]
-        baseline = named_baseline(summary.model_copy(update={"rows": self.rows}))
+        self.has_baseline = bool(summary.run.suite.get("baseline"))
+        self.baseline = named_baseline(summary.model_copy(update={"rows": self.rows}))
         scored = [row for row in self.rows if row.valid and "score" in row.metrics]
-        scored.sort(key=lambda row: (row.engine == baseline, _signed_score(row)))
+        scored.sort(key=lambda row: (row.engine == self.baseline, _signed_score(row)))
         self.references = {row.test_name: row for row in scored}
 
     def judge(self, engine: str, model: str) -> AccuracyVerdict:
@@ -46,6 +49,7 @@ class AccuracyCheck:
         worst = max(own, key=self._drop)
         drop, reference = self._drop(worst), self.references[worst.test_name]
         verdict = AccuracyVerdict(drop, questions=min(row.metrics.get("questions", 0) for row in own))
+        verdict.lacks_reference = not all(map(self._has_reference, own))
         if drop > self.max_drop + ROUNDING:
             allowed = f"{100 * self.max_drop:g}" + (" points" if is_share(reference) else "%")
             text = (
@@ -56,6 +60,13 @@ class AccuracyCheck:
                 "loses_accuracy", text, row=worst.id, reference=reference.id, drop=drop
             )
         return verdict
+
+    def _has_reference(self, row: Row) -> bool:
+        if self.has_baseline:
+            return self.references[row.test_name].engine == self.baseline
+        return any(
+            other.valid and other.test_name == row.test_name for other in self.rows if other is not row
+        )
 
     def _drop(self, row: Row) -> float:
         """A share falls by points. Any other score, such as a perplexity, worsens by a share of itself."""

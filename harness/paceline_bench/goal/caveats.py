@@ -61,7 +61,10 @@ def _on_accuracy(winner: Candidate, goal: Goal) -> Iterator[Remark]:
     questions = winner.accuracy.questions
     if winner.accuracy.drop is None:
         yield Remark.of("accuracy_not_tested", "No accuracy test ran on it.")
-    elif questions and 0 < questions * goal.max_accuracy_drop < 1:
+    elif winner.accuracy.lacks_reference:
+        text = "Its accuracy could not be held against the baseline's or, without one, any other engine's."
+        yield Remark.of("no_accuracy_reference", text)
+    if questions and 0 < questions * goal.max_accuracy_drop < 1:
         text = f"An accuracy test has only {questions} questions, so one answer outweighs max_accuracy_drop."
         yield Remark.of("few_questions", text, questions=questions)
 

@@ -81,8 +81,9 @@ class Search:
             if len(found) >= max_trials or not all(each.is_trial for each in found.values()):
                 break
             if durations:
-                # Leave time for two finalists, but never more than half of it.
-                reserve = min(2 * self.suite.repeats * fmean(durations), (deadline - began) / 2)
+                # Leave time for the finalists, but never more than half of it.
+                finalists = max(1, len(_leaders(list(found.values()), 2)))
+                reserve = min(finalists * self.suite.repeats * fmean(durations), (deadline - began) / 2)
                 if self.clock() + fmean(durations) + reserve > deadline:
                     break
             index = next_trial(points, families, {n: self._observation(each) for n, each in found.items()})

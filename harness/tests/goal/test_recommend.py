@@ -102,7 +102,15 @@ def test_a_disturbed_run_gives_no_sure_lead(answer):
 def test_accuracy_is_held_to_the_baselines_if_there_is_one(answer):
     speeds = {"base": {"tpot": 0.03}, "clever": {"tpot": 0.04}, "quick": {"tpot": 0.02}}
     scores = {"base": 0.8, "clever": 0.9, "quick": 0.79}
-    assert answer(speeds, CHAT, QUIZ, scores=scores, baseline="base").engine == "quick"
+    found = answer(speeds, CHAT, QUIZ, scores=scores, baseline="base")
+    assert found.engine == "quick" and "no_accuracy_reference" not in codes(found)
+
+
+@pytest.mark.parametrize("top", [{}, {"baseline": "base"}])
+def test_a_score_with_nothing_to_be_held_against_is_not_passed_in_silence(answer, top):
+    speeds = {"base": {"tpot": 0.03}, "quick": {"tpot": 0.02}}
+    found = answer(speeds, CHAT, QUIZ | {"engines": ["quick"]}, scores={"quick": 0.1}, **top)
+    assert found.engine == "quick" and "no_accuracy_reference" in codes(found)
 
 
 def test_a_goal_may_minimise(answer):
