@@ -6,8 +6,8 @@
 # HISTORY keeps one folder for each run, and two files that each name a baseline: `accepted`, the
 # last run that someone accepted, and `passed`, the last night that passed. A night that fails
 # changes neither, so a regression fails every night until it is mended, or accepted with ACCEPT=1.
-# SITE gets index.html, which has every series and then tonight's report; history.html, which has only
-# the series; and summary.md.
+# SITE gets index.html, which has every series and then tonight's report; the same page as
+# history.html; and summary.md.
 # BENCH names the command, THRESHOLD the smallest regression, and ENGINE the one engine to judge.
 # Exits 1 on a regression or on a row that is invalid or has vanished, and 2 on bad input.
 set -euo pipefail
@@ -64,7 +64,6 @@ fi
 # Published first, so that tonight's report is there even if the history cannot be read.
 cp -- "$tonight/report.html" "$site/index.html"
 cat -- "$tonight/report.md" >> "$site/summary.md"
-judged=("$history" --threshold "$threshold" ${ENGINE:+--engine "$ENGINE"})
-"$bench" history "${judged[@]}" --out "$site/history.html"
-"$bench" history "${judged[@]}" --out "$site/index.html" --with-report > /dev/null
+"$bench" history "$history" --threshold "$threshold" ${ENGINE:+--engine "$ENGINE"} --with-report --out "$site/index.html"
+cp -- "$site/index.html" "$site/history.html"
 exit "$status"

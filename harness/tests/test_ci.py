@@ -70,7 +70,11 @@ def test_the_nightly_script_catches_a_slowdown_of_the_mock_and_passes_a_rerun(tm
     (first, _), (again, unchanged), (slower, said) = night(600), night(600), night(690)
     assert (first, again, slower) == (0, 0, 1)
     assert "None of 1 headline metrics regressed" in unchanged and "slower: REGRESSION" in said
-    assert "3 runs" in (site / "history.html").read_text() and (site / "index.html").exists()
+    page = (site / "index.html").read_text()
+    assert all(
+        words in page for words in ("3 runs", "1 of 1 series regressed", "Accepted baseline", "Timings")
+    )
+    assert page == (site / "history.html").read_text()
 
 
 def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path):

@@ -32,6 +32,9 @@ def _on_the_measurement(
     elif better := [each.name for each in answer.settings if each.outcome.code == "not_confirmed"]:
         text = f"{better[0]} did better in its one trial, but the search ended before it could repeat that."
         yield Remark.of("better_trial", text, settings=better)
+    if answer.tied and "qps" in answer.load and answer.metric.endswith(("_throughput", "_goodput")):
+        text = "All servers that keep up with a rate have its throughput: try higher rates, or capacity."
+        yield Remark.of("limited_by_rate", text)
     if not runner_up or not answer.margin or answer.margin.low is not None:
         return
     if disturbance := winner.disturbance or runner_up.disturbance:

@@ -49,7 +49,7 @@ def _why_lost(named: NamedSettings, settings: list[Setting]) -> str:
     if best.qualifies:
         subject = f"Its best setting that qualifies{named.details(best)}" if settings[1:] else "It"
         figure = named.metric.text(best.value)
-        aside = "" if best.outcome.code == "behind" else f" ({outcome_label(best)})"
+        aside = ", behind the winner" if best.outcome.code == "behind" else f" ({outcome_label(best)})"
         return f"{subject} has {figure}{aside}. {_better_but_ruled_out(named, settings)}".strip()
     if not settings[1:]:
         return best.outcome.text

@@ -92,6 +92,10 @@ def test_a_tie_is_called_a_tie(answer, tpot, repeats, noise, verdict):
     assert ("no_interval" in codes(found)) == (repeats == 1)
 
 
+def test_a_tie_at_a_fixed_rate_says_how_to_break_it(answer):
+    assert "limited_by_rate" in codes(answer({"a": {"tpot": 0.02}, "b": {"tpot": 0.02}}, CHAT | {"qps": 2}))
+
+
 def test_a_disturbed_run_gives_no_sure_lead(answer):
     busy = [Remark.of(MACHINE_BUSY, "Busy.")]
     found = answer({"a": {"tpot": 0.02}, "b": {"tpot": 0.03, "notes": busy}})

@@ -21,7 +21,7 @@ LATE = {"tpot": 0.001, "ttft": 0.25}
                 "this one has the highest output rate: 147 tokens/s.",
                 "Lead: 33% higher than the runner-up, a (x=1). The lead is clear",
                 "Met by 100% of 60 requests, in 3 repeats: p95 TTFT 100 ms.",
-                "b: Its best setting that qualifies (x=0) has 88.0 tokens/s. One setting reaches 169",
+                "b: Its best setting that qualifies (x=0) has 88.0 tokens/s, behind the winner. One",
                 "c: It reaches 169 tokens/s, but all 2 settings missed the SLO on TTFT (at best 250 ms).",
             ],
         ),
