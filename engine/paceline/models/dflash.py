@@ -5,8 +5,9 @@ in both directions, and to the context, whose keys and values every block projec
 several of the target's hidden states, fused by `fc`. The output at each mask token predicts that very token.
 """
 
-from typing import Any
+from typing import Annotated
 
+import msgspec
 from torch import Tensor
 
 from paceline.config import ConfigError
@@ -23,6 +24,42 @@ from paceline_kernels import ops
 from paceline_kernels.attention.rope import PagedTokens
 
 UNSUPPORTED = ("sample_from_anchor", "attention_value_scale", "context_window", "use_swa", "draft_residual")
+
+
+class DFlashOptions(msgspec.Struct, frozen=True):
+    """A head's own settings, from the top level of its config or from `dflash_config`."""
+
+    mask_token_id: int
+    block_size: Annotated[int, msgspec.Meta(ge=2)] = 16  # the newest token and its drafts
+    target_layer_ids: list[int] = []  # in the authors' layout: the blocks whose outputs the head reads
+    aux_hidden_state_layer_ids: list[int] = []  # in that of `speculators`: those whose inputs it reads
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    # Three trainers' names for one setting. By default, only a block with a sliding window is causal.
+    is_causal: bool | None = None
+    causal: bool | None = None
+    sliding_window_non_causal: bool = False
+
+    @classmethod
+    def read(cls, config: ModelConfig, name: str) -> "DFlashOptions":
+        try:
+            fields = vars(config) | (getattr(config, "dflash_config", None) or {})
+            options = msgspec.convert({key: value for key, value in fields.items() if value is not None}, cls)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise ConfigError(f"{name} is not a DFlash head: {error}") from None
+        if not options.aux_layer_ids:
+            raise ConfigError(f"{name} is not a DFlash head: its config has no target_layer_ids")
+        if unsupported := next(filter(fields.get, UNSUPPORTED), None):
+            raise ConfigError(f"a DFlash head with {unsupported} is not supported")
+        return options
+
+    @property
+    def aux_layer_ids(self) -> list[int]:
+        return self.aux_hidden_state_layer_ids or [layer + 1 for layer in self.target_layer_ids]
+
+    def is_block_causal(self, window: int | None) -> bool:
+        stated = self.causal if self.is_causal is None else self.is_causal
+        return bool(window and not self.sliding_window_non_causal) if stated is None else stated
 
 
 class DFlashBlock(LlamaBlock):
@@ -58,14 +95,14 @@ class DFlash:
     def __init__(
         self, config: ModelConfig, source: Source, target: SupportsAuxHiddenStates, context: int
     ) -> None:
-        options, name = dflash_options(config, source.config.model), source.config.model
+        options, name = DFlashOptions.read(config, source.config.model), source.config.model
         self.hidden_size, eps = config.hidden_size, config.rms_norm_eps
-        self.aux_layer_ids, self._mask_token_id = options["aux_layer_ids"], options["mask_token_id"]
+        self.aux_layer_ids, self._mask_token_id = options.aux_layer_ids, options.mask_token_id
         check_head_fits(config, source, target.config, self.aux_layer_ids)
         if self._mask_token_id not in range(target.config.vocab_size):
             raise ConfigError(f"mask_token_id of {name} is not one of the model's tokens")
-        self._embedding_scale = options.get("input_embedding_scale", 1)
-        self._output_scale = options.get("output_multiplier", 1)
+        self._embedding_scale = options.input_embedding_scale
+        self._output_scale = options.output_multiplier
 
         self.fc = load_linear(
             source, len(self.aux_layer_ids) * target.config.hidden_size, {"fc": self.hidden_size}
@@ -78,9 +115,7 @@ class DFlash:
             DFlashBlock(config, source / "layers" / index, index, cos_sin, window)
             for index, window in enumerate(windows)
         ]
-        # Unless the config says otherwise, a block with a sliding window is causal.
-        is_causal = options.get("is_causal", options.get("causal"))
-        self._is_causal = [window is not None if is_causal is None else is_causal for window in windows]
+        self._is_causal = list(map(options.is_block_causal, windows))
         self.norm = load_rms_norm(source / "norm", self.hidden_size, eps)
         self.vocabulary = load_draft_vocabulary(config, source, target)
         self.attentions = [block.attention for block in self.blocks]
@@ -102,23 +137,3 @@ class DFlash:
         for block, is_causal in zip(self.blocks, self._is_causal, strict=True):
             x = block.draft(x, batch, None if is_causal else lookahead)
         return ops.rms_norm(x, self.norm) * self._output_scale
-
-
-def dflash_options(config: ModelConfig, name: str) -> dict[str, Any]:
-    """Return a head's settings, with `aux_layer_ids`: the target's blocks whose inputs it reads.
-
-    The authors' layout lists, under `dflash_config`, the blocks whose outputs the head reads. That of
-    `speculators` lists the blocks whose inputs it reads, at the top level.
-    """
-    fields = vars(config) | (getattr(config, "dflash_config", None) or {})
-    options = {"block_size": 16} | {key: value for key, value in fields.items() if value is not None}
-    layers = options.get("aux_hidden_state_layer_ids") or [
-        each + 1 for each in options.get("target_layer_ids", ())
-    ]
-    if not layers or "mask_token_id" not in options:
-        raise ConfigError(f"{name} is not a DFlash head: its config lacks target_layer_ids or mask_token_id")
-    if unsupported := next(filter(options.get, UNSUPPORTED), None):
-        raise ConfigError(f"a DFlash head with {unsupported} is not supported")
-    if options.get("sliding_window_non_causal"):
-        options["is_causal"] = False
-    return options | {"aux_layer_ids": layers}

@@ -105,7 +105,7 @@ class CacheWriter:
 def check_head_fits(config: ModelConfig, source: Source, target: ModelConfig, layers: Sequence[int]) -> None:
     """Refuse a head that was trained for another model, or that the tensor-parallel ranks cannot split."""
     name, tp_size = f"the draft head {source.config.model}", source.shard.tp_size
-    if not all(0 <= layer <= target.num_hidden_layers for layer in layers):
+    if not all(layer in range(target.num_hidden_layers + 1) for layer in layers):
         raise ConfigError(f"{name} reads layers {list(layers)}, but the model has {target.num_hidden_layers}")
     if (trained_for := getattr(config, "num_target_layers", None)) not in (None, target.num_hidden_layers):
         raise ConfigError(f"{name} is for a model of {trained_for} layers, not {target.num_hidden_layers}")

@@ -109,6 +109,7 @@ def test_dflash_logits(targets, tmp_path, monkeypatch, family, options):
         ("dflash", dict(num_target_layers=36), {}, "is for a model of 36 layers, not 6"),
         ("dflash", {}, dict(num_speculative_tokens=4), "at most 3, to fit the block"),
         ("dflash", dict(dflash_config={}), {}, "is not a DFlash head"),
+        ("dflash", dict(block_size="big"), {}, "is not a DFlash head: .*block_size"),
         ("dflash", dict(sample_from_anchor=True), {}, "sample_from_anchor is not supported"),
         ("dflash", dict(dflash_config=dict(mask_token_id=99, target_layer_ids=[0, 1])), {}, "mask_token_id"),
     ],

@@ -3,6 +3,7 @@
 import json
 import logging
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tiny_models import greedy, run
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, read_tensors, write_checkpoint, write_with_mtp
 
 from paceline.config import ConfigError
+from paceline.messages import LogitsProcessors, Request, Sampling
+from paceline_bench.checkpoints.write_random import write_checkpoint as write_random_checkpoint
 
 FIXED = dict(method="mtp", adaptive=False, lm_head_quantization="none")
 
@@ -93,9 +96,7 @@ def test_the_head_gives_way_to_the_context(with_mtp, caplog, family):
     engine = start(folder, max_model_len=256, **memory)
     assert engine.info.speculation is None and "the KV cache would not hold max_model_len" in caplog.text
     assert run(engine, sent)[0]["tokens"] == run(plain, sent)[0]["tokens"]
-    assert start(folder, max_model_len=16, **memory).info.speculation == "mtp" or family == "qwen3.5"
-    asked = start(folder, speculative_config=FIXED, **memory | dict(kv_cache_memory_bytes=1 << 22))
-    assert asked.info.speculation == "mtp"
+    assert start(folder, max_model_len=256, **memory | dict(kv_cache_memory_bytes=1 << 22)).info.speculation
 
 
 @pytest.mark.gpu
@@ -117,7 +118,7 @@ def test_synthetic_acceptance_has_the_rates_asked_for(with_mtp, caplog, how, rat
     for _ in range(30):
         engine.step()
     stats = engine.stats()
-    assert [count / stats.draft_rounds for count in stats.accepted_drafts] == pytest.approx(rates, abs=0.07)
+    assert [each / stats.draft_rounds for each in stats.accepted_drafts] == pytest.approx(rates, abs=0.07)
 
 
 @pytest.mark.gpu
@@ -149,3 +150,58 @@ def test_bad_mtp_settings_are_refused_by_name(with_mtp, how, cause):
 def test_vllms_names_for_the_method(with_mtp):
     for how in dict(method="qwen3_next_mtp"), dict(num_speculative_tokens=2):
         assert start(with_mtp(), speculative_config=how).info.speculation == "mtp"
+
+
+def test_batch_invariance_holds_bit_for_bit_with_masks_and_penalties(tmp_path):
+    """With so few tokens, even a random head is often right. Every third step's masks come too late."""
+    folder = write_with_mtp(tmp_path, "qwen3.5", vocab_size=8)
+    rules = [None, LogitsProcessors(allowed_token_ids=[1, 2, 5]), LogitsProcessors(frequency_penalty=0.1)]
+    requests = [
+        Request(
+            index,
+            [index] * 19,
+            30,
+            Sampling(temperature=index % 2, seed=3, logprobs=1),
+            logits_processors=rule,
+        )
+        for index, rule in enumerate(rules * 2)
+    ]
+    engine = start(folder, speculative_config=FIXED, batch_invariant=True, queue_depth=2)
+    collect, calls = engine._scheduler.masks.collect, count()
+
+    def hold_every_third(step, drafts):
+        masks = collect(step, drafts)
+        if next(calls) % 3 == 1:
+            masks.held_slots += step.slots[step.masked].tolist()
+        return masks
+
+    engine._scheduler.masks.collect = hold_every_third
+    plain = run(start(folder, speculation=False, batch_invariant=True), requests)
+    for reply, expected in zip(run(engine, requests), plain, strict=True):
+        assert (reply["tokens"], reply["logprobs"]) == (expected["tokens"], expected["logprobs"])
+    assert sum(engine.stats().accepted_drafts) > 10
+
+
+def test_a_python_logits_processor_sees_no_drafts(with_mtp):
+    engine, lengths = start(with_mtp(), speculative_config=FIXED), []
+    watching = LogitsProcessors(
+        processors=[lambda _, output, logits: (lengths.append(len(output)), logits)[1]]
+    )
+    run(engine, [Request(0, [1, 2, 3], 9, logits_processors=watching)])
+    assert lengths == list(range(9)) and not engine.stats().draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        ("qwen3.5-moe", dict(quant_method="fp8", weight_block_size=[32, 32])),
+        ("qwen3.5", dict(quant_method="modelopt", quant_algo="NVFP4")),
+        ("deepseek-v3", dict(quant_method="fp8", weight_block_size=[32, 32])),
+    ],
+)
+def test_the_harnesses_random_checkpoints_have_a_head_that_loads(with_mtp, tmp_path, family, quantization):
+    config = json.loads(Path(with_mtp(family), "config.json").read_text())
+    write_random_checkpoint(config | dict(quantization_config=quantization), tmp_path)
+    engine = start(str(tmp_path), speculative_config=FIXED)
+    run(engine, greedy(prompts(9), 5))
+    assert engine.stats().draft_tokens

@@ -8,7 +8,7 @@ import msgspec
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.messages import EngineInfo
-from paceline.models.dflash import DFlash, dflash_options
+from paceline.models.dflash import DFlash, DFlashOptions
 from paceline.models.draft_head import DraftHead
 from paceline.models.eagle3 import Eagle3
 from paceline.models.interfaces import Model, SupportsAuxHiddenStates
@@ -141,7 +141,7 @@ def _load_mtp_head(model: Model, source: Source) -> MTPHead:
 def _fit_to_block(settings: Speculation, config: EngineConfig) -> Speculation:
     """A DFlash head's block is the newest token and its drafts. By default it drafts the whole block."""
     own = _draft_config(config, settings)
-    most = dflash_options(read_head_config(own), own.model)["block_size"] - 1
+    most = DFlashOptions.read(read_head_config(own), own.model).block_size - 1
     if config.speculative_config.get("num_speculative_tokens") is None:
         return msgspec.structs.replace(settings, num_speculative_tokens=min(most, MAX_DRAFTS))
     if settings.num_speculative_tokens > most:
