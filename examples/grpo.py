@@ -15,10 +15,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [f"The number of {things} is" for things in ("apples", "stars", "books", "cats")]
 
 llm = LLM(MODEL, dtype="float32", max_model_len=64, enable_sleep_mode=True, seed=0)
-gaps = []  # in each step, the largest difference between the two sides' log-probabilities
+gaps: list[float] = []  # in each step, the largest difference between the two sides' log-probabilities
 
 
-def rollout(prompts, trainer):
+def rollout(prompts: list[str], trainer: GRPOTrainer) -> dict[str, list]:
     llm.wake_up()
     llm.update_weights(trainer.model.named_parameters())
     results = llm.generate(prompts, SamplingParams(max_tokens=6, ignore_eos=True, logprobs=0), use_tqdm=False)
@@ -36,13 +36,13 @@ def rollout(prompts, trainer):
 
 
 @torch.no_grad()
-def gap(model, prompt, completion, logprobs):
+def gap(model: torch.nn.Module, prompt: list[int], completion: list[int], logprobs: list[float]) -> float:
     logits = model(torch.tensor([prompt + completion], device=model.device)).logits[0, len(prompt) - 1 : -1]
     expected = logits.log_softmax(-1)[range(len(completion)), completion].cpu()
     return (expected - torch.tensor(logprobs)).abs().max().item()
 
 
-def share_of_digits(completions, **_):
+def share_of_digits(completions: list[str], **_: object) -> list[float]:
     return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in completions]
 
 

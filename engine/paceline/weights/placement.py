@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.weights.load_plan import leaves
 from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked
 
 if TYPE_CHECKING:
     from paceline.weights.cuda_memory import RemappableMemory
@@ -58,7 +59,7 @@ class Placement:
             destination = self.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return destination.copy_(tensor)
 
-    def claim_offload(self, weight: Weight) -> bool:
+    def claim_offload(self, weight: Weight | Repacked) -> bool:
         """Return whether the weight should go to the host, and count it if so. The first ones go."""
         nbytes = sum(tensor.nbytes for tensor in leaves(weight, Tensor))
         if self._offload_bytes <= 0 or nbytes < LARGE_BYTES:

@@ -106,11 +106,11 @@ class MixedFormatLinear(UnfusedLinear):
 
 
 def make_gemm_linear(source: Source, weight: Weight, bias: Tensor | None) -> Linear:
-    weight = prepare_for_gemm(source, weight)
-    if isinstance(weight, Repacked):
-        return RepackedLinear(weight, bias, source.config.batch_invariant)
-    is_on_host = source.device.type == "cuda" and leaves(weight, Tensor)[0].is_cpu
-    layer = GemmLinear(weight, bias, source.config.batch_invariant)
+    prepared = prepare_for_gemm(source, weight)
+    if isinstance(prepared, Repacked):
+        return RepackedLinear(prepared, bias, source.config.batch_invariant)
+    is_on_host = source.device.type == "cuda" and leaves(prepared, Tensor)[0].is_cpu
+    layer = GemmLinear(prepared, bias, source.config.batch_invariant)
     return OffloadedLinear(layer) if is_on_host else layer
 
 
@@ -120,19 +120,20 @@ def prepare_for_gemm(source: Source, weight: Weight) -> Weight | Repacked:
     It is quantised if --quantization says so, and on the host if --cpu-offload-gb does.
     """
     placement = source.placement
+    prepared: Weight | Repacked = weight
     if source.online_quantizer or isinstance(weight, Quantized) or placement.is_misplaced(weight):
         # This waits for each weight in turn, so no more than one is ever held in 16 bits.
         may_repack = source.device.type == "cuda" and not source.config.cpu_offload_gb
         convert = partial(
             _convert, quantizer=source.online_quantizer, dtype=source.dtype, may_repack=may_repack
         )
-        weight = source.derive(convert, weight, move=placement.own_copy)
+        prepared = source.derive(convert, weight, move=placement.own_copy)
     # Routers are small, and an LM head may share its matrix with the embedding.
-    if source.quantizable and placement.claim_offload(weight):
+    if source.quantizable and placement.claim_offload(prepared):
         # A step reads only some experts of a stack, so their kernels read them where they lie.
         to_host = partial(pinned_copy, seen_as_cuda=len(weight.shape) > 2)
-        weight = source.derive(lambda same: same, weight, move=to_host)
-    return weight
+        prepared = source.derive(lambda same: same, prepared, move=to_host)
+    return prepared
 
 
 def _convert(
