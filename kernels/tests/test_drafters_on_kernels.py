@@ -1,6 +1,6 @@
 """Draft heads on the engine's GPU path without a GPU: Triton kernels, and steps padded to a graph's shape."""
 
-from functools import partial
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from draft_logits import worst_draft_error
 from plain_layers import tapped
 from test_engine_on_kernels import Rerun
 from tiny_dflash import dflash_logits, random_dflash, save_dflash, write_dflash
-from tiny_eagle import VOCAB, write_head
+from tiny_eagle import HIDDEN, VOCAB, write_head
 from tiny_engines import prompts, start
 from tiny_models import write_tiny_model
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, write_with_mtp
@@ -19,7 +19,6 @@ from paceline_kernels.gpu import INTERPRETED
 from paceline_kernels.launch import compile_only
 
 pytestmark = [
-    pytest.mark.nightly,
     pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # padding holds NaN
 ]
@@ -35,6 +34,7 @@ def start_padded(folder, **drafts):
     return engine, graphs
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("family", ["qwen3.5", "deepseek-v3"])
 def test_mtp_drafts_match_transformers(tmp_path, monkeypatch, family):
     folder = write_with_mtp(tmp_path, family)
@@ -48,6 +48,7 @@ def test_mtp_drafts_match_transformers(tmp_path, monkeypatch, family):
     assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_tokens
 
 
+@pytest.mark.nightly
 def test_dflash_drafts_match_a_plain_reading(tmp_path, monkeypatch):
     folder, weights = write_tiny_model(tmp_path / "model", "qwen3", vocab_size=VOCAB), random_dflash()
     target = AutoModelForCausalLM.from_pretrained(folder)
@@ -63,18 +64,30 @@ def test_dflash_drafts_match_a_plain_reading(tmp_path, monkeypatch):
     assert graphs.replays == 3 * engine.stats().steps + 2 * engine.stats().draft_rounds
 
 
-@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash"])
-def test_a_start_that_only_compiles_looks_up_no_unwritten_id(tmp_path, monkeypatch, method):
+@contextmanager
+def unwritten_memory_poisoned():
+    """Make `torch.empty` and its kin return the largest integer, or NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_with_mtp(tmp_path_factory.mktemp("mtp"), "qwen3.5-moe", vocab_size=VOCAB, hidden_size=HIDDEN)
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash", "draft_model", "suffix", "ngram"])
+def test_a_start_that_only_compiles_looks_up_no_unwritten_id(hybrid, tmp_path, monkeypatch, method):
     """On a GPU the first dummy runs launch no Triton kernel, and an id out of range would end the process."""
-    folder = write_with_mtp(tmp_path, "glm4-moe", vocab_size=VOCAB)
-    writers = dict(
-        eagle3=partial(write_head, eagle_aux_hidden_state_layer_ids=[0, 1, 2]), dflash=write_dflash
-    )
-    head = writers[method](tmp_path / "head") if method in writers else None
-    runner = start_padded(folder, method=method, model=head)[0]._executor
+    writers = dict(eagle3=write_head, dflash=write_dflash, draft_model=lambda _: hybrid)
+    drafter = writers[method](tmp_path) if method in writers else None
+    runner = start_padded(hybrid, method=method, model=drafter, num_speculative_tokens=3)[0]._executor
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
-    monkeypatch.setattr(torch, "empty_like", lambda tensor, **how: torch.full_like(tensor, 10**6, **how))
-    with compile_only(), torch.inference_mode():
+    with compile_only(), unwritten_memory_poisoned(), torch.inference_mode():
+        assert torch.empty(1, dtype=torch.int32) > VOCAB
         for num_tokens in runner._dummy_run_sizes():
             runner._dummy_run(num_tokens)
-    assert runner._slots.tokens[runner._slots.scratch, 0] == 0
+    assert runner._slots.tokens[runner._slots.scratch, 0] == 0  # which padding looks up

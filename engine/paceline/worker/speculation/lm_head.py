@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from paceline.layers.linear import Linear
-from paceline.layers.linear.gemm import GemmLinear
+from paceline.layers.linear.gemm import GemmLinear, make_gemm_linear
 from paceline.layers.linear.tensor_parallel import ColumnParallelLinear
 from paceline.models.draft_head import DraftVocabulary
 from paceline.weights.quantization.online import OnlineQuantizer
@@ -43,5 +43,6 @@ def _quantized(layer: Linear, source: Source, quantizer: OnlineQuantizer) -> Lin
     if isinstance(layer, ColumnParallelLinear):
         return replace(layer, layer=_quantized(layer.layer, source, quantizer))
     if isinstance(layer, GemmLinear) and isinstance(layer.weight, Tensor):
-        return replace(layer, weight=source.derive(quantizer, layer.weight, move=source.placement.own_copy))
+        weight = source.derive(quantizer, layer.weight)
+        return make_gemm_linear(source.without_online_quantization(), weight, layer.bias)
     return layer
