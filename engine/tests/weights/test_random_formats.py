@@ -65,7 +65,7 @@ def layout(folder):
     [
         *("modelopt-fp8", "modelopt-nvfp4", "modelopt-mixed-experts", "compressed-nvfp4-experts"),
         *("compressed-fp8-static", "compressed-fp8-block", "compressed-int8", "compressed-mixed"),
-        *("fp8-block-experts", "awq-experts", "gptq-asymmetric", "mxfp4"),
+        *("fp8-block-experts", "awq-experts", "gptq-asymmetric", "mxfp4", "modelopt-nvfp4-nemotron"),
     ],
 )
 def test_a_random_checkpoint_has_the_tensors_that_the_formats_own_library_wrote(tmp_path, name):
@@ -75,5 +75,6 @@ def test_a_random_checkpoint_has_the_tensors_that_the_formats_own_library_wrote(
     assert ours.keys() == theirs.keys()
     assert {key for key in ours if ours[key] != theirs[key]} <= {
         "model.embed_tokens.weight",
+        "backbone.embeddings.weight",
         "lm_head.weight",
     }

@@ -97,7 +97,9 @@ def _model_without_weights(config: dict[str, Any]) -> Any:
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers does not know the model_type {config.get('model_type')}")
     fields = {key: value for key, value in deepcopy(config).items() if key != "quantization_config"}
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(fields)
+    config_class = transformers.CONFIG_MAPPING[config["model_type"]]
+    # A Mamba-2 config that transformers saved spells its infinite time step limit as an object.
+    parsed = config_class.from_dict(config_class._decode_special_floats(fields))
     model_class: Any = getattr(transformers, (parsed.architectures or [""])[0], None)
     with torch.device("meta"):
         model = (model_class or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)])._from_config(parsed)
