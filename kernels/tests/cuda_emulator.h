@@ -91,7 +91,6 @@ inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return a & b | c; }
 
 inline void pdl_launch_next() {}
 inline void pdl_wait() {}
-inline void prefetch_to_l2(const void *, unsigned) {}
 inline bool count_arrival(int *counter, int expected) { return (*counter = (*counter + 1) % expected) == 0; }
 
 alignas(1024) static char shared_memory[227 << 10];
@@ -124,14 +123,28 @@ inline void wgmma_begin(auto &) {}
 inline void wgmma_end(auto &) { wgmma_wait<0>(); }
 
 // Lane 4 g + q holds the rows g and g + 8 of its warp's 16, and of every eight columns 2 q and 2 q + 1.
-template <int N, typename Half> void wgmma(float *sums, const unsigned (&left)[4], unsigned right) {
-    const unsigned lane = threadIdx.x % 32;
-    const auto rows = across_warp(&left[0], [&](const unsigned **lanes) {
+template <typename Half> Vector<float, 32> own_two_rows(const unsigned (&left)[4]) {
+    return across_warp(&left[0], [&](const unsigned **lanes) {
         Vector<float, 32> values;
         for (int i = 0; i < 32; i++)
-            values.at[i] = Half::part(lanes[lane / 4 * 4 + i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
+            values.at[i] = Half::part(lanes[threadIdx.x % 32 / 4 * 4 + i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
         return values;
     });
+}
+
+template <typename Half> void mma(float (&sums)[4], const unsigned (&left)[4], unsigned right_0, unsigned right_1) {
+    const auto rows = own_two_rows<Half>(left);
+    across_warp(Vector<unsigned, 2>{right_0, right_1}, [&](Vector<unsigned, 2> *lanes) {
+        for (int i = 0; i < 4; i++)
+            for (int k = 0, column = threadIdx.x % 4 * 2 + i % 2; k < 16; k++)
+                sums[i] += rows.at[i / 2 * 16 + k] * Half::part(lanes[4 * column + k % 8 / 2].at[k / 8], k % 2);
+        return 0;
+    });
+}
+
+template <int N, typename Half> void wgmma(float *sums, const unsigned (&left)[4], unsigned right) {
+    const unsigned lane = threadIdx.x % 32;
+    const auto rows = own_two_rows<Half>(left);
     products[threadIdx.x].open.push_back([=] {
         for (int i = 0; i < N / 2; i++)
             for (int k = 0, column = i / 4 * 8 + lane % 4 * 2 + i % 2; k < 16; k++) {

@@ -72,8 +72,15 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Wait for all but the latest PENDING groups.
 template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-DEVICE void prefetch_to_l2(const void *start, unsigned bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+// Add left [16, 16] times right [16, 8] to the sums, within a warp.
+#define MMA(TYPE)                                                                                             \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                                        \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                     \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                          \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_0), "r"(right_1))
+template <typename Half> DEVICE void mma(float (&sums)[4], const unsigned (&left)[4], unsigned right_0, unsigned right_1) {
+    if constexpr (Half::MANTISSA_BITS == 7) MMA("bf16");
+    else MMA("f16");
 }
 
 // wgmma, a warpgroup's asynchronous matrix product. Its groups are committed and awaited as copies are.

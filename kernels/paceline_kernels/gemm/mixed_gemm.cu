@@ -7,15 +7,14 @@
 // pass through NUM_STAGES stages of BLOCK_K inputs. With split-K, the last block to arrive adds the parts.
 
 using Half = x_t;
+#include "../cuda/warp.cuh"
 #include "../quant/repacked.cuh"
+#include "mixed.cuh"
 
 constexpr int ALL_TILES = BLOCK_N / TILE, TILES = ALL_TILES / (THREADS / 128), DEPTH = BLOCK_K / TILE;
 constexpr int AHEAD = NUM_STAGES - 2;  // one stage is being read, and a wgmma may still read the one before
 constexpr int WGMMA_N = BLOCK_M < 64 ? BLOCK_M : 64, PRODUCTS = TILES * BLOCK_M / WGMMA_N, SUMS = BLOCK_M / 2;
 constexpr int ROWS_AT_ONCE = THREADS / 8, ROW_PASSES = (BLOCK_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
-constexpr unsigned WARP = 0xffffffff;
-enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU, RELU2 };
-constexpr bool GATED = ACTIVATION != NO_ACTIVATION && ACTIVATION != RELU2;
 
 struct Shared {
     // A token's 64 inputs are eight pieces of 16 bytes, of which piece i lies at i ^ (token % 8).
@@ -24,43 +23,6 @@ struct Shared {
     int out_rows[BLOCK_M], is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-struct Rows { int expert, first, count; };
-
-// Tiles of rows are numbered expert after expert. Each lane counts those of a run of experts.
-DEVICE Rows find_expert_rows(const int *expert_counts, int tile) {
-    constexpr int RUN = NUM_EXPERTS / 32 + (NUM_EXPERTS % 32 > 0 || NUM_EXPERTS == 0);
-    const int lane = threadIdx.x % 32;
-    int counts[RUN], own_tiles = 0;
-#pragma unroll
-    for (int i = 0; i < RUN; i++) {
-        counts[i] = lane * RUN + i < NUM_EXPERTS ? expert_counts[lane * RUN + i] : 0;
-        own_tiles += (counts[i] + BLOCK_M - 1) / BLOCK_M;
-    }
-    int tiles_so_far = own_tiles;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int earlier = __shfl_up_sync(WARP, tiles_so_far, distance);
-        if (lane >= distance) tiles_so_far += earlier;
-    }
-    Rows found = {};
-    int first = (tile - tiles_so_far + own_tiles) * BLOCK_M;
-#pragma unroll
-    for (int i = 0; i < RUN; i++) {
-        if (first >= 0 && first < counts[i]) found = {lane * RUN + i, first, counts[i] - first};
-        first -= (counts[i] + BLOCK_M - 1) / BLOCK_M * BLOCK_M;
-    }
-    return {__reduce_max_sync(WARP, found.expert), __reduce_max_sync(WARP, found.first),
-            __reduce_max_sync(WARP, found.count)};
-}
-
-// As activation.py's `_gate`.
-DEVICE float apply_gate(float gate, float up) {
-    float logit = gate;
-    if (ACTIVATION == GELU_TANH) logit = 1.5957691216f * gate * (1 + 0.044715f * gate * gate);
-    if (ACTIVATION == CLAMPED_SILU) gate = fminf(gate, 7), up = fminf(fmaxf(up, -7), 7) + 1, logit = 1.702f * gate;
-    return __fdividef(gate, 1 + __expf(-logit)) * up;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) mixed_gemm(PARAMETERS) {
     Shared &shared = *reinterpret_cast<Shared *>(dynamic_shared_memory());
@@ -147,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) mixed_gemm(
             for (int half = 0; half < 2; half++) {
 #pragma unroll
                 for (int tile = 0; tile < TILES; tile++)
-                    dequantize(weights[half][tile], record[tile * DEPTH], half, thread % 128);
+                    dequantize(weights[half][tile], record[tile * DEPTH].share(half, thread % 128));
                 wgmma_begin(weights[half]);
 #pragma unroll
                 for (int i = 0; i < 2 * PRODUCTS; i++) {
@@ -195,26 +157,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) mixed_gemm(
     for (int tile = 0; tile < TILES; tile++) {
         const int output = (first_tile + own_tile + tile) * TILE + thread % 128 / 4 * 2;
         if (output >= n) break;
-        float factors[2], biases[2] = {};
+        const Epilogue epilogue(row_scales, bias, rows.expert, n, output);
+        auto row_of = [&](int i) { return shared.out_rows[i / 2 * 8 + thread % 4 * 2 + i % 2]; };
+        Vector<Half, 2> residuals[SUMS / 2];
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            factors[i] = row_scales[rows.expert * n_tiles * TILE + output + i];
-            if (HAS_BIAS) biases[i] = bias[rows.expert * n + output + i];
-        }
-        auto row_of = [&](int i) -> long long { return shared.out_rows[i / 2 * 8 + thread % 4 * 2 + i % 2]; };
-        Vector<Half, 2> *pairs = reinterpret_cast<Vector<Half, 2> *>(out + output), residuals[SUMS / 2];
-        if (ADD_TO_OUT)
-#pragma unroll
-            for (int i = 0; i < SUMS / 2; i++) residuals[i] = pairs[max(row_of(i), 0ll) * (n / 2)];
+        for (int i = 0; i < SUMS / 2; i++) residuals[i] = epilogue.load_residual(out, max(row_of(i), 0));
 #pragma unroll
         for (int i = 0; i < SUMS / 2; i++) {
-            float first = sums[tile][i / 2 * 4 + i % 2] * factors[0] + biases[0];
-            float second = sums[tile][i / 2 * 4 + i % 2 + 2] * factors[1] + biases[1];
-            if (ADD_TO_OUT) first += residuals[i].at[0], second += residuals[i].at[1];
-            if (ACTIVATION == RELU2) first *= fmaxf(first, 0), second *= fmaxf(second, 0);
-            if (row_of(i) < 0) continue;
-            if (GATED) out[row_of(i) * (n / 2) + output / 2] = apply_gate(first, second);
-            else reinterpret_cast<unsigned &>(pairs[row_of(i) * (n / 2)]) = Half::pack(first, second);
+            const float *own = &sums[tile][i / 2 * 4 + i % 2];
+            if (row_of(i) >= 0) epilogue.store(out, row_of(i), own[0], own[2], residuals[i]);
         }
     }
 }

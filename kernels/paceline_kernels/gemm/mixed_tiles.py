@@ -1,4 +1,4 @@
-"""Choose the tiles of the mixed-input GEMM, by a rule that follows measurements on an H100."""
+"""Choose the tiles of the mixed-input GEMM, by a rule that follows measurements on an H200."""
 
 import math
 from functools import cache
@@ -10,6 +10,9 @@ from paceline_kernels.launch import ceil_div, power_of_two
 from paceline_kernels.quant.repack import TILE
 
 REGISTERS_PER_SM = 1 << 16
+BLOCK_N = 128
+MAX_SPLIT_K = 8
+MAX_TOKENS = 1024  # beyond so many, cuBLAS gains more than dequantising the matrix costs
 
 
 def shared_bytes(tile: GemmTile, record_bytes: int) -> int:
@@ -29,27 +32,36 @@ def blocks_per_sm(tile: GemmTile, record_bytes: int) -> int:
 def mixed_tile(m: int, n: int, k: int, record_bytes: int, invariant: bool) -> GemmTile | None:
     """Return a linear layer's tile, or None if dequantising once for cuBLAS is faster."""
     m = m_bucket(m)
-    if m > 1024 and not invariant:
+    if m > MAX_TOKENS and not invariant:
         return None
-    tile = _tile_for_rows(m, record_bytes)
-    return tile if invariant else _split_to_fill(tile, ceil_div(m, tile.block_m), n, k)
+    block_m = _block_m(m)
+    return _choose(block_m, ceil_div(m, block_m), n, k, record_bytes, invariant)
 
 
 @cache
 def mixed_moe_tile(
     num_tokens: int, top_k: int, num_experts: int, n: int, k: int, record_bytes: int, invariant: bool
 ) -> GemmTile:
+    """Return a tile with room for half as many rows again as the mean, so that most experts need only one."""
     num_pairs = m_bucket(num_tokens) * top_k
-    mean = num_pairs / num_experts
-    tile = _tile_for_rows(mean + 2 * math.sqrt(mean), record_bytes)
-    return tile if invariant else _split_to_fill(tile, min(num_pairs, num_experts), n, k)
+    block_m = _block_m(1.5 * num_pairs / num_experts)
+    row_tiles = max(min(num_pairs, num_experts), num_pairs // block_m)
+    return _choose(block_m, row_tiles, n, k, record_bytes, invariant)
 
 
-def _tile_for_rows(rows: float, record_bytes: int) -> GemmTile:
-    block_m = min(max(power_of_two(math.ceil(rows)), 8), 128)
-    return GemmTile(block_m, 128, 128 if block_m <= 32 else 64, num_warps=4, num_stages=4)
+def _block_m(rows: float) -> int:
+    return min(max(power_of_two(math.ceil(rows)), 8), 128)
 
 
-def _split_to_fill(tile: GemmTile, row_tiles: int, n: int, k: int) -> GemmTile:
-    num_tiles = row_tiles * ceil_div(n, tile.block_n)
-    return tile._replace(split_k=max(min(2 * current_gpu().num_sms // num_tiles, k // 512, 8), 1))
+def _choose(block_m: int, row_tiles: int, n: int, k: int, record_bytes: int, invariant: bool) -> GemmTile:
+    """Few tiles get long stages, and split K to fill the GPU. Many get short ones, to run together."""
+    few = GemmTile(block_m, BLOCK_N, block_k=256 if block_m <= 32 else 128, num_warps=8, num_stages=4)
+    room = blocks_per_sm(few, record_bytes) * current_gpu().num_sms // (row_tiles * ceil_div(n, BLOCK_N))
+    if room and shared_bytes(few, record_bytes) <= H100.shared_memory:
+        min_columns = 512 if block_m <= 32 else 1024  # more rows make the parts dearer to add
+        split_k = 1 if invariant else max(min(room, k // min_columns, MAX_SPLIT_K), 1)
+        return few._replace(split_k=1 << split_k.bit_length() - 1)
+    if block_m <= 32:
+        return GemmTile(block_m, BLOCK_N, block_k=128, num_warps=4, num_stages=4)
+    many = GemmTile(block_m, BLOCK_N, block_k=64, num_warps=block_m // 16, num_stages=5)
+    return many if blocks_per_sm(many, record_bytes) > 1 else many._replace(num_warps=4, num_stages=4)

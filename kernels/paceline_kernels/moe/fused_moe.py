@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline_kernels.activation import Activation, activate, activated_width
 from paceline_kernels.gemm.linear import linear_reference
 from paceline_kernels.gemm.mainloop import GemmTile, gemm_mainloop, tiled_weight_operands
-from paceline_kernels.gemm.mixed import ExpertRows, mixed_gemm
+from paceline_kernels.gemm.mixed import ExpertRows, Operands, mixed_gemm, mixed_gemv
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.moe.routing import MoERouting, RoutedTokens, route_reference, route_triton
@@ -165,6 +165,7 @@ def _grouped_gemm(
     activation: Activation | None,
     routed: RoutedTokens,
     tile: GemmTile,
+    invariant: bool,
     zeroed: bool = False,
 ) -> Tensor:
     """Return one row for each pair. `x` has a row for each token if there is an activation, else each pair.
@@ -178,7 +179,8 @@ def _grouped_gemm(
     out = (x.new_zeros if zeroed else x.new_empty)(num_pairs, activated_width(n, activation))
     if isinstance(weight, Repacked):
         rows = ExpertRows(routed.expert_counts, routed.expert_pairs, pairs_per_input)
-        return mixed_gemm(x, weight, bias, activation, out, tile, experts=rows)
+        operands = Operands(x, weight, bias, activation, out, experts=rows)
+        return mixed_gemv(operands) if num_tokens == 1 and not invariant else mixed_gemm(operands, tile)
     x_codes, x_scales = gemm_input(x, None, weight)
     _, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
     max_tiles = min(num_pairs // tile.block_m + num_experts, num_pairs)
@@ -233,9 +235,16 @@ def fused_moe_triton(
         local = routed._replace(
             expert_counts=routed.expert_counts[own], expert_pairs=routed.expert_pairs[own]
         )
-    intermediate = _grouped_gemm(x, weights.up, weights.up_bias, activation, local, up_tile)
+    intermediate = _grouped_gemm(x, weights.up, weights.up_bias, activation, local, up_tile, invariant)
     expert_outputs = _grouped_gemm(
-        intermediate, weights.down, weights.down_bias, None, local, down_tile, zeroed=local is not routed
+        intermediate,
+        weights.down,
+        weights.down_bias,
+        None,
+        local,
+        down_tile,
+        invariant,
+        zeroed=local is not routed,
     )
     out = torch.empty_like(x) if residual is None else residual
     block_n = 256 if num_tokens <= 16 else 1024

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize_repacked(PARAME
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         unsigned weights[2][4];
-        dequantize(weights, record, half, thread);
+        dequantize(weights, record.share(half, thread));
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const auto pair = reinterpret_cast<const Vector<Half, 2> &>(weights[i / 4][i % 4]);

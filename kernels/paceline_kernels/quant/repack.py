@@ -62,7 +62,8 @@ def repack(weight: Quantized, dtype: torch.dtype) -> Repacked:
     *stack, n, k = weight.shape
 
     def pad_rows(part: Tensor) -> Tensor:
-        padded = F.pad(part.view(torch.uint8), (0, 0, 0, -n % TILE)) if n % TILE else part.view(torch.uint8)
+        as_bytes = part.contiguous().flatten().view(torch.uint8).view(*part.shape[:-1], -1)
+        padded = F.pad(as_bytes, (0, 0, 0, -n % TILE)) if n % TILE else as_bytes
         return padded.view(part.dtype).flatten(0, -2)
 
     rows, chunk_rows = weight.map(pad_rows), max(_CHUNK_ELEMENTS // (TILE * k), 1) * TILE

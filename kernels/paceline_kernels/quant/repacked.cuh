@@ -3,10 +3,22 @@
 enum { INT4, FP4, FP8 };
 constexpr int TILE = 64, BITS = LEVELS == FP8 ? 8 : 4, PAIRS_PER_WORD = 16 / BITS;
 
-// Scales and offsets come in pairs too: those of a thread's two outputs.
+struct alignas(BITS * 2) Codes { unsigned words[BITS / 2]; };
+
+// A thread's share of 32 inputs. Each scale or offset is a pair too: those of the thread's two outputs.
+struct Share {
+    Codes codes;
+    unsigned scales[2], offsets[2];  // of each 16 inputs
+};
+
 struct alignas(16) Record {
-    struct alignas(BITS * 2) Codes { unsigned words[BITS / 2]; } codes[2][128];  // [half of the inputs][thread]
+    Codes codes[2][128];  // [half of the inputs][thread]
     unsigned by_group[1 + HAS_OFFSETS][GROUPS][TILE / 2];
+
+    DEVICE Share share(int half, int thread) const {
+        auto load = [&](int table, int run) { return by_group[table][(2 * half + run) * GROUPS / 4][thread / 4]; };
+        return {codes[half][thread], {load(0, 0), load(0, 1)}, {load(HAS_OFFSETS, 0), load(HAS_OFFSETS, 1)}};
+    }
 };
 
 // Return a pair's levels. A float's lack the correction of the exponent, which is in the scale.
@@ -22,16 +34,14 @@ DEVICE unsigned decode_pair(unsigned word, int index) {
     }
 }
 
-// Dequantise a thread's share of 32 inputs, as the left operands of two wgmmas. In each, pair i belongs to the
-// thread's output i % 2, and to the run of eight inputs i / 2.
-DEVICE void dequantize(unsigned (&weights)[2][4], const Record &record, int half, int thread) {
-    const Record::Codes codes = record.codes[half][thread];
+// Make the left operands of two matrix products. In each, pair i belongs to the thread's output i % 2, and to
+// the run of eight inputs i / 2.
+DEVICE void dequantize(unsigned (&weights)[2][4], const Share &share) {
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        const int group = (2 * half + i / 4) * GROUPS / 4;
-        const unsigned levels = decode_pair(codes.words[i / PAIRS_PER_WORD], i % PAIRS_PER_WORD);
-        const unsigned scale = repeat_half(record.by_group[0][group][thread / 4], i % 2);
-        const unsigned offset = repeat_half(record.by_group[HAS_OFFSETS][group][thread / 4], i % 2);
+        const unsigned levels = decode_pair(share.codes.words[i / PAIRS_PER_WORD], i % PAIRS_PER_WORD);
+        const unsigned scale = repeat_half(share.scales[i / 4], i % 2);
+        const unsigned offset = repeat_half(share.offsets[i / 4], i % 2);
         weights[i / 4][i % 4] = HAS_OFFSETS ? Half::fma(levels, scale, offset) : Half::multiply(levels, scale);
     }
 }

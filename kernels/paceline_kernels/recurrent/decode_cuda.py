@@ -79,6 +79,4 @@ def launch_cuda_decode(
         TAIL=layout.max_decode_len,
         RING_LEN=layout.ring_len,
         THREADS=HEAD_SIZE,
-        BLOCKS_PER_SM=tiles.decode_blocks_per_sm,
-        PREFETCH_SEQS=tiles.prefetch_seqs,
     )

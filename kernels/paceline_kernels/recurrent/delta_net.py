@@ -28,7 +28,7 @@ def gated_delta_net_triton(
     out, layout = z.new_empty(z.shape), Layout.of(shape, pages, batch, qkv=qkv, a=a, z=z, b=b)
     if not (batch.decode_only or invariant):
         launch_prefill(qkv, z, b, a, out, weights, layout, pages, batch, tiles)
-    if tiles.decode_blocks_per_sm and not invariant and suits_cuda_decode(layout, qkv.element_size()):
+    if not invariant and suits_cuda_decode(layout, qkv.element_size()):
         launch_cuda_decode(qkv, z, b, a, out, weights, layout, pages, batch, tiles)
     else:
         launch_decode(qkv, z, b, a, out, weights, layout, pages, batch, invariant, tiles)

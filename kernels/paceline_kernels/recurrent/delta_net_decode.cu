@@ -5,8 +5,9 @@
 // COLUMNS columns, so eight neighbouring lanes share a row and a product with the state needs no barrier.
 // For everything that is a vector, thread c owns channel c.
 
+#include "../cuda/warp.cuh"
+
 constexpr int SIZE = 128, ROWS = 8, COLUMNS = 16, EARLIER = CONV_WIDTH - 1, HISTORY_LEN = EARLIER + TAIL;
-constexpr unsigned WARP = 0xffffffff;
 enum { QUERY, KEY, VALUE };
 using Half = qkv_t;
 
@@ -100,12 +101,6 @@ struct State {
     }
 };
 
-template <int LANES> DEVICE float sum_over_lanes(float value) {
-#pragma unroll
-    for (int distance = LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WARP, value, distance);
-    return value;
-}
-
 DEVICE float inverse_length(const float (&vector)[COLUMNS]) {
     float squares = 0;
 #pragma unroll
@@ -116,7 +111,7 @@ DEVICE float inverse_length(const float (&vector)[COLUMNS]) {
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x))); }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) delta_net_decode(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_net_decode(PARAMETERS) {
     __shared__ Ring ring;  // a copy, so that the page may be overwritten at any time
     __shared__ Tail tokens;
     pdl_launch_next();
@@ -164,12 +159,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) delta_net_d
         for (int part = 0; part < 3; part++)
             taps[part] = reinterpret_cast<const Vector<conv_weight_t, CONV_WIDTH> *>(conv_weight)[columns[part]];
         const float decay_rate = -__expf(a_log[head]), bias = dt_bias[head], gamma = norm_weight[channel];
-        if (PREFETCH_SEQS && channel == 0 && seq + PREFETCH_SEQS < num_seqs)
-            if (const int later = query_start_loc[seq + PREFETCH_SEQS]; later < num_real_tokens) {
-                const int later_slot = request_slots[later];
-                prefetch_to_l2(find_checkpoint(later_slot, 0), sizeof(float) * SIZE * SIZE);
-                prefetch_to_l2(find_ring(later_slot, 0), sizeof(Ring));
-            }
         commit_copies();
         wait_for_copies<0>();
         __syncthreads();

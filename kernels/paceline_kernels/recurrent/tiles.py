@@ -14,8 +14,6 @@ class DeltaNetTiles(NamedTuple):
 
     decode_warps: int = 4
     decode_registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
-    decode_blocks_per_sm: int = 2  # of the CUDA kernel; 0 takes the Triton one
-    prefetch_seqs: int = 0
     mixed_seqs: int = MIXED_SEQS
     conv_tokens: int = 8
     conv_warps: int = 2

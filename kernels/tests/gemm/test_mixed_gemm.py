@@ -1,5 +1,7 @@
 """The mixed-input GEMM on repacked weights, against the reference on the weights as they were."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from cuda_emulator import emulate_cuda, needs_cuda_kernels
@@ -25,6 +27,7 @@ linear, moe = emulate_cuda(repacked_linear), emulate_cuda(fused_moe_triton)
 @pytest.mark.parametrize("layout", ["awq", "nvfp4", "fp8-blocks"])
 def test_repacking_keeps_every_weight(layout, dtype):
     weight = random_quantized(layout, 70, 320)
+    weight = replace(weight, scales=weight.scales.T.contiguous().T)  # as a format may leave them
     actual = emulate_cuda(dequantize_repacked)(repack(weight, dtype), dtype)
     tolerance = 2 * torch.finfo(dtype).eps  # the scale, the product and the result are each rounded
     absolute = tolerance * (0.1 if layout == "awq" else 1e-4)  # an offset may cancel its product
@@ -53,10 +56,26 @@ def test_linear(layout, dtype, rows, activation, tile):
         )
 
 
+@pytest.mark.parametrize(
+    ("layout", "k", "activation"),
+    [("int4", 4544, "silu"), pytest.param("awq", 320, None, marks=nightly_on_cpu)],
+)
+def test_one_token(layout, k, activation):
+    weight, x, bias = random_quantized(layout, 70, k), normal(1, k, dtype=BF16), normal(70, dtype=BF16)
+    norm, residual = (Norm(normal(k), 0.1), None) if activation else (None, normal(1, 70, dtype=BF16))
+    expected = linear_reference(x.float(), weight, bias.float(), norm, activation)
+    expected += 0 if activation else residual
+    assert_rows_match(linear(x, repack(weight, BF16), bias, norm, activation, residual), expected)
+
+
 @needs_triton
-@pytest.mark.parametrize("layout", ["mxfp4", "fp8-blocks", "int4"] if ON_GPU else ["mxfp4"])
-def test_moe(layout):
-    experts, hidden, intermediate = (130, 1024, 704) if ON_GPU else (35, 128, 64)
+@pytest.mark.parametrize(
+    ("layout", "experts", "hidden", "intermediate"),
+    [("mxfp4", 32, 2880, 2880), ("fp8-blocks", 256, 2048, 512), ("int4", 130, 1024, 704)]
+    if ON_GPU
+    else [("mxfp4", 35, 128, 64)],
+)
+def test_moe(layout, experts, hidden, intermediate):
     dtype, routing = BF16 if ON_GPU else FP16, MoERouting(2)
     weights = ExpertWeights(
         random_quantized(layout, experts, 2 * intermediate, hidden),
@@ -66,7 +85,7 @@ def test_moe(layout):
     )
     repacked = weights._replace(up=repack(weights.up, dtype), down=repack(weights.down, dtype))
     weights = weights._replace(up_bias=weights.up_bias.float(), down_bias=weights.down_bias.float())
-    for tokens in (1, 40, 700, 5000) if ON_GPU else (11,):
+    for tokens in (1, 40, 700, 8192) if ON_GPU else (1, 11):
         x, logits = normal(tokens, hidden, dtype=dtype), normal(tokens, experts)
         logits[:, -2] += 5  # one expert needs several tiles
         expected = fused_moe_reference(x.float(), logits, weights, routing, "silu")
@@ -76,6 +95,8 @@ def test_moe(layout):
                 moe(x[:m], logits[:m], repacked, routing, "silu", invariant=True) for m in (tokens, 1)
             )
             assert torch.equal(whole[:1], first)
+            if not weights.up.quantize_activations:  # the Triton kernel, which other GPUs use
+                assert_rows_match(moe(x, logits, weights, routing, "silu"), expected, slack=2)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the tiles are a GPU's")
