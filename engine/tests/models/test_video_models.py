@@ -56,7 +56,8 @@ class Model:
         model.save_pretrained(folder)
         self.name, self.folder = name, folder
         # A step takes less than a video, and ends inside one of its temporal patches.
-        self.llm = LLM(str(folder), dtype="float32", max_num_batched_tokens=19, num_gpu_blocks_override=256)
+        sizes = dict(max_num_batched_tokens=19, max_num_seqs=8, block_size=16, num_gpu_blocks_override=256)
+        self.llm = LLM(str(folder), dtype="float32", **sizes)
 
     def processor(self, clips):
         """Return transformers' processor. Its part that needs torchvision has tests of its own, so it is
@@ -126,6 +127,14 @@ def test_matches_transformers(model):
     # under Qwen2.5-VL their positions pass the context's end.
     clips[0] = video(7, 24, 16, fps=1, step=30)
     assert model.error(f"See {VIDEO} and {IMAGE}{VIDEO}?", clips, [noise(16, 24)]) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["Qwen2_5_VL", "Qwen3VL"], indirect=True)
+def test_a_short_video_with_no_markers(model):
+    """Older versions of transformers agree on this one. They keep Qwen3-VL's markers around a video, and
+    resume the text past its longer side, however far its time has run."""
+    assert model.error("See <|video_pad|>?", [video(4, 64, 16, fps=2, step=1)]) < TOLERANCE
 
 
 @pytest.mark.parametrize("model", ["Qwen2_5_VL"], indirect=True)

@@ -6,6 +6,7 @@ OUT=engine/tests/frontend/multimodal python engine/tests/frontend/multimodal/rec
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ CASES = [
 ]
 
 
+@cache
 def clip(num_frames, width, height):
     """Return [frames, height, width, 3]: waves that move, under noise."""
     time, y, x, channel = np.ogrid[:num_frames, :height, :width, :3]
