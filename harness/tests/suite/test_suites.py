@@ -204,6 +204,7 @@ def test_a_word_of_a_command_is_not_mistaken_for_a_file_beside_the_suite(write_s
 
 def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatch):
     monkeypatch.setenv("GSM8K_TEST", "test.jsonl")
+    monkeypatch.setenv("AGENT_TRACES", "traces")
     import jsonschema
 
     schema = json.loads(invoke("schema").stdout)
