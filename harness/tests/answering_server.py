@@ -18,6 +18,32 @@ class Listener(ThreadingHTTPServer):
     request_queue_size = 128
 
 
+class ScriptedHandler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def send(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", len(text.encode()))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.send(200, json.dumps({"data": [{"id": "scripted"}]}))
+
+
+@contextmanager
+def listening(handler):
+    """Serve on loopback. The server has a `url`, and `asked` for the handler to fill."""
+    with Listener(("127.0.0.1", 0), handler) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 def invoke(*words):
     """Run `bench` in this process. `BadInput` is raised, since only `cli.main` turns it into status 2."""
     return CliRunner().invoke(build_app(), list(map(str, words)), catch_exceptions=False)
@@ -38,7 +64,6 @@ def recall(prompt):
     return " " + re.findall(rf"The code of the {thing} is (\d+)", prompt)[-1] + "."
 
 
-@contextmanager
 def answering(answer=recall, count=lambda tokens: tokens):
     """Start a server. Its `asked` lists the bodies of the requests that it got.
 
@@ -46,19 +71,7 @@ def answering(answer=recall, count=lambda tokens: tokens):
     status. `count` maps a prompt's true length to the one that the server reports.
     """
 
-    class Handler(BaseHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-        def send(self, status, text):
-            self.send_response(status)
-            self.send_header("Content-Length", len(text.encode()))
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def do_GET(self):
-            self.send(200, json.dumps({"data": [{"id": "scripted"}]}))
-
+    class Handler(ScriptedHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             prompt = body["prompt"] if "prompt" in body else str(body["messages"])
@@ -69,7 +82,7 @@ def answering(answer=recall, count=lambda tokens: tokens):
                 return self.send(
                     200, f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\ndata: [DONE]\n\n"
                 )
-            server.asked.append(body | {"text": TOKENIZER.decode(ids, False)})
+            self.server.asked.append(body | {"text": TOKENIZER.decode(ids, False)})
             reply = "" if body.get("echo") else answer(TOKENIZER.decode(ids, False))
             if isinstance(reply, int):
                 return self.send(reply, json.dumps({"error": {"message": "no"}}))
@@ -77,10 +90,4 @@ def answering(answer=recall, count=lambda tokens: tokens):
             usage["prompt_tokens"] = count(len(ids))
             self.send(200, json.dumps({"choices": [{"finish_reason": "stop"} | fields], "usage": usage}))
 
-    with Listener(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return listening(Handler)

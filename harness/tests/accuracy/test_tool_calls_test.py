@@ -2,12 +2,9 @@
 
 import itertools
 import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
 
 import pytest
-from answering_server import Listener, invoke
+from answering_server import ScriptedHandler, invoke, listening
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
@@ -62,40 +59,21 @@ def as_whole(reply):
     return json.dumps({"choices": [{"message": message, "finish_reason": reply.finish_reason}]})
 
 
-@contextmanager
 def serving(fault=lambda reply, body: None, edit_stream=lambda text: text):
     """`fault` changes the right reply to a request with tools in place, or returns an HTTP status."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-        def send(self, status, text):
-            self.send_response(status)
-            self.send_header("Content-Length", len(text.encode()))
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def do_GET(self):
-            self.send(200, json.dumps({"data": [{"id": "scripted"}]}))
-
+    class Handler(ScriptedHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             reply = right_reply(body)
             if "tools" not in body:  # the harness's probes
                 return self.send(200, as_events(as_chunks(reply)))
-            server.asked.append(body)
+            self.server.asked.append(body)
             if status := fault(reply, body):
                 return self.send(status, json.dumps({"error": {"message": "no, s3cret"}}))
             self.send(200, edit_stream(as_events(as_chunks(reply))) if body["stream"] else as_whole(reply))
 
-    with Listener(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return listening(Handler)
 
 
 @pytest.fixture
