@@ -11,7 +11,7 @@ COPY kernels/paceline_kernels kernels/paceline_kernels
 COPY harness/paceline_bench harness/paceline_bench
 COPY suites suites
 # PyTorch's wheels bring CUDA's libraries; the host gives the driver.
-RUN pip install --no-cache-dir -c constraints.txt ".[audio,ray,tracing]"
+RUN pip install --no-cache-dir -c constraints.txt ".[audio,ray,s3,tensorizer,tracing,video]"
 
 RUN useradd --uid 1000 --create-home paceline && install -d -o paceline /cache
 USER 1000

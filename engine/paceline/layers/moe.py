@@ -211,10 +211,9 @@ def make_experts(
         experts = _unstack(source, experts)
     moe: RoutedExperts
     if isinstance(experts, ExpertWeights):
-        experts = experts._replace(
-            up=prepare_for_gemm(source, experts.up), down=prepare_for_gemm(source, experts.down)
-        )
-        moe = FusedMoE(routing, experts, activation, source.config.batch_invariant)
+        up, down = prepare_for_gemm(source, experts.up), prepare_for_gemm(source, experts.down)
+        stacks = ExpertWeights(up, down, experts.up_bias, experts.down_bias)
+        moe = FusedMoE(routing, stacks, activation, source.config.batch_invariant)
     else:
         moe = LoopedMoE(routing, [GatedMLP(gate_up, down, activation) for gate_up, down in experts])
     return ShardedExperts(moe, shard) if shard.tp_group else moe

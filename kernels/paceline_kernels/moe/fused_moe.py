@@ -6,7 +6,7 @@ Each kernel finds its own work from the routing's counts on the device, so the h
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -18,23 +18,22 @@ from paceline_kernels.gemm.mixed import ExpertRows, Operands, mixed_gemm, mixed_
 from paceline_kernels.language import jit, pdl_wait, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.moe.routing import MoERouting, RoutedTokens, route_reference, route_triton
-from paceline_kernels.moe.tiles import experts_tile
+from paceline_kernels.moe.tiles import Projection, experts_tile
 from paceline_kernels.quant.activations import gemm_input
 from paceline_kernels.quant.dequantize import QuantParams
 from paceline_kernels.quant.layout import Weight
 from paceline_kernels.quant.repack import Repacked
 
+Stack = TypeVar("Stack", bound=Weight | Repacked, covariant=True)
 
-class ExpertWeights(NamedTuple):
+
+class ExpertWeights(NamedTuple, Generic[Stack]):
     """The stacked weights of a layer's experts, each of which is an MLP."""
 
-    up: Weight | Repacked  # [experts, intermediate size, hidden size]; if gated, gate and up rows in turn
-    down: Weight | Repacked  # [experts, hidden size, intermediate size]
+    up: Stack  # [experts, intermediate size, hidden size]; if gated, gate and up rows in turn
+    down: Stack  # [experts, hidden size, intermediate size]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-
-    def of_expert(self, expert: int) -> list[Any]:
-        return [None if stack is None else stack[expert] for stack in self]
 
 
 def unfused_moe(
@@ -68,7 +67,8 @@ def fused_moe_reference(
     """Apply a MoE layer. `router_logits` is [tokens, experts]; the last two are as in `linear_reference`."""
 
     def run_expert(expert: int, tokens: Tensor) -> Tensor:
-        up, down, up_bias, down_bias = weights.of_expert(expert)
+        up, down = weights.up[expert], weights.down[expert]
+        up_bias, down_bias = (None if bias is None else bias[expert] for bias in weights[2:])
         intermediate = linear_reference(tokens, up, up_bias, activation=activation, invariant=invariant)
         return linear_reference(intermediate, down, down_bias)
 
@@ -227,7 +227,7 @@ def fused_moe_triton(
     (num_tokens, hidden_size), num_experts = x.shape, router_logits.shape[1]
     up_tile, down_tile = tiles or (
         experts_tile(weight, projection, x.dtype, num_tokens, routing.top_k, num_experts, invariant)
-        for projection, weight in (("up", weights.up), ("down", weights.down))
+        for projection, weight in zip(get_args(Projection), (weights.up, weights.down), strict=True)
     )
     routed = local = route_triton(router_logits, routing)
     if experts := routing.local_experts:

@@ -10,7 +10,7 @@ several pairs in its lower half and the second in its upper, so one mask makes a
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,7 @@ class Repacked:
         return self.records.shape[-1]
 
     @property
-    def format_constants(self) -> dict[str, int]:
+    def format_constants(self) -> dict[str, Any]:
         """Describe the records to repacked.cuh."""
         return {
             "LEVELS": get_args(RepackedLevels).index(self.levels),
