@@ -21,7 +21,7 @@ class FeedForward(Protocol):
 
 
 @dataclass(frozen=True)
-class GatedMLP:
+class MLP:
     gate_up_proj: Linear  # only the up projection, if the activation is not a gated one
     down_proj: Linear
     activation: Activation
@@ -30,12 +30,12 @@ class GatedMLP:
         return self.down_proj(self.gate_up_proj(x, norm=norm, activation=self.activation), residual=residual)
 
 
-def load_mlp(source: Source, hidden: int, inner: int, activation: str, bias: bool = False) -> GatedMLP:
+def load_mlp(source: Source, hidden: int, inner: int, activation: str, bias: bool = False) -> MLP:
     """Load `gate_proj`, `up_proj` and `down_proj`.
 
     `inner` is the config's intermediate size, and `activation` the name that transformers uses.
     """
-    return GatedMLP(
+    return MLP(
         load_gate_up_linear(source, hidden, inner, bias),
         load_row_parallel_linear(source, "down_proj", inner, hidden, bias),
         get_activation(activation),

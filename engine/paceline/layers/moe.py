@@ -20,7 +20,7 @@ from paceline.layers.linear.base import Linear
 from paceline.layers.linear.cpu import uses_cpu_kernels
 from paceline.layers.linear.gemm import prepare_for_gemm
 from paceline.layers.linear.loading import load_linear, make_fused_linear, make_linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.weights.quantization.matrices import (
     ActOrderWeight,
     have_same_layout,
@@ -71,7 +71,7 @@ class LoopedMoE:
     """Experts that run one at a time: for the CPU kernels, and for those that do not stack."""
 
     routing: MoERouting
-    experts: list[GatedMLP]
+    experts: list[MLP]
 
     def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None = None) -> Tensor:
         if not ops.runs_triton(x.device):
@@ -215,7 +215,7 @@ def make_experts(
         stacks = ExpertWeights(up, down, experts.up_bias, experts.down_bias)
         moe = FusedMoE(routing, stacks, activation, source.config.batch_invariant)
     else:
-        moe = LoopedMoE(routing, [GatedMLP(gate_up, down, activation) for gate_up, down in experts])
+        moe = LoopedMoE(routing, [MLP(gate_up, down, activation) for gate_up, down in experts])
     return ShardedExperts(moe, shard) if shard.tp_group else moe
 
 

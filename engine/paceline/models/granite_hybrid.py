@@ -6,7 +6,7 @@ from paceline.layers.activation import get_activation
 from paceline.layers.batch import Batch
 from paceline.layers.linear import load_linear, load_row_parallel_linear
 from paceline.layers.linear.stored_layouts import load_stored_gate_up_linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.layers.moe import SharedExpertMoE
 from paceline.layers.recurrent.mamba2 import Mamba2
 from paceline.layers.rope import identity_rope_table
@@ -46,7 +46,7 @@ class GraniteHybridBlock(HybridBlock, GraniteMoeBlock):
 
     def load_mlp(self) -> FeedForward:
         source, size = self.source / "shared_mlp", self.config.shared_intermediate_size
-        shared = GatedMLP(
+        shared = MLP(
             load_stored_gate_up_linear(source, "input_linear", self.hidden_size, size),
             load_row_parallel_linear(source, "output_linear", size, self.hidden_size),
             get_activation(self.config.hidden_act),

@@ -8,7 +8,7 @@ from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.linear import load_linear, load_row_parallel_linear
 from paceline.layers.linear.loading import load_gate_up_linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.layers.norm import load_rms_norm
 from paceline.layers.recurrent.conv import CausalConv
@@ -72,7 +72,7 @@ class Lfm2Block(HybridBlock):
         source = self.source / "feed_forward"
         if size % source.shard.tp_size:  # the config need not state this size, so it was not checked earlier
             raise ConfigError(f"tensor_parallel_size {source.shard.tp_size} does not divide an MLP of {size}")
-        return GatedMLP(
+        return MLP(
             load_gate_up_linear(source, self.hidden_size, size, bias=False, names=("w1", "w3")),
             load_row_parallel_linear(source, "w2", size, self.hidden_size),
             "silu",

@@ -12,7 +12,7 @@ from paceline.config import ConfigError
 from paceline.layers.attention.paged import Attention, CacheSpec
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.layers.moe import (
     MoE,
     RoutedExperts,
@@ -103,7 +103,7 @@ class NemotronH(MixerStack, SupportsParallelism):
 
     def _load_mlp(self, source: Source, size: int) -> FeedForward:
         hidden, bias = self.config.hidden_size, self.config.mlp_bias
-        return GatedMLP(
+        return MLP(
             load_linear(source, hidden, {"up_proj": source.shard.split(size)}, bias),
             load_row_parallel_linear(source, "down_proj", size, hidden, bias),
             "relu2",

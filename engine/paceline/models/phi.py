@@ -3,7 +3,7 @@
 from paceline.layers.activation import get_activation
 from paceline.layers.linear import Linear, load_row_parallel_linear
 from paceline.layers.linear.stored_layouts import load_stored_fused_linear, load_stored_gate_up_linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.weights.shards import Dim, concatenated
@@ -21,7 +21,7 @@ class Phi3Block(LlamaBlock):
         source, intermediate_size = self.source / "mlp", self.config.intermediate_size
         if source.checkpoint.format and "gate_proj.qweight" in source:  # GPTQModel stores them apart
             return super().load_mlp()
-        return GatedMLP(
+        return MLP(
             load_stored_gate_up_linear(source, "gate_up_proj", self.hidden_size, intermediate_size),
             load_row_parallel_linear(source, "down_proj", intermediate_size, self.hidden_size),
             get_activation(self.config.hidden_act),

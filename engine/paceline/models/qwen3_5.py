@@ -12,7 +12,7 @@ from torch import Tensor
 from paceline.layers.activation import get_activation
 from paceline.layers.batch import Batch
 from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
-from paceline.layers.mlp import FeedForward, GatedMLP, load_mlp
+from paceline.layers.mlp import MLP, FeedForward, load_mlp
 from paceline.layers.moe import Router, load_experts, load_router, make_moe
 from paceline.layers.norm import load_gemma_rms_norm
 from paceline.layers.recurrent.gated_delta_net import GatedDeltaNet
@@ -83,7 +83,7 @@ class GatedSharedExpertMoE:
     """An MoE layer beside a shared expert, whose output is scaled by a sigmoid of the token."""
 
     routed_experts: FeedForward
-    shared_expert: GatedMLP
+    shared_expert: MLP
     shared_expert_gate: Router
 
     def __call__(self, x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:

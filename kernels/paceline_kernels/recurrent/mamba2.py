@@ -40,7 +40,7 @@ from paceline_kernels.recurrent.pages import (
     step_arguments,
     store_checkpoint,
 )
-from paceline_kernels.recurrent.prefill import _invert_unit_lower
+from paceline_kernels.recurrent.prefill import invert_unit_lower
 from paceline_kernels.recurrent.reference import StateViews, add_token, unit_length
 from paceline_kernels.recurrent.state import DeltaNetShape, RecurrentBatch, StatePages
 from paceline_kernels.recurrent.tiles import parallel_seqs
@@ -147,7 +147,7 @@ def _corrected_deltas(
         predicted = tl.dot(keys, state.to(DTYPE).T, input_precision="ieee") * tl.exp(summed)
         decays = tl.exp(tl.where(i[:, None] > i[None, :], summed - summed.T, -float("inf")))
         overlaps = betas[:, None] * decays * tl.dot(keys, keys.T, input_precision="ieee")
-        solution = _invert_unit_lower(overlaps, DTYPE, CHUNK).to(DTYPE)
+        solution = invert_unit_lower(overlaps, DTYPE, CHUNK).to(DTYPE)
         deltas = tl.dot(solution, (betas[:, None] * (values - predicted)).to(DTYPE), input_precision="ieee")
     return deltas.to(DTYPE)
 

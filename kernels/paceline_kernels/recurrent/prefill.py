@@ -112,7 +112,7 @@ def _add_within_segment(
 
 
 @jit
-def _invert_unit_lower(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def invert_unit_lower(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """Return the inverse of I + `lower`, which is strictly lower triangular, by doubling diagonal blocks.
 
     The inverse of [[A, 0], [C, B]] has -inverse(B) C inverse(A) in the place of C. Unlike a power series,
@@ -185,7 +185,7 @@ def _delta_net_solve(
     lower = tl.dot(keys, keys.T, input_precision="ieee") * decays * beta[:, None]
     # No true entry exceeds 1. This keeps one sequence's NaN from reaching the others through the products.
     lower = tl.where(visible & (i[:, None] > i[None, :]) & (tl.abs(lower) < 2), lower, 0.0)
-    inverse = _invert_unit_lower(lower, tl.float32 if keys.dtype == tl.float32 else tl.float16, CHUNK)
+    inverse = invert_unit_lower(lower, tl.float32 if keys.dtype == tl.float32 else tl.float16, CHUNK)
     tl.store(solutions + square, tl.where(visible, inverse * beta[None, :], 0.0))
 
 

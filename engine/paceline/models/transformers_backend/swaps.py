@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.layers.linear import Linear
-from paceline.layers.mlp import FeedForward, GatedMLP
+from paceline.layers.mlp import MLP, FeedForward
 from paceline.layers.moe import SharedExpertMoE
 from paceline.layers.rope import identity_rope_table
 from paceline_kernels import ops
@@ -184,7 +184,7 @@ class MLPSwap:
     activation: Activation
 
     def build(self, layers: Layers) -> FeedForward:
-        return GatedMLP(layers.gate_up_linear(self.gate_up), layers.linear((self.down,)), self.activation)
+        return MLP(layers.gate_up_linear(self.gate_up), layers.linear((self.down,)), self.activation)
 
     def forwards(self, layers: Layers) -> Forwards:
         return {self.module: partial(_on_rows, self.build(layers), layers.dtype)}
