@@ -15,9 +15,10 @@ PASS_COST = 0.12  # of a drafter's pass, where a small plain step takes 1
 class Simulation:
     """Steps whose results come one step late, as on a GPU, and of which some are held up."""
 
-    def __init__(self, token_cost, max_drafts=8):
+    def __init__(self, token_cost, max_drafts=8, noise=0.03):
         self.lengths, self.acceptance = DraftLengths(), Acceptance(1024, max_drafts)
         self.token_cost, self.indices = token_cost, np.arange(max_drafts)
+        self.noise = noise
         self.random, self.in_flight = np.random.default_rng(0), deque()
 
     def seconds(self, drafts):
@@ -35,7 +36,7 @@ class Simulation:
         return len(slots) + accepted.sum(), self.seconds(drafts), drafts
 
     def learn(self, slots, depths, drafts, accepted):
-        noise = self.random.lognormal(0, 0.03) * (5 if self.random.random() < 0.01 else 1)
+        noise = self.random.lognormal(0, self.noise) * (5 if self.random.random() < 0.01 else 1)
         shape = StepShape(drafts.any(), drafts.max(), drafts.mean())
         self.lengths.cost.record(len(slots), shape, self.seconds(drafts) * noise)
         if (some := drafts > 0).any():
@@ -69,6 +70,12 @@ def test_it_starts_again_when_drafts_become_right():
     simulation = Simulation(0.003)
     assert simulation.speed(np.zeros(1), 500) > 0.97
     assert simulation.speed(np.full(1, 0.95), 500) > 2.8
+
+
+@pytest.mark.parametrize("rate", [0, 0.8])
+def test_it_copes_with_the_times_of_a_busy_machine(rate):
+    simulation, rates = Simulation(0.003, noise=0.4), np.full(1, rate)
+    assert simulation.speed(rates, 2000) > (0.9 * simulation.best_fixed_speed(rates) if rate else 0.97)
 
 
 def test_each_request_gets_the_length_that_its_own_record_earns():

@@ -199,3 +199,15 @@ def test_a_small_model_drafts_for_a_larger_one():
         expected = reference_logprobs(model, request.prompt + reply["tokens"]).argmax(1)
         assert reply["tokens"] == expected[len(request.prompt) - 1 : -1].tolist()
     assert sum(stats.accepted_drafts) / stats.draft_tokens > 0.4
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("method", ["suffix", "draft_model"])
+def test_output_is_unchanged_under_tensor_parallelism(models, targets, method):
+    """test_trained_heads.py has the heads."""
+    ranks = dict(tensor_parallel_size=2, distributed_backend="gloo", enforce_eager=True, queue_depth=2)
+    loop = engine(models, method, SETTINGS | ranks)
+    replies = run(loop, varied_requests())
+    assert [reply["tokens"] for reply in replies] == [reply["tokens"] for reply in targets("dense")[1]]
+    assert sum(loop.stats().accepted_drafts)
+    loop._executor.close()

@@ -16,7 +16,8 @@ import numpy as np
 
 FIRST_COSTS = (0.02, 0.1, 0.002)  # a guess for one sequence
 FIRST_DOUBTS = (0.1, 0.1, 0.3)  # the least standard deviation of any guess
-TIMING_NOISE = 0.05  # the standard deviation of the logarithm of two like steps' ratio
+MIN_NOISE = 0.05  # the standard deviation of the logarithm of two like steps' ratio is at least this
+NOISE_MEMORY = 0.95
 DRIFT = 0.02  # by what share of itself a cost may have changed between two observations
 MAX_SURPRISE = 2.0  # in standard deviations: a step that was held up counts as no further off than this
 
@@ -58,6 +59,7 @@ class StepCost:
     def __init__(self) -> None:
         self._estimates: dict[int, CostEstimate] = {}  # by size class
         self._last: tuple[int, StepShape, float] | None = None
+        self._noise = MIN_NOISE
 
     def costs(self, batch_size: int) -> np.ndarray:
         """Return what each entry of a `StepShape` adds to a step's time, as a share of a plain step's."""
@@ -66,10 +68,14 @@ class StepCost:
     def record(self, batch_size: int, shape: StepShape, seconds: float) -> None:
         """Learn from a step that did nothing but decode."""
         last, self._last = self._last, (batch_size, shape, max(seconds, 1e-9))
-        if last and last[1] != shape:
-            noise = math.hypot(TIMING_NOISE, 2 * math.log(batch_size / last[0]))
-            log_ratio = math.log(self._last[2] / last[2])
+        if not last:
+            return
+        log_ratio, size_change = math.log(self._last[2] / last[2]), math.log(batch_size / last[0])
+        if last[1] != shape:
+            noise = math.hypot(max(self._noise, MIN_NOISE), 2 * size_change)
             self._estimate(batch_size).update(np.array(last[1]), np.array(shape), log_ratio, noise)
+        elif not size_change:  # like steps show how far times can be trusted, as on a busy machine
+            self._noise = NOISE_MEMORY * self._noise + (1 - NOISE_MEMORY) * min(abs(log_ratio), 1)
 
     def forget_last_step(self) -> None:
         """Compare the next step with none, since the batch may have changed too much."""
