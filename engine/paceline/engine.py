@@ -11,21 +11,28 @@ from paceline.core.disaggregation import ENGINE_CORES_BY_ROLE, read_kv_transfer_
 from paceline.core.engine_core import EngineCore
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler, SchedulingPolicy
+from paceline.startup import gc_paused, preparing_triton
 from paceline.step import KVCacheConfig, Limits
 
 if TYPE_CHECKING:
+    from paceline.weights.model_config import ModelConfig
     from paceline.worker.base import Worker
     from paceline.worker.distributed.executor import DistributedExecutor
 
 log = logging.getLogger("paceline")
 
 
-def start_engine(config: EngineConfig) -> EngineCore:
-    import torch
-
+def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore:
     kv_transfer = read_kv_transfer_config(config.kv_transfer_config) if config.kv_transfer_config else None
+    with gc_paused(freeze=owns_process), preparing_triton(config):
+        import torch
+
+        from paceline.weights.model_config import read_model_config
+        from paceline.worker.model_runner import ModelRunner
+
+        model = read_model_config(config)  # imports transformers
     try:
-        executor = _start_executor(config)
+        executor = _start_executor(config, model)
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"{config.model} does not fit on the GPU with these settings: {error}") from error
     kv_cache = executor.kv_cache_config
@@ -44,7 +51,6 @@ def start_engine(config: EngineConfig) -> EngineCore:
     scheduler = Scheduler(limits, kv_cache, info.vocab_size, policy)
     if kv_transfer:
         from paceline.weights.fingerprint import kv_cache_fingerprint
-        from paceline.worker.model_runner import ModelRunner
 
         assert isinstance(executor, ModelRunner)
         identity = kv_cache_fingerprint(config, executor.limits.max_model_len)
@@ -84,14 +90,12 @@ def _cache_tokens(limits: Limits, kv_cache: KVCacheConfig) -> int:
     return kv_cache.num_blocks * length // max(blocks_each, 1) * limits.block_size
 
 
-def _start_executor(config: EngineConfig) -> "Worker | DistributedExecutor":
+def _start_executor(config: EngineConfig, model: "ModelConfig") -> "Worker | DistributedExecutor":
     from paceline.models.bert import ENCODERS
-    from paceline.weights.model_config import read_model_config
     from paceline.weights.pooling import read_pooling
     from paceline.worker.model_runner import ModelRunner
     from paceline.worker.pooling.encoder_only_runner import EncoderOnlyRunner
 
-    model = read_model_config(config)
     is_encoder_only = model.model_type in ENCODERS and not getattr(model, "is_decoder", False)
     pooling = read_pooling(config, model, is_encoder_only)
     if pooling and config.has_workers:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _engine_pid: int | None = None  # the process that has started an engine; a forked child inherits the value
 
 
-def start_engine(config: EngineConfig) -> "EngineCore":
+def start_engine(config: EngineConfig, owns_process: bool = False) -> "EngineCore":
     global _engine_pid
     if config.data_parallel_size > 1:
         raise ConfigError("data_parallel_size above 1 works only with paceline serve and paceline run-batch")
@@ -19,7 +19,12 @@ def start_engine(config: EngineConfig) -> "EngineCore":
     _engine_pid = os.getpid()
     from paceline import engine  # imports torch, which a server's other processes must not have
 
-    return engine.start_engine(config)
+    return engine.start_engine(config, owns_process)
+
+
+def start_engine_in_own_process(config: EngineConfig) -> "EngineCore":
+    """Start faster, by leaving all that the process has imported out of garbage collection."""
+    return start_engine(config, owns_process=True)
 
 
 def refuse_after_fork() -> None:

@@ -1,0 +1,44 @@
+"""Shortens the imports with which an engine starts: PyTorch, Triton and transformers."""
+
+import gc
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from paceline.config import EngineConfig
+
+
+@contextmanager
+def gc_paused(freeze: bool) -> Iterator[None]:
+    """Keep the garbage collector from walking, again and again, the objects that imports make.
+
+    With `freeze` it never walks them. That also covers whatever else is alive, so it is only for a process
+    that runs no user's code.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def preparing_triton(config: EngineConfig) -> Iterator[None]:
+    """If this process will run a GPU, do meanwhile what Triton does before its first kernel.
+
+    It hashes its own 400 MB library, and builds its driver module with the C compiler. Neither holds the GIL.
+    """
+    import torch
+
+    with ThreadPoolExecutor() as threads:
+        if config.device != "cpu" and not config.has_workers and torch.cuda.is_available():
+            from triton.runtime import cache, driver
+
+            # Both results are cached. An error is not, so the first kernel meets it again and reports it.
+            threads.submit(cache.triton_key)
+            threads.submit(lambda: driver.active)
+        yield
