@@ -33,7 +33,8 @@ from paceline_kernels.recurrent import conv, gated_norm, mamba1, mamba2
 from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.state import Paged, RecurrentBatch, StatePages
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
-from paceline_kernels.tune.problems import MODELS, WIDE_HEADS, AttentionProblem, MoEProblem, normal
+from paceline_kernels.tune.problems import MODELS, WIDE_HEADS, AttentionProblem, MoEProblem
+from paceline_kernels.tune.weights import normal
 
 # The first has the oldest instructions that we support, and the least shared memory.
 GPUS = {"sm80": L4._replace(architecture=80), "sm90": H100}
@@ -181,7 +182,7 @@ def launch_linear_layers():
     lora = LoRAWeights(normal(8, 2, 16, 4096, device=META), normal(8, 1024, 16, device=META), indices)
     add_lora_triton(lora_linear_triton(x, weight, None, indices, lora), x, indices, lora)
     for num_tokens in (1, 400, 800, 8192):
-        moe = MoEProblem(MODELS["qwen3-30b-a3b"], num_tokens, META)
+        moe = MoEProblem(MODELS["qwen3-30b-a3b"].moe, num_tokens, META)
         fused_moe_triton(moe.x, moe.router_logits[0], moe.weights, moe.routing, "silu", moe.residual)
     for kind in ("fp8", "w4a16"):
         launch_gemms(MODEL.gemms["up"], kind, (1, 16, 128, 8192))

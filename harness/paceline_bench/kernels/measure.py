@@ -13,7 +13,8 @@ from torch import Tensor
 
 from paceline_bench.comparisons.rankings import REFERENCE, by_case
 from paceline_bench.errors import BadInput
-from paceline_bench.kernels.microbenchmarks import BARE_GEMM, Case, Microbenchmark, cases
+from paceline_bench.kernels.case import BARE_GEMM, OURS, Case, Microbenchmark
+from paceline_bench.kernels.microbenchmarks import cases
 from paceline_bench.outputs.files import write_whole
 from paceline_bench.outputs.folders import make_room
 from paceline_bench.results.ceilings import Ceilings, Device, StoredCeilings, write_ceilings
@@ -24,9 +25,8 @@ from paceline_bench.results.summary import summarize, write_summary
 from paceline_bench.runner.ceilings import measure_ceilings
 from paceline_bench.runner.provenance import provenance
 from paceline_bench.table import Table, number, percent
+from paceline_kernels.launch import compile_in_background
 from paceline_kernels.tune.timing import graph_seconds
-
-MAX_RELATIVE_ERROR = 0.03  # against the reference, which rounds to bfloat16 too
 
 
 @torch.inference_mode()
@@ -37,6 +37,8 @@ def measure_kernels(folder: Path, select: str) -> Summary:
     make_room(folder)
     run, ceilings = provenance("kernels"), measure_ceilings(device)
     run.suite = {"repeats": 1, "percentiles": []}
+    if device == "cuda":
+        _compile(selected)
     torch.manual_seed(0)
     progress = track(selected, "Timing", console=Console(stderr=True), transient=True)
     passes = [info for case in progress for info in _measure_case(case, ceilings, device)]
@@ -72,10 +74,19 @@ def _select_cases(select: str, device: Device) -> list[Case]:
     return selected
 
 
+def _compile(selected: list[Case]) -> None:
+    """Compile all our kernels side by side. One after another, that would take longer than timing them."""
+    with compile_in_background():
+        for case in selected:
+            case.build().implementations[OURS](0)
+
+
 def _measure_case(case: Case, ceilings: Ceilings, device: Device) -> Iterator[PassInfo]:
     benchmark = case.build()
     roofline_seconds = max(benchmark.min_bytes / ceilings.bytes_per_s, benchmark.flops / ceilings.flops_per_s)
     for engine, problems in _check_results(benchmark).items():
+        if engine == REFERENCE and not benchmark.times_reference:
+            continue
         seconds = _time_implementation(benchmark, engine, device)
         cell = CellInfo(
             id=f"{engine}/{case.name}",
@@ -95,7 +106,7 @@ def _check_results(benchmark: Microbenchmark) -> dict[str, list[Remark]]:
     original = None if benchmark.overwritten is None else benchmark.overwritten.clone()
 
     def result(engine: str) -> Tensor:
-        out = benchmark.implementations[engine](0).clone()
+        out = benchmark.implementations[engine](0)[benchmark.checked_rows].clone()
         if benchmark.overwritten is not None and original is not None:
             benchmark.overwritten.copy_(original)
         return out
@@ -106,7 +117,7 @@ def _check_results(benchmark: Microbenchmark) -> dict[str, list[Remark]]:
             error = float((actual.float() - expected.float()).norm() / expected.float().norm())
         else:
             error = float((actual != expected).float().mean())
-        if error <= MAX_RELATIVE_ERROR:
+        if error <= benchmark.max_relative_error:
             return []
         return [Remark.of("wrong_result", f"Its result differs from the reference's by {error:.1%}.")]
 

@@ -10,7 +10,7 @@ from answering_server import invoke
 
 import paceline_bench
 from paceline_bench.errors import BadInput
-from paceline_bench.kernels import measure, microbenchmarks
+from paceline_bench.kernels import gemm_cases, measure
 from paceline_bench.kernels.trace import StepBreakdown, break_down_trace
 from paceline_bench.results.ceilings import Ceilings
 
@@ -62,7 +62,7 @@ def test_a_trace_that_cannot_be_split_is_named(tmp_path, name, events, said):
 def time_case(tmp_path, monkeypatch):
     """One copy of the weights, on a CPU of known ceilings."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(microbenchmarks, "COLD_BYTES", 1)
+    monkeypatch.setattr(gemm_cases, "COLD_BYTES", 1)
     monkeypatch.setattr(measure, "measure_ceilings", lambda device: Ceilings("made up", 1e10, 1e11, 4))
     return lambda select=CASE: invoke("kernels", "--select", select, "--out", tmp_path)
 
@@ -71,7 +71,7 @@ def test_a_case_is_stored_and_reported(time_case, tmp_path):
     assert time_case().exit_code == 0
     rows = paceline_bench.load(tmp_path).rows
     assert (
-        rows.engine.tolist() == [microbenchmarks.OURS, microbenchmarks.REFERENCE, microbenchmarks.BARE_GEMM]
+        rows.engine.tolist() == [gemm_cases.OURS, gemm_cases.REFERENCE, gemm_cases.BARE_GEMM]
         and rows.valid.all()
     )
     least_us = 2 * 1024 * 2048 / 1e10 * 1e6
@@ -104,9 +104,9 @@ def test_a_stored_run_opens_under_its_implementations_earlier_names():
 
 
 def test_a_wrong_kernel_is_invalid_and_not_ranked(time_case, tmp_path, monkeypatch):
-    sound = microbenchmarks.linear_cpu
-    monkeypatch.setattr(microbenchmarks, "linear_cpu", lambda *operands: 1.1 * sound(*operands))
+    sound = gemm_cases.linear_cpu
+    monkeypatch.setattr(gemm_cases, "linear_cpu", lambda *operands: 1.1 * sound(*operands))
     result, run = time_case(), paceline_bench.load(tmp_path)
     assert result.exit_code == 1 and "wrong result" in result.output
     assert run.rows.problems.tolist() == ["Its result differs from the reference's by 10.0%.", "", ""]
-    assert microbenchmarks.OURS not in {*run.ratios.engine, *run.ratios.against}
+    assert gemm_cases.OURS not in {*run.ratios.engine, *run.ratios.against}

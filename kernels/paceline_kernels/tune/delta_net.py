@@ -10,7 +10,8 @@ from paceline_kernels.launch import ceil_div
 from paceline_kernels.norm import Norm
 from paceline_kernels.recurrent.reference import DeltaNetWeights
 from paceline_kernels.recurrent.state import DeltaNetShape, Paged, RecurrentBatch, StatePages
-from paceline_kernels.tune.problems import COLD_BYTES, normal
+from paceline_kernels.tune.problems import COLD_BYTES
+from paceline_kernels.tune.weights import normal
 
 QWEN3_5_9B = DeltaNetShape(num_key_heads=16, num_value_heads=32, key_size=128, value_size=128, conv_width=4)
 NUM_SNAPSHOTS = 2  # none is taken, but the kernels look for them as they do in the engine
@@ -67,10 +68,15 @@ class DeltaNetProblem:
             for step in range(1, turn + 1)
         ]
 
-    def run(self, gated_delta_net: Callable[..., Tensor], copy: int) -> Tensor:
-        """Take the copies in order. The first sets the cursors back, so every pass does the same work."""
+    def run(self, gated_delta_net: Callable[..., Tensor], copy: int, tokens: slice | None = None) -> Tensor:
+        """Take the copies in order. The first sets the cursors back, so every pass does the same work.
+
+        With `tokens`, which must start where a sequence does, only those are computed.
+        """
         if copy == 0:
             self._cursors.fill_(1)
         pages = StatePages(Paged(self._checkpoints[copy], 0), Paged(self._rings[copy].view(torch.uint8), 0))
         batch = self._batches[copy % len(self._batches)]
+        if tokens:
+            batch = batch._replace(query_start_loc=batch.query_start_loc.clamp(tokens.start, tokens.stop))
         return gated_delta_net(*self._inputs, self._weights, self._shape, pages, batch)

@@ -15,9 +15,10 @@ from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
 from paceline_kernels.gemm.tiles import M_BUCKETS
 from paceline_kernels.gpu import Gpu
 from paceline_kernels.launch import ceil_div
-from paceline_kernels.tune.problems import COLD_BYTES, AttentionProblem, GemmShape, ModelShape, normal
+from paceline_kernels.tune.problems import COLD_BYTES, AttentionProblem, GemmShape, ModelShape
 from paceline_kernels.tune.search import Tiles, improve, report
 from paceline_kernels.tune.timing import graph_seconds
+from paceline_kernels.tune.weights import normal
 
 # A warp reads 256 columns with one load.
 GEMV_TILES = [

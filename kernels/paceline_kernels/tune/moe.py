@@ -54,7 +54,7 @@ def _run(problem: MoEProblem, tiles: Tiles) -> None:
 
 
 def _launch_once(tile: GemmTile) -> None:
-    _run(MoEProblem(MODEL, 32, torch.device("meta")), {"up": tile, "down": tile})
+    _run(MoEProblem(MODEL.moe, 32, torch.device("meta")), {"up": tile, "down": tile})
 
 
 def launches() -> Iterator[Callable[[], None]]:
@@ -70,7 +70,7 @@ def tune() -> dict[str, dict[str, GemmTile]]:
     table: dict[str, dict[str, GemmTile]] = {"up": {}, "down": {}}
     for num_tokens in M_BUCKETS:
         tokens_per_expert = num_tokens * MODEL.top_k / MODEL.num_experts
-        seconds = partial(_seconds, MoEProblem(MODEL, num_tokens, torch.device("cuda")))
+        seconds = partial(_seconds, MoEProblem(MODEL.moe, num_tokens, torch.device("cuda")))
         best = dict.fromkeys(table, moe_tile_by_rule(tokens_per_expert, "16-bit"))
         before = seconds(best)
         for projection in table:

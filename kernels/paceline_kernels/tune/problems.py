@@ -1,12 +1,13 @@
 """Inputs in the shapes of real models, on which the tuner and `bench kernels` time the kernels."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation
+from paceline_kernels.activation import Activation, activated_width
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.attention.tiles import attention_planner
@@ -15,10 +16,13 @@ from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm
-from paceline_kernels.quant.layout import Weight, quantize
+from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked
+from paceline_kernels.tune.weights import FP8, INT4, PLAIN, WeightFormat, as_served, normal
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
+MAX_COPIES = 64  # of data so small that a real model's would stay in L2 too
 
 
 class FusedArguments(NamedTuple):
@@ -31,18 +35,16 @@ class FusedArguments(NamedTuple):
 
 
 class GemmShape(NamedTuple):
-    """One linear layer of a model. It either adds to the residual, or follows a norm."""
+    """One linear layer of a model. It either adds to the residual, or may follow a norm."""
 
     n: int
     k: int
     activation: Activation | None = None
     residual: bool = False
+    norm: bool = True
 
     def random_weight(self, kind: GemmKind, device: torch.device) -> Weight:
-        values = normal(self.n, self.k, device=device, std=0.02)
-        if kind == "16-bit":
-            return values
-        return quantize(values, "fp8") if kind == "fp8" else quantize(values, "int4", group=128)
+        return {"16-bit": PLAIN, "fp8": FP8, "w4a16": INT4}[kind].random(self.n, self.k, device=device)
 
     def weight_bytes(self, kind: GemmKind) -> int:
         bits = {"16-bit": 16, "fp8": 8, "w4a16": 4}[kind]
@@ -51,7 +53,38 @@ class GemmShape(NamedTuple):
     def fused_arguments(self, m: int, device: torch.device) -> FusedArguments:
         if self.residual:
             return FusedArguments(residual=normal(m, self.n, device=device))
-        return FusedArguments(norm=Norm(normal(self.k, device=device), 1e-5), activation=self.activation)
+        norm = Norm(normal(self.k, device=device), 1e-5) if self.norm else None
+        return FusedArguments(norm=norm, activation=self.activation)
+
+
+class MoEShape(NamedTuple):
+    """The routed experts of one layer, as one GPU holds them."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    weight_format: WeightFormat = PLAIN
+    activation: Activation = "silu"
+    has_bias: bool = False
+    num_local_experts: int | None = None  # under expert parallelism
+
+    @property
+    def stacks(self) -> dict[str, tuple[int, int, int]]:
+        """The shapes of the up and the down weights."""
+        held, hidden, width = (
+            self.num_local_experts or self.num_experts,
+            self.hidden_size,
+            self.intermediate_size,
+        )
+        is_gated = activated_width(2, self.activation) == 1
+        return {"up": (held, 2 * width if is_gated else width, hidden), "down": (held, hidden, width)}
+
+    def random_weights(self, device: torch.device) -> ExpertWeights:
+        """Return them as a checkpoint's are unpacked."""
+        up, down = (self.weight_format.random(*shape, device=device) for shape in self.stacks.values())
+        biases = (normal(*shape[:2], device=device, std=0.1) for shape in self.stacks.values())
+        return ExpertWeights(up, down, *(biases if self.has_bias else ()))
 
 
 class ModelShape(NamedTuple):
@@ -63,6 +96,10 @@ class ModelShape(NamedTuple):
     num_experts: int = 0
     top_k: int = 0
     head_size: int = 128
+
+    @property
+    def moe(self) -> MoEShape:
+        return MoEShape(self.hidden_size, self.intermediate_size, self.num_experts, self.top_k)
 
     @property
     def gemms(self) -> dict[str, GemmShape]:
@@ -115,13 +152,6 @@ WIDE_HEADS = {
         head_size=512,
     ),
 }
-
-
-def normal(*shape: int, device: torch.device, std: float = 1.0) -> Tensor:
-    """Return random values in the device's usual type. Not zeros, which a GPU multiplies faster."""
-    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-    values = torch.empty(shape, dtype=dtype, device=device)
-    return values if values.is_meta else values.normal_(std=std)
 
 
 class AttentionProblem:
@@ -187,23 +217,37 @@ class AttentionProblem:
 
 
 class MoEProblem:
-    """Tokens that pass through one MoE layer several times, routed uniformly at random each time."""
+    """Tokens that pass through one MoE layer several times, and are routed anew each time.
 
-    def __init__(self, model: ModelShape, num_tokens: int, device: torch.device) -> None:
-        hidden, intermediate, num_experts = model.hidden_size, model.intermediate_size, model.num_experts
-        self.routing = MoERouting(model.top_k)
-        self.x = normal(num_tokens, hidden, device=device)
-        self.residual = normal(num_tokens, hidden, device=device)
-        self.weights = ExpertWeights(
-            up=normal(num_experts, 2 * intermediate, hidden, device=device, std=0.02),
-            down=normal(num_experts, hidden, intermediate, device=device, std=0.02),
-        )
-        weights_per_expert = 3 * intermediate * hidden
-        self.flops = 2 * weights_per_expert * num_tokens * model.top_k
-        experts_in_use = num_experts * (1 - (1 - model.top_k / num_experts) ** num_tokens)
-        self.weight_bytes = int(2 * weights_per_expert * experts_in_use)
-        num_passes = ceil_div(2 * COLD_BYTES, self.weight_bytes)
+    The routing is uniformly random or, if `balanced`, gives the experts their tokens in turn.
+    """
+
+    def __init__(
+        self, shape: MoEShape, num_tokens: int, device: torch.device, balanced: bool = False
+    ) -> None:
+        num_experts, num_pairs = shape.num_experts, num_tokens * shape.top_k
+        local_experts = range(shape.num_local_experts) if shape.num_local_experts else None
+        self.routing = MoERouting(shape.top_k, local_experts=local_experts)
+        self.x = normal(num_tokens, shape.hidden_size, device=device)
+        self.residual = normal(num_tokens, shape.hidden_size, device=device)
+        self.unpacked_weights = unpacked = shape.random_weights(device)
+        assert not isinstance(unpacked.up, Repacked) and not isinstance(unpacked.down, Repacked)
+        self.weights = unpacked._replace(up=as_served(unpacked.up), down=as_served(unpacked.down))
+
+        num_weights = sum(math.prod(stack) for stack in shape.stacks.values())
+        self.flops = 2 * num_weights * num_pairs // num_experts
+        share_in_use = 1 - (1 - shape.top_k / num_experts) ** num_tokens
+        if balanced:
+            share_in_use = min(num_pairs / num_experts, 1)
+        self.weight_bytes = math.ceil(shape.weight_format.num_bytes(num_weights) * share_in_use)
+        num_passes = min(ceil_div(2 * COLD_BYTES, self.weight_bytes), MAX_COPIES)
         self.router_logits = [normal(num_tokens, num_experts, device=device) for _ in range(num_passes)]
+        if balanced:
+            turns = torch.arange(num_passes * num_pairs, device=device) % num_experts
+            for logits, experts in zip(
+                self.router_logits, turns.view(num_passes, num_tokens, -1), strict=True
+            ):
+                logits.scatter_(1, experts, 10.0)
 
 
 class StepShape(NamedTuple):
