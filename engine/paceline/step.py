@@ -128,6 +128,11 @@ class SchedulerOutput:
         return own if self.num_drafts is None else own + self.num_drafts.cumsum() - self.num_drafts
 
     @property
+    def is_decode(self) -> np.ndarray:
+        """Whether each sequence's run is one token and its drafts."""
+        return self.query_lens == (1 if self.num_drafts is None else self.num_drafts + 1)
+
+    @property
     def num_logits(self) -> int:
         return len(self.slots) + (0 if self.num_drafts is None else int(self.num_drafts.sum()))
 

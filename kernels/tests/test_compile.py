@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from paceline_kernels.attention.gate import sigmoid_gate_triton
+from paceline_kernels.attention.jobs import PrefixJobs
 from paceline_kernels.attention.mla import mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.relative_bias import relative_bias_attention_triton
@@ -46,7 +47,7 @@ READABLE_EARLY = {
     *("weight", "codes", "quant.scales", "quant.offsets", "lora.lora_b", "lora.output_slices"),
     *("norm_weight", "query_norm_weight", "key_norm_weight", "cos_sin"),
     *("branch_weight", "x_weight", "next_weight", "scale", "lookahead"),
-    *("positions", "request_slots", "block_table", "jobs", "lora_slots", "lora.lora_slots"),
+    *("positions", "request_slots", "block_table", "jobs", "by_token", "lora_slots", "lora.lora_slots"),
     *("conv_weight", "a_log", "dt_bias", "d_weight", "query_start_loc", "snapshot_positions"),
     *("checkpoints", "rings"),  # a recurrent state, which an earlier step wrote
     *("quant", "lora"),  # Triton 3.6 does not name a tuple's fields
@@ -85,6 +86,9 @@ def launch_attention(gpu):
     rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, norm, queries_only=True)
     for planner in (step.planner(), step.planner().for_long_steps(), step.planner(invariant=True)):
         paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(planner))
+    decode, _ = step.jobs()
+    prefixes = PrefixJobs(step.planner().prefix_tile, decode.table, decode.table)
+    paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=[decode._replace(prefixes=prefixes)])
     jobs = step.jobs(step.planner(max_decode_len=9))
     paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=jobs, chunk_size=8192)
 
@@ -218,7 +222,7 @@ def check_model_kernels(gpu):
         launch_mla(128 if gpu == H100 else 16)
         launch_linear_layers()
     # Only Hopper quantises activations to FP8.
-    assert len({kernel.name for kernel in kernels}) == (14 if gpu == H100 else 13)
+    assert len({kernel.name for kernel in kernels}) == (15 if gpu == H100 else 14)
     check_memory_and_waits(kernels, gpu)
     if gpu != H100:  # an A100 has the shared memory for MLA's larger tile
         pretend_gpu(A100)

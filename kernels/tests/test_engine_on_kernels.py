@@ -4,11 +4,15 @@ import random
 
 import pytest
 import torch
+from kernel_cases import ON_GPU, needs_triton
 from tiny_models import greedy, run, write_tiny_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from paceline.config import EngineConfig
 from paceline.engine import start_engine
+from paceline.worker import shared_prefixes
+from paceline_kernels.attention import paged
+from paceline_kernels.attention.shared_prefix import attend_to_prefixes
 from paceline_kernels.gpu import INTERPRETED
 
 
@@ -41,3 +45,31 @@ def test_padded_steps_match_transformers(tmp_path):
     for prompt, reply in zip(prompts, run(loop, greedy(prompts, 3)), strict=True):
         assert reply["tokens"] == model.generate(torch.tensor([prompt]), search)[0, -3:].tolist()
     assert graphs.replays == 2 * loop.stats().steps
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("drafts", [{}, *[{"method": "ngram", "num_speculative_tokens": 2}] * ON_GPU])
+def test_requests_that_share_a_prefix_match_transformers(tmp_path, monkeypatch, drafts):
+    """The model's windowed layer reads the same blocks, and must not attend to the whole prefix."""
+    monkeypatch.setattr(shared_prefixes, "MIN_PREFIX_TOKENS", 16)
+    monkeypatch.setattr(shared_prefixes, "MIN_SAVED_TOKENS", 16)
+    launches = []
+    monkeypatch.setattr(
+        paged, "attend_to_prefixes", lambda *args: launches.append(1) or attend_to_prefixes(*args)
+    )
+    folder, count = write_tiny_model(tmp_path, "qwen2-window", num_hidden_layers=2), 12 if ON_GPU else 2
+    common = random.Random(0).choices(range(512), k=35)
+    prompts = [[*common, 7], [5, 6], [*common, 8, 9, 8]]
+    settings = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=64, block_size=16)
+    loop = start_engine(EngineConfig(model=folder, speculative_config=drafts, **settings))
+    if not ON_GPU:
+        loop._executor.capture_graphs(Rerun())
+    launches.clear()
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    search = GenerationConfig(max_new_tokens=count, min_new_tokens=count)
+    for prompt, reply in zip(prompts, run(loop, greedy(prompts, count)), strict=True):
+        assert reply["tokens"] == model.generate(torch.tensor([prompt]), search)[0, -count:].tolist()
+    assert launches

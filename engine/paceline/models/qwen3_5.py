@@ -127,8 +127,8 @@ class Qwen3_5Text(Hybrid, SupportsParallelism):
         source.skip_modules("mtp")  # it is loaded only to speculate
 
     def mtp_layout(self) -> MTPLayout:
-        types = self.layer_types()
-        return MTPLayout.qwen(max(index for index, each in enumerate(types) if each == "full_attention"))
+        full = [index for index, each in enumerate(self.layer_types()) if each == "full_attention"]
+        return MTPLayout.qwen(max(full, default=0))
 
     def load_final_norm(self, source: Source) -> Norm:
         return load_gemma_rms_norm(source, self.config.hidden_size, self.config.rms_norm_eps)

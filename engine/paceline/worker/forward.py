@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.layers.batch import Batch
 from paceline.models.interfaces import Model
 from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput
+from paceline.worker.cascade import Cascade
 from paceline.worker.cuda_graphs import GraphCapturer, graph_sizes
 from paceline.worker.inputs import BatchShape, DeviceLayout, StepInputs, lay_out
 from paceline.worker.kv_cache import BlockTableId, KVCache
@@ -42,10 +43,12 @@ class ModelForward:
         encoder_runner: EncoderRunner | None = None,
         lora: LoRAManager | None = None,
         decode_only: bool = False,
+        shares_prefixes: bool = False,
     ) -> None:
         """`hidden` is the fixed buffer that gets the hidden state of each position that samples.
 
         `decode_only` promises that every token of every step samples, as in a draft head's.
+        `shares_prefixes` allows cascade attention, for which `run` must see every step.
         """
         self._model, self._slots, self._limits, self._hidden = model, slots, limits, hidden
         self._encoder_runner, self._lora, self._decode_only = encoder_runner, lora, decode_only
@@ -63,15 +66,17 @@ class ModelForward:
             (slots.block_tables[table_id], self._planners.index(planner) if planner else None)
             for table_id, planner in metadata
         ]
+        self._cascade = Cascade.of(model.attentions, list(metadata), limits) if shares_prefixes else None
         tokens, logits = limits.max_num_batched_tokens, limits.max_num_logits
         most_jobs = tuple(
             count for each in self._planners for count in (each.max_decode_jobs(logits), tokens)
         )
-        largest = BatchShape(tokens, tokens + logits, most_jobs)
+        largest = self._with_prefixes(BatchShape(tokens, tokens + logits, most_jobs))
         self.inputs = StepInputs(limits, largest, num_in_flight or limits.queue_depth, hidden.device)
         self._ids = torch.zeros(tokens, dtype=torch.int32, device=hidden.device)
         self._lora_variants = lora.variants if lora else (False,)
         self._graphs: dict[tuple[BatchShape, bool], Callable[[], Tensor]] = {}  # by shape and use of LoRA
+        self._capturer: GraphCapturer | None = None
         self._decode_shapes: list[BatchShape] = []
         self._mixed_shapes: list[BatchShape] = []
 
@@ -84,16 +89,20 @@ class ModelForward:
         layout = lay_out(step, planners, prompt_states)
         shape = layout.shape
         padded = self._graph_shape(shape) if planners == self._planners and not prompt_states else None
-        self.inputs.send(step, layout, padded or shape)
+        shape = padded or shape
+        if self._cascade and (prefixes := self._cascade.lay_out(step, shape)):
+            layout, shape = layout._replace(prefixes=prefixes), self._with_prefixes(shape)
+        self.inputs.send(step, layout, shape)
         if padded:
-            return self._graphs[padded, uses_lora]()
+            return self._graph(shape, uses_lora)()
         return self._compute(shape, step.num_logits, uses_lora, planners)
 
     def dummy_run(self, num_tokens: int) -> None:
         """Run a step of padding, to compile its kernels or to measure its memory."""
         shape = self._decode_shape(num_tokens) if self._decode_only else self._mixed_shape(num_tokens)
         planners = [each.for_long_steps() if num_tokens > LONG_STEP else each for each in self._planners]
-        for uses_lora in self._lora_variants:
+        shapes = {shape, self._with_prefixes(shape) if num_tokens == 1 else shape}
+        for shape, uses_lora in product(sorted(shapes), self._lora_variants):
             self.inputs.send_padding(shape)
             self._compute(shape, shape.num_logits_indices or num_tokens, uses_lora, planners)
 
@@ -102,11 +111,22 @@ class ModelForward:
         self._decode_shapes = list(map(self._decode_shape, graph_sizes(self._limits.max_num_logits)))
         self._mixed_shapes = [] if self._decode_only else list(map(self._mixed_shape, mixed_sizes))
         variants = product(self._decode_shapes + self._mixed_shapes, self._lora_variants)
+        self._capturer, self._graphs = capturer, {}
         # Largest first, so that the others fit in the memory that it frees.
         for shape, uses_lora in sorted(variants, reverse=True):
+            self._graph(shape, uses_lora)
+
+    def _graph(self, shape: BatchShape, uses_lora: bool) -> Callable[[], Tensor]:
+        """Most traffic shares no long prefix, so the graphs that attend to one are captured on first use."""
+        if (shape, uses_lora) not in self._graphs:
+            assert self._capturer
             num_logits = shape.num_logits_indices or shape.num_tokens
             work = partial(self._compute, shape, num_logits, uses_lora, self._planners)
-            self._graphs[shape, uses_lora] = capturer.capture(work)
+            self._graphs[shape, uses_lora] = self._capturer.capture(work)
+        return self._graphs[shape, uses_lora]
+
+    def _with_prefixes(self, shape: BatchShape) -> BatchShape:
+        return shape._replace(num_prefix_jobs=self._cascade.max_jobs(shape)) if self._cascade else shape
 
     def _decode_shape(self, num_tokens: int) -> BatchShape:
         jobs = (count for planner in self._planners for count in (planner.max_decode_jobs(num_tokens), 0))
@@ -135,7 +155,10 @@ class ModelForward:
             self._lora.token_slots(uses_lora, layout.token_slots, logits_indices) if self._lora else None
         )
         ops.gather_inputs(self._slots.state, self._slots.tokens, layout.token_slots, layout.positions, ids)
-        jobs = _attention_jobs(layout, planners)
+        launches = _attention_jobs(layout, planners)
+        jobs = [() if planner is None else launches[planner] for _, planner in self._metadata]
+        if self._cascade and layout.prefixes:
+            self._cascade.attach(jobs, *layout.prefixes)
         query_start_loc, recurrent = self.inputs.query_start_loc[: num_logits + 1], None
         if self._has_state:
             recurrent = RecurrentBatch(
@@ -149,7 +172,7 @@ class ModelForward:
         batch = Batch(
             ids=ids,
             groups=[PagedTokens(layout.token_slots, layout.positions, table) for table, _ in self._metadata],
-            jobs=[() if planner is None else jobs[planner] for _, planner in self._metadata],
+            jobs=jobs,
             logits_indices=logits_indices,
             query_start_loc=query_start_loc,
             request_slots=self.inputs.slots[:num_logits],

@@ -21,6 +21,7 @@ class BatchShape(NamedTuple):
     num_tokens: int
     num_logits_indices: int  # 0 in a decode step, where every token's logits are needed
     num_jobs: tuple[int, ...]  # of attention: decode and then prefill jobs, for each planner
+    num_prefix_jobs: int = 0  # of the launch that attends to shared prefixes
 
     @property
     def is_decode(self) -> bool:
@@ -38,6 +39,7 @@ class TokenLayout(NamedTuple):
     offsets: np.ndarray  # each token's index in its sequence's run; may be empty if all are 0
     logits_indices: np.ndarray  # the tokens that sample, then those whose hidden states are wanted
     jobs: list[np.ndarray]
+    prefixes: Sequence[np.ndarray] = ()  # the two tables of `PrefixJobs`, if the step has them
 
     @property
     def shape(self) -> BatchShape:
@@ -51,6 +53,7 @@ class DeviceLayout(NamedTuple):
     positions: Tensor  # the offsets, until `ops.gather_inputs` has run
     logits_indices: Tensor
     jobs: list[Tensor]
+    prefixes: list[Tensor]
 
 
 def lay_out(
@@ -66,22 +69,20 @@ def lay_out(
             jobs += planner.decode_jobs(starts, query_lens, seq_lens), NOTHING
         if step.num_drafts is None:
             return TokenLayout(slots, NOTHING, NOTHING, jobs)
-        return TokenLayout(slots.repeat(query_lens), _ranges(query_lens), NOTHING, jobs)
+        return TokenLayout(slots.repeat(query_lens), ranges(query_lens), NOTHING, jobs)
 
     if step.num_drafts is None:
-        decodes, sampling = query_lens == 1, stops - 1
+        sampling = stops - 1
     else:
         num_logits = step.num_drafts + 1
-        decodes, sampling = (
-            query_lens == num_logits,
-            (stops - num_logits).repeat(num_logits) + _ranges(num_logits),
-        )
+        sampling = (stops - num_logits).repeat(num_logits) + ranges(num_logits)
+    decodes = step.is_decode
     for planner in planners:
         jobs.append(planner.decode_jobs(starts[decodes], query_lens[decodes], seq_lens[decodes]))
         jobs.append(planner.prefill_jobs(starts[~decodes], query_lens[~decodes], seq_lens[~decodes]))
     scored = [starts[each.sequence] + np.arange(each.num_tokens) for each in prompt_states]
     return TokenLayout(
-        slots.repeat(query_lens), _ranges(query_lens), np.concatenate([sampling, *scored]), jobs
+        slots.repeat(query_lens), ranges(query_lens), np.concatenate([sampling, *scored]), jobs
     )
 
 
@@ -115,10 +116,9 @@ class StepInputs:
         parts = (
             self._buffer[start : start + size] for start, size in zip(starts, _sizes(shape), strict=False)
         )
-        token_slots, positions, logits_indices, *jobs = parts
-        return DeviceLayout(
-            token_slots, positions, logits_indices, [each.view(-1, JOB_WIDTH) for each in jobs]
-        )
+        token_slots, positions, logits_indices, *flat = parts
+        tables, num_tables = [each.view(-1, JOB_WIDTH) for each in flat], len(shape.num_jobs)
+        return DeviceLayout(token_slots, positions, logits_indices, tables[:num_tables], tables[num_tables:])
 
     def send(self, step: SchedulerOutput, layout: TokenLayout, shape: BatchShape) -> None:
         """Send a step, padded to `shape`."""
@@ -126,7 +126,7 @@ class StepInputs:
         host[: starts[-1]] = 0
         self._write_sequences(host[: self._fixed_size].reshape(self._num_fixed, -1), step)
         host[starts[0] : starts[1]] = self._scratch_slot
-        for start, part in zip(starts, (*layout[:3], *layout.jobs), strict=False):
+        for start, part in zip(starts, (*layout[:3], *layout.jobs, *layout.prefixes), strict=False):
             if part.size:
                 host[start : start + part.size] = part.ravel()
         self._buffer[: starts[-1]].copy_(pinned[: starts[-1]], non_blocking=True)
@@ -149,7 +149,7 @@ class StepInputs:
         if self._has_drafts:
             num_logits = np.ones_like(step.slots) if step.num_drafts is None else step.num_drafts + 1
             _write_padded(fixed[2], step.slots.repeat(num_logits), self._scratch_slot)
-            _write_padded(fixed[3], _ranges(num_logits), 0)
+            _write_padded(fixed[3], ranges(num_logits), 0)
             _write_start_loc(fixed[4], num_logits)
 
 
@@ -164,13 +164,14 @@ def _write_start_loc(zeros: np.ndarray, lengths: np.ndarray) -> None:
         _write_padded(zeros[1:], stops, stops[-1])
 
 
-def _ranges(lengths: np.ndarray) -> np.ndarray:
+def ranges(lengths: np.ndarray) -> np.ndarray:
     """For lengths [2, 3], return [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
 
 
 def _sizes(shape: BatchShape) -> tuple[int, ...]:
-    jobs = (count * JOB_WIDTH for count in shape.num_jobs)
+    prefix_rows = (shape.num_prefix_jobs, shape.num_tokens) if shape.num_prefix_jobs else ()
+    jobs = (count * JOB_WIDTH for count in (*shape.num_jobs, *prefix_rows))
     return shape.num_tokens, shape.num_tokens, shape.num_logits_indices, *jobs
 
 

@@ -33,11 +33,22 @@ class AttentionTile(NamedTuple):
     decode_tokens: int = 1  # the most query tokens in one decode job; the planner sets it
 
 
+class PrefixJobs(NamedTuple):
+    """The launch that attends to shared prefixes. A job's tokens are a run of the list of members."""
+
+    tile: AttentionTile
+    table: Tensor  # [jobs, JOB_WIDTH]
+    # [tokens, JOB_WIDTH]. The first column is that list. The others give each token's length of prefix, or 0,
+    # its number of splits, and the index of its first partial result.
+    by_token: Tensor
+
+
 class AttentionJobs(NamedTuple):
     """One launch of the attention kernel."""
 
     tile: AttentionTile
     table: Tensor  # [jobs, JOB_WIDTH]
+    prefixes: PrefixJobs | None = None  # only for decode, in layers that see their whole context
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,7 @@ class JobPlanner:
     prefill_tile: AttentionTile
     long_prefill_tile: AttentionTile | None = None  # if set, it replaces `prefill_tile` in long steps
     max_decode_len: int = 1
+    prefix_tile: AttentionTile | None = None  # if set, decoding sequences may attend to a prefix together
 
     @classmethod
     def create(
@@ -66,6 +78,7 @@ class JobPlanner:
         long_prefill_tile: AttentionTile | None = None,
         max_decode_len: int = 1,
         large_decode_tile: AttentionTile | None = None,
+        prefix_tile: AttentionTile | None = None,
     ) -> "JobPlanner":
         """Return a planner whose tiles hold all the heads of a token.
 
@@ -91,6 +104,7 @@ class JobPlanner:
             prefill_tile=prefill_tile,
             long_prefill_tile=long_prefill_tile and holding_a_token(long_prefill_tile),
             max_decode_len=max_decode_len,
+            prefix_tile=prefix_tile and holding_a_token(prefix_tile),
         )
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,16 +9,19 @@ from torch import Tensor
 
 from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.attention.shared_prefix import NUM_SPLITS, PREFIX_LEN, add_prefix, attend_to_prefixes
+from paceline_kernels.attention.softmax import (
+    LOG2_E,
+    LSE_WIDTH,
+    NO_SCORE,
+    cap_scores,
+    merge_splits,
+    softmax_step,
+)
 from paceline_kernels.attention.tiles import mla_group_size
 from paceline_kernels.language import TensorDescriptor, jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch, power_of_two
 from paceline_kernels.workspace import current_workspace
-
-# Below any score, yet finite: a query that has seen only masked keys must not subtract infinities.
-NO_SCORE = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(math.log2(math.e))
-# A row of split-KV's partial results is its output and then its log-sum-exp, padded to 16 bytes.
-LSE_WIDTH = tl.constexpr(4)
 
 
 def paged_attention_reference(
@@ -86,34 +88,6 @@ def paged_attention_reference(
 
 
 @jit
-def _merge_splits(
-    partials: tl.tensor,
-    num_splits: tl.tensor,
-    split_stride: tl.tensor,
-    num_rows: tl.tensor,
-    BLOCK_R: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> tl.tensor:
-    """Average the splits' outputs by their shares of the softmax, BLOCK_S splits at a time."""
-    BLOCK_S: tl.constexpr = max(4096 // (BLOCK_R * BLOCK_D), 1)  # more would spill registers
-    row, d = tl.arange(0, BLOCK_R)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
-    row_max = tl.full((1, BLOCK_R, 1), NO_SCORE, tl.float32)
-    row_sum, acc = tl.zeros((1, BLOCK_R, 1), tl.float32), tl.zeros((1, BLOCK_R, BLOCK_D), tl.float32)
-    for first_split in range(0, num_splits, BLOCK_S):
-        split = first_split + tl.arange(0, BLOCK_S)[:, None, None]
-        partial = partials + split * split_stride + row * (BLOCK_D + LSE_WIDTH)
-        mask = (split < num_splits) & (row < num_rows)
-        lse = tl.load(partial + BLOCK_D, mask, NO_SCORE, cache_modifier=".cg")
-        outputs = tl.load(partial + d, mask, 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(row_max, tl.max(lse, 0, keep_dims=True))
-        weights, rescale = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(weights, 0, keep_dims=True)
-        acc = acc * rescale + tl.sum(weights * outputs, 0, keep_dims=True)
-        row_max = new_max
-    return (acc / row_sum).reshape(BLOCK_R, BLOCK_D)
-
-
-@jit
 def _paged_attention(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -125,6 +99,8 @@ def _paged_attention(
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
+    by_token: tl.tensor,
+    prefix_partials: tl.tensor,
     sinks: tl.tensor,
     lookahead: tl.tensor,
     cache_scales: tl.tensor,
@@ -146,6 +122,7 @@ def _paged_attention(
     BLOCK_D: tl.constexpr,
     BLOCK_ROPE: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
+    PREFIX_MEMBERS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """FlashAttention over a paged cache, with split-KV. One program runs one job for one KV head.
@@ -153,7 +130,7 @@ def _paged_attention(
     The tile's BLOCK_M rows are the job's (token, query head) pairs, which all share their keys. The program
     walks its part of the context BLOCK_N keys at a time, never across a cache block, with an online softmax
     in base 2. A split job stores its output and log-sum-exp in `partials`, and the last split to arrive
-    merges them.
+    merges them. If the job's sequence shares a prefix, it starts at that prefix's end: see shared_prefix.py.
 
     Under MLA a key has HEAD_SIZE + MLA_ROPE_SIZE elements, of which the first HEAD_SIZE are also its value.
     NUM_KV_HEADS then counts groups of query heads, which all read the same key.
@@ -176,6 +153,9 @@ def _paged_attention(
     kv_start = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_N * BLOCK_N
     if CHUNK_SIZE is not None:
         kv_start = tl.maximum(kv_start, first_position // CHUNK_SIZE * CHUNK_SIZE // BLOCK_N * BLOCK_N)
+    if by_token is not None:
+        kv_start = tl.load(by_token + 4 * first_token + PREFIX_LEN)
+        prefix_splits = tl.load(by_token + 4 * first_token + NUM_SPLITS, split == 0, 0)
     split_keys = tl.cdiv(tl.cdiv(seq_len - kv_start, BLOCK_N), num_splits) * BLOCK_N
     kv_start += split * split_keys
     kv_end = tl.minimum(kv_start + split_keys, seq_len)
@@ -211,6 +191,19 @@ def _paged_attention(
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
         row_max, row_sum = tl.where(split == 0, sink, row_max), tl.where(split == 0, 1.0, row_sum)
+    if by_token is not None:
+        row_max, row_sum, acc = add_prefix(
+            row_max,
+            row_sum,
+            acc,
+            prefix_partials,
+            entries=by_token + 4 * token,
+            head=head,
+            mask=row // GROUP_SIZE < num_tokens,
+            num_splits=prefix_splits,
+            NUM_HEADS=NUM_KV_HEADS * GROUP_SIZE,
+            MEMBERS_PER_JOB=PREFIX_MEMBERS,
+        )
     for start in range(kv_start, kv_end, BLOCK_N):
         cache_row = (block if MLA else block * 2 * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
         # Read the block table one iteration ahead, so that the loads below never wait for it.
@@ -233,8 +226,7 @@ def _paged_attention(
             scores = tl.dot(q_rope, k_rope.T, scores, input_precision="ieee")
         if cache_scales is not None:
             scores *= key_scale
-        if SOFT_CAP is not None:
-            scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+        scores = cap_scores(scores, SOFT_CAP)
         if WINDOW is not None:
             scores = tl.where(position - (start + n)[None, :] < WINDOW, scores, -float("inf"))
         if CHUNK_SIZE is not None:
@@ -243,11 +235,7 @@ def _paged_attention(
             )
         if start + BLOCK_N - 1 > first_position:  # earlier keys need no causal mask
             scores = tl.where((start + n)[None, :] <= last_visible, scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-        p, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
-        row_max = new_max
+        row_max, row_sum, acc = softmax_step(row_max, row_sum, acc, scores, v, scale)
 
     row_sum = tl.maximum(row_sum, 1e-30)  # a split may hold no key that this row sees
     acc *= ((1 if cache_scales is None else value_scale) / row_sum)[:, None]
@@ -263,7 +251,7 @@ def _paged_attention(
         first_program = (job - split) * NUM_KV_HEADS + kv_head
         if tl.atomic_add(arrivals + first_program, 1) == num_splits - 1:
             tl.store(arrivals + first_program, 0)
-            merged = _merge_splits(
+            merged = merge_splits(
                 partials + first_program * PARTIAL_SIZE,
                 num_splits,
                 split_stride=NUM_KV_HEADS * PARTIAL_SIZE,
@@ -298,7 +286,7 @@ def paged_attention_triton(
         num_kv_heads, head_size = num_heads // mla_group_size(num_heads), kv_lora_rank
     group_size, block_d = num_heads // num_kv_heads, max(power_of_two(head_size), 16)
     out = queries.new_empty(num_tokens, num_heads * head_size)
-    for tile, table in jobs:
+    for tile, table, prefixes in jobs:
         num_programs, block_n = table.shape[0] * num_kv_heads, min(tile.block_n, block_size)
         split_rows = tile.decode_tokens * group_size
         partials = arrivals = cache_descriptor = None
@@ -310,6 +298,9 @@ def paged_attention_triton(
             arrivals = current_workspace(queries.device).arrivals
         if tile.tma:
             cache_descriptor = TensorDescriptor.from_tensor(cache.view(-1, head_size), [block_n, block_d])
+        prefix_partials = prefixes and attend_to_prefixes(
+            queries, cache, tokens, prefixes, scale, soft_cap, cache_scales
+        )
         launch(
             _paged_attention,
             (num_programs,),
@@ -344,6 +335,10 @@ def paged_attention_triton(
             arrivals=arrivals,
             DECODE_TOKENS=tile.decode_tokens,
             MERGE_ROWS=power_of_two(split_rows),
+            # Shared prefixes.
+            by_token=prefixes and prefixes.by_token,
+            prefix_partials=prefix_partials,
+            PREFIX_MEMBERS=0 if prefix_partials is None else prefix_partials.shape[1],
             # Tiling.
             BLOCK_M=tile.block_m,
             BLOCK_N=block_n,

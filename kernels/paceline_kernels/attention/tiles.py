@@ -64,6 +64,7 @@ def attention_planner(
         prefill_tile=prefill_tile,
         long_prefill_tile=AttentionTile(**long_tile) if long_tile and as_measured else None,
         large_decode_tile=large_decode_tile,
+        prefix_tile=large_decode_tile if tma_aligned and not invariant else None,
         max_decode_len=max_decode_len,
     )
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 HEADER = Path(__file__).with_name("ptx.cuh")
-OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20"]
+OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20", b"--ptxas-options=--verbose"]
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -21,21 +21,27 @@ def compile_cubin(source: str) -> bytes:
     from cuda.bindings import nvrtc
     from triton.runtime.cache import get_cache_manager
 
-    text = (HEADER.read_text() + source).encode()
-    key = repr((text, OPTIONS, nvrtc.nvrtcVersion()))
+    key = repr((HEADER.read_text(), source, OPTIONS, nvrtc.nvrtcVersion()))
     cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-    if cached := cache.get_file("kernel.cubin"):
-        return Path(cached).read_bytes()
-    program = checked(nvrtc.nvrtcCreateProgram(text, b"kernel.cu", 0, [], []))
+    path = cache.get_file("kernel.cubin") or cache.put(run_nvrtc(source)[0], "kernel.cubin")
+    return Path(path).read_bytes()
+
+
+def run_nvrtc(source: str) -> tuple[bytes, str]:
+    """Return the machine code, and the compiler's log."""
+    from cuda.bindings import nvrtc
+
+    program = checked(
+        nvrtc.nvrtcCreateProgram((HEADER.read_text() + source).encode(), b"kernel.cu", 0, [], [])
+    )
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
         if failed:
-            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(log.decode())
         cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    cache.put(bytes(cubin), "kernel.cubin")
-    return bytes(cubin)
+    return bytes(cubin), log.decode()

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from attention_cases import jobs_for, paged
 from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference, rope_and_cache_triton
-from paceline_kernels.attention.tiles import attention_planner, attention_tiles, mla_planner
+from paceline_kernels.attention.tiles import attention_planner, mla_planner
 from paceline_kernels.norm import Norm
 
 pytestmark = [needs_triton, pytest.mark.slow, pytest.mark.gpu]
@@ -17,39 +18,6 @@ needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (
 head_shapes = pytest.mark.parametrize(
     "shape", [(9, 3, 64, 16), (7, 1, 80, 32), (8, 2, 128, 64)], ids=["smollm", "odd", "llama"]
 )
-
-
-def paged(query_lens, seq_lens, shape, dtype):
-    """Sequences in shuffled blocks. What they have not written holds large stale values."""
-    _, kv_heads, size, block_size = shape
-    width = -(-max(seq_lens) // block_size)
-    table = int32(np.random.default_rng(0).permutation(len(query_lens) * width).reshape(-1, width) + 1)
-    cache = normal(table.numel() + 1, 2, kv_heads, block_size, size, dtype=dtype)
-    for row, context in enumerate(seq_lens):
-        unwritten = torch.arange(context, width * block_size, device=DEVICE)
-        cache[table[row, unwritten // block_size], :, :, unwritten % block_size] = 1e4
-    positions = np.concatenate(
-        [np.arange(end - count, end) for count, end in zip(query_lens, seq_lens, strict=True)]
-    )
-    return cache, PagedTokens(int32(np.arange(len(query_lens)).repeat(query_lens)), int32(positions), table)
-
-
-def jobs_for(query_lens, seq_lens, shape, dtype, invariant=False, planner=None, **changes):
-    """Padded decode and prefill jobs. `changes` apply to the prefill tile."""
-    heads, kv_heads, size, _ = shape
-    tiles = attention_tiles(size, dtype.itemsize, invariant)
-    planner = planner or JobPlanner.create(kv_heads, heads // kv_heads, *tiles)
-    query_lens, seq_lens = np.array(query_lens), np.array(seq_lens)
-    starts, is_decode = query_lens.cumsum() - query_lens, query_lens <= planner.max_decode_len
-    upper_bounds = seq_lens[is_decode] + 100  # as under speculation
-    decode = planner.decode_jobs(starts[is_decode], query_lens[is_decode], upper_bounds)
-    prefill = planner.prefill_jobs(starts[~is_decode], query_lens[~is_decode], seq_lens[~is_decode])
-    assert len(decode) <= planner.max_decode_jobs(query_lens[is_decode].sum())
-    padded = [int32(np.pad(jobs, ((0, 2), (0, 0)))) for jobs in (decode, prefill)]
-    return [
-        AttentionJobs(planner.decode_tile, padded[0]),
-        AttentionJobs(planner.prefill_tile._replace(**changes), padded[1]),
-    ]
 
 
 @both_types
@@ -179,7 +147,7 @@ def test_an_overflow_leaves_nothing_in_the_cache_that_could_spoil_its_next_owner
     qkv = torch.tensor([[torch.nan], [-torch.inf]], dtype=HALF, device=DEVICE).repeat(1, 4 * 64)
     rope_and_cache_triton(qkv, cache, tokens, normal(2, 64))
     jobs = jobs_for([1], [1], (2, 1, 64, 16), HALF, invariant=True)
-    jobs = [AttentionJobs(tile._replace(tma=True), table) for tile, table in jobs]
+    jobs = [AttentionJobs(tile._replace(tma=True), table) for tile, table, _ in jobs]
     first = PagedTokens(tokens.request_slots[:1], tokens.positions[:1], tokens.block_table)
     queries = rope_and_cache_triton(normal(1, 4 * 64, dtype=HALF), cache, first, normal(2, 64))
     assert paged_attention_triton(queries, cache, first, 0.1, None, jobs).isfinite().all()

@@ -1,0 +1,64 @@
+"""Cascade attention: sequences that share a long prefix decode against it together, so it is read once."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from paceline.layers.attention.paged import Attention
+from paceline.step import Limits, SchedulerOutput
+from paceline.worker.inputs import BatchShape, ranges
+from paceline.worker.kv_cache import BlockTableId
+from paceline.worker.shared_prefixes import PrefixFinder
+from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner, PrefixJobs
+from paceline_kernels.attention.shared_prefix import SharedPrefix, max_prefix_jobs, prefix_tables
+
+
+class Cascade:
+    """Serves the full-attention layers of one shape. `groups` are their entries of a batch's metadata."""
+
+    def __init__(self, planner: JobPlanner, groups: set[int], finder: PrefixFinder) -> None:
+        self._planner, self._groups, self._finder = planner, groups, finder
+
+    @classmethod
+    def of(
+        cls,
+        layers: Sequence[Attention],
+        metadata: Sequence[tuple[BlockTableId, JobPlanner | None]],
+        limits: Limits,
+    ) -> Self | None:
+        """Return None if no layer can attend so."""
+        full = sorted({layer.group for layer in layers if layer.spec.group.kind == "full"})
+        table_id, planner = metadata[full[0]] if full else (None, None)
+        if not (table_id and planner and planner.prefix_tile):
+            return None
+        groups = {group for group in full if metadata[group][1] == planner}
+        return cls(planner, groups, PrefixFinder(limits, table_id.group))
+
+    def max_jobs(self, shape: BatchShape) -> int:
+        return max_prefix_jobs(
+            self._planner, min(shape.num_logits_indices or shape.num_tokens, shape.num_tokens)
+        )
+
+    def lay_out(self, step: SchedulerOutput, shape: BatchShape) -> Sequence[np.ndarray]:
+        """Return the tables for a step that runs in `shape`, or nothing if too little is shared."""
+        if not (groups := self._finder.update(step)):
+            return ()
+        starts, prefixes = step.query_lens.cumsum() - step.query_lens, []
+        for length, sequences in groups:
+            tokens, run_lens = starts[sequences], step.query_lens[sequences]
+            if step.num_drafts is not None:
+                tokens = tokens.repeat(run_lens) + ranges(run_lens)
+            prefixes.append(SharedPrefix(length, tokens))
+        return prefix_tables(self._planner, prefixes, int(step.query_lens.sum()), self.max_jobs(shape))
+
+    def attach(self, jobs: list[Sequence[AttentionJobs]], table: Tensor, by_token: Tensor) -> None:
+        """Give the tables to these layers' decode launches, which come first."""
+        assert self._planner.prefix_tile
+        for group in self._groups:
+            decode, *prefill = jobs[group]
+            jobs[group] = (
+                decode._replace(prefixes=PrefixJobs(self._planner.prefix_tile, table, by_token)),
+                *prefill,
+            )
