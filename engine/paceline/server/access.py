@@ -19,6 +19,13 @@ log = logging.getLogger("paceline")
 Headers = dict[bytes, bytes]
 
 PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")  # nobody can register these
+PROXY_HEADERS = (
+    b"forwarded",
+    b"via",
+    b"x-forwarded-for",
+    b"x-forwarded-host",
+    b"x-real-ip",
+)
 
 
 def load_api_keys(path: Path) -> list[str]:
@@ -59,7 +66,7 @@ class AccessControl:
         if b"origin" in headers:
             self._check_origin(headers, own_origin)
         elif method == "GET" and not self._keys:  # a browser sends an origin with any method that acts
-            self._check_host(own_origin)
+            self._check_host(headers, own_origin)
         return self._check_key(headers) if self._keys else ""
 
     def check_control(self) -> None:
@@ -85,23 +92,34 @@ class AccessControl:
             message = f"Requests from the origin {origin[:200]!r} are refused. See --allowed-origins."
             raise RequestError(message, status=403)
 
-    def _check_host(self, own_origin: str) -> None:
+    def _check_host(self, headers: Headers, own_origin: str) -> None:
         """Refuse DNS rebinding, where a page points its own name at this server and its GETs bear no origin.
 
-        Nothing else tells such a request from one through a reverse proxy: a forwarded port can be any port,
-        and the page can set a proxy's headers itself.
+        Programs such as Prometheus may use any name. On loopback, only a reverse proxy has cause to.
         """
         name = _host_name(own_origin)
         is_listed = name in self._allowed_hosts or "*" in self._allowed_hosts
-        if _may_be_rebound(name) and not (is_listed or self._is_allowed(own_origin)):
+        if is_listed or self._is_allowed(own_origin) or not _may_be_rebound(name):
+            return
+        is_direct_to_loopback = _is_loopback(self._host) and headers.keys().isdisjoint(PROXY_HEADERS)
+        if _is_browser_on_plain_http(headers) or is_direct_to_loopback:
             raise RequestError(
-                f"A server with no API key does not answer a GET to the name {name[:200]!r}. "
+                f"A server with no API key does not answer this GET to the name {name[:200]!r}. "
                 "List it in --allowed-hosts, use localhost or an IP address, or set --api-key.",
                 status=403,
             )
 
     def _is_allowed(self, origin: str) -> bool:
         return origin in self._allowed_origins or "*" in self._allowed_origins
+
+
+def _is_browser_on_plain_http(headers: Headers) -> bool:
+    """A page can change the value of Accept-Language, but not leave it out, nor add a Sec- header.
+
+    Sec-Fetch-Mode comes from a browser only over HTTPS, where no name can be rebound, and from Node.js.
+    """
+    is_browser = b"accept-language" in headers or headers.get(b"user-agent", b"").startswith(b"Mozilla/5.0 (")
+    return is_browser and b"sec-fetch-mode" not in headers
 
 
 def _host_name(origin: str) -> str:

@@ -29,7 +29,9 @@ class ServerConfig:
         "prefix", "how a replica is chosen: by load and cached prefix, or in turn"
     )
     allowed_origins: list[str] = option([], "origins that browsers may call from (default: none)")
-    allowed_hosts: list[str] = option([], "public host names under which a server with no key answers GETs")
+    allowed_hosts: list[str] = option(
+        [], "public host names under which a server with no key answers any GET"
+    )
     allowed_methods: list[str] = option(["*"], "methods that those origins may use")
     allowed_headers: list[str] = option(["*"], "headers that those origins may send")
     allow_credentials: bool = option(False, "let those origins send credentials")

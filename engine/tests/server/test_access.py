@@ -40,11 +40,28 @@ def test_a_rebound_name_is_refused_on_any_port_and_address(server, start_server)
             "page.example",
             "PAGE.example.:80",
         ):
-            headers = {"Host": host, "X-Forwarded-For": "10.0.0.2"}  # a page may set that one
+            # A page may set all of these.
+            headers = {
+                "Host": host,
+                "X-Forwarded-For": "10.0.0.2",
+                "User-Agent": "curl",
+                "Accept-Language": "",
+            }
             for path in ("/metrics", "/v1/models", "/version", "/v1/responses/resp_1"):
                 status, body, _ = each.fetch(path, headers=headers)
                 assert status == 403 and "--allowed-hosts" in body["error"]["message"]
             assert each.fetch(*COMPLETE, {"Host": host, "Origin": f"http://{host}"})[0] == 403
+
+
+def test_programs_read_a_keyless_server_under_any_name(server, start_server):
+    exposed, named = start_server(host="0.0.0.0"), {"Host": "gpu1.corp.example:8000"}
+    node = {"User-Agent": "node", "Accept-Language": "*", "Sec-Fetch-Mode": "cors"}
+    for client in ({"User-Agent": "Prometheus/3.5.0"}, {"User-Agent": "OpenAI/Python 2.8.1"}, node):
+        for path in ("/metrics", "/v1/models"):
+            assert exposed.fetch(path, headers=named | client)[0] == 200
+            assert server.fetch(path, headers=named | client | {"X-Forwarded-For": "10.0.0.2"})[0] == 200
+            assert server.fetch(path, headers=named | client)[0] == 403  # loopback, and through no proxy
+    assert exposed.fetch("/metrics", headers=named | {"User-Agent": "Mozilla/5.0 (X11; Linux)"})[0] == 403
 
 
 def test_private_names_listed_ones_and_key_holders_pass_the_check_on_host(server, start_server):
