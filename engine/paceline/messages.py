@@ -43,10 +43,11 @@ class LogitsProcessors(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    # These six make up a token mask, in core/token_masks/.
+    # These seven make up a token mask, in core/token_masks/.
     min_tokens: int = 0  # no stop token until the output is this long
     bad_words: list[list[int]] = []  # runs of tokens that the output may not complete
     banned_first: list[int] = []  # tokens that the output may not start with
+    forced_last: list[int] = []  # stop tokens, one of which is the last of an output that reaches max_tokens
     no_repeat_ngram_size: int = 0  # no run of this many tokens may occur twice, in the prompt and the output
     allowed_token_ids: list[int] = []
     grammar: Grammar | None = None

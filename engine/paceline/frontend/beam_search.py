@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from paceline.core.token_masks.masker import ngram_repeaters
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.lora import set_adapter
@@ -92,6 +94,8 @@ def beam_search(
         if search.encoder_prompt:
             admit = partial(input_processor.admit, [search.encoder_prompt], one_token)
             sequences = [admit(decoder_prompt=prompt)[0] for prompt in prompts]
+            for sequence in sequences:
+                sequence.request = _without_forced_last(sequence.request)
         else:
             sequences = input_processor.admit(prompts, one_token)
         set_adapter(sequences, search.adapter_key)
@@ -117,6 +121,12 @@ def beam_search(
         for beam in output.sequences:
             beam.text = input_processor.tokenizer.decode(beam.tokens)
     return outputs
+
+
+def _without_forced_last(request: Request) -> Request:
+    """A round's one token is not the output's last, so BART's forced end-of-sequence token does not apply."""
+    rules = request.logits_processors
+    return replace(request, logits_processors=replace(rules, forced_last=[])) if rules else request
 
 
 def _banned_next(request: Request) -> set[int]:

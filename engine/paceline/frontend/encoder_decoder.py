@@ -48,11 +48,19 @@ class EncoderDecoderProcessor:
 
     @property
     def default_max_tokens(self) -> int | None:
-        """Return what `max_length` leaves. A forced last token adds no text, so it is not generated."""
+        """Return what `max_length` leaves of the tokens that `max_tokens` counts."""
         if not self._rules.max_length:
             return None
-        reserved = len(self.decoder_prompt(None)) + (self._rules.forced_eos_token_id is not None)
-        return max(self._rules.max_length - reserved, 1)
+        uncounted = 1 if self._rules.forced_eos_token_id is not None else len(self.decoder_prompt(None))
+        return max(self._rules.max_length - uncounted, 1)
+
+    def num_counted_prompt_tokens(self, given: str | list[int] | None, rules: LogitsProcessors | None) -> int:
+        """Return 1 if a forced first token counts towards `max_tokens`, and otherwise 0.
+
+        transformers generates that token, so counting it puts the forced last token in the same place.
+        """
+        is_forced = self._tokens.forced_bos_token_id is not None and len(self._started(given)) == 1
+        return int(is_forced and bool(rules and rules.forced_last))
 
     def encoder_prompt(
         self, prompt: str | list[int], params: SamplingParams, add_special_tokens: bool, limit: int
@@ -83,13 +91,8 @@ class EncoderDecoderProcessor:
 
     def decoder_prompt(self, given: str | list[int] | None) -> list[int]:
         """Return the decoder's prompt, which begins with its start token. A forced first token joins it."""
-        token_ids = (
-            self._tokenizer.encode(given, add_special_tokens=False) if isinstance(given, str) else given
-        )
-        start, forced = self._tokens.decoder_start_token_id, self._tokens.forced_bos_token_id
-        if not token_ids or token_ids[0] != start:
-            token_ids = [start, *(token_ids or ())]
-        return [start, forced] if len(token_ids) == 1 and forced is not None else token_ids
+        token_ids, forced = self._started(given), self._tokens.forced_bos_token_id
+        return [*token_ids, forced] if len(token_ids) == 1 and forced is not None else token_ids
 
     def with_output_rules(
         self, own: LogitsProcessors | None, decoder_prompt: list[int], stop_ids: frozenset[int]
@@ -98,11 +101,29 @@ class EncoderDecoderProcessor:
         processors = own or LogitsProcessors()
         min_tokens = max((self._rules.min_length or 0) - len(decoder_prompt), 0) if stop_ids else 0
         ngram_size = self._rules.no_repeat_ngram_size or 0
-        if processors.grammar or processors.allowed_token_ids or not (min_tokens or ngram_size):
+        forced = self._rules.forced_eos_token_id
+        # Under ignore_eos there is none, so that the output has all of max_tokens.
+        forced_last = sorted(stop_ids.intersection(forced if isinstance(forced, list) else [forced]))
+        if (
+            processors.grammar
+            or processors.allowed_token_ids
+            or not (min_tokens or ngram_size or forced_last)
+        ):
             return own
         return msgspec.structs.replace(
-            processors, min_tokens=processors.min_tokens or min_tokens, no_repeat_ngram_size=ngram_size
+            processors,
+            min_tokens=processors.min_tokens or min_tokens,
+            no_repeat_ngram_size=ngram_size,
+            forced_last=forced_last,
         )
+
+    def _started(self, given: str | list[int] | None) -> list[int]:
+        """Return a decoder prompt's tokens, with the start token before them if it is not there yet."""
+        token_ids = (
+            self._tokenizer.encode(given, add_special_tokens=False) if isinstance(given, str) else given or []
+        )
+        start = self._tokens.decoder_start_token_id
+        return token_ids if token_ids[:1] == [start] else [start, *token_ids]
 
 
 def encoder_input(token_ids: list[int]) -> Media:

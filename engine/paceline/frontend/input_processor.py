@@ -136,11 +136,13 @@ class InputProcessor:
             constraint = constraint_from_params(params.structured_outputs)
         stop_ids = self._stop_token_ids(params)
         logits_processors = self._logits_processors(params, constraint, stop_ids, banned_first)
+        num_counted = 0  # the prompt's tokens that count towards max_tokens
         if self.encoder_decoder:
             decoder_ids = self.encoder_decoder.decoder_prompt(decoder_prompt)
             logits_processors = self.encoder_decoder.with_output_rules(
                 logits_processors, decoder_ids, stop_ids
             )
+            num_counted = self.encoder_decoder.num_counted_prompt_tokens(decoder_prompt, logits_processors)
         markup = (*markup, *(constraint.markup if constraint else ()))
         skipped_ids = self._skipped_token_ids(markup) if params.skip_special_tokens else frozenset[int]()
 
@@ -149,7 +151,7 @@ class InputProcessor:
             request = Request(
                 id=self.next_id(),
                 prompt=token_ids,
-                max_tokens=self._max_tokens(params, len(token_ids)),
+                max_tokens=self._max_tokens(params, len(token_ids), num_counted),
                 sampling=self._sampling(params, choice),
                 stop_token_ids=stop_ids,
                 priority=int(priority),
@@ -169,11 +171,11 @@ class InputProcessor:
         """Return the ids of a chat's prompt. Only messages that no earlier prompt had cost time."""
         return self.assets.template.encoder.encode(prompt, cache_salt)
 
-    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
+    def _max_tokens(self, params: SamplingParams, prompt_length: int, num_counted: int) -> int:
         max_tokens = params.max_tokens
         if max_tokens is None:
             max_tokens = self.assets.sampling_defaults.get("max_tokens") or self.info.max_model_len
-        return max(min(int(max_tokens), self.info.max_model_len - prompt_length), 1)
+        return max(min(int(max_tokens) - num_counted, self.info.max_model_len - prompt_length), 1)
 
     def _check_logprobs(self, params: SamplingParams) -> None:
         most = min(self.assets.config.max_logprobs, self.info.vocab_size)

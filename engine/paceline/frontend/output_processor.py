@@ -64,6 +64,9 @@ class Sequence:
                 self._stop_token_text = self._detokenizer.step(token_id)
             self.texts.append(self._held_text + self._stop_token_text)
             self._held_text = ""
+            rules = self.request.logits_processors
+            if rules and rules.forced_last and len(self.token_ids) == self.request.max_tokens:
+                return self.finish("length")  # the model did not choose to stop
             return self.finish("stop", token_id if token_id in (params.stop_token_ids or ()) else None)
         text = self._detokenizer.step(token_id)
         self.texts.append(self._apply_stop_strings(text) if self._stop_strings else text)

@@ -49,7 +49,7 @@ def test_the_decoder_s_prompt_begins_as_in_transformers(folder, decoder_prompt, 
 def test_the_checkpoint_s_rules_are_defaults(folder):
     request = request_for(folder, "a", max_tokens=None)
     rules = request.logits_processors
-    assert (request.max_tokens, rules.min_tokens, rules.no_repeat_ngram_size) == (9, 4, 3)
+    assert (request.max_tokens, rules.min_tokens, rules.no_repeat_ngram_size) == (10, 4, 3)
     assert request_for(folder, "a", min_tokens=1).logits_processors.min_tokens == 1
     constrained = request_for(folder, "a", structured_outputs=StructuredOutputsParams(choice=["aaaaa"]))
     assert (constrained.logits_processors.min_tokens, constrained.logits_processors.no_repeat_ngram_size) == (
@@ -57,6 +57,7 @@ def test_the_checkpoint_s_rules_are_defaults(folder):
         0,
     )
     overridden = {"override_generation_config": {"min_length": 0, "no_repeat_ngram_size": 0}}
+    overridden["override_generation_config"]["forced_eos_token_id"] = None
     for options in overridden, {"generation_config": "vllm"}:
         request = request_for(folder, "a", options)
         assert (request.logits_processors, request.prompt) == (None, [START, FORCED])

@@ -9,6 +9,7 @@ from tiny_checkpoints import case, rewritten
 from tiny_engines import CRAMPED, TOLERANCE, start
 from tiny_models import randomize, run
 
+from paceline import LLM, BeamSearchParams, SamplingParams
 from paceline.config import ConfigError
 from paceline.frontend.encoder_decoder import encoder_input
 from paceline.layers.attention.cross import CrossAttentionMetadata
@@ -209,3 +210,28 @@ def test_padded_steps_on_the_triton_kernels(model):
     requests = requests_of([(1, 1), (19, 3), (5, 1)], max_tokens=2)
     assert model.worst_error(requests, run(engine, requests)) < TOLERANCE
     assert graphs.replays == 2 * engine.stats().steps
+
+
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
+@pytest.mark.parametrize("model", ["Bart"], indirect=True)
+def test_a_cut_output_ends_as_transformers_does_at_max_new_tokens(model, tmp_path):
+    folder = rewritten(model.folder, tmp_path, dict)
+    rules = dict(decoder_start_token_id=2, eos_token_id=2, forced_bos_token_id=0, forced_eos_token_id=2)
+    generation = transformers.GenerationConfig(**rules, min_length=5, max_length=9)
+    generation.save_pretrained(folder)
+    small = dict(max_model_len=80, max_num_seqs=2, num_gpu_blocks_override=32)
+    llm, prompt = LLM(str(folder), dtype="float32", skip_tokenizer_init=True, **small), [5, 6, 7]
+
+    def generate(**params):
+        return llm.generate(
+            {"prompt_token_ids": prompt}, SamplingParams(temperature=0, **params), use_tqdm=False
+        )[0]
+
+    for limit in (2, 3, 12, None):
+        (expected,) = model.model.generate(torch.tensor([prompt]), generation, max_new_tokens=limit)
+        result = generate(max_tokens=limit)
+        assert result.prompt_token_ids + result.outputs[0].token_ids == expected.tolist()
+        assert result.outputs[0].finish_reason == "length"
+    assert len(generate(max_tokens=12, ignore_eos=True).outputs[0].token_ids) == 12
+    (search,) = llm.beam_search([{"prompt_token_ids": prompt}], BeamSearchParams(beam_width=1, max_tokens=6))
+    assert search.sequences[0].tokens == expected[:-1].tolist()

@@ -56,6 +56,9 @@ def test_bart_with_its_generation_config():
     llm, model, tokenizer = check_greedy(
         "facebook/bart-large-cnn", [ARTICLE, "The cat sat on the mat."], None
     )
+    (cut,) = llm.generate(ARTICLE, SamplingParams(temperature=0, max_tokens=12), use_tqdm=False)
+    (expected,) = model.generate(**tokenizer(ARTICLE, return_tensors="pt"), num_beams=1, max_new_tokens=12)
+    assert cut.prompt_token_ids + cut.outputs[0].token_ids == expected.tolist()
     (search,) = llm.beam_search([ARTICLE], BeamSearchParams(beam_width=2, max_tokens=70))
     (expected,) = model.generate(**tokenizer(ARTICLE, return_tensors="pt"), num_beams=2, length_penalty=1.0)
     assert search.sequences[0].tokens == expected.tolist()

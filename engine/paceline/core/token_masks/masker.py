@@ -17,7 +17,7 @@ def needs_mask(rules: LogitsProcessors, num_output_tokens: int) -> bool:
     """Return whether the token after so many needs a mask. Once that is false, it stays false."""
     if rules.grammar or rules.bad_words or rules.allowed_token_ids or rules.no_repeat_ngram_size:
         return True
-    return num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
+    return bool(rules.forced_last) or num_output_tokens < max(rules.min_tokens, bool(rules.banned_first))
 
 
 def ngram_repeaters(tokens: list[int], size: int) -> list[int]:
@@ -39,7 +39,7 @@ class TokenMasker:
         self.matcher: LLMatcher | None = None  # the request's own copy, once its grammar is compiled
         self._next_mask: np.ndarray | None = None  # for the token after `output`, once it is computed
         self._stop_token_ids, self._vocab_size = request.stop_token_ids, vocab_size
-        self._prompt = request.prompt
+        self._prompt, self._max_tokens = request.prompt, request.max_tokens
 
     @property
     def is_batchable(self) -> bool:
@@ -85,6 +85,8 @@ class TokenMasker:
         return masks
 
     def _mask(self, matcher: LLMatcher | None, output: list[int]) -> np.ndarray:
+        if self.rules.forced_last and len(output) + 1 == self._max_tokens:
+            return self._only(self.rules.forced_last)
         if matcher:
             grammar_mask = np.frombuffer(matcher.compute_bitmask(), np.uint8, mask_bytes(self._vocab_size))
             _check_grammar(matcher, output)
@@ -104,8 +106,11 @@ class TokenMasker:
 
     @cached_property
     def _allowed(self) -> np.ndarray:
+        return self._only(self.rules.allowed_token_ids or slice(self._vocab_size))
+
+    def _only(self, token_ids: list[int] | slice) -> np.ndarray:
         allowed = np.zeros(8 * mask_bytes(self._vocab_size), bool)
-        allowed[self.rules.allowed_token_ids or slice(self._vocab_size)] = True
+        allowed[token_ids] = True
         return np.packbits(allowed, bitorder="little")
 
     def _banned(self, output: list[int]) -> Iterable[int]:
