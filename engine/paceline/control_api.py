@@ -141,4 +141,6 @@ def checked_pairs(pairs: Iterable[Any]) -> Iterator[tuple[str, Any]]:
                 # FSDP's tensors are sharded. Gathering one takes every rank of the trainer.
                 yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
             case _:
-                raise ConfigError(f"update_weights takes pairs of name and tensor, not {pair!r:.60}")
+                items = pair if isinstance(pair, tuple | list) else [pair]
+                kinds = ", ".join(type(item).__name__ for item in items[:3])
+                raise ConfigError(f"update_weights takes pairs of name and tensor, not ({kinds})")

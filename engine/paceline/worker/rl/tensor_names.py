@@ -63,6 +63,10 @@ class TransformersLayout:
         """The reverse: by stored name, the module's tensor."""
         return {saved: name for name, views in self.saved_views.items() for saved in views}
 
+    def is_unsaved_buffer(self, name: str) -> bool:
+        """Return whether the module computes this tensor from its config, as it does RoPE's tables."""
+        return name not in self.shapes and name in self.buffer_names()
+
     def buffer_names(self) -> list[str]:
         """Return both names of each tensor that is no parameter, such as a router's correction bias."""
         buffers = [name for name, _ in self._model.named_buffers()] if self._model else []
@@ -108,9 +112,9 @@ class NameTranslator:
         spellings = [name, *self._layout.saved_views.get(name, ()), self._layout.owners.get(name, name)]
         spellings += [prefix + _common_name(name) for prefix in ("", "model.")]
         patterns = self._plan.skipped_patterns
-        return name.endswith(OPTIONAL_TENSORS) or any(
-            re.search(pattern, spelling) for spelling in spellings for pattern in patterns
-        )
+        if any(re.search(pattern, spelling) for spelling in spellings for pattern in patterns):
+            return True
+        return name.endswith(OPTIONAL_TENSORS) or self._layout.is_unsaved_buffer(name)
 
     def _split(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
         """Return a module's tensor as the stored ones that this worker knows, if it was saved that way."""
