@@ -27,7 +27,7 @@ from paceline.weights.quantization.matrices import (
     interleave_rows,
     join_weights,
 )
-from paceline.weights.quantization.stacked_experts import as_numbered_experts, has_quantized_stacks
+from paceline.weights.quantization.stacked_experts import has_quantized_stacks, load_quantized_stacks
 from paceline.weights.shards import Dim, Shard, concatenated, local_range, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -150,10 +150,8 @@ def load_experts(
     local_experts, intermediate = source.shard.split_experts(num_experts, intermediate_size)
     *ups, down = names
     if source.checkpoint.format and has_quantized_stacks(source):
-        numbered = as_numbered_experts(source, num_experts, hidden, intermediate_size)
-        experts = load_experts(numbered, num_experts, hidden, intermediate_size)
-        numbered.checkpoint.close()
-        return experts
+        sizes = num_experts, hidden, intermediate_size
+        return load_quantized_stacks(source, lambda numbered: load_experts(numbered, *sizes), *sizes)
     if "down_proj" in source:
         if len(ups) == 2:
             return _load_stacked(source, local_experts, hidden, intermediate, transposed)
@@ -166,6 +164,7 @@ def load_experts(
     shapes = dict.fromkeys(ups, (intermediate, hidden)) | {down: (hidden, intermediate)}
 
     if source.checkpoint.format:
+        source.preload(*(expert_ids if source.shard.expert_parallel else ()))
 
         def read_all(name: str) -> list[Weight]:
             return [(source / expert_id).matrix(name, *shapes[name]) for expert_id in expert_ids]

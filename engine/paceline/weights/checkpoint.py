@@ -1,7 +1,9 @@
 """`Checkpoint`, which copies stored tensors into the model's own on background threads."""
 
 import re
+import sys
 import zlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -15,7 +17,7 @@ from paceline.config import ConfigError
 from paceline.weights.load_plan import LoadPlan
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.shards import Dim, Shard, full_size, shard_tensor
-from paceline.weights.streamed import StreamedTensor
+from paceline.weights.streamed import StreamedTensor, read_batch
 from paceline_kernels.quant.layout import Quantized
 
 # By name, a function that maps the tensor into memory without reading it, or else a `StreamedTensor`.
@@ -69,6 +71,9 @@ class Checkpoint:
         self._unused = {name for name in tensors if not name.endswith(OPTIONAL_TENSORS)}
         self._threads = ThreadPoolExecutor(COPY_THREADS)
         self._pending_copies: list[Future[None]] = []
+        self._streamed = {name: each for name, each in tensors.items() if isinstance(each, StreamedTensor)}
+        self._streamed_names = sorted(self._streamed)
+        self._preloaded: dict[str, Tensor] = {}  # each until it is asked for
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -108,14 +113,31 @@ class Checkpoint:
 
     def read(self, name: str, shape: Sequence[Dim] | None, device: torch.device) -> Tensor:
         """Copy this rank's part of a tensor to the device in its stored dtype, and wait for it."""
+        was_preloaded = name in self._preloaded  # a view of it would keep its whole batch in memory
         whole, shape = self._claim(name, shape), shape or ()
         stored = shard_tensor(whole, shape) if isinstance(whole, Tensor) else whole.read_shard(shape)
         if device.type == "cpu" or stored.is_cuda or stored.nbytes < 1 << 20:
-            return stored.to(device)
+            return stored.to(device, copy=was_preloaded)
         target = torch.empty_like(stored, device=device)
         for copy in self._start_copy(target, stored):
             copy.result()
         return target
+
+    def preload(self, prefixes: tuple[str, ...], shard: Shard, device: torch.device) -> None:
+        """Read the streamed tensors under these prefixes in one batch, unless an earlier batch had them.
+
+        Every rank of `shard` must call this with the same prefixes, since they share the reading.
+        """
+        if get_ident() != self._thread:  # only the building thread's calls come in one order on every rank
+            return
+        listed, batch = self._streamed_names, {}
+        for prefix in prefixes:
+            start, stop = bisect_left(listed, prefix), bisect_left(listed, prefix + chr(sys.maxunicode))
+            batch |= {name: self._streamed.pop(name) for name in listed[start:stop] if name in self._streamed}
+        if batch:
+            # What was skipped under other prefixes is dropped, since it keeps its whole batch in memory.
+            self._preloaded = {key: each for key, each in self._preloaded.items() if key.startswith(prefixes)}
+            self._preloaded.update(zip(batch, read_batch(list(batch.values()), shard, device), strict=True))
 
     def skip(self, name: str) -> None:
         """Allow the checkpoint to hold this tensor, though the model does not use it."""
@@ -140,7 +162,7 @@ class Checkpoint:
         """Wait for the copies, and refuse a checkpoint that has tensors which the model did not ask for."""
         self.wait()
         self._threads.shutdown()
-        self._tensors = {}
+        self._tensors, self._streamed, self._preloaded = {}, {}, {}
         if self._unused:
             raise ConfigError(
                 f"the checkpoint of {self._model} has {len(self._unused)} tensors that its config does not "
@@ -157,7 +179,7 @@ class Checkpoint:
         if name not in self._tensors:
             raise ConfigError(f"the checkpoint of {self._model} has no tensor {name}")
         lazy = self._tensors[name]
-        tensor = lazy if isinstance(lazy, StreamedTensor) else lazy()
+        tensor = self._preloaded.pop(name, lazy) if isinstance(lazy, StreamedTensor) else lazy()
         if shape is not None and not has_shape(tensor, shape):
             raise self.shape_error(name, tensor.shape, list(map(full_size, shape)))
         self._unused.discard(name)

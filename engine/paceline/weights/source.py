@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from paceline.weights.placement import Placement
 from paceline.weights.quantization.matrices import dequantize_weight
 from paceline.weights.quantization.online import OnlineQuantizer
 from paceline.weights.quantization.sharding import shard_quantized
-from paceline.weights.shards import Dim, Shard, full_size, local_size
+from paceline.weights.shards import Dim, Shard, ShardedDim, full_size, local_size
 from paceline_kernels.quant.layout import Quantized, Weight
 
 Result = TypeVar("Result")
@@ -109,6 +108,8 @@ class Source:
 
     def stored(self, name: str, *shape: Dim, dtypes: tuple[torch.dtype, ...] = ()) -> Tensor:
         """Read a tensor in its stored dtype. Its shape and its dtype are checked only if they are given."""
+        if any(isinstance(dim, ShardedDim) for dim in self.sharded_shape):
+            self.preload()
         tensor = self.checkpoint.read(self._look_at(name), shape or None, self.device)
         is_needed = not (self.optional_in_updates or (self.prefix + name).endswith(OPTIONAL_TENSORS))
         if self.format_inputs is None and is_needed:
@@ -116,6 +117,15 @@ class Source:
         if dtypes and tensor.dtype not in dtypes:
             raise ConfigError(f"{self.prefix}{name} holds {tensor.dtype}, but its format implies {dtypes[0]}")
         return tensor
+
+    def preload(self, *modules: str | int) -> None:
+        """From a bucket, read the tensors under the prefix in one batch, before they are asked for.
+
+        Every tensor-parallel rank must call this, and they share the reading. With `modules`, it reads only
+        those, which are this rank's alone.
+        """
+        prefixes = tuple(f"{self.prefix}{module}." for module in modules) or (self.prefix,)
+        self.checkpoint.preload(prefixes, Shard() if modules else self.shard, self.device)
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
         """Return a tensor's shape in the checkpoint, or () if it is absent or the weights are dummies."""
@@ -125,12 +135,23 @@ class Source:
         """Read a layer's matrix if the checkpoint stores it quantised, and otherwise return None."""
         if not self.checkpoint.format:
             return None
+        return replace(self / layer, sharded_shape=shape).unpack(_read_quantized)
+
+    def unpack(self, read: Callable[["Source"], Result]) -> Result:
+        """Return `read(self)`, which computes tensors from those that it reads with `stored`.
+
+        A weight update calls `read` again once all the stored tensors that it looked at have arrived.
+        """
         looked_at: set[str] = set()
-        read = partial(_read_quantized, replace(self / layer, sharded_shape=shape, format_inputs=looked_at))
-        if weight := read(self.checkpoint):
+        source = replace(self, format_inputs=looked_at)
+
+        def read_from(checkpoint: Checkpoint) -> Result:
+            return read(replace(source, checkpoint=checkpoint))
+
+        if result := read_from(self.checkpoint):
             names = sorted(filter(self.checkpoint.__contains__, looked_at))
-            self.checkpoint.plan.add_derivation(read, (), weight, self.optional_in_updates, names)
-        return weight
+            self.checkpoint.plan.add_derivation(read_from, (), result, self.optional_in_updates, names)
+        return result
 
     def matrix(self, layer: str, *shape: Dim) -> Weight:
         """Load a layer's matrix, quantised or not. An unquantised one arrives in the background."""
@@ -158,9 +179,9 @@ class Source:
         return self.prefix + name
 
 
-def _read_quantized(layer: Source, checkpoint: Checkpoint) -> Quantized | None:
-    """Unpack this rank's part of a layer's matrix from `checkpoint`, which is its own or an update's."""
-    assert checkpoint.format
+def _read_quantized(layer: Source) -> Quantized | None:
+    """Unpack this rank's part of a layer's matrix."""
+    assert layer.checkpoint.format
     shape = layer.sharded_shape
-    weight = checkpoint.format.read(replace(layer, checkpoint=checkpoint), *map(full_size, shape))
+    weight = layer.checkpoint.format.read(layer, *map(full_size, shape))
     return shard_quantized(weight, shape, layer.prefix[:-1]) if weight and layer.shard.tp_group else weight

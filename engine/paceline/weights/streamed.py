@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from paceline.weights.shards import Dim, Shard, ShardedDim, local_size, shard_te
 
 MIN_RUN_BYTES = 256 << 10  # a request for less costs more than the bytes that it saves
 MAX_HEADER_BYTES = 100 << 20
+EXCHANGE_BYTES = 32 << 20  # that a rank sends in one all-gather, which bounds the device memory that it needs
 SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -128,6 +130,37 @@ class StreamedTensor:
             for indices in product(*([index for part in parts for index in part] for parts in outer))
             for part in last
         ]
+
+
+def read_batch(tensors: Sequence[StreamedTensor], shard: Shard, device: torch.device) -> list[Tensor]:
+    """Read whole tensors into host memory, with all their requests in flight together.
+
+    The ranks of `shard` all call this. Each reads an equal share of the bytes, and gets the rest from the
+    others by way of `device`.
+    """
+    aligned_sizes = (-(-each.nbytes // 8) * 8 for each in tensors)  # so that any dtype can view its bytes
+    *starts, total = accumulate(aligned_sizes, initial=0)
+    share = -(-total // shard.tp_size)
+    data = torch.empty(shard.tp_size * share, dtype=torch.uint8)
+    memory, ranges = data.numpy().data, defaultdict(list)
+    for tensor, start in zip(tensors, starts, strict=True):
+        begin, end = (
+            max(start, share * shard.tp_rank),
+            min(start + tensor.nbytes, share * (shard.tp_rank + 1)),
+        )
+        if begin < end:
+            ranges[tensor.file].append((tensor.offset + begin - start, memory[begin:end]))
+    for file, own_ranges in ranges.items():
+        file.read_ranges(own_ranges)
+    if shard.tp_size > 1:
+        for shares in data.view(shard.tp_size, share).split(EXCHANGE_BYTES, dim=1):
+            gathered = torch.empty(shares.shape, dtype=torch.uint8, device=device)
+            dist.all_gather(list(gathered), shares[shard.tp_rank].to(device), shard.tp_group)
+            shares.copy_(gathered)
+    return [
+        data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for tensor, start in zip(tensors, starts, strict=True)
+    ]
 
 
 class _HeaderEntry(msgspec.Struct):

@@ -223,3 +223,12 @@ def test_two_ranks_read_the_model_once_between_them(store, tiny_model):
 def test_a_tensorizer_file_streams(store, tiny_model, tmp_path):
     write_tensorizer_file(tiny_model(), tmp_path)
     assert logprob_error(store.upload(tmp_path), tiny_model(), load_format="tensorizer") < TOLERANCE
+
+
+@pytest.mark.nightly
+def test_two_ranks_share_a_quantised_checkpoint(store):
+    local = config_of(QUANTIZED / "awq-experts")
+    workers = dict(tensor_parallel_size=2, distributed_backend="gloo", enforce_eager=True)
+    streamed = replace(local, model=store.upload(local.model), **workers)
+    found, expected = (prompt_logprobs(config, list(range(20))) for config in (streamed, local))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)

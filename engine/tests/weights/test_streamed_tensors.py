@@ -1,16 +1,26 @@
 """Tensors that are read in ranges: their shards, and tensorizer's files."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
-from tiny_checkpoints import logprob_error, write_tensorizer_file
+from tiny_checkpoints import QUANTIZED, config_of, logprob_error, write_tensorizer_file
 from tiny_engines import TOLERANCE
 from tiny_mtp import read_tensors
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.models.registry import find_family
 from paceline.weights import streamed
-from paceline.weights.loader import stored_tensors
-from paceline.weights.shards import ShardedDim, shard_tensor
+from paceline.weights.checkpoint import Checkpoint
+from paceline.weights.loader import open_checkpoint, stored_tensors
+from paceline.weights.model_config import read_model_config
+from paceline.weights.shards import Shard, ShardedDim, shard_tensor
+from paceline.weights.source import Source
+from paceline.weights.transfer import _gloo_group
 
 FUSED = ShardedDim(12, (range(2, 4), range(8, 10)))
 
@@ -93,3 +103,56 @@ def test_a_bad_tensorizer_file_or_setting_is_named(tiny_model, tmp_path):
     ):
         with pytest.raises(ConfigError, match=message):
             EngineConfig(model="m", model_loader_extra_config=extra)
+
+
+def loaded_by_two_ranks(folder, tensors_of_ranks, expert_parallel):
+    """Build the model on two threads that gloo joins, and return the bytes of each rank's weights."""
+    config, store = config_of(folder), dist.HashStore()
+    model_config = read_model_config(config)
+    family, format = find_family(model_config, config), open_checkpoint(config).format
+
+    @torch.inference_mode()
+    def load(rank, tensors):
+        group = dist.ProcessGroup(store, rank, 2)
+        gloo = _gloo_group(store, rank, 2, "127.0.0.1", timedelta(seconds=30))
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+        checkpoint = Checkpoint(config.model, tensors, format)
+        checkpoint.shard = Shard(rank, 2, group, expert_parallel)
+        source = Source(checkpoint, config, torch.device("cpu"), torch.float32, shard=checkpoint.shard)
+        _model = family(model_config, source, 64)  # which keeps the weights alive
+        checkpoint.close()
+        return sorted(bytes(each.view(torch.uint8).numpy()) for each in checkpoint.plan.replaceable_tensors())
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(load, range(2), tensors_of_ranks))
+
+
+QUICK = ("awq-experts", "modelopt-fp8-stacked", "mxfp4", "nf4-double")
+
+
+@pytest.mark.parametrize(
+    ("name", "expert_parallel"),
+    [
+        ("fp8-block-experts", True),
+        *(
+            pytest.param(
+                path.parent.name, False, marks=[] if path.parent.name in QUICK else pytest.mark.nightly
+            )
+            for path in sorted(QUANTIZED.glob("*/model.safetensors"))
+        ),
+    ],
+)
+def test_two_ranks_read_a_quantised_checkpoint_once_between_them(name, expert_parallel, monkeypatch):
+    monkeypatch.setattr(streamed, "EXCHANGE_BYTES", 1000)
+    folder = QUANTIZED / name
+    files = [CountingFile(folder / "model.safetensors") for _ in range(2)]
+    tensors = list(map(streamed.stream_safetensors, files))
+    for file in files:
+        file.num_read = 0
+    mapped = [stored_tensors(config_of(folder))] * 2
+    found, expected = (loaded_by_two_ranks(folder, each, expert_parallel) for each in (tensors, mapped))
+    assert found == expected
+    total = sum(each.nbytes for each in tensors[0].values())
+    is_replicated = re.compile(r"norm|gate\.|router|bias|sinks|latent").search
+    replicated = sum(each.nbytes for name, each in tensors[0].items() if is_replicated(name))
+    assert max(file.num_read for file in files) < 0.51 * total + replicated / 2

@@ -4,6 +4,7 @@ Such a checkpoint (Qwen3-VL-MoE in FP8, or Llama 4 from ModelOpt) has `gate_up_p
 of a layer's experts, and their scales beside them under longer names, such as `down_proj_scale_inv`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from paceline.config import ConfigError
 from paceline.weights.checkpoint import Checkpoint
 from paceline.weights.quantization.base import BLOCK_SHAPES
-from paceline.weights.source import Source
+from paceline.weights.source import Result, Source
 
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # What follows a stack's name, and what a single matrix calls that tensor.
@@ -31,7 +32,22 @@ def has_quantized_stacks(source: Source) -> bool:
     return "down_proj_scale_inv" in source or "down_proj_weight_scale" in source
 
 
-def as_numbered_experts(source: Source, num_experts: int, hidden: int, intermediate: int) -> Source:
+def load_quantized_stacks(
+    source: Source, load: Callable[[Source], Result], num_experts: int, hidden: int, intermediate: int
+) -> Result:
+    """Return what `load` makes of the experts once they are numbered. A weight update calls it again."""
+
+    def read(stacks: Source) -> Result:
+        stacks.preload()
+        numbered = _as_numbered_experts(stacks, num_experts, hidden, intermediate)
+        experts = load(numbered)
+        numbered.checkpoint.close()
+        return experts
+
+    return source.unpack(read)
+
+
+def _as_numbered_experts(source: Source, num_experts: int, hidden: int, intermediate: int) -> Source:
     """Return a source with `0.gate_proj.weight` and so on, which are views of the stacks in `source`."""
     widths = [source.stored_shape(stack)[-1:] for stack in STACKS]
     transposed = widths == [(2 * intermediate,), (hidden,)]  # each matrix is [inputs, outputs]
@@ -53,7 +69,7 @@ def as_numbered_experts(source: Source, num_experts: int, hidden: int, intermedi
                     view = partial(_part, stored, expert, index, len(projections))
                     views[f"{source.prefix}{expert}.{projection}.{tensor_name}"] = view
     checkpoint = Checkpoint(source.config.model, views, source.checkpoint.format)
-    return replace(source, checkpoint=checkpoint)
+    return replace(source, checkpoint=checkpoint, format_inputs=None)
 
 
 def _part(stored: Tensor, expert: int, index: int, count: int) -> Tensor:

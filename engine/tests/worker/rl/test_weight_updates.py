@@ -96,7 +96,8 @@ def test_weights_are_quantised_and_packed_again(family, settings, tiny_model, tm
 
 def test_an_updated_engine_agrees_with_the_trainer(tiny_model, tmp_path):
     control = EngineControl(start(tiny_model(), load_format="dummy"))
-    control.update_from_tensors(reversed(list(trained(tiny_model(), tmp_path).named_parameters()))).result()
+    model = trained(tiny_model(), tmp_path)
+    control.update_from_tensors(reversed([*model.named_parameters(), *model.named_buffers()])).result()
     assert worst_error(tmp_path, [PROMPT], run(control, greedy([PROMPT], 4, logprobs=0))) < TOLERANCE
 
 
@@ -116,7 +117,7 @@ def test_a_cpu_keeps_more_bits_than_a_bfloat16_checkpoint_had(tiny_model, tmp_pa
     assert answer(control) == answer(start(tiny_model(), dtype="auto"))
 
 
-QUICK_FORMATS = ("gptq-act-order", "fp8-block-experts")
+QUICK_FORMATS = ("gptq-act-order", "fp8-block-experts", "modelopt-nvfp4-stacked")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,6 @@ QUICK_FORMATS = ("gptq-act-order", "fp8-block-experts")
     [
         pytest.param(each.name, marks=[] if each.name in QUICK_FORMATS else [pytest.mark.nightly])
         for each in sorted(QUANTIZED.iterdir())
-        if not each.name.endswith("-stacked")  # these refuse updates
     ],
 )
 def test_a_quantised_checkpoint_is_unpacked_again(name):
