@@ -52,7 +52,8 @@ DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // Return whether this is the last of `expected` blocks, and if so zero the counter. It sees all their writes.
 DEVICE bool count_arrival(int *counter, int expected) {
     int earlier;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(expected - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier) : "l"(counter), "r"(expected - 1) : "memory");
     return earlier == expected - 1;
 }
 
@@ -70,7 +71,9 @@ DEVICE void copy_async(void *target, const void *source, bool wanted = true) {
 // Make a group of this thread's copies since the last group.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Wait for all but the latest PENDING groups.
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // Add left [16, 16] times right [16, 8] to the sums, within a warp.
 #define MMA(TYPE)                                                                                             \
@@ -78,14 +81,17 @@ template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wa
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                     \
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                          \
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_0), "r"(right_1))
-template <typename Half> DEVICE void mma(float (&sums)[4], const unsigned (&left)[4], unsigned right_0, unsigned right_1) {
+template <typename Half>
+DEVICE void mma(float (&sums)[4], const unsigned (&left)[4], unsigned right_0, unsigned right_1) {
     if constexpr (Half::MANTISSA_BITS == 7) MMA("bf16");
     else MMA("f16");
 }
 
 // wgmma, a warpgroup's asynchronous matrix product. Its groups are committed and awaited as copies are.
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // The empty statements keep the compiler from computing an operand later, or reading a sum sooner.
 template <int TILES> DEVICE void wgmma_begin(unsigned (&lefts)[TILES][2][4]) {
