@@ -133,12 +133,13 @@ def _call(call: dict[str, Any], call_id: str, where: str) -> dict[str, Any]:
 
 def _reply_places(messages: list[Message]) -> list[int]:
     """Return where the assistant begins each reply, which is at the end if the log stops before one."""
-    roles = [*(message["role"] for message in messages), "assistant"]
-    return [
-        place
-        for place in range(1, len(roles))
-        if roles[place] == "assistant" and roles[place - 1] not in ("assistant", *INSTRUCTION_ROLES)
-    ]
+    places, awaits_reply = [], False
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant" and awaits_reply:
+            places.append(place)
+        if message["role"] not in INSTRUCTION_ROLES:  # Agents put reminders between a turn and its reply.
+            awaits_reply = message["role"] != "assistant"
+    return [*places, len(messages)] if awaits_reply else places
 
 
 def _reply_text(messages: list[Message], place: int) -> str:

@@ -225,3 +225,10 @@ def test_a_chat_templates_tokens_are_reusable_only_once_they_were_sent():
     """The template adds 20 tokens, and 3 more for each turn."""
     turns = [np.arange(5), np.arange(9), np.array([0, 1, 7])]
     assert reusable_tokens(turns, np.array([28, 35, 26])).tolist() == [0, 28, 25]
+
+
+def test_an_instruction_between_a_turn_and_its_reply_loses_no_turn(tmp_path):
+    roles = ["system", "assistant", "user", "system", "assistant", "system", "assistant", "user", "developer"]
+    messages = [{"role": role, "content": " a b"} for role in roles]
+    (path := tmp_path / "log.json").write_text(json.dumps({"messages": messages}))
+    assert [len(request.messages) for request in build("conversations", path, "chat")] == [4, 9]
