@@ -6,9 +6,10 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, Self
+from typing import Self
 
 from rich import box, table
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 from tabulate import tabulate
@@ -16,7 +17,11 @@ from tabulate import tabulate
 NOTHING = "–"
 STYLES = {"ok": "green", "passed": "green", "skipped": "yellow", "invalid": "red", "FAILED": "red"}
 PROSE_WIDTH = 44
-"""A terminal wraps only the columns that are wider than this, so that no number is ever cut."""
+"""A column that is wider than this is prose."""
+MIN_COLUMN_WIDTH = 11
+"""No column is narrowed further, so that no number is ever cut."""
+GAP = 2
+"""Between two columns in a terminal."""
 
 
 @dataclass
@@ -61,27 +66,40 @@ class Table:
         return "\n".join([*parts, "", escape(self.caption)]).rstrip() + "\n\n"
 
     def print(self, max_width: int | None = None) -> None:
-        """Print the table. To keep to `max_width`, the first column wraps; the others must fit."""
+        """Print the table within `max_width`. Without one, only its columns of prose may wrap."""
         if not self.lines:
             return
+        out = Console(soft_wrap=True)
         lines = [list(map(one_line, line)) for line in (self.headers, *self.lines)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        widths = _fitted_widths(
+            list(zip(*lines, strict=True)),
+            # People search logs, so by default a line is not wrapped unless it goes to a terminal.
+            room=max_width or (out.width if out.is_terminal else 200),
+            min_width=MIN_COLUMN_WIDTH if max_width else PROSE_WIDTH,
+        )
         shown = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for header, right, width in zip(lines[0], self.numeric, widths, strict=True):
-            side: Literal["left", "right"] = "right" if right else "left"
-            wraps = not shown.columns if max_width else width > PROSE_WIDTH
-            shown.add_column(Text(header), justify=side, overflow="fold", no_wrap=not wraps)
+            shown.add_column(Text(header), justify="right" if right else "left", overflow="fold", width=width)
         for line in lines[1:]:
             shown.add_row(*(Text(cell, STYLES.get(cell, "")) for cell in line))
-        out = Console(soft_wrap=True)
-        # People search logs, so a line is not wrapped unless it goes to a terminal.
-        room = max(out.width if out.is_terminal else 200, sum(min(each, PROSE_WIDTH) + 3 for each in widths))
         out.print(Text("\n".join(textwrap.wrap(one_line(self.title), max_width or sys.maxsize)), "bold"))
-        for parts in out.render_lines(shown, out.options.update_width(max_width or room), pad=False):
+        for parts in out.render_lines(shown, out.options.update_width(sys.maxsize), pad=False):
             text = Text.assemble(*((part.text, part.style or "") for part in parts))
             text.rstrip()
             out.print(text)
         out.print(Text("\n".join([*textwrap.wrap(one_line(self.caption), max_width or sys.maxsize), ""])))
+
+
+def _fitted_widths(columns: list[tuple[str, ...]], room: int, min_width: int) -> list[int]:
+    """Narrow the widest columns until all fit: first as far as wrapping allows, and then within words."""
+    widths = [max(1, *map(cell_len, column)) for column in columns]
+    longest_words = [max(map(cell_len, " ".join(column).split()), default=0) for column in columns]
+    for floors in ([max(min_width, word) for word in longest_words], [min_width] * len(columns)):
+        while sum(widths) + GAP * (len(widths) - 1) > room:
+            if not (may_shrink := [index for index, floor in enumerate(floors) if widths[index] > floor]):
+                break
+            widths[max(may_shrink, key=widths.__getitem__)] -= 1
+    return widths
 
 
 def number(value: float | None) -> str:

@@ -86,3 +86,9 @@ def test_compare_gives_the_verdicts_of_the_command(folders):
     assert slower[["old", "new", "change", "ratio"]].tolist() == pytest.approx([20, 40, 1, 0.5])
     assert slower.low < 0.5 < slower.high
     assert not paceline_bench.compare(*folders, engine="b").regression.any()
+
+
+def test_a_run_may_be_named_by_its_summary_but_by_no_other_file(folders):
+    assert paceline_bench.load(folders[0] / "summary.json").folder == folders[0]
+    with pytest.raises(ValueError, match="is a file, not a run's folder"):
+        paceline_bench.load(folders[0] / "run.json")

@@ -20,7 +20,13 @@ def compare(
     """Compare two runs, with intervals. Exits 1 on a regression, or if a row vanished or became invalid."""
     from paceline_bench.comparisons.regression import check_regression, parse_threshold
     from paceline_bench.outputs.files import refuse_foreign_report, write_report
-    from paceline_bench.report.regression import conclusion, regression_markdown, regression_tables
+    from paceline_bench.report.regression import (
+        conclusion,
+        regression_markdown,
+        regression_tables,
+        rows_by_note,
+    )
+    from paceline_bench.runner.terminal import print_wrapped, terminal_width
 
     if markdown:
         refuse_foreign_report(markdown)
@@ -28,9 +34,12 @@ def compare(
     check = check_regression(
         old, new, parse_threshold(threshold), engine=engine, select=select, every_metric=every_metric
     )
-    for table in regression_tables(check):
-        table.print()
-    print(conclusion(check))
+    for table in regression_tables(check, with_notes=False):
+        table.print(terminal_width())
+    for note, ids in rows_by_note(check).items():
+        print_wrapped("note: ", f"{ids[0]}{f' and {len(ids) - 1} more' if ids[1:] else ''}: {note}", "dim")
+    for sentence in conclusion(check):
+        print_wrapped("", sentence)
     if markdown:
         write_report(markdown, regression_markdown(check))
     raise typer.Exit(int(check.failed))

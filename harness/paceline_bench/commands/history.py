@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+RUNS_IN_A_TERMINAL = 4
+
 
 def history(
     folder: Annotated[Path, typer.Argument(help="A folder that holds the folders of runs.")],
@@ -19,12 +21,13 @@ def history(
     from paceline_bench.comparisons.regression import parse_threshold
     from paceline_bench.outputs.files import refuse_foreign_report, write_report
     from paceline_bench.report.history_page import history_page, recent_table, steps_table
+    from paceline_bench.runner.terminal import terminal_width
 
     refuse_foreign_report(page := out or folder / "history.html")
     found = read_history(folder, smallest := parse_threshold(threshold))
     for why in found.unread:
         typer.echo(f"Left out {why}", err=True)
-    for table in (recent_table(found), steps_table(found)):
-        table.print()
+    for table in (recent_table(found, RUNS_IN_A_TERMINAL), steps_table(found)):
+        table.print(terminal_width())
     write_report(page, history_page(found, series_statuses(found, smallest, engine), with_report))
     print(page)

@@ -51,7 +51,7 @@ def run(
         advice = f"Finished passes are in {folder}; --resume runs the rest."
         try:
             summary = run_suite(chosen, folder, resume, ray)
-            print_rows(summary.rows)
+            print_rows(summary.rows, [chosen.goal.metric] if chosen.goal else [])
             _print_answers(summary)
             record_ceilings(folder)
             typer.echo(f"Report: {write_reports(folder)}")
@@ -77,4 +77,4 @@ def _print_answers(summary: "Summary") -> None:
         for name, text in answer.points:
             print_wrapped(f"- {name}: ", text, "dim")
         if answer.found.command:  # Not wrapped, so that it can be pasted.
-            typer.echo(f"Serve it with:\n{plain(answer.found.command)}\n")
+            typer.echo(f"Serve it with:\n{plain(answer.found.command)}")

@@ -1,5 +1,6 @@
 """The settings that compete in one timed test, and the reasons for which one does not qualify."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import geometric_mean
@@ -87,11 +88,13 @@ def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
             next(filter(None, (_unusable(part) or unlike.get(part.row.id) for part in parts)), None)
             or _misses_slo(each, required)
             or each.accuracy.objection
-            or _has_no_figure(each, goal.metric)
+            or _has_no_figure(each, goal)
         )
         found.append(each)
     sign = -1 if goal.maximize else 1
-    return sorted(found, key=lambda each: (not (value := each.value(goal.metric)), sign * (value or 0)))
+    return sorted(
+        found, key=lambda each: math.inf if (value := each.value(goal.metric)) is None else sign * value
+    )
 
 
 def _unusable(side: Measurement) -> Remark | None:
@@ -136,10 +139,13 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
 
 
-def _has_no_figure(candidate: Candidate, metric: str) -> Remark | None:
-    if candidate.value(metric):
+def _has_no_figure(candidate: Candidate, goal: Goal) -> Remark | None:
+    """Zero is the best figure to minimise. A rate of zero, as of an embedding's output, measures nothing."""
+    value, metric = candidate.value(goal.metric), goal.metric
+    if value or (value == 0 and goal.minimize):
         return None
-    return Remark.of("not_measured", f"It has no figure for {metric}.", metric=metric)
+    text = f"It has no figure for {metric}." if value is None else f"Its {metric} is zero."
+    return Remark.of("not_measured", text, metric=metric)
 
 
 def share_text(share: float) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from paceline_bench.goal.candidates import Candidate, share_text
+from paceline_bench.results.headlines import LATENCY
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.remarks import Remark
 from paceline_bench.results.statistics import wilson_interval
@@ -16,26 +17,40 @@ def caveats(
     answer: Recommendation, winner: Candidate, runner_up: Candidate | None, goal: Goal
 ) -> list[Remark]:
     return [
-        *_on_the_measurement(answer, winner, runner_up),
+        *_on_the_search(answer, winner),
+        *_on_the_load(answer),
+        *_on_the_interval(answer, winner, runner_up),
         *_on_the_slo(answer, winner),
         *_on_accuracy(winner, goal),
         *_on_the_command(answer, winner),
     ]
 
 
-def _on_the_measurement(
-    answer: Recommendation, winner: Candidate, runner_up: Candidate | None
-) -> Iterator[Remark]:
+def _on_the_search(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
     if winner.is_trial:
         text = "The search ended before it measured the winner afresh, so its figure may flatter it."
         yield Remark.of("not_measured_afresh", text)
     elif better := [each.name for each in answer.settings if each.outcome.code == "not_confirmed"]:
         text = f"{better[0]} did better in its one trial, but the search ended before it could repeat that."
         yield Remark.of("better_trial", text, settings=better)
+
+
+def _on_the_load(answer: Recommendation) -> Iterator[Remark]:
     if answer.tied and "qps" in answer.load and answer.metric.endswith(("_throughput", "_goodput")):
         text = "All servers that keep up with a rate have its throughput: try higher rates, or capacity."
         yield Remark.of("limited_by_rate", text)
+    if LATENCY.fullmatch(answer.metric) and any(each.load != answer.load for each in answer.settings):
+        text = "A lighter load has lower latencies. To compare servers at your own load, test only that one."
+        yield Remark.of("latency_across_loads", text)
+
+
+def _on_the_interval(
+    answer: Recommendation, winner: Candidate, runner_up: Candidate | None
+) -> Iterator[Remark]:
     if not runner_up or not answer.margin or answer.margin.low is not None:
+        return
+    if not (answer.value and runner_up.value(answer.metric)):
+        yield Remark.of(NO_INTERVAL, "There is no confidence interval, since a figure is zero.")
         return
     if disturbance := winner.disturbance or runner_up.disturbance:
         why = f"the run was disturbed ({disturbance.short_text.lower()}). Run it again to confirm"

@@ -1,5 +1,7 @@
 """Picks the best setting of each timed test, and says how surely and why each other lost."""
 
+import math
+
 from paceline_bench.comparisons.comparison import compare_figures
 from paceline_bench.goal.axes import stated_load
 from paceline_bench.goal.candidates import Candidate, candidates, required_attainment
@@ -33,13 +35,16 @@ def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendat
         slo=slo,
         required_attainment=required_attainment(summary.run, test_name, goal) if slo else None,
     )
+    ruled_out = [_setting(each, goal, each.objection) for each in found if each.objection]
     if qualified := [each for each in found if not each.objection]:
         # The best of many trials is partly luck, so a trial wins only if nothing was measured afresh.
         winner = min(qualified, key=lambda each: each.is_trial)
         _name_winner(answer, winner, [each for each in qualified if each is not winner], goal)
         runner_up = next((each for each in qualified if each.name == answer.runner_up), None)
+        answer.settings += ruled_out
         answer.caveats = caveats(answer, winner, runner_up, goal)
-    answer.settings += [_setting(each, goal, each.objection) for each in found if each.objection]
+    else:
+        answer.settings = ruled_out
     return answer
 
 
@@ -69,6 +74,9 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
 
 def _margin(winner: Candidate, other: Candidate, metric: str) -> Margin:
     """Test the lead by itself. To win, a setting must beat every rival, so no correction is needed."""
+    ours, theirs = winner.value(metric) or 0, other.value(metric) or 0
+    if not (ours and theirs):
+        return _margin_with_a_zero(ours, theirs)
     comparison = compare_figures(winner, other, metric)
     assert comparison.ratio
     ratio, interval, _ = comparison.ratio
@@ -79,6 +87,13 @@ def _margin(winner: Candidate, other: Candidate, metric: str) -> Margin:
     if max(ratio, 1 / ratio) < TOO_SMALL_WITHOUT_INTERVAL:
         return Margin(ratio=ratio, verdict="tie")
     return Margin(ratio=ratio, verdict="clear" if comparison.significant and ratio > 1 else "untested")
+
+
+def _margin_with_a_zero(ours: float, theirs: float) -> Margin:
+    """A minimised figure may be zero, as of a queue that never formed. That gives no ratio to test."""
+    if ours == theirs:
+        return Margin(ratio=1, verdict="tie")
+    return Margin(ratio=math.inf if ours < theirs else 0, verdict="untested")
 
 
 def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) -> Remark:
@@ -95,6 +110,8 @@ def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) ->
 
 def lead_text(ratio: float, metric: str) -> str:
     """Word a lead in the metric's own terms, as "12% higher" or "11% lower"."""
+    if not ratio:
+        return "higher"
     change = ratio - 1 if describe(metric).higher_is_better else 1 / ratio - 1
     return f"{abs(change):.{1 if abs(change) < 0.1 else 0}%} {'lower' if change < 0 else 'higher'}"
 

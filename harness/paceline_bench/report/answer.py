@@ -1,13 +1,14 @@
 """Words a recommendation. The page, the Markdown, the terminal and a notebook all show these sentences."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from paceline_bench.goal.axes import values_text
 from paceline_bench.goal.candidates import share_text
 from paceline_bench.goal.caveats import NO_INTERVAL
 from paceline_bench.goal.recommend import lead_text
-from paceline_bench.goal.slo import bounded_metric, limit_name
-from paceline_bench.report.losers import count_faults, settings_table, why_others_lost
+from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name
+from paceline_bench.report.losers import SOUND_FIGURES, count_faults, settings_table, why_others_lost
 from paceline_bench.report.settings import NamedSettings, counted, listed
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.recommendation import Margin, Setting
@@ -89,10 +90,17 @@ class Answer(NamedSettings):
         """How far ahead the winner is and how surely, and how it did against each constraint."""
         if self.winner:
             return [*self._lead(), *self._constraints(self.winner), *self._search()]
-        closest = max(
-            self.found.settings, key=lambda each: -1 if each.attainment is None else each.attainment
-        )
-        return [("Closest", f"{self.label(closest)}. {closest.outcome.text}"), *self._search()]
+        return [*self._closest_miss(), *self._search()]
+
+    def _closest_miss(self) -> Iterator[Point]:
+        def distance(setting: Setting) -> tuple[float, float]:
+            required = self.found.required_attainment or 1
+            over = [latency_over_limit(self.rows[id], required).values() for id in setting.rows]
+            return -(setting.attainment or 0), max(chain(*over), default=0)
+
+        if measured := [each for each in self.found.settings if each.outcome.code in SOUND_FIGURES]:
+            closest = min(measured, key=distance)
+            yield "Closest", f"{self.label(closest)}. {closest.outcome.text}"
 
     def _lead(self) -> Iterator[Point]:
         if tied := self._tied:

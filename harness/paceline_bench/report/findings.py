@@ -9,7 +9,7 @@ from paceline_bench.comparisons.rankings import by_case, named_baseline
 from paceline_bench.goal.axes import axes_of
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
-from paceline_bench.results.headlines import describe, score_text, value_of
+from paceline_bench.results.headlines import SHARES, describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 from paceline_bench.table import NOTHING, Table, number, percent
@@ -23,13 +23,6 @@ TIMED_COLUMNS = (
 SESSION_COLUMNS = (
     *("median_session_ms", "p99_session_ms", "median_first_turn_ttft_ms", "median_later_turn_ttft_ms"),
     *("cache_hit_rate", "ideal_cache_hit_rate", "cache_efficiency"),
-)
-SHARES = (
-    "slo_attainment",
-    "cache_hit_rate",
-    "ideal_cache_hit_rate",
-    "cache_efficiency",
-    "peak_kv_cache_usage",
 )
 SERVER_COLUMNS = (
     *("peak_memory_mib", "peak_gpu_memory_mib", "peak_kv_cache_usage", "max_waiting_requests"),
@@ -193,6 +186,15 @@ def _filled(template: str, row: Row) -> str:
         return NOTHING
 
 
+def _mean_lengths_text(row: Row) -> str:
+    def mean_length(side: str) -> float:
+        # A steady window's totals hold parts of requests, so they serve only a converted row, with no means.
+        total = value_of(row.metrics, f"total_{side}_tokens") or 0
+        return value_of(row.metrics, f"mean_{side}_len") or total / row.metrics["completed"]
+
+    return f"{mean_length('input'):,.0f} / {mean_length('output'):,.0f}"
+
+
 def timings_table(run: Run) -> Table:
     rows = [row for row in _case_by_case(run) if row.type not in QUALITY_TYPES]
     below = "≤" if run.ceilings_read_low else ""
@@ -202,7 +204,6 @@ def timings_table(run: Run) -> Table:
 
     def entry(row: Row) -> dict[str, str]:
         completed = value_of(row.metrics, "completed")
-        totals = [value_of(row.metrics, f"total_{side}_tokens") or 0 for side in ("input", "output")]
         return {
             "Test": row.case,
             "Engine": engine_name(row),
@@ -210,7 +211,7 @@ def timings_table(run: Run) -> Table:
             **_figures(row, columns),
             "Roofline": below + percent(run.shares[row.id]) if row.id in run.shares else NOTHING,
             "Requests": number(completed),
-            "Tokens in / out": " / ".join(f"{t / completed:,.0f}" for t in totals) if completed else NOTHING,
+            "Tokens in / out": _mean_lengths_text(row) if completed else NOTHING,
         }
 
     caption = ""

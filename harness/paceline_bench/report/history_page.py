@@ -124,8 +124,8 @@ def steps_table(history: History) -> Table:
     return Table.of("Steps", sorted(entries, key=lambda found: found["Date"], reverse=True))
 
 
-def recent_table(history: History) -> Table:
-    first = max(0, len(history.runs) - RECENT_RUNS)
+def recent_table(history: History, num_runs: int = RECENT_RUNS) -> Table:
+    first = max(0, len(history.runs) - num_runs)
     lines = []
     for series in history.series:
         cells = {

@@ -66,8 +66,8 @@ def _with_better_figures(named: NamedSettings, settings: list[Setting]) -> list[
         each
         for each in settings
         if each.outcome.code in SOUND_FIGURES
-        and each.value
-        and winning
+        and each.value is not None
+        and winning is not None
         and sign * each.value > sign * winning
     ]
 
@@ -83,8 +83,10 @@ def _better_but_ruled_out(named: NamedSettings, settings: list[Setting]) -> str:
 
 
 def _fault(setting: Setting) -> str:
-    limit = setting.outcome.details.get("limit")
-    return FAULTS.get(setting.outcome.code, "did other work") + (f" on {limit_name(limit)}" if limit else "")
+    fault, details = FAULTS.get(setting.outcome.code, "did other work"), setting.outcome.details
+    if limit := details.get("limit"):
+        return f"{fault} on {limit_name(limit)}"
+    return f"{fault} for {details['metric']}" if "metric" in details else fault
 
 
 def faults(settings: Iterable[Setting]) -> str:

@@ -1,30 +1,33 @@
 """What `bench compare` prints: a conclusion, and tables."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 from paceline_bench.comparisons.comparison import Comparison, engine_name
 from paceline_bench.comparisons.regression import RegressionCheck, is_headline
 from paceline_bench.table import NOTHING, Table, escape
 
 
-def conclusion(check: RegressionCheck) -> str:
+def conclusion(check: RegressionCheck) -> Iterator[str]:
+    """Yield the sentences that sum up a comparison."""
     headlines = check.headlines
-    count = sum(map(check.regressed, headlines))
-    said = f"{count or 'None'} of {len(headlines)} headline metrics regressed "
-    said += f"by more than {100 * check.threshold:g}%."
+    count, threshold = sum(map(check.regressed, headlines)), f"{100 * check.threshold:g}%"
+    yield f"{count or 'None'} of {len(headlines)} headline metrics regressed by more than {threshold}."
     if check.uncompared:
-        said += f" Rows that were not compared: {len(check.uncompared)}."
+        yield f"Rows that were not compared: {len(check.uncompared)}."
     if check.newly_invalid:
-        said += f" Rows that are no longer valid: {len(check.newly_invalid)}."
+        yield f"Rows that are no longer valid: {len(check.newly_invalid)}."
     if check.vanished:
-        said += f" Rows that vanished: {len(check.vanished)}, such as {check.vanished[0]}."
+        yield f"Rows that vanished: {len(check.vanished)}, such as {check.vanished[0]}."
     if not check.has_valid_rows:
-        said += " The new run has no valid row to compare."
+        yield "The new run has no valid row to compare."
     if obstacles := [each.obstacle for each in headlines if each.obstacle and not each.significant]:
         reasons = dict.fromkeys(obstacle.short_text.lower() for obstacle in obstacles)
-        said += f" Cannot tell for {len(obstacles)}: {', '.join(reasons)}."
-    return said
+        yield f"Cannot tell for {len(obstacles)}: {', '.join(reasons)}."
 
 
-def regression_tables(check: RegressionCheck) -> list[Table]:
+def regression_tables(check: RegressionCheck, with_notes: bool = True) -> list[Table]:
+    """A terminal has no room for a column of notes, and lists `rows_by_note` below the tables."""
     changes = (
         {
             "Row": engine_name(each.row, each.row.id),
@@ -33,7 +36,7 @@ def regression_tables(check: RegressionCheck) -> list[Table]:
             "New": each.value_text(each.row),
             "Change": _change_text(each),
             "Verdict": each.verdict + (": REGRESSION" if check.regressed(each) else ""),
-            "Notes": _notes_text(each),
+            "Notes": " ".join(_notes(each)) if with_notes else "",
         }
         for each in check.comparisons
     )
@@ -48,9 +51,18 @@ def regression_tables(check: RegressionCheck) -> list[Table]:
     ]
 
 
+def rows_by_note(check: RegressionCheck) -> dict[str, list[str]]:
+    """Return the ids of the compared rows that have each note."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for comparison in check.comparisons:
+        for note in _notes(comparison):
+            found[note][comparison.row.id] = None
+    return {note: list(ids) for note, ids in found.items()}
+
+
 def regression_markdown(check: RegressionCheck) -> str:
     tables = "".join(table.markdown(18_000) for table in regression_tables(check))
-    return f"**{escape(conclusion(check))}**\n\n{tables}"
+    return f"**{escape(' '.join(conclusion(check)))}**\n\n{tables}"
 
 
 def _change_text(comparison: Comparison) -> str:
@@ -67,8 +79,8 @@ def _change_text(comparison: Comparison) -> str:
     return text if label == baseline_label else f"{text}: {label} against {baseline_label}"
 
 
-def _notes_text(comparison: Comparison) -> str:
+def _notes(comparison: Comparison) -> list[str]:
     notes = comparison.baseline.notes + comparison.row.notes if is_headline(comparison) else []
     if obstacle := comparison.obstacle:
         notes.insert(0, f"{obstacle.text[0].upper()}{obstacle.text[1:]}.")
-    return " ".join(dict.fromkeys(notes))
+    return list(dict.fromkeys(notes))

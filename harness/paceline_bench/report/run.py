@@ -51,8 +51,11 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
-        """Open the folder that `bench run` wrote."""
+        """Open the folder that `bench run` wrote, which its `summary.json` may stand for."""
         path = Path(folder).expanduser()
+        path = path.parent if path.name == "summary.json" else path
+        if path.is_file():
+            raise BadInput(f"{path} is a file, not a run's folder")
         return cls(path, read_summary(path))
 
     def __repr__(self) -> str:

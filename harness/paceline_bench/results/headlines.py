@@ -66,6 +66,14 @@ METRICS = {
     "peak_memory_mib": Metric("Peak memory", "MiB"),
     "peak_gpu_memory_mib": Metric("Peak GPU memory", "MiB"),
 }
+SHARES = (
+    "slo_attainment",
+    "cache_hit_rate",
+    "ideal_cache_hit_rate",
+    "cache_efficiency",
+    "peak_kv_cache_usage",
+)
+"""The metrics that tables write as percentages."""
 
 
 def describe(name: str) -> Metric:

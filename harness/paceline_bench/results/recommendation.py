@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from paceline_bench.results.remarks import Remark
 
@@ -10,8 +10,10 @@ from paceline_bench.results.remarks import Remark
 class Margin(BaseModel):
     """How far the winner is ahead of another setting."""
 
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
     ratio: float
-    """Above 1 is better for the winner, whichever way the metric runs."""
+    """Above 1 is better for the winner, whichever way the metric runs. A figure of 0 may make it infinite."""
     low: float | None = None
     high: float | None = None
     """The 95% interval, which needs two starts of each server."""

@@ -44,6 +44,10 @@ def _label(values: dict[str, Any]) -> str:
     return ",".join(f"{key}={value}" for key, value in shown.items())
 
 
+def _variant_name(engine: str, swept: dict[str, Any]) -> str:
+    return f"{engine}[{_label(swept)}]" if swept else engine
+
+
 def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, dict[str, Any]]]:
     """Yield each launch that the test runs on, with the values of its engine's sweep."""
     for name in (name for name in suite.engines if test.engines is None or name in test.engines):
@@ -63,7 +67,7 @@ def _launches(suite: Suite, test: Test, model: str) -> Iterator[tuple[Launch, di
                 update=settings
                 | {"model": own.model or engine.model, "skip": own.skip or engine.skip, "sweep": {}}
             )
-            yield Launch(f"{name}[{_label(swept)}]" if swept else name, merged, model), swept
+            yield Launch(_variant_name(name, swept), merged, model), swept
 
 
 def _plain(value: Any) -> Any:
@@ -106,7 +110,31 @@ def _cells(suite: Suite, test: Test) -> Iterator[Cell]:
                 yield Cell(info, launch_for_test(launch, single), single, tokenizer, seed)
 
 
+def _check_baseline(suite: Suite) -> None:
+    """Refuse a baseline that names a variant which its engine's sweep does not make."""
+    family = (suite.baseline or "").partition("[")[0]
+    if suite.baseline and suite.baseline not in suite.engines and family in suite.engines:
+        variants = [_variant_name(family, swept) for swept in _combinations(suite.engines[family].sweep)]
+        if suite.baseline not in variants:
+            raise BadInput(f"baseline {suite.baseline!r} is no variant of {family}, such as {variants[0]!r}")
+
+
+def _check_sweeps_differ(suite: Suite) -> None:
+    """A row has one value for each swept key, so a goal could not tell an engine's from a test's."""
+    for test in suite.tests:
+        swept = {key for key, values in test.axes().items() if len(as_list(values)) > 1}
+        for name in test.engines or suite.engines:
+            if name in suite.engines and (shared := sorted(swept & suite.engines[name].sweep.keys())):
+                raise BadInput(
+                    f"engine {name!r} and test {test.name!r} both sweep {shared[0]}, so the goal could not "
+                    "tell them apart: write one test for each of its values"
+                )
+
+
 def expand(suite: Suite) -> list[Cell]:
+    _check_baseline(suite)
+    if suite.goal:
+        _check_sweeps_differ(suite)
     cells = _within_limit(cell for test in suite.tests for cell in _cells(suite, test))
     if twice := repeated(cell.info.id for cell in cells):
         raise BadInput(f"{twice[0]} would run twice: a list holds a value twice. Use `repeats`")

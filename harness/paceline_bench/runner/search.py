@@ -29,6 +29,8 @@ from paceline_bench.suite.schema import Suite
 
 MAX_FINALISTS = 5
 """The most settings of one test that are measured afresh, if the leaders keep falling back."""
+ZERO_FIGURE = 1e-3
+"""What the optimiser, which models logarithms, takes a figure of zero to be."""
 Starts = Iterator[list[Pass]]
 
 
@@ -156,7 +158,7 @@ class Search:
         return candidates(self._summary(), test_name, self.goal)
 
     def _objective(self, candidate: Candidate) -> float:
-        value = math.log(candidate.value(self.goal.metric) or 1)
+        value = math.log(candidate.value(self.goal.metric) or ZERO_FIGURE)
         return value if self.goal.maximize else -value
 
     def _observation(self, candidate: Candidate) -> Observation:
@@ -170,7 +172,7 @@ class Search:
             # A percentile says how far off the SLO was. Only the attainment says on which side.
             distance = math.log(max([*ratios, 1e-3]))
             excess = max(distance, 0.01) if misses_slo else min(distance, -0.01)
-        has_figure = is_sound and candidate.value(self.goal.metric)
+        has_figure = is_sound and candidate.value(self.goal.metric) is not None
         return Observation(
             objective=self._objective(candidate) if has_figure else None,
             slo_excess=excess,

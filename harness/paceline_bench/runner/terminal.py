@@ -1,6 +1,7 @@
 """Shows a run in a terminal: its progress, and then its rows."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -9,16 +10,19 @@ from rich.text import Text
 from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.goal.axes import axes_of, value_text, values_text
-from paceline_bench.results.headlines import value_of
+from paceline_bench.results.headlines import SHARES, value_of
 from paceline_bench.results.remarks import MACHINE_BUSY
 from paceline_bench.results.rows import Row
-from paceline_bench.table import STYLES, Table, number, percent, plain
+from paceline_bench.table import GAP, STYLES, Table, number, percent, plain
 
 WIDTH, MIN_WIDTH = 100, 60
 MIN_LABEL_WIDTH = 36
 """Columns are dropped, from the last, until the engines' names have this much room or all that they need."""
 COLUMNS = {
     "output_throughput": "out tok/s",
+    "median_session_ms": "session ms",
+    "cache_hit_rate": "cache hits",
+    "ideal_cache_hit_rate": "ideal hits",
     "median_ttft_ms": "TTFT ms",
     "median_tpot_ms": "TPOT ms",
     "p99_ttft_ms": "p99 TTFT",
@@ -29,8 +33,6 @@ COLUMNS = {
     "ready_s": "ready s",
 }
 BUSY = "The machine was busy with other programs."
-GAP = 2
-"""Between two columns."""
 
 
 def progress_bar(console: Console) -> Progress:
@@ -48,13 +50,13 @@ def named_figures(row: Row, names: list[str]) -> list[str]:
     return [f"{name} {number(value)}" for name in names if (value := value_of(row.metrics, name)) is not None]
 
 
-def print_rows(rows: list[Row]) -> None:
+def print_rows(rows: list[Row], goal_metrics: Sequence[str] = ()) -> None:
     """Print a table for each test, and then the rows' problems and notes, all within `WIDTH` columns."""
     tests = defaultdict(list)
     for row in rows:
         tests[row.test_name].append(row)
     for own in tests.values():
-        _test_table(own, _width()).print(_width())
+        _test_table(own, goal_metrics, terminal_width()).print(terminal_width())
 
     remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
@@ -73,26 +75,26 @@ def print_wrapped(label: str, text: str, style: str = "") -> None:
     """Print a label in `style` and a text, with the later lines indented."""
     console = Console(soft_wrap=True)
     whole = Text.assemble((plain(label), style), plain(text))
-    for index, line in enumerate(whole.wrap(console, _width() - 2)):
+    for index, line in enumerate(whole.wrap(console, terminal_width() - 2)):
         line.rstrip()
         console.print(Text("  " * bool(index)) + line)
 
 
-def _width() -> int:
+def terminal_width() -> int:
     console = Console()
     return max(MIN_WIDTH, min(WIDTH, console.width)) if console.is_terminal else WIDTH
 
 
-def _test_table(rows: list[Row], width: int) -> Table:
+def _test_table(rows: list[Row], goal_metrics: Sequence[str], width: int) -> Table:
     cases = by_case(rows)
     rows = [row for own in cases.values() for row in own]
     columns = {"status": [str(row.status) for row in rows]}
-    for metric in dict.fromkeys([*(metric for row in rows for metric in row.headline), *COLUMNS]):
+    for metric in dict.fromkeys(
+        [*goal_metrics, *(metric for row in rows for metric in row.headline), *COLUMNS]
+    ):
         figures = [value_of(row.metrics, metric) for row in rows]
         if any(figure is not None for figure in figures):
-            columns[COLUMNS.get(metric, metric)] = list(
-                map(percent if metric == "slo_attainment" else number, figures)
-            )
+            columns[COLUMNS.get(metric, metric)] = list(map(percent if metric in SHARES else number, figures))
 
     def room() -> int:
         return width - sum(GAP + max(map(len, [header, *cells])) for header, cells in columns.items())
@@ -125,7 +127,7 @@ def print_latencies(row: Row) -> None:
     labels = [key.removesuffix("_e2el_ms") for key in row.metrics if key.endswith("_e2el_ms")]
     entries = (
         {"": name} | {label: number(row.metrics[f"{label}_{name}_ms"]) for label in labels}
-        for name in ("ttft", "tpot", "itl", "e2el", "client_wait")
+        for name in ("ttft", "tpot", "itl", "e2el", "client_wait", "session")
         if f"mean_{name}_ms" in row.metrics
     )
     Table.of("Latencies (ms)", entries).print()

@@ -128,7 +128,7 @@ class Suite(Strict):
     def _tests_are_placed(self) -> Self:
         if twice := repeated(test.name for test in self.tests):
             raise ValueError(f"two tests are named {twice[0]!r}")
-        if self.baseline and self.baseline.partition("[")[0] not in self.engines:
+        if self.baseline and not {self.baseline, self.baseline.partition("[")[0]} & set(self.engines):
             raise ValueError(f"baseline {self.baseline!r} is no engine{nearest(self.baseline, self.engines)}")
         for test in self.tests:
             if not (test.model or self.model):
@@ -152,8 +152,9 @@ class Suite(Strict):
             raise ValueError("goal needs a timed test")
         if metric in ("request_goodput", "slo_attainment") and not any(test.slo_limits() for test in timed):
             raise ValueError(f"goal: {metric} needs a test with an slo")
-        if metric.startswith("capacity_") and not capacity_tests:
-            raise ValueError(f"goal: {metric} needs a test of type capacity")
+        unit = metric.removeprefix("capacity_")
+        if unit != metric and not any(test.unit == unit for test in capacity_tests):
+            raise ValueError(f'goal: {metric} needs a test of type capacity, with "unit": "{unit}"')
         if metric == "cost_per_million_tokens" and not has_price:
             raise ValueError(f"goal: {metric} needs a price_per_hour")
         try:

@@ -11,6 +11,7 @@ from paceline_bench.goal.command import shell_command
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.results.records import ServerFacts
 from paceline_bench.results.remarks import MACHINE_BUSY, Remark
+from paceline_bench.runner.cells import expand
 from paceline_bench.suite_reader import read_suite
 
 
@@ -207,3 +208,43 @@ def test_synthetic_acceptance_is_never_recommended_and_is_labelled(tmp_path):
     (found,) = Drafting(tmp_path, suite, lambda cell: {"tpot": 0.01 / len(cell.engine)}).run().recommendations
     assert outcomes(found) == {"real": "best", "faked": "synthetic_acceptance"}
     assert "| faked (synthetic acceptance 3.39) |" in report_markdown(paceline_bench.load(tmp_path))
+
+
+@pytest.mark.parametrize(("queues", "verdict"), [((0, 3), "untested"), ((0, 0), "tie")])
+@pytest.mark.parametrize("search", [{}, {"max_trials": 2}])
+def test_a_figure_of_zero_is_the_least(tmp_path, queues, verdict, search):
+    class Queueing(FormulaRun):
+        def record(self, cell, repeat):
+            record = super().record(cell, repeat)
+            record.info.measured["max_waiting_requests"] = queues[cell.engine == "b"]
+            return record
+
+    suite = goal_suite({"a": {}, "b": {}}, goal={"minimize": "max_waiting_requests"} | search)
+    summary = Queueing(tmp_path, suite, lambda cell: {"tpot": 0.01}).run()
+    (found,) = summary.recommendations
+    assert (found.engine, found.value, found.verdict) == ("a", 0, verdict)
+    run = paceline_bench.load(tmp_path)
+    assert run.summary.recommendations == [found] and "since a figure is zero" in report_markdown(run)
+
+
+def test_a_latency_that_is_minimised_over_loads_says_that_the_lightest_wins(answer):
+    test = CHAT | {"concurrency": [1, 4]}
+    found = answer({"a": {"tpot": 0.01}}, test, goal={"minimize": "median_tpot_ms"})
+    assert "latency_across_loads" in codes(found)
+
+
+@pytest.mark.parametrize(
+    ("test", "top", "said"),
+    [
+        (CHAT, {"baseline": "a[batch_size=3]"}, r"no variant of a, such as 'a\[batch_size=1\]'"),
+        ({"name": "t", "type": "latency", "batch_size": [1, 8]}, {}, "both sweep batch_size"),
+        (
+            {"name": "t", "type": "capacity", "slo": {"ttft_ms": 9}},
+            {"goal": {"maximize": "capacity_sessions"}},
+            'with "unit": "sessions"',
+        ),
+    ],
+)
+def test_a_suite_that_would_get_a_misleading_answer_is_refused(test, top, said):
+    with pytest.raises(ValueError, match=said):
+        expand(goal_suite({"a": {"batch_size": [1, 2]}}, test, **top))

@@ -37,13 +37,23 @@ LATE = {"tpot": 0.001, "ttft": 0.25}
                 "1 setting missed the SLO on TTFT and 1 gave an invalid result.",
             ],
         ),
+        ({"a": [LATE], "b": [{"tpot": 0.05, "ttft": 0.21}]}, {}, ["Closest: b (x=0). p95 TTFT is 210 ms"]),
         (
             {"a": [0.02, 0.03], "b": [0.04, LATE]},
             {"goal": {"minimize": "median_tpot_ms", "max_trials": 4}},
             ["lowest median TPOT: 20.0 ms", "33% lower than the runner-up", "It tried 4 of 4 settings."],
         ),
     ],
-    ids=["clear", "untested", "tie", "tie within an engine", "only", "none", "a search that minimises"],
+    ids=[
+        "clear",
+        "untested",
+        "tie",
+        "tie within an engine",
+        "only",
+        "none",
+        "closest",
+        "a search that minimises",
+    ],
 )
 def test_the_answer_says(tmp_path, speeds, top, said):
     def speed(cell):

@@ -14,6 +14,7 @@ from paceline_bench.report import write_reports
 from paceline_bench.report.charts.over_time import over_time_section
 from paceline_bench.report.charts.rows import RowStyles
 from paceline_bench.report.charts.sweeps import sweep_sections
+from paceline_bench.report.findings import timings_table
 from paceline_bench.results.records import Timeline, read_records, write_record
 from paceline_bench.runner.terminal import print_rows
 
@@ -199,3 +200,9 @@ def test_the_servers_queue_is_drawn_beside_the_clients_latencies_and_no_spike_is
     ttft, _, in_flight, waiting, cache = chart.traces
     assert (len(ttft["y"]), max(ttft["y"]), max(in_flight["y"])) == (300, 110, 1)
     assert (waiting["y"], waiting["yaxis"], cache["y"]) == ([0, 7], in_flight["yaxis"], [10, 95])
+
+
+def test_a_steady_windows_partial_replies_do_not_lengthen_the_mean_reply(tmp_path):
+    run = paceline_bench.load(MadeRun(tmp_path).timed("a", prompt=100, output=11).write())
+    run.summary.rows[0].metrics["completed"] -= 12
+    assert "100 / 11" in timings_table(run).lines[0]
