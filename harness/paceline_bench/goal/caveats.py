@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from paceline_bench.goal.candidates import Candidate, share_text
 from paceline_bench.results.headlines import LATENCY
-from paceline_bench.results.recommendation import Recommendation
+from paceline_bench.results.recommendation import Recommendation, Setting
 from paceline_bench.results.remarks import Remark
 from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.suite.allow_list import HIDDEN
@@ -27,12 +27,17 @@ def caveats(
 
 
 def _on_the_search(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
+    better = [each.name for each in answer.settings if _did_better_unconfirmed(each)]
     if winner.is_trial:
         text = "The search ended before it measured the winner afresh, so its figure may flatter it."
         yield Remark.of("not_measured_afresh", text)
-    elif better := [each.name for each in answer.settings if each.outcome.code == "not_confirmed"]:
+    elif better:
         text = f"{better[0]} did better in its one trial, but the search ended before it could repeat that."
         yield Remark.of("better_trial", text, settings=better)
+
+
+def _did_better_unconfirmed(setting: Setting) -> bool:
+    return setting.outcome.code == "not_confirmed" and setting.margin is not None and setting.margin.ratio < 1
 
 
 def _on_the_load(answer: Recommendation) -> Iterator[Remark]:

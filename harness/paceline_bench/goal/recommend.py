@@ -61,6 +61,10 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
         # A noisy setting that is behind a clear loser is no rival of the winner.
         if margin.verdict == "tie" and any(m.verdict == "clear" and m.ratio < margin.ratio for m in margins):
             margin.verdict = "untested"
+        if margin.verdict == "tie" and _awaits_accuracy_test(
+            other, winner
+        ):  # A tie says that either will do.
+            margin.verdict = "untested"
         answer.settings.append(_setting(other, goal, _outcome(winner, other, margin, goal), margin))
         if other.server == winner.server:  # It is the same thing to deploy, so it is no rival either.
             continue
@@ -70,6 +74,11 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
         if not answer.margin:
             answer.runner_up, answer.margin = other.name, margin
     answer.verdict = "tie" if answer.tied else answer.margin.verdict if answer.margin else "only"
+
+
+def _awaits_accuracy_test(other: Candidate, winner: Candidate) -> bool:
+    """A search tests the accuracy of its leaders only."""
+    return other.is_trial and other.accuracy.drop is None and winner.accuracy.drop is not None
 
 
 def _margin(winner: Candidate, other: Candidate, metric: str) -> Margin:
@@ -105,6 +114,10 @@ def _outcome(winner: Candidate, other: Candidate, margin: Margin, goal: Goal) ->
         return Remark.of("tie", f"It is too close to the winner to call: {figures}.")
     if margin.ratio < 1:
         return Remark.of("not_confirmed", f"Its one trial was better, but was never repeated: {figures}.")
+    if margin.ratio < TOO_SMALL_WITHOUT_INTERVAL and _awaits_accuracy_test(other, winner):
+        return Remark.of(
+            "not_confirmed", f"Its one trial was close, but its accuracy is untested: {figures}."
+        )
     return Remark.of("behind", f"The winner is {lead_text(margin.ratio, goal.metric)}.")
 
 

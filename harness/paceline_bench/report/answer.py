@@ -79,7 +79,9 @@ class Answer(NamedSettings):
         if (qualified := sum(each.qualifies for each in settings)) == 1:
             return f"It is the only one of {len(settings)} settings that qualifies, and has {value}."
         conditions = ["meet the SLO"] * bool(self.found.slo)
-        conditions += ["keep accuracy"] * any(each.accuracy_drop is not None for each in settings)
+        if any(each.accuracy_drop is not None for each in settings):
+            all_tested = all(each.accuracy_drop is not None for each in settings if each.qualifies)
+            conditions.append("keep accuracy" if all_tested else "failed no accuracy test")
         count = f"{qualified} of the {len(settings)}" if qualified < len(settings) else f"All {qualified}"
         subject = self.label(self.winner) if self._tied else "this one"
         fact = f"{count} settings {' and '.join(conditions or ['are valid'])}."

@@ -106,6 +106,18 @@ def test_a_search_tests_the_accuracy_of_its_leaders_only(tmp_path):
     assert sum(row.type == "accuracy" for row in summary.rows) < 12
 
 
+def test_no_setting_ties_with_the_winner_before_its_accuracy_is_tested(tmp_path):
+    suite = goal_suite({"a": {"x": [0, 1, 2, 3, 4]}}, CHAT, QUIZ, goal={"max_trials": 5})
+    made = FormulaRun(
+        tmp_path, suite, lambda cell: {"tpot": 0.02 + cell.swept["x"] / 1e5}, lambda cell: 0.8, 0
+    )
+    (found,) = made.run().recommendations
+    untested = [each for each in found.settings if each.accuracy_drop is None]
+    assert found.tied and untested and not {each.name for each in untested} & set(found.tied)
+    assert {each.outcome.code for each in untested} == {"not_confirmed"}
+    assert "better_trial" not in {each.code for each in found.caveats}
+
+
 @pytest.mark.parametrize("stopped_after", [3, 7])
 def test_an_interrupted_search_resumes_where_it_stopped(tmp_path, stopped_after):
     suite = goal_suite(GRID, goal={"max_trials": 6})
