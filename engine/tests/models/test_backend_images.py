@@ -145,6 +145,8 @@ def test_a_chat_with_images_matches_transformers(name, tmp_path, caplog):
         ["no image"],
     ):
         assert checkpoint.error(llm, *content) < TOLERANCE
+    with pytest.raises(ValueError, match="more than 200 times the other"):
+        checkpoint.error(llm, noise(1, 201))
     assert "text only" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from paceline.config import ConfigError
 from paceline.frontend.multimodal.image_processors import ImageProcessor
+from paceline.frontend.multimodal.images import check_aspect_ratio
 from paceline.frontend.multimodal.media import as_media
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
@@ -36,6 +37,8 @@ class AutoImageProcessor(ImageProcessor):
         return super().expand_prompt(prompt, sources, info)
 
     def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
+        # CLIP's processor scales the short side up before it crops, so a thin strip would take gigabytes.
+        check_aspect_ratio(*image.size)
         inputs = self._processor(image)
         text = inputs.text_before + self._processor.placeholder * inputs.length + inputs.text_after
         return text, [as_media(inputs.pixel_values, inputs.length, grid=inputs.integers)]

@@ -14,6 +14,7 @@ from paceline.frontend.settings import FrontendConfig
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # some of Pillow's others start programs
 MAX_SIDE = 65_535  # as in JPEG. Resizing takes memory in proportion to a side, however few the pixels
+MAX_ASPECT_RATIO = 200
 DECODE_SECONDS = 20
 _PEAK_BYTES_PER_PIXEL = 32
 # By EXIF orientation, what turns the stored pixels upright.
@@ -43,6 +44,11 @@ def open_image(source: Any, config: FrontendConfig) -> Image.Image:
         refuse_image(f"its format is none of {', '.join(FORMATS)}")
     except Exception as error:  # a FetchError, a LimitError, or one of the many kinds that decoders raise
         refuse_image(str(error))
+
+
+def check_aspect_ratio(width: int, height: int) -> None:
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise ValueError(f"one of its sides is more than {MAX_ASPECT_RATIO} times the other")
 
 
 def _decode(data: bytes, max_pixels: int) -> Image.Image:

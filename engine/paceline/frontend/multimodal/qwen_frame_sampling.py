@@ -8,10 +8,10 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from paceline.frontend.multimodal.images import check_aspect_ratio
 from paceline.frontend.multimodal.videos import FrameCount, FrameRate
 
 DEFAULT_SAMPLING_FPS = 2.0
-MAX_ASPECT_RATIO = 200
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 
@@ -59,8 +59,7 @@ class QwenFrameSampler(ABC):
         """Return the width and height that the family's processor gives the frames."""
 
     def frame_size(self, num_frames: int, width: int, height: int) -> tuple[int, int]:
-        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-            raise ValueError(f"one of its sides is more than {MAX_ASPECT_RATIO} times the other")
+        check_aspect_ratio(width, height)
         width, height = self._fit(num_frames, width, height)
         frame_tokens = width * height // self.settings.token_side**2
         tokens = frame_tokens * math.ceil(num_frames / self.settings.temporal_patch_size)
@@ -104,11 +103,8 @@ class Qwen2VLFrameSampler(QwenFrameSampler):
         return starts.astype(np.float32).astype(int).clip(max=total_num_frames - 1).tolist()
 
     def _fit(self, num_frames: int, width: int, height: int) -> tuple[int, int]:
-        settings, least, most = (
-            self.settings,
-            self.settings.size.shortest_edge,
-            self.settings.size.longest_edge,
-        )
+        settings = self.settings
+        least, most = settings.size.shortest_edge, settings.size.longest_edge
         if settings.cap_pixels_per_frame:
             budget = int(settings.max_video_tokens * settings.token_side**2 * 0.9)
             most = max(min(most, budget * settings.temporal_patch_size // num_frames), int(least * 1.05))
@@ -127,11 +123,8 @@ class Qwen3VLFrameSampler(QwenFrameSampler):
         return np.linspace(0, total_num_frames - 1, count).round().astype(int).tolist()
 
     def _fit(self, num_frames: int, width: int, height: int) -> tuple[int, int]:
-        settings, least, most = (
-            self.settings,
-            self.settings.size.shortest_edge,
-            self.settings.size.longest_edge,
-        )
+        settings = self.settings
+        least, most = settings.size.shortest_edge, settings.size.longest_edge
         if settings.cap_pixels_per_frame:
             frame_cap = settings.max_video_tokens * settings.token_side**2
             most = num_frames * max(min(frame_cap, most // num_frames), int(least * 1.05))
