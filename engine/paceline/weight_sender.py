@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.control_api import checked_pairs
 from paceline.weights.transfer import InitInfo, TransferGroup, own_address
 
@@ -67,11 +68,12 @@ class WeightSender:
     def send(
         self,
         named_tensors: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor],
-        weight_version: str | None = None,
+        weight_version: str | int | None = None,
     ) -> None:
-        """Replace the server's weights, with a model's `named_parameters()` for one."""
-        self._call("POST", "/start_weight_update")
-        for part in _in_parts(checked_pairs(named_tensors)):
+        """Replace the server's weights with these, such as a model's `named_parameters()`."""
+        for index, part in enumerate(_in_parts(checked_pairs(named_tensors))):
+            if index == 0:  # not sooner, so that a bad argument leaves the server serving
+                self._call("POST", "/start_weight_update")
             info = {
                 "names": [name for name, _ in part],
                 "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in part],
@@ -83,7 +85,8 @@ class WeightSender:
                     self._group.send(tensor)
             finally:
                 received.result()  # the server's error says more than the collective's
-        self._call("POST", "/finish_weight_update", {"weight_version": weight_version})
+        version = None if weight_version is None else str(weight_version)
+        self._call("POST", "/finish_weight_update", {"weight_version": version})
 
     def close(self) -> None:
         try:
@@ -109,11 +112,14 @@ class WeightSender:
 
 
 def _in_parts(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[list[tuple[str, Tensor]]]:
-    part, nbytes = [], 0
+    part: list[tuple[str, Tensor]] = []
+    nbytes = 0
     for name, tensor in pairs:
-        part.append((name, tensor))
-        if (nbytes := nbytes + tensor.nbytes) >= PART_BYTES:
+        if nbytes >= PART_BYTES:
             yield part
             part, nbytes = [], 0
-    if part:
-        yield part
+        part.append((name, tensor))
+        nbytes += tensor.nbytes
+    if not part:
+        raise ConfigError("there are no tensors to send; named_parameters() can be iterated only once")
+    yield part

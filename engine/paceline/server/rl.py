@@ -49,6 +49,11 @@ class UpdateWeights(Struct):
 
 
 class FromCheckpoint(Struct, forbid_unknown_fields=True):
+    weights_path: CheckpointPath
+    weight_version: WeightVersion | None = None
+
+
+class Reload(Struct, forbid_unknown_fields=True):
     weights_path: CheckpointPath | None = None  # by default, the checkpoint that the engine started with
     weight_version: WeightVersion | None = None
 
@@ -60,7 +65,7 @@ class Finish(Struct):
 class CollectiveRpc(Struct):
     method: Literal["reload_weights"]
     args: Annotated[list[Any], Meta(max_length=0)] = []
-    kwargs: FromCheckpoint | None = None
+    kwargs: Reload | None = None
 
 
 class Version(Struct):
@@ -140,7 +145,7 @@ async def finish_weight_update(service: Service, arguments: Finish) -> Json:
 
 
 async def collective_rpc(service: Service, arguments: CollectiveRpc) -> Json:
-    await _load(service, arguments.kwargs or FromCheckpoint())
+    await _load(service, arguments.kwargs or Reload())
     return {"results": [None] * service.input_processor.assets.engine.world_size}
 
 
@@ -153,5 +158,5 @@ async def update_weight_version(service: Service, arguments: Version) -> Json:
     return {"success": True, "new_version": arguments.new_version}
 
 
-async def _load(service: Service, checkpoint: FromCheckpoint) -> None:
+async def _load(service: Service, checkpoint: FromCheckpoint | Reload) -> None:
     await service.client.control("update_from_checkpoint", checkpoint.weights_path, checkpoint.weight_version)

@@ -17,6 +17,7 @@ from tiny_engines import TOLERANCE, start
 from tiny_models import reference_logprobs
 
 from paceline import WeightSender
+from paceline.config import ConfigError
 from paceline.server.routes import RL_ROUTES
 
 KEY = {"Authorization": "Bearer k"}
@@ -130,9 +131,12 @@ def test_a_sender_updates_the_server_again_and_again(rl, policy, reference):
             assert error_against(rl, model) < TOLERANCE
         with pytest.raises(RuntimeError, match="the model has no tensor v_head"):
             sender.send([("v_head", torch.ones(2)), *policy.named_parameters()])
-        sender.send(policy.state_dict(), weight_version="last")
+        sender.send(policy.state_dict(), weight_version=3)
+        for nothing_to_send in (policy.parameters(), []):
+            with pytest.raises(ConfigError, match=r"pairs of name and tensor|no tensors to send"):
+                sender.send(nothing_to_send)
     assert error_against(rl, policy) < TOLERANCE
-    assert get(rl, "/weight_info") == {"weight_version": "last"}
+    assert get(rl, "/weight_info") == {"weight_version": "3"}
 
 
 def test_a_trainer_that_dies_halfway_leaves_a_server_that_refuses(rl, policy, monkeypatch):
@@ -206,6 +210,7 @@ def test_every_replica_of_a_real_server_sleeps_and_is_updated(folder, policy, mo
         ("/wake_up?tags=all", b"", 400, "not 'all'"),
         ("/update_weights", b"\x80\x04K\x01.", 400, "not valid JSON"),
         ("/update_weights", {"update_info": {"weights_path": "/absent/a/b"}}, 400, "/absent/a/b"),
+        ("/update_weights", {"update_info": {"weights_path": None}}, 400, "weights_path"),
         ("/update_weights", describe([("a", torch.ones(1))]), 409, "start_weight_update comes first"),
         ("/init_weight_transfer_engine", {"init_info": {}}, 400, "master_address"),
         ("/collective_rpc", {"method": "sleep"}, 400, "method"),
