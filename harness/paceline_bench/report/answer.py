@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from paceline_bench.goal.axes import values_text
+from paceline_bench.goal.axes import value_text, values_text
 from paceline_bench.goal.candidates import share_text
 from paceline_bench.goal.caveats import NO_INTERVAL
 from paceline_bench.goal.recommend import lead_text
@@ -62,6 +62,12 @@ class Answer(NamedSettings):
     def full_headline(self) -> str:
         """The headline with the winner's settings, which the page shows apart."""
         return self.headline + (self.details(self.winner) if self.winner and not self._tied else "")
+
+    @property
+    def winning_choices(self) -> dict[str, str]:
+        """The winner's swept values, as a suite writes them."""
+        choices = self.choices(self.winner) if self.winner else {}
+        return {key: value_text(value) for key, value in choices.items()}
 
     @property
     def _tied(self) -> list[Setting]:

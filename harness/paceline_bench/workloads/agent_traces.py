@@ -114,7 +114,7 @@ def _pause_s(entry: Entry, previous: Entry | None) -> float:
 
 
 def read_traces(path: Path, max_output_len: int | None) -> Iterator[TracedSession]:
-    """Yield the sessions of a file or a folder, leaving out those with no request."""
+    """Yield the sessions of a file or a folder."""
     for where, stored in read_session_objects(path):
         try:
             trace = msgspec.convert(stored, Trace, strict=False)
@@ -128,8 +128,7 @@ def read_traces(path: Path, max_output_len: int | None) -> Iterator[TracedSessio
             session.add_agent(trace.requests, after=(), path="")
         except (msgspec.ValidationError, RecursionError, UnicodeError) as error:
             raise BadInput(f"{where} is not an agent trace: {error}") from None
-        if session.turns:
-            yield session
+        yield session
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from paceline_bench.workloads import conversations
 from paceline_bench.workloads.conversations import Message
 from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.session_files import read_session_objects
+from paceline_bench.workloads.session_files import read_session_objects, session_files
 from paceline_bench.workloads.sessions import build_sessions, continue_session
 from paceline_bench.workloads.tables import TableRow
 from paceline_bench.workloads.texts import DEFAULT_OUTPUT_LEN, SALT_WORDS, draw_salt
@@ -26,8 +26,8 @@ from paceline_bench.workloads.texts import DEFAULT_OUTPUT_LEN, SALT_WORDS, draw_
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 INSTRUCTION_ROLES = ("system", "developer")
 ROLES = (*INSTRUCTION_ROLES, "user", "assistant", "tool")
-RESULT_ROLES = ("observation", "function", "ipython")
-"""What other forms call the role `tool`."""
+RESULT_ROLES = ("tool", "observation", "function", "ipython")
+"""What each form calls the role of a tool's result."""
 ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 
 
@@ -68,7 +68,10 @@ def _function_of(entry: Any) -> dict[str, Any] | None:
     function = entry.get("function", entry) if isinstance(entry, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         return None
-    return {key: value for key, value in function.items() if key not in ("type", "id")}
+    kept = {key: value for key, value in function.items() if key not in ("type", "id")}
+    if "input_schema" in kept:  # Anthropic's name for it.
+        kept["parameters"] = kept.pop("input_schema")
+    return kept
 
 
 def _read_messages(row: TableRow, column: str) -> list[Message]:
@@ -76,8 +79,9 @@ def _read_messages(row: TableRow, column: str) -> list[Message]:
     if isinstance(turns, list):
         turns = [_as_openai_tool_turn(turn, row.where) for turn in turns]
     messages = conversations.read_messages(TableRow.from_object(row.where, {column: turns}), column)
-    if isinstance(system := row.get("system"), str) and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    if (system := row.get("system")) and messages and messages[0]["role"] != "system":
+        instruction = {"system": [{"role": "system", "content": system}]}
+        messages[:0] = conversations.read_messages(TableRow.from_object(row.where, instruction), "system")
     for number, message in enumerate(messages, 1):
         _check_message(message, f"{row.where}, message {number}")
     _link_calls(messages, row.where)
@@ -106,7 +110,17 @@ def _as_openai_tool_turn(turn: Any, where: str) -> Any:
         return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
     if turn.get("function_call"):
         return turn | {"tool_calls": [turn["function_call"]]}
-    return turn | {"role": "tool"} if role in RESULT_ROLES else turn
+    if role in RESULT_ROLES:
+        return turn | {"role": "tool", "content": _result_content(text)}
+    return turn
+
+
+def _result_content(result: Any) -> Any:
+    """Return a tool's result as a request holds it. Logs often keep the value, and not its JSON text."""
+    is_parts = isinstance(result, list) and all(isinstance(part, dict) and "type" in part for part in result)
+    return (
+        result if isinstance(result, str) or (result and is_parts) else json.dumps(result, ensure_ascii=False)
+    )
 
 
 def _link_calls(messages: list[Message], where: str) -> None:
@@ -163,8 +177,7 @@ def _session(row: TableRow, factory: RequestFactory) -> LoggedSession:
     messages, tools = _read_messages(row, column), _read_tools(row)
     if SURROGATE.search(json.dumps([messages, tools], ensure_ascii=False)):
         raise BadInput(f"{row.where}: the conversation holds half of a Unicode character")
-    if not (places := _reply_places(messages)):
-        raise row.error(column, "a conversation with a turn that the assistant can reply to")
+    places = _reply_places(messages)
     texts = [json.dumps(tools, ensure_ascii=False) + "\n\n" if tools else ""]
     texts += [conversations.message_text(message) + "\n\n" for message in messages]
     token_ids = vocabulary.encode(texts)
@@ -179,9 +192,17 @@ def _session(row: TableRow, factory: RequestFactory) -> LoggedSession:
     return LoggedSession(Path(row.where).name, messages, tools, texts, token_ids, turns)
 
 
+def _is_message(entry: dict[str, Any]) -> bool:
+    return entry.keys() >= {"role", "content"} and entry.keys().isdisjoint(MESSAGE_COLUMNS)
+
+
 def _read_logs(factory: RequestFactory) -> Iterator[LoggedSession]:
-    for where, stored in read_session_objects(cast(Path, factory.workload.path)):
-        yield _session(TableRow.from_object(where, stored), factory)
+    for file in session_files(cast(Path, factory.workload.path)):
+        entries = read_session_objects(file)
+        for where, stored in entries:
+            if _is_message(stored):  # Then the whole file is one conversation.
+                where, stored = str(file), {"messages": [stored, *(message for _, message in entries)]}
+            yield _session(TableRow.from_object(where, stored), factory)
 
 
 def replay(factory: RequestFactory) -> list[Request]:

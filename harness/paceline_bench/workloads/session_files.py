@@ -14,15 +14,15 @@ def session_files(path: Path) -> list[Path]:
     """Return the file itself, or a folder's JSON files by name. Hidden files and subfolders are left out."""
     if not path.is_dir():
         return [path]
-    files = (file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.is_file())
-    return sorted(file for file in files if not file.name.startswith("."))
+    visible = (file for file in path.iterdir() if not file.name.startswith(".") and file.is_file())
+    if not (files := sorted(file for file in visible if file.suffix.lower() in SUFFIXES)):
+        raise BadInput(f"{path} holds no {' or '.join(SUFFIXES)} file")
+    return files
 
 
 def read_session_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield `(location, object)` for each session."""
-    if not (files := session_files(path)):
-        raise BadInput(f"{path} holds no {' or '.join(SUFFIXES)} file")
-    for file in files:
+    for file in session_files(path):
         if _is_one_indented_object(file):
             yield str(file), parse_json(read_text(file), file)
         else:

@@ -77,11 +77,13 @@ def build_sessions(
 
 
 def _sessions_that_fit(factory: RequestFactory, recorded: Iterator[R]) -> list[R]:
-    """Read sessions until there are enough, and note those that `max_context_len` leaves out."""
+    """Read sessions until there are enough, and note those that are empty or pass `max_context_len`."""
     limit, path = factory.workload.max_context_len, factory.workload.path
-    sessions, too_long, num_turns, num_tokens = [], [], 0, 0
+    sessions, too_long, empty, num_turns, num_tokens = [], [], [], 0, 0
     for session in recorded:
-        turns = list(session.turns)
+        if not (turns := list(session.turns)):
+            empty.append(session.name)
+            continue
         if limit and context_needed(turns) > limit:
             too_long.append(session.name)
             continue
@@ -91,7 +93,11 @@ def _sessions_that_fit(factory: RequestFactory, recorded: Iterator[R]) -> list[R
         if len(sessions) == factory.count:
             break
     if not sessions:
-        raise BadInput(f"{path} has no session" + (f" within max_context_len {limit}" if too_long else ""))
+        wanted = f"within max_context_len {limit}" if too_long else "with a turn that a model could reply to"
+        raise BadInput(f"{path} has no session {wanted}")
+    if empty:
+        text = f"{len(empty)} sessions have no turn to reply to, and were left out: {listed(empty)}."
+        factory.notes.append(Remark.of("sessions_empty", text, sessions=len(empty)))
     if too_long:
         text = (
             f"{len(too_long)} sessions pass max_context_len {limit:,}, and were left out: {listed(too_long)}."

@@ -65,3 +65,9 @@ def test_the_answer_says(tmp_path, speeds, top, said):
     whole = "\n".join([answer.full_headline, answer.reason, *(": ".join(point) for point in answer.points)])
     assert [words for words in said if words not in whole] == [], whole
     assert answer.headline in write_reports(tmp_path).read_text()
+
+
+def test_the_page_writes_the_winners_values_as_a_suite_does(tmp_path):
+    suite = goal_suite({"a": {"quantization": [None]}}, CHAT, repeats=1)
+    FormulaRun(tmp_path, suite, lambda cell: {"tpot": 0.01}).run()
+    assert "quantization = <b>null</b>" in write_reports(tmp_path).read_text()

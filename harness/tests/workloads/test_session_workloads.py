@@ -194,7 +194,7 @@ def test_openais_form_and_sharegpts_give_the_same_turns(tmp_path):
     ("row", "message"),
     [
         ({"dialog": []}, "line 1 has no messages or .* its keys are dialog"),
-        ({"messages": [{"role": "system", "content": "a"}]}, "a turn that the assistant can reply to"),
+        ({"messages": [{"role": "system", "content": "a"}]}, "a turn that a model could reply to"),
         ({"messages": ["a"], "tools": [{"type": "web_search"}]}, "tools must be a list of functions"),
         ({"messages": [{"from": "function_call", "value": "f()"}]}, "function_call is not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a tool call must have"),
@@ -232,3 +232,33 @@ def test_an_instruction_between_a_turn_and_its_reply_loses_no_turn(tmp_path):
     messages = [{"role": role, "content": " a b"} for role in roles]
     (path := tmp_path / "log.json").write_text(json.dumps({"messages": messages}))
     assert [len(request.messages) for request in build("conversations", path, "chat")] == [4, 9]
+
+
+ASKED = [{"role": "user", "content": " a"}, {"role": "assistant", "content": " b"}]
+
+
+def test_a_file_may_be_one_conversations_messages(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(ASKED * 2, indent=1))
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, ASKED)))
+    sent = [
+        (each.session_name, each.messages) for each in build("conversations", tmp_path, "chat", fresh=False)
+    ]
+    assert sent == [("a.json", ASKED[:1]), ("a.json", [*ASKED, ASKED[0]]), ("b.jsonl", ASKED[:1])]
+
+
+def test_conversations_with_nothing_to_reply_to_are_left_out_and_named(tmp_path):
+    rows = [{"conversations": turns} for turns in ([], [{"from": "gpt", "value": " a"}], ASKED)]
+    (path := tmp_path / "log.json").write_text(json.dumps(rows))
+    assert len(build("conversations", path, "chat", notes=(notes := []))) == 1
+    assert "log.json, entry 1, log.json, entry 2" in notes[0].text
+
+
+@pytest.mark.parametrize("result", [{"degrees": 3}, [{"degrees": 3}], [], 3, None])
+def test_no_part_of_a_log_is_dropped_or_sent_in_a_form_that_servers_refuse(tmp_path, result):
+    system, schema = [{"type": "text", "text": " be kind"}], {"type": "object"}
+    messages = [*ASKED, {"role": "tool", "content": result}]
+    row = {"system": system, "tools": [{"name": "weather", "input_schema": schema}], "messages": messages}
+    (path := tmp_path / "log.json").write_text(json.dumps(row))
+    *_, last = build("conversations", path, "chat", fresh=False)
+    assert (last.messages[0]["content"], json.loads(last.messages[-1]["content"])) == (system, result)
+    assert last.tools == [{"type": "function", "function": WEATHER}]
