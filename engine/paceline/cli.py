@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from paceline.config import ConfigError, EngineConfig
@@ -21,6 +22,7 @@ USAGE = """usage: paceline COMMAND [flags]
   serve MODEL      serve a model over OpenAI's and Anthropic's APIs
   run-batch MODEL  answer an OpenAI batch file
   chat             talk to a running server
+  tune MODEL       measure the fastest kernel tiles for this GPU and a model
 
 `paceline COMMAND --help` lists a command's flags."""
 
@@ -53,7 +55,19 @@ def chat(words: list[str], start: StartEngine) -> int:
     return terminal.chat(words)
 
 
-COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat}
+def tune(words: list[str], start: StartEngine) -> int:
+    """Takes all of `serve`'s flags, so that a command line or a --config file works for both."""
+    engine, _, server = read_flags("tune", words, EngineConfig, FrontendConfig, ServerConfig)
+    engine, _ = _apply_server_settings(engine, server)
+    if not find_spec("triton"):
+        raise ConfigError("tune measures GPU kernels, but Triton is not installed. A CPU needs no tuning")
+    from paceline.tune import tune_model
+
+    tune_model(engine)
+    return 0
+
+
+COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "tune": tune}
 
 
 def main(words: list[str] | None = None, start: StartEngine = start_engine) -> None:

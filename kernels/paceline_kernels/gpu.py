@@ -13,6 +13,7 @@ class Gpu(NamedTuple):
     architecture: int  # the compute capability without its dot: 80 for an A100, 90 for an H100 or H200
     num_sms: int
     shared_memory: int  # the most bytes that one program may use
+    name: str = ""  # the card's, such as "NVIDIA H200"
 
 
 A100 = Gpu(architecture=80, num_sms=108, shared_memory=163 << 10)
@@ -34,6 +35,7 @@ def current_gpu() -> Gpu:
         architecture=10 * device.major + device.minor,
         num_sms=device.multi_processor_count,
         shared_memory=device.shared_memory_per_block_optin,
+        name=device.name,
     )
 
 

@@ -35,12 +35,13 @@ from paceline_kernels.recurrent.delta_net import gated_delta_net_triton
 from paceline_kernels.recurrent.state import Paged, RecurrentBatch, StatePages
 from paceline_kernels.tune.delta_net import QWEN3_5_9B, DeltaNetProblem
 from paceline_kernels.tune.problems import MODELS, WIDE_HEADS, AttentionProblem, MoEProblem
-from paceline_kernels.tune.weights import normal
+from paceline_kernels.tune.weights import FP8, INT4, PLAIN, normal
 
 # The first has the oldest instructions that we support, and the least shared memory.
 GPUS = {"sm80": L4._replace(architecture=80), "sm90": H100}
 META = torch.device("meta")
 MODEL = MODELS["llama-8b"]
+FORMATS = {"16-bit": PLAIN, "fp8": FP8, "w4a16": INT4}
 
 # What a kernel may read before `pdl_wait`: weights, and the step's metadata.
 READABLE_EARLY = {
@@ -75,7 +76,7 @@ def accesses_before_the_wait(ttir):
 
 def launch_gemms(gemm, kind, token_counts, invariant=False):
     for m in token_counts:
-        x, weight = normal(m, gemm.k, device=META), gemm.random_weight(kind, META)
+        x, weight = normal(m, gemm.k, device=META), FORMATS[kind].random(gemm.n, gemm.k, device=META)
         linear_triton(x, weight, *gemm.fused_arguments(m, META), invariant)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
 from paceline.messages import EngineInfo
 from paceline.step import KVCacheConfig, PendingDrafts, PendingOutput, SchedulerOutput, TokenMasks
 from paceline.weights.loader import open_checkpoint
@@ -18,8 +18,17 @@ from paceline.weights.source import Source
 from paceline.worker.defaults import choose_device, choose_dtype, choose_limits, choose_num_threads
 from paceline.worker.rl.worker_control import WorkerControl
 from paceline_kernels.gemm.tiles import M_BUCKETS
+from paceline_kernels.tile_table import chosen_sources
 
 log = logging.getLogger("paceline")
+
+
+def check_tile_sources() -> None:
+    """Refuse a mistyped PACELINE_TILES before any weights load."""
+    try:
+        chosen_sources()
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 class Worker(ABC):
@@ -32,6 +41,7 @@ class Worker(ABC):
     def __init__(self, config: EngineConfig, model_config: ModelConfig, max_model_len: int) -> None:
         self._config, self._started_at = config, time.perf_counter()
         self._profile: torch.profiler.profile | None = None
+        check_tile_sources()
         torch.set_num_threads(choose_num_threads())
         self.device = choose_device(config)
         self.dtype = choose_dtype(config, model_config, self.device)

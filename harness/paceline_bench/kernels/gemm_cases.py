@@ -21,7 +21,7 @@ from paceline_kernels.quant.activations import quantize_activations
 from paceline_kernels.quant.layout import Quantized
 from paceline_kernels.quant.repack import Repacked
 from paceline_kernels.tune.problems import COLD_BYTES, MODELS, GemmShape, MoEProblem, MoEShape
-from paceline_kernels.tune.weights import BLOCK_FP8, FP8, INT4, MXFP4, PLAIN, WeightFormat, as_served, normal
+from paceline_kernels.tune.weights import BLOCK_FP8, FP8, INT4, MXFP4, WeightFormat, normal
 
 # Rounding a GEMM's input to FP8, which the reference does not do, alone moves its result by 2.7%.
 W8A8_MAX_ERROR = 0.06
@@ -45,7 +45,7 @@ BALANCED_MOES = {
 
 
 def _linear(gemm: GemmShape, num_tokens: int, device: torch.device) -> Microbenchmark:
-    weight_bytes = PLAIN.num_bytes(gemm.n, gemm.k)
+    weight_bytes = gemm.weight_bytes
     weights = normal(ceil_div(COLD_BYTES, weight_bytes), gemm.n, gemm.k, device=device, std=0.02)
     x, fused = normal(num_tokens, gemm.k, device=device), gemm.fused_arguments(num_tokens, device)
     implementations = ours_and_reference(
@@ -65,7 +65,7 @@ def _quantized_linear(
     weight_bytes = weight_format.num_bytes(gemm.n, gemm.k)
     num_copies = ceil_div(COLD_BYTES, weight_bytes)
     unpacked = [weight_format.random(gemm.n, gemm.k, device=device) for _ in range(num_copies)]
-    served = [as_served(weight) for weight in unpacked]
+    served = [weight_format.as_served(weight) for weight in unpacked]
     x, fused = normal(num_tokens, gemm.k, device=device), gemm.fused_arguments(num_tokens, device)
 
     def ours(copy: int) -> Tensor:

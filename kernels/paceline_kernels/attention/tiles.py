@@ -1,6 +1,7 @@
 """Choose attention's decode and prefill tiles, from the table where it has them and otherwise by rule."""
 
 import math
+from typing import Any
 
 from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
 from paceline_kernels.gpu import current_gpu
@@ -13,14 +14,20 @@ def attention_section(head_size: int) -> str:
     return "attention" if head_size <= 128 else f"attention-{power_of_two(head_size)}"
 
 
+def exact_attention_section(num_heads: int, num_kv_heads: int, head_size: int) -> str:
+    """Return the section for exactly these heads over a 16-bit cache. It outranks `attention_section`."""
+    return f"attention, {num_heads} and {num_kv_heads} heads of {head_size}"
+
+
 def attention_tiles(
-    head_size: int, element_size: int, invariant: bool
+    head_size: int, element_size: int, invariant: bool, exact: dict[str, Any] | None = None
 ) -> tuple[AttentionTile, AttentionTile]:
     """Return the decode tile and the prefill tile.
 
     Batch invariance needs one order of summation, so it takes the same tile for both, with no split-KV.
+    `exact` holds any tiles that were measured on the layer's own shape.
     """
-    measured = measured_tiles(current_gpu()).get(attention_section(head_size))
+    measured = exact or measured_tiles(current_gpu()).get(attention_section(head_size))
     if measured and element_size == 2:
         decode, prefill = ("invariant", "invariant") if invariant else ("decode", "prefill")
         return AttentionTile(**measured[decode]), AttentionTile(**measured[prefill])
@@ -48,15 +55,17 @@ def attention_planner(
 
     `max_decode_len` is the longest run of query tokens that decode attention is given: 1 plus the drafts.
     """
+    table, is_16_bit = measured_tiles(current_gpu()), element_size == cache_element_size == 2
+    exact = table.get(exact_attention_section(num_heads, num_kv_heads, head_size)) if is_16_bit else None
     tma_aligned = head_size * cache_element_size % 16 == 0
     # The batch-invariant tile is large and tuned on decode steps, so it also suits long runs of drafts.
-    invariant_tile, _ = attention_tiles(head_size, element_size, invariant=True)
+    invariant_tile, _ = attention_tiles(head_size, element_size, invariant=True, exact=exact)
     decode_tile, prefill_tile, large_decode_tile = (
         tile._replace(tma=tile.tma and tma_aligned)
-        for tile in (*attention_tiles(head_size, element_size, invariant), invariant_tile)
+        for tile in (*attention_tiles(head_size, element_size, invariant, exact), invariant_tile)
     )
-    long_tile = measured_tiles(current_gpu()).get(attention_section(head_size), {}).get("long prefill")
-    as_measured = head_size in (128, 256, 512) and element_size == cache_element_size == 2 and not invariant
+    long_tile = (exact or table.get(attention_section(head_size), {})).get("long prefill")
+    as_measured = (exact or head_size in (128, 256, 512)) and is_16_bit and not invariant
     return JobPlanner.create(
         num_kv_heads=num_kv_heads,
         group_size=num_heads // num_kv_heads,

@@ -1,13 +1,14 @@
-"""Choose the tiles of the mixed-input GEMM, by a rule that follows measurements on an H200."""
+"""Choose the tiles of the mixed-input GEMM: the measured ones, or by a rule that was fitted on an H200."""
 
 import math
 from functools import cache
 
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tiles import m_bucket
+from paceline_kernels.gemm.tiles import m_bucket, shape_key
 from paceline_kernels.gpu import H100, current_gpu
 from paceline_kernels.launch import ceil_div, power_of_two
 from paceline_kernels.quant.repack import TILE
+from paceline_kernels.tile_table import measured_tiles
 
 REGISTERS_PER_SM = 1 << 16
 BLOCK_N = 128
@@ -28,10 +29,18 @@ def blocks_per_sm(tile: GemmTile, record_bytes: int) -> int:
     return max(min(by_memory, REGISTERS_PER_SM // (threads * registers)), 1)
 
 
+def mixed_section(record_bytes: int) -> str:
+    """Return the section of the table. Formats whose records have one size need the same shared memory."""
+    return f"mixed-{record_bytes}"
+
+
 @cache
 def mixed_tile(m: int, n: int, k: int, record_bytes: int, invariant: bool) -> GemmTile | None:
     """Return a linear layer's tile, or None if dequantising once for cuBLAS is faster."""
     m = m_bucket(m)
+    measured = measured_tiles(current_gpu()).get(mixed_section(record_bytes), {}).get(shape_key(n, k))
+    if measured and not invariant:
+        return GemmTile(**measured[str(m)]) if measured[str(m)] else None
     if m > MAX_TOKENS and not invariant:
         return None
     block_m = _block_m(m)

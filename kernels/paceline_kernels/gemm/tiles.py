@@ -40,6 +40,10 @@ def table_section(kind: GemmKind, invariant: bool) -> str:
     return f"{kind} invariant" if invariant else kind
 
 
+def shape_key(n: int, k: int) -> str:
+    return f"{n}x{k}"
+
+
 @cache
 def linear_tile(m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool = False) -> LinearTile:
     """Return the tile for `m` tokens. `gated` says that a gated activation follows the GEMM."""
@@ -49,10 +53,10 @@ def linear_tile(m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: 
         log_slow_path("float32 GEMMs use no tensor cores; bfloat16 and float16 are several times faster")
     elif not table:
         log_slow_path(
-            f"no tiles have been measured for sm_{gpu.architecture}, so all are chosen by rule; "
-            "`python -m paceline_kernels.tune` measures them"
+            f"there are no measured tiles for sm_{gpu.architecture}, so all are chosen by rule; "
+            "`paceline tune MODEL` measures them"
         )
-    measured = table.get(table_section(kind, invariant), {}).get(f"{n}x{k}")
+    measured = table.get(table_section(kind, invariant), {}).get(shape_key(n, k))
     if measured is None:
         return tile_by_rule(gpu, bucket, n, k, kind, invariant, gated)
     fields = measured[str(bucket)]

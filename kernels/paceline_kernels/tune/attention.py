@@ -1,12 +1,11 @@
 """Tune attention's tiles over a spread of decode and prefill steps."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
-from math import prod
+from statistics import geometric_mean
 
 import torch
-from triton.runtime.errors import OutOfResources
+from torch import Tensor
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.paged import paged_attention_triton
@@ -17,6 +16,7 @@ from paceline_kernels.tune.problems import (
     ModelShape,
     StepShape,
 )
+from paceline_kernels.tune.search import Tiles, TuningJob, improve, report
 from paceline_kernels.tune.timing import graph_seconds
 
 BLOCK_SIZE = 64
@@ -81,40 +81,63 @@ def _candidates(model: ModelShape) -> tuple[list[AttentionTile], list[AttentionT
     return WIDE_DECODE_TILES, fitting
 
 
-def launches(model: ModelShape) -> Iterator[Callable[[], None]]:
-    """Yield one launch of every kernel variant that tuning will compile."""
-    return (partial(_launch_once, model, tile) for tiles in _candidates(model) for tile in tiles)
+class AttentionTrial:
+    """Several steps under one tile. Their time is the geometric mean."""
+
+    def __init__(self, model: ModelShape, steps: Iterable[StepShape], device: torch.device) -> None:
+        self._problems = [AttentionProblem(model, *step, BLOCK_SIZE, device) for step in steps]
+
+    def seconds(self, tiles: Tiles) -> float:
+        (tile,) = tiles.values()
+        return geometric_mean(
+            graph_seconds(partial(_attend, problem, _jobs(problem, tile))) / len(problem.caches)
+            for problem in self._problems
+        )
+
+    def results(self, tiles: Tiles, name: str) -> list[Tensor]:
+        return [
+            paged_attention_triton(
+                problem.queries,
+                problem.caches[0],
+                problem.tokens,
+                scale=0.1,
+                jobs=_jobs(problem, tiles[name]),
+            )
+            for problem in self._problems
+        ]
 
 
-def _fastest(model: ModelShape, tiles: list[AttentionTile], steps: dict[str, StepShape]) -> AttentionTile:
-    """Return the tile whose times on `steps` have the lowest geometric mean."""
-    problems = [AttentionProblem(model, *step, BLOCK_SIZE, torch.device("cuda")) for step in steps.values()]
-    print("microseconds:", *steps, sep=" | ")
-    scores = {}
-    for tile in tiles:
-        with suppress(OutOfResources):
-            times = [
-                graph_seconds(partial(_attend, problem, _jobs(problem, tile))) / len(problem.caches)
-                for problem in problems
-            ]
-            print(*map(int, tile), "|", *(f"{time * 1e6:.1f}" for time in times))
-            scores[tile] = prod(times)
-    return min(scores, key=scores.__getitem__)
+def attention_job(model: ModelShape, section: str, device: torch.device) -> TuningJob:
+    launches = (partial(_launch_once, model, tile) for tiles in _candidates(model) for tile in tiles)
+    return TuningJob(section, launches, lambda: {section: _tune(model, device)})
 
 
-def tune(model: ModelShape) -> dict[str, AttentionTile]:
+def _tune(model: ModelShape, device: torch.device) -> dict[str, AttentionTile]:
+    def fastest(
+        name: str, current: AttentionTile, tiles: list[AttentionTile], steps: Iterable[StepShape]
+    ) -> AttentionTile:
+        torch.cuda.empty_cache()
+        trial, best = AttentionTrial(model, steps, device), {name: current}
+        before = trial.seconds(best)
+        report(name, before, improve(trial, best, name, tiles, margin=0.003))
+        return best[name]
+
+    step = AttentionProblem(model, [1], [64], BLOCK_SIZE, torch.device("meta"))
+    planner, invariant_planner = step.planner(), step.planner(invariant=True)
     decode_tiles, prefill_tiles = _candidates(model)
-    invariant_tiles = [tile for tile in prefill_tiles if tile.block_m <= 64]
-    decode_tile = _fastest(model, decode_tiles, DECODE_STEPS)
+    decode_tile = fastest("decode", planner.decode_tile, decode_tiles, DECODE_STEPS.values())
     split_variants = [
         decode_tile._replace(split_programs=programs, min_split_keys=keys, prefetch_programs=prefetching)
-        for programs in (256, 384)
+        for programs in (128, 256, 384)
         for keys in (32, 64)
         for prefetching in (0, 128, 512)
     ]
+    long_tile = planner.for_long_steps().prefill_tile
+    invariant_tiles = [tile for tile in prefill_tiles if tile.block_m <= 64]
+    mixed_steps = [*DECODE_STEPS.values(), PREFILL_STEPS["16x512"]]
     return {
-        "decode": _fastest(model, [decode_tile, *split_variants], DECODE_STEPS),
-        "prefill": _fastest(model, prefill_tiles, PREFILL_STEPS),
-        "long prefill": _fastest(model, prefill_tiles, {"1x8192": PREFILL_STEPS["1x8192"]}),
-        "invariant": _fastest(model, invariant_tiles, DECODE_STEPS | {"prompts": PREFILL_STEPS["16x512"]}),
+        "decode": fastest("split-KV", decode_tile, split_variants, DECODE_STEPS.values()),
+        "prefill": fastest("prefill", planner.prefill_tile, prefill_tiles, PREFILL_STEPS.values()),
+        "long prefill": fastest("long prefill", long_tile, prefill_tiles, [PREFILL_STEPS["1x8192"]]),
+        "invariant": fastest("invariant", invariant_planner.prefill_tile, invariant_tiles, mixed_steps),
     }

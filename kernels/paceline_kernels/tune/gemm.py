@@ -2,189 +2,213 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.gemm.gemv import GemvTile
-from paceline_kernels.gemm.linear import linear_with_tile
+from paceline_kernels.gemm.linear import linear_triton, linear_with_tile
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
-from paceline_kernels.gemm.tiles import M_BUCKETS
-from paceline_kernels.gpu import Gpu
+from paceline_kernels.gemm.mixed import repacked_linear
+from paceline_kernels.gemm.mixed_tiles import mixed_section, mixed_tile
+from paceline_kernels.gemm.tile_rule import LinearTile
+from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind, linear_tile, shape_key, table_section
+from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import ceil_div
-from paceline_kernels.tune.problems import COLD_BYTES, AttentionProblem, GemmShape, ModelShape
-from paceline_kernels.tune.search import Tiles, improve, report
+from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked, dequantize_repacked
+from paceline_kernels.tile_cache import Sections
+from paceline_kernels.tune.gemm_candidates import mixed_candidates, triton_candidates
+from paceline_kernels.tune.problems import (
+    COLD_BYTES,
+    MAX_COPIES,
+    AttentionProblem,
+    FusedArguments,
+    GemmShape,
+    ModelShape,
+)
+from paceline_kernels.tune.search import Tiles, TuningJob, improve, report
 from paceline_kernels.tune.timing import graph_seconds
 from paceline_kernels.tune.weights import normal
 
-# A warp reads 256 columns with one load.
-GEMV_TILES = [
-    GemvTile(block_n, 256 * num_warps * loads, num_warps)
-    for block_n in (2, 4, 8, 16)
-    for num_warps in (1, 2, 4, 8)
-    for loads in (1, 2)
-    if block_n * loads <= 16
-]
-QUANTIZED_GEMV_TILES = [
-    GemvTile(block_n, 256 * num_warps * loads, num_warps)
-    for block_n in (2, 4, 8, 16)
-    for num_warps in (2, 4, 8)
-    for loads in (1, 2, 4, 8)
-    if 8 <= block_n * loads <= 32 and loads * num_warps <= 16
-]
-# Up to 64 tokens, one tile holds them all, so these have their `block_m` replaced.
-SMALL_M_TILES = [
-    GemmTile(16, block_n=16, block_k=256, num_warps=2, num_stages=4),
-    GemmTile(16, block_n=16, block_k=256, num_warps=4, num_stages=6),
-    GemmTile(16, block_n=32, block_k=128, num_warps=2, num_stages=6),
-    GemmTile(16, block_n=32, block_k=128, num_warps=4, num_stages=6),
-    *(GemmTile(16, block_n=32, block_k=256, num_warps=4, num_stages=stages) for stages in (3, 4, 6)),
-    GemmTile(16, block_n=64, block_k=64, num_warps=4, num_stages=6),
-    *(GemmTile(16, block_n=64, block_k=128, num_warps=4, num_stages=stages) for stages in (4, 8)),
-    *(GemmTile(16, block_n=64, block_k=256, num_warps=4, num_stages=stages) for stages in (3, 4, 5)),
-    GemmTile(16, block_n=128, block_k=64, num_warps=4, num_stages=5),
-    GemmTile(16, block_n=128, block_k=128, num_warps=4, num_stages=4),
-    GemmTile(16, block_n=64, block_k=128, num_warps=4, num_stages=4, split_k=2),
-    GemmTile(16, block_n=64, block_k=128, num_warps=4, num_stages=6, split_k=2),
-    GemmTile(16, block_n=64, block_k=128, num_warps=4, num_stages=4, split_k=4),
-    GemmTile(16, block_n=128, block_k=64, num_warps=4, num_stages=5, split_k=4),
-]
-LARGE_M_TILES = [
-    GemmTile(block_m=64, block_n=32, block_k=128, num_warps=4, num_stages=4),
-    GemmTile(block_m=64, block_n=64, block_k=128, num_warps=4, num_stages=3),
-    GemmTile(block_m=64, block_n=64, block_k=128, num_warps=4, num_stages=6),
-    GemmTile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=4),
-    GemmTile(block_m=64, block_n=128, block_k=128, num_warps=4, num_stages=4),
-    GemmTile(block_m=128, block_n=64, block_k=64, num_warps=4, num_stages=4),
-    GemmTile(block_m=128, block_n=64, block_k=128, num_warps=8, num_stages=4),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=4, num_stages=3),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=6),
-    GemmTile(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=4),
-    GemmTile(block_m=256, block_n=128, block_k=64, num_warps=8, num_stages=4),
-    GemmTile(block_m=128, block_n=64, block_k=128, num_warps=8, num_stages=4, split_k=2),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=6, split_k=2),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=6, split_k=4),
-    GemmTile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=5, persistent=True),
-    GemmTile(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=3, persistent=True),
-    GemmTile(block_m=128, block_n=256, block_k=64, num_warps=8, num_stages=4, persistent=True),
-]
+META = torch.device("meta")
+MAX_HEAD_TOKENS = 1024  # more rows of logits are seldom computed at once, and may not fit in memory
 
 
-class SearchSpace(NamedTuple):
-    """The tiles to try for one section of the table."""
+class TritonSpace:
+    """The tiles of one GEMM on Triton's kernels: their section of the table, and which to try."""
 
-    gpu: Gpu
-    kind: GemmKind
-    invariant: bool
+    def __init__(self, gemm: GemmShape, weight: Weight, dtype: torch.dtype, invariant: bool) -> None:
+        self.gemm, self._kind, self._invariant = gemm, gemm_kind(weight, dtype), invariant
+        self.section = table_section(self._kind, invariant)
 
-    def first_guess(self, m: int, gemm: GemmShape) -> LinearTile:
-        return tile_by_rule(self.gpu, m, gemm.n, gemm.k, self.kind, self.invariant, bool(gemm.activation))
+    def current(self, m: int) -> LinearTile:
+        return linear_tile(
+            m, self.gemm.n, self.gemm.k, self._kind, self._invariant, bool(self.gemm.activation)
+        )
 
-    def candidates(self, m: int, gemm: GemmShape) -> list[LinearTile]:
-        if m == 1 and not self.invariant:
-            gemv_tiles = GEMV_TILES if self.kind == "16-bit" else QUANTIZED_GEMV_TILES
-            return [tile for tile in gemv_tiles if gemm.k / 16 <= tile.block_k <= gemm.k]
-        tiles = [tile._replace(block_m=max(m, 16)) for tile in SMALL_M_TILES] if m <= 64 else LARGE_M_TILES
-        if m > 1024:
-            tiles = [tile for tile in tiles if min(tile.block_m, tile.block_n) >= 128]
-        if self.kind == "fp8":  # twice the columns are the same bytes
-            tiles = [
-                tile._replace(block_k=min(2 * tile.block_k, 256)) for tile in tiles if tile.block_n >= 32
-            ]
-        elif (
-            self.kind == "w4a16"
-        ):  # dequantisation is repeated for each row of tiles, and is slow in few warps
-            tiles = [tile for tile in tiles if tile.block_n >= 64 and not tile.persistent and m <= 512]
-        may_split = not self.invariant and m <= 512 and gemm.n <= 8192
-        cublas = [] if self.invariant or m <= 64 else [None]
-        return [*cublas, *dict.fromkeys(tile for tile in tiles if tile.split_k == 1 or may_split)]
+    def candidates(self, m: int) -> list[LinearTile]:
+        return triton_candidates(current_gpu(), m, self.gemm.n, self.gemm.k, self._kind, self._invariant)
 
-    def gemm_groups(self, model: ModelShape) -> list[dict[str, GemmShape]]:
-        """Return the GEMMs that are timed together: a layer's, then the LM head, which is never quantised."""
-        layer = model.gemms
-        head = {"head": layer.pop("head")}
-        return [layer, head] if self.kind == "16-bit" else [layer]
+    def with_prefetch(self, tile: LinearTile) -> list[LinearTile]:
+        amounts = (2048, 4096, 8192) if isinstance(tile, GemvTile) else (256, 1024, 2048, 4096)
+        return [tile._replace(prefetch=amount) for amount in amounts] if tile else []
+
+    def variant(self, m: int, tile: LinearTile) -> object:
+        """Identify what is compiled. The GEMV is compiled for its N and K, and a quantised GEMM for its K."""
+        return tile, self.gemm if m == 1 else self.gemm._replace(
+            n=0, k=self.gemm.k * (self._kind != "16-bit")
+        )
 
 
-def _launch_once(m: int, gemm: GemmShape, kind: GemmKind, tile: LinearTile) -> None:
-    device = torch.device("meta")
-    x = normal(m, gemm.k, device=device)
-    linear_with_tile(x, gemm.random_weight(kind, device), *gemm.fused_arguments(m, device), tile)
+class MixedSpace:
+    """The same for the mixed-input kernel."""
+
+    def __init__(self, gemm: GemmShape, weight: Repacked) -> None:
+        self.gemm, self._record_bytes = gemm, weight.record_bytes
+        self.section = mixed_section(weight.record_bytes)
+
+    def current(self, m: int) -> LinearTile:
+        return mixed_tile(m, self.gemm.n, self.gemm.k, self._record_bytes, False)
+
+    def candidates(self, m: int) -> list[LinearTile]:
+        if m == 1:  # its GEMV takes no tile
+            return []
+        tiles = mixed_candidates(current_gpu(), m, self.gemm.n, self.gemm.k, self._record_bytes)
+        return [*tiles, None] if m >= 256 else [*tiles]
+
+    def with_prefetch(self, tile: LinearTile) -> list[LinearTile]:
+        return []
+
+    def variant(self, m: int, tile: LinearTile) -> object:
+        if m == 1 or not isinstance(tile, GemmTile):
+            return m == 1, self.gemm
+        return tile._replace(split_k=1), self.gemm._replace(n=0, k=0)
 
 
-def launches(model: ModelShape, space: SearchSpace) -> Iterator[Callable[[], None]]:
-    """Yield one launch of every kernel variant that tuning will compile."""
-    variants = {}
-    for gemm in (each for group in space.gemm_groups(model) for each in group.values()):
-        for m in M_BUCKETS:
-            # The GEMV is compiled for its N and K, and a quantised GEMM for its K.
-            variant = gemm if m == 1 else gemm._replace(n=0, k=0 if space.kind == "16-bit" else gemm.k)
-            for tile in filter(None, [space.first_guess(m, gemm), *space.candidates(m, gemm)]):
-                variants[tile, variant] = partial(_launch_once, m, gemm, space.kind, tile)
+Space = TritonSpace | MixedSpace
+
+
+def gemm_job(
+    gemms: dict[str, GemmShape],
+    attention: ModelShape | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+    invariant: bool = False,
+) -> TuningJob:
+    """Return the job for GEMMs that are timed together, with a short `attention` after the first.
+
+    One that is named "head" is an LM head. `dtype` is the model's; the timing itself is in bfloat16.
+    """
+    spaces: dict[str, Space] = {}
+    for name, gemm in gemms.items():
+        weight = gemm.random_weight(META)
+        assert not invariant or isinstance(weight, Tensor), "only 16-bit tiles all sum in one order"
+        if isinstance(weight, Repacked):
+            spaces[name] = MixedSpace(gemm, weight)
+        else:
+            spaces[name] = TritonSpace(gemm, weight, dtype, invariant)
+    shapes = (f"{shape_key(space.gemm.n, space.gemm.k)} ({space.section})" for space in spaces.values())
+    return TuningJob(
+        f"GEMMs {', '.join(shapes)}", _launches(spaces), partial(_tune, spaces, attention, device)
+    )
+
+
+def run_linear(x: Tensor, weight: Weight | Repacked, fused: FusedArguments, tile: LinearTile) -> Tensor:
+    if not isinstance(weight, Repacked):
+        return linear_with_tile(x, weight, *fused, tile)
+    if isinstance(tile, GemmTile):
+        return repacked_linear(x, weight, *fused, tile=tile)
+    return linear_triton(x, dequantize_repacked(weight, x.dtype), *fused)
+
+
+def _launch_once(m: int, gemm: GemmShape, tile: LinearTile) -> None:
+    run_linear(normal(m, gemm.k, device=META), gemm.random_weight(META), gemm.fused_arguments(m, META), tile)
+
+
+def _launches(spaces: dict[str, Space]) -> Iterator[Callable[[], None]]:
+    variants = {
+        space.variant(m, tile): partial(_launch_once, m, space.gemm, tile)
+        for space in spaces.values()
+        for m in M_BUCKETS
+        for tile in filter(None, [space.current(m), *space.candidates(m)])
+    }
     yield from variants.values()
 
 
 class LayerStack:
-    """Enough layers that L2 cannot hold their weights, with a short attention between their GEMMs."""
+    """Enough layers that L2 cannot hold their weights."""
 
-    def __init__(self, model: ModelShape, gemms: dict[str, GemmShape], kind: GemmKind) -> None:
-        device = torch.device("cuda")
-        self.gemms = gemms
-        self._num_layers = ceil_div(COLD_BYTES, sum(gemm.weight_bytes(kind) for gemm in gemms.values())) + 1
-        self._weights = {
-            name: [gemm.random_weight(kind, device) for _ in range(self._num_layers)]
-            for name, gemm in gemms.items()
+    def __init__(
+        self, gemms: dict[str, GemmShape], attention: ModelShape | None, device: torch.device
+    ) -> None:
+        self.gemms, self.device = gemms, device
+        num_layers = ceil_div(COLD_BYTES, sum(gemm.weight_bytes for gemm in gemms.values())) + 1
+        self.layers = [
+            {name: gemm.random_weight(device) for name, gemm in gemms.items()}
+            for _ in range(min(num_layers, MAX_COPIES))
+        ]
+        self._attention = AttentionProblem(attention, [1], [256], 64, device) if attention else None
+        self._jobs = self._attention.jobs() if self._attention else []
+
+    def attend(self, layer: int) -> None:
+        if step := self._attention:
+            cache = step.caches[layer % len(step.caches)]
+            queries = rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin)
+            paged_attention_triton(queries, cache, step.tokens, scale=0.1, jobs=self._jobs)
+
+
+class LayerTrial:
+    """`m` tokens that pass through a stack of layers."""
+
+    def __init__(self, stack: LayerStack, m: int) -> None:
+        self._stack, self._m = stack, m
+        self._operands = {
+            name: (normal(m, gemm.k, device=stack.device), gemm.fused_arguments(m, stack.device))
+            for name, gemm in stack.gemms.items()
         }
-        self._attention = AttentionProblem(model, [1], [256], 64, device)
-        self._jobs = self._attention.jobs()
 
-    def seconds(self, m: int, tiles: Tiles) -> float:
+    def seconds(self, tiles: Tiles) -> float:
         """Return the time of one layer."""
-        step = self._attention
-        operands = {
-            name: (normal(m, gemm.k, device=step.device), gemm.fused_arguments(m, step.device))
-            for name, gemm in self.gemms.items()
-        }
 
         def run() -> None:
-            for layer in range(self._num_layers):
-                for name, (x, fused) in operands.items():
-                    linear_with_tile(x, self._weights[name][layer], *fused, tiles[name])
-                    if name == "qkv":
-                        cache = step.caches[layer]
-                        queries = rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin)
-                        paged_attention_triton(queries, cache, step.tokens, scale=0.1, jobs=self._jobs)
+            for layer, weights in enumerate(self._stack.layers):
+                for place, (name, (x, fused)) in enumerate(self._operands.items()):
+                    run_linear(x, weights[name], fused, tiles[name])
+                    if place == 0:
+                        self._stack.attend(layer)
 
-        return graph_seconds(run, 0.05 if m > 1024 else 0.004) / self._num_layers
+        return graph_seconds(run, 0.05 if self._m > 1024 else 0.004) / len(self._stack.layers)
+
+    def results(self, tiles: Tiles, name: str) -> list[Tensor]:
+        x, fused = self._operands[name]
+        if fused.residual is not None:
+            fused = fused._replace(residual=torch.zeros_like(fused.residual))
+        return [run_linear(x, self._stack.layers[0][name], fused, tiles[name])]
 
 
-def _fastest_tiles(layers: LayerStack, m: int, space: SearchSpace) -> Tiles:
-    gemms, seconds = layers.gemms, partial(layers.seconds, m)
-    best = {name: space.first_guess(m, gemm) for name, gemm in gemms.items()}
-    before, margin = seconds(best), 0.001 if m <= 128 else 0.01
+def _fastest_tiles(trial: LayerTrial, m: int, spaces: dict[str, Space]) -> Tiles:
+    best = {name: space.current(m) for name, space in spaces.items()}
+    before, margin = trial.seconds(best), 0.001 if m <= 128 else 0.01
     for name in [*reversed(best)] * (2 if m <= 64 else 1):
-        after = improve(seconds, best, name, space.candidates(m, gemms[name]), margin)
-    for name, tile in best.items():
-        if tile and m <= 64:
-            amounts = (2048, 4096, 8192) if isinstance(tile, GemvTile) else (256, 1024, 2048, 4096)
-            after = improve(seconds, best, name, [tile._replace(prefetch=each) for each in amounts], margin)
-    report(m, before, after, best)
+        after = improve(trial, best, name, spaces[name].candidates(m), margin)
+    if m <= 64:
+        for name, space in spaces.items():
+            after = improve(trial, best, name, space.with_prefetch(best[name]), margin)
+    report(f"{m} tokens", before, after)
     return best
 
 
-def tune(model: ModelShape, space: SearchSpace) -> dict[str, dict[str, LinearTile]]:
-    table: dict[str, dict[str, LinearTile]] = {}
-    for gemms in space.gemm_groups(model):
-        layers = LayerStack(model, gemms, space.kind)
-        print(*gemms)
-        for m in M_BUCKETS:
-            if m <= 1024 or "head" not in gemms:  # the LM head's largest bucket keeps the tile before it
-                best = _fastest_tiles(layers, m, space)
-            for name, gemm in gemms.items():
-                table.setdefault(f"{gemm.n}x{gemm.k}", {})[str(m)] = best[name]
-            torch.cuda.empty_cache()
-    return table
+def _tune(spaces: dict[str, Space], attention: ModelShape | None, device: torch.device) -> Sections:
+    stack = LayerStack({name: space.gemm for name, space in spaces.items()}, attention, device)
+    sections: Sections = {}
+    for m in M_BUCKETS:
+        if m <= MAX_HEAD_TOKENS or "head" not in spaces:  # otherwise the bucket before it gives the tile
+            best = _fastest_tiles(LayerTrial(stack, m), m, spaces)
+        for name, space in spaces.items():
+            shapes = sections.setdefault(space.section, {})
+            shapes.setdefault(shape_key(space.gemm.n, space.gemm.k), {})[str(m)] = best[name]
+        torch.cuda.empty_cache()
+    return sections

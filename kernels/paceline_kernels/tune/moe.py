@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from paceline_kernels.gemm.mainloop import GemmTile
-from paceline_kernels.gemm.tiles import M_BUCKETS
+from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind
+from paceline_kernels.gpu import current_gpu
 from paceline_kernels.moe.fused_moe import fused_moe_triton
-from paceline_kernels.moe.tiles import moe_tile_by_rule
-from paceline_kernels.tune.problems import MODELS, MoEProblem
-from paceline_kernels.tune.search import Tiles, improve, report
+from paceline_kernels.moe.tiles import Projection, experts_place, experts_tile
+from paceline_kernels.quant.layout import Weight
+from paceline_kernels.quant.repack import Repacked
+from paceline_kernels.tile_cache import Sections
+from paceline_kernels.tune.gemm_candidates import adapt_to_kind, mixed_candidates
+from paceline_kernels.tune.problems import MoEProblem, MoEShape
+from paceline_kernels.tune.search import Tiles, TuningJob, improve, report
 from paceline_kernels.tune.timing import graph_seconds
 
-MODEL = MODELS["qwen3-30b-a3b"]
+META = torch.device("meta")
 # These have their `block_m` replaced by 16 and by 32.
 SMALL_M_TILES = [
     *(GemmTile(16, block_n=32, block_k=256, num_warps=4, num_stages=stages) for stages in (3, 4)),
@@ -34,47 +40,109 @@ LARGE_M_TILES = [
 ]
 
 
-def candidates(tokens_per_expert: float) -> list[GemmTile]:
-    tiles = [tile._replace(block_m=block_m) for block_m in (16, 32) for tile in SMALL_M_TILES] + LARGE_M_TILES
-    lowest, highest = min(tokens_per_expert, 128), max(4 * tokens_per_expert, 16)
-    return [tile for tile in tiles if lowest <= tile.block_m <= highest]
+class MoESpace:
+    """The tiles of one layer's up and down GEMMs: their places in the table, and which to try."""
+
+    def __init__(self, shape: MoEShape, dtype: torch.dtype) -> None:
+        self.shape, self._dtype = shape, dtype
+        weights = MoEProblem(shape, 1, META).weights
+        self.stacks: dict[Projection, Weight | Repacked] = {"up": weights.up, "down": weights.down}
+
+    def place(self, projection: Projection) -> tuple[str, str]:
+        top_k, num_experts = self.shape.top_k, self.shape.num_experts
+        return experts_place(self.stacks[projection], projection, self._dtype, top_k, num_experts)
+
+    def current(self, num_tokens: int) -> Tiles:
+        top_k, num_experts = self.shape.top_k, self.shape.num_experts
+        return {
+            projection: experts_tile(stack, projection, self._dtype, num_tokens, top_k, num_experts, False)
+            for projection, stack in self.stacks.items()
+        }
+
+    def candidates(self, num_tokens: int, projection: Projection) -> list[GemmTile]:
+        stack, num_pairs = self.stacks[projection], num_tokens * self.shape.top_k
+        tokens_per_expert = num_pairs / self.shape.num_experts
+        if isinstance(stack, Repacked):
+            (num_held, n, k), record_bytes = stack.shape, stack.record_bytes
+            tiles = mixed_candidates(
+                current_gpu(), tokens_per_expert, n, k, record_bytes, num_matrices=min(num_pairs, num_held)
+            )
+            return tiles if num_tokens > 1 else []  # its GEMV takes no tile
+        tiles = [tile._replace(block_m=block_m) for block_m in (16, 32) for tile in SMALL_M_TILES]
+        lowest, highest = min(tokens_per_expert, 128), max(4 * tokens_per_expert, 16)
+        tiles = [tile for tile in tiles + LARGE_M_TILES if lowest <= tile.block_m <= highest]
+        return adapt_to_kind(current_gpu(), tiles, gemm_kind(stack, self._dtype))
 
 
-def _run(problem: MoEProblem, tiles: Tiles) -> None:
-    for router_logits in problem.router_logits:
-        fused_moe_triton(
-            problem.x,
-            router_logits,
-            problem.weights,
-            problem.routing,
-            activation="silu",
-            residual=problem.residual,
-            tiles=[tiles["up"], tiles["down"]],
-        )
+class MoETrial:
+    def __init__(self, shape: MoEShape, num_tokens: int, device: torch.device) -> None:
+        self._problem, self._activation = MoEProblem(shape, num_tokens, device), shape.activation
+
+    def seconds(self, tiles: Tiles) -> float:
+        def run() -> None:
+            for router_logits in self._problem.router_logits:
+                self._run(router_logits, tiles)
+
+        return graph_seconds(run) / len(self._problem.router_logits)
+
+    def results(self, tiles: Tiles, name: str) -> list[Tensor]:
+        return [self._run(self._problem.router_logits[0], tiles)]
+
+    def _run(self, router_logits: Tensor, tiles: Tiles) -> Tensor:
+        moe, pair = self._problem, [tiles["up"], tiles["down"]]
+        return fused_moe_triton(moe.x, router_logits, moe.weights, moe.routing, self._activation, tiles=pair)
 
 
-def _launch_once(tile: GemmTile) -> None:
-    _run(MoEProblem(MODEL.moe, 32, torch.device("meta")), {"up": tile, "down": tile})
+def moe_job(shape: MoEShape, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> TuningJob:
+    """Return the job whose tiles are for exactly this shape. `dtype` is the model's."""
+    space = MoESpace(shape, dtype)
+
+    def tune() -> Sections:
+        sections: Sections = {}
+        by_tokens = {m: _fastest_tiles(space, m, device) for m in M_BUCKETS}
+        for projection in space.stacks:
+            section, key = space.place(projection)
+            sections.setdefault(section, {})[key] = {
+                str(m): best[projection] for m, best in by_tokens.items()
+            }
+        return sections
+
+    return TuningJob(": ".join(space.place("up")), _launches(space), tune)
 
 
-def launches() -> Iterator[Callable[[], None]]:
-    """Yield one launch of every kernel variant that tuning will compile."""
-    yield from (partial(_launch_once, tile) for tile in {*candidates(16), *candidates(128)})
+def any_size_moe_job(shape: MoEShape, device: torch.device) -> TuningJob:
+    """Return the job whose tiles serve 16-bit experts of any size, by their mean number of tokens."""
+    space = MoESpace(shape, torch.bfloat16)
+
+    def tune() -> Sections:
+        by_mean = {
+            f"{m * shape.top_k / shape.num_experts:g}": _fastest_tiles(space, m, device) for m in M_BUCKETS
+        }
+        return {"moe": {each: {mean: best[each] for mean, best in by_mean.items()} for each in space.stacks}}
+
+    return TuningJob("moe", _launches(space), tune)
 
 
-def _seconds(problem: MoEProblem, tiles: Tiles) -> float:
-    return graph_seconds(partial(_run, problem, tiles)) / len(problem.router_logits)
+def _launch_once(shape: MoEShape, num_tokens: int, tiles: Tiles) -> None:
+    MoETrial(shape, num_tokens, META).results(tiles, "up")
 
 
-def tune() -> dict[str, dict[str, GemmTile]]:
-    table: dict[str, dict[str, GemmTile]] = {"up": {}, "down": {}}
-    for num_tokens in M_BUCKETS:
-        tokens_per_expert = num_tokens * MODEL.top_k / MODEL.num_experts
-        seconds = partial(_seconds, MoEProblem(MODEL.moe, num_tokens, torch.device("cuda")))
-        best = dict.fromkeys(table, moe_tile_by_rule(tokens_per_expert, "16-bit"))
-        before = seconds(best)
-        for projection in table:
-            after = improve(seconds, best, projection, candidates(tokens_per_expert), margin=0.003)
-            table[projection][f"{tokens_per_expert:g}"] = best[projection]
-        report(num_tokens, before, after, best)
-    return table
+def _launches(space: MoESpace) -> Iterator[Callable[[], None]]:
+    variants = {}
+    for m in M_BUCKETS:
+        current = space.current(m)
+        for projection in space.stacks:
+            for tile in [current[projection], *space.candidates(m, projection)]:
+                launch = partial(_launch_once, space.shape, m, current | {projection: tile})
+                variants[projection, tile._replace(split_k=1)] = launch
+    yield from variants.values()
+
+
+def _fastest_tiles(space: MoESpace, num_tokens: int, device: torch.device) -> Tiles:
+    torch.cuda.empty_cache()
+    trial, best = MoETrial(space.shape, num_tokens, device), space.current(num_tokens)
+    before = trial.seconds(best)
+    for projection in space.stacks:
+        after = improve(trial, best, projection, space.candidates(num_tokens, projection), margin=0.003)
+    report(f"{num_tokens} tokens", before, after)
+    return best

@@ -11,18 +11,17 @@ from paceline_kernels.activation import Activation, activated_width
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.attention.tiles import attention_planner
-from paceline_kernels.gemm.tile_rule import GemmKind
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import ExpertWeights
 from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Weight
 from paceline_kernels.quant.repack import Repacked
-from paceline_kernels.tune.weights import FP8, INT4, PLAIN, WeightFormat, as_served, normal
+from paceline_kernels.tune.weights import PLAIN, WeightFormat, normal
 
 # Timed work cycles through at least this much data, so that L2 cannot hold it.
 COLD_BYTES = 256 << 20
-MAX_COPIES = 64  # of data so small that a real model's would stay in L2 too
+MAX_COPIES = 32  # of data so small that a real model's would stay in L2 too
 
 
 class FusedArguments(NamedTuple):
@@ -42,13 +41,14 @@ class GemmShape(NamedTuple):
     activation: Activation | None = None
     residual: bool = False
     norm: bool = True
+    weight_format: WeightFormat = PLAIN
 
-    def random_weight(self, kind: GemmKind, device: torch.device) -> Weight:
-        return {"16-bit": PLAIN, "fp8": FP8, "w4a16": INT4}[kind].random(self.n, self.k, device=device)
+    @property
+    def weight_bytes(self) -> int:
+        return self.weight_format.num_bytes(self.n, self.k)
 
-    def weight_bytes(self, kind: GemmKind) -> int:
-        bits = {"16-bit": 16, "fp8": 8, "w4a16": 4}[kind]
-        return self.n * self.k * bits // 8
+    def random_weight(self, device: torch.device) -> Weight | Repacked:
+        return self.weight_format.as_served(self.weight_format.random(self.n, self.k, device=device))
 
     def fused_arguments(self, m: int, device: torch.device) -> FusedArguments:
         if self.residual:
@@ -96,6 +96,11 @@ class ModelShape(NamedTuple):
     num_experts: int = 0
     top_k: int = 0
     head_size: int = 128
+
+    @classmethod
+    def of_heads(cls, num_heads: int, num_kv_heads: int, head_size: int) -> "ModelShape":
+        """Return a shape of which only the attention is to be timed."""
+        return cls(0, 0, num_heads, num_kv_heads, vocab_size=0, head_size=head_size)
 
     @property
     def moe(self) -> MoEShape:
@@ -182,7 +187,7 @@ class AttentionProblem:
         self.cache_bytes = (
             sum(seq_lens) * model.num_kv_heads * model.head_size * 4
         )  # of one layer, in 16 bits
-        num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), 32)
+        num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), MAX_COPIES)
         page_shape = 2, model.num_kv_heads, block_size, model.head_size
         self.caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device).unbind()
         self.qkv = normal(len(positions), model.gemms["qkv"].n, device=device)
@@ -232,6 +237,7 @@ class MoEProblem:
         self.residual = normal(num_tokens, shape.hidden_size, device=device)
         self.unpacked_weights = unpacked = shape.random_weights(device)
         assert not isinstance(unpacked.up, Repacked) and not isinstance(unpacked.down, Repacked)
+        as_served = shape.weight_format.as_served
         self.weights = unpacked._replace(up=as_served(unpacked.up), down=as_served(unpacked.down))
 
         num_weights = sum(math.prod(stack) for stack in shape.stacks.values())

@@ -29,6 +29,7 @@ class WeightFormat(NamedTuple):
     scale_dtype: torch.dtype = torch.bfloat16
     has_offsets: bool = False
     quantize_activations: bool = False
+    may_repack: bool = True  # an offloaded weight, for one, stays as it was unpacked
 
     @classmethod
     def of(cls, weight: Weight | Repacked) -> "WeightFormat":
@@ -37,7 +38,8 @@ class WeightFormat(NamedTuple):
         if isinstance(weight, Repacked):
             return cls(weight.levels, TILE // weight.groups_per_tile, has_offsets=weight.has_offsets)
         has_offsets = weight.offsets is not None
-        return cls(weight.levels, weight.group, weight.scales.dtype, has_offsets, weight.quantize_activations)
+        w8a8 = weight.quantize_activations
+        return cls(weight.levels, weight.group, weight.scales.dtype, has_offsets, w8a8, may_repack=False)
 
     def num_bytes(self, *shape: int) -> int:
         """Return the size of the codes alone."""
@@ -66,18 +68,16 @@ class WeightFormat(NamedTuple):
         offsets = scales / 2 if self.has_offsets else None
         return Quantized(self.levels, codes, scales, group, offsets, self.quantize_activations, row_scales)
 
+    def as_served(self, weight: Weight) -> Weight | Repacked:
+        """Return a weight as the engine holds it here: on Hopper, 4 bits and FP8 experts are repacked."""
+        if not (self.may_repack and isinstance(weight, Quantized) and can_repack(weight, torch.bfloat16)):
+            return weight
+        is_dense_fp8 = weight.levels == "fp8" and len(weight.shape) == 2
+        return weight if is_dense_fp8 else repack(weight, torch.bfloat16)
+
 
 PLAIN = WeightFormat()
 FP8 = WeightFormat("fp8", scale_dtype=torch.float32, quantize_activations=True)
 BLOCK_FP8 = FP8._replace(group=128)
 INT4 = WeightFormat("int4", group=128)
-NF4 = WeightFormat("nf4", group=64, scale_dtype=torch.float32)
 MXFP4 = WeightFormat("fp4", group=32)
-
-
-def as_served(weight: Weight) -> Weight | Repacked:
-    """Return a weight as the engine holds it on this GPU: on Hopper, 4 bits and FP8 experts are repacked."""
-    if not isinstance(weight, Quantized) or not can_repack(weight, torch.bfloat16):
-        return weight
-    is_dense_fp8 = weight.levels == "fp8" and len(weight.shape) == 2
-    return weight if is_dense_fp8 else repack(weight, torch.bfloat16)

@@ -13,7 +13,7 @@ from paceline_kernels.gemm.tile_rule import tile_by_rule
 from paceline_kernels.gemm.tiles import M_BUCKETS, linear_tile
 from paceline_kernels.gpu import A100, H100, L4
 from paceline_kernels.slow_paths import log_slow_path
-from paceline_kernels.tile_table import measured_tiles, store_tiles
+from paceline_kernels.tile_table import measured_tiles, store_in_table
 
 GATED_SHAPES = {(28672, 4096), (6144, 1024)}
 
@@ -41,7 +41,7 @@ def test_tuned_tiles_are_stored_by_name_and_read_back(use_gpu, tmp_path, monkeyp
     (path := tmp_path / "tiles.json").write_text("{}")
     monkeypatch.setattr(tile_table, "TABLE_PATH", path)
     tuned = {"1": GemvTile(4, 512, 2), "16": GemmTile(16, 32, 64, 2, 5, persistent=True), "32": None}
-    store_tiles(A100, "16-bit", {"96x512": tuned})
+    store_in_table("sm80", {"16-bit": {"96x512": tuned}})
     use_gpu(A100)
     assert {m: linear_tile(int(m), 96, 512, "16-bit", False) for m in tuned} == tuned
     assert '"1": {"block_n": 4, "block_k": 512, "num_warps": 2},' in path.read_text()
