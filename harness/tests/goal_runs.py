@@ -4,7 +4,7 @@ import numpy as np
 from made_runs import requests
 
 from paceline_bench.accuracy.stored import Question, Questions, write_samples
-from paceline_bench.goal.answer import with_recommendations
+from paceline_bench.goal.summary import with_recommendations
 from paceline_bench.results.records import PassInfo, Record, ServerFacts, write_record
 from paceline_bench.results.rows import Hardware
 from paceline_bench.results.statistics import wilson_interval

@@ -38,7 +38,7 @@ def report(
 
 def _summarize_again(folder: Path) -> None:
     """Derive `summary.json` again, unless it counts passes whose records have been lost."""
-    from paceline_bench.goal.answer import with_recommendations
+    from paceline_bench.goal.summary import with_recommendations
     from paceline_bench.report.run import Run
     from paceline_bench.results.summary import summarize, write_summary
 

@@ -9,7 +9,7 @@ from paceline_bench.goal.caveats import NO_INTERVAL
 from paceline_bench.goal.recommend import lead_text
 from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name
 from paceline_bench.report.losers import SOUND_FIGURES, count_faults, settings_table, why_others_lost
-from paceline_bench.report.settings import NamedSettings, counted, listed
+from paceline_bench.report.setting_names import NamedSettings, counted, listed
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.recommendation import Margin, Setting
 from paceline_bench.results.rows import Summary

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from paceline_bench.goal.axes import values_text
 from paceline_bench.goal.candidates import share_text
 from paceline_bench.goal.slo import limit_name
-from paceline_bench.report.settings import NamedSettings, counted, listed
+from paceline_bench.report.setting_names import NamedSettings, counted, listed
 from paceline_bench.results.recommendation import Setting
 from paceline_bench.table import NOTHING, Table, number
 

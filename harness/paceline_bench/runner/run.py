@@ -9,7 +9,7 @@ from rich.progress import Progress, TaskID
 from paceline_bench.checkpoints.locate import write_if_random
 from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.errors import BadInput
-from paceline_bench.goal.answer import with_recommendations
+from paceline_bench.goal.summary import with_recommendations
 from paceline_bench.outputs.folders import run_folder
 from paceline_bench.results.records import Record, write_record
 from paceline_bench.results.rows import Manifest, Summary
