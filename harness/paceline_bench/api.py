@@ -71,7 +71,7 @@ def load(folder: Location | Iterable[Location | Run]) -> Run | Runs:
     """Open the folder of a run. Given several, return their frames joined, with a column `run`."""
     if isinstance(folder, str | os.PathLike):
         return DisplayedRun.open(folder)
-    if not (runs := [each if isinstance(each, Run) else DisplayedRun.open(each) for each in folder]):
+    if not (runs := list(map(_opened, folder))):
         raise BadInput("load was given no folder")
     return Runs(runs)
 
@@ -91,11 +91,15 @@ def compare(
     """
     if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise BadInput(f"threshold is a share below 1, such as 0.03 for 3%, not {threshold!r}")
-    before, after = (each if isinstance(each, Run) else DisplayedRun.open(each) for each in (old, new))
+    before, after = _opened(old), _opened(new)
     check = check_regression(
         before.folder, after.folder, threshold, engine=engine, select=select, every_metric=every_metric
     )
     return changes_frame(check, [*before.summary.rows, *after.summary.rows])
+
+
+def _opened(run: Location | Run) -> Run:
+    return run if isinstance(run, Run) else DisplayedRun.open(run)
 
 
 def _as_json(value: Any) -> str:

@@ -26,11 +26,12 @@ def compare(
         regression_tables,
         rows_by_note,
     )
+    from paceline_bench.results.rows import as_run_folder
     from paceline_bench.runner.terminal import print_wrapped, terminal_width
 
     if markdown:
         refuse_foreign_report(markdown)
-    old, new = (path.parent if path.name == "summary.json" else path for path in (old, new))
+    old, new = as_run_folder(old), as_run_folder(new)
     check = check_regression(
         old, new, parse_threshold(threshold), engine=engine, select=select, every_metric=every_metric
     )

@@ -72,9 +72,9 @@ def _print_answers(summary: "Summary") -> None:
 
     for answer in answers(summary):
         typer.echo()
-        print_wrapped(f"{answer.found.test_name}: {answer.full_headline}", "", "bold")
+        print_wrapped(f"{answer.recommendation.test_name}: {answer.full_headline}", "", "bold")
         print_wrapped("", f"{answer.question} {answer.reason}")
         for name, text in answer.points:
             print_wrapped(f"- {name}: ", text, "dim")
-        if answer.found.command:  # Not wrapped, so that it can be pasted.
-            typer.echo(f"Serve it with:\n{plain(answer.found.command)}")
+        if answer.recommendation.command:  # Not wrapped, so that it can be pasted.
+            typer.echo(f"Serve it with:\n{plain(answer.recommendation.command)}")

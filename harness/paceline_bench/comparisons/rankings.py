@@ -53,6 +53,13 @@ def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(cases)
 
 
+def by_test(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    tests = defaultdict(list)
+    for row in rows:
+        tests[row.test_name].append(row)
+    return dict(tests)
+
+
 def rankings(summary: Summary) -> list[Ranking]:
     baseline = named_baseline(summary)
     found = [

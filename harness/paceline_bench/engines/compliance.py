@@ -21,7 +21,7 @@ from paceline_bench.results.remarks import Remark
 from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.conversations import content_text
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.sessions import listed
+from paceline_bench.workloads.sessions import sessions_text
 
 Answered = list[tuple[Request, Reply]]
 
@@ -108,7 +108,8 @@ def _cut_prompt_problems(workload: Workload, answered: Answered) -> Iterator[Rem
         elif counted < _user_words(request):  # It is its session's last turn.
             cut.append(request.session_name)
     if cut:
-        text = f"The server cut the prompts of {listed(cut)}: it counted too few tokens. Raise its context."
+        names = sessions_text(cut)
+        text = f"The server cut the prompts of {names}: it counted too few tokens. Raise its context."
         yield Remark.of("prompts_cut", text, sessions=len(set(cut)))
 
 

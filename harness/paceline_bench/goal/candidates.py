@@ -10,7 +10,7 @@ from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
-from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit
+from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, share_text
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.remarks import SYNTHETIC_ACCEPTANCE, Remark, has_code
 from paceline_bench.results.rows import Provenance, Row, Summary
@@ -146,8 +146,3 @@ def _has_no_figure(candidate: Candidate, goal: Goal) -> Remark | None:
         return None
     text = f"It has no figure for {metric}." if value is None else f"Its {metric} is zero."
     return Remark.of("not_measured", text, metric=metric)
-
-
-def share_text(share: float) -> str:
-    """Write a share as a percentage, rounded down, so that one just short of a limit never reads as it."""
-    return f"{int(share * 1000 + 1e-6) / 10:g}%"

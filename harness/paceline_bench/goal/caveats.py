@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from paceline_bench.goal.candidates import Candidate, share_text
+from paceline_bench.goal.candidates import Candidate
+from paceline_bench.goal.slo import share_text
 from paceline_bench.results.headlines import LATENCY
 from paceline_bench.results.recommendation import Recommendation, Setting
 from paceline_bench.results.remarks import Remark

@@ -37,3 +37,8 @@ def latency_over_limit(row: Row, share: float) -> dict[str, float]:
     """Return, for each limit, the latency that `share` of the requests stayed under, over that limit."""
     metrics = {limit: bounded_metric(row, limit, share) for limit in row.slo}
     return {limit: row.metrics[name] / row.slo[limit] for limit, name in metrics.items() if name}
+
+
+def share_text(share: float) -> str:
+    """Write a share as a percentage, rounded down, so that one just short of a limit never reads as it."""
+    return f"{int(share * 1000 + 1e-6) / 10:g}%"

@@ -7,7 +7,7 @@ from paceline_bench.goal.axes import setting_key
 from paceline_bench.goal.recommend import recommend
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import cell_metrics
-from paceline_bench.results.recommendation import Recommendation, Search
+from paceline_bench.results.recommendation import Recommendation, SearchSummary
 from paceline_bench.results.records import read_record, record_path
 from paceline_bench.results.rows import Manifest, Summary, read_stored
 from paceline_bench.results.summary import trial_repeat
@@ -28,11 +28,11 @@ def with_recommendations(summary: Summary, folder: Path) -> Summary:
     return summary.model_copy(update={"recommendations": answers})
 
 
-def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> Search:
+def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> SearchSummary:
     suite = manifest.run.suite
     cells = [cell for cell in manifest.cells if cell.test_name == answer.test_name]
     trials = {cell.id: record_path(folder, cell.id, trial_repeat(suite["repeats"])) for cell in cells}
-    search = Search(
+    search = SearchSummary(
         trials=len({setting_key(cell) for cell in cells if trials[cell.id].exists()}),
         settings=len(set(map(setting_key, cells))),
     )

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from paceline_bench.goal.axes import value_text, values_text
-from paceline_bench.goal.candidates import share_text
 from paceline_bench.goal.caveats import NO_INTERVAL
 from paceline_bench.goal.recommend import lead_text
-from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name
+from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name, share_text
 from paceline_bench.report.losers import SOUND_FIGURES, count_faults, settings_table, why_others_lost
 from paceline_bench.report.setting_names import NamedSettings, counted, listed
 from paceline_bench.results.headlines import describe
@@ -33,25 +32,25 @@ class Answer(NamedSettings):
 
     @property
     def question(self) -> str:
-        load = self.found.settings[0].load
+        load = self.recommendation.settings[0].load
         said = f"Goal: the {self._best}" + (
             f" at {values_text(load)}" if load and not self.load_varies else ""
         )
-        if not self.found.required_attainment:
+        if not self.recommendation.required_attainment:
             return f"{said}."
         limits = [
             f"{LIMITS.get(limit, 'latency')} ({limit_name(limit)}) ≤ {ms:,.10g} ms"
-            for limit, ms in self.found.slo.items()
+            for limit, ms in self.recommendation.slo.items()
         ]
-        share = share_text(self.found.required_attainment)
+        share = share_text(self.recommendation.required_attainment)
         return f"{said}. Service-level objective (SLO): {listed(limits, 'and')}, for {share} of requests."
 
     @property
     def headline(self) -> str:
         if not self.winner:
             return "None of the settings qualifies"
-        if self.found.verdict != "tie":
-            verb = "Probably deploy" if self.found.verdict == "untested" else "Deploy"
+        if self.recommendation.verdict != "tie":
+            verb = "Probably deploy" if self.recommendation.verdict == "untested" else "Deploy"
             return f"{verb} {self.family(self.winner)}"
         families = list(dict.fromkeys(map(self.family, [self.winner, *self._tied])))
         if len(families) == 1:
@@ -71,20 +70,20 @@ class Answer(NamedSettings):
 
     @property
     def _tied(self) -> list[Setting]:
-        names = set(self.found.tied)
-        return [each for each in self.found.settings if each.name in names]
+        names = set(self.recommendation.tied)
+        return [each for each in self.recommendation.settings if each.name in names]
 
     @property
     def reason(self) -> str:
         """Why the winner won, or why nothing did."""
-        settings, value = self.found.settings, self.metric.text(self.found.value)
+        settings, value = self.recommendation.settings, self.metric.text(self.recommendation.value)
         if not self.winner:
             return f"{count_faults(settings)}."
         if len(settings) == 1:
             return f"It qualifies with {value}, and nothing else was measured."
         if (qualified := sum(each.qualifies for each in settings)) == 1:
             return f"It is the only one of {len(settings)} settings that qualifies, and has {value}."
-        conditions = ["meet the SLO"] * bool(self.found.slo)
+        conditions = ["meet the SLO"] * bool(self.recommendation.slo)
         if any(each.accuracy_drop is not None for each in settings):
             all_tested = all(each.accuracy_drop is not None for each in settings if each.qualifies)
             conditions.append("keep accuracy" if all_tested else "failed no accuracy test")
@@ -102,11 +101,11 @@ class Answer(NamedSettings):
 
     def _closest_miss(self) -> Iterator[Point]:
         def distance(setting: Setting) -> tuple[float, float]:
-            required = self.found.required_attainment or 1
+            required = self.recommendation.required_attainment or 1
             over = [latency_over_limit(self.rows[id], required).values() for id in setting.rows]
             return -(setting.attainment or 0), max(chain(*over), default=0)
 
-        if measured := [each for each in self.found.settings if each.outcome.code in SOUND_FIGURES]:
+        if measured := [each for each in self.recommendation.settings if each.outcome.code in SOUND_FIGURES]:
             closest = min(measured, key=distance)
             yield "Closest", f"{self.label(closest)}. {closest.outcome.text}"
 
@@ -115,21 +114,25 @@ class Answer(NamedSettings):
             names = [f"{self.label(each)}, {self.metric.text(each.value)}" for each in tied[:MAX_TIES_NAMED]]
             more = f"; and {len(tied) - MAX_TIES_NAMED} more" if tied[MAX_TIES_NAMED:] else ""
             yield "Tie", f"Too close to call: {'; '.join(names)}{more}. {self._why_no_interval}".strip()
-        elif margin := self.found.margin:
-            runner_up = next(each for each in self.found.settings if each.name == self.found.runner_up)
-            lead = lead_text(margin.ratio, self.found.metric)
+        elif margin := self.recommendation.margin:
+            runner_up = next(
+                each for each in self.recommendation.settings if each.name == self.recommendation.runner_up
+            )
+            lead = lead_text(margin.ratio, self.recommendation.metric)
             yield "Lead", f"{lead} than the runner-up, {self.label(runner_up)}. {self._sureness(margin)}"
 
     @property
     def _why_no_interval(self) -> str:
-        return next((each.text for each in self.found.caveats if each.code == NO_INTERVAL), "")
+        return next((each.text for each in self.recommendation.caveats if each.code == NO_INTERVAL), "")
 
     def _sureness(self, margin: Margin) -> str:
         if margin.verdict != "clear":
             return self._why_no_interval
         if not (margin.low and margin.high and margin.low > 1):
             return "That is far past any noise."
-        low, high = (lead_text(bound, self.found.metric).split()[0] for bound in (margin.low, margin.high))
+        low, high = (
+            lead_text(bound, self.recommendation.metric).split()[0] for bound in (margin.low, margin.high)
+        )
         return f"The lead is clear: its 95% confidence interval is {low} to {high}."
 
     def _constraints(self, winner: Setting) -> Iterator[Point]:
@@ -138,8 +141,12 @@ class Answer(NamedSettings):
             load = values_text(winner.load) or "no limit"
             yield "Load", f"Best of those tried: {load}. This is the traffic to send it, not a flag."
         if winner.attainment is not None:
-            required = self.found.required_attainment or 1
-            names = [name for limit in self.found.slo if (name := bounded_metric(rows[0], limit, required))]
+            required = self.recommendation.required_attainment or 1
+            names = [
+                name
+                for limit in self.recommendation.slo
+                if (name := bounded_metric(rows[0], limit, required))
+            ]
             worst = {describe(name): max(row.metrics.get(name, 0) for row in rows) for name in names}
             latencies = ", ".join(f"{metric.label} {metric.text(value)}" for metric, value in worst.items())
             requests = counted(sum(row.metrics.get("completed", 0) for row in rows), "request")
@@ -149,10 +156,10 @@ class Answer(NamedSettings):
             yield "Accuracy", f"Within the goal's limit: a drop of {drop:.3g}." if drop > 0 else "No drop."
 
     def _search(self) -> Iterator[Point]:
-        if not (search := self.found.search):
+        if not (search := self.recommendation.search):
             return
         text = f"It tried {search.trials} of {search.settings} settings."
-        if search.trial_value and search.trial_value != self.found.value:
+        if search.trial_value and search.trial_value != self.recommendation.value:
             trial = self.metric.text(search.trial_value)
             text += f" The winner was then measured afresh; its trial gave {trial}."
         yield "Search", text
@@ -164,12 +171,12 @@ class Answer(NamedSettings):
     @property
     def caveats(self) -> list[str]:
         """Those that the evidence has not stated."""
-        return [each.text for each in self.found.caveats if each.code != NO_INTERVAL]
+        return [each.text for each in self.recommendation.caveats if each.code != NO_INTERVAL]
 
     @property
     def points(self) -> list[Point]:
         """All that follows the reason, for the formats that show it as one list."""
-        where = [("URL", self.found.url)] if self.found.url else []
+        where = [("URL", self.recommendation.url)] if self.recommendation.url else []
         return [*self.evidence, *self.others.items(), *(("Caveat", text) for text in self.caveats), *where]
 
     @property

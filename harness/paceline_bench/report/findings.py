@@ -9,7 +9,7 @@ from paceline_bench.comparisons.rankings import by_case, named_baseline
 from paceline_bench.goal.axes import axes_of
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
-from paceline_bench.results.headlines import SHARES, describe, score_text, value_of
+from paceline_bench.results.headlines import PERCENTAGES, describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
 from paceline_bench.table import NOTHING, Table, number, percent
@@ -173,7 +173,7 @@ def _case_by_case(run: Run) -> list[Row]:
 
 def _figures(row: Row, names: Iterable[str]) -> dict[str, str]:
     return {
-        describe(name).axis: (percent if name in SHARES else number)(value_of(row.metrics, name))
+        describe(name).axis: (percent if name in PERCENTAGES else number)(value_of(row.metrics, name))
         for name in names
     }
 

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from paceline_bench.goal.axes import values_text
-from paceline_bench.goal.candidates import share_text
-from paceline_bench.goal.slo import limit_name
+from paceline_bench.goal.slo import limit_name, share_text
 from paceline_bench.report.setting_names import NamedSettings, counted, listed
 from paceline_bench.results.recommendation import Setting
 from paceline_bench.table import NOTHING, Table, number
@@ -33,7 +32,7 @@ def outcome_label(setting: Setting) -> str:
 def why_others_lost(named: NamedSettings) -> dict[str, str]:
     """Return a line for each engine. The winner's own comes last, and only if it has a faster setting."""
     by_family = defaultdict(list)
-    for setting in named.found.settings[bool(named.winner) :]:
+    for setting in named.recommendation.settings[bool(named.winner) :]:
         by_family[named.family(setting)].append(setting)
     own = named.family(named.winner) if named.winner else ""
     siblings = by_family.pop(own, [])
@@ -61,7 +60,7 @@ def _why_lost(named: NamedSettings, settings: list[Setting]) -> str:
 
 def _with_better_figures(named: NamedSettings, settings: list[Setting]) -> list[Setting]:
     """Return the ruled-out settings that a chart shows ahead of the winner, which a reader will ask about."""
-    sign, winning = 1 if named.metric.higher_is_better else -1, named.found.value
+    sign, winning = 1 if named.metric.higher_is_better else -1, named.recommendation.value
     return [
         each
         for each in settings
@@ -115,6 +114,6 @@ def settings_table(named: NamedSettings) -> Table:
             "Outcome": outcome_label(each),
             "Why": each.outcome.text,
         }
-        for each in named.found.settings
+        for each in named.recommendation.settings
     )
-    return Table.of(f"Every setting of {named.found.test_name}, and why it won or lost", entries)
+    return Table.of(f"Every setting of {named.recommendation.test_name}, and why it won or lost", entries)

@@ -42,7 +42,7 @@ def report_markdown(run: Run) -> str:
 
 
 def _answer_lines(answer: Answer) -> list[str]:
-    found = answer.found
+    found = answer.recommendation
     lines = [
         f"## {escape(shortened(f'{found.test_name}: {answer.full_headline}'))}\n",
         f"{escape(shortened(answer.question))} {escape(shortened(answer.reason))}\n",

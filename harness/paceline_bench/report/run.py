@@ -20,7 +20,7 @@ from paceline_bench.results.headlines import value_of
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import Record
 from paceline_bench.results.request_columns import Requests
-from paceline_bench.results.rows import Row, Summary, read_summary
+from paceline_bench.results.rows import Row, Summary, as_run_folder, read_summary
 from paceline_bench.results.summary import cell_records
 
 KEYS = ["id", "case", "engine", "test_name", "valid"]
@@ -52,10 +52,7 @@ class Run:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
         """Open the folder that `bench run` wrote, which its `summary.json` may stand for."""
-        path = Path(folder).expanduser()
-        path = path.parent if path.name == "summary.json" else path
-        if path.is_file():
-            raise BadInput(f"{path} is a file, not a run's folder")
+        path = as_run_folder(Path(folder).expanduser())
         return cls(path, read_summary(path))
 
     def __repr__(self) -> str:

@@ -11,13 +11,13 @@ from paceline_bench.results.rows import Row
 
 @dataclass
 class NamedSettings:
-    found: Recommendation
+    recommendation: Recommendation
     rows: dict[str, Row]
     """The run's rows, by id."""
 
     @property
     def metric(self) -> Metric:
-        return describe(self.found.metric)
+        return describe(self.recommendation.metric)
 
     @property
     def metric_name(self) -> str:
@@ -27,19 +27,19 @@ class NamedSettings:
 
     @property
     def winner(self) -> Setting | None:
-        return self.found.settings[0] if self.found.engine else None
+        return self.recommendation.settings[0] if self.recommendation.engine else None
 
     @cached_property
     def by_row(self) -> dict[str, Setting]:
-        return {id: setting for setting in self.found.settings for id in setting.rows}
+        return {id: setting for setting in self.recommendation.settings for id in setting.rows}
 
     @cached_property
     def load_varies(self) -> bool:
-        return any(each.load != self.found.settings[0].load for each in self.found.settings)
+        return any(each.load != self.recommendation.settings[0].load for each in self.recommendation.settings)
 
     @cached_property
     def _model_varies(self) -> bool:
-        return len({each.model for each in self.found.settings}) > 1
+        return len({each.model for each in self.recommendation.settings}) > 1
 
     def family(self, setting: Setting) -> str:
         return axes_of(self.rows[setting.rows[0]]).family

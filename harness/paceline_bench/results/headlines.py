@@ -66,7 +66,7 @@ METRICS = {
     "peak_memory_mib": Metric("Peak memory", "MiB"),
     "peak_gpu_memory_mib": Metric("Peak GPU memory", "MiB"),
 }
-SHARES = (
+PERCENTAGES = (
     "slo_attainment",
     "cache_hit_rate",
     "ideal_cache_hit_rate",

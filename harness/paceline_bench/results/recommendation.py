@@ -41,7 +41,7 @@ class Setting(BaseModel):
     """Why it won, tied or lost."""
 
 
-class Search(BaseModel):
+class SearchSummary(BaseModel):
     trials: int
     settings: int
     """How many a run of the whole grid would have measured."""
@@ -70,4 +70,4 @@ class Recommendation(BaseModel):
     settings: list[Setting] = []
     """Every setting that was measured: the winner, then those that qualify, then the rest."""
     caveats: list[Remark] = []
-    search: Search | None = None
+    search: SearchSummary | None = None

@@ -159,5 +159,13 @@ def read_stored(path: Path, model: type[Stored]) -> Stored:
         raise BadInput(f"{path.parent} is not a run's folder: it has no {path.name}") from None
 
 
+def as_run_folder(path: Path) -> Path:
+    """Return the run's folder that a user named, perhaps by its `summary.json`."""
+    folder = path.parent if path.name == "summary.json" else path
+    if folder.is_file():
+        raise BadInput(f"{folder} is a file, not a run's folder")
+    return folder
+
+
 def read_summary(folder: Path) -> Summary:
     return read_stored(folder / "summary.json", Summary)

@@ -9,6 +9,7 @@ from typing import Any
 from paceline_bench.engines.kind import find_kind
 from paceline_bench.engines.support import launch_for_test
 from paceline_bench.errors import BadInput, repeated
+from paceline_bench.goal.axes import value_text
 from paceline_bench.results.records import CellInfo
 from paceline_bench.suite.fields import MAX_CELLS, T, as_list
 from paceline_bench.suite.launch import Launch
@@ -40,8 +41,7 @@ def _combinations(axes: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _label(values: dict[str, Any]) -> str:
-    shown = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
-    return ",".join(f"{key}={value}" for key, value in shown.items())
+    return ",".join(f"{key}={value_text(value)}" for key, value in values.items())
 
 
 def _variant_name(engine: str, swept: dict[str, Any]) -> str:

@@ -21,9 +21,9 @@ from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.data_files import require_same_data
 from paceline_bench.runner.manifest import other_code_notes
 from paceline_bench.runner.measure import Measurer, Pass, failed
+from paceline_bench.runner.progress import progress_bar
 from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.resume import CaseReruns, PassId, PassResult
-from paceline_bench.runner.terminal import progress_bar
 from paceline_bench.suite.launch import Launch
 from paceline_bench.suite.schema import Suite
 

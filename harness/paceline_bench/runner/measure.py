@@ -18,7 +18,7 @@ from paceline_bench.results.remarks import Remark
 from paceline_bench.runner.cells import Cell
 from paceline_bench.runner.passes import OPTIONAL_ENDPOINTS, ServerPass
 from paceline_bench.runner.preflight import reasons_to_skip
-from paceline_bench.runner.terminal import say
+from paceline_bench.runner.progress import say
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import Redactor
 from paceline_bench.table import plain

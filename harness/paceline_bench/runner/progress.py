@@ -1,4 +1,4 @@
-"""Chooses where a run shows its progress: in a terminal, or in a notebook's cell."""
+"""Shows a run's progress, in a terminal or in a notebook's cell."""
 
 import html
 import sys
@@ -6,9 +6,12 @@ import time
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
-from paceline_bench.runner.terminal import progress_bar
+from paceline_bench.results.headlines import value_of
+from paceline_bench.results.rows import Row
+from paceline_bench.table import number, plain
 
 NOTEBOOK_REFRESH_S = 0.5
 
@@ -17,6 +20,21 @@ def run_progress() -> Progress:
     # Bound to the stream itself, so that it still draws while lm-eval's output is redirected.
     console = Console(file=sys.stderr)
     return NotebookProgress() if console.is_jupyter else progress_bar(console)
+
+
+def progress_bar(console: Console) -> Progress:
+    label = TextColumn("{task.description}", markup=False)
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    hidden = not console.is_terminal
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden)
+
+
+def say(progress: Progress, text: str) -> None:
+    progress.console.print(Text(plain(text)), soft_wrap=True)
+
+
+def named_figures(row: Row, names: list[str]) -> list[str]:
+    return [f"{name} {number(value)}" for name in names if (value := value_of(row.metrics, name)) is not None]
 
 
 class NotebookProgress(Progress):

@@ -16,7 +16,7 @@ from paceline_bench.runner.sender import Sender, Sent, sampled_indices
 from paceline_bench.workloads.build import cache_policy
 from paceline_bench.workloads.prefix_reuse import reusable_tokens
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.sessions import listed
+from paceline_bench.workloads.sessions import sessions_text
 
 
 def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Monitor) -> Record:
@@ -56,7 +56,7 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
     if failed := [
         request.session_name for request, reply in exchanges if reply.failure and request.session_name
     ]:
-        text = f"These sessions had a request that failed: {listed(failed)}."
+        text = f"These sessions had a request that failed: {sessions_text(failed)}."
         info.problems.append(Remark.of("sessions_failed", text, sessions=len(set(failed))))
     info.notes += [*notes, *monitor.notes(client_cores=sum(cost.cpu_share for cost in last.costs))]
 

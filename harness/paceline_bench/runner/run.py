@@ -19,11 +19,10 @@ from paceline_bench.runner.data_files import require_same_data
 from paceline_bench.runner.manifest import begin_run, other_code_notes, resume_run
 from paceline_bench.runner.measure import Measurer, Pass
 from paceline_bench.runner.preflight import check_workloads, reasons_to_skip
-from paceline_bench.runner.progress import run_progress
+from paceline_bench.runner.progress import named_figures, run_progress, say
 from paceline_bench.runner.provenance import hardware
 from paceline_bench.runner.resume import finished_passes, unfinished_passes
 from paceline_bench.runner.starts import server_starts
-from paceline_bench.runner.terminal import named_figures, say
 from paceline_bench.suite.schema import Suite
 
 

@@ -1,16 +1,15 @@
-"""Shows a run in a terminal: its progress, and then its rows."""
+"""Prints results in a terminal, within 100 columns."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from paceline_bench.comparisons.comparison import engine_name
-from paceline_bench.comparisons.rankings import by_case
+from paceline_bench.comparisons.rankings import by_case, by_test
 from paceline_bench.goal.axes import axes_of, value_text, values_text
-from paceline_bench.results.headlines import SHARES, value_of
+from paceline_bench.results.headlines import PERCENTAGES, value_of
 from paceline_bench.results.remarks import MACHINE_BUSY
 from paceline_bench.results.rows import Row
 from paceline_bench.table import GAP, STYLES, Table, number, percent, plain
@@ -35,29 +34,15 @@ COLUMNS = {
 BUSY = "The machine was busy with other programs."
 
 
-def progress_bar(console: Console) -> Progress:
-    label = TextColumn("{task.description}", markup=False)
-    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    hidden = not console.is_terminal
-    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden)
-
-
-def say(progress: Progress, text: str) -> None:
-    progress.console.print(Text(plain(text)), soft_wrap=True)
-
-
-def named_figures(row: Row, names: list[str]) -> list[str]:
-    return [f"{name} {number(value)}" for name in names if (value := value_of(row.metrics, name)) is not None]
-
-
 def print_rows(rows: list[Row], goal_metrics: Sequence[str] = ()) -> None:
     """Print a table for each test, and then the rows' problems and notes, all within `WIDTH` columns."""
-    tests = defaultdict(list)
-    for row in rows:
-        tests[row.test_name].append(row)
-    for own in tests.values():
+    for own in by_test(rows).values():
         _test_table(own, goal_metrics, terminal_width()).print(terminal_width())
+    _print_remarks(rows)
 
+
+def _print_remarks(rows: list[Row]) -> None:
+    """Print each problem and note once for each engine that has it."""
     remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
         # This note has another figure in every pass, which would give each row a line.
@@ -94,33 +79,36 @@ def _test_table(rows: list[Row], goal_metrics: Sequence[str], width: int) -> Tab
     ):
         figures = [value_of(row.metrics, metric) for row in rows]
         if any(figure is not None for figure in figures):
-            columns[COLUMNS.get(metric, metric)] = list(map(percent if metric in SHARES else number, figures))
+            columns[COLUMNS.get(metric, metric)] = list(
+                map(percent if metric in PERCENTAGES else number, figures)
+            )
 
     def room() -> int:
         return width - sum(GAP + max(map(len, [header, *cells])) for header, cells in columns.items())
 
-    settings = [{"model": row.model} | axes_of(row).load | axes_of(row).lengths for row in rows]
-    differing = [key for key in settings[0] if any(each.get(key) != settings[0][key] for each in settings)]
-    varied = [
-        axes_of(row).args | {key: each.get(key) for key in differing}
-        for row, each in zip(rows, settings, strict=True)
-    ]
-    names = [engine_name(row, axes_of(row).family) for row in rows]
-    labels = [f"{name} {values_text(values)}".strip() for name, values in zip(names, varied, strict=True)]
-    caption = ""
-    if max(map(len, labels)) > MIN_LABEL_WIDTH and any(varied):
-        # A sweep's keys are too long to repeat, so they stand once, below the table.
-        keys = {name: ", ".join(values) for name, values in zip(names, varied, strict=True) if values}
-        caption = " ".join(f"{name}: {listed}." for name, listed in keys.items())
-        labels = [
-            f"{name} {', '.join(map(value_text, each.values()))}"
-            for name, each in zip(names, varied, strict=True)
-        ]
+    labels, caption = _row_labels(rows)
     while len(columns) > 1 and room() < min(max(map(len, labels)), MIN_LABEL_WIDTH):
         columns.popitem()
     lines = [list(line) for line in zip(labels, *columns.values(), strict=True)]
     title = rows[0].test_name if len(cases) > 1 else rows[0].case
     return Table(title, ["engine", *columns], lines, caption)
+
+
+def _row_labels(rows: list[Row]) -> tuple[list[str], str]:
+    """Return each row's engine with whatever varies in its test, and a caption for the table."""
+    settings = [{"model": row.model} | axes_of(row).load | axes_of(row).lengths for row in rows]
+    differing = [key for key in settings[0] if any(each.get(key) != settings[0][key] for each in settings)]
+    varied = [
+        (engine_name(row, axes_of(row).family), axes_of(row).args | {key: own.get(key) for key in differing})
+        for row, own in zip(rows, settings, strict=True)
+    ]
+    labels = [f"{name} {values_text(values)}".strip() for name, values in varied]
+    if max(map(len, labels)) <= MIN_LABEL_WIDTH:
+        return labels, ""
+    # A sweep's keys are too long to repeat, so they stand once, below the table.
+    keys = {name: ", ".join(values) for name, values in varied if values}
+    labels = [f"{name} {', '.join(map(value_text, values.values()))}".strip() for name, values in varied]
+    return labels, " ".join(f"{name}: {its_keys}." for name, its_keys in keys.items())
 
 
 def print_latencies(row: Row) -> None:

@@ -18,7 +18,7 @@ from paceline_bench.runner.sender import Sender, seeded_rng
 from paceline_bench.suite.workload import RECORDED_SESSIONS, TRACES, Workload
 from paceline_bench.workloads.arrivals import arrival_times
 from paceline_bench.workloads.request import Request
-from paceline_bench.workloads.sessions import context_needed, listed, split_sessions
+from paceline_bench.workloads.sessions import context_needed, sessions_text, split_sessions
 
 WARMUP_TOKENS = 8
 BUSY_CLIENT = 0.5
@@ -132,8 +132,8 @@ class SenderLoad:
             longest, names = max(map(context_needed, too_long)), [each[0].session_name for each in too_long]
             text = (
                 f"{len(too_long)} of {len(sessions)} sessions are too long for the server's context of "
-                f"{limit:,} tokens, and were not sent: {listed(names)}. Raise max_model_len to {longest}, "
-                "or leave them out for every engine with the workload's max_context_len."
+                f"{limit:,} tokens, and were not sent: {sessions_text(names)}. Raise max_model_len to "
+                f"{longest}, or leave them out for every engine with the workload's max_context_len."
             )
             details = {"sessions": len(too_long), "limit": limit, "longest": longest}
             info.problems.append(Remark.of("sessions_too_long", text, **details))

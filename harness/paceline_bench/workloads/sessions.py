@@ -48,7 +48,7 @@ def context_needed(turns: Iterable[Turn]) -> int:
     return max(turn.input_len + turn.output_len for turn in turns)
 
 
-def listed(names: list[str]) -> str:
+def sessions_text(names: list[str]) -> str:
     """Return the first few of these sessions' names, for a message."""
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - MAX_NAMED_SESSIONS} more" if len(names) > MAX_NAMED_SESSIONS else ""
@@ -96,12 +96,11 @@ def _sessions_that_fit(factory: RequestFactory, recorded: Iterator[R]) -> list[R
         wanted = f"within max_context_len {limit}" if too_long else "with a turn that a model could reply to"
         raise BadInput(f"{path} has no session {wanted}")
     if empty:
-        text = f"{len(empty)} sessions have no turn to reply to, and were left out: {listed(empty)}."
+        text = f"Sessions with no turn to reply to were left out: {sessions_text(empty)}."
         factory.notes.append(Remark.of("sessions_empty", text, sessions=len(empty)))
     if too_long:
-        text = (
-            f"{len(too_long)} sessions pass max_context_len {limit:,}, and were left out: {listed(too_long)}."
-        )
+        names = sessions_text(too_long)
+        text = f"{len(too_long)} sessions pass max_context_len {limit:,}, and were left out: {names}."
         factory.notes.append(Remark.of("sessions_left_out", text, sessions=len(too_long), limit=limit))
     return sessions
 

@@ -2,8 +2,7 @@
 
 from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.goal.axes import axes_of, stated_load, values_text
-from paceline_bench.goal.candidates import share_text
-from paceline_bench.goal.slo import attainment
+from paceline_bench.goal.slo import attainment, share_text
 from paceline_bench.report.answer import answers
 from paceline_bench.report.charts.figure import INK, Json, Key, text
 from paceline_bench.report.colours import GREY, family_colours
@@ -18,7 +17,7 @@ USUAL_ATTAINMENT: float = Goal.model_fields["attainment"].default
 class RowStyles:
     def __init__(self, summary: Summary) -> None:
         self.colours = family_colours(summary.rows)
-        self.answers = {answer.found.test_name: answer for answer in answers(summary)}
+        self.answers = {answer.recommendation.test_name: answer for answer in answers(summary)}
         self.settings = {id: each for answer in self.answers.values() for id, each in answer.by_row.items()}
 
     def colour(self, row: Row) -> str:
@@ -26,7 +25,7 @@ class RowStyles:
 
     def required_attainment(self, row: Row) -> float:
         answer = self.answers.get(row.test_name)
-        return (answer and answer.found.required_attainment) or USUAL_ATTAINMENT
+        return (answer and answer.recommendation.required_attainment) or USUAL_ATTAINMENT
 
     def is_winner(self, row: Row) -> bool:
         return row.id in self.settings and self.settings[row.id].outcome.code == "best"

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from paceline_bench.comparisons.rankings import by_test
 from paceline_bench.goal.axes import axes_of, value_text
 from paceline_bench.report.charts.figure import Chart, Json, Key, Section, axis, labelled_axis, rounded, text
 from paceline_bench.report.charts.rows import RowStyles, by_family
@@ -24,13 +25,12 @@ MAX_LABELLED_LINES = 40
 
 
 def sweep_sections(run: Run, styles: RowStyles) -> list[Section]:
-    tests = defaultdict(list)
-    for row in run.summary.rows:
-        if row.type not in QUALITY_TYPES and row.status != "skipped":
-            tests[row.test_name].append(row)
+    tests = by_test(
+        row for row in run.summary.rows if row.type not in QUALITY_TYPES and row.status != "skipped"
+    )
     sections = []
     for name, rows in tests.items():
-        goal = [styles.answers[name].found.metric] if name in styles.answers else []
+        goal = [styles.answers[name].recommendation.metric] if name in styles.answers else []
         headlines = [metric for row in rows for metric in row.headline]
         metrics = dict.fromkeys([*goal, *headlines, *OTHER_METRICS])
         views = {describe(metric).axis: _charts(rows, metric, styles) for metric in metrics}

@@ -62,7 +62,7 @@ def _by_lengths(rows: list[Row]) -> dict[str, list[Row]]:
 
 def _charts(rows: list[Row], styles: RowStyles) -> list[Chart]:
     answer = styles.answers.get(rows[0].test_name)
-    goal = [answer.found.metric] if answer else []
+    goal = [answer.recommendation.metric] if answer else []
     rates = [name for name in (*goal, *RATES) if name in RATES]
     rate = next((name for name in rates if any(value_of(row.metrics, name) for row in rows)), RATES[0])
     limited = next((row for row in rows if row.slo), rows[0])
