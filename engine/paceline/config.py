@@ -54,6 +54,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True
     long_prefill_token_threshold: int = 0
+    target_step_ms: float | None = None
     scheduling_policy: Literal["priority", "fcfs"] = "priority"
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
@@ -105,6 +106,8 @@ class EngineConfig:
                 raise ConfigError(f"{name} must be at most {_MAXIMUMS[name]}, not {value}")
         if (threshold := self.long_prefill_token_threshold) < 0:
             raise ConfigError(f"long_prefill_token_threshold must be at least 0, not {threshold}")
+        if self.target_step_ms is not None and not 0 <= self.target_step_ms < 2**30:
+            raise ConfigError(f"target_step_ms must be 0 or more milliseconds, not {self.target_step_ms}")
         if self.block_size is not None and self.block_size.bit_count() != 1:
             raise ConfigError(f"block_size must be a power of two, not {self.block_size}")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -149,6 +152,8 @@ class EngineConfig:
             raise ConfigError(f"distributed_executor_backend uni runs one device, not {self.world_size}")
         if self.enable_expert_parallel and self.tensor_parallel_size == 1:
             raise ConfigError("enable_expert_parallel needs tensor_parallel_size over 1")
+        if self.target_step_ms and not self.enable_chunked_prefill:
+            raise ConfigError("target_step_ms needs enable_chunked_prefill")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("lora_modules needs enable_lora")
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:

@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("paceline")
 
+TARGET_STEP_MS = 70
+# The tokens that a weight must serve in a step, for arithmetic to take about four times its reading.
+EFFICIENT_TOKENS = {"cuda": 1024, "cpu": 32}
+
 
 def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore:
     kv_transfer = read_kv_transfer_config(config.kv_transfer_config) if config.kv_transfer_config else None
     with gc_paused(freeze=owns_process), preparing_triton(config):
         import torch
 
-        from paceline.weights.model_config import read_model_config
+        from paceline.weights.model_config import active_expert_share, read_model_config
         from paceline.worker.model_runner import ModelRunner
 
         model = read_model_config(config)  # imports transformers
@@ -47,6 +51,8 @@ def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore
         enable_chunked_prefill=config.enable_chunked_prefill,
         long_prefill_token_threshold=config.long_prefill_token_threshold,
         scheduling_policy=config.scheduling_policy,
+        target_step_ms=choose_target_step_ms(config),
+        efficient_tokens=choose_efficient_tokens(info.device, active_expert_share(model), limits),
     )
     scheduler = Scheduler(limits, kv_cache, info.vocab_size, policy)
     if kv_transfer:
@@ -66,6 +72,18 @@ def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore
 
         load_at_start(config, engine)
     return engine
+
+
+def choose_target_step_ms(config: EngineConfig) -> float:
+    """There is no default target for a user who has chosen the size of steps, or turned chunking off."""
+    if config.target_step_ms is not None:
+        return config.target_step_ms
+    return TARGET_STEP_MS if config.enable_chunked_prefill and not config.max_num_batched_tokens else 0
+
+
+def choose_efficient_tokens(device: str, active_share: float, limits: Limits) -> int:
+    """An expert serves only `active_share` of the tokens. Two full steps' time leaves room for attention."""
+    return min(round(EFFICIENT_TOKENS[device] / active_share), 2 * limits.max_num_batched_tokens)
 
 
 def max_len_that_fits(config: EngineConfig, limits: Limits, kv_cache: KVCacheConfig) -> int:

@@ -54,7 +54,8 @@ class LLM(LLMControl):
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        config, assets = read_options(model, options)
+        # Nobody watches a stream here, and steps that follow no clock round alike in every run.
+        config, assets = read_options(model, {"target_step_ms": 0} | options)
         self._engine_core = start_engine(config)
         self._input_processor = InputProcessor(assets, self._engine_core.info, config.seed)
         self._local = LocalEngine(self._engine_core, self._input_processor)

@@ -120,6 +120,7 @@ class SchedulerOutput:
     state_updates: StateUpdates | None = None
     lora_updates: list[LoRAUpdate] = field(default_factory=list)
     last_tokens: np.ndarray | None = None  # for a pipeline, whose first stage never sees what is sampled
+    scheduled_at: float = 0.0  # by the scheduler's clock
 
     @property
     def logits_starts(self) -> np.ndarray:

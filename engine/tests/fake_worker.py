@@ -2,6 +2,7 @@
 
 import random
 import socket
+import time
 
 import numpy as np
 
@@ -225,10 +226,10 @@ class FakeWorker:
         ]
 
 
-def fake_engine(limits, config, kv_transfer=None, worker=FakeWorker, **policy):
+def fake_engine(limits, config, kv_transfer=None, worker=FakeWorker, clock=time.perf_counter, **policy):
     info = EngineInfo("none", "none", VOCAB, limits.max_model_len, config.num_blocks * limits.block_size)
     worker = worker(limits, config)
-    parts = Scheduler(limits, config, VOCAB, SchedulingPolicy(**policy)), worker, info
+    parts = Scheduler(limits, config, VOCAB, SchedulingPolicy(**policy), clock), worker, info
     return (
         ENGINE_CORES_BY_ROLE[kv_transfer["kv_role"]](*parts, worker, read_kv_transfer_config(kv_transfer), {})
         if kv_transfer

@@ -6,7 +6,7 @@ them within a token budget. Chunked prefill, a prefix cache hit and resuming aft
 
 import heapq
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -18,6 +18,8 @@ from paceline.core.lora import LoRAScheduler
 from paceline.core.sequence import Sequence
 from paceline.core.slots import RequestSlots
 from paceline.core.speculation.draft_scheduler import DraftScheduler
+from paceline.core.step_time import StepTimer
+from paceline.core.time_budget import StepTimeTarget, TimeBudget
 from paceline.core.token_masks.mask_scheduler import MaskScheduler
 from paceline.messages import Adapter, Request, Started, StepOutput
 from paceline.step import (
@@ -32,12 +34,14 @@ from paceline.step import (
 
 @dataclass(frozen=True)
 class SchedulingPolicy:
-    """The settings of the same names in `EngineConfig`."""
+    """The settings of the same names in `EngineConfig`, and what `StepTimeTarget` must know of the model."""
 
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     long_prefill_token_threshold: int = 0
     scheduling_policy: str = "priority"
+    target_step_ms: float = 0
+    efficient_tokens: int = 1  # the fewest in a step that make it worth reading the weights
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Scheduler:
         kv_cache_config: KVCacheConfig,
         vocab_size: int,
         policy: SchedulingPolicy = SchedulingPolicy(),
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.limits, self._policy = limits, policy
         self.slots = RequestSlots(limits)
@@ -65,6 +70,10 @@ class Scheduler:
         self.lora = LoRAScheduler(limits.max_loras)
         self.sequences: dict[int, Sequence] = {}  # by request id
         self.totals = SchedulerTotals()
+        self._timer = StepTimer(clock)
+        self._target: StepTimeTarget | None = None
+        if policy.target_step_ms:
+            self._target = StepTimeTarget(policy.target_step_ms / 1000, policy.efficient_tokens, self.slots)
         self._waiting: list[Sequence] = []  # a heap; aborted ones leave when they reach the top
         self._arrivals = count()
         self._num_calls = 0
@@ -126,20 +135,25 @@ class Scheduler:
         if self._stalled is not self._cannot_preempt:
             self._preempt_for_stalled()
         preemptions = self.totals.preemptions
-        slots, query_lens = self._schedule_running()
+        wanted = self._wanted_tokens()
+        time_budget = self._target.budget(wanted, len(self._waiting)) if self._target else None
+        slots, query_lens = self._schedule_running(wanted, time_budget)
         new_requests: list[NewRequest] = []
         if (
             self._waiting and self.totals.preemptions == preemptions
         ):  # a preemption shows that there is no room
-            new_requests, new_lens = self._schedule_waiting(int(query_lens.sum()))
+            new_requests, new_lens = self._schedule_waiting(int(query_lens.sum()), time_budget)
             if new_requests:
                 slots = np.append(slots, [new.slot for new in new_requests])
                 query_lens = np.append(query_lens, new_lens)
-        return self._build_step(slots, query_lens, new_requests) if len(slots) else None
+        is_full = bool(time_budget and time_budget.is_spent)
+        return self._build_step(slots, query_lens, new_requests, is_full) if len(slots) else None
 
     def update(self, step: SchedulerOutput, result: ModelRunnerOutput, output: StepOutput) -> None:
         """Take in what a step sampled, and append what the front end needs of it to `output`."""
-        slots = self.slots
+        slots, seconds = self.slots, self._timer.finish(step)
+        if self._target:
+            self._target.model.record(step, seconds)
         live = slots.epochs[step.slots] == step.epochs  # not finished, aborted or preempted meanwhile
         for index, logprobs in result.prompt_logprobs.items():
             if live[index]:
@@ -150,14 +164,14 @@ class Scheduler:
         if step.num_drafts is not None or step.masked:
             self._roll_back(step, result.num_sampled, live)
         if self.drafts:
-            self.drafts.record(step, result.num_sampled, live)
+            self.drafts.record(step, result.num_sampled, live, seconds)
         finished = self._append_tokens(step, result, live, output)
         self._commit(step.slots[live], step.seq_lens[live])
         for request_id in finished:
             self.remove(request_id)
 
-    def _schedule_running(self) -> tuple[np.ndarray, np.ndarray]:
-        """Share the token budget among the running requests, oldest first. Return slots and token counts."""
+    def _wanted_tokens(self) -> np.ndarray:
+        """Return how many tokens each running request would compute in this step, given the room."""
         slots, running = self.slots, self.slots.running
         expected, computed = slots.num_expected_tokens[running], slots.num_computed_tokens[running]
         wanted = (expected - computed) * (expected < slots.max_num_tokens[running])
@@ -168,7 +182,17 @@ class Scheduler:
             wanted *= (wanted > 0).cumsum() <= -(-len(running) // stages)  # leave work for every stage
         if self._policy.long_prefill_token_threshold:
             wanted = np.minimum(wanted, self._max_chunk())
-        budget = self.limits.max_num_batched_tokens
+        return wanted
+
+    def _schedule_running(
+        self, wanted: np.ndarray, time_budget: TimeBudget | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Share the budgets among the running requests, oldest first. Return slots and token counts."""
+        slots, running = self.slots, self.slots.running
+        computed, budget = slots.num_computed_tokens[running], self.limits.max_num_batched_tokens
+        if time_budget:
+            for index in (wanted > 1).nonzero()[0].tolist():
+                wanted[index] = time_budget.take(int(computed[index]), int(wanted[index]))
         if self._indivisible_slots:
             self._round_to_images(wanted, np.full_like(wanted, budget))
         query_lens = np.minimum(wanted, budget - (wanted.cumsum() - wanted))
@@ -202,11 +226,15 @@ class Scheduler:
             victims.append(self._preempt(self._last_running()))
         return victims
 
-    def _schedule_waiting(self, used_tokens: int) -> tuple[list[NewRequest], list[int]]:
+    def _schedule_waiting(
+        self, used_tokens: int, time_budget: TimeBudget | None
+    ) -> tuple[list[NewRequest], list[int]]:
         """Admit waiting requests in order while there is room. Return them, and their tokens in this step."""
         budget, new_requests, query_lens = self.limits.max_num_batched_tokens - used_tokens, [], []
         deferred: list[Sequence] = []  # they wait for a snapshot, and let later requests pass
         while budget > 0 and self._waiting and len(deferred) < self.limits.max_num_seqs:
+            if time_budget and time_budget.is_spent:
+                break
             sequence, request = self._waiting[0], self._waiting[0].request
             if not self._is_live(sequence) or (request.adapter and self.lora.park_if_waiting(sequence)):
                 heapq.heappop(self._waiting)
@@ -221,7 +249,7 @@ class Scheduler:
                 self._stalled = sequence
                 break
             heapq.heappop(self._waiting)
-            query_len = self._first_chunk_len(sequence, hit.num_tokens, budget)
+            query_len = self._first_chunk_len(sequence, hit.num_tokens, budget, time_budget)
             start, end = hit.num_tokens, hit.num_tokens + query_len
             new_requests.append(NewRequest(slot, request, sequence.tokens, start))
             query_lens.append(query_len)
@@ -234,8 +262,11 @@ class Scheduler:
             heapq.heappush(self._waiting, sequence)
         return new_requests, query_lens
 
-    def _first_chunk_len(self, sequence: Sequence, start: int, budget: int) -> int:
-        return sequence.chunk_len(start, min(len(sequence.tokens) - start, budget, self._max_chunk()), budget)
+    def _first_chunk_len(
+        self, sequence: Sequence, start: int, budget: int, time_budget: TimeBudget | None = None
+    ) -> int:
+        wanted = min(len(sequence.tokens) - start, budget, self._max_chunk())
+        return sequence.chunk_len(start, time_budget.take(start, wanted) if time_budget else wanted, budget)
 
     def _may_start(self, sequence: Sequence, budget: int) -> bool:
         """Return whether a prompt may begin in a step that has `budget` tokens left."""
@@ -255,7 +286,7 @@ class Scheduler:
         return (is_shared and policy.long_prefill_token_threshold) or self.limits.max_num_batched_tokens
 
     def _build_step(
-        self, slots: np.ndarray, query_lens: np.ndarray, new_requests: list[NewRequest]
+        self, slots: np.ndarray, query_lens: np.ndarray, new_requests: list[NewRequest], is_full: bool
     ) -> SchedulerOutput:
         state = self.slots
         seq_lens = state.num_computed_tokens[slots] + query_lens
@@ -264,13 +295,14 @@ class Scheduler:
         state.num_expected_tokens[slots] += samples
         step = SchedulerOutput(slots, query_lens, seq_lens, samples, state.epochs[slots])
         step.new_requests = new_requests
+        self._timer.start(step)
         if state.unstarted:
             step.prompt_logprobs = self._prompt_logprobs_requests(slots, query_lens - samples)
         if self.masks.masked_slots:
             step.masked = (np.isin(slots, list(self.masks.masked_slots)) & samples).nonzero()[0].tolist()
         if self.drafts:
             # A Python logits processor may keep state, so it must not see tokens that are then rejected.
-            may_draft = ~self._has_custom_processors[slots]
+            may_draft = ~(self._has_custom_processors[slots] | is_full)
             for index in step.masked:
                 may_draft[index] &= not self.masks.is_slow(state.sequences[slots[index]])
             self.drafts.add_drafts(step, may_draft)

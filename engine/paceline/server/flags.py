@@ -52,6 +52,7 @@ _ENGINE_HELP = {
     "max_num_batched_tokens": "the most tokens in a step",
     "enable_chunked_prefill": "split a prompt that would fit in one step, to fill the current one",
     "long_prefill_token_threshold": "the most prompt tokens of one request in a shared step; 0 is no cap",
+    "target_step_ms": "cut prompts so that a step takes about this long while others decode; 0 is no limit",
     "scheduling_policy": "admit requests by priority, or in order of arrival whatever their priority",
     "block_size": "tokens in a block of the KV cache",
     "num_gpu_blocks_override": "size of the KV cache in blocks",

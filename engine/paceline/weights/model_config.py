@@ -90,6 +90,19 @@ def layer_configs(text: ModelConfig) -> list[ModelConfig]:
     return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
 
 
+def active_expert_share(model: ModelConfig) -> float:
+    """Return the share of an MoE layer's experts that one token uses, or 1 for a dense model."""
+    text = model.get_text_config()
+
+    def count(*names: str) -> int:
+        values = (getattr(text, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+    top_k = count("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    num_experts = count("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return top_k / num_experts if 0 < top_k < num_experts else 1.0
+
+
 def context_lengths(text: ModelConfig) -> tuple[int, int | None]:
     """Return the longest context that a decoder supports, and a shorter default for it if it has one."""
     if text.model_type == "t5":  # its positions are relative, but its encoder's bias grows with their square

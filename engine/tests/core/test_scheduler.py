@@ -1,5 +1,6 @@
 """The scheduler and the KV cache managers, against a fake worker that checks every read."""
 
+import itertools
 import random
 import sys
 
@@ -48,7 +49,7 @@ def random_request(rng, request_id, groups):
     )
 
 
-def drive(seed, depth, groups, drafts=0, offloads=False, paired=False):
+def drive(seed, depth, groups, drafts=0, offloads=False, paired=False, **timing):
     """Random arrivals and aborts on a cache that barely holds the longest request."""
     rng = random.Random(seed)
     step_tokens = rng.choice([3, 8, 32]) if groups else CONTEXT
@@ -76,7 +77,7 @@ def drive(seed, depth, groups, drafts=0, offloads=False, paired=False):
             enable_chunked_prefill=rng.random() < 0.8,
             long_prefill_token_threshold=rng.choice([0, 0, 5]),
         )
-        prefill, engine = None, fake_engine(limits, config, **policy)
+        prefill, engine = None, fake_engine(limits, config, **policy, **timing)
     requests = [random_request(rng, index, groups) for index in range(16)]
     coming, tokens, ends, started = requests[::-1], {request.id: [] for request in requests}, {}, set()
     for _ in range(5000):
@@ -171,6 +172,24 @@ def test_a_recurrent_state_is_never_stale(groups, features):
     assert any(stats.preemptions for stats in runs) or FULL not in groups
     assert sum(stats.prefix_hit_tokens for stats in runs) > (200 if FULL in groups else 0)
     assert sum(stats.external_hit_tokens for stats in runs) >= 50 * features.get("offloads", 0)
+
+
+@pytest.mark.parametrize(
+    ("depth", "cache"),
+    [(1, [(FULL,)]), (2, [(FULL, window(5)), 4]), (2, [(FULL, RECURRENT)]), (2, [(FULL, CROSS)])],
+    ids=["full", "drafts", "recurrent", "cross"],
+)
+def test_a_target_for_the_step_time_changes_no_reply_whatever_the_clock_says(depth, cache):
+    def erratic_clock(rng):
+        return itertools.accumulate(rng.choice([0, 1e-4, 0.02, 0.02, 50]) for _ in itertools.count()).__next__
+
+    def total_steps(**timing):
+        clocks = (erratic_clock(random.Random(seed)) for seed in range(12))
+        return sum(
+            drive(seed, depth, *cache, clock=clock, **timing).steps for seed, clock in enumerate(clocks)
+        )
+
+    assert total_steps(target_step_ms=70, efficient_tokens=2) > total_steps()
 
 
 def test_a_reset_empties_the_host_too():
@@ -284,10 +303,10 @@ def test_a_long_prefill_threshold_leaves_room_for_the_next_request():
     assert query_lens_of([30, 3], long_prefill_token_threshold=6) == [[6, 3], [16], [8]]
 
 
-@pytest.mark.parametrize("threshold", [0, 5])
-def test_no_step_ends_inside_an_indivisible_image(threshold):
+@pytest.mark.parametrize("policy", [{}, dict(long_prefill_token_threshold=5), dict(target_step_ms=1e-6)])
+def test_no_step_ends_inside_an_indivisible_image(policy):
     rng, limits = random.Random(0), Limits(4, 16, 64, 4, queue_depth=2)
-    engine = fake_engine(limits, KVCacheConfig(30, (FULL,)), long_prefill_token_threshold=threshold)
+    engine = fake_engine(limits, KVCacheConfig(30, (FULL,)), **policy)
     requests = []
     for index in range(40):
         starts = rng.choice([0, 3, 9]), rng.choice([25, 28])

@@ -14,8 +14,10 @@ from torch import Tensor
 from paceline_kernels.launch import ceil_div, power_of_two
 
 JOB_WIDTH = 4
-# A step is long if it has more tokens than this, and they attend to more keys than this on average.
-LONG_STEP = 2048
+# A long step has a prefill tile of its own, and runs outside CUDA graphs. It is one of two kinds:
+LONG_STEP = 768  # it has a chunk of more tokens than this, which attend to over DEEP_CHUNK_KEYS in all;
+DEEP_CHUNK_KEYS = 12_000_000
+LARGE_STEP = 2048  # or it has more tokens than this, and they attend to more keys than this on average
 
 
 class AttentionTile(NamedTuple):
@@ -113,9 +115,12 @@ class JobPlanner:
 
     def for_step(self, query_lens: np.ndarray, seq_lens: np.ndarray) -> "JobPlanner":
         """Return the planner for this step: `for_long_steps()` if it is long, and otherwise this one."""
-        num_tokens = query_lens.sum()
-        is_long = num_tokens > LONG_STEP and query_lens @ (seq_lens - query_lens / 2) > LONG_STEP * num_tokens
-        return self.for_long_steps() if is_long else self
+        if (num_tokens := query_lens.sum()) <= LONG_STEP:
+            return self
+        keys = query_lens * (seq_lens - query_lens / 2)
+        has_deep_chunk = ((query_lens > LONG_STEP) & (keys > DEEP_CHUNK_KEYS)).any()
+        is_large = num_tokens > LARGE_STEP and keys.sum() > LARGE_STEP * num_tokens
+        return self.for_long_steps() if has_deep_chunk or is_large else self
 
     def for_long_steps(self) -> "JobPlanner":
         return replace(self, prefill_tile=self.long_prefill_tile) if self.long_prefill_tile else self

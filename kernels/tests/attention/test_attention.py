@@ -105,7 +105,10 @@ def test_a_layer_that_shares_a_cache_rotates_its_queries_and_writes_nothing(rope
     [
         ([8192], [8192], True),
         ([1, 2048], [9, 2**30], True),
-        ([2048], [9000], False),
+        ([2048], [4096], False),
+        ([1] * 8 + [1016], [200] * 8 + [20000], True),
+        ([512], [100000], False),
+        ([1] * 1000, [30000] * 1000, False),
         ([4096], [4096], False),
         ([512] * 16, [512] * 16, False),
     ],

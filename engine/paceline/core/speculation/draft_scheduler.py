@@ -1,7 +1,6 @@
 """Lengthens the runs of decoding sequences by draft tokens, with the room that nothing else needs."""
 
 from collections import deque
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from paceline.step import Limits, SchedulerOutput
 
 class StepInFlight(NamedTuple):
     step: SchedulerOutput
-    scheduled_at: float
     only_decodes: bool
     catches_up: bool  # a draft model first computes what it missed, so the step's time says nothing
     depths: np.ndarray  # [sequences, drafts]; see `Acceptance`
@@ -40,7 +38,7 @@ class DraftScheduler:
         self._drafter_lags = limits.draft_method == "draft_model"
         self._lengths = DraftLengths(trial_steps=1 + self._drafter_lags) if limits.adaptive_drafts else None
         self._in_flight: deque[StepInFlight] = deque()
-        self._last_had_drafts, self._last_output_at = False, 0.0
+        self._last_had_drafts = False
 
     def add_drafts(self, step: SchedulerOutput, may_draft: np.ndarray) -> None:
         """Give drafts to the decoding sequences of a step whose entry in `may_draft` is set."""
@@ -64,18 +62,20 @@ class DraftScheduler:
             self._choose_and_extend(step, longest, depths, room, only_decodes)
         has_drafts = step.num_drafts is not None
         catches_up = self._drafter_lags and has_drafts and not self._last_had_drafts
-        self._in_flight.append(StepInFlight(step, perf_counter(), only_decodes, catches_up, depths))
+        self._in_flight.append(StepInFlight(step, only_decodes, catches_up, depths))
         self._last_had_drafts = has_drafts
 
     def finish(self, sequence: Sequence) -> None:
         if self._suffixes:
             self._suffixes.remember(sequence)
 
-    def record(self, step: SchedulerOutput, num_sampled: np.ndarray, live: np.ndarray) -> None:
+    def record(
+        self, step: SchedulerOutput, num_sampled: np.ndarray, live: np.ndarray, seconds: float
+    ) -> None:
         """Count a finished step's accepted drafts, and learn from them and from its time."""
         while (finished := self._in_flight.popleft()).step is not step:
             pass  # an exception dropped that step's output
-        self._record_time(finished)
+        self._record_time(finished, seconds)
         if step.num_drafts is None:
             return
         verified = live & (step.num_drafts > 0) & (num_sampled > 0)
@@ -86,15 +86,14 @@ class DraftScheduler:
             self.num_accepted_by_position += (self._indices < num_accepted[:, None]).sum(0)
             self._acceptance.record(step.slots[verified], finished.depths[verified], num_drafts, num_accepted)
 
-    def _record_time(self, finished: StepInFlight) -> None:
-        started_at, self._last_output_at = max(finished.scheduled_at, self._last_output_at), perf_counter()
+    def _record_time(self, finished: StepInFlight, seconds: float) -> None:
         if not self._lengths or finished.catches_up:
             return
         if not finished.only_decodes:
             return self._lengths.cost.forget_last_step()
         drafts = finished.step.num_drafts
         shape = StepShape(False, 0, 0) if drafts is None else StepShape(True, drafts.max(), drafts.mean())
-        self._lengths.cost.record(len(finished.step.slots), shape, self._last_output_at - started_at)
+        self._lengths.cost.record(len(finished.step.slots), shape, seconds)
 
     def _add_suffix_drafts(
         self, suffixes: SuffixLookup, step: SchedulerOutput, longest: np.ndarray, room: int, may_try: bool
