@@ -130,7 +130,8 @@ class Checkpoint:
         """
         if get_ident() != self._thread:  # only the building thread's calls come in one order on every rank
             return
-        listed, batch = self._streamed_names, {}
+        listed = self._streamed_names
+        batch: dict[str, StreamedTensor] = {}
         for prefix in prefixes:
             start, stop = bisect_left(listed, prefix), bisect_left(listed, prefix + chr(sys.maxunicode))
             batch |= {name: self._streamed.pop(name) for name in listed[start:stop] if name in self._streamed}

@@ -51,6 +51,7 @@ def test_t5(name):
 
 
 @pytest.mark.nightly
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 def test_bart_with_its_generation_config():
     # The second is too short for the least length of a summary, so the model would repeat itself.
     llm, model, tokenizer = check_greedy(

@@ -31,7 +31,7 @@ def folder(tiny_model, tmp_path):
             {"intermediate_size": 128},
             r"gate_proj.weight in .* has shape \[160, 96\], but the config implies \[128, 96\]",
         ),
-        ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM is not supported"),
+        ({"architectures": ["RwkvForCausalLM"]}, "architecture RwkvForCausalLM is not supported"),
         ({"model_type": "lama"}, "model_type"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"sliding_window": "wide"}, "sliding_window is 'wide'"),
