@@ -31,7 +31,7 @@ DESCRIPTIVE_NAMES = _names_ending_in(
     goodput host hostname ifname image impl implementation kind label level lora_assignment lora_modules m
     method mode model model_id model_name model_path out override_kv parser percentile_metrics policy
     precision program python quantization quantize result_filename revision role routing runner select
-    served_name split strategy subset task threads_bind tokenizer tokenizer_path type version"""
+    served_name split strategy subset task threads_bind tiles tokenizer tokenizer_path type version"""
 )
 QUANTITY_NAMES = _names_ending_in(
     "blocks budget bytes count embeddings len length limit memory ms override prompts rate seed size theta "

@@ -35,6 +35,8 @@ def resolve_paths(node: Any, folder: Path) -> Any:
 
 def as_local(word: str, folder: Path) -> str:
     """Resolve a word that may be a name or a path. It is a path if it begins like one, or if it exists."""
+    if word.startswith("random:") and re.search("[./]", word):  # a config's path, and not a built-in shape
+        return "random:" + as_local(word.removeprefix("random:"), folder)
     path = folder / os.path.expanduser(word)  # noqa: PTH111
     is_path = word.startswith(("./", "../", "~/")) or (word and os.path.exists(path))  # noqa: PTH110
     return os.path.normpath(path) if is_path and not VARIABLE.search(word) else word

@@ -202,6 +202,14 @@ def test_a_word_of_a_command_is_not_mistaken_for_a_file_beside_the_suite(write_s
     assert suite.engines["a"].command == ["python", str(tmp_path / "server.py"), "serve", "{port}"]
 
 
+def test_a_random_models_config_is_found_beside_the_suite(write_suite, tmp_path):
+    for folder in ("configs/small", "tiny"):
+        (tmp_path / folder).mkdir(parents=True)
+    models = ["random:configs/small", "random:tiny", "random:Qwen/Qwen3-0.6B"]
+    suite = read_suite(write_suite(PACELINE, {"model": models}))
+    assert suite.tests[0].model == [f"random:{tmp_path}/configs/small", *models[1:]]
+
+
 def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatch):
     monkeypatch.setenv("GSM8K_TEST", "test.jsonl")
     monkeypatch.setenv("AGENT_TRACES", "traces")
