@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.settings import FrontendConfig
-from paceline.ipc.launch import start_engine
+from paceline.ipc.launch import start_engine_in_own_process
 from paceline.server.access import load_api_keys
 from paceline.server.flags import read_flags
 from paceline.server.processes.engines import StartEngine, start_replicas
@@ -70,7 +70,7 @@ def tune(words: list[str], start: StartEngine) -> int:
 COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "tune": tune}
 
 
-def main(words: list[str] | None = None, start: StartEngine = start_engine) -> None:
+def main(words: list[str] | None = None, start: StartEngine = start_engine_in_own_process) -> None:
     command, *flags = (sys.argv[1:] if words is None else words) or ["--help"]
     if command in ("-h", "--help", "-v", "--version"):
         return print(USAGE if "h" in command else __version__)
