@@ -156,7 +156,9 @@ class ModelForward:
         )
         ops.gather_inputs(self._slots.state, self._slots.tokens, layout.token_slots, layout.positions, ids)
         launches = _attention_jobs(layout, planners)
-        jobs = [() if planner is None else launches[planner] for _, planner in self._metadata]
+        jobs: list[Sequence[AttentionJobs]] = [
+            () if planner is None else launches[planner] for _, planner in self._metadata
+        ]
         if self._cascade and layout.prefixes:
             self._cascade.attach(jobs, *layout.prefixes)
         query_start_loc, recurrent = self.inputs.query_start_loc[: num_logits + 1], None
