@@ -56,13 +56,15 @@ def _serve_job() -> None:
 
 def score_in_this_process(name: str, sequences: set[TokenSequence]) -> dict[TokenSequence, ReferenceLogprobs]:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
     torch.set_float32_matmul_precision("highest")
     device = {0: "cpu", 1: "cuda"}.get(torch.cuda.device_count(), "auto")
-    checkpoint_dtype = str(AutoConfig.from_pretrained(name, trust_remote_code=False).dtype).removeprefix(
-        "torch."
-    )
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    checkpoint_dtype = str(config.dtype).removeprefix("torch.")
+    quant_method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    # Left packed, MXFP4 would run in 16 bits on kernels that transformers downloads.
+    unpacking = {"quantization_config": Mxfp4Config(dequantize=True)} if quant_method == "mxfp4" else {}
     # The checkpoint's own dtype widens to float32 without loss, so these two come last and share one load.
     dtypes = sorted(
         {s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == checkpoint_dtype)
@@ -70,12 +72,12 @@ def score_in_this_process(name: str, sequences: set[TokenSequence]) -> dict[Toke
     scored: dict[TokenSequence, ReferenceLogprobs] = {}
     model: Any = None
     for previous_dtype, dtype in zip([None, *dtypes], dtypes, strict=False):
-        if previous_dtype == checkpoint_dtype and dtype == "float32":
-            model.float()
+        if previous_dtype == checkpoint_dtype and dtype == "float32" and not quant_method:
+            model.float()  # which transformers refuses for a quantised model
         else:
             del model
             model = AutoModelForCausalLM.from_pretrained(
-                name, dtype=getattr(torch, dtype), device_map=device, trust_remote_code=False
+                name, dtype=getattr(torch, dtype), device_map=device, trust_remote_code=False, **unpacking
             )
         for batch in _batches(s for s in sequences if s.dtype == dtype):
             with torch.no_grad():
