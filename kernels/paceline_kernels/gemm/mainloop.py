@@ -49,6 +49,15 @@ def _dot(a: tl.tensor, w: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr) -
 
 
 @jit
+def _wait_for_dot(acc: tl.tensor) -> tl.tensor:
+    """Read the accumulator, so that its dot ends within the step.
+
+    Triton otherwise leaves a wgmma running while the next step dequantises into the registers that it reads.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@jit
 def gemm_mainloop(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -100,6 +109,8 @@ def gemm_mainloop(
             acc += _dot(a, w, tl.zeros(acc.shape, DOT_TYPE), TRANSPOSED) * scales
         else:
             acc = _dot(a, w, acc, TRANSPOSED)
+        if WEIGHT_ONLY and HOPPER:
+            acc = _wait_for_dot(acc)
     if W8A8 and not SCALE_EACH_STEP:
         acc = acc * load_by_group(quant.scales, quant, n, 0).to(tl.float32)
     if TRANSPOSED:
