@@ -61,9 +61,12 @@ def test_the_dependencies_are_what_the_source_imports():
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else (a.name for a in node.names))
     }
-    # vLLM is a rival in `bench kernels` where it happens to be installed; pydantic pins its own core.
-    modules -= {*sys.stdlib_module_names, *SHIPPED, "vllm", "pydantic_core"}
-    extras = [PROJECT["optional-dependencies"][name] for name in ("audio", "ray", "tracing")]
+    # vLLM is a rival in `bench kernels` where it happens to be installed; pydantic and boto3 pin their own
+    # cores; PyTorch's CUDA builds bring cuda.bindings; and IPython is imported only inside a notebook.
+    modules -= {*sys.stdlib_module_names, *SHIPPED, "vllm", "pydantic_core", "botocore", "cuda", "IPython"}
+    extras = [
+        lines for name, lines in PROJECT["optional-dependencies"].items() if name not in ("dev", "notebooks")
+    ]
     declared = {
         canonicalize_name(Requirement(line).name)
         for lines in (PROJECT["dependencies"], *extras)
@@ -72,7 +75,8 @@ def test_the_dependencies_are_what_the_source_imports():
     installed = packages_distributions()
     providers = {module: set(map(canonicalize_name, installed.get(module, [module]))) for module in modules}
     assert [module for module, names in providers.items() if not names & declared] == []
-    assert declared - set().union(*providers.values()) <= {"opentelemetry-exporter-otlp"}  # it has no module
+    # One has no module, and of the other only a script file is read.
+    assert declared - set().union(*providers.values()) <= {"opentelemetry-exporter-otlp", "plotly"}
 
 
 def test_every_install_command_that_we_name_works_outside_a_checkout():

@@ -83,8 +83,8 @@ def test_prompts_in_every_form_and_chat(llm):
     assert outputs == outputs[:1] * 6
     with pytest.raises(ValueError, match="512"):
         llm.generate([ids, [512]])
-    with pytest.raises(ConfigError, match="--mamba-block-size"):
-        LLM("unused", kv_cache_dtype=None, mamba_block_size=4)
+    with pytest.raises(ConfigError, match="--no-such-setting"):
+        LLM("unused", kv_cache_dtype=None, no_such_setting=4)
     with pytest.raises(ConfigError, match="--dtype cannot be 'int32'"):
         LLM("unused", dtype=torch.int32)
 

@@ -80,6 +80,7 @@ def local_workers(served):
     return [each for each in served.family if "forkserver" in " ".join(each.parent().cmdline())]
 
 
+@pytest.mark.nightly
 def test_a_worker_that_dies_while_idle_ends_the_server(folder):
     with Served(folder, "--tensor-parallel-size=2") as served:
         served.assert_answers_as_one_process(folder)

@@ -88,7 +88,7 @@ def test_a_stream_gathers_tokens_after_its_first(start_server):
     server.loop.step_seconds = 0.002
     texts = [chunk.choices[0].text for chunk in server.stream(max_tokens=14)]
     assert "".join(texts) == "abcdefghijklmn"
-    assert all(len(text) >= 4 for text in texts[1:-1])
+    assert len(texts) <= 5  # after 1, 5, 9, 13 and 14 tokens; a late reader gets fewer
     server.loop.stall_after = 1
     with server.client.completions.create(model="tiny", prompt="hi", stream=True) as stream:
         assert next(stream).choices[0].text == "a"

@@ -28,6 +28,7 @@ def bench(cluster, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_a_killed_run_leaves_no_server_on_a_node(ray_cluster, unruly, write_suite, tmp_path):
     suite = write_suite({"a": unruly(env={"HOLD": "/"})}, HELD)
     with bench(ray_cluster, suite, "--out", tmp_path / "out") as run:
