@@ -1,5 +1,5 @@
-// Runs a CUDA kernel on a CPU, in the place of ptx.cuh and CUDA's built-ins. Blocks run one after another, and
-// a block's threads are coroutines that take turns at each barrier and each exchange within a warp.
+// Runs a CUDA kernel on a CPU, in the place of cuda/'s headers and CUDA's built-ins. Blocks run one after
+// another, and a block's threads are coroutines that take turns at each barrier and each exchange within a warp.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -8,11 +8,13 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <utility>
 #include <vector>
 
 #define DEVICE inline
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
 using std::max, std::min;
@@ -20,17 +22,32 @@ using std::max, std::min;
 struct Index { unsigned x, y; };
 static Index threadIdx, blockIdx, gridDim;
 
-struct Barrier { unsigned arrived, generation; };
 static ucontext_t scheduler, threads[1024];
-static Barrier block_barrier, warp_barriers[32];
-static unsigned num_threads, num_running;
+static std::function<bool()> may_run[1024];  // empty once a thread has ended
+static unsigned num_threads;
+static const char *fault;
 
-inline void wait_at(Barrier &barrier, unsigned count) {
-    unsigned generation = barrier.generation;
-    if (++barrier.arrived == count) barrier = {0, generation + 1};
-    while (barrier.generation == generation) swapcontext(&threads[threadIdx.x], &scheduler);
+inline void yield_until(std::function<bool()> condition) {
+    may_run[threadIdx.x] = std::move(condition);
+    swapcontext(&threads[threadIdx.x], &scheduler);
 }
-inline void __syncthreads() { wait_at(block_barrier, num_threads); }
+inline void require(bool condition, const char *otherwise) {
+    if (!condition && !fault) fault = otherwise;
+}
+
+struct Barrier { unsigned arrived, generation; };
+static Barrier block_barriers[16], warp_barriers[32];
+inline void arrive_at(Barrier &barrier, unsigned count) {
+    if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
+}
+inline void wait_at(Barrier &barrier, unsigned count) {
+    const unsigned generation = barrier.generation;
+    arrive_at(barrier, count);
+    if (barrier.generation == generation) yield_until([&barrier, generation] { return barrier.generation != generation; });
+}
+inline void named_barrier_sync(int id, int threads) { wait_at(block_barriers[id], threads); }
+inline void named_barrier_arrive(int id, int threads) { arrive_at(block_barriers[id], threads); }
+inline void __syncthreads() { named_barrier_sync(0, num_threads); }
 inline void __syncwarp() { wait_at(warp_barriers[threadIdx.x / 32], 32); }
 
 // Call `read` with the values of all the lanes of this warp.
@@ -45,7 +62,7 @@ template <typename T, typename Read> auto across_warp(T own, Read read) {
 template <typename T> T __shfl_xor_sync(unsigned, T value, int mask) {
     return across_warp(value, [&](T *lanes) { return lanes[threadIdx.x % 32 ^ mask]; });
 }
-template <typename T> T __shfl_sync(unsigned, T value, int lane, int width) {
+template <typename T> T __shfl_sync(unsigned, T value, int lane, int width = 32) {
     return across_warp(value, [&](T *lanes) { return lanes[threadIdx.x % 32 / width * width + lane]; });
 }
 template <typename T> T __shfl_up_sync(unsigned, T value, int distance) {
@@ -54,11 +71,16 @@ template <typename T> T __shfl_up_sync(unsigned, T value, int distance) {
 inline int __reduce_max_sync(unsigned, int value) {
     return across_warp(value, [](int *lanes) { return *std::max_element(lanes, lanes + 32); });
 }
+inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
+template <int COUNT> void setmaxnreg_decrease() {}
+template <int COUNT> void setmaxnreg_increase() {}
 
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 template <typename T> void __stcg(T *target, T value) { *target = value; }
 template <typename T> T __ldcg(const T *source) { return *source; }
 #define __expf expf
+#define exp2_approx exp2f
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 
@@ -86,6 +108,24 @@ template <int MANTISSA, unsigned ONE_BITS> struct HalfType {
 };
 using bfloat16 = HalfType<7, 0x3f80>;
 using float16 = HalfType<10, 0x3c00>;
+
+struct e4m3 {
+    static constexpr unsigned MANTISSA_BITS = 3;
+    unsigned char bits;
+    operator float() const {
+        const float magnitude = (bits & 127) == 127 ? NAN : std::bit_cast<float>((bits & 127) << 20) * 0x1p120f;
+        return bits & 128 ? -magnitude : magnitude;
+    }
+    static unsigned code(float value) {
+        const unsigned word = std::bit_cast<unsigned>(fminf(fabsf(value), 448));
+        const unsigned normal = ((word + 0x7ffff + (word >> 20 & 1)) >> 20) - (120 << 3);
+        const unsigned magnitude = fabsf(value) < 0x1p-6f ? rintf(fabsf(value) * 512) : normal;
+        return value != value ? 127 : std::signbit(value) << 7 | magnitude;
+    }
+    static unsigned short pack(float low, float high) { return code(low) | code(high) << 8; }
+    static unsigned widen(unsigned short pair) { return float16::pack(e4m3(pair & 255), e4m3(pair >> 8)); }
+};
+
 inline unsigned repeat_half(unsigned pair, int upper) { return (pair >> 16 * upper & 0xffff) * 0x10001; }
 inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return a & b | c; }
 
@@ -101,12 +141,13 @@ struct Queue {
     std::vector<std::function<void()>> open;
     std::deque<decltype(open)> groups;
     void commit() { groups.push_back(std::exchange(open, {})); }
+    bool is_idle() const { return open.empty() && std::ranges::all_of(groups, &decltype(open)::empty); }
     void wait(size_t pending) {
         for (; groups.size() > pending; groups.pop_front())
             for (auto &work : groups.front()) work();
     }
 };
-static Queue copies[1024], products[1024];
+static Queue copies[1024];
 
 inline void copy_async(void *target, const void *source, bool wanted = true) {
     if (!wanted) return;
@@ -116,18 +157,34 @@ inline void copy_async(void *target, const void *source, bool wanted = true) {
 inline void commit_copies() { copies[threadIdx.x].commit(); }
 template <int PENDING> void wait_for_copies() { copies[threadIdx.x].wait(PENDING); }
 
-inline unsigned wgmma_address(const void *pointer) { return (static_cast<const char *>(pointer) - shared_memory) / 16; }
-inline void wgmma_commit() { products[threadIdx.x].commit(); }
-template <int PENDING> void wgmma_wait() { products[threadIdx.x].wait(PENDING); }
-inline void wgmma_begin(auto &) {}
-inline void wgmma_end(auto &) { wgmma_wait<0>(); }
+// Where a byte of shared memory lies under the 128-byte swizzle.
+inline char *swizzled(const char *at) { return reinterpret_cast<char *>(size_t(at) ^ size_t(at) >> 3 & 0x70); }
 
-// Lane 4 g + q holds the rows g and g + 8 of its warp's 16, and of every eight columns 2 q and 2 q + 1.
-template <typename Half> Vector<float, 32> own_two_rows(const unsigned (&left)[4]) {
+// Call `visit` with each of the eight elements that ldmatrix or stmatrix gives this lane.
+template <bool TRANSPOSED> void visit_matrices(const void *row, auto visit) {
+    across_warp((unsigned short *)row, [&](unsigned short **rows) {
+        for (int i = 0, g = threadIdx.x % 32 / 4; i < 8; i++) {
+            const int column = threadIdx.x % 4 * 2 + i % 2;
+            visit(i, TRANSPOSED ? rows[i / 2 * 8 + column][g] : rows[i / 2 * 8 + g][column]);
+        }
+        return 0;
+    });
+}
+template <bool TRANSPOSED = false> void ldmatrix(unsigned (&words)[4], const void *row) {
+    visit_matrices<TRANSPOSED>(row, [&](int i, unsigned short &element) { ((unsigned short *)words)[i] = element; });
+}
+template <bool TRANSPOSED = false> void stmatrix(void *row, const unsigned (&words)[4]) {
+    visit_matrices<TRANSPOSED>(row, [&](int i, unsigned short &element) { element = ((unsigned short *)words)[i]; });
+}
+
+// Lane 4 g + q holds the rows g and g + 8 of its warp's 16, and of every 16 bytes those from 4 q to 4 q + 3.
+template <typename T> Vector<float, 64 / sizeof(T)> own_two_rows(const unsigned (&left)[4]) {
     return across_warp(&left[0], [&](const unsigned **lanes) {
-        Vector<float, 32> values;
-        for (int i = 0; i < 32; i++)
-            values.at[i] = Half::part(lanes[threadIdx.x % 32 / 4 * 4 + i % 8 / 2][i % 16 / 8 * 2 + i / 16], i % 2);
+        Vector<float, 64 / sizeof(T)> values;
+        for (int byte = 0; byte < 64; byte += sizeof(T)) {
+            const unsigned &word = lanes[threadIdx.x % 32 / 4 * 4 + byte % 16 / 4][byte % 32 / 16 * 2 + byte / 32];
+            values.at[byte / sizeof(T)] = reinterpret_cast<const T *>(&word)[byte % 4 / sizeof(T)];
+        }
         return values;
     });
 }
@@ -142,43 +199,44 @@ template <typename Half> void mma(float (&sums)[4], const unsigned (&left)[4], u
     });
 }
 
-template <int N, typename Half> void wgmma(float *sums, const unsigned (&left)[4], unsigned right) {
-    const unsigned lane = threadIdx.x % 32;
-    const auto rows = own_two_rows<Half>(left);
-    products[threadIdx.x].open.push_back([=] {
-        for (int i = 0; i < N / 2; i++)
-            for (int k = 0, column = i / 4 * 8 + lane % 4 * 2 + i % 2; k < 16; k++) {
-                const size_t address = size_t(shared_memory) + 16 * right + column * 128 + 2 * k;
-                sums[i] += rows.at[i % 4 / 2 * 16 + k] * *reinterpret_cast<Half *>(address ^ address >> 3 & 0x70);
-            }
-    });
-}
+#include "cuda_emulator_tma.h"
+#include "cuda_emulator_wgmma.h"
 
 static std::function<void()> kernel_call;
-static bool finished[1024];
-static void run_thread() { kernel_call(), finished[threadIdx.x] = true, num_running--; }
+static void run_thread() { kernel_call(), may_run[threadIdx.x] = nullptr; }
 
+static void run_block() {
+    constexpr size_t STACK_BYTES = 64 << 10;
+    static std::vector<char> stacks(num_threads * STACK_BYTES);
+    for (Barrier &barrier : block_barriers) barrier = {};
+    for (Barrier &barrier : warp_barriers) barrier = {};
+    for (unsigned thread = 0; thread < num_threads; thread++) {
+        getcontext(&threads[thread]);
+        threads[thread].uc_stack = {&stacks[thread * STACK_BYTES], 0, STACK_BYTES};
+        threads[thread].uc_link = &scheduler;
+        makecontext(&threads[thread], run_thread, 0);
+        may_run[thread] = [] { return true; };
+    }
+    for (bool progress = true; std::exchange(progress, false);)
+        for (threadIdx.x = 0; threadIdx.x < num_threads; threadIdx.x++)
+            if (may_run[threadIdx.x] && may_run[threadIdx.x]())
+                progress = true, swapcontext(&scheduler, &threads[threadIdx.x]);
+    for (unsigned thread = 0; thread < num_threads; thread++) {
+        require(!may_run[thread], "deadlock");
+        require(std::exchange(stores[thread], {}).is_idle(), "a block ended before its TMA stores");
+    }
+}
+
+// Return what went wrong, if anything.
 template <typename... Parameters>
-void emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, void **values) {
+const char *emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, void **values) {
     kernel_call = [&] {
         [&]<size_t... I>(std::index_sequence<I...>) {
             kernel(*static_cast<Parameters *>(values[I])...);
         }(std::index_sequence_for<Parameters...>());
     };
-    constexpr size_t STACK_BYTES = 64 << 10;
-    static std::vector<char> stacks(block_size * STACK_BYTES);
-    gridDim = grid, num_threads = block_size;
-    for (unsigned block = 0; block < grid.x * grid.y; block++) {
-        blockIdx = {block % grid.x, block / grid.x};
-        for (unsigned thread = 0; thread < block_size; thread++) {
-            getcontext(&threads[thread]);
-            threads[thread].uc_stack = {&stacks[thread * STACK_BYTES], 0, STACK_BYTES};
-            threads[thread].uc_link = &scheduler;
-            makecontext(&threads[thread], run_thread, 0);
-            finished[thread] = false;
-        }
-        for (num_running = block_size; num_running;)
-            for (threadIdx.x = 0; threadIdx.x < block_size; threadIdx.x++)
-                if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
-    }
+    gridDim = grid, num_threads = block_size, fault = nullptr;
+    for (unsigned block = 0; block < grid.x * grid.y && !fault; block++)
+        blockIdx = {block % grid.x, block / grid.x}, run_block();
+    return fault;
 }

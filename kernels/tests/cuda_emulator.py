@@ -11,7 +11,7 @@ from unittest.mock import patch
 import pytest
 from kernel_cases import ON_GPU
 
-from paceline_kernels.cuda import kernel
+from paceline_kernels.cuda import kernel, tensor_map
 
 HEADER = Path(__file__).with_suffix(".h")
 needs_cuda_kernels = pytest.mark.skipif(
@@ -22,8 +22,8 @@ needs_cuda_kernels = pytest.mark.skipif(
 @cache
 def build(variant):
     entry = f"""
-    extern "C" void launch(unsigned x, unsigned y, void **values) {{
-        emulate({variant.path.stem}, {{x, y}}, THREADS, values);
+    extern "C" const char *launch(unsigned x, unsigned y, void **values) {{
+        return emulate({variant.path.stem}, {{x, y}}, THREADS, values);
     }}"""
     # Unique symbols would be shared between the libraries of one kernel's variants.
     flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-shared", "-fPIC"]
@@ -34,7 +34,21 @@ def build(variant):
 
 
 def run(variant, grid, pdl, values):
-    build(variant).launch(*grid, values)
+    launch = build(variant).launch
+    launch.restype = ctypes.c_char_p
+    if fault := launch(*grid, values):
+        raise RuntimeError(fault.decode())
+
+
+def encode(address, element_size, shape, strides, box, swizzled):
+    """Return the emulator's tensor map, under the driver's conditions."""
+    *outer, inner = (stride * element_size for stride in strides)
+    row_bytes = box[-1] * element_size
+    assert 2 <= len(shape) == len(box) <= 4 and min(shape) > 0 and max(box) <= 256 and inner == element_size
+    assert all(size % 16 == 0 for size in (address, row_bytes, *outer)) and (row_bytes == 128 or not swizzled)
+    ones = [1] * (4 - len(shape))
+    fields = address, len(shape), swizzled, *ones, *shape, *ones, *outer, inner, *ones, *box
+    return (ctypes.c_long * len(fields))(*fields)
 
 
 def emulate_cuda(operation):
@@ -42,7 +56,10 @@ def emulate_cuda(operation):
 
     @wraps(operation)
     def emulated(*args, **options):
-        with patch.object(kernel, "run", run), patch.object(kernel, "_is_supported", lambda: True):
+        with (
+            patch.multiple(kernel, run=run, _is_supported=lambda: True),
+            patch.object(tensor_map, "encode", encode),
+        ):
             return operation(*args, **options)
 
     return operation if ON_GPU else emulated

@@ -1,10 +1,13 @@
 """Compile a CUDA kernel with NVRTC, which comes with PyTorch's CUDA builds, and keep it in Triton's cache."""
 
 import hashlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-HEADER = Path(__file__).with_name("ptx.cuh")
+from paceline_kernels.cuda.wgmma_asm import wgmma_macros
+
+HEADERS = [Path(__file__).with_name(name) for name in ("ptx.cuh", "tma.cuh", "wgmma.cuh")]
 OPTIONS = [b"--gpu-architecture=sm_90a", b"--std=c++20", b"--ptxas-options=--verbose"]
 
 
@@ -16,14 +19,20 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+@cache
+def prelude() -> str:
+    """Return what precedes every kernel."""
+    return wgmma_macros() + "".join(header.read_text() for header in HEADERS)
+
+
 def compile_cubin(source: str) -> bytes:
     """Return the machine code for Hopper."""
     from cuda.bindings import nvrtc
     from triton.runtime.cache import get_cache_manager
 
-    key = repr((HEADER.read_text(), source, OPTIONS, nvrtc.nvrtcVersion()))
-    cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-    path = cache.get_file("kernel.cubin") or cache.put(run_nvrtc(source)[0], "kernel.cubin")
+    key = repr((prelude(), source, OPTIONS, nvrtc.nvrtcVersion()))
+    files = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    path = files.get_file("kernel.cubin") or files.put(run_nvrtc(source)[0], "kernel.cubin")
     return Path(path).read_bytes()
 
 
@@ -31,9 +40,7 @@ def run_nvrtc(source: str) -> tuple[bytes, str]:
     """Return the machine code, and the compiler's log."""
     from cuda.bindings import nvrtc
 
-    program = checked(
-        nvrtc.nvrtcCreateProgram((HEADER.read_text() + source).encode(), b"kernel.cu", 0, [], [])
-    )
+    program = checked(nvrtc.nvrtcCreateProgram((prelude() + source).encode(), b"kernel.cu", 0, [], []))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

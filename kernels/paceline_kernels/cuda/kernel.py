@@ -2,7 +2,7 @@
 
 A kernel's file declares neither its parameters nor its constants. They are written for it from the launch's
 keywords: a name in capitals is a `constexpr int`, and the others make up the macro `PARAMETERS`. A tensor
-`x` is a pointer to `x_t`.
+`x` is a pointer to `x_t`, and a `TensorMap` `x` has elements of that type.
 """
 
 import ctypes
@@ -17,13 +17,15 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.cuda.compiler import checked, compile_cubin
+from paceline_kernels.cuda.tensor_map import TensorMap
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import is_compile_only
 
-Argument = Tensor | int | float
+Argument = Tensor | TensorMap | int | float
 ELEMENT_TYPES = {
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
+    torch.float8_e4m3fn: "e4m3",
     torch.float32: "float",
     torch.int32: "int",
     torch.uint8: "unsigned char",
@@ -46,17 +48,12 @@ class Variant(NamedTuple):
 
     path: Path  # its stem is the kernel's name
     constants: tuple[tuple[str, int], ...]
-    parameters: tuple[tuple[str, torch.dtype | type], ...]
+    parameters: tuple[tuple[str, str, torch.dtype | None], ...]  # name, C++ type, and a tensor's elements
 
     def source(self) -> str:
         lines = [f"constexpr int {name} = {int(value)};" for name, value in self.constants]
-        declared = []
-        for name, kind in self.parameters:
-            if isinstance(kind, torch.dtype):
-                lines.append(f"using {name}_t = {ELEMENT_TYPES[kind]};")
-                declared.append(f"{name}_t *{name}")
-            else:
-                declared.append(f"{kind.__name__} {name}")
+        lines += [f"using {name}_t = {ELEMENT_TYPES[dtype]};" for name, _, dtype in self.parameters if dtype]
+        declared = [f"{kind} {name}" for name, kind, _ in self.parameters]
         # Included files are pasted in, so that the text alone is the cache's key.
         text = re.sub(
             '#include "(.*)"', lambda at: (self.path.parent / at[1]).read_text(), self.path.read_text()
@@ -75,7 +72,7 @@ def launch_cuda(path: Path, grid: tuple[int, int], *, pdl: bool = True, **argume
         if name.isupper():
             constants.append((name, argument))
         else:
-            parameters.append((name, argument.dtype if isinstance(argument, Tensor) else type(argument)))
+            parameters.append(_parameter(name, argument))
             values.append(argument)
     variant = Variant(path, tuple(constants), tuple(parameters))
     if is_compile_only():
@@ -85,7 +82,17 @@ def launch_cuda(path: Path, grid: tuple[int, int], *, pdl: bool = True, **argume
         run(variant, grid, pdl, (ctypes.c_void_p * len(values))(*map(ctypes.addressof, c_values)))
 
 
+def _parameter(name: str, argument: Argument) -> tuple[str, str, torch.dtype | None]:
+    if isinstance(argument, Tensor):
+        return name, f"{name}_t *", argument.dtype
+    if isinstance(argument, TensorMap):
+        return name, "const __grid_constant__ TensorMap", argument.tensor.dtype
+    return name, type(argument).__name__, None
+
+
 def _c_value(argument: Argument) -> Any:
+    if isinstance(argument, TensorMap):
+        return argument.encoded()
     if isinstance(argument, Tensor):
         return ctypes.c_void_p(argument.data_ptr())
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int(argument)

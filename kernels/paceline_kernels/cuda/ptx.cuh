@@ -37,6 +37,28 @@ template <typename T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
 HALF_TYPE(bfloat16, "bf16", 7, 0x3f80)
 HALF_TYPE(float16, "f16", 10, 0x3c00)
 
+struct e4m3 {
+    static constexpr unsigned MANTISSA_BITS = 3;
+    unsigned char bits;
+    // A value that is too large becomes 448.
+    static DEVICE unsigned short pack(float low, float high) {
+        unsigned short pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+        return pair;
+    }
+    // Return two of them as two float16.
+    static DEVICE unsigned widen(unsigned short pair) {
+        unsigned halves;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+        return halves;
+    }
+};
+
+DEVICE float exp2_approx(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE unsigned repeat_half(unsigned pair, int upper) { return __byte_perm(pair, 0, upper ? 0x3232 : 0x1010); }
 
 // (a & b) | c in one instruction, which the compiler does not find when two of them are constants.
@@ -87,48 +109,39 @@ DEVICE void mma(float (&sums)[4], const unsigned (&left)[4], unsigned right_0, u
     else MMA("f16");
 }
 
-// wgmma, a warpgroup's asynchronous matrix product. Its groups are committed and awaited as copies are.
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+// Move four matrices of [8, 8] 16-bit elements between a warp and shared memory. Lane 8 i + r points to row r of
+// matrix i. Word i of lane 4 g + q is its row g, columns 2 q and 2 q + 1, or that of its transpose.
+#define LDMATRIX(TRANS)                                                                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0, %1, %2, %3}, [%4];"                  \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])                             \
+                 : "r"(shared_address(row)) : "memory")
+#define STMATRIX(TRANS)                                                                                       \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 [%4], {%0, %1, %2, %3};"                  \
+                 ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(shared_address(row)) : "memory")
+template <bool TRANSPOSED = false> DEVICE void ldmatrix(unsigned (&words)[4], const void *row) {
+    if constexpr (TRANSPOSED) LDMATRIX(".trans");
+    else LDMATRIX("");
+}
+template <bool TRANSPOSED = false> DEVICE void stmatrix(void *row, const unsigned (&words)[4]) {
+    if constexpr (TRANSPOSED) STMATRIX(".trans");
+    else STMATRIX("");
 }
 
-// The empty statements keep the compiler from computing an operand later, or reading a sum sooner.
-template <int TILES> DEVICE void wgmma_begin(unsigned (&lefts)[TILES][2][4]) {
-#pragma unroll
-    for (int i = 0; i < TILES * 8; i++) asm volatile("" : "+r"(lefts[i / 8][i / 4 % 2][i % 4]));
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+// Barrier `id`, from 1 to 15, opens when `threads` threads have come. Those that only arrive do not wait.
+DEVICE void named_barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-template <int TILES, int SUMS> DEVICE void wgmma_end(float (&sums)[TILES][SUMS]) {
-    wgmma_wait<0>();
-#pragma unroll
-    for (int i = 0; i < TILES * SUMS; i++) asm volatile("" : "+f"(sums[i / SUMS][i % SUMS]));
+DEVICE void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
-#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
-#define FIRST_4 "%0, %1, %2, %3"
-#define FIRST_8 FIRST_4 ", %4, %5, %6, %7"
-#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define WGMMA_OF(TYPE, WIDTH, OPERANDS, ...)                                                                  \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32." TYPE "." TYPE OPERANDS ", 1, 1, 1, 0;" \
-                 : __VA_ARGS__ : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(descriptor))
-#define WGMMA(WIDTH, ...)                                                                                     \
-    if constexpr (N == WIDTH && Half::MANTISSA_BITS == 7) WGMMA_OF("bf16", WIDTH, __VA_ARGS__);               \
-    else if constexpr (N == WIDTH) WGMMA_OF("f16", WIDTH, __VA_ARGS__)
+// Set the registers of each thread in a warpgroup, to a multiple of 8. An increase waits for others' decreases.
+template <int COUNT> DEVICE void setmaxnreg_decrease() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_increase() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// wgmma addresses shared memory in pieces of 16 bytes.
-DEVICE unsigned wgmma_address(const void *pointer) { return shared_address(pointer) % (1 << 18) / 16; }
-
-// Add left [64, 16] times right [N, 16], transposed, to the sums. `right` has rows of 128 bytes, in which
-// piece i of 16 bytes lies at i ^ (row % 8), and its first row is aligned to 1,024 bytes.
-template <int N, typename Half> DEVICE void wgmma(float *sums, const unsigned (&left)[4], unsigned right) {
-    constexpr unsigned long long SWIZZLE_128 = 1ull << 62, EIGHT_ROWS_APART = 1024ull / 16 << 32;
-    const unsigned long long descriptor = SWIZZLE_128 | EIGHT_ROWS_APART | right;
-    WGMMA(8, " {" FIRST_4 "}, {%4, %5, %6, %7}, %8", SUMS_4(0));
-    WGMMA(16, " {" FIRST_8 "}, {%8, %9, %10, %11}, %12", SUMS_8(0));
-    WGMMA(32, " {" FIRST_16 "}, {%16, %17, %18, %19}, %20", SUMS_16(0));
-    WGMMA(64, " {" FIRST_32 "}, {%32, %33, %34, %35}, %36", SUMS_16(0), SUMS_16(16));
+// Return true in one lane of a whole warp, always the same one.
+DEVICE bool elect_one() {
+    int elected;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+    return elected;
 }
