@@ -1,5 +1,5 @@
-// Runs a CUDA kernel on a CPU, in the place of cuda/'s headers and CUDA's built-ins. Blocks run one after
-// another, and a block's threads are coroutines that take turns at each barrier and each exchange within a warp.
+// Runs a CUDA kernel on a CPU, in the place of cuda/'s headers and CUDA's built-ins. Clusters of blocks run one
+// after another, and their threads are coroutines that take turns at each barrier and each exchange within a warp.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -24,19 +24,19 @@ static Index threadIdx, blockIdx, gridDim;
 
 static ucontext_t scheduler, threads[1024];
 static std::function<bool()> may_run[1024];  // empty once a thread has ended
-static unsigned num_threads;
+static unsigned num_threads, cluster_size, running;  // `running` counts through all of a cluster's threads
 static const char *fault;
 
 inline void yield_until(std::function<bool()> condition) {
-    may_run[threadIdx.x] = std::move(condition);
-    swapcontext(&threads[threadIdx.x], &scheduler);
+    may_run[running] = std::move(condition);
+    swapcontext(&threads[running], &scheduler);
 }
 inline void require(bool condition, const char *otherwise) {
     if (!condition && !fault) fault = otherwise;
 }
 
 struct Barrier { unsigned arrived, generation; };
-static Barrier block_barriers[16], warp_barriers[32];
+static Barrier cluster_barrier, block_barriers[2][16], warp_barriers[32];
 inline void arrive_at(Barrier &barrier, unsigned count) {
     if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
 }
@@ -45,17 +45,17 @@ inline void wait_at(Barrier &barrier, unsigned count) {
     arrive_at(barrier, count);
     if (barrier.generation == generation) yield_until([&barrier, generation] { return barrier.generation != generation; });
 }
-inline void named_barrier_sync(int id, int threads) { wait_at(block_barriers[id], threads); }
-inline void named_barrier_arrive(int id, int threads) { arrive_at(block_barriers[id], threads); }
+inline void named_barrier_sync(int id, int threads) { wait_at(block_barriers[running / num_threads][id], threads); }
+inline void named_barrier_arrive(int id, int threads) { arrive_at(block_barriers[running / num_threads][id], threads); }
 inline void __syncthreads() { named_barrier_sync(0, num_threads); }
-inline void __syncwarp() { wait_at(warp_barriers[threadIdx.x / 32], 32); }
+inline void __syncwarp() { wait_at(warp_barriers[running / 32], 32); }
 
 // Call `read` with the values of all the lanes of this warp.
 template <typename T, typename Read> auto across_warp(T own, Read read) {
     static T values[1024];
-    values[threadIdx.x] = own;
+    values[running] = own;
     __syncwarp();
-    auto result = read(values + threadIdx.x / 32 * 32);
+    auto result = read(values + running / 32 * 32);
     __syncwarp();
     return result;
 }
@@ -71,6 +71,7 @@ template <typename T> T __shfl_up_sync(unsigned, T value, int distance) {
 inline int __reduce_max_sync(unsigned, int value) {
     return across_warp(value, [](int *lanes) { return *std::max_element(lanes, lanes + 32); });
 }
+inline bool __any_sync(unsigned, bool value) { return __reduce_max_sync(0, value); }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 template <int COUNT> void setmaxnreg_decrease() {}
 template <int COUNT> void setmaxnreg_increase() {}
@@ -79,6 +80,7 @@ struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 template <typename T> void __stcg(T *target, T value) { *target = value; }
 template <typename T> T __ldcg(const T *source) { return *source; }
+inline int atomicAdd(int *target, int value) { return std::exchange(*target, *target + value); }
 #define __expf expf
 #define exp2_approx exp2f
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -133,8 +135,8 @@ inline void pdl_launch_next() {}
 inline void pdl_wait() {}
 inline bool count_arrival(int *counter, int expected) { return (*counter = (*counter + 1) % expected) == 0; }
 
-alignas(1024) static char shared_memory[227 << 10];
-inline void *dynamic_shared_memory() { return shared_memory; }
+alignas(1024) static char shared_memories[2][227 << 10];
+inline void *dynamic_shared_memory() { return shared_memories[running / num_threads]; }
 
 // Asynchronous work is done as late as it may be, so that a missing wait shows.
 struct Queue {
@@ -152,13 +154,15 @@ static Queue copies[1024];
 inline void copy_async(void *target, const void *source, bool wanted = true) {
     if (!wanted) return;
     memset(target, 0xff, 16);  // it may also land at once
-    copies[threadIdx.x].open.push_back([=] { memcpy(target, source, 16); });
+    copies[running].open.push_back([=] { memcpy(target, source, 16); });
 }
-inline void commit_copies() { copies[threadIdx.x].commit(); }
-template <int PENDING> void wait_for_copies() { copies[threadIdx.x].wait(PENDING); }
+inline void commit_copies() { copies[running].commit(); }
+template <int PENDING> void wait_for_copies() { copies[running].wait(PENDING); }
 
-// Where a byte of shared memory lies under the 128-byte swizzle.
-inline char *swizzled(const char *at) { return reinterpret_cast<char *>(size_t(at) ^ size_t(at) >> 3 & 0x70); }
+// Where a byte of shared memory lies when its rows are swizzled.
+inline char *swizzled(const char *at, int row_bytes = 128) {
+    return reinterpret_cast<char *>(size_t(at) ^ size_t(at) >> 3 & row_bytes - 16);
+}
 
 // Call `visit` with each of the eight elements that ldmatrix or stmatrix gives this lane.
 template <bool TRANSPOSED> void visit_matrices(const void *row, auto visit) {
@@ -203,14 +207,14 @@ template <typename Half> void mma(float (&sums)[4], const unsigned (&left)[4], u
 #include "cuda_emulator_wgmma.h"
 
 static std::function<void()> kernel_call;
-static void run_thread() { kernel_call(), may_run[threadIdx.x] = nullptr; }
+static void run_thread() { kernel_call(), may_run[running] = nullptr; }
 
-static void run_block() {
+static void run_cluster(unsigned first_block) {
     constexpr size_t STACK_BYTES = 64 << 10;
-    static std::vector<char> stacks(num_threads * STACK_BYTES);
-    for (Barrier &barrier : block_barriers) barrier = {};
-    for (Barrier &barrier : warp_barriers) barrier = {};
-    for (unsigned thread = 0; thread < num_threads; thread++) {
+    const unsigned count = cluster_size * num_threads;
+    static char *stacks = new char[count * STACK_BYTES];
+    memset(block_barriers, 0, sizeof(block_barriers)), memset(warp_barriers, 0, sizeof(warp_barriers));
+    for (unsigned thread = 0; thread < count; thread++) {
         getcontext(&threads[thread]);
         threads[thread].uc_stack = {&stacks[thread * STACK_BYTES], 0, STACK_BYTES};
         threads[thread].uc_link = &scheduler;
@@ -218,10 +222,13 @@ static void run_block() {
         may_run[thread] = [] { return true; };
     }
     for (bool progress = true; std::exchange(progress, false);)
-        for (threadIdx.x = 0; threadIdx.x < num_threads; threadIdx.x++)
-            if (may_run[threadIdx.x] && may_run[threadIdx.x]())
-                progress = true, swapcontext(&scheduler, &threads[threadIdx.x]);
-    for (unsigned thread = 0; thread < num_threads; thread++) {
+        for (running = 0; running < count; running++)
+            if (may_run[running] && may_run[running]()) {
+                const unsigned block = first_block + running / num_threads;
+                threadIdx.x = running % num_threads, blockIdx = {block % gridDim.x, block / gridDim.x};
+                progress = true, swapcontext(&scheduler, &threads[running]);
+            }
+    for (unsigned thread = 0; thread < count; thread++) {
         require(!may_run[thread], "deadlock");
         require(std::exchange(stores[thread], {}).is_idle(), "a block ended before its TMA stores");
     }
@@ -229,14 +236,13 @@ static void run_block() {
 
 // Return what went wrong, if anything.
 template <typename... Parameters>
-const char *emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, void **values) {
+const char *emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, unsigned blocks_at_once, void **values) {
     kernel_call = [&] {
         [&]<size_t... I>(std::index_sequence<I...>) {
             kernel(*static_cast<Parameters *>(values[I])...);
         }(std::index_sequence_for<Parameters...>());
     };
-    gridDim = grid, num_threads = block_size, fault = nullptr;
-    for (unsigned block = 0; block < grid.x * grid.y && !fault; block++)
-        blockIdx = {block % grid.x, block / grid.x}, run_block();
+    gridDim = grid, num_threads = block_size, cluster_size = blocks_at_once, fault = nullptr;
+    for (unsigned block = 0; block < grid.x * grid.y && !fault; block += cluster_size) run_cluster(block);
     return fault;
 }

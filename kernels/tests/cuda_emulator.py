@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from kernel_cases import ON_GPU
 
 from paceline_kernels.cuda import kernel, tensor_map
@@ -21,14 +22,26 @@ needs_cuda_kernels = pytest.mark.skipif(
 
 @cache
 def build(variant):
+    cluster_size = dict(variant.constants).get("CLUSTER_SIZE", 1)
     entry = f"""
     extern "C" const char *launch(unsigned x, unsigned y, void **values) {{
-        return emulate({variant.path.stem}, {{x, y}}, THREADS, values);
+        return emulate({variant.path.stem}, {{x, y}}, THREADS, {cluster_size}, values);
     }}"""
     # Unique symbols would be shared between the libraries of one kernel's variants.
-    flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-shared", "-fPIC"]
+    flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-Wno-psabi"]
     with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", *flags, "-include", HEADER, "-xc++", "-", "-o", f"{folder}/kernel.so"]
+        command = [
+            "g++",
+            *flags,
+            "-shared",
+            "-fPIC",
+            "-include",
+            HEADER,
+            "-xc++",
+            "-",
+            "-o",
+            f"{folder}/kernel.so",
+        ]
         subprocess.run(command, input=variant.source() + entry, text=True, check=True)
         return ctypes.CDLL(f"{folder}/kernel.so")
 
@@ -40,14 +53,28 @@ def run(variant, grid, pdl, values):
         raise RuntimeError(fault.decode())
 
 
-def encode(address, element_size, shape, strides, box, swizzled):
+def encode(address, dtype, shape, strides, box, swizzled):
     """Return the emulator's tensor map, under the driver's conditions."""
-    *outer, inner = (stride * element_size for stride in strides)
-    row_bytes = box[-1] * element_size
-    assert 2 <= len(shape) == len(box) <= 4 and min(shape) > 0 and max(box) <= 256 and inner == element_size
-    assert all(size % 16 == 0 for size in (address, row_bytes, *outer)) and (row_bytes == 128 or not swizzled)
+    *outer, inner = (stride * dtype.itemsize for stride in strides)
+    row_bytes = box[-1] * dtype.itemsize
+    assert 2 <= len(shape) == len(box) <= 4 and min(shape) > 0 and max(box) <= 256 and inner == dtype.itemsize
+    assert all(size % 16 == 0 for size in (address, row_bytes, *outer)) and (
+        row_bytes in (64, 128) or not swizzled
+    )
     ones = [1] * (4 - len(shape))
-    fields = address, len(shape), swizzled, *ones, *shape, *ones, *outer, inner, *ones, *box
+    fields = (
+        address,
+        len(shape),
+        swizzled,
+        dtype == torch.bfloat16,
+        *ones,
+        *shape,
+        *ones,
+        *outer,
+        inner,
+        *ones,
+        *box,
+    )
     return (ctypes.c_long * len(fields))(*fields)
 
 

@@ -20,10 +20,15 @@ struct Phases {
 };
 static std::map<const void *, Phases> mbarriers;
 
+template <typename T> T *in_block(int rank, T *own) {
+    return reinterpret_cast<T *>(shared_memories[rank] + ((char *)own - (char *)dynamic_shared_memory()));
+}
+
 struct Mbarrier {
     unsigned long long state;
     void init(int arrivals) { mbarriers[this] = {arrivals, arrivals}; }
     void arrive() { arrive_expect_tx(0); }
+    void arrive_in_block(int rank) { in_block(rank, this)->arrive(); }
     // The others run next, so that a buffer which is released too soon is overwritten.
     void arrive_expect_tx(int bytes) { mbarriers.at(this).arrive(bytes), yield_until([] { return true; }); }
     void wait(int parity) {
@@ -32,12 +37,13 @@ struct Mbarrier {
     }
 };
 inline void mbarrier_init_fence() {}
+inline void cluster_sync() { wait_at(cluster_barrier, cluster_size * num_threads); }
 inline void fence_proxy_async() {}
 
 // As cuda_emulator.py's `encode` writes it: with four dimensions, and strides in bytes.
 struct TensorMap {
     char *address;
-    long rank, is_swizzled, shape[4], strides[4], box[4];
+    long rank, is_swizzled, is_bfloat16, shape[4], strides[4], box[4];
 
     long box_bytes() const { return box[0] * box[1] * box[2] * box[3] * strides[3]; }
 
@@ -54,7 +60,7 @@ struct TensorMap {
                     const long index = at[d] + rest % box[d];
                     in_tensor = index >= 0 && index < shape[d] ? in_tensor + index * strides[d] : nullptr;
                 }
-                visit(is_swizzled ? swizzled(in_box) : in_box, in_tensor, strides[3]);
+                visit(is_swizzled ? swizzled(in_box, box[3] * strides[3]) : in_box, in_tensor, strides[3]);
             }
             return box_bytes();
         };
@@ -63,18 +69,26 @@ struct TensorMap {
 inline void prefetch_tensor_map(const TensorMap &) {}
 void tma_prefetch(const TensorMap &, auto...) {}
 
-void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, auto... at) {
+template <int BLOCKS = 1> void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, auto... at) {
+    if constexpr (BLOCKS > 1) {
+        for (int rank = 0; rank < BLOCKS; rank++) tma_load(in_block(rank, target), map, *in_block(rank, &barrier), at...);
+        return;
+    }
     memset(target, 0xff, map.box_bytes());  // it may also land at once
     mbarriers.at(&barrier).loads.push_back(map.for_box(target, {at...}, [](char *in_box, char *in_tensor, long size) {
         in_tensor ? memcpy(in_box, in_tensor, size) : memset(in_box, 0, size);
     }));
 }
 
+template <typename Half> void add_to(char *target, char *source) { *(Half *)target = *(Half *)target + *(Half *)source; }
+
 static Queue stores[1024];
-void tma_store(const void *source, const TensorMap &map, auto... at) {
-    stores[threadIdx.x].open.push_back(map.for_box(source, {at...}, [](char *in_box, char *in_tensor, long size) {
-        if (in_tensor) memcpy(in_tensor, in_box, size);
+template <bool ADD = false> void tma_store(const void *source, const TensorMap &map, auto... at) {
+    auto add = map.is_bfloat16 ? add_to<bfloat16> : add_to<float16>;
+    stores[running].open.push_back(map.for_box(source, {at...}, [add](char *in_box, char *in_tensor, long size) {
+        if (in_tensor && ADD) add(in_tensor, in_box);
+        else if (in_tensor) memcpy(in_tensor, in_box, size);
     }));
 }
-inline void tma_store_commit() { stores[threadIdx.x].commit(); }
-template <int PENDING> void tma_store_wait() { stores[threadIdx.x].wait(PENDING); }
+inline void tma_store_commit() { stores[running].commit(); }
+template <int PENDING> void tma_store_wait() { stores[running].wait(PENDING); }

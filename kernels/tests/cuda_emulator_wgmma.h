@@ -2,20 +2,20 @@
 
 static Queue products[1024];
 inline void wgmma_fence() {}
-inline void wgmma_commit() { products[threadIdx.x].commit(); }
-template <int PENDING> void wgmma_wait() { products[threadIdx.x].wait(PENDING), __syncwarp(); }
+inline void wgmma_commit() { products[running].commit(); }
+template <int PENDING> void wgmma_wait() { products[running].wait(PENDING), __syncwarp(); }
 inline void pin_registers(auto &) {}
 inline void wgmma_begin(auto &) {}
 inline void wgmma_end(auto &) { wgmma_wait<0>(); }
 
-inline unsigned wgmma_address(const void *pointer) { return (static_cast<const char *>(pointer) - shared_memory) / 16; }
+inline unsigned wgmma_address(const void *pointer) { return ((const char *)pointer - shared_memories[0]) / 16; }
 
 template <typename T> float operand_at(unsigned address, int row, int column) {
-    return *reinterpret_cast<T *>(swizzled(shared_memory + 16 * address + 128 * row + column * sizeof(T)));
+    return *reinterpret_cast<T *>(swizzled(shared_memories[0] + 16 * address + 128 * row + column * sizeof(T)));
 }
 
 template <int N, typename T, int PANEL_BYTES> void queue_product(float *sums, auto two_rows, unsigned right, bool accumulate) {
-    products[threadIdx.x].open.push_back([=] {
+    products[running].open.push_back([=] {
         constexpr int K = 32 / sizeof(T);
         const auto rows = two_rows();
         if (!accumulate) std::fill_n(sums, N / 2, 0);

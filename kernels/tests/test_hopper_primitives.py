@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from cuda_emulator import emulate_cuda, needs_cuda_kernels
-from kernel_cases import DEVICE
+from kernel_cases import DEVICE, ON_GPU
 
 from paceline_kernels.cuda.kernel import launch_cuda
 from paceline_kernels.cuda.tensor_map import TensorMap
 
-pytestmark = [pytest.mark.gpu, needs_cuda_kernels]
+pytestmark = [pytest.mark.gpu, needs_cuda_kernels, *([] if ON_GPU else [pytest.mark.nightly])]
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [(torch.bfloat16, True), (torch.float8_e4m3fn, False)])

@@ -8,7 +8,9 @@ from paceline_kernels.activation import Activation, activation_reference, activa
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.tile_rule import LinearTile
-from paceline_kernels.gemm.tiles import gemm_kind, linear_tile
+from paceline_kernels.gemm.tiles import gemm_kind, linear_tile, m_bucket
+from paceline_kernels.gemm.tma_gemm import prefers_tma_gemm, tma_gemm
+from paceline_kernels.gemm.tma_tiles import tma_tile
 from paceline_kernels.norm import Norm, rms_norm_reference
 from paceline_kernels.quant.activations import gemm_input
 from paceline_kernels.quant.dequantize import dequantize_triton
@@ -52,6 +54,8 @@ def linear_triton(
     invariant: bool = False,
 ) -> Tensor:
     n, k = weight.shape
+    if not invariant and prefers_tma_gemm(x, weight):
+        return tma_gemm(x, weight, bias, norm, activation, residual, tma_tile(m_bucket(len(x)), n))
     tile = linear_tile(x.shape[0], n, k, gemm_kind(weight, x.dtype), invariant, activation is not None)
     return linear_with_tile(x, weight, bias, norm, activation, residual, tile)
 

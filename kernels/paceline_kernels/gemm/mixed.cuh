@@ -1,7 +1,5 @@
 // What the mixed-input GEMM and GEMV share: finding an expert's rows, and the epilogue.
 
-enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SILU, RELU2 };
-
 struct Rows { int expert, first, count; };
 
 // Tiles of rows are numbered expert after expert. Each lane counts those of a run of experts.
@@ -29,14 +27,6 @@ DEVICE Rows find_expert_rows(const int *expert_counts, int tile) {
     }
     return {__reduce_max_sync(WARP, found.expert), __reduce_max_sync(WARP, found.first),
             __reduce_max_sync(WARP, found.count)};
-}
-
-// As activation.py's `_gate`.
-DEVICE float apply_gate(float gate, float up) {
-    float logit = gate;
-    if (ACTIVATION == GELU_TANH) logit = 1.5957691216f * gate * (1 + 0.044715f * gate * gate);
-    if (ACTIVATION == CLAMPED_SILU) gate = fminf(gate, 7), up = fminf(fmaxf(up, -7), 7) + 1, logit = 1.702f * gate;
-    return __fdividef(gate, 1 + __expf(-logit)) * up;
 }
 
 // Finishes two neighbouring outputs, which under a gated activation become one.

@@ -9,6 +9,7 @@
 using Half = x_t;
 #include "../cuda/warp.cuh"
 #include "../quant/repacked.cuh"
+#include "activation.cuh"
 #include "mixed.cuh"
 
 constexpr int ALL_TILES = BLOCK_N / TILE, TILES = ALL_TILES / (THREADS / 128), DEPTH = BLOCK_K / TILE;

@@ -8,6 +8,7 @@ using Half = x_t;
 constexpr int BLOCK_M = 1;
 #include "../cuda/warp.cuh"
 #include "../quant/repacked.cuh"
+#include "activation.cuh"
 #include "mixed.cuh"
 
 constexpr int WARPS = THREADS / 32, K_TILES = K / TILE, TURNS = (K_TILES + WARPS - 1) / WARPS;
