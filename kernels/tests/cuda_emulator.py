@@ -27,21 +27,10 @@ def build(variant):
     extern "C" const char *launch(unsigned x, unsigned y, void **values) {{
         return emulate({variant.path.stem}, {{x, y}}, THREADS, {cluster_size}, values);
     }}"""
-    # Unique symbols would be shared between the libraries of one kernel's variants.
-    flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-Wno-psabi"]
+    flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-w", "-Wno-psabi", "-shared", "-fPIC"]
+    flags.append("-fno-gnu-unique")  # or the libraries of one kernel's variants would share symbols
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            "g++",
-            *flags,
-            "-shared",
-            "-fPIC",
-            "-include",
-            HEADER,
-            "-xc++",
-            "-",
-            "-o",
-            f"{folder}/kernel.so",
-        ]
+        command = ["g++", *flags, "-include", HEADER, "-xc++", "-", "-o", f"{folder}/kernel.so"]
         subprocess.run(command, input=variant.source() + entry, text=True, check=True)
         return ctypes.CDLL(f"{folder}/kernel.so")
 
@@ -58,23 +47,11 @@ def encode(address, dtype, shape, strides, box, swizzled):
     *outer, inner = (stride * dtype.itemsize for stride in strides)
     row_bytes = box[-1] * dtype.itemsize
     assert 2 <= len(shape) == len(box) <= 4 and min(shape) > 0 and max(box) <= 256 and inner == dtype.itemsize
-    assert all(size % 16 == 0 for size in (address, row_bytes, *outer)) and (
-        row_bytes in (64, 128) or not swizzled
-    )
+    assert all(size % 16 == 0 for size in (address, row_bytes, *outer))
+    assert row_bytes in (32, 64, 128) or not swizzled
     ones = [1] * (4 - len(shape))
-    fields = (
-        address,
-        len(shape),
-        swizzled,
-        dtype == torch.bfloat16,
-        *ones,
-        *shape,
-        *ones,
-        *outer,
-        inner,
-        *ones,
-        *box,
-    )
+    sizes = *ones, *shape, *ones, *outer, inner, *ones, *box
+    fields = address, len(shape), swizzled, dtype == torch.bfloat16, *sizes
     return (ctypes.c_long * len(fields))(*fields)
 
 

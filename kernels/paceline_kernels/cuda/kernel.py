@@ -131,11 +131,8 @@ def run(variant: Variant, grid: tuple[int, int], pdl: bool, values: ctypes.Array
     if (cluster_size := constants.get("CLUSTER_SIZE", 1)) > 1:
         cluster = driver.CUlaunchAttribute()
         cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = (
-            cluster_size,
-            1,
-            1,
-        )
+        sides = cluster.value.clusterDim
+        sides.x, sides.y, sides.z = cluster_size, 1, 1
         attributes.append(cluster)
     config.attrs, config.numAttrs = attributes, len(attributes)
     function = _load(variant, torch.cuda.current_device())

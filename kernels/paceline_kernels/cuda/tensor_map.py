@@ -21,7 +21,7 @@ class TensorMap(NamedTuple):
     The last dimension is contiguous. The tensor's address and other strides, and a box's row, are multiples
     of 16 bytes. In shared memory a box is contiguous, and aligned to 128 bytes. A `swizzled` one is as wgmma
     reads it: aligned to 1,024, with rows of 128 bytes in which piece i of 16 bytes lies at i ^ (row % 8).
-    Its rows may also be of 64 bytes, with piece i at i ^ (row / 2 % 4).
+    Its rows may also be of 64 or 32 bytes, with piece i at i ^ (row / 2 % 4) or i ^ (row / 4 % 2).
     """
 
     tensor: Tensor
