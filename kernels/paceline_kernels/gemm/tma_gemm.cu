@@ -5,21 +5,25 @@
 // operand of wgmma, so that a thread needs the scales of only two. If a scale covers one stage (BLOCK_SCALED),
 // each product starts from zero, and is scaled and added in float32 while the tensor cores serve another
 // warpgroup. The blocks of a cluster have the same tokens, and each loads a part of them for all.
+// With split-K a block has one tile and a part of K, and the last consumer to arrive adds the parts.
 
 #include "../cuda/warp.cuh"
 #include "activation.cuh"
 
 constexpr bool IS_FP8 = sizeof(x_t) == 1, GATED = ACTIVATION != NO_ACTIVATION && ACTIVATION != RELU2;
-constexpr int CONSUMERS = BLOCK_N / 64, BLOCK_K = 128 / sizeof(x_t), SUMS = BLOCK_M / 2;
+constexpr int CONSUMERS = (BLOCK_N + 63) / 64, BLOCK_K = 128 / sizeof(x_t), SUMS = BLOCK_M / 2;
 constexpr int PART_M = BLOCK_M <= 192 ? BLOCK_M : BLOCK_M / 2;  // the tokens whose product fits beside the sums
 constexpr int OUT_BYTES = GATED ? 64 : 128;                     // a consumer's share of a row of the output
-constexpr bool MOVES_REGISTERS = CONSUMERS > 1 && BLOCK_M >= 128;
+constexpr int LAST_WARPS = (BLOCK_N - 1) % 64 / 16 + 1;         // those of the last consumer that have outputs
+constexpr bool MOVES_REGISTERS = THREADS % 128 == 0;            // from a whole warpgroup around the producer
+constexpr int BLOCKS_A_TILE = CLUSTER_SIZE * SPLIT_K;
 
 struct Stage { char weights[BLOCK_N][128], tokens[BLOCK_M][128]; };
 struct Shared {
     Stage stages[NUM_STAGES];
     char out[CONSUMERS][2][STORE_M * OUT_BYTES];
-    float token_scales[CONSUMERS][BLOCK_M];
+    float token_scales[CONSUMERS][IS_FP8 ? BLOCK_M : 2];
+    int is_last[4];
     Mbarrier full[NUM_STAGES], empty[NUM_STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -39,11 +43,11 @@ struct Tiles {
 
     DEVICE Tiles(unsigned m, unsigned n)
         : rows_left((m - 1) / BLOCK_M + 1), columns((n - 1) / (CLUSTER_SIZE * BLOCK_N) + 1),
-          place(blockIdx.x / CLUSTER_SIZE) {
+          place(blockIdx.x / BLOCKS_A_TILE) {
         locate();
     }
     DEVICE bool remain() const { return rows_left > 0; }
-    DEVICE void advance() { place += gridDim.x / CLUSTER_SIZE, locate(); }
+    DEVICE void advance() { place += gridDim.x / BLOCKS_A_TILE, locate(); }
     DEVICE unsigned height() const { return rows_left < GROUP_M ? rows_left : GROUP_M; }
     DEVICE void locate() {
 #pragma unroll 1
@@ -56,15 +60,15 @@ struct Tiles {
     }
 };
 
-DEVICE void produce(Shared &shared, const TensorMap &x, const TensorMap &weight, Tiles tiles, int num_steps) {
+DEVICE void produce(Shared &shared, const TensorMap &x, const TensorMap &weight, Tiles tiles, int first_step, int num_steps) {
+    auto column = [&](int step) { return (first_step + step) * BLOCK_K; };
     auto load_weights = [&](int stage, int step) {
         Mbarrier &full = shared.full[stage];
         full.arrive_expect_tx(sizeof(Stage));
-        if (GATED) tma_load(shared.stages[stage].weights, weight, full, tiles.output / 16, 0, 0, step * BLOCK_K);
-        else tma_load(shared.stages[stage].weights, weight, full, tiles.output, step * BLOCK_K);
+        if (GATED) tma_load(shared.stages[stage].weights, weight, full, tiles.output / 16, 0, 0, column(step));
+        else tma_load(shared.stages[stage].weights, weight, full, tiles.output, column(step));
     };
-    // A 16-bit matrix may have been dequantised by the kernel before.
-    int preloaded = IS_FP8 ? min(NUM_STAGES, num_steps) : 0;
+    int preloaded = min(NUM_STAGES, num_steps);
     for (int step = 0; step < preloaded; step++) load_weights(step, step);
     pdl_wait();
 
@@ -76,7 +80,7 @@ DEVICE void produce(Shared &shared, const TensorMap &x, const TensorMap &weight,
             shared.empty[ring.stage].wait(ring.parity ^ 1);
             if (step >= preloaded) load_weights(ring.stage, step);
             tma_load<CLUSTER_SIZE>(shared.stages[ring.stage].tokens[share], x, shared.full[ring.stage],
-                                   tiles.token + share, step * BLOCK_K);
+                                   tiles.token + share, column(step));
         }
     // The other blocks arrive at this one's barriers until they have read their last stage.
     if (CLUSTER_SIZE > 1)
@@ -139,9 +143,31 @@ struct Consumer {
         }
     }
 
+    // Store this part of the sums. Return whether it is the last, and if so take the total.
+    DEVICE bool add_parts(float4 *partials, int *arrivals, int split) {
+        const int slot = (blockIdx.x / BLOCKS_A_TILE * CLUSTER_SIZE + blockIdx.x % CLUSTER_SIZE) * CONSUMERS + group;
+        auto part = [&](int of_split, int i) { return partials + (slot * SPLIT_K + of_split) * SUMS * 32 + i * 32 + thread; };
+#pragma unroll
+        for (int i = 0; i < SUMS; i += 4) __stcg(part(split, i), {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+        sync();
+        if (thread == 0) shared.is_last[group] = count_arrival(arrivals + slot, SPLIT_K);
+        sync();
+        if (!shared.is_last[group]) return false;
+#pragma unroll
+        for (int i = 0; i < SUMS; i++) sums[i] = 0;
+#pragma unroll
+        for (int other = 0; other < SPLIT_K; other++)
+#pragma unroll
+            for (int i = 0; i < SUMS; i += 4) {
+                const float4 four = __ldcg(part(other, i));
+                sums[i] += four.x, sums[i + 1] += four.y, sums[i + 2] += four.z, sums[i + 3] += four.w;
+            }
+        return true;
+    }
+
     // Finish this thread's four sums among the tokens from 8 j. Each word is an output's pair of tokens.
     DEVICE void finish(unsigned *words, int j, const float (&factors)[2], const float (&biases)[2]) const {
-        const float2 scales = reinterpret_cast<const float2 *>(shared.token_scales[group])[4 * j + thread % 4];
+        const float2 scales = reinterpret_cast<const float2 *>(shared.token_scales[group])[IS_FP8 ? 4 * j + thread % 4 : 0];
         float y[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -159,8 +185,9 @@ struct Consumer {
     DEVICE void store(const TensorMap &out, int token, int output, const float (&factors)[2], const float (&biases)[2]) {
         constexpr int WORDS = GATED ? 1 : 2, AT_ONCE = 32 / WORDS;  // the tokens of one stmatrix
         const int matrix = thread % 32 / 8, row = matrix / WORDS * 8 + thread % 8;
-        const int plain = row * OUT_BYTES + (thread / 32 * WORDS + matrix % WORDS) * 16;
-        const int offset = plain ^ (plain / 8 & (OUT_BYTES - 16));
+        const int warps = group == CONSUMERS - 1 ? LAST_WARPS : 4, row_bytes = warps * OUT_BYTES / 4;
+        const int plain = row * row_bytes + (thread / 32 * WORDS + matrix % WORDS) * 16;
+        const int offset = plain ^ (plain / 8 & (row_bytes - 16));
 #pragma unroll
         for (int first = 0; first < BLOCK_M; first += STORE_M) {
             char *buffer = shared.out[group][first / STORE_M % 2];
@@ -168,7 +195,8 @@ struct Consumer {
 #pragma unroll
             for (int j = 0; j < STORE_M / 8; j++) finish(&words[j * WORDS / 4][j * WORDS % 4], first / 8 + j, factors, biases);
 #pragma unroll
-            for (int i = 0; i < STORE_M / AT_ONCE; i++) stmatrix<true>(buffer + i * AT_ONCE * OUT_BYTES + offset, words[i]);
+            for (int i = 0; i < STORE_M / AT_ONCE; i++)
+                if (LAST_WARPS == 4 || thread / 32 < warps) stmatrix<true>(buffer + i * AT_ONCE * row_bytes + offset, words[i]);
             fence_proxy_async();
             if (thread == 0) tma_store_wait<0>();
             sync();
@@ -180,10 +208,11 @@ struct Consumer {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tma_gemm(PARAMETERS) {
     Shared &shared = *reinterpret_cast<Shared *>(dynamic_shared_memory());
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the compiler then knows that all lanes agree
-    const int num_steps = (k - 1) / BLOCK_K + 1;
+    const unsigned all_steps = (k - 1) / BLOCK_K + 1, split = blockIdx.x / CLUSTER_SIZE % SPLIT_K;
+    const int first_step = split * all_steps / SPLIT_K, num_steps = (split + 1) * all_steps / SPLIT_K - first_step;
     pdl_launch_next();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(weight), prefetch_tensor_map(x), prefetch_tensor_map(out);
@@ -196,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
 
     if (warp >= 4 * CONSUMERS) {
         if constexpr (MOVES_REGISTERS) setmaxnreg_decrease<CONSUMERS == 2 ? 40 : 32>();
-        if (warp == 4 * CONSUMERS && elect_one()) produce(shared, x, weight, Tiles(m, n), num_steps);
+        if (warp == 4 * CONSUMERS && elect_one()) produce(shared, x, weight, Tiles(m, n), first_step, num_steps);
     } else {
         if constexpr (MOVES_REGISTERS) setmaxnreg_increase<CONSUMERS == 2 ? 232 : 160>();
         const int thread = threadIdx.x % 128;
@@ -204,12 +233,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
         Tiles tiles(m, n);
         auto own_output = [&](int r) { return min(tiles.output + consumer.own_output(r), n - 1); };
         // Scales are fetched four steps before their use, and stay in their own type so that nothing waits.
-        const int num_scales = BLOCK_SCALED ? num_steps : 1;
+        const int num_scales = BLOCK_SCALED ? all_steps : 1;
         weight_scales_t next_scales[2];
         auto fetch_scales = [&](int step) {
 #pragma unroll
             for (int r = 0; r < (IS_FP8 ? 2 : 0); r++)
-                next_scales[r] = weight_scales[own_output(r) * num_scales + min(step + thread % 4, num_scales - 1)];
+                next_scales[r] = weight_scales[own_output(r) * num_scales + min(first_step + step + thread % 4, num_scales - 1)];
         };
         fetch_scales(0);
         pdl_wait();
@@ -235,6 +264,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
             } else {
                 consumer.multiply(num_steps);
             }
+            if (SPLIT_K > 1 && !consumer.add_parts(reinterpret_cast<float4 *>(partials), arrivals, split)) break;
 
 #pragma unroll
             for (int i = 0; i < TOKENS_EACH; i++)
@@ -244,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
             const int token = tiles.token, output = tiles.output;
             const float factors[2] = {next_scales[0], next_scales[1]};
             tiles.advance(), fetch_scales(0);  // the epilogue hides this fetch
-            consumer.store(out, token, output, factors, {biases[0], biases[1]});
+            consumer.store(LAST_WARPS < 4 && warp / 4 == CONSUMERS - 1 ? last_out : out, token, output, factors, {biases[0], biases[1]});
         }
         if (thread == 0) tma_store_wait<0>();
     }

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import get_args
 
+import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, activated_width
@@ -13,6 +14,7 @@ from paceline_kernels.gpu import current_gpu
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.activations import gemm_input, quantize_activations
 from paceline_kernels.quant.layout import Weight
+from paceline_kernels.workspace import current_workspace
 
 SOURCE = Path(__file__).with_name("tma_gemm.cu")
 SCALE_GROUP = 128  # the inputs of one FP8 stage
@@ -36,24 +38,32 @@ def tma_gemm(
     residual: Tensor | None,
     tile: TmaTile,
 ) -> Tensor:
-    """Compute `linear_reference`. N and K are multiples of 16, and a scale covers 128 inputs or all."""
+    """Compute `linear_reference`. N and K are multiples of 16, and a scale covers 128 inputs or all.
+
+    The weight is read before `pdl_wait`, so it may not be the output of a recent kernel.
+    """
     m, (n, k) = len(x), weight.shape
     inputs, x_scales = gemm_input(x, norm, weight)
     out = x.new_empty(m, activated_width(n, activation)) if residual is None else residual
     # Another tensor stands in for one that is absent.
     codes, weight_scales = (weight, x) if isinstance(weight, Tensor) else (weight.codes, weight.scales)
     block_k, is_gated = 128 // codes.element_size(), out.shape[1] < n
-    num_sms = current_gpu().num_sms // tile.cluster_size * tile.cluster_size
+    num_stages, shared_bytes = tile.stages_and_shared_bytes(is_fp8=x_scales is not None)
+    num_blocks = tile.num_blocks(m, n)
+    if tile.split_k == 1:
+        num_blocks = min(num_blocks, current_gpu().num_sms // tile.cluster_size * tile.cluster_size)
+    num_partials = num_blocks * tile.num_consumers if tile.split_k > 1 else 0
     launch_cuda(
         SOURCE,
-        (min(tile.num_blocks(m, n), num_sms), 1),
+        (num_blocks, 1),
         # Operands.
         x=TensorMap(inputs, (tile.block_m // tile.cluster_size, block_k)),
         x_scales=x if x_scales is None else x_scales,
         weight=_weight_map(codes, tile.block_n, block_k, is_gated),
         weight_scales=weight_scales,
         BLOCK_SCALED=x_scales is not None and weight_scales.shape[1] > 1,
-        out=TensorMap(out, (tile.store_m, 32 if is_gated else 64)),
+        out=_out_map(out, tile.store_m, 64 >> is_gated),
+        last_out=_out_map(out, tile.store_m, (tile.block_n % 64 or 64) >> is_gated),
         m=m,
         n=n,
         k=k,
@@ -62,16 +72,25 @@ def tma_gemm(
         HAS_BIAS=bias is not None,
         ACTIVATION=(None, *get_args(Activation)).index(activation),
         ADD_TO_OUT=residual is not None,
+        # Split-K.
+        SPLIT_K=tile.split_k,
+        partials=x.new_empty(num_partials, tile.block_m, 64, dtype=torch.float32),
+        arrivals=current_workspace(x.device).arrivals,
         # Tiling.
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         STORE_M=tile.store_m,
-        NUM_STAGES=tile.num_stages,
+        NUM_STAGES=num_stages,
         CLUSTER_SIZE=tile.cluster_size,
-        THREADS=2 * tile.block_n + 128,
-        SHARED_BYTES=tile.shared_bytes,
+        THREADS=tile.num_threads(),
+        SHARED_BYTES=shared_bytes,
+        BLOCKS_PER_SM=tile.blocks_per_sm,
     )
     return out
+
+
+def _out_map(out: Tensor, num_tokens: int, width: int) -> TensorMap:
+    return TensorMap(out, (num_tokens, width), swizzled=width > 8)
 
 
 def _weight_map(codes: Tensor, block_n: int, block_k: int, is_gated: bool) -> TensorMap:

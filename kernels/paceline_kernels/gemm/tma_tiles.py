@@ -6,37 +6,41 @@ from typing import NamedTuple
 from paceline_kernels.gpu import H100, current_gpu
 from paceline_kernels.launch import ceil_div
 
+_MAX_STAGES = 8
+
 
 class TmaTile(NamedTuple):
     block_m: int  # a multiple of 32
-    block_n: int  # 64 for each consumer warpgroup
+    block_n: int  # 64 for each consumer warpgroup, of which the last may have 32 or 16
     cluster_size: int = 1  # blocks that share their tokens
-    max_stages: int = 8
+    split_k: int = 1
+    blocks_per_sm: int = 1  # two let the next GEMM fetch its weights while this one runs
+
+    @property
+    def num_consumers(self) -> int:
+        return ceil_div(self.block_n, 64)
 
     @property
     def store_m(self) -> int:
-        """The tokens of one store. Three consumers have room for one more stage if theirs are short."""
-        return 32 if self.block_m % 64 or self.block_n == 192 else 64
+        """The tokens of one store. Short ones make room for another stage."""
+        return 32 if self.block_m % 64 or self.num_consumers == 3 or self.blocks_per_sm > 1 else 64
 
-    @property
-    def num_stages(self) -> int:
-        return min((H100.shared_memory - self._epilogue_bytes) // self._stage_bytes, self.max_stages)
+    def stages_and_shared_bytes(self, is_fp8: bool) -> tuple[int, int]:
+        stage = 128 * (self.block_m + self.block_n) + 16
+        epilogue = self.num_consumers * (256 * self.store_m + 4 * self.block_m * is_fp8) + 64
+        limit = (H100.shared_memory + 1024) // self.blocks_per_sm - 1024  # the system takes 1 KiB a block
+        num_stages = min((limit - epilogue) // stage, _MAX_STAGES)
+        return num_stages, num_stages * stage + epilogue
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.num_stages * self._stage_bytes + self._epilogue_bytes
-
-    @property
-    def _stage_bytes(self) -> int:
-        return 128 * (self.block_m + self.block_n) + 16
-
-    @property
-    def _epilogue_bytes(self) -> int:
-        return self.block_n // 64 * (2 * 128 * self.store_m + 4 * self.block_m)
+    def num_threads(self) -> int:
+        """Count a warp for the producer, or a warpgroup if the consumers need its registers."""
+        needs_registers = self.num_consumers > 1 and self.block_m >= 128 and self.blocks_per_sm == 1
+        return 128 * self.num_consumers + (128 if needs_registers else 32)
 
     def num_blocks(self, m: int, n: int) -> int:
-        """Return how many tiles cover the output, in whole clusters."""
-        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n * self.cluster_size) * self.cluster_size
+        """Return how many cover the output with one tile each, in whole clusters."""
+        clusters = ceil_div(m, self.block_m) * ceil_div(n, self.block_n * self.cluster_size)
+        return clusters * self.cluster_size * self.split_k
 
 
 # Up to so many tokens a GEMM is bound by reading its weights, which Triton's kernels do as fast.

@@ -51,7 +51,7 @@ def check(operation, m, weight, fusion):
 @pytest.mark.parametrize(
     ("layout", "m", "fusion", "tile"),
     [
-        ("fp8-blocks", 37, "silu", TmaTile(32, 64, cluster_size=2, max_stages=3)),
+        ("fp8-blocks", 37, "silu", TmaTile(32, 96, cluster_size=2, blocks_per_sm=2)),
         *(
             pytest.param(*case, marks=nightly_on_cpu)
             for case in (
@@ -59,12 +59,14 @@ def check(operation, m, weight, fusion):
                 ("fp8-blocks, bfloat16 scales", 131, None, TmaTile(128, 192)),
                 ("fp8-blocks", 193, "relu2", TmaTile(192, 128)),
                 ("fp8", 101, "clamped_silu", TmaTile(96, 128)),
+                ("fp8-blocks", 35, "silu", TmaTile(32, 80, split_k=2)),
+                ("16-bit", 35, "residual", TmaTile(32, 80, cluster_size=2, split_k=3)),
                 ("16-bit", 67, "gelu_tanh", TmaTile(64, 128, cluster_size=2)),
             )
         ),
     ],
 )
-def test_a_block_takes_several_tiles_that_cross_every_edge(layout, m, fusion, tile):
+def test_tiles_that_cross_every_edge_on_two_multiprocessors(layout, m, fusion, tile):
     weight = random_weight(layout, tile.block_n + 16, 4 * 128 + 48)
     with patch.object(tma_gemm, "current_gpu", lambda: H100._replace(num_sms=2)):
         check(lambda *operands: tma_gemm.tma_gemm(*operands, tile), m, weight, fusion)
