@@ -155,7 +155,7 @@ struct Consumer {
         if (!shared.is_last[group]) return false;
 #pragma unroll
         for (int i = 0; i < SUMS; i++) sums[i] = 0;
-#pragma unroll
+#pragma unroll(SUMS <= 64 ? SPLIT_K : 1)  // as far as the registers go
         for (int other = 0; other < SPLIT_K; other++)
 #pragma unroll
             for (int i = 0; i < SUMS; i += 4) {
