@@ -133,7 +133,6 @@ inline unsigned and_or(unsigned a, unsigned b, unsigned c) { return a & b | c; }
 
 inline void pdl_launch_next() {}
 inline void pdl_wait() {}
-inline void prefetch_l2(const void *) {}
 inline bool count_arrival(int *counter, int expected) { return (*counter = (*counter + 1) % expected) == 0; }
 
 alignas(1024) static char shared_memories[2][227 << 10];

@@ -79,8 +79,6 @@ DEVICE bool count_arrival(int *counter, int expected) {
     return earlier == expected - 1;
 }
 
-DEVICE void prefetch_l2(const void *pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
-
 DEVICE void *dynamic_shared_memory() {
     extern __shared__ __align__(1024) char bytes[];
     return bytes;
