@@ -69,7 +69,9 @@ class ModelForward:
         self._cascade = Cascade.of(model.attentions, list(metadata), limits) if shares_prefixes else None
         tokens, logits = limits.max_num_batched_tokens, limits.max_num_logits
         most_jobs = tuple(
-            count for each in self._planners for count in (each.max_decode_jobs(logits), tokens)
+            count
+            for each in self._planners
+            for count in (each.max_decode_jobs(logits), tokens + each.max_prefill_splits)
         )
         largest = self._with_prefixes(BatchShape(tokens, tokens + logits, most_jobs))
         self.inputs = StepInputs(limits, largest, num_in_flight or limits.queue_depth, hidden.device)
@@ -137,7 +139,8 @@ class ModelForward:
         for planner in self._planners:
             # Padding jobs are cheap but not free, so a step of very many short prompts takes a larger graph.
             prefill_jobs = num_tokens // planner.tokens_per_prefill_job + max(num_tokens // 64, 4)
-            jobs += [planner.max_decode_jobs(num_logits), min(prefill_jobs, num_tokens)]
+            prefill_jobs = min(prefill_jobs, num_tokens) + planner.max_prefill_splits
+            jobs += [planner.max_decode_jobs(num_logits), prefill_jobs]
         return BatchShape(num_tokens, num_logits, tuple(jobs))
 
     def _graph_shape(self, shape: BatchShape) -> BatchShape | None:

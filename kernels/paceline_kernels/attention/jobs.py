@@ -2,7 +2,7 @@
 
 A job is four int32s: its first query token, its number of query tokens, its split-KV index, and its number of
 splits. One program runs it for each KV head. A job of no tokens is padding, so a CUDA graph can launch a
-fixed number of jobs.
+fixed number of jobs. Padding comes last.
 """
 
 from dataclasses import dataclass, replace
@@ -18,6 +18,9 @@ JOB_WIDTH = 4
 LONG_STEP = 768  # it has a chunk of more tokens than this, which attend to over DEEP_CHUNK_KEYS in all;
 DEEP_CHUNK_KEYS = 12_000_000
 LARGE_STEP = 2048  # or it has more tokens than this, and they attend to more keys than this on average
+# The CUDA kernel runs one program on each multiprocessor at a time. Split-KV may fill so many waves of them.
+SPLIT_WAVES = 4
+JOB_OVERHEAD = 512  # starting a job and storing its result cost about as much as this many keys
 
 
 class AttentionTile(NamedTuple):
@@ -33,6 +36,7 @@ class AttentionTile(NamedTuple):
     tma: bool = False  # load keys and values with Hopper's tensor memory accelerator
     max_registers: int = 0  # if set, a cap that lets more programs share a multiprocessor
     decode_tokens: int = 1  # the most query tokens in one decode job; the planner sets it
+    cuda: bool = False  # the tile is for the CUDA kernel of prefill.py, not for Triton
 
 
 class PrefixJobs(NamedTuple):
@@ -129,6 +133,11 @@ class JobPlanner:
         """Return a bound on the decode jobs of any step with this many decode tokens."""
         return num_tokens + self._extra_splits
 
+    @property
+    def max_prefill_splits(self) -> int:
+        """The most prefill jobs of a step that are splits, and so a bound on the jobs that splitting adds."""
+        return self.prefill_tile.split_programs // self.num_kv_heads if self.prefill_tile.cuda else 0
+
     def decode_jobs(
         self, query_starts: np.ndarray, query_lens: np.ndarray, seq_lens: np.ndarray
     ) -> np.ndarray:
@@ -163,14 +172,42 @@ class JobPlanner:
     def prefill_jobs(
         self, query_starts: np.ndarray, query_lens: np.ndarray, seq_lens: np.ndarray
     ) -> np.ndarray:
-        """Return the jobs for runs of any length, the longest context first. None of them is split."""
+        """Return the jobs for runs of any length, the longest context first. Split jobs come first."""
         sequence, offsets, job_lens = _cut(query_lens, self.tokens_per_prefill_job)
-        jobs = np.zeros((len(sequence), JOB_WIDTH), np.int32)
-        jobs[:, 0] = query_starts[sequence] + offsets
-        jobs[:, 1] = job_lens
-        jobs[:, 3] = 1
         first_positions = (seq_lens - query_lens)[sequence] + offsets
-        return jobs[np.argsort(-first_positions)]
+        order = np.argsort(-first_positions)
+        num_splits = self._prefill_splits(first_positions[order])
+        owner, split = _expand(num_splits)
+        piece = order[owner]
+        jobs = np.empty((len(piece), JOB_WIDTH), np.int32)
+        jobs[:, 0] = (query_starts[sequence] + offsets)[piece]
+        jobs[:, 1] = job_lens[piece]
+        jobs[:, 2] = split
+        jobs[:, 3] = num_splits[owner]
+        return jobs
+
+    def _prefill_splits(self, contexts: np.ndarray) -> np.ndarray:
+        """Return how many parts to cut each job's context into, given their lengths in descending order.
+
+        A short chunk after a long prefix has too few jobs to fill the GPU. Of the cuts that fill one, two or
+        more waves, this takes the one that ends soonest if each wave lasts as long as its longest part.
+        """
+        tile, whole = self.prefill_tile, np.ones(len(contexts), np.int64)
+        if not (self.max_prefill_splits and len(contexts) and contexts[0] >= 2 * tile.min_split_keys):
+            return whole
+        num_sms, contexts = tile.split_programs // SPLIT_WAVES, contexts.astype(np.int64)
+
+        def filling(waves: int) -> np.ndarray:
+            shares = contexts * (waves * num_sms // self.num_kv_heads) // contexts.sum()
+            return np.maximum(np.minimum(shares, contexts // tile.min_split_keys), 1)
+
+        def duration(num_splits: np.ndarray) -> int:
+            parts = np.sort(np.repeat(contexts // num_splits, num_splits * self.num_kv_heads))
+            return int((parts[::-num_sms] + JOB_OVERHEAD).sum())
+
+        if filling(SPLIT_WAVES)[0] == 1:
+            return whole
+        return min([whole, *map(filling, range(1, SPLIT_WAVES + 1))], key=duration)
 
     @property
     def _extra_splits(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.attention.jobs import AttentionJobs
+from paceline_kernels.attention.prefill import prefill_attention
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.attention.shared_prefix import NUM_SPLITS, PREFIX_LEN, add_prefix, attend_to_prefixes
 from paceline_kernels.attention.softmax import (
@@ -287,6 +288,23 @@ def paged_attention_triton(
     group_size, block_d = num_heads // num_kv_heads, max(power_of_two(head_size), 16)
     out = queries.new_empty(num_tokens, num_heads * head_size)
     for tile, table, prefixes in jobs:
+        if tile.cuda:
+            prefill_attention(
+                queries,
+                cache,
+                tokens,
+                tile,
+                table,
+                out,
+                scale=scale,
+                window=window,
+                chunk_size=chunk_size,
+                lookahead=lookahead,
+                soft_cap=soft_cap,
+                sinks=sinks,
+                cache_scales=cache_scales,
+            )
+            continue
         num_programs, block_n = table.shape[0] * num_kv_heads, min(tile.block_n, block_size)
         split_rows = tile.decode_tokens * group_size
         partials = arrivals = cache_descriptor = None

@@ -3,10 +3,24 @@
 import math
 from typing import Any
 
-from paceline_kernels.attention.jobs import AttentionTile, JobPlanner
+from paceline_kernels.attention.jobs import SPLIT_WAVES, AttentionTile, JobPlanner
+from paceline_kernels.attention.prefill import value_parts
+from paceline_kernels.cuda.kernel import runs_cuda_kernels
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import power_of_two
 from paceline_kernels.tile_table import measured_tiles
+
+# The CUDA prefill kernel's block_m, block_n and num_stages, by a cached element's bytes and the head size.
+CUDA_PREFILL_TILES = {
+    (2, 64): (192, 128, 3),
+    (2, 128): (128, 128, 3),
+    (2, 256): (128, 80, 2),
+    (2, 512): (128, 32, 2),
+    (1, 64): (192, 128, 3),
+    (1, 128): (128, 128, 3),
+    (1, 256): (128, 64, 2),
+    (1, 512): (128, 32, 2),
+}
 
 
 def attention_section(head_size: int) -> str:
@@ -42,6 +56,19 @@ def attention_tiles(
     return (prefill_tile if invariant else _decode_tile(prefill_tile)), prefill_tile
 
 
+def cuda_prefill_tile(head_size: int, block_m: int, block_n: int, num_stages: int) -> AttentionTile:
+    """Return a tile for the CUDA kernel, which has a warpgroup for each 64 rows and one that loads."""
+    return AttentionTile(
+        block_m=block_m,
+        block_n=block_n,
+        num_warps=block_m // 16 + 4,
+        num_stages=num_stages,
+        split_programs=SPLIT_WAVES * (current_gpu().num_sms // value_parts(head_size)),
+        min_split_keys=1024,
+        cuda=True,
+    )
+
+
 def attention_planner(
     num_heads: int,
     num_kv_heads: int,
@@ -66,6 +93,10 @@ def attention_planner(
     )
     long_tile = (exact or table.get(attention_section(head_size), {})).get("long prefill")
     as_measured = (exact or head_size in (128, 256, 512)) and is_16_bit and not invariant
+    if runs_cuda_kernels() and element_size == 2 and not invariant:
+        sizes = CUDA_PREFILL_TILES.get((cache_element_size, head_size))
+        if sizes and num_heads // num_kv_heads <= sizes[0]:
+            prefill_tile, long_tile = cuda_prefill_tile(head_size, *sizes), None
     return JobPlanner.create(
         num_kv_heads=num_kv_heads,
         group_size=num_heads // num_kv_heads,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.paged import paged_attention_triton
+from paceline_kernels.attention.tiles import attention_tiles
 from paceline_kernels.tune.problems import (
     DECODE_STEPS,
     PREFILL_STEPS,
@@ -132,12 +133,16 @@ def _tune(model: ModelShape, device: torch.device) -> dict[str, AttentionTile]:
         for keys in (32, 64)
         for prefetching in (0, 128, 512)
     ]
-    long_tile = planner.for_long_steps().prefill_tile
     invariant_tiles = [tile for tile in prefill_tiles if tile.block_m <= 64]
     mixed_steps = [*DECODE_STEPS.values(), PREFILL_STEPS["16x512"]]
-    return {
+    tuned = {
         "decode": fastest("split-KV", decode_tile, split_variants, DECODE_STEPS.values()),
+        "invariant": fastest("invariant", invariant_planner.prefill_tile, invariant_tiles, mixed_steps),
+    }
+    if planner.prefill_tile.cuda:  # Triton's prefill tile is then only a fallback, and is kept as it is
+        return tuned | {"prefill": attention_tiles(model.head_size, element_size=2, invariant=False)[1]}
+    long_tile = planner.for_long_steps().prefill_tile
+    return tuned | {
         "prefill": fastest("prefill", planner.prefill_tile, prefill_tiles, PREFILL_STEPS.values()),
         "long prefill": fastest("long prefill", long_tile, prefill_tiles, [PREFILL_STEPS["1x8192"]]),
-        "invariant": fastest("invariant", invariant_planner.prefill_tile, invariant_tiles, mixed_steps),
     }
