@@ -14,10 +14,11 @@ constexpr int CONSUMERS = BLOCK_M / 64, CONSUMER_WARPS = 4 * CONSUMERS, WIDENING
 static_assert(THREADS == 128 * (1 + CONSUMERS));
 
 // The producer hands the consumers the registers that it can spare. Those that the sums, the scores, the weights
-// and some 32 indices leave over hold queries.
+// and the indices leave over hold queries.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8 ? 56 : 40;
 constexpr int CONSUMER_REGISTERS = (65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS;
-constexpr int QUERY_REGISTERS = CONSUMER_REGISTERS - VALUE_SIZE / 2 - BLOCK_N * 3 / 4 - 32;
+constexpr int INDEX_REGISTERS = FP8 && HEAD_SIZE > 256 ? 64 : 32;
+constexpr int QUERY_REGISTERS = CONSUMER_REGISTERS - VALUE_SIZE / 2 - BLOCK_N * 3 / 4 - INDEX_REGISTERS;
 
 #include "../cuda/warp.cuh"
 #include "prefill_work.cuh"

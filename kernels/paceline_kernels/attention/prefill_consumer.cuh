@@ -29,14 +29,15 @@ struct Queries {
             ldmatrix(words[step], &tile.at<char>(16 * warp + lane % 16, 32 * step + lane / 16 * 16));
     }
 
-    DEVICE void start_scores(float (&scores)[SCORES], KeyTile &keys) {
-        const unsigned key_address = wgmma_address(&keys);
+    DEVICE void start_scores(float (&scores)[SCORES], KeyTile (&keys)[NUM_STAGES], unsigned stage) {
+        // The quotient is zero. Without it the compiler would keep every step's descriptor in registers.
+        const unsigned query_address = address + stage / 256, key_address = wgmma_address(&keys[stage]);
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < QUERY_STEPS; step++) {
             const unsigned right = key_address + KeyTile::step_offset(step % KEY_STEPS);
             if (step < HELD_STEPS) wgmma<BLOCK_N, Key>(scores, words[step], right, step > 0);
-            else wgmma<BLOCK_N, Key>(scores, address + QueryTile::step_offset(step), right, step > 0);
+            else wgmma<BLOCK_N, Key>(scores, query_address + QueryTile::step_offset(step), right, step > 0);
         }
         wgmma_commit();
     }
@@ -88,12 +89,15 @@ DEVICE void consume(Shared &shared, int warp, const Scoring &scoring, const Outp
             if (SOFT_CAP) softmax.step(scores, {scoring.soft_cap * LOG2_E, scoring.soft_cap * LOG2_E});
             else softmax.step(scores, scales);
             pin_registers(scores);
-            // A branch here also keeps ptxas from moving the wait for the sums ahead of the softmax.
-            if (tile + 1 < work.num_tiles) shared.key_pipe.wait_until_full(at.next());
+            // Left to itself, ptxas waits for the sums before the softmax. This wait is a branch, which that one
+            // cannot pass, and it seems to need the softmax's totals, though they are never negative.
+            Cursor<NUM_STAGES> next = at.next();
+            next.phase ^= __any_sync(WARP, softmax.row_sum[0] + softmax.row_sum[1] < 0);
+            if (tile + 1 < work.num_tiles) shared.key_pipe.wait_until_full(next);
         };
 
         shared.key_pipe.wait_until_full(at);
-        queries.start_scores(scores, shared.keys[at.stage]);
+        queries.start_scores(scores, shared.keys, at.stage);
         wgmma_wait<0>();
         weigh(0);
         pack_weights(weights, scores);
@@ -103,7 +107,7 @@ DEVICE void consume(Shared &shared, int warp, const Scoring &scoring, const Outp
             const Cursor<NUM_STAGES> before = at;
             at.advance();
             wait_for_turn(consumer);
-            queries.start_scores(scores, shared.keys[at.stage]);
+            queries.start_scores(scores, shared.keys, at.stage);
             shared.value_pipe().wait_until_full(before);
             start_sums(sums, weights, shared.values.wide(before.stage));
             pass_turn(consumer);

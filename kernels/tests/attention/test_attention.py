@@ -9,6 +9,7 @@ from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rop
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference, rope_and_cache_triton
 from paceline_kernels.attention.tiles import attention_planner, mla_planner
+from paceline_kernels.cuda import kernel
 from paceline_kernels.norm import Norm
 
 pytestmark = [needs_triton, pytest.mark.slow, pytest.mark.gpu]
@@ -121,7 +122,8 @@ def test_only_long_steps_take_the_long_tile(query_lens, seq_lens, is_long):
 
 @pytest.mark.skipif(not ON_GPU, reason="only a measured GPU has a long tile")
 @pytest.mark.parametrize(("heads", "block_size", "window"), [(2, 64, None), (8, 64, None), (14, 16, 50)])
-def test_the_long_tile(heads, block_size, window):
+def test_the_long_tile(heads, block_size, window, monkeypatch):
+    monkeypatch.setattr(kernel, "_is_supported", lambda: False)  # or the CUDA kernel takes its place
     shape, query_lens, seq_lens = (heads, 2, 128, block_size), [1, 3, 700, 2100], [70, 130, 700, 6001]
     cache, tokens = paged(query_lens, seq_lens, shape, HALF)
     queries, planner = (
