@@ -198,8 +198,9 @@ class JobPlanner:
         num_sms, contexts = tile.split_programs // SPLIT_WAVES, contexts.astype(np.int64)
 
         def filling(waves: int) -> np.ndarray:
-            shares = contexts * (waves * num_sms // self.num_kv_heads) // contexts.sum()
-            return np.maximum(np.minimum(shares, contexts // tile.min_split_keys), 1)
+            # A chunk's jobs differ slightly in length, and the quarter keeps them from being rounded apart.
+            shares = contexts * (waves * num_sms // self.num_kv_heads) / contexts.sum() + 0.25
+            return np.maximum(np.minimum(shares.astype(np.int64), contexts // tile.min_split_keys), 1)
 
         def duration(num_splits: np.ndarray) -> int:
             parts = np.sort(np.repeat(contexts // num_splits, num_splits * self.num_kv_heads))
@@ -207,7 +208,8 @@ class JobPlanner:
 
         if filling(SPLIT_WAVES)[0] == 1:
             return whole
-        return min([whole, *map(filling, range(1, SPLIT_WAVES + 1))], key=duration)
+        cuts = [whole, *map(filling, range(1, SPLIT_WAVES + 1))]
+        return min((cut for cut in cuts if cut[cut > 1].sum() <= self.max_prefill_splits), key=duration)
 
     @property
     def _extra_splits(self) -> int:

@@ -17,7 +17,7 @@ static_assert(THREADS == 128 * (1 + CONSUMERS));
 // and the indices leave over hold queries.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8 ? 56 : 40;
 constexpr int CONSUMER_REGISTERS = (65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS;
-constexpr int INDEX_REGISTERS = FP8 && HEAD_SIZE > 256 ? 64 : 32;
+constexpr int INDEX_REGISTERS = FP8 && HEAD_SIZE > 256 ? 48 : 32;
 constexpr int QUERY_REGISTERS = CONSUMER_REGISTERS - VALUE_SIZE / 2 - BLOCK_N * 3 / 4 - INDEX_REGISTERS;
 
 #include "../cuda/warp.cuh"
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill_attention(PARAM
         setmaxnreg_increase<CONSUMER_REGISTERS>();
         pdl_wait();
         const Scoring scoring = {scale * (CACHE_SCALES ? cache_scales[0] : 1), soft_cap, lookahead};
-        const Output output = {out, CACHE_SCALES ? cache_scales[1] : 1, sinks, partials, counters + FIRST_SPLIT_COUNTER};
-        consume(shared, warp - 4, scoring, output);
+        const float value_scale = CACHE_SCALES ? cache_scales[1] : 1;
+        consume(shared, warp - 4, scoring, {out, value_scale, sinks, partials, counters + FIRST_SPLIT_COUNTER});
     }
 }

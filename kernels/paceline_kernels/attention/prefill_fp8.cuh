@@ -45,7 +45,8 @@ DEVICE void widen_tile(CachedValueTile &cached, ValueTile &wide, int warp) {
     for (int row = 8 * warp + lane % 8; row < BLOCK_N; row += 8 * WIDENING_WARPS) {
         Vector<unsigned short, 8> pairs[VALUE_SIZE / 64];
 #pragma unroll
-        for (int i = 0; i < VALUE_SIZE / 64; i++) pairs[i] = cached.at<Vector<unsigned short, 8>>(row, 64 * i + lane / 8 * 16);
+        for (int i = 0; i < VALUE_SIZE / 64; i++)
+            pairs[i] = cached.at<Vector<unsigned short, 8>>(row, 64 * i + lane / 8 * 16);
 #pragma unroll
         for (int i = 0; i < VALUE_SIZE / 32; i++) {
             Vector<unsigned, 4> halves;

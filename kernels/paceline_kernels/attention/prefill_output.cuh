@@ -23,7 +23,8 @@ DEVICE bool merge_splits(float (&sums)[SUMS], Softmax &softmax, const Work &work
 
     Partial &own = partials[work.split * SPLIT_STRIDE];
 #pragma unroll
-    for (int i = 0; i < SUMS; i += 4) __stcg(&own.sums[i / 4][lane], float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    for (int i = 0; i < SUMS; i += 4)
+        __stcg(&own.sums[i / 4][lane], float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
     __stcg(&own.softmax[lane], float4{row_max[0], row_max[1], row_sum[0], row_sum[1]});
     __syncwarp();
     if (!__any_sync(WARP, lane == 0 && count_arrival(output.split_counters + first, work.num_splits))) return false;
@@ -68,10 +69,12 @@ DEVICE void transpose_in_quad(unsigned (&words)[4]) {
         }
 }
 
-DEVICE void store_rows(const float (&sums)[SUMS], const Softmax &softmax, const Work &work, int first_row, const Output &output) {
+DEVICE void store_rows(const float (&sums)[SUMS], const Softmax &softmax, const Work &work, int first_row,
+                       const Output &output) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        const int row = first_row + 8 * r, token = row / GROUP_SIZE, head = work.kv_head() * GROUP_SIZE + row % GROUP_SIZE;
+        const int row = first_row + 8 * r, token = row / GROUP_SIZE;
+        const int head = work.kv_head() * GROUP_SIZE + row % GROUP_SIZE;
         float total = sum_over_lanes<4>(softmax.row_sum[r]);
         if (SINKS) total += exp2_approx(float(output.sinks[head]) * LOG2_E - softmax.row_max[r]);
         const float factor = __fdividef(output.value_scale, total);

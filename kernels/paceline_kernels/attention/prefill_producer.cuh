@@ -10,7 +10,8 @@ DEVICE TileRows find_rows(const Work &work, const Context &context, int tile) {
 #pragma unroll
     for (int box = 0; box < BOXES; box++) {
         const unsigned key = min(work.first_key + tile * BLOCK_N + box * BOX_KEYS, context.last_key & -BOX_KEYS);
-        rows.of_box[box] = context.blocks[key / BLOCK_SIZE] * BLOCK_ROWS + work.kv_head() * BLOCK_SIZE + key % BLOCK_SIZE;
+        const int block = context.blocks[key / BLOCK_SIZE];
+        rows.of_box[box] = block * BLOCK_ROWS + work.kv_head() * BLOCK_SIZE + key % BLOCK_SIZE;
     }
     return rows;
 }
@@ -56,7 +57,8 @@ DEVICE void produce(Shared &shared, const Step &step, const TensorMap &queries, 
 #pragma unroll 1
         for (int next = 1; next <= work.num_tiles; next++, at.advance()) {
             const TileRows next_rows = find_rows(work, context, next);
-            if (next < work.num_tiles) load_tile(shared.keys[at.next().stage], keys, shared.key_pipe, at.next(), next_rows);
+            if (next < work.num_tiles)
+                load_tile(shared.keys[at.next().stage], keys, shared.key_pipe, at.next(), next_rows);
             load_tile(shared.values.cached[at.stage], values, shared.cached_value_pipe, at, rows, work.first_column());
             rows = next_rows;
         }

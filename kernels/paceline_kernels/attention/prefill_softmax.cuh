@@ -20,7 +20,8 @@ struct Scoring {
 
 // Hide the keys that a row may not see. Only the tiles at a context's two ends have any.
 DEVICE void mask_scores(float (&scores)[SCORES], int first_key, const Work &work, int first_row, const int *lookahead) {
-    const bool is_early = (WINDOW || CHUNK_SIZE) && first_key < first_visible(work.first_position + work.num_tokens - 1);
+    const int last_position = work.first_position + work.num_tokens - 1;
+    const bool is_early = (WINDOW || CHUNK_SIZE) && first_key < first_visible(last_position);
     if (!is_early && first_key + BLOCK_N - 1 <= work.first_position) return;
     const int own_key = first_key + threadIdx.x % 4 * 2;
     int first[2], last[2];

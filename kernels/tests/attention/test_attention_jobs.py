@@ -53,7 +53,8 @@ def test_prefill_jobs(num_kv_heads, group_size):
 
 
 @pytest.mark.parametrize(
-    ("query_len", "seq_len", "num_splits"), [(128, 30000, 4), (128, 1500, 1), (2048, 30000, 1), (8192, 8192, 1)]
+    ("query_len", "seq_len", "num_splits"),
+    [(128, 30000, 4), (128, 1500, 1), (2048, 30000, 1), (8192, 8192, 1)],
 )
 def test_prefill_is_split_only_to_fill_the_gpu(query_len, seq_len, num_splits):
     jobs = cuda_planner(8, 4).prefill_jobs(*np.int32([[0], [query_len], [seq_len]]))

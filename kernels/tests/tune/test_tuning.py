@@ -10,6 +10,7 @@ from triton.runtime.errors import OutOfResources
 from tuning_fakes import H200, META, fake_timer, h200, restart  # noqa: F401
 
 from paceline_kernels import tile_table
+from paceline_kernels.attention import tiles
 from paceline_kernels.attention.tiles import attention_planner, exact_attention_section
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.mixed_tiles import mixed_tile
@@ -141,7 +142,9 @@ def test_tuned_experts_get_their_fastest_tiles_and_other_experts_keep_theirs(fak
     assert outline(chosen(4)) == (64, 4) and chosen(4) != before and chosen(2) == of_other
 
 
-def test_tuned_attention_serves_only_its_own_heads_and_cache_type(fake_timer):  # noqa: F811
+def test_tuned_attention_serves_only_its_own_heads_and_cache_type(fake_timer, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tiles, "runs_cuda_kernels", lambda: False)  # the CUDA kernel's tile is not tuned
+
     def planner(num_heads, cache_element_size=2, invariant=False):
         return attention_planner(num_heads, 8, 64, 2, cache_element_size, invariant)
 
@@ -154,6 +157,12 @@ def test_tuned_attention_serves_only_its_own_heads_and_cache_type(fake_timer):  
     }
     assert tuned.decode_tile.split_programs and not planner(64, invariant=True).decode_tile.split_programs
     assert (planner(32), planner(64, cache_element_size=1)) == others
+
+
+def test_tuning_stores_no_tile_of_the_cuda_kernel(fake_timer, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tiles, "runs_cuda_kernels", lambda: True)
+    [tuned] = attention_job(ModelShape.of_heads(64, 8, 64), "attention", META).tune().values()
+    assert not any(tile.cuda for tile in tuned.values()) and "prefill" in tuned
 
 
 @pytest.mark.parametrize(("flags", "entry"), [([], "sm90"), (["--card"], "NVIDIA H200")])
