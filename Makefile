@@ -33,7 +33,7 @@ test-gpu: TEST_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu:
 	@$(TEST_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a GPU')"
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONPATH=engine:kernels:harness:$$PYTHONPATH $(TEST_PYTHON) -m pytest -q \
-		--durations=10 -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' */tests)
+		--durations=10 -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' -E 'mark\.gpu|on_gpu=' */tests)
 
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --durations=10
 # Two workers take the groups of conftest.py in turn, so both cores are busy until the end.
