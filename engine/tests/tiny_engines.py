@@ -18,6 +18,13 @@ def start(folder, **settings):
     return start_engine(EngineConfig(model=folder, **defaults | dict(num_gpu_blocks_override=256) | settings))
 
 
+@torch.inference_mode()
+def zero_weights(engine):
+    """Zero all that a whole update replaces."""
+    for tensor in engine._executor.control._updater._plan.replaceable_tensors():
+        tensor.zero_()
+
+
 def prompts(*lengths):
     return [random.Random(length).choices(range(512), k=length) for length in lengths]
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import deepcopy
 from datetime import timedelta
 
@@ -23,6 +24,7 @@ from paceline.server.routes import RL_ROUTES
 KEY = {"Authorization": "Bearer k"}
 PROMPT = list(range(10, 50))
 LONG = {"prompt": PROMPT, "max_tokens": 400, "ignore_eos": True}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,22 @@ def error_against(server, model):
     assert status == 200, body
     expected = reference_logprobs(model, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
     return (torch.tensor(body["choices"][0]["logprobs"]["token_logprobs"][1:]) - expected).abs().max()
+
+
+@contextmanager
+def real_server(folder, flags):
+    command = [sys.executable, "-m", "paceline", "serve", folder, "--port", "0", "--api-key", "k"]
+    with subprocess.Popen([*command, *flags.split()], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr:
+                print(line, end="")  # shown if the test fails
+                if url := re.search(r"http://\S+", line):
+                    yield Server(url[0])
+                    return
+            pytest.fail("the server did not start")
+        finally:
+            process.terminate()
+            print(process.stderr.read())
 
 
 def describe(pairs):
@@ -124,7 +142,10 @@ def test_a_folder_replaces_the_weights(rl, policy, tmp_path):
     assert error_against(rl, policy) < TOLERANCE
 
 
+@pytest.mark.gpu
 def test_a_sender_updates_the_server_again_and_again(rl, policy, reference):
+    """With a GPU, gloo carries one model's tensors from there, and the other's from the host."""
+    policy.to(DEVICE)
     with WeightSender(rl.url, api_key="k", device="cpu") as sender:
         for model in (policy, reference):
             sender.send(model.named_parameters())
@@ -139,6 +160,7 @@ def test_a_sender_updates_the_server_again_and_again(rl, policy, reference):
     assert get(rl, "/weight_info") == {"weight_version": "3"}
 
 
+@pytest.mark.gpu
 def test_a_trainer_that_dies_halfway_leaves_a_server_that_refuses(rl, policy, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     listener, pairs = socket.create_server(("127.0.0.1", 0)), list(policy.named_parameters())
@@ -173,33 +195,37 @@ def test_a_trainer_that_dies_halfway_leaves_a_server_that_refuses(rl, policy, mo
 @pytest.mark.nightly
 def test_every_replica_of_a_real_server_sleeps_and_is_updated(folder, policy, monkeypatch):
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
-    flags = (
-        "--port 0 --api-key k -dp 2 -asc 2 --data-parallel-routing round_robin --device cpu --dtype float32"
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "paceline",
-        "serve",
-        folder,
-        *flags.split(),
-        "--enable-sleep-mode",
-        "--tokens-only",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            server = Server(
-                next(url[0] for line in process.stderr if (url := re.search(r"http://\S+", line)))
-            )
-            assert get(server, "/get_world_size") == {"world_size": 2}
-            assert post(server, "/sleep?level=2")[0] == post(server, "/wake_up")[0] == 200
-            assert {post(server, "/v1/completions", LONG)[0] for _ in range(6)} == {503}
-            with WeightSender(server.url, api_key="k", device="cpu") as sender:
-                sender.send(policy.named_parameters())
-            assert max(error_against(server, policy) for _ in range(6)) < TOLERANCE
-            assert post(server, "/inference/v1/generate", {"token_ids": PROMPT})[0] == 200
-        finally:
-            process.terminate()
+    replicas = "-dp 2 -asc 2 --data-parallel-routing round_robin --device cpu --dtype float32"
+    with real_server(folder, f"{replicas} --enable-sleep-mode --tokens-only") as server:
+        assert get(server, "/get_world_size") == {"world_size": 2}
+        assert post(server, "/sleep?level=2")[0] == post(server, "/wake_up")[0] == 200
+        assert {post(server, "/v1/completions", LONG)[0] for _ in range(6)} == {503}
+        with WeightSender(server.url, api_key="k", device="cpu") as sender:
+            sender.send(policy.named_parameters())
+        assert max(error_against(server, policy) for _ in range(6)) < TOLERANCE
+        assert post(server, "/inference/v1/generate", {"token_ids": PROMPT})[0] == 200
+
+
+@pytest.mark.nightly
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_trainer_updates_a_server_in_another_process(backend, folder, policy, reference):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for the trainer, beside the server's")
+    group_device = "cuda:1" if backend == "nccl" else "cpu"
+    policy.to(group_device if backend == "nccl" else DEVICE)
+    sizes = "--max-num-seqs 8 --max-num-batched-tokens 128 --block-size 16 --num-gpu-blocks-override 256"
+    with (
+        real_server(folder, f"--server-dev-mode --dtype float32 -asc 1 {sizes}") as server,
+        WeightSender(server.url, api_key="k", device=group_device, timeout_s=60) as sender,
+    ):
+        for model in (policy, reference):
+            sender.send(model.named_parameters())
+            assert error_against(server, model) < TOLERANCE
+            # Only a step that scores no prompt replays a CUDA graph.
+            body = {"prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+            (found,) = post(server, "/v1/completions", body)[1]["choices"][0]["logprobs"]["token_logprobs"]
+            assert abs(found - reference_logprobs(model, PROMPT)[-1].max()) < TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,13 @@ from safetensors.torch import load_file
 from scripted import wait_until
 from tiny_adapters import write_adapter
 from tiny_checkpoints import QUANTIZED, config_of, logprob_error, prompt_logprobs, write_tensorizer_file
-from tiny_engines import TOLERANCE
+from tiny_engines import TOLERANCE, zero_weights
+from tiny_models import greedy, run
 
 from paceline import LLM, LoRARequest, SamplingParams
 from paceline.config import ConfigError, EngineConfig
+from paceline.core.control import EngineControl
+from paceline.engine import start_engine
 from paceline.weights import bucket
 from paceline.weights.loader import stored_tensors
 from paceline_kernels.cpu import library
@@ -30,6 +33,8 @@ from paceline_kernels.cpu import library
 boto3 = pytest.importorskip("boto3")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("minio"), reason="needs minio")]
 KEY, SECRET = "paceline-test", "paceline-test-secret"
+SMALL = dict(max_num_seqs=2, max_num_batched_tokens=32, num_gpu_blocks_override=64)
+TWO_RANKS = dict(tensor_parallel_size=2, distributed_backend="gloo", enforce_eager=True)
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -58,6 +63,11 @@ class Relay(socketserver.BaseRequestHandler):
                     if is_cut:
                         return client.sendall(data[:10_000])
                 (client if ready is store else store).sendall(data)
+
+
+def answer(engine):
+    (reply,) = run(engine, greedy([list(range(20))], 4, logprobs=0))
+    return reply["tokens"], [entry.logprob for entry in reply["logprobs"]]
 
 
 def free_port():
@@ -131,12 +141,12 @@ def store(minio, monkeypatch, tmp_path):
     return SimpleNamespace(upload=upload, client=client, proxy=proxy, prefix=prefix)
 
 
+@pytest.mark.gpu
 def test_a_model_streams_through_cut_connections_and_leaves_no_weights_on_disk(store, folder, caplog):
     url, params = store.upload(folder), SamplingParams(temperature=0, logprobs=0)
     store.proxy.cuts = 4
-    small = dict(max_num_seqs=2, num_gpu_blocks_override=64)
     streamed, local = (
-        LLM(model, load_format="runai_streamer", **small).generate("one", params, use_tqdm=False)[0].outputs
+        LLM(model, load_format="runai_streamer", **SMALL).generate("one", params, use_tqdm=False)[0].outputs
         for model in (url + "/", folder)
     )
     assert streamed == local
@@ -146,11 +156,12 @@ def test_a_model_streams_through_cut_connections_and_leaves_no_weights_on_disk(s
 
 
 @pytest.mark.nightly
+@pytest.mark.gpu
 def test_an_update_and_an_adapter_come_from_a_bucket(store, folder, reference, tmp_path):
     write_adapter(tmp_path, reference, rank=4)
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     url, params = store.upload(tmp_path), SamplingParams(temperature=0, logprobs=0)
-    llm = LLM(folder, dtype="float32", load_format="dummy", enable_lora=True, num_gpu_blocks_override=64)
+    llm = LLM(folder, dtype="float32", load_format="dummy", enable_lora=True, **SMALL)
     replies = []
     for id, place in enumerate((url, str(tmp_path)), 1):
         llm.update_weights(place)
@@ -204,31 +215,39 @@ def test_a_wrong_path_or_key_is_explained_at_once(store, monkeypatch, caplog):
     assert "not-the-secret" not in str(raised.value) and "tried again" not in caplog.text
 
 
-def test_a_quantised_checkpoint_streams(store):
-    local = config_of(QUANTIZED / "awq-experts")
-    streamed = replace(local, model=store.upload(local.model))
-    assert torch.equal(*(prompt_logprobs(config, list(range(20))) for config in (local, streamed)))
+@pytest.mark.gpu
+def test_a_quantised_checkpoint_streams_at_the_start_and_in_an_update(store):
+    """On Hopper its matrices are repacked, and the update must land where the CUDA graphs read them."""
+    local = config_of(QUANTIZED / "awq-experts", max_num_batched_tokens=32, enable_prefix_caching=False)
+    engine = start_engine(replace(local, model=store.upload(local.model)))
+    control, expected = EngineControl(engine), answer(start_engine(local))
+    assert answer(control) == expected
+    zero_weights(engine)
+    assert answer(control) != expected
+    control.update_from_checkpoint(None).result()
+    assert answer(control) == expected
 
 
 @pytest.mark.nightly
+@pytest.mark.gpu
 def test_two_ranks_read_the_model_once_between_them(store, tiny_model):
     folder = tiny_model("mixtral", intermediate_size=1024)
-    workers = dict(tensor_parallel_size=2, distributed_backend="gloo", enforce_eager=True)
-    assert logprob_error(store.upload(folder), folder, **workers) < TOLERANCE
+    assert logprob_error(store.upload(folder), folder, **TWO_RANKS) < TOLERANCE
     size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
     assert size < store.proxy.sent < 1.05 * size
 
 
 @pytest.mark.nightly
+@pytest.mark.gpu
 def test_a_tensorizer_file_streams(store, tiny_model, tmp_path):
     write_tensorizer_file(tiny_model(), tmp_path)
     assert logprob_error(store.upload(tmp_path), tiny_model(), load_format="tensorizer") < TOLERANCE
 
 
 @pytest.mark.nightly
+@pytest.mark.gpu
 def test_two_ranks_share_a_quantised_checkpoint(store):
-    local = config_of(QUANTIZED / "awq-experts")
-    workers = dict(tensor_parallel_size=2, distributed_backend="gloo", enforce_eager=True)
-    streamed = replace(local, model=store.upload(local.model), **workers)
+    local = config_of(QUANTIZED / "awq-experts", dtype="float32", max_num_batched_tokens=32)
+    streamed = replace(local, model=store.upload(local.model), **TWO_RANKS)
     found, expected = (prompt_logprobs(config, list(range(20))) for config in (streamed, local))
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)

@@ -55,6 +55,7 @@ def test_a_shard_is_read_without_the_rest(shape, share, tmp_path, monkeypatch):
     assert file.num_read == round(share * whole.nbytes)
 
 
+@pytest.mark.gpu
 def test_tensorizer_keeps_bfloat16_and_a_tied_head(tiny_model, tmp_path):
     write_tensorizer_file(tiny_model("qwen2"), tmp_path, torch.bfloat16)
     tensors = stored_tensors(EngineConfig(model=str(tmp_path), load_format="tensorizer"))
@@ -63,6 +64,7 @@ def test_tensorizer_keeps_bfloat16_and_a_tied_head(tiny_model, tmp_path):
     assert logprob_error(tmp_path, tiny_model("qwen2"), load_format="tensorizer") < 0.1
 
 
+@pytest.mark.gpu
 def test_a_file_in_vllms_layout_is_split_again(tiny_model, tmp_path):
     tensors = read_tensors(tiny_model())
     for fused, parts in (

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from tiny_checkpoints import QUANTIZED, case, config_of, rewritten
-from tiny_engines import TOLERANCE, prompts, start, worst_error
+from tiny_engines import TOLERANCE, prompts, start, worst_error, zero_weights
 from tiny_hybrids import HYBRIDS, write_hybrid
 from tiny_media_models import CONFIGS, Family
 from tiny_models import FAMILIES, greedy, run, write_tiny_model
@@ -131,9 +131,7 @@ def test_a_quantised_checkpoint_is_unpacked_again(name):
     engine = start_engine(config_of(QUANTIZED / name))
     control, prompt = EngineControl(engine), list(range(3, 20))
     before = answer(control, prompt)
-    with torch.inference_mode():
-        for tensor in engine._executor.control._updater._plan.replaceable_tensors():
-            tensor.zero_()
+    zero_weights(engine)
     assert answer(control, prompt) != before
     control.update_from_checkpoint(None).result()
     assert answer(control, prompt) == before
