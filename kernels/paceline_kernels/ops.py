@@ -7,6 +7,8 @@ import torch
 
 from paceline_kernels.attention.gate import sigmoid_gate_reference, sigmoid_gate_triton
 from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
+from paceline_kernels.attention.mla_absorb import per_head_linear_reference, per_head_linear_triton
+from paceline_kernels.attention.mla_prefill import expanded_attention_reference, expanded_attention_triton
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
 from paceline_kernels.attention.relative_bias import (
     relative_bias_attention_reference,
@@ -102,6 +104,8 @@ sandwich_norm = _by_device(sandwich_norm_reference, triton=sandwich_norm_triton)
 fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)
+per_head_linear = _by_device(per_head_linear_reference, triton=per_head_linear_triton)
+expanded_attention = _by_device(expanded_attention_reference, triton=expanded_attention_triton)
 paged_attention = _by_device(paged_attention_reference, triton=paged_attention_triton, c=paged_attention_cpu)
 relative_bias_attention = _by_device(
     relative_bias_attention_reference, triton=relative_bias_attention_triton, c=relative_bias_attention_cpu

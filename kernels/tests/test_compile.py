@@ -17,6 +17,9 @@ import torch
 from paceline_kernels.attention.gate import sigmoid_gate_triton
 from paceline_kernels.attention.jobs import PrefixJobs
 from paceline_kernels.attention.mla import mla_rope_and_cache_triton
+from paceline_kernels.attention.mla_absorb import per_head_linear_triton
+from paceline_kernels.attention.mla_jobs import ExpandedJobs, expanded_tile
+from paceline_kernels.attention.mla_prefill import expanded_attention_triton
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.relative_bias import relative_bias_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
@@ -181,6 +184,15 @@ def launch_mla(num_heads):
     paged_attention_triton(queries, cache, step.tokens, 0.1, jobs=jobs, kv_lora_rank=512)
 
 
+def launch_mla_up_projections():
+    step = AttentionProblem(MODEL, [1, 9], [9, 9], 64, META)
+    cache, queries = normal(4, 1, 1, 64, 576, device=META), normal(10, 16, 576, device=META)
+    up, out, table = normal(16, 256, 512, device=META), normal(10, 16, 128, device=META), step.jobs()[0].table
+    per_head_linear_triton(queries[..., :512], up[:, 128:].mT, out, table)
+    jobs = ExpandedJobs(expanded_tile(element_size=2), table, table, table)
+    expanded_attention_triton(queries[..., :128], queries[..., 512:], cache, step.tokens, up, 0.1, out, jobs)
+
+
 def launch_linear_layers():
     weight, x = normal(1024, 4096, device=META), normal(32, 4096, device=META)
     indices = torch.empty(1024, dtype=torch.int32, device=META)
@@ -214,6 +226,7 @@ def check_family_kernels(gpu):
         launch_delta_net()
         launch_mamba1()
         launch_mamba2()
+        launch_mla_up_projections()
     check_memory_and_waits(kernels, gpu)
 
 

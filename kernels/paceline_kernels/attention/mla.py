@@ -1,7 +1,7 @@
 """RoPE and the cache write for multi-head latent attention (MLA).
 
 All heads share one key: a compressed latent, followed by a short part that is rotated.
-`paged.py` has the attention itself.
+`paged.py` and `mla_absorb.py` attend in the absorbed form, and `mla_prefill.py` in the expanded form.
 """
 
 from __future__ import annotations
