@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline.weights.lora import LoRAMapping
 from paceline_kernels.attention.jobs import AttentionJobs
+from paceline_kernels.attention.mla_jobs import ExpandedJobs
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.recurrent.state import RecurrentBatch
 
@@ -43,6 +44,7 @@ class Batch:
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
     lora_slots: LoRAMapping | None = None  # shared with the LoRA layers
     recurrent: RecurrentBatch | None = None  # for a model with recurrent layers
+    expanded: ExpandedJobs | None = None  # under MLA, if any chunk may attend in the expanded form
 
     @property
     def positions(self) -> Tensor:

@@ -46,7 +46,6 @@ class DeepseekV2Block(LlamaBlock):
             q_b_proj = load_linear(source, q_lora_rank, {"q_b_proj": q_size})
         # MLA absorbs this matrix into the queries and the output, head by head, so it cannot stay quantised.
         kv_b_proj = source.dequantized("kv_b_proj", heads * (nope_dim + v_dim), kv_lora_rank)
-        kv_b_proj = kv_b_proj.view(local_size(heads), nope_dim + v_dim, kv_lora_rank)
         self.attention = MLAttention(
             heads=local_size(heads),
             spec=CacheSpec(1, kv_lora_rank + rope_dim, kv_lora_rank=kv_lora_rank),
@@ -55,8 +54,7 @@ class DeepseekV2Block(LlamaBlock):
             query_norm=q_a_norm,
             latent_norm=load_rms_norm(source / "kv_a_layernorm", kv_lora_rank, MLA_NORM_EPS),
             query_up=q_b_proj,
-            key_up=kv_b_proj[:, :nope_dim],
-            value_up=kv_b_proj[:, nope_dim:],
+            kv_up=kv_b_proj.view(local_size(heads), nope_dim + v_dim, kv_lora_rank),
             interleaved=getattr(config, "rope_interleave", True),
         )
         self.attention.load_scales(source)

@@ -20,6 +20,7 @@ from paceline.worker.multimodal.encoder_runner import EncoderRunner
 from paceline.worker.slots import DeviceSlots
 from paceline_kernels import ops
 from paceline_kernels.attention.jobs import LONG_STEP, AttentionJobs, JobPlanner
+from paceline_kernels.attention.mla_jobs import ExpandedJobs, ExpansionPlanner, expanded_tile
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.recurrent.state import RecurrentBatch
 
@@ -66,11 +67,15 @@ class ModelForward:
             (slots.block_tables[table_id], self._planners.index(planner) if planner else None)
             for table_id, planner in metadata
         ]
+        self._expansion = None
+        if self._planners and any(layer.spec.kv_lora_rank for layer in model.attentions):
+            self._expansion = ExpansionPlanner(expanded_tile(hidden.itemsize))
         self._cascade = Cascade.of(model.attentions, list(metadata), limits) if shares_prefixes else None
         tokens, logits = limits.max_num_batched_tokens, limits.max_num_logits
         most_jobs = tuple(
             count for each in self._planners for count in (each.max_decode_jobs(logits), tokens)
         )
+        most_jobs += self._expansion.max_jobs(tokens) if self._expansion else ()
         largest = self._with_prefixes(BatchShape(tokens, tokens + logits, most_jobs))
         self.inputs = StepInputs(limits, largest, num_in_flight or limits.queue_depth, hidden.device)
         self._ids = torch.zeros(tokens, dtype=torch.int32, device=hidden.device)
@@ -86,7 +91,7 @@ class ModelForward:
             self._encoder_runner.prepare(step)
         uses_lora = self._lora.prepare(step) if self._lora else False
         planners = [planner.for_step(step.query_lens, step.seq_lens) for planner in self._planners]
-        layout = lay_out(step, planners, prompt_states)
+        layout = lay_out(step, planners, prompt_states, self._expansion)
         shape = layout.shape
         padded = self._graph_shape(shape) if planners == self._planners and not prompt_states else None
         shape = padded or shape
@@ -138,6 +143,7 @@ class ModelForward:
             # Padding jobs are cheap but not free, so a step of very many short prompts takes a larger graph.
             prefill_jobs = num_tokens // planner.tokens_per_prefill_job + max(num_tokens // 64, 4)
             jobs += [planner.max_decode_jobs(num_logits), min(prefill_jobs, num_tokens)]
+        jobs += self._expansion.max_jobs(num_tokens, in_graph=True) if self._expansion else ()
         return BatchShape(num_tokens, num_logits, tuple(jobs))
 
     def _graph_shape(self, shape: BatchShape) -> BatchShape | None:
@@ -155,7 +161,9 @@ class ModelForward:
             self._lora.token_slots(uses_lora, layout.token_slots, logits_indices) if self._lora else None
         )
         ops.gather_inputs(self._slots.state, self._slots.tokens, layout.token_slots, layout.positions, ids)
-        launches = _attention_jobs(layout, planners)
+        launches, expanded = _attention_jobs(layout, planners), None
+        if self._expansion and not shape.is_decode and len(layout.jobs[-3]):
+            expanded = ExpandedJobs(self._expansion.tile, *layout.jobs[-3:])
         jobs: list[Sequence[AttentionJobs]] = [
             () if planner is None else launches[planner] for _, planner in self._metadata
         ]
@@ -181,6 +189,7 @@ class ModelForward:
             inserts=self._encoder_runner.inserts(layout.token_slots) if self._encoder_runner else None,
             lora_slots=lora_slots,
             recurrent=recurrent,
+            expanded=expanded,
         )
         hidden = self._hidden
         states = ops.with_cpu_threads(hidden.device, hidden.dtype, partial(self._model.forward, batch))
@@ -191,7 +200,7 @@ class ModelForward:
 def _attention_jobs(layout: DeviceLayout, planners: list[JobPlanner]) -> list[list[AttentionJobs]]:
     """Return the launches of attention for each planner: decode, prefill, or both."""
     launches = []
-    for planner, decode, prefill in zip(planners, layout.jobs[::2], layout.jobs[1::2], strict=True):
+    for planner, decode, prefill in zip(planners, layout.jobs[::2], layout.jobs[1::2], strict=False):
         both = AttentionJobs(planner.decode_tile, decode), AttentionJobs(planner.prefill_tile, prefill)
         launches.append([each for each in both if len(each.table)])
     return launches

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput
 from paceline_kernels.attention.jobs import JOB_WIDTH, JobPlanner
+from paceline_kernels.attention.mla_jobs import ExpansionPlanner
 
 NOTHING = np.zeros(0, np.int32)
 
@@ -20,7 +21,8 @@ class BatchShape(NamedTuple):
 
     num_tokens: int
     num_logits_indices: int  # 0 in a decode step, where every token's logits are needed
-    num_jobs: tuple[int, ...]  # of attention: decode and then prefill jobs, for each planner
+    # Of attention: decode and then prefill jobs for each planner, and then any tables of `ExpandedJobs`.
+    num_jobs: tuple[int, ...]
     num_prefix_jobs: int = 0  # of the launch that attends to shared prefixes
 
     @property
@@ -57,7 +59,10 @@ class DeviceLayout(NamedTuple):
 
 
 def lay_out(
-    step: SchedulerOutput, planners: Sequence[JobPlanner], prompt_states: Sequence[PromptLogprobsRequest]
+    step: SchedulerOutput,
+    planners: Sequence[JobPlanner],
+    prompt_states: Sequence[PromptLogprobsRequest],
+    expansion: ExpansionPlanner | None,
 ) -> TokenLayout:
     """Lay out a step's tokens. `prompt_states` asks for the hidden states of tokens that sample nothing."""
     slots, query_lens, seq_lens = step.slots, step.query_lens, step.seq_lens
@@ -76,10 +81,15 @@ def lay_out(
     else:
         num_logits = step.num_drafts + 1
         sampling = (stops - num_logits).repeat(num_logits) + ranges(num_logits)
-    decodes = step.is_decode
+    decodes, expanded_jobs = step.is_decode, []
+    prefills = ~decodes
+    if expansion:
+        is_expanded = expansion.choose(query_lens, seq_lens, prefills)
+        prefills, expanded_jobs = prefills & ~is_expanded, expansion.jobs(query_lens, seq_lens, is_expanded)
     for planner in planners:
         jobs.append(planner.decode_jobs(starts[decodes], query_lens[decodes], seq_lens[decodes]))
-        jobs.append(planner.prefill_jobs(starts[~decodes], query_lens[~decodes], seq_lens[~decodes]))
+        jobs.append(planner.prefill_jobs(starts[prefills], query_lens[prefills], seq_lens[prefills]))
+    jobs += expanded_jobs
     scored = [starts[each.sequence] + np.arange(each.num_tokens) for each in prompt_states]
     return TokenLayout(
         slots.repeat(query_lens), ranges(query_lens), np.concatenate([sampling, *scored]), jobs

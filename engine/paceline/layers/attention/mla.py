@@ -16,12 +16,15 @@ from paceline_kernels.norm import Norm
 
 @dataclass(eq=False, kw_only=True)
 class MLAttention(Attention):
-    """MLA in its absorbed form: the up-projections apply to the queries and the output, not to the cache."""
+    """MLA in two forms, which give the same result.
+
+    Decode and short chunks take the absorbed form, where the up-projections apply to the queries and the
+    output. Long chunks take the expanded form, where they apply to the cache: see `ExpansionPlanner`.
+    """
 
     latent_norm: Norm
     query_up: Linear | None  # if the queries too arrive as a latent, which `query_norm` normalises
-    key_up: Tensor  # [heads, qk_nope_head_dim, kv_lora_rank]
-    value_up: Tensor  # [heads, v_head_dim, kv_lora_rank]
+    kv_up: Tensor  # [heads, qk_nope_head_dim + v_head_dim, kv_lora_rank]
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         """Each row of `projected` is a token's queries, then its KV latent, then its RoPE key."""
@@ -33,27 +36,33 @@ class MLAttention(Attention):
             [kv_lora_rank - key_size], dim=-1
         )
         absorbed = keys.new_empty(len(keys), self.heads, key_size)
-        torch.bmm(q_nope.transpose(0, 1), self.key_up, out=absorbed[..., :kv_lora_rank].transpose(0, 1))
+        rotated = absorbed[..., kv_lora_rank:]
         ops.mla_rope_and_cache(
-            keys,
-            q_rope,
-            absorbed[..., kv_lora_rank:],
-            self.cache,
-            tokens,
-            self.cos_sin,
-            self.latent_norm,
-            self.interleaved,
+            keys, q_rope, rotated, self.cache, tokens, self.cos_sin, self.latent_norm, self.interleaved
         )
+        out = self._attend_absorbed(q_nope, absorbed, batch)
+        if batch.expanded:  # it comes second, since the absorbed form's jobs may overlap its tokens
+            ops.expanded_attention(
+                q_nope, rotated, self.cache, tokens, self.kv_up, self.scale, out, batch.expanded
+            )
+        return out.flatten(1)
+
+    def _attend_absorbed(self, q_nope: Tensor, absorbed: Tensor, batch: Batch) -> Tensor:
+        """Return [tokens, heads, v_head_dim]. Each query of `absorbed` has only its rotated part so far."""
+        kv_lora_rank, runs = self.spec.kv_lora_rank, batch.expanded.absorbed if batch.expanded else None
+        key_up, value_up = self.kv_up.tensor_split([q_nope.shape[2]], dim=1)
+        ops.per_head_linear(q_nope, key_up, absorbed[..., :kv_lora_rank], runs)
         latents = ops.paged_attention(
             absorbed,
             self.cache,
-            tokens,
+            batch.groups[self.group],
             self.scale,
             jobs=batch.jobs[self.group],
             kv_lora_rank=kv_lora_rank,
         )
-        values = torch.bmm(latents.unflatten(1, (self.heads, kv_lora_rank)).transpose(0, 1), self.value_up.mT)
-        return values.transpose(0, 1).flatten(1)
+        out = absorbed.new_empty(len(absorbed), self.heads, value_up.shape[1])
+        ops.per_head_linear(latents.unflatten(1, (self.heads, kv_lora_rank)), value_up.mT, out, runs)
+        return out
 
     def job_planner(self, dtype: torch.dtype, batch_invariant: bool, max_decode_len: int) -> JobPlanner:
         return mla_planner(self.heads, dtype.itemsize, max_decode_len)
