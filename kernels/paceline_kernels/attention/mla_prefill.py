@@ -153,6 +153,7 @@ def _expanded_attention(
 ) -> None:
     """One program attends BLOCK_M tokens of one head, BLOCK_N keys at a time, with an online softmax."""
     BLOCK_N: tl.constexpr = keys.block_shape[0]
+    BLOCK_V: tl.constexpr = values.block_shape[1]
     job = tl.program_id(1)
     first_token, num_tokens = tl.load(jobs + 4 * job), tl.load(jobs + 4 * job + 1)
     if num_tokens == 0:
@@ -170,7 +171,7 @@ def _expanded_attention(
     rope = tl.load(rope_queries + r, is_query & (r < ROPE_SIZE), 0.0)
 
     row_max, row_sum = tl.full((BLOCK_M,), NO_SCORE, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    acc = tl.zeros((BLOCK_M, values.block_shape[1]), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
     for start in range(0, first_position + num_tokens, BLOCK_N):
         scores = tl.dot(nope, keys.load([first_row + start, 0]).T, input_precision="ieee")
         scores = tl.dot(rope, rope_keys.load([first_rope_row + start, 0]).T, scores, input_precision="ieee")
@@ -178,7 +179,7 @@ def _expanded_attention(
         if start + BLOCK_N - 1 > first_position:  # earlier keys need no causal mask
             scores = tl.where(start + n <= first_position + m, scores, -float("inf"))
         row_max, row_sum, acc = softmax_step(row_max, row_sum, acc, scores, value, scale)
-    v = tl.arange(0, values.block_shape[1])
+    v = tl.arange(0, BLOCK_V)
     result = acc * (1 / row_sum)[:, None]
     tl.store(out + (token * NUM_HEADS + head) * VALUE_SIZE + v, result, is_query & (v < VALUE_SIZE))
 
