@@ -34,6 +34,7 @@ from paceline_kernels.lora.linear import (
     lora_linear_triton,
 )
 from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
+from paceline_kernels.moe.router import router_logits_reference, router_logits_triton
 from paceline_kernels.norm import (
     rms_norm_reference,
     rms_norm_triton,
@@ -101,6 +102,7 @@ lora_linear = _by_device(lora_linear_reference, triton=lora_linear_triton)
 add_lora = _by_device(add_lora_reference, triton=add_lora_triton)
 rms_norm = _by_device(rms_norm_reference, triton=rms_norm_triton)
 sandwich_norm = _by_device(sandwich_norm_reference, triton=sandwich_norm_triton)
+router_logits = _by_device(router_logits_reference, triton=router_logits_triton)
 fused_moe = _by_device(fused_moe_reference, triton=fused_moe_triton)
 rope_and_cache = _by_device(rope_and_cache_reference, triton=rope_and_cache_triton, c=rope_and_cache_cpu)
 mla_rope_and_cache = _by_device(mla_rope_and_cache_reference, triton=mla_rope_and_cache_triton)

@@ -31,6 +31,7 @@ from paceline_kernels.launch import compile_only
 from paceline_kernels.lora.linear import add_lora_triton, lora_linear_triton
 from paceline_kernels.lora.weights import LoRAWeights
 from paceline_kernels.moe.fused_moe import fused_moe_triton
+from paceline_kernels.moe.router import router_logits_triton
 from paceline_kernels.norm import Norm, ParallelBranch, sandwich_norm_triton
 from paceline_kernels.quant.layout import quantize
 from paceline_kernels.recurrent import conv, gated_norm, mamba1, mamba2
@@ -193,6 +194,11 @@ def launch_mla_up_projections():
     expanded_attention_triton(queries[..., :128], queries[..., 512:], cache, step.tokens, up, 0.1, out, jobs)
 
 
+def launch_router():
+    for num_tokens in (1, 64, 8192):
+        router_logits_triton(normal(num_tokens, 7168, device=META), torch.empty(256, 7168, device=META))
+
+
 def launch_linear_layers():
     weight, x = normal(1024, 4096, device=META), normal(32, 4096, device=META)
     indices = torch.empty(1024, dtype=torch.int32, device=META)
@@ -227,6 +233,7 @@ def check_family_kernels(gpu):
         launch_mamba1()
         launch_mamba2()
         launch_mla_up_projections()
+        launch_router()
     check_memory_and_waits(kernels, gpu)
 
 

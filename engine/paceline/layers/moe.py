@@ -18,7 +18,7 @@ from torch import Tensor
 from paceline.layers.collectives import all_reduce
 from paceline.layers.linear.base import Linear
 from paceline.layers.linear.cpu import uses_cpu_kernels
-from paceline.layers.linear.gemm import prepare_for_gemm
+from paceline.layers.linear.gemm import GemmLinear, prepare_for_gemm
 from paceline.layers.linear.loading import load_linear, make_fused_linear, make_linear
 from paceline.layers.mlp import MLP, FeedForward
 from paceline.weights.quantization.matrices import (
@@ -131,6 +131,9 @@ def load_router(
     if not float32:
         return load_linear(source, hidden, {name: num_experts}, bias)
     layer = load_linear(replace(source, dtype=torch.float32), hidden, {name: num_experts}, bias)
+    match layer:
+        case GemmLinear(weight=Tensor() as weight, bias=None, batch_invariant=False):
+            return lambda x: ops.router_logits(x, weight)
     return lambda x: layer(x.float())
 
 
