@@ -10,7 +10,7 @@ from paceline.layers.attention.paged import Attention
 from paceline.step import Limits, SchedulerOutput
 from paceline.worker.inputs import BatchShape, ranges
 from paceline.worker.kv_cache import BlockTableId
-from paceline.worker.shared_prefixes import PrefixFinder
+from paceline.worker.shared_prefixes import PrefixFinder, PrefixGroup
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner, PrefixJobs
 from paceline_kernels.attention.shared_prefix import SharedPrefix, max_prefix_jobs, prefix_tables
 
@@ -20,6 +20,10 @@ class Cascade:
 
     def __init__(self, planner: JobPlanner, groups: set[int], finder: PrefixFinder) -> None:
         self._planner, self._groups, self._finder = planner, groups, finder
+        # The last tables, and all that they were made from.
+        self._tables: Sequence[np.ndarray] = ()
+        self._prefix_groups: list[PrefixGroup] = []
+        self._sizes = b"", 0
 
     @classmethod
     def of(
@@ -37,21 +41,28 @@ class Cascade:
         return cls(planner, groups, PrefixFinder(limits, table_id.group))
 
     def max_jobs(self, shape: BatchShape) -> int:
-        return max_prefix_jobs(
-            self._planner, min(shape.num_logits_indices or shape.num_tokens, shape.num_tokens)
-        )
+        return max_prefix_jobs(self._planner, shape.num_logits_indices or shape.num_tokens)
 
     def lay_out(self, step: SchedulerOutput, shape: BatchShape) -> Sequence[np.ndarray]:
         """Return the tables for a step that runs in `shape`, or nothing if too little is shared."""
         if not (groups := self._finder.update(step)):
             return ()
+        sizes = step.query_lens.tobytes(), self.max_jobs(shape)
+        if groups is not self._prefix_groups or sizes != self._sizes:
+            self._prefix_groups, self._sizes = groups, sizes
+            self._tables = self._make_tables(step, groups, self.max_jobs(shape))
+        return self._tables
+
+    def _make_tables(
+        self, step: SchedulerOutput, groups: list[PrefixGroup], max_jobs: int
+    ) -> Sequence[np.ndarray]:
         starts, prefixes = step.query_lens.cumsum() - step.query_lens, []
         for length, sequences in groups:
             tokens, run_lens = starts[sequences], step.query_lens[sequences]
             if step.num_drafts is not None:
                 tokens = tokens.repeat(run_lens) + ranges(run_lens)
             prefixes.append(SharedPrefix(length, tokens))
-        return prefix_tables(self._planner, prefixes, int(step.query_lens.sum()), self.max_jobs(shape))
+        return prefix_tables(self._planner, prefixes, int(step.query_lens.sum()), max_jobs)
 
     def attach(self, jobs: list[Sequence[AttentionJobs]], table: Tensor, by_token: Tensor) -> None:
         """Give the tables to these layers' decode launches, which come first."""

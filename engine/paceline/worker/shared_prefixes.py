@@ -31,7 +31,10 @@ class PrefixFinder:
         self._groups: list[PrefixGroup] = []
 
     def update(self, step: SchedulerOutput) -> list[PrefixGroup]:
-        """Take in a step's blocks. Return its groups of decoding sequences, the most worthwhile first."""
+        """Take in a step's blocks. Return its groups of decoding sequences, the most worthwhile first.
+
+        It returns the same list for as long as the groups cannot have changed.
+        """
         for group, slot, start, blocks in step.new_blocks:
             if group == self._group:
                 if start == 0:
