@@ -51,8 +51,11 @@ class Repacked:
         }
 
 
-def can_repack(weight: Quantized, dtype: torch.dtype) -> bool:
-    *_, n, k = weight.shape
+def should_repack(weight: Quantized, dtype: torch.dtype) -> bool:
+    """Return whether the mixed-input kernels can multiply this weight here, and are the best for it."""
+    *stack, n, k = weight.shape
+    if weight.levels == "fp8" and not stack:  # a dense matrix gets enough tokens to gain from W8A8
+        return False
     has_kernel = weight.levels in get_args(RepackedLevels) and dtype.itemsize == 2 and runs_cuda_kernels()
     return has_kernel and k % TILE == 0 and n % 2 == 0
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.quant.layout import BYTE_TYPES, NIBBLE_LEVELS, Levels, Quantized, Weight
-from paceline_kernels.quant.repack import TILE, Repacked, can_repack, repack
+from paceline_kernels.quant.repack import TILE, Repacked, repack, should_repack
 
 WEIGHT_STD = 0.02
 _BYTE_STD = 32  # of the levels of 8-bit codes
@@ -70,10 +70,9 @@ class WeightFormat(NamedTuple):
 
     def as_served(self, weight: Weight) -> Weight | Repacked:
         """Return a weight as the engine holds it here: on Hopper, 4 bits and FP8 experts are repacked."""
-        if not (self.may_repack and isinstance(weight, Quantized) and can_repack(weight, torch.bfloat16)):
-            return weight
-        is_dense_fp8 = weight.levels == "fp8" and len(weight.shape) == 2
-        return weight if is_dense_fp8 else repack(weight, torch.bfloat16)
+        if self.may_repack and isinstance(weight, Quantized) and should_repack(weight, torch.bfloat16):
+            return repack(weight, torch.bfloat16)
+        return weight
 
 
 PLAIN = WeightFormat()

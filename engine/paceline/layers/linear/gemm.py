@@ -16,7 +16,7 @@ from paceline_kernels.activation import Activation
 from paceline_kernels.gemm.mixed import repacked_linear
 from paceline_kernels.norm import Norm
 from paceline_kernels.quant.layout import Quantized, Weight, dequantize
-from paceline_kernels.quant.repack import Repacked, can_repack, repack
+from paceline_kernels.quant.repack import Repacked, repack, should_repack
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,6 @@ def _convert(
         weight = quantizer(weight)
     if isinstance(weight, Quantized) and weight.codes.shape[-1] % 16:  # the kernels read 16 bytes at a time
         return dequantize(weight, dtype)
-    if may_repack and isinstance(weight, Quantized) and can_repack(weight, dtype):
-        is_experts = len(weight.shape) > 2  # a dense FP8 matrix gets enough tokens to gain from W8A8
-        if weight.levels != "fp8" or is_experts:
-            return repack(weight, dtype)
+    if may_repack and isinstance(weight, Quantized) and should_repack(weight, dtype):
+        return repack(weight, dtype)
     return weight
