@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from paceline_kernels.language import jit, pdl_launch_next, pdl_wait, tl
@@ -272,6 +274,42 @@ def _delta_net_decode(
     clear_padding(columns, in_value, num_real_tokens, num_tokens, L.value_heads * L.value_size, HOPPER)
 
 
+def decode_arguments(
+    qkv: Tensor,
+    z: Tensor,
+    b: Tensor,
+    a: Tensor,
+    out: Tensor,
+    weights: DeltaNetWeights,
+    pages: StatePages,
+    batch: RecurrentBatch,
+) -> dict[str, Any]:
+    """Return the arguments that this kernel shares with the one in CUDA."""
+    return {
+        # Inputs and output.
+        "qkv": qkv,
+        "z": z,
+        "b": b,
+        "a": a,
+        "out": out,
+        "num_tokens": len(qkv),
+        # Weights.
+        "conv_weight": weights.conv_weight,
+        "a_log": weights.a_log,
+        "dt_bias": weights.dt_bias,
+        "norm_weight": weights.norm.weight,
+        "eps": float(weights.norm.eps),
+        # The sequences and their states.
+        **step_arguments(batch),
+        "block_table": batch.block_table,
+        "snapshot_positions": batch.snapshot_positions,
+        "checkpoints": pages.checkpoints.pages,
+        "first_checkpoint": pages.checkpoints.first,
+        "rings": pages.rings.pages,
+        "first_ring": pages.rings.first,
+    }
+
+
 def launch_decode(
     qkv: Tensor,
     z: Tensor,
@@ -289,28 +327,7 @@ def launch_decode(
         _delta_net_decode,
         (layout.value_heads, parallel_seqs(batch, layout.max_decode_len, tiles.mixed_seqs)),
         pdl=batch.decode_only or invariant,  # it reads checkpoints early, and the chunked kernels write them
-        # Inputs and output.
-        qkv=qkv,
-        z=z,
-        b=b,
-        a=a,
-        out=out,
-        num_tokens=len(qkv),
-        # Weights.
-        conv_weight=weights.conv_weight,
-        a_log=weights.a_log,
-        dt_bias=weights.dt_bias,
-        norm_weight=weights.norm.weight,
-        eps=weights.norm.eps,
-        # The sequences and their states.
-        **step_arguments(batch),
-        block_table=batch.block_table,
-        snapshot_positions=batch.snapshot_positions,
-        checkpoints=pages.checkpoints.pages,
-        first_checkpoint=pages.checkpoints.first,
-        rings=pages.rings.pages,
-        first_ring=pages.rings.first,
-        # Shapes and tiling.
+        **decode_arguments(qkv, z, b, a, out, weights, pages, batch),
         INVARIANT=invariant,
         L=layout,
         num_warps=tiles.decode_warps,

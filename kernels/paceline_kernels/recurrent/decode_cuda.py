@@ -5,7 +5,8 @@ from pathlib import Path
 from torch import Tensor
 
 from paceline_kernels.cuda.kernel import launch_cuda, runs_cuda_kernels
-from paceline_kernels.recurrent.pages import Layout, step_arguments
+from paceline_kernels.recurrent.decode import decode_arguments
+from paceline_kernels.recurrent.pages import Layout
 from paceline_kernels.recurrent.reference import DeltaNetWeights
 from paceline_kernels.recurrent.state import RecurrentBatch, StatePages
 from paceline_kernels.recurrent.tiles import DeltaNetTiles, parallel_seqs
@@ -37,38 +38,18 @@ def launch_cuda_decode(
         SOURCE,
         (layout.value_heads, parallel_seqs(batch, layout.max_decode_len, tiles.mixed_seqs)),
         pdl=batch.decode_only,  # it reads checkpoints early, and the chunked kernels write them
-        # Inputs and output.
-        qkv=qkv,
+        **decode_arguments(qkv, z, b, a, out, weights, pages, batch),
+        # Their layout.
         QKV_STRIDE=layout.qkv_stride,
-        z=z,
         Z_STRIDE=layout.z_stride,
-        b=b,
         B_STRIDE=layout.b_stride,
-        a=a,
         A_STRIDE=layout.a_stride,
-        out=out,
-        num_tokens=len(qkv),
-        # Weights.
-        conv_weight=weights.conv_weight,
-        a_log=weights.a_log,
-        dt_bias=weights.dt_bias,
-        norm_weight=weights.norm.weight,
-        eps=float(weights.norm.eps),
-        # The sequences.
-        **step_arguments(batch),
-        block_table=batch.block_table,
         SLOT_STRIDE=layout.slot_stride,
         STATE_STRIDE=layout.state_stride,
-        snapshot_positions=batch.snapshot_positions,
         NUM_SNAPSHOTS=layout.num_snapshots,
-        # Their pages.
-        checkpoints=pages.checkpoints.pages,
-        first_checkpoint=pages.checkpoints.first,
         CHECKPOINTS_PER_BLOCK=layout.checkpoints_per_block,
         CHECKPOINT_BLOCK_STRIDE=layout.checkpoint_block_stride,
         CHECKPOINT_STRIDE=layout.checkpoint_stride,
-        rings=pages.rings.pages,
-        first_ring=pages.rings.first,
         RINGS_PER_BLOCK=layout.rings_per_block,
         RING_BLOCK_STRIDE=layout.ring_block_stride,
         RING_STRIDE=layout.ring_stride,
