@@ -15,13 +15,14 @@ import numpy as np
 
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator, PrefixHit
 from paceline.core.lora import LoRAScheduler
+from paceline.core.output_collector import OutputCollector
 from paceline.core.sequence import Sequence
 from paceline.core.slots import RequestSlots
 from paceline.core.speculation.draft_scheduler import DraftScheduler
 from paceline.core.step_time import StepTimer
 from paceline.core.time_budget import StepTimeTarget, TimeBudget
 from paceline.core.token_masks.mask_scheduler import MaskScheduler
-from paceline.messages import Adapter, Request, Started, StepOutput
+from paceline.messages import Adapter, Request, StepOutput
 from paceline.step import (
     KVCacheConfig,
     Limits,
@@ -70,6 +71,7 @@ class Scheduler:
         self.lora = LoRAScheduler(limits.max_loras)
         self.sequences: dict[int, Sequence] = {}  # by request id
         self.totals = SchedulerTotals()
+        self._outputs = OutputCollector(self.slots, vocab_size, limits.max_drafts)
         self._timer = StepTimer(clock)
         self._target: StepTimeTarget | None = None
         if policy.target_step_ms:
@@ -80,7 +82,6 @@ class Scheduler:
         # The last request that found no slot or no blocks, and the last that could preempt nobody for them.
         self._stalled: Sequence | None = None
         self._cannot_preempt: Sequence | None = None
-        self._stop_counts = np.zeros(vocab_size, np.int32)  # by token, how many requests it would stop
         self._has_custom_processors = np.zeros(limits.max_num_seqs, bool)
         self._indivisible_slots: set[int] = set()  # of requests with `has_indivisible_media`
 
@@ -92,7 +93,7 @@ class Scheduler:
         if request.adapter:
             self.lora.add(sequence)
         self.sequences[request.id] = sequence
-        self._stop_counts[list(request.stop_token_ids)] += 1
+        self._outputs.add(request)
         self.masks.add(sequence)
         self._enqueue([sequence])
 
@@ -101,7 +102,7 @@ class Scheduler:
         sequence = self.sequences.pop(request_id, None)
         if sequence is None:
             return
-        self._stop_counts[list(sequence.request.stop_token_ids)] -= 1
+        self._outputs.remove(sequence.request)
         self.masks.remove(sequence)
         if self.drafts:
             self.drafts.finish(sequence)
@@ -165,7 +166,7 @@ class Scheduler:
             self._roll_back(step, result.num_sampled, live)
         if self.drafts:
             self.drafts.record(step, result.num_sampled, live, seconds)
-        finished = self._append_tokens(step, result, live, output)
+        finished = self._outputs.append_tokens(step, result, live, output)
         self._commit(step.slots[live], step.seq_lens[live])
         for request_id in finished:
             self.remove(request_id)
@@ -329,49 +330,6 @@ class Scheduler:
         missing = (expected - num_sampled) * live
         self.slots.num_expected_tokens[step.slots] -= missing
         self.slots.num_computed_tokens[step.slots] -= missing
-
-    def _append_tokens(
-        self, step: SchedulerOutput, result: ModelRunnerOutput, live: np.ndarray, output: StepOutput
-    ) -> list[int]:
-        """Add the sampled tokens to their requests and to `output`. Return the requests that they finish."""
-        slots, finished = self.slots, []
-        # These three have an entry for each sampled token.
-        owners, kept = step.slots.repeat(result.num_sampled), live.repeat(result.num_sampled)
-        positions = slots.num_tokens[owners]
-        if step.num_drafts is not None:
-            starts = result.num_sampled.cumsum() - result.num_sampled
-            positions += np.arange(len(owners)) - starts.repeat(result.num_sampled)
-        at_limit = positions + 1 == slots.max_num_tokens[owners]
-        for index in (self._stop_counts[result.tokens] | at_limit).nonzero()[0].tolist():
-            if kept[index]:
-                request = slots.sequences[owners[index]].request
-                stops = int(result.tokens[index]) in request.stop_token_ids
-                if stops or at_limit[index]:
-                    finished.append(request.id)
-                    output.finished[request.id] = "stop" if stops else "length"
-                    later = slice(index + 1, index + 1 + self.limits.max_drafts)
-                    kept[later] &= owners[later] != owners[index]
-
-        owners, positions, tokens = owners[kept], positions[kept], result.tokens[kept]
-        slots.tokens[owners, positions] = tokens
-        slots.num_tokens[owners] = positions + 1  # where a slot repeats, its last token counts
-        if result.logprobs:
-            places = (kept.cumsum() - 1 + len(output.tokens)).tolist()
-            output.logprobs |= {places[index]: each for index, each in result.logprobs.items() if kept[index]}
-        output.ids += slots.request_ids[owners].tolist()
-        output.tokens += tokens.tolist()
-        if slots.unstarted:
-            self._report_starts(slots.unstarted.intersection(owners.tolist()), output)
-        return finished
-
-    def _report_starts(self, starting: set[int], output: StepOutput) -> None:
-        self.slots.unstarted -= starting
-        for slot in starting:
-            sequence = self.slots.sequences[slot]
-            logprobs = sequence.prompt_logprobs if sequence.needs_prompt_logprobs else None
-            started = Started(sequence.num_cached_tokens, logprobs, sequence.scheduled_at)
-            output.started[sequence.request.id] = started
-            sequence.started, sequence.prompt_logprobs = True, []
 
     def _commit(self, slots: np.ndarray, seq_lens: np.ndarray) -> None:
         settled = np.minimum(seq_lens, self.slots.num_tokens[slots] - 1)
