@@ -147,7 +147,7 @@ class JobPlanner:
         there are at most twice `_extra_splits` of them, which bounds the kernel's scratch memory.
         """
         if self.max_decode_len > self.decode_tile.decode_tokens:
-            sequence, offsets, job_lens = _cut(query_lens, self.decode_tile.decode_tokens)
+            sequence, offsets, job_lens = cut_runs(query_lens, self.decode_tile.decode_tokens)
             query_starts, query_lens, seq_lens = (
                 query_starts[sequence] + offsets,
                 job_lens,
@@ -173,7 +173,7 @@ class JobPlanner:
         self, query_starts: np.ndarray, query_lens: np.ndarray, seq_lens: np.ndarray
     ) -> np.ndarray:
         """Return the jobs for runs of any length, the longest context first. Split jobs come first."""
-        sequence, offsets, job_lens = _cut(query_lens, self.tokens_per_prefill_job)
+        sequence, offsets, job_lens = cut_runs(query_lens, self.tokens_per_prefill_job)
         first_positions = (seq_lens - query_lens)[sequence] + offsets
         order = np.argsort(-first_positions)
         num_splits = self._prefill_splits(first_positions[order])
@@ -217,7 +217,7 @@ class JobPlanner:
         return self.decode_tile.split_programs // self.num_kv_heads
 
 
-def _cut(query_lens: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def cut_runs(query_lens: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cut runs into pieces of up to `size` tokens. Return each piece's run, offset within it, and length."""
     sequence, index = _expand((query_lens + (size - 1)) // size)
     offsets = index * size

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from paceline_kernels.attention.jobs import JOB_WIDTH, AttentionTile, _cut
+from paceline_kernels.attention.jobs import JOB_WIDTH, AttentionTile, cut_runs
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import ceil_div
 
@@ -66,15 +66,15 @@ class ExpansionPlanner:
         stops, chunk_lens, contexts = (
             each[is_expanded] for each in (query_lens.cumsum(), query_lens, seq_lens)
         )
-        chunk, positions, num_keys = _cut(contexts, KEYS_PER_JOB)
+        chunk, positions, num_keys = cut_runs(contexts, KEYS_PER_JOB)
         keys = _table(stops[chunk] - 1, num_keys, positions)
 
         first_rows = np.flatnonzero(positions == 0) * KEYS_PER_JOB
-        chunk, offsets, job_lens = _cut(chunk_lens, self.tile.block_m)
+        chunk, offsets, job_lens = cut_runs(chunk_lens, self.tile.block_m)
         queries = _table((stops - chunk_lens)[chunk] + offsets, job_lens, first_rows[chunk])
         order = np.argsort(-((contexts - chunk_lens)[chunk] + offsets))
 
-        _, starts, run_lens = _cut(query_lens.sum(keepdims=True), ABSORBED_TOKENS_PER_JOB)
+        _, starts, run_lens = cut_runs(query_lens.sum(keepdims=True), ABSORBED_TOKENS_PER_JOB)
         has_absorbed = np.logical_or.reduceat(~is_expanded.repeat(query_lens), starts)
         return [keys, queries[order], _table(starts, run_lens)[has_absorbed]]
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, activated_width
-from paceline_kernels.cuda.kernel import launch_cuda
+from paceline_kernels.cuda.kernel import launch_cuda, runs_cuda_kernels
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.norm import Norm, rms_norm_triton
+from paceline_kernels.quant.layout import Weight
 
 SOURCE = Path(__file__).with_name("skinny_gemm.cu")
 MAX_TOKENS = 16
@@ -23,6 +24,15 @@ class SkinnyTile(NamedTuple):
     num_warps: int = 8
     num_stages: int = 3
     prefetch_steps: int = 0  # past those in the ring, which are prefetched into L2 before `pdl_wait`
+
+
+def prefers_skinny_gemm(x: Tensor, weight: Weight) -> bool:
+    """Return whether the kernel takes this GEMM, and is the fastest for it."""
+    if len(x) > MAX_TOKENS or not isinstance(weight, Tensor) or weight.itemsize != 2:
+        return False
+    n, k = weight.shape
+    is_aligned = n % 2 == k % COLUMNS == x.storage_offset() % 8 == weight.storage_offset() % 8 == 0
+    return is_aligned and runs_cuda_kernels()
 
 
 def skinny_gemm(

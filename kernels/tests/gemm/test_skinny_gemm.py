@@ -34,7 +34,9 @@ def check(m, n, k, dtype, norm_dtype, activation, x_std=1.0):
         pytest.param(3, FP16, None, "relu2", marks=nightly_on_cpu),
     ],
 )
-def test_blocks_take_several_short_tiles_with_a_ragged_last_step(m, dtype, norm_dtype, activation, monkeypatch):
+def test_blocks_take_several_short_tiles_with_a_ragged_last_step(
+    m, dtype, norm_dtype, activation, monkeypatch
+):
     monkeypatch.setattr(module, "current_gpu", lambda: H100._replace(num_sms=2))
     check(m, 150, 704, dtype, norm_dtype, activation)
 
