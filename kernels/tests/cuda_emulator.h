@@ -151,7 +151,6 @@ struct Queue {
 };
 static Queue copies[1024];
 
-inline void prefetch_l2(const void *) {}
 inline void copy_async(void *target, const void *source, bool wanted = true) {
     if (!wanted) return;
     memset(target, 0xff, 16);  // it may also land at once

@@ -85,9 +85,6 @@ DEVICE void *dynamic_shared_memory() {
 }
 DEVICE unsigned shared_address(const void *pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
-// Start to bring the 128 bytes at `line` into L2.
-DEVICE void prefetch_l2(const void *line) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], 128;" ::"l"(line)); }
-
 // Start to copy 16 bytes from global to shared memory. Unless `wanted`, do nothing.
 DEVICE void copy_async(void *target, const void *source, bool wanted = true) {
     asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted cp.async.cg.shared.global [%0], [%1], 16; }"

@@ -7,7 +7,6 @@ from torch import Tensor
 from paceline_kernels.activation import Activation, activation_reference, activation_triton
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
-from paceline_kernels.gemm.skinny_gemm import SkinnyTile, prefers_skinny_gemm, skinny_gemm
 from paceline_kernels.gemm.tile_rule import LinearTile
 from paceline_kernels.gemm.tiles import gemm_kind, linear_tile, m_bucket
 from paceline_kernels.gemm.tma_gemm import prefers_tma_gemm, tma_gemm
@@ -55,8 +54,6 @@ def linear_triton(
     invariant: bool = False,
 ) -> Tensor:
     n, k = weight.shape
-    if not invariant and prefers_skinny_gemm(x, weight):
-        return skinny_gemm(x, weight, bias, norm, activation, residual, SkinnyTile())
     if not invariant and prefers_tma_gemm(x, weight):
         return tma_gemm(x, weight, bias, norm, activation, residual, tma_tile(m_bucket(len(x)), n))
     tile = linear_tile(x.shape[0], n, k, gemm_kind(weight, x.dtype), invariant, activation is not None)
