@@ -55,6 +55,26 @@ def test_a_long_prompt_in_one_step(tiny_model):
     assert worst_error(folder, sent, run(loop, greedy(sent, 8, logprobs=0))) < 0.03
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU's prefill depends on the head size")
+@pytest.mark.parametrize(
+    ("family", "sizes", "tolerance"),
+    [
+        ("llama", dict(head_dim=64), 0.03),
+        ("llama", dict(head_dim=128), 0.03),
+        ("gemma4", dict(head_dim=256, global_head_dim=512, sliding_window=200), 0.1),
+    ],
+)
+def test_chunks_in_graphs_and_a_short_one_after_a_long_prefix(tiny_model, family, sizes, tolerance):
+    folder, sent = tiny_model(family, **sizes, max_position_embeddings=4096), prompts(2600, 30, 333)
+    loop = start(folder, dtype="float16", block_size=64, max_num_batched_tokens=1024)
+    replies = run(loop, greedy(sent, 4, logprobs=0))
+    later = [sent[0] + sent[1]]
+    hit = run(loop, greedy(later, 4, logprobs=0))
+    assert hit[0]["started"].cached_tokens == 2560
+    assert worst_error(folder, sent + later, replies + hit) < tolerance
+
+
 def test_minimax_m2_may_give_its_rotary_dim_and_no_factor(tiny_model, tmp_path):
     folder, sent = tiny_model("minimax-m2"), prompts(40)
     config = json.loads(Path(folder, "config.json").read_text())

@@ -15,7 +15,6 @@ from paceline_kernels.launch import ceil_div
 from paceline_kernels.workspace import current_workspace
 
 KERNEL = Path(__file__).with_name("prefill_attention.cu")
-FP8_QUERY_TERMS = 2  # how many FP8 numbers stand for each element of a query, over an FP8 cache
 
 
 def value_parts(head_size: int) -> int:
@@ -92,7 +91,7 @@ def prefill_attention(
         BLOCK_N=tile.block_n,
         BOX_KEYS=box[0],
         NUM_STAGES=tile.num_stages,
-        FP8_QUERY_TERMS=FP8_QUERY_TERMS if cache.itemsize == 1 else 0,
+        FP8=cache.itemsize == 1,
         THREADS=32 * tile.num_warps,
         SHARED_BYTES=H100.shared_memory,
     )

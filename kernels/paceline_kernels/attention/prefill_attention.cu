@@ -9,7 +9,6 @@
 // Over an FP8 cache the scores are FP8 products, and the values are widened to float16: see prefill_fp8.cuh.
 
 using Half = out_t;
-constexpr bool FP8 = FP8_QUERY_TERMS > 0;
 constexpr int CONSUMERS = BLOCK_M / 64, CONSUMER_WARPS = 4 * CONSUMERS, WIDENING_WARPS = FP8 ? 3 : 0;
 static_assert(THREADS == 128 * (1 + CONSUMERS));
 
@@ -17,7 +16,7 @@ static_assert(THREADS == 128 * (1 + CONSUMERS));
 // and the indices leave over hold queries.
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : FP8 ? 56 : 40;
 constexpr int CONSUMER_REGISTERS = (65536 / THREADS / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS;
-constexpr int INDEX_REGISTERS = FP8 && HEAD_SIZE > 256 ? 48 : 32;
+constexpr int INDEX_REGISTERS = 32;
 constexpr int QUERY_REGISTERS = CONSUMER_REGISTERS - VALUE_SIZE / 2 - BLOCK_N * 3 / 4 - INDEX_REGISTERS;
 
 #include "../cuda/warp.cuh"

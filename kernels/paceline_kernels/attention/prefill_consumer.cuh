@@ -2,11 +2,11 @@
 
 template <bool IS_FP8> struct Operands { using Key = Half; using Value = Half; };
 template <> struct Operands<true> { using Key = e4m3; using Value = float16; };
-using Key = Operands<FP8>::Key;
-using Value = Operands<FP8>::Value;
+using Key = Operands<FP8 != 0>::Key;
+using Value = Operands<FP8 != 0>::Value;
 
 // A wgmma takes 32 bytes of each query and key, or 16 keys' weights and values.
-constexpr int KEY_STEPS = CACHE_BYTES * HEAD_SIZE / 32, QUERY_STEPS = KEY_STEPS * (FP8 ? FP8_QUERY_TERMS : 1);
+constexpr int KEY_STEPS = CACHE_BYTES * HEAD_SIZE / 32, QUERY_STEPS = KEY_STEPS * (FP8 ? 2 : 1);
 constexpr int VALUE_STEPS = BLOCK_N / 16;
 
 // Named barriers: for each consumer, one that gives it its turn, and one for its own four warps.

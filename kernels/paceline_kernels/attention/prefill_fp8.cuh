@@ -1,12 +1,12 @@
 // Attention over an FP8 cache.
 //
-// The keys go to the tensor cores as they are, so each row of queries is scaled and rounded to FP8. With two
-// FP8_QUERY_TERMS, a second product adds what that rounding lost, which leaves about bfloat16's precision.
+// The keys go to the tensor cores as they are, so each row of queries is scaled and rounded to FP8. That alone
+// errs by 4%, so a second product adds what the rounding lost, which leaves about bfloat16's precision.
 // The values are widened to float16, because an FP8 wgmma can neither transpose them nor keep a long sum exact.
 
 constexpr float FP8_MAX = 448;
 
-// Replace a row of queries with its terms, the smallest first, and return its scale. Four lanes share the row.
+// Replace a row of queries with its two terms, the smallest first, and return its scale. Four lanes share the row.
 DEVICE float quantize_queries(QueryTile &tile, int row) {
     constexpr int PIECES = HEAD_SIZE / 32;
     const int quad_lane = threadIdx.x % 4;
@@ -32,8 +32,8 @@ DEVICE float quantize_queries(QueryTile &tile, int row) {
             remainder.at[i] = e4m3::pack(a - kept.at[0], b - kept.at[1]);
         }
         const int byte = 32 * piece + 8 * quad_lane;
-        if (FP8_QUERY_TERMS == 2) tile.at<decltype(remainder)>(row, byte) = remainder;
-        tile.at<decltype(rounded)>(row, (FP8_QUERY_TERMS - 1) * HEAD_SIZE + byte) = rounded;
+        tile.at<decltype(remainder)>(row, byte) = remainder;
+        tile.at<decltype(rounded)>(row, HEAD_SIZE + byte) = rounded;
     }
     return largest * (1 / FP8_MAX);
 }

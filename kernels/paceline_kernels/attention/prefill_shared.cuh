@@ -55,7 +55,7 @@ template <> struct ValueTiles<true> {
 struct Shared {
     QueryTile queries;
     KeyTile keys[NUM_STAGES];
-    ValueTiles<FP8> values;
+    ValueTiles<FP8 != 0> values;
     Work work;  // it travels with the queries
     Pipeline<1> query_pipe;
     Pipeline<NUM_STAGES> key_pipe, cached_value_pipe, widened_value_pipe;

@@ -11,6 +11,7 @@ from paceline_kernels.launch import power_of_two
 from paceline_kernels.tile_table import measured_tiles
 
 # The CUDA prefill kernel's block_m, block_n and num_stages, by a cached element's bytes and the head size.
+# FP8 heads of 512 are left to Triton: the tensor cores' sums of so many FP8 products are not precise enough.
 CUDA_PREFILL_TILES = {
     (2, 64): (192, 128, 3),
     (2, 128): (128, 128, 3),
@@ -19,7 +20,6 @@ CUDA_PREFILL_TILES = {
     (1, 64): (192, 128, 3),
     (1, 128): (128, 128, 3),
     (1, 256): (128, 64, 2),
-    (1, 512): (128, 32, 2),
 }
 
 
@@ -122,11 +122,14 @@ def mla_planner(num_heads: int, element_size: int, max_decode_len: int = 1) -> J
         small = AttentionTile(block_m=16, block_n=16, num_warps=8, num_stages=1)
     large = AttentionTile(block_m=32, block_n=64, num_warps=8, num_stages=2)
     large_fits = element_size == 2 and current_gpu().shared_memory > 128 << 10
+    decode_tile = _decode_tile(small)
+    if element_size == 2 and current_gpu().shared_memory > 200 << 10:  # as measured on an H200
+        decode_tile = AttentionTile(16, 64, num_warps=8, num_stages=3, split_programs=128, min_split_keys=64)
     group_size = mla_group_size(num_heads)
     return JobPlanner.create(
         num_kv_heads=num_heads // group_size,
         group_size=group_size,
-        decode_tile=_decode_tile(small),
+        decode_tile=decode_tile,
         prefill_tile=large if large_fits else small,
         max_decode_len=max_decode_len,
     )

@@ -59,18 +59,21 @@ def _router_logits(
     tl.store(out + m * N + n, logits, (m < num_tokens) & (n < N))
 
 
-def router_tile(num_tokens: int, n: int, k: int) -> RouterTile:
+def router_tile(num_tokens: int, n: int, k: int) -> RouterTile | None:
+    """Return the tile, or None where cuBLAS is faster."""
     bucket = m_bucket(num_tokens)
     if bucket == 1 or bucket * n * k <= MAX_ROW_PRODUCTS:
         return RouterTile(block_m=1, block_n=2, block_k=power_of_two(k), num_warps=4 if k <= 4096 else 8)
     if bucket <= 1024:
-        return RouterTile(block_m=16, block_n=16, block_k=128, num_warps=2)
+        return None
     return RouterTile(block_m=64, block_n=32, block_k=64, num_warps=4)
 
 
 def router_logits_triton(x: Tensor, weight: Tensor) -> Tensor:
     num_tokens, (n, k) = len(x), weight.shape
-    out, tile = weight.new_empty(num_tokens, n), router_tile(num_tokens, n, k)
+    if not (tile := router_tile(num_tokens, n, k)):
+        return router_logits_reference(x, weight)
+    out = weight.new_empty(num_tokens, n)
     launch(
         _router_logits,
         (ceil_div(n, tile.block_n), ceil_div(num_tokens, tile.block_m)),

@@ -75,7 +75,6 @@ LAYERS = [
     pytest.param(Layer((10, 2, 128, 32), window=50, lookahead=True), id="lookahead", marks=nightly),
     pytest.param(Layer((4, 2, 256, 64), soft_cap=3.0), id="soft cap", marks=nightly),
     pytest.param(Layer((16, 2, 512, 64)), id="512", marks=nightly),
-    pytest.param(Layer((8, 2, 512, 64), fp8_cache=True), id="fp8, 512", marks=nightly),
     pytest.param(Layer((16, 2, 64, 64), fp8_cache=True, sinks=True), id="fp8, 64", marks=nightly),
     pytest.param(Layer((6, 2, 256, 16), torch.float16, True, soft_cap=9.0), id="fp8, 256", marks=nightly),
 ]
@@ -133,7 +132,4 @@ def test_compiles_with_no_spills_and_asynchronous_products(cache_bytes, head_siz
     [variant] = variants
     _, log = compiler.run_nvrtc(variant.source())
     assert "serialized" not in log
-    assert " 0 bytes spill stores" in log or (cache_bytes, head_size) == (
-        1,
-        512,
-    )  # which spills a few indices
+    assert " 0 bytes spill stores" in log
