@@ -1,4 +1,4 @@
-// Runs a CUDA kernel on a CPU, in the place of cuda/'s headers and CUDA's built-ins. Clusters of blocks run one
+// Runs a CUDA kernel on a CPU, in the place of cuda/'s headers and CUDA's built-ins. Blocks run one
 // after another, and their threads are coroutines that take turns at each barrier and each exchange within a warp.
 #include <ucontext.h>
 
@@ -24,7 +24,7 @@ static Index threadIdx, blockIdx, gridDim;
 
 static ucontext_t scheduler, threads[1024];
 static std::function<bool()> may_run[1024];  // empty once a thread has ended
-static unsigned num_threads, cluster_size, running;  // `running` counts through all of a cluster's threads
+static unsigned num_threads, running;
 static const char *fault;
 
 inline void yield_until(std::function<bool()> condition) {
@@ -36,7 +36,7 @@ inline void require(bool condition, const char *otherwise) {
 }
 
 struct Barrier { unsigned arrived, generation; };
-static Barrier cluster_barrier, block_barriers[2][16], warp_barriers[32];
+static Barrier block_barriers[16], warp_barriers[32];
 inline void arrive_at(Barrier &barrier, unsigned count) {
     if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
 }
@@ -45,8 +45,8 @@ inline void wait_at(Barrier &barrier, unsigned count) {
     arrive_at(barrier, count);
     if (barrier.generation == generation) yield_until([&barrier, generation] { return barrier.generation != generation; });
 }
-inline void named_barrier_sync(int id, int threads) { wait_at(block_barriers[running / num_threads][id], threads); }
-inline void named_barrier_arrive(int id, int threads) { arrive_at(block_barriers[running / num_threads][id], threads); }
+inline void named_barrier_sync(int id, int threads) { wait_at(block_barriers[id], threads); }
+inline void named_barrier_arrive(int id, int threads) { arrive_at(block_barriers[id], threads); }
 inline void __syncthreads() { named_barrier_sync(0, num_threads); }
 inline void __syncwarp() { wait_at(warp_barriers[running / 32], 32); }
 
@@ -135,8 +135,8 @@ inline void pdl_launch_next() {}
 inline void pdl_wait() {}
 inline bool count_arrival(int *counter, int expected) { return (*counter = (*counter + 1) % expected) == 0; }
 
-alignas(1024) static char shared_memories[2][227 << 10];
-inline void *dynamic_shared_memory() { return shared_memories[running / num_threads]; }
+alignas(1024) static char emulated_shared_memory[227 << 10];
+inline void *dynamic_shared_memory() { return emulated_shared_memory; }
 
 // Asynchronous work is done as late as it may be, so that a missing wait shows.
 struct Queue {
@@ -209,12 +209,11 @@ template <typename Half> void mma(float (&sums)[4], const unsigned (&left)[4], u
 static std::function<void()> kernel_call;
 static void run_thread() { kernel_call(), may_run[running] = nullptr; }
 
-static void run_cluster(unsigned first_block) {
+static void run_block(unsigned block) {
     constexpr size_t STACK_BYTES = 64 << 10;
-    const unsigned count = cluster_size * num_threads;
-    static char *stacks = new char[count * STACK_BYTES];
+    static char *stacks = new char[num_threads * STACK_BYTES];
     memset(block_barriers, 0, sizeof(block_barriers)), memset(warp_barriers, 0, sizeof(warp_barriers));
-    for (unsigned thread = 0; thread < count; thread++) {
+    for (unsigned thread = 0; thread < num_threads; thread++) {
         getcontext(&threads[thread]);
         threads[thread].uc_stack = {&stacks[thread * STACK_BYTES], 0, STACK_BYTES};
         threads[thread].uc_link = &scheduler;
@@ -222,13 +221,12 @@ static void run_cluster(unsigned first_block) {
         may_run[thread] = [] { return true; };
     }
     for (bool progress = true; std::exchange(progress, false);)
-        for (running = 0; running < count; running++)
+        for (running = 0; running < num_threads; running++)
             if (may_run[running] && may_run[running]()) {
-                const unsigned block = first_block + running / num_threads;
-                threadIdx.x = running % num_threads, blockIdx = {block % gridDim.x, block / gridDim.x};
+                threadIdx.x = running, blockIdx = {block % gridDim.x, block / gridDim.x};
                 progress = true, swapcontext(&scheduler, &threads[running]);
             }
-    for (unsigned thread = 0; thread < count; thread++) {
+    for (unsigned thread = 0; thread < num_threads; thread++) {
         require(!may_run[thread], "deadlock");
         require(std::exchange(stores[thread], {}).is_idle(), "a block ended before its TMA stores");
     }
@@ -236,13 +234,13 @@ static void run_cluster(unsigned first_block) {
 
 // Return what went wrong, if anything.
 template <typename... Parameters>
-const char *emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, unsigned blocks_at_once, void **values) {
+const char *emulate(void (*kernel)(Parameters...), Index grid, unsigned block_size, void **values) {
     kernel_call = [&] {
         [&]<size_t... I>(std::index_sequence<I...>) {
             kernel(*static_cast<Parameters *>(values[I])...);
         }(std::index_sequence_for<Parameters...>());
     };
-    gridDim = grid, num_threads = block_size, cluster_size = blocks_at_once, fault = nullptr;
-    for (unsigned block = 0; block < grid.x * grid.y && !fault; block += cluster_size) run_cluster(block);
+    gridDim = grid, num_threads = block_size, fault = nullptr;
+    for (unsigned block = 0; block < grid.x * grid.y && !fault; block++) run_block(block);
     return fault;
 }

@@ -22,10 +22,9 @@ needs_cuda_kernels = pytest.mark.skipif(
 
 @cache
 def build(variant):
-    cluster_size = dict(variant.constants).get("CLUSTER_SIZE", 1)
     entry = f"""
     extern "C" const char *launch(unsigned x, unsigned y, void **values) {{
-        return emulate({variant.path.stem}, {{x, y}}, THREADS, {cluster_size}, values);
+        return emulate({variant.path.stem}, {{x, y}}, THREADS, values);
     }}"""
     flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-w", "-Wno-psabi", "-shared", "-fPIC"]
     flags.append("-fno-gnu-unique")  # or the libraries of one kernel's variants would share symbols

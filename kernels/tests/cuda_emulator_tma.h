@@ -20,15 +20,10 @@ struct Phases {
 };
 static std::map<const void *, Phases> mbarriers;
 
-template <typename T> T *in_block(int rank, T *own) {
-    return reinterpret_cast<T *>(shared_memories[rank] + ((char *)own - (char *)dynamic_shared_memory()));
-}
-
 struct Mbarrier {
     unsigned long long state;
     void init(int arrivals) { mbarriers[this] = {arrivals, arrivals}; }
     void arrive() { arrive_expect_tx(0); }
-    void arrive_in_block(int rank) { in_block(rank, this)->arrive(); }
     // The others run next, so that a buffer which is released too soon is overwritten.
     void arrive_expect_tx(int bytes) { mbarriers.at(this).arrive(bytes), yield_until([] { return true; }); }
     void wait(int parity) {
@@ -37,7 +32,6 @@ struct Mbarrier {
     }
 };
 inline void mbarrier_init_fence() {}
-inline void cluster_sync() { wait_at(cluster_barrier, cluster_size * num_threads); }
 inline void fence_proxy_async() {}
 
 // As cuda_emulator.py's `encode` writes it: with four dimensions, and strides in bytes.
@@ -67,13 +61,8 @@ struct TensorMap {
     }
 };
 inline void prefetch_tensor_map(const TensorMap &) {}
-void tma_prefetch(const TensorMap &, auto...) {}
 
-template <int BLOCKS = 1> void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, auto... at) {
-    if constexpr (BLOCKS > 1) {
-        for (int rank = 0; rank < BLOCKS; rank++) tma_load(in_block(rank, target), map, *in_block(rank, &barrier), at...);
-        return;
-    }
+void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, auto... at) {
     memset(target, 0xff, map.box_bytes());  // it may also land at once
     mbarriers.at(&barrier).loads.push_back(map.for_box(target, {at...}, [](char *in_box, char *in_tensor, long size) {
         in_tensor ? memcpy(in_box, in_tensor, size) : memset(in_box, 0, size);

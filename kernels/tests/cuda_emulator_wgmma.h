@@ -8,10 +8,10 @@ inline void pin_registers(auto &) {}
 inline void wgmma_begin(auto &) {}
 inline void wgmma_end(auto &) { wgmma_wait<0>(); }
 
-inline unsigned wgmma_address(const void *pointer) { return ((const char *)pointer - shared_memories[0]) / 16; }
+inline unsigned wgmma_address(const void *pointer) { return ((const char *)pointer - emulated_shared_memory) / 16; }
 
 template <typename T> float operand_at(unsigned address, int row, int column) {
-    return *reinterpret_cast<T *>(swizzled(shared_memories[0] + 16 * address + 128 * row + column * sizeof(T)));
+    return *reinterpret_cast<T *>(swizzled(emulated_shared_memory + 16 * address + 128 * row + column * sizeof(T)));
 }
 
 template <int N, typename T, int PANEL_BYTES> void queue_product(float *sums, auto two_rows, unsigned right, bool accumulate) {

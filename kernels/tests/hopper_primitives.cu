@@ -12,7 +12,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) hopper_primitives(PARAMETE
     __syncthreads();
     pdl_wait();
     if (warp == 0 && elect_one()) {
-        tma_prefetch(b, 0, 0);
         shared.full.arrive_expect_tx((64 + N) * 128);
         tma_load(shared.a, a, shared.full, 1, 2, 0, 0);
         for (int i = 0; i < N; i += 64) tma_load(shared.b[i], b, shared.full, TRANSPOSED ? 0 : i, TRANSPOSED ? i : 0);

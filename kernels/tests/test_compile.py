@@ -25,7 +25,7 @@ from paceline_kernels.attention.relative_bias import relative_bias_attention_tri
 from paceline_kernels.attention.rope import rope_and_cache_triton
 from paceline_kernels.attention.tiles import attention_planner, mla_planner
 from paceline_kernels.gemm.linear import linear_triton
-from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind, linear_tile
+from paceline_kernels.gemm.tiles import M_BUCKETS, linear_kind, linear_tile
 from paceline_kernels.gpu import A100, H100, L4, pretend_gpu
 from paceline_kernels.launch import compile_only
 from paceline_kernels.lora.linear import add_lora_triton, lora_linear_triton
@@ -272,7 +272,7 @@ def check_rule_tiles(gpu):
             quantize(values, "int8", 32),
             quantize(values, "int4", 128),
         ):
-            kind = gemm_kind(weight, x.dtype)
+            kind = linear_kind(weight, x.dtype)
             tile = linear_tile(m, n, k, kind, invariant)
             if tile and (kind, tile, m <= 64) not in seen:
                 seen.add((kind, tile, m <= 64))

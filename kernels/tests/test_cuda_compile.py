@@ -47,7 +47,7 @@ def block_fp8(tile):
         partial(mixed_gemm, operands("int4", torch.float16), GemmTile(16, 128, 256, 8, 4)),
         partial(mixed_gemm, operands("fp8", torch.bfloat16, 8), GemmTile(64, 128, 64, 4, 5)),
         partial(dequantize_repacked, operands("int4", torch.bfloat16).weight, torch.bfloat16),
-        partial(block_fp8, TmaTile(256, 128, cluster_size=2)),
+        partial(block_fp8, TmaTile(128, 128)),
         partial(block_fp8, TmaTile(128, 192)),
     ],
     ids=["delta net", "gemv", "gemm", "experts", "dequantize", "two consumers", "three consumers"],

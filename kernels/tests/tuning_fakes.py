@@ -10,6 +10,7 @@ from paceline_kernels import tile_table
 from paceline_kernels.cuda import kernel
 from paceline_kernels.gemm.mixed_tiles import mixed_moe_tile, mixed_tile
 from paceline_kernels.gemm.tiles import linear_tile
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import H100, current_gpu
 from paceline_kernels.moe.tiles import moe_tile
 from paceline_kernels.quant import repack
@@ -39,7 +40,7 @@ def h200(tmp_path, monkeypatch):
 
 def fake_seconds(tile):
     """Favours 64 columns in 4 warps, and then few stages, which no rule does."""
-    if tile is None:
+    if tile is None or isinstance(tile, TmaTile):
         return 100.0
     return (
         1 + abs(math.log2(tile.block_n / 64)) + abs(tile.num_warps - 4) + getattr(tile, "num_stages", 0) / 10

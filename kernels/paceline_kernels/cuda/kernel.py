@@ -64,7 +64,6 @@ class Variant(NamedTuple):
 def launch_cuda(path: Path, grid: tuple[int, int], *, pdl: bool = True, **arguments: Any) -> None:
     """Run the kernel in `path`, on blocks of THREADS threads with any SHARED_BYTES of dynamic shared memory.
 
-    With CLUSTER_SIZE, so many neighbours along the grid's first side form a cluster.
     `pdl` is as for `launch.launch`.
     """
     constants: list[tuple[str, int]] = []
@@ -127,13 +126,6 @@ def run(variant: Variant, grid: tuple[int, int], pdl: bool, values: ctypes.Array
     config.blockDimX, config.blockDimY, config.blockDimZ = constants["THREADS"], 1, 1
     config.sharedMemBytes = constants.get("SHARED_BYTES", 0)
     config.hStream = torch.cuda.current_stream().cuda_stream
-    attributes = [attribute]
-    if (cluster_size := constants.get("CLUSTER_SIZE", 1)) > 1:
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        sides = cluster.value.clusterDim
-        sides.x, sides.y, sides.z = cluster_size, 1, 1
-        attributes.append(cluster)
-    config.attrs, config.numAttrs = attributes, len(attributes)
+    config.attrs, config.numAttrs = [attribute], 1
     function = _load(variant, torch.cuda.current_device())
     checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(values), 0))

@@ -13,12 +13,6 @@ struct Mbarrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
-    // Arrive at this barrier's counterpart in a block of the cluster.
-    DEVICE void arrive_in_block(int rank) {
-        asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
-                     "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-                     ::"r"(shared_address(this)), "r"(rank) : "memory");
-    }
     // Wait until the phase of this parity has ended. The first is 0, so a new barrier lets 1 pass.
     DEVICE void wait(int parity) {
         asm volatile("{ .reg .pred ended; RETRY: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; "
@@ -26,8 +20,6 @@ struct Mbarrier {
     }
 };
 DEVICE void mbarrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-// `__syncthreads` for a whole cluster.
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Order this thread's ordinary accesses to shared memory before those of TMA and wgmma.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -38,42 +30,30 @@ struct alignas(64) TensorMap { unsigned long long opaque[16]; };
 DEVICE void prefetch_tensor_map(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // A box starts at the coordinates `at`, in PyTorch's order. PTX takes the innermost first.
-#define TMA_OF_RANK(RANK, BEFORE, COORDINATES, AFTER, BLOCKS)                                                 \
+#define TMA_OF_RANK(RANK, BEFORE, COORDINATES, AFTER)                                                         \
     if constexpr (sizeof...(at) == RANK)                                                                      \
         asm volatile(BEFORE(#RANK "d") "[%0, {" COORDINATES "}]" AFTER ";"                                    \
-                     ::"l"(&map), "r"(box), "r"(mbarrier), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]),       \
-                       "n"((1 << BLOCKS) - 1) : "memory")
-#define TMA(BEFORE, AFTER, BLOCKS)                                                                            \
+                     ::"l"(&map), "r"(box), "r"(mbarrier), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]) : "memory")
+#define TMA(BEFORE, AFTER)                                                                                    \
     static_assert(sizeof...(at) >= 2);                                                                        \
     const int c[4] = {int(at)...};                                                                            \
-    TMA_OF_RANK(2, BEFORE, "%4, %3", AFTER, BLOCKS);                                                          \
-    TMA_OF_RANK(3, BEFORE, "%5, %4, %3", AFTER, BLOCKS);                                                      \
-    TMA_OF_RANK(4, BEFORE, "%6, %5, %4, %3", AFTER, BLOCKS)
+    TMA_OF_RANK(2, BEFORE, "%4, %3", AFTER);                                                                  \
+    TMA_OF_RANK(3, BEFORE, "%5, %4, %3", AFTER);                                                              \
+    TMA_OF_RANK(4, BEFORE, "%6, %5, %4, %3", AFTER)
 #define TMA_LOAD(RANK) "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes [%1], "
-#define TMA_MULTICAST(RANK)                                                                                   \
-    "cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%1], "
 #define TMA_ADD(RANK) "cp.reduce.async.bulk.tensor." RANK ".global.shared::cta.add.bulk_group "
 #define TMA_STORE(RANK) "cp.async.bulk.tensor." RANK ".global.shared::cta.bulk_group "
-#define TMA_PREFETCH(RANK) "cp.async.bulk.prefetch.tensor." RANK ".L2.global "
 
 // Start to load a box. What lies outside the tensor becomes zero, and counts among the barrier's bytes.
-// It lands at the same place, and counts at the same barrier, in each of the BLOCKS blocks of a cluster.
-template <int BLOCKS = 1, typename... At>
-DEVICE void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, At... at) {
+template <typename... At> DEVICE void tma_load(void *target, const TensorMap &map, Mbarrier &barrier, At... at) {
     const unsigned box = shared_address(target), mbarrier = shared_address(&barrier);
-    if constexpr (BLOCKS == 1) { TMA(TMA_LOAD, ", [%2]", 1); }
-    else { TMA(TMA_MULTICAST, ", [%2], %7", BLOCKS); }
-}
-// Start to bring a box into L2.
-template <typename... At> DEVICE void tma_prefetch(const TensorMap &map, At... at) {
-    const unsigned box = 0, mbarrier = 0;
-    TMA(TMA_PREFETCH, "", 1);
+    TMA(TMA_LOAD, ", [%2]");
 }
 // Start to store, or to ADD, what of a box lies inside the tensor. Its writers must have called `fence_proxy_async`.
 template <bool ADD = false, typename... At> DEVICE void tma_store(const void *source, const TensorMap &map, At... at) {
     const unsigned box = shared_address(source), mbarrier = 0;
-    if constexpr (ADD) { TMA(TMA_ADD, ", [%1]", 1); }
-    else { TMA(TMA_STORE, ", [%1]", 1); }
+    if constexpr (ADD) { TMA(TMA_ADD, ", [%1]"); }
+    else { TMA(TMA_STORE, ", [%1]"); }
 }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Wait until all but this thread's latest PENDING groups have read their boxes. A block may not end sooner.

@@ -8,9 +8,9 @@ from paceline_kernels.activation import Activation, activation_reference, activa
 from paceline_kernels.gemm.gemm import gemm_triton
 from paceline_kernels.gemm.gemv import GemvTile, gemv_triton
 from paceline_kernels.gemm.tile_rule import LinearTile
-from paceline_kernels.gemm.tiles import gemm_kind, linear_tile, m_bucket
-from paceline_kernels.gemm.tma_gemm import prefers_tma_gemm, tma_gemm
-from paceline_kernels.gemm.tma_tiles import tma_tile
+from paceline_kernels.gemm.tiles import linear_kind, linear_tile
+from paceline_kernels.gemm.tma_gemm import has_tma_layout, tma_gemm
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.norm import Norm, rms_norm_reference
 from paceline_kernels.quant.activations import gemm_input
 from paceline_kernels.quant.dequantize import dequantize_triton
@@ -52,11 +52,13 @@ def linear_triton(
     activation: Activation | None = None,
     residual: Tensor | None = None,
     invariant: bool = False,
+    weight_is_fresh: bool = False,
 ) -> Tensor:
-    n, k = weight.shape
-    if not invariant and prefers_tma_gemm(x, weight):
-        return tma_gemm(x, weight, bias, norm, activation, residual, tma_tile(m_bucket(len(x)), n))
-    tile = linear_tile(x.shape[0], n, k, gemm_kind(weight, x.dtype), invariant, activation is not None)
+    """`weight_is_fresh` says that a recent kernel wrote the weight, so `tma_gemm` would read it too soon."""
+    m, (n, k), kind, gated = x.shape[0], weight.shape, linear_kind(weight, x.dtype), activation is not None
+    tile = linear_tile(m, n, k, kind, invariant, gated)
+    if isinstance(tile, TmaTile) and (weight_is_fresh or not has_tma_layout(x, weight, residual)):
+        tile = linear_tile(m, n, k, kind, invariant, gated, allow_tma=False)
     return linear_with_tile(x, weight, bias, norm, activation, residual, tile)
 
 
@@ -69,7 +71,9 @@ def linear_with_tile(
     residual: Tensor | None,
     tile: LinearTile,
 ) -> Tensor:
-    """Run the GEMV kernel, the GEMM kernel or, if `tile` is None, cuBLAS."""
+    """Run the kernel that `tile` is for or, if it is None, cuBLAS."""
+    if isinstance(tile, TmaTile):
+        return tma_gemm(x, weight, bias, norm, activation, residual, tile)
     if isinstance(tile, GemvTile):
         return gemv_triton(x, weight, bias, norm, activation, residual, tile)
     if tile:

@@ -77,7 +77,8 @@ def repacked_linear(
     m, (n, k) = len(x), weight.shape
     tile = tile or mixed_tile(m, n, k, weight.record_bytes, invariant)
     if tile is None:
-        return linear_triton(x, dequantize_repacked(weight, x.dtype), bias, norm, activation, residual)
+        dequantized = dequantize_repacked(weight, x.dtype)
+        return linear_triton(x, dequantized, bias, norm, activation, residual, weight_is_fresh=True)
     out = x.new_empty(m, activated_width(n, activation)) if residual is None else residual
     operands = Operands(x.contiguous(), weight, bias, activation, out, add_to_out=residual is not None)
     if m == 1 and not invariant:

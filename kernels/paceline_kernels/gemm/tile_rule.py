@@ -3,10 +3,11 @@
 It generalises the tiles that were measured on an H100, in terms of any GPU's multiprocessors and shared
 memory:
 
-- Take the tile whose waves over the multiprocessors cost least, which is mostly the smallest that fits one
-wave. - Make a pipeline stage about a quarter of shared memory, and fill shared memory with stages. - Split K
-where there are too few tiles to occupy the multiprocessors. - Leave a large GEMM to cuBLAS, unless fusing its
-gated activation saves more than cuBLAS gains.
+- Take the tile whose waves over the multiprocessors cost least: mostly the smallest that fits one wave.
+- Make a pipeline stage about a quarter of shared memory, and fill shared memory with stages.
+- Split K where there are too few tiles to occupy the multiprocessors.
+- Leave a large GEMM to cuBLAS, unless fusing its gated activation saves more than cuBLAS gains.
+- On Hopper, give `tma_gemm` block FP8, and the large 16-bit GEMMs that it covers in one full wave.
 """
 
 import math
@@ -14,26 +15,39 @@ from typing import Literal
 
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.mainloop import GemmTile
+from paceline_kernels.gemm.tma_tiles import BLOCK_FP8_TILES, TmaTile, has_tma_shape, tiles_for_16_bits
 from paceline_kernels.gpu import Gpu
 from paceline_kernels.launch import ceil_div, power_of_two
 
-LinearTile = GemvTile | GemmTile | None  # None means cuBLAS
+LinearTile = GemvTile | GemmTile | TmaTile | None  # None means cuBLAS
 # "fp8" is W8A8 with one scale for each output channel, and "w8a8" is any other GEMM that runs in 8 bits.
 # "w4a16" and "w8a16" are weight-only: their weights are dequantised to the activations' 16 bits.
-GemmKind = Literal["16-bit", "32-bit", "fp8", "w8a8", "w4a16", "w8a16"]
+# "block-fp8" is the "w8a8" of a linear layer with an FP8 scale for every 128 inputs, which `tma_gemm` takes.
+GemmKind = Literal["16-bit", "32-bit", "fp8", "block-fp8", "w8a8", "w4a16", "w8a16"]
 
 # Loading one row of either operand costs as much as computing this many elements of the output tile.
 _LOAD_COST = 64
 _MAX_STAGES = 6
 _MAX_SPLIT_K = 4
+_MAX_GEMV_OUTPUTS = 32768  # on Hopper, the GEMM kernel reads a wider matrix faster, even for one token
+# In 16 bits, `tma_gemm` wins on a weight of so many bytes, if it occupies this share of the multiprocessors.
+_MIN_TMA_BYTES = 32 << 20
+_MIN_TMA_FILL = 0.85
 # A weight-only tile of another size may unpack its columns, and so sum them, in another order.
 INVARIANT_BLOCK_M = 64
 
 
 def tile_by_rule(
-    gpu: Gpu, m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool
+    gpu: Gpu, m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool, allow_tma: bool = True
 ) -> LinearTile:
+    """Return the tile for the bucket `m`. Without `allow_tma` it is never one of `tma_gemm`."""
+    if allow_tma and not invariant and (tile := _tma_tile(gpu, m, n, k, kind)):
+        return tile
+    if kind == "block-fp8":
+        kind = "w8a8"
     if m == 1 and not invariant:
+        if kind == "16-bit" and gpu.architecture == 90 and n > _MAX_GEMV_OUTPUTS and k % 8 == 0:
+            return _tensor_core_tile(gpu, 16, n, k, kind, may_split=True)
         return _gemv_tile(k, kind)
     if not invariant and _cublas_is_faster(gpu, m, k, kind, gated):
         return None
@@ -58,6 +72,29 @@ def portable_tile(m: float, kind: GemmKind) -> GemmTile:
         num_warps=8 if block_m == 128 else 4,
         num_stages=3,
     )
+
+
+def tma_tiles(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind) -> list[TmaTile]:
+    """Return the tiles of `tma_gemm` that can run this GEMM."""
+    if gpu.architecture != 90 or m == 1 or not has_tma_shape(n, k):
+        return []
+    if kind == "16-bit":  # split-K needs a long K to pay
+        return [tile for tile in tiles_for_16_bits(m) if tile.split_k == 1 or k >= 512 * tile.split_k]
+    return BLOCK_FP8_TILES if kind == "block-fp8" else []
+
+
+def _tma_tile(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind) -> TmaTile | None:
+    tiles = tma_tiles(gpu, m, n, k, kind)
+    if kind == "block-fp8":
+        return min(tiles, key=lambda tile: _wave_cost(gpu, m, n, tile.block_m, tile.block_n), default=None)
+    if 2 * n * k < _MIN_TMA_BYTES:
+        return None
+    return next((tile for tile in tiles if _MIN_TMA_FILL <= tile.num_blocks(m, n) / gpu.num_sms <= 1), None)
+
+
+def _wave_cost(gpu: Gpu, m: int, n: int, block_m: int, block_n: int) -> int:
+    num_waves = ceil_div(ceil_div(m, block_m) * ceil_div(n, block_n), gpu.num_sms)
+    return num_waves * (block_m * block_n + _LOAD_COST * (block_m + block_n))
 
 
 def _cublas_is_faster(gpu: Gpu, m: int, k: int, kind: GemmKind, gated: bool) -> bool:
@@ -89,10 +126,7 @@ def _tensor_core_tile(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind, may_spli
     def num_tiles(shape: tuple[int, int]) -> int:
         return ceil_div(m, shape[0]) * ceil_div(n, shape[1])
 
-    def cost(shape: tuple[int, int]) -> int:
-        return ceil_div(num_tiles(shape), gpu.num_sms) * (math.prod(shape) + _LOAD_COST * sum(shape))
-
-    block_m, block_n = shape = min(_tile_shapes(m, kind), key=cost)
+    block_m, block_n = shape = min(_tile_shapes(m, kind), key=lambda shape: _wave_cost(gpu, m, n, *shape))
     column_bytes = (block_m + block_n) * (2 if kind == "16-bit" else 1)
     block_k = _power_of_two_below(gpu.shared_memory // 4 // column_bytes)
     # W8A8 may have a scale for every 128 columns, and one step takes one scale.

@@ -2,12 +2,15 @@
 
 from bisect import bisect_left
 from functools import cache
+from typing import Any
 
 import torch
 
+from paceline_kernels.cuda.kernel import runs_cuda_kernels
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.quant.activations import quantize_activations
 from paceline_kernels.quant.layout import NIBBLE_LEVELS, Quantized, Weight
@@ -36,6 +39,13 @@ def gemm_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
     return "w4a16" if weight.levels in NIBBLE_LEVELS else "w8a16"
 
 
+def linear_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
+    """Return `gemm_kind`, but with block FP8 apart: only a plain linear layer has a kernel for it."""
+    kind = gemm_kind(weight, dtype)
+    is_block_fp8 = isinstance(weight, Quantized) and weight.levels == "fp8" and weight.group == 128
+    return "block-fp8" if kind == "w8a8" and is_block_fp8 and dtype.itemsize == 2 else kind
+
+
 def table_section(kind: GemmKind, invariant: bool) -> str:
     return f"{kind} invariant" if invariant else kind
 
@@ -45,8 +55,14 @@ def shape_key(n: int, k: int) -> str:
 
 
 @cache
-def linear_tile(m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool = False) -> LinearTile:
-    """Return the tile for `m` tokens. `gated` says that a gated activation follows the GEMM."""
+def linear_tile(
+    m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: bool = False, allow_tma: bool = True
+) -> LinearTile:
+    """Return the tile for `m` tokens. `gated` says that a gated activation follows the GEMM.
+
+    Where `tma_gemm` may not run, the rule replaces a measured tile of it with another kernel's.
+    """
+    allow_tma = allow_tma and not invariant and runs_cuda_kernels()
     gpu, bucket = current_gpu(), m_bucket(m)
     table = measured_tiles(gpu)
     if kind == "32-bit":
@@ -57,9 +73,16 @@ def linear_tile(m: int, n: int, k: int, kind: GemmKind, invariant: bool, gated: 
             "`paceline tune MODEL` measures them"
         )
     measured = table.get(table_section(kind, invariant), {}).get(shape_key(n, k))
-    if measured is None:
-        return tile_by_rule(gpu, bucket, n, k, kind, invariant, gated)
-    fields = measured[str(bucket)]
+    if measured is not None:
+        tile = _parse_tile(measured[str(bucket)])
+        if allow_tma or not isinstance(tile, TmaTile):
+            return tile
+    return tile_by_rule(gpu, bucket, n, k, kind, invariant, gated, allow_tma)
+
+
+def _parse_tile(fields: dict[str, Any] | None) -> LinearTile:
     if fields is None:
         return None
+    if "block_k" not in fields:
+        return TmaTile(**fields)
     return GemmTile(**fields) if "block_m" in fields else GemvTile(**fields)

@@ -1,10 +1,10 @@
-// A persistent, warp-specialised GEMM for Hopper, on operands that are both FP8 or both 16-bit floats.
+// A persistent, warp-specialised GEMM for Hopper, on operands that are both block FP8 or both 16-bit floats.
 //
 // A block computes tiles of BLOCK_N outputs for BLOCK_M tokens. One thread, the producer, loads them by TMA into
 // a ring of NUM_STAGES stages, each with 128 bytes of K. Each consumer warpgroup takes 64 outputs, as the left
-// operand of wgmma, so that a thread needs the scales of only two. If a scale covers one stage (BLOCK_SCALED),
+// operand of wgmma, so that a thread needs the scales of only two. In FP8 a scale covers one stage, so
 // each product starts from zero, and is scaled and added in float32 while the tensor cores serve another
-// warpgroup. The blocks of a cluster have the same tokens, and each loads a part of them for all.
+// warpgroup.
 // With split-K a block has one tile and a part of K, and the last consumer to arrive adds the parts.
 
 #include "../cuda/warp.cuh"
@@ -12,11 +12,10 @@
 
 constexpr bool IS_FP8 = sizeof(x_t) == 1, GATED = ACTIVATION != NO_ACTIVATION && ACTIVATION != RELU2;
 constexpr int CONSUMERS = (BLOCK_N + 63) / 64, BLOCK_K = 128 / sizeof(x_t), SUMS = BLOCK_M / 2;
-constexpr int PART_M = BLOCK_M <= 192 ? BLOCK_M : BLOCK_M / 2;  // the tokens whose product fits beside the sums
 constexpr int OUT_BYTES = GATED ? 64 : 128;                     // a consumer's share of a row of the output
 constexpr int LAST_WARPS = (BLOCK_N - 1) % 64 / 16 + 1;         // those of the last consumer that have outputs
 constexpr bool MOVES_REGISTERS = THREADS % 128 == 0;            // from a whole warpgroup around the producer
-constexpr int BLOCKS_A_TILE = CLUSTER_SIZE * SPLIT_K;
+static_assert(BLOCK_M <= 128);                                  // a consumer's thread fetches one token's scale
 
 struct Stage { char weights[BLOCK_N][128], tokens[BLOCK_M][128]; };
 struct Shared {
@@ -38,16 +37,15 @@ struct Ring {
 // This block's tiles. They are numbered down groups of GROUP_M rows, so that running blocks share operands in L2.
 struct Tiles {
     static constexpr unsigned GROUP_M = 2048 / BLOCK_M;
-    unsigned rows_left, columns, place;  // in clusters' tiles, from the current group on
+    unsigned rows_left, columns, place;  // in tiles, from the current group on
     int group_token = 0, token, output;  // where that group and the current tile start
 
     DEVICE Tiles(unsigned m, unsigned n)
-        : rows_left((m - 1) / BLOCK_M + 1), columns((n - 1) / (CLUSTER_SIZE * BLOCK_N) + 1),
-          place(blockIdx.x / BLOCKS_A_TILE) {
+        : rows_left((m - 1) / BLOCK_M + 1), columns((n - 1) / BLOCK_N + 1), place(blockIdx.x / SPLIT_K) {
         locate();
     }
     DEVICE bool remain() const { return rows_left > 0; }
-    DEVICE void advance() { place += gridDim.x / BLOCKS_A_TILE, locate(); }
+    DEVICE void advance() { place += gridDim.x / SPLIT_K, locate(); }
     DEVICE unsigned height() const { return rows_left < GROUP_M ? rows_left : GROUP_M; }
     DEVICE void locate() {
 #pragma unroll 1
@@ -56,7 +54,7 @@ struct Tiles {
         if (!remain()) return;
         const unsigned column = rows_left >= GROUP_M ? place / GROUP_M : place / rows_left;  // a constant divides faster
         token = group_token + (place - column * height()) * BLOCK_M;
-        output = (column * CLUSTER_SIZE + blockIdx.x % CLUSTER_SIZE) * BLOCK_N;
+        output = column * BLOCK_N;
     }
 };
 
@@ -72,19 +70,14 @@ DEVICE void produce(Shared &shared, const TensorMap &x, const TensorMap &weight,
     for (int step = 0; step < preloaded; step++) load_weights(step, step);
     pdl_wait();
 
-    const int share = blockIdx.x % CLUSTER_SIZE * (BLOCK_M / CLUSTER_SIZE);
     Ring ring;
     for (; tiles.remain(); tiles.advance(), preloaded = 0)
 #pragma unroll 1
         for (int step = 0; step < num_steps; step++, ring.advance()) {
             shared.empty[ring.stage].wait(ring.parity ^ 1);
             if (step >= preloaded) load_weights(ring.stage, step);
-            tma_load<CLUSTER_SIZE>(shared.stages[ring.stage].tokens[share], x, shared.full[ring.stage],
-                                   tiles.token + share, column(step));
+            tma_load(shared.stages[ring.stage].tokens, x, shared.full[ring.stage], tiles.token, column(step));
         }
-    // The other blocks arrive at this one's barriers until they have read their last stage.
-    if (CLUSTER_SIZE > 1)
-        for (int i = 0; i < NUM_STAGES; i++, ring.advance()) shared.empty[ring.stage].wait(ring.parity ^ 1);
 }
 
 struct Consumer {
@@ -99,16 +92,15 @@ struct Consumer {
     }
     DEVICE void sync() const { named_barrier_sync(1 + group, 128); }
     DEVICE void release(int stage) const {
-        if (CLUSTER_SIZE > 1 && thread % 32 < CLUSTER_SIZE) shared.empty[stage].arrive_in_block(thread % 32);
-        if (CLUSTER_SIZE == 1 && thread % 32 == 0) shared.empty[stage].arrive();
+        if (thread % 32 == 0) shared.empty[stage].arrive();
     }
 
-    template <int TOKENS> DEVICE void start_product(float (&product)[TOKENS / 2], int first_token, bool accumulate) {
+    DEVICE void start_product(float (&product)[SUMS], bool accumulate) {
         const unsigned stage = wgmma_address(shared.stages) + ring.stage * (sizeof(Stage) / 16);
-        const unsigned weights = stage + 64 * 8 * group, tokens = stage + 8 * (BLOCK_N + first_token);
+        const unsigned weights = stage + 64 * 8 * group, tokens = stage + 8 * BLOCK_N;
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 4; i++) wgmma<TOKENS, x_t>(product, weights + 2 * i, tokens + 2 * i, accumulate || i > 0);
+        for (int i = 0; i < 4; i++) wgmma<BLOCK_M, x_t>(product, weights + 2 * i, tokens + 2 * i, accumulate || i > 0);
         wgmma_commit();
     }
 
@@ -116,7 +108,7 @@ struct Consumer {
 #pragma unroll 1
         for (int step = 0, previous; step < num_steps; step++, previous = ring.stage, ring.advance()) {
             shared.full[ring.stage].wait(ring.parity);
-            start_product<BLOCK_M>(sums, 0, step > 0);
+            start_product(sums, step > 0);
             wgmma_wait<1>();
             if (step > 0) release(previous);
         }
@@ -130,22 +122,19 @@ struct Consumer {
         for (int step = 0; step < num_steps; step++, ring.advance()) {
             const float scales[2] = {__shfl_sync(WARP, first_scale, step, 4), __shfl_sync(WARP, second_scale, step, 4)};
             shared.full[ring.stage].wait(ring.parity);
+            float product[SUMS];
+            start_product(product, false);
+            wgmma_end(product);
+            release(ring.stage);
 #pragma unroll
-            for (int token = 0; token < BLOCK_M; token += PART_M) {
-                float part[PART_M / 2];
-                start_product<PART_M>(part, token, false);
-                wgmma_end(part);
-                if (token + PART_M == BLOCK_M) release(ring.stage);
-#pragma unroll
-                for (int i = 0; i < PART_M / 2; i++) sums[token / 2 + i] += part[i] * scales[i / 2 % 2];
-                pin_registers(sums);
-            }
+            for (int i = 0; i < SUMS; i++) sums[i] += product[i] * scales[i / 2 % 2];
+            pin_registers(sums);
         }
     }
 
     // Store this part of the sums. Return whether it is the last, and if so take the total.
     DEVICE bool add_parts(float4 *partials, int *arrivals, int split) {
-        const int slot = (blockIdx.x / BLOCKS_A_TILE * CLUSTER_SIZE + blockIdx.x % CLUSTER_SIZE) * CONSUMERS + group;
+        const int slot = blockIdx.x / SPLIT_K * CONSUMERS + group;
         auto part = [&](int of_split, int i) { return partials + (slot * SPLIT_K + of_split) * SUMS * 32 + i * 32 + thread; };
 #pragma unroll
         for (int i = 0; i < SUMS; i += 4) __stcg(part(split, i), {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
@@ -155,7 +144,7 @@ struct Consumer {
         if (!shared.is_last[group]) return false;
 #pragma unroll
         for (int i = 0; i < SUMS; i++) sums[i] = 0;
-#pragma unroll(SUMS <= 64 ? SPLIT_K : 1)  // as far as the registers go
+#pragma unroll
         for (int other = 0; other < SPLIT_K; other++)
 #pragma unroll
             for (int i = 0; i < SUMS; i += 4) {
@@ -166,13 +155,12 @@ struct Consumer {
     }
 
     // Finish this thread's four sums among the tokens from 8 j. Each word is an output's pair of tokens.
-    DEVICE void finish(unsigned *words, int j, const float (&factors)[2], const float (&biases)[2]) const {
+    DEVICE void finish(unsigned *words, int j, const float (&biases)[2]) const {
         const float2 scales = reinterpret_cast<const float2 *>(shared.token_scales[group])[IS_FP8 ? 4 * j + thread % 4 : 0];
         float y[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             y[i] = sums[4 * j + i];
-            if (IS_FP8 && !BLOCK_SCALED) y[i] *= factors[i / 2];
             if (IS_FP8) y[i] *= i % 2 ? scales.y : scales.x;
             if (HAS_BIAS) y[i] += biases[i / 2];
             if (ACTIVATION == RELU2) y[i] *= fmaxf(y[i], 0);
@@ -182,7 +170,7 @@ struct Consumer {
     }
 
     // Transpose STORE_M tokens at a time into one of two buffers, while TMA stores the other.
-    DEVICE void store(const TensorMap &out, int token, int output, const float (&factors)[2], const float (&biases)[2]) {
+    DEVICE void store(const TensorMap &out, int token, int output, const float (&biases)[2]) {
         constexpr int WORDS = GATED ? 1 : 2, AT_ONCE = 32 / WORDS;  // the tokens of one stmatrix
         const int matrix = thread % 32 / 8, row = matrix / WORDS * 8 + thread % 8;
         const int warps = group == CONSUMERS - 1 ? LAST_WARPS : 4, row_bytes = warps * OUT_BYTES / 4;
@@ -193,7 +181,7 @@ struct Consumer {
             char *buffer = shared.out[group][first / STORE_M % 2];
             unsigned words[STORE_M / AT_ONCE][4];
 #pragma unroll
-            for (int j = 0; j < STORE_M / 8; j++) finish(&words[j * WORDS / 4][j * WORDS % 4], first / 8 + j, factors, biases);
+            for (int j = 0; j < STORE_M / 8; j++) finish(&words[j * WORDS / 4][j * WORDS % 4], first / 8 + j, biases);
 #pragma unroll
             for (int i = 0; i < STORE_M / AT_ONCE; i++)
                 if (LAST_WARPS == 4 || thread / 32 < warps) stmatrix<true>(buffer + i * AT_ONCE * row_bytes + offset, words[i]);
@@ -208,20 +196,19 @@ struct Consumer {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tma_gemm(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) tma_gemm(PARAMETERS) {
     Shared &shared = *reinterpret_cast<Shared *>(dynamic_shared_memory());
     const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the compiler then knows that all lanes agree
-    const unsigned all_steps = (k - 1) / BLOCK_K + 1, split = blockIdx.x / CLUSTER_SIZE % SPLIT_K;
+    const unsigned all_steps = (k - 1) / BLOCK_K + 1, split = blockIdx.x % SPLIT_K;
     const int first_step = split * all_steps / SPLIT_K, num_steps = (split + 1) * all_steps / SPLIT_K - first_step;
     pdl_launch_next();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(weight), prefetch_tensor_map(x), prefetch_tensor_map(out);
         for (int stage = 0; stage < NUM_STAGES; stage++)
-            shared.full[stage].init(1), shared.empty[stage].init(4 * CONSUMERS * CLUSTER_SIZE);
+            shared.full[stage].init(1), shared.empty[stage].init(4 * CONSUMERS);
         mbarrier_init_fence();
     }
-    if (CLUSTER_SIZE > 1) cluster_sync();
-    else __syncthreads();
+    __syncthreads();
 
     if (warp >= 4 * CONSUMERS) {
         if constexpr (MOVES_REGISTERS) setmaxnreg_decrease<CONSUMERS == 2 ? 40 : 32>();
@@ -233,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tma_gemm(PA
         Tiles tiles(m, n);
         auto own_output = [&](int r) { return min(tiles.output + consumer.own_output(r), n - 1); };
         // Scales are fetched four steps before their use, and stay in their own type so that nothing waits.
-        const int num_scales = BLOCK_SCALED ? all_steps : 1;
+        const int num_scales = all_steps;
         weight_scales_t next_scales[2];
         auto fetch_scales = [&](int step) {
 #pragma unroll
@@ -244,15 +231,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tma_gemm(PA
         pdl_wait();
 
         while (tiles.remain()) {
-            constexpr int TOKENS_EACH = (BLOCK_M + 127) / 128;
-            float token_scales[TOKENS_EACH];
+            float token_scale;
             bias_t biases[2];
-#pragma unroll
-            for (int i = 0; i < TOKENS_EACH; i++)
-                if (IS_FP8) token_scales[i] = x_scales[min(tiles.token + 128 * i + thread, m - 1)];
+            if (IS_FP8) token_scale = x_scales[min(tiles.token + thread, m - 1)];
             if (HAS_BIAS) biases[0] = bias[own_output(0)], biases[1] = bias[own_output(1)];
 
-            if constexpr (BLOCK_SCALED) {
+            if constexpr (IS_FP8) {
 #pragma unroll
                 for (int i = 0; i < SUMS; i++) consumer.sums[i] = 0;
 #pragma unroll 1
@@ -266,15 +250,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) tma_gemm(PA
             }
             if (SPLIT_K > 1 && !consumer.add_parts(reinterpret_cast<float4 *>(partials), arrivals, split)) break;
 
-#pragma unroll
-            for (int i = 0; i < TOKENS_EACH; i++)
-                if (IS_FP8 && 128 * i + thread < BLOCK_M) shared.token_scales[consumer.group][128 * i + thread] = token_scales[i];
+            if (IS_FP8 && thread < BLOCK_M) shared.token_scales[consumer.group][thread] = token_scale;
             if (thread == 0) tma_store_wait<0>();
             consumer.sync();
             const int token = tiles.token, output = tiles.output;
-            const float factors[2] = {next_scales[0], next_scales[1]};
             tiles.advance(), fetch_scales(0);  // the epilogue hides this fetch
-            consumer.store(LAST_WARPS < 4 && warp / 4 == CONSUMERS - 1 ? last_out : out, token, output, factors, {biases[0], biases[1]});
+            consumer.store(LAST_WARPS < 4 && warp / 4 == CONSUMERS - 1 ? last_out : out, token, output, {biases[0], biases[1]});
         }
         if (thread == 0) tma_store_wait<0>();
     }

@@ -1,4 +1,4 @@
-"""Launch tma_gemm.cu: a linear layer for many tokens on Hopper, in FP8 or in 16 bits."""
+"""Launch tma_gemm.cu: a linear layer for many tokens on Hopper, in block FP8 or in 16 bits."""
 
 from pathlib import Path
 from typing import get_args
@@ -7,26 +7,33 @@ import torch
 from torch import Tensor
 
 from paceline_kernels.activation import Activation, activated_width
-from paceline_kernels.cuda.kernel import launch_cuda, runs_cuda_kernels
+from paceline_kernels.cuda.kernel import launch_cuda
 from paceline_kernels.cuda.tensor_map import TensorMap
-from paceline_kernels.gemm.tma_tiles import MAX_TRITON_TOKENS, TmaTile
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.norm import Norm
-from paceline_kernels.quant.activations import gemm_input, quantize_activations
+from paceline_kernels.quant.activations import gemm_input
 from paceline_kernels.quant.layout import Weight
 from paceline_kernels.workspace import current_workspace
 
 SOURCE = Path(__file__).with_name("tma_gemm.cu")
-SCALE_GROUP = 128  # the inputs of one FP8 stage
 
 
-def prefers_tma_gemm(x: Tensor, weight: Weight) -> bool:
-    """Return whether the kernel takes this GEMM, and is the fastest for it."""
-    if isinstance(weight, Tensor) or len(x) <= MAX_TRITON_TOKENS or not runs_cuda_kernels():
+def has_tma_layout(x: Tensor, weight: Weight, residual: Tensor | None) -> bool:
+    """Return whether the kernel can take these operands, as their types, addresses and strides are."""
+    if isinstance(weight, Tensor):
+        codes, is_readable = weight, weight.dtype == x.dtype
+    else:
+        codes, is_readable = weight.codes, weight.scales.is_contiguous()
+    if not is_readable or x.element_size() != 2 or not _has_aligned_rows(x) or not _has_aligned_rows(codes):
         return False
-    n, k = weight.shape
-    is_block_fp8 = weight.levels == "fp8" and weight.group == SCALE_GROUP and quantize_activations(weight)
-    return is_block_fp8 and x.element_size() == 2 and n % 16 == k % 16 == 0
+    return residual is None or (residual.dtype == x.dtype and _has_aligned_rows(residual))
+
+
+def _has_aligned_rows(matrix: Tensor) -> bool:
+    row_stride, column_stride = matrix.stride()
+    is_aligned = matrix.data_ptr() % 16 == row_stride * matrix.element_size() % 16 == 0
+    return is_aligned and column_stride == 1 and row_stride >= matrix.shape[1]
 
 
 def tma_gemm(
@@ -38,7 +45,7 @@ def tma_gemm(
     residual: Tensor | None,
     tile: TmaTile,
 ) -> Tensor:
-    """Compute `linear_reference`. N and K are multiples of 16, and a scale covers 128 inputs or all.
+    """Compute `linear_reference`. N and K are multiples of 16, and a scale covers 128 inputs.
 
     The weight is read before `pdl_wait`, so it may not be the output of a recent kernel.
     """
@@ -51,17 +58,16 @@ def tma_gemm(
     num_stages, shared_bytes = tile.stages_and_shared_bytes(is_fp8=x_scales is not None)
     num_blocks = tile.num_blocks(m, n)
     if tile.split_k == 1:
-        num_blocks = min(num_blocks, current_gpu().num_sms // tile.cluster_size * tile.cluster_size)
+        num_blocks = min(num_blocks, current_gpu().num_sms)
     num_partials = num_blocks * tile.num_consumers if tile.split_k > 1 else 0
     launch_cuda(
         SOURCE,
         (num_blocks, 1),
         # Operands.
-        x=TensorMap(inputs, (tile.block_m // tile.cluster_size, block_k)),
+        x=TensorMap(inputs, (tile.block_m, block_k)),
         x_scales=x if x_scales is None else x_scales,
         weight=_weight_map(codes, tile.block_n, block_k, is_gated),
         weight_scales=weight_scales,
-        BLOCK_SCALED=x_scales is not None and weight_scales.shape[1] > 1,
         out=_out_map(out, tile.store_m, 64 >> is_gated),
         last_out=_out_map(out, tile.store_m, (tile.block_n % 64 or 64) >> is_gated),
         m=m,
@@ -81,10 +87,8 @@ def tma_gemm(
         BLOCK_N=tile.block_n,
         STORE_M=tile.store_m,
         NUM_STAGES=num_stages,
-        CLUSTER_SIZE=tile.cluster_size,
         THREADS=tile.num_threads(),
         SHARED_BYTES=shared_bytes,
-        BLOCKS_PER_SM=tile.blocks_per_sm,
     )
     return out
 

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.rope import rope_and_cache_triton
+from paceline_kernels.cuda.kernel import runs_cuda_kernels
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.linear import linear_triton, linear_with_tile
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.mixed import repacked_linear
 from paceline_kernels.gemm.mixed_tiles import mixed_section, mixed_tile
-from paceline_kernels.gemm.tile_rule import LinearTile
-from paceline_kernels.gemm.tiles import M_BUCKETS, gemm_kind, linear_tile, shape_key, table_section
+from paceline_kernels.gemm.tile_rule import LinearTile, tma_tiles
+from paceline_kernels.gemm.tiles import M_BUCKETS, linear_kind, linear_tile, shape_key, table_section
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.quant.layout import Weight
@@ -37,11 +39,11 @@ META = torch.device("meta")
 MAX_HEAD_TOKENS = 1024  # more rows of logits are seldom computed at once, and may not fit in memory
 
 
-class TritonSpace:
-    """The tiles of one GEMM on Triton's kernels: their section of the table, and which to try."""
+class LinearSpace:
+    """The tiles of one GEMM whose weight is not repacked: their section of the table, and which to try."""
 
     def __init__(self, gemm: GemmShape, weight: Weight, dtype: torch.dtype, invariant: bool) -> None:
-        self.gemm, self._kind, self._invariant = gemm, gemm_kind(weight, dtype), invariant
+        self.gemm, self._kind, self._invariant = gemm, linear_kind(weight, dtype), invariant
         self.section = table_section(self._kind, invariant)
 
     def current(self, m: int) -> LinearTile:
@@ -50,15 +52,19 @@ class TritonSpace:
         )
 
     def candidates(self, m: int) -> list[LinearTile]:
-        return triton_candidates(current_gpu(), m, self.gemm.n, self.gemm.k, self._kind, self._invariant)
+        problem = current_gpu(), m, self.gemm.n, self.gemm.k, self._kind
+        tiles = triton_candidates(*problem, self._invariant)
+        return [*tiles, *tma_tiles(*problem)] if runs_cuda_kernels() and not self._invariant else tiles
 
     def with_prefetch(self, tile: LinearTile) -> list[LinearTile]:
+        if tile is None or isinstance(tile, TmaTile):
+            return []
         amounts = (2048, 4096, 8192) if isinstance(tile, GemvTile) else (256, 1024, 2048, 4096)
-        return [tile._replace(prefetch=amount) for amount in amounts] if tile else []
+        return [tile._replace(prefetch=amount) for amount in amounts]
 
     def variant(self, m: int, tile: LinearTile) -> object:
         """Identify what is compiled. The GEMV is compiled for its N and K, and a quantised GEMM for its K."""
-        return tile, self.gemm if m == 1 else self.gemm._replace(
+        return tile, self.gemm if isinstance(tile, GemvTile) else self.gemm._replace(
             n=0, k=self.gemm.k * (self._kind != "16-bit")
         )
 
@@ -88,7 +94,7 @@ class MixedSpace:
         return tile._replace(split_k=1), self.gemm._replace(n=0, k=0)
 
 
-Space = TritonSpace | MixedSpace
+Space = LinearSpace | MixedSpace
 
 
 def gemm_job(
@@ -109,7 +115,7 @@ def gemm_job(
         if isinstance(weight, Repacked):
             spaces[name] = MixedSpace(gemm, weight)
         else:
-            spaces[name] = TritonSpace(gemm, weight, dtype, invariant)
+            spaces[name] = LinearSpace(gemm, weight, dtype, invariant)
     shapes = (f"{shape_key(space.gemm.n, space.gemm.k)} ({space.section})" for space in spaces.values())
     return TuningJob(
         f"GEMMs {', '.join(shapes)}", _launches(spaces), partial(_tune, spaces, attention, device)
@@ -121,7 +127,7 @@ def run_linear(x: Tensor, weight: Weight | Repacked, fused: FusedArguments, tile
         return linear_with_tile(x, weight, *fused, tile)
     if isinstance(tile, GemmTile):
         return repacked_linear(x, weight, *fused, tile=tile)
-    return linear_triton(x, dequantize_repacked(weight, x.dtype), *fused)
+    return linear_triton(x, dequantize_repacked(weight, x.dtype), *fused, weight_is_fresh=True)
 
 
 def _launch_once(m: int, gemm: GemmShape, tile: LinearTile) -> None:

@@ -67,9 +67,12 @@ MIXED_PIPELINES = [(64, 5), (128, 3), (128, 4), (256, 4)]
 
 
 def triton_candidates(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind, invariant: bool) -> list[LinearTile]:
+    if kind == "block-fp8":
+        kind = "w8a8"
     if m == 1 and not invariant:
         gemv_tiles = GEMV_TILES if kind == "16-bit" else QUANTIZED_GEMV_TILES
-        return [tile for tile in gemv_tiles if k / 16 <= tile.block_k <= k]
+        gemm_tiles = triton_candidates(gpu, 16, n, k, kind, False) if kind == "16-bit" and k % 8 == 0 else []
+        return [*(tile for tile in gemv_tiles if k / 16 <= tile.block_k <= k), *gemm_tiles]
     tiles = [tile._replace(block_m=max(m, 16)) for tile in SMALL_M_TILES] if m <= 64 else LARGE_M_TILES
     if m > 1024:
         tiles = [tile for tile in tiles if min(tile.block_m, tile.block_n) >= 128]

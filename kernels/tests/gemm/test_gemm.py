@@ -85,9 +85,10 @@ SHAPES = [
     (28672, 4096, "activation"),
     (4096, 14336, "residual"),
     (1024, 2048, "residual"),
-    # The table has neither of these.
+    # The table has none of these.
     (9728, 896, "activation"),
     (896, 4864, "residual"),
+    (33024, 896, "activation"),  # so wide that one token takes the GEMM kernel
 ]
 
 

@@ -16,13 +16,14 @@ from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.mixed_tiles import mixed_tile
 from paceline_kernels.gemm.tile_rule import tile_by_rule
 from paceline_kernels.gemm.tiles import M_BUCKETS, linear_tile
+from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import H100
 from paceline_kernels.moe.tiles import experts_tile
 from paceline_kernels.tile_cache import cache_path
 from paceline_kernels.tile_table import measured_tiles, store_in_cache, store_in_table
 from paceline_kernels.tune import __main__ as command
 from paceline_kernels.tune.attention import attention_job
-from paceline_kernels.tune.gemm import gemm_job
+from paceline_kernels.tune.gemm import LinearSpace, gemm_job
 from paceline_kernels.tune.moe import moe_job
 from paceline_kernels.tune.problems import GemmShape, ModelShape, MoEProblem, MoEShape
 from paceline_kernels.tune.search import improve
@@ -42,7 +43,7 @@ def tile_after_restart(n=4096, k=14336):
 
 
 def outline(tile):
-    return tile.block_n, tile.num_warps
+    return tile.block_n, getattr(tile, "num_warps", None)
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_tuned_gemms_get_their_fastest_tiles_in_each_format(fake_timer):  # noqa
     record_bytes = gemms["4-bit"].random_weight(META).record_bytes
 
     def chosen(m):
-        tiles = [linear_tile(m, 16384, 2048, kind, False) for kind in ("16-bit", "w8a8")]
+        tiles = [linear_tile(m, 16384, 2048, kind, False) for kind in ("16-bit", "block-fp8")]
         return [tile and outline(tile) for tile in (*tiles, mixed_tile(m, 16384, 2048, record_bytes, False))]
 
     invariant_tile = mixed_tile(512, 16384, 2048, record_bytes, True)
@@ -125,7 +126,18 @@ def test_tuned_gemms_get_their_fastest_tiles_in_each_format(fake_timer):  # noqa
     assert chosen(512) == chosen(20) == [(64, 4)] * 3
     assert mixed_tile(512, 16384, 2048, record_bytes, True) == invariant_tile
     # One step of a block-scaled GEMM takes one scale, and cuBLAS takes none.
-    assert all(linear_tile(m, 16384, 2048, "w8a8", False).block_k <= 128 for m in M_BUCKETS[1:])
+    assert all(linear_tile(m, 16384, 2048, "block-fp8", False).block_k <= 128 for m in M_BUCKETS[1:])
+
+
+@pytest.mark.parametrize("weight_format", [PLAIN, BLOCK_FP8])
+def test_tma_tiles_are_tried_and_stored_but_never_under_batch_invariance(weight_format):
+    pytest.importorskip("cuda.bindings")
+    gemm, tile = GemmShape(2048, 2048, weight_format=weight_format), TmaTile(64, 96)
+    for invariant in (False, True):
+        space = LinearSpace(gemm, gemm.random_weight(META), torch.bfloat16, invariant)
+        store_in_cache(H200, {space.section: {"2048x2048": {"64": tile}}})
+        restart()
+        assert (tile in space.candidates(64)) == (space.current(64) == tile) == (not invariant)
 
 
 @pytest.mark.parametrize("weight_format", [PLAIN, MXFP4])
