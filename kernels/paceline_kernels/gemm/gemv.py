@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline_kernels.activation import Activation, activate, activated_width
 from paceline_kernels.language import jit, pdl_wait, prefetch_rows, tl
 from paceline_kernels.launch import ceil_div, launch
-from paceline_kernels.norm import Norm
+from paceline_kernels.norm import Norm, rms_norm_triton
 from paceline_kernels.quant.dequantize import QuantParams, dot_packs, load_packs, weight_operands
 from paceline_kernels.quant.layout import Weight
 
@@ -21,6 +21,9 @@ class GemvTile(NamedTuple):
     block_k: int
     num_warps: int
     prefetch: int = 0  # bytes of each weight row, past the first tile, prefetched into L2 before `pdl_wait`
+    separate_norm: bool = (
+        False  # launch the norm first, which costs less than many programs each repeating it
+    )
 
 
 @jit
@@ -117,6 +120,8 @@ def gemv_triton(
     """Compute `linear_reference` for one token."""
     n, k = weight.shape
     out = residual if residual is not None else x.new_empty(1, activated_width(n, activation))
+    if norm and tile.separate_norm:
+        x, norm = rms_norm_triton(x, norm), None
     norm_weight, eps = norm or (None, 0.0)
     codes, quant = weight_operands(weight)
     row_bytes = codes.shape[1] * codes.element_size()

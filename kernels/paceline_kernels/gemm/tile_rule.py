@@ -30,7 +30,8 @@ _LOAD_COST = 64
 _MAX_STAGES = 6
 _MAX_SPLIT_K = 4
 _MAX_GEMV_OUTPUTS = 32768  # on Hopper, the GEMM kernel reads a wider matrix faster, even for one token
-# In 16 bits, `tma_gemm` wins on a weight of so many bytes, if it occupies this share of the multiprocessors.
+# In 16 bits, `tma_gemm` wins from so many tokens and bytes of weight, on this share of the multiprocessors.
+_MIN_TMA_TOKENS = 64
 _MIN_TMA_BYTES = 32 << 20
 _MIN_TMA_FILL = 0.85
 # A weight-only tile of another size may unpack its columns, and so sum them, in another order.
@@ -76,18 +77,18 @@ def portable_tile(m: float, kind: GemmKind) -> GemmTile:
 
 def tma_tiles(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind) -> list[TmaTile]:
     """Return the tiles of `tma_gemm` that can run this GEMM."""
-    if gpu.architecture != 90 or m == 1 or not has_tma_shape(n, k):
+    if gpu.architecture != 90 or not has_tma_shape(n, k):
         return []
     if kind == "16-bit":  # split-K needs a long K to pay
         return [tile for tile in tiles_for_16_bits(m) if tile.split_k == 1 or k >= 512 * tile.split_k]
-    return BLOCK_FP8_TILES if kind == "block-fp8" else []
+    return BLOCK_FP8_TILES if kind == "block-fp8" and m > 1 else []
 
 
 def _tma_tile(gpu: Gpu, m: int, n: int, k: int, kind: GemmKind) -> TmaTile | None:
     tiles = tma_tiles(gpu, m, n, k, kind)
     if kind == "block-fp8":
         return min(tiles, key=lambda tile: _wave_cost(gpu, m, n, tile.block_m, tile.block_n), default=None)
-    if 2 * n * k < _MIN_TMA_BYTES:
+    if m < _MIN_TMA_TOKENS or 2 * n * k < _MIN_TMA_BYTES:
         return None
     return next((tile for tile in tiles if _MIN_TMA_FILL <= tile.num_blocks(m, n) / gpu.num_sms <= 1), None)
 

@@ -43,9 +43,10 @@ BLOCK_FP8_TILES = [TmaTile(block_m, block_n) for block_m in (32, 64, 128) for bl
 
 def tiles_for_16_bits(m: int) -> list[TmaTile]:
     """Return the tiles for a bucket, narrowest first. With more tokens cuBLAS is faster."""
-    if m not in (64, 128):
+    if m > 128:
         return []
-    return [TmaTile(m, 64, split_k=2), *(TmaTile(m, block_n) for block_n in (80, 96, 128, 192))]
+    block_m = max(m, 32)
+    return [TmaTile(block_m, 64, split_k=2), *(TmaTile(block_m, block_n) for block_n in (80, 96, 128, 192))]
 
 
 def has_tma_shape(n: int, k: int) -> bool:

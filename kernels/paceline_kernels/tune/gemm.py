@@ -54,6 +54,8 @@ class LinearSpace:
     def candidates(self, m: int) -> list[LinearTile]:
         problem = current_gpu(), m, self.gemm.n, self.gemm.k, self._kind
         tiles = triton_candidates(*problem, self._invariant)
+        if self.gemm.norm and not self.gemm.residual:
+            tiles += [tile._replace(separate_norm=True) for tile in tiles if isinstance(tile, GemvTile)]
         return [*tiles, *tma_tiles(*problem)] if runs_cuda_kernels() and not self._invariant else tiles
 
     def with_prefetch(self, tile: LinearTile) -> list[LinearTile]:

@@ -61,6 +61,11 @@ def test_gemv(dtype, fusion, n, k):
     assert_rows_match(gemv_triton(*operands, GemvTile(4, 512, 4, prefetch=2048)), expected)
 
 
+def test_gemv_after_a_separate_norm():
+    operands, expected = problem(1, 38, 1608, HALF, "activation")
+    assert_rows_match(gemv_triton(*operands, GemvTile(4, 512, 4, separate_norm=True)), expected)
+
+
 @fusions
 @pytest.mark.parametrize(
     ("dtype", "tile"),

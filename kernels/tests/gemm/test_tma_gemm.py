@@ -79,13 +79,13 @@ def test_tiles_that_cross_every_edge_on_two_multiprocessors(layout, m, fusion, t
     ("layout", "tile"),
     [
         *(("fp8-blocks", tile) for tile in BLOCK_FP8_TILES),
-        *(("16-bit", tile) for m in M_BUCKETS for tile in tiles_for_16_bits(m)),
+        *(("16-bit", tile) for m in (32, 64, 128) for tile in tiles_for_16_bits(m)),
     ],
     ids=str,
 )
 def test_every_tile_of_the_rule_with_bias_and_residual_or_gate(layout, tile, dtype):
     weight = random_weight(layout, 2064, 2064, dtype)
-    for m, fusion in product((2, 8 * tile.block_m - 3), ("residual", "silu")):
+    for m, fusion in product((1, 2, 8 * tile.block_m - 3), ("residual", "silu")):
         check(partial(linear.linear_with_tile, tile=tile), m, weight, fusion, dtype)
 
 
