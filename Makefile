@@ -4,7 +4,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart lint quick test test-gpu test-nightly test-engine-and-harness test-kernels
+.PHONY: install quickstart lint pages docs quick test test-gpu test-nightly test-engine-and-harness test-kernels
 
 install: .venv/installed
 
@@ -17,11 +17,17 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+pages: .venv/installed-dev
+	$(BIN)/python -m ci.docs
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
+
 quick: .venv/installed-dev
 	$(MAKE) -j -O test-engine-and-harness test-kernels MARKS="not slow and not clock and not nightly"
 
 test: .venv/installed-dev
-	$(MAKE) -j -O lint test-engine-and-harness test-kernels MARKS="not clock and not nightly"
+	$(MAKE) -j -O lint docs test-engine-and-harness test-kernels MARKS="not clock and not nightly"
 	$(PYTEST) $(SHARDED) -m "clock and not nightly" harness/tests
 
 test-nightly: .venv/installed-dev

@@ -1,15 +1,18 @@
 #!/usr/bin/env bash
 # Installs paceline as a user would, into a new environment outside the checkout, and runs the quickstart there.
 #
-#   ci/check_install.sh wheel|git [options of `bench run`]
+#   ci/check_install.sh wheel|git|FILE.whl [options of `bench run`]
 #
-# `wheel` builds the working tree's tracked files; `git` installs the last commit from a git URL.
+# `wheel` builds the working tree's tracked files; `git` installs the last commit from a git URL;
+# a wheel's path installs that file.
 set -euo pipefail
 
 root=$(realpath "$(dirname "$0")/..")
 form=${1:-}
-if [[ $form != wheel && $form != git ]]; then
-  echo "usage: $0 wheel|git [options of bench run]" >&2
+if [[ $form == *.whl && -f $form ]]; then
+  form=$(realpath "$form")
+elif [[ $form != wheel && $form != git ]]; then
+  echo "usage: $0 wheel|git|FILE.whl [options of bench run]" >&2
   exit 2
 fi
 shift
@@ -30,8 +33,10 @@ if [[ $form == wheel ]]; then
   rm -r source
   python "$root/ci/check_wheel_size.py" dist
   package=$(echo dist/*.whl)
-else
+elif [[ $form == git ]]; then
   package=git+file://$root
+else
+  package=$form
 fi
 pip install -q -c "$root/constraints.txt" "$package"
 pip check
@@ -39,5 +44,5 @@ pip check
 paceline --version
 bench run quickstart --strict "$@"
 # The command that the message for each missing extra names.
-pip install -q --dry-run -c "$root/constraints.txt" 'paceline[audio,notebooks,ray,tracing]'
+pip install -q --dry-run -c "$root/constraints.txt" 'paceline[audio,notebooks,ray,s3,tensorizer,tracing,video]'
 echo "paceline installs and runs from $form."

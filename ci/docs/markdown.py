@@ -1,4 +1,4 @@
-"""Writes a table whose cells are already Markdown."""
+"""Writes tables whose cells are already Markdown."""
 
 import re
 from collections.abc import Iterable
@@ -26,3 +26,11 @@ def _merged_keys(lines: list[dict[str, str]]) -> list[str]:
                 keys.insert(place, key)
             place = keys.index(key) + 1
     return keys
+
+
+def code(text: object) -> str:
+    return f"`{text}`"
+
+
+def one_line(docstring: str) -> str:
+    return " ".join(docstring.split())

@@ -63,7 +63,9 @@ class StoredRun:
         return found
 
     def check_figure(self, figure: str) -> None:
-        known = {key for each in self.rows for key in each.row.metrics}
+        known = {
+            key for each in self.rows for key in (*each.row.metrics, *each.row.metrics.get("scores", ()))
+        }
         if figure not in known:
             raise ValueError(f"{self.name} has no figure {figure!r}{nearest(figure, known)}")
 
@@ -93,6 +95,8 @@ def figure_text(side: Measurement | None, figure: str) -> str:
         return ""
     if why_unusable(side):
         return "invalid" if side.row.valid else side.row.status
+    if score := side.row.metrics.get("scores", {}).get(figure):
+        return f"{round((score['value'] or 0) * score['questions'])} of {score['questions']}"
     if (value := side.value(figure)) is None:
         return NOTHING
     if figure.endswith("perplexity"):

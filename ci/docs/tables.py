@@ -1,6 +1,5 @@
 """The tables and the figures in prose that come from stored runs."""
 
-import json
 import re
 from collections.abc import Iterable
 
@@ -9,9 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from ci.docs.blocks import Block
 from ci.docs.markdown import markdown_table
 from ci.docs.selection import Line, Selection, parse_mapping, selections
-from ci.docs.stored_runs import RESULTS, best, compare, figure_metric, figure_text, provenance, stored_run
+from ci.docs.stored_runs import best, compare, figure_metric, figure_text, provenance, stored_run
 from paceline_bench.comparisons.comparison import Comparison
-from paceline_bench.results.rows import Provenance
 
 WORKLOAD_FIGURES = (
     "output_throughput",
@@ -120,18 +118,6 @@ def kernels_table(block: Block) -> str:
         )
         shown += [(run, side) for side in ours]
     return f"{markdown_table(lines)}\n\n{provenance(shown, block.page)}"
-
-
-def calibration_table(block: Block) -> str:
-    """`FILE`: the checks of `bench calibrate` that have a figure."""
-    stored = json.loads((RESULTS / block.declaration.strip()).read_text(encoding="utf-8"))
-    run = Provenance.model_validate(stored["run"])
-    lines = (
-        {"Check": check["name"], "Measured": check["measured"], "Limit": check["limit"]}
-        for check in stored["checks"]
-        if check["measured"][:1].isdigit()
-    )
-    return f"{markdown_table(lines)}\n\nOn {run.hardware.short_text}, commit {(run.commit or 'unknown')[:7]}."
 
 
 def value_in_prose(block: Block) -> str:

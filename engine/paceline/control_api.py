@@ -31,6 +31,7 @@ class LLMControl(ABC):
         return self._control(lambda control: control.wake_up(tags))
 
     def is_sleeping(self) -> bool:
+        """Return whether the engine is asleep or paused."""
         return self._control(lambda control: control.is_paused())
 
     def update_weights(self, source: WeightSource, weight_version: str | None = None) -> None:
@@ -49,12 +50,15 @@ class LLMControl(ABC):
         self._control(lambda control: control.init_weight_transfer_engine(_init_info(request)))
 
     def start_weight_update(self) -> None:
+        """Begin an update that comes in parts."""
         self._control(lambda control: control.start_weight_update())
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
+        """Check that the update is whole, and serve again."""
         self._control(lambda control: control.finish_weight_update(weight_version))
 
     def get_weight_version(self) -> str:
+        """Return the name that the last update gave the weights."""
         return self._control(lambda control: control.get_weight_version())
 
 
@@ -69,9 +73,11 @@ class AsyncLLMControl(ABC):
         await self._control(lambda control: control.pause(mode, clear_cache))
 
     async def resume_generation(self) -> None:
+        """End a pause."""
         await self._control(lambda control: control.resume())
 
     async def is_paused(self) -> bool:
+        """Return whether the engine is paused or asleep."""
         return await self._control(lambda control: control.is_paused())
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:

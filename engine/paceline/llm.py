@@ -213,6 +213,7 @@ class LLM(LLMControl):
         return [pooling_output(sequence, ScoringOutput(score)) for sequence, score in scored]
 
     def get_default_sampling_params(self) -> SamplingParams:
+        """Return the model's own defaults, which apply when `sampling_params` is None."""
         return SamplingParams(**self._input_processor.assets.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
@@ -221,6 +222,7 @@ class LLM(LLMControl):
         return self._transformers_tokenizer
 
     def reset_prefix_cache(self) -> bool:
+        """Forget the cached prefixes."""
         with self._local.exclusive(), DeferredSignals():
             self._engine_core.reset_prefix_cache()
         return True  # as vLLM does on success

@@ -89,6 +89,7 @@ class WeightSender:
         self._call("POST", "/finish_weight_update", {"weight_version": version})
 
     def close(self) -> None:
+        """Leave the process group."""
         try:
             self._call("POST", "/shutdown_weight_transfer_engine")
         finally:

@@ -35,5 +35,5 @@ def test_every_relative_link_and_anchor_resolves():
 
 
 def test_the_readmes_table_has_every_page():
-    listed = re.findall(r"^\| \[.+?\]\(docs/(.+?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"\(docs/(.+?)\)", (ROOT / "README.md").read_text().partition("## Documentation")[2])
     assert sorted(listed) == sorted(path.name for path in ROOT.glob("docs/*.md"))

@@ -17,14 +17,21 @@ from paceline.frontend.settings import FrontendConfig
 
 
 class TextPrompt(TypedDict):
+    """A prompt as text. A plain string is one too."""
+
     prompt: str
-    # Under "image", a Pillow image or a URL; under "video", a URL or frames. Either may be a list of them.
     multi_modal_data: NotRequired[dict[str, Any]]
-    mm_processor_kwargs: NotRequired[dict[str, Any]]  # how its videos are sampled
+    """Under "image", a Pillow image or a URL; under "video", a URL or frames. Either may be a list of
+    them."""
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
+    """How its videos are sampled."""
     cache_salt: NotRequired[str]
+    """Only prompts with the same salt share cached prefixes."""
 
 
 class TokensPrompt(TypedDict):
+    """A prompt as token ids. A plain list is one too."""
+
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
 

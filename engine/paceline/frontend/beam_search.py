@@ -17,11 +17,18 @@ from paceline.messages import Request
 
 @dataclass
 class BeamSearchParams:
+    """How to search."""
+
     beam_width: int
+    """At most half of `max_logprobs`."""
     max_tokens: int
+    """The longest continuation."""
     ignore_eos: bool = False
-    temperature: float = 0.0  # has no effect: as in vLLM, beams are ranked by raw log-probabilities
+    """Keeps every beam going."""
+    temperature: float = 0.0
+    """Has no effect: as in vLLM, beams are ranked by raw log-probabilities."""
     length_penalty: float = 1.0
+    """Beams are ranked by `cum_logprob` over their length to this power."""
 
 
 @dataclass

@@ -13,6 +13,8 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 @dataclass(slots=True)
 class Logprob:
+    """One token's log-probability. Each position maps token ids to these."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -20,6 +22,8 @@ class Logprob:
 
 @dataclass(slots=True)
 class CompletionOutput:
+    """One choice."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -27,15 +31,18 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None
     stop_reason: int | str | None
-    # From `LLM.chat`: `text` parsed into an assistant message.
     message: dict[str, Any] | None = field(default=None, compare=False)
+    """From `LLM.chat`: the reply as OpenAI's chat API gives it, with reasoning and tool calls apart."""
 
     def finished(self) -> bool:
+        """Return whether it has a `finish_reason`."""
         return self.finish_reason is not None
 
 
 @dataclass(slots=True)
 class RequestOutput:
+    """The result for one prompt."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -43,8 +50,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
-    # For an encoder-decoder model. `prompt_token_ids` are then the decoder's, and `prompt` is None.
     encoder_prompt: str | None = None
+    """For an encoder-decoder model. `prompt_token_ids` are then the decoder's, and `prompt` is None."""
     encoder_prompt_token_ids: list[int] | None = None
 
 
@@ -77,9 +84,12 @@ Pooled = TypeVar("Pooled", EmbeddingOutput, ClassificationOutput, ScoringOutput)
 
 @dataclass(slots=True)
 class PoolingRequestOutput(Generic[Pooled]):
+    """The result for one prompt or document."""
+
     request_id: str
     prompt_token_ids: list[int]
     outputs: Pooled
+    """Has `embedding`, `probs` (in the order of `LLM.labels`) or `score`."""
     finished: bool = True
 
 

@@ -41,16 +41,24 @@ class ContextLengthError(RequestError):
 class StructuredOutputsParams:
     """The form that an output must have. Set one of the first six."""
 
-    json: str | dict[str, Any] | None = None  # a JSON schema
+    json: str | dict[str, Any] | None = None
+    """A JSON schema."""
     json_object: bool | None = None
+    """Any JSON object."""
     regex: str | None = None
+    """A regular expression."""
     choice: list[str] | None = None
-    grammar: str | None = None  # Lark or GBNF
-    structural_tag: str | None = None  # as JSON, in either of vLLM's shapes
+    """One of these strings."""
+    grammar: str | None = None
+    """Lark or GBNF."""
+    structural_tag: str | None = None
+    """As JSON, in either of vLLM's shapes."""
     disable_any_whitespace: bool = False
-    # vLLM has these too. Setting one is an error.
+    """Makes JSON compact."""
     disable_additional_properties: bool = False
+    """vLLM's. Setting it is an error."""
     whitespace_pattern: str | None = None
+    """vLLM's. Setting it is an error."""
 
     def __post_init__(self) -> None:
         _check_types(self, _STRUCTURED_OUTPUT_TYPES)
@@ -76,8 +84,11 @@ class RequestOutputKind(Enum):
     """What each output of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = 0
+    """All the tokens so far."""
     DELTA = 1
+    """Only the new ones."""
     FINAL_ONLY = 2
+    """There is one output, at the end."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -85,36 +96,63 @@ class SamplingParams:
     """How to generate. The fields and their defaults are vLLM's."""
 
     n: int = 1
-    max_tokens: int | None = 16  # None runs to the end of the context
+    """Choices for each prompt."""
+    max_tokens: int | None = 16
+    """None runs to the model's `max_new_tokens`, or to the end of the context."""
     min_tokens: int = 0
+    """No end token is drawn before this many."""
     temperature: float = 1.0
+    """Below 0.00001 is greedy."""
     top_p: float = 1.0
+    """Keeps the likeliest tokens up to this share of the probability."""
     top_k: int = 0
+    """Keeps this many tokens; 0 keeps all."""
     min_p: float = 0.0
-    seed: int | None = None  # -1 also means none
+    """Keeps the tokens that are at least this share as likely as the likeliest."""
+    seed: int | None = None
+    """Fixes each choice's noise. With None or -1 it is random, unless `LLM` was given a `seed`."""
     presence_penalty: float = 0.0
+    """Lowers each token that is in the output."""
     frequency_penalty: float = 0.0
+    """Lowers a token for each time that it is in the output."""
     repetition_penalty: float = 1.0
+    """Scales down each token that is in the prompt or the output."""
     logit_bias: dict[int, float] | None = None
+    """Added to the logits of these token ids."""
     bad_words: list[str] | None = None
+    """Each is banned as the tokenizer spells it, with and without a space before it."""
     allowed_token_ids: list[int] | None = None
+    """Only these may be drawn."""
     structured_outputs: StructuredOutputsParams | None = None
-    # Each takes (output ids, logits) or (prompt ids, output ids, logits), and returns logits.
+    """The form that the output must have."""
     logits_processors: list[Callable[..., Any]] | None = None
+    """Each takes (output ids, logits) or (prompt ids, output ids, logits), and returns logits."""
     stop: str | list[str] | None = None
+    """Strings that end the output."""
     stop_token_ids: list[int] | None = None
+    """Tokens that end the output."""
     ignore_eos: bool = False
+    """Goes on past the model's end tokens."""
     include_stop_str_in_output: bool = False
+    """Keeps the stop string or token in the text."""
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True  # has no effect
+    """Leaves special tokens out of the text."""
+    spaces_between_special_tokens: bool = True
+    """Has no effect."""
     detokenize: bool = True
+    """False returns only token ids."""
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    """What each output of `AsyncLLM.generate` holds."""
     logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each output token."""
     prompt_logprobs: int | None = None
-    truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
-    # The end that is cut. None is the left, but the right for an encoder's prompt.
+    """The same for each prompt token."""
+    truncate_prompt_tokens: int | None = None
+    """Cuts the prompt to this many tokens; -1 keeps as many as fit."""
     truncation_side: Literal["left", "right"] | None = None
-    thinking_token_budget: int | None = None  # the most tokens of reasoning in a chat; -1 also means no limit
+    """The end that is cut. None is the left, but the right for an encoder's prompt."""
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning in a chat; -1 also means no limit."""
 
     def __post_init__(self) -> None:
         _check_types(self, _SAMPLING_TYPES)

@@ -31,14 +31,18 @@ _NO_OUTPUT_TOKENS = SamplingParams(max_tokens=0)
 class PoolingParams:
     """How to pool. The fields are vLLM's, but for `prompt_name`, which is sentence-transformers'."""
 
-    use_activation: bool | None = None  # normalise an embedding, or make scores probabilities
+    use_activation: bool | None = None
+    """False gives embeddings that are not normalised, and logits for scores."""
     dimensions: int | None = None
-    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
-    truncation_side: Literal["left", "right"] = "right"  # the end that is cut
+    """Keeps an embedding's first values."""
+    truncate_prompt_tokens: int | None = None
+    """Cuts an input to this many tokens; -1 keeps as many as fit."""
+    truncation_side: Literal["left", "right"] = "right"
+    """The end that is cut."""
     add_special_tokens: bool = True
-    prompt_name: str | None = (
-        None  # the checkpoint's prompt to put before a text. None: its default. "": none
-    )
+    """Adds the tokenizer's special tokens around a text."""
+    prompt_name: str | None = None
+    """The checkpoint's prompt to put before a text. None is its default, and "" is none."""
 
     def __post_init__(self) -> None:
         if self.truncate_prompt_tokens is not None:

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections import Counter
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -107,6 +107,11 @@ def read_flags(command: str, words: list[str], *settings_classes: type) -> list[
     return split_options(options, *settings_classes)
 
 
+def flag_help(setting: Field[Any]) -> str:
+    """Return a setting's line for `--help` and the manual."""
+    return setting.metadata.get("help") or _ENGINE_HELP.get(setting.name, "")
+
+
 def _parse_words(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
     """Return each flag's value or values, by setting name. argparse cannot do this for unknown flags."""
     options: dict[str, Any] = {}
@@ -189,7 +194,7 @@ def _help_parser(command: str, settings_classes: tuple[type, ...]) -> argparse.A
                 continue
             listed.add(entry.name)
             kind = without_none(get_type_hints(settings)[entry.name])
-            text = entry.metadata.get("help") or _ENGINE_HELP.get(entry.name, "")
+            text = flag_help(entry)
             if entry.default and entry.default is not MISSING:
                 text += f" (default: {entry.default})"
             style: dict[str, Any] = {"metavar": "N" if kind in (int, float) else "VALUE"}

@@ -16,16 +16,22 @@ class ChatError(Exception):
     pass
 
 
-def chat(words: list[str]) -> int:
+def chat_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("paceline chat", description="Chat with a running server. Ctrl-D ends.")
-    parser.add_argument("--url", default="http://127.0.0.1:8000/v1", help="default: %(default)s")
+    parser.add_argument(
+        "--url", default="http://127.0.0.1:8000/v1", help="the server's API (default: %(default)s)"
+    )
     parser.add_argument("--model-name", help="default: the first that the server lists")
     parser.add_argument(
         "--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: $OPENAI_API_KEY"
     )
-    parser.add_argument("--system-prompt")
+    parser.add_argument("--system-prompt", help="the conversation's system message")
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="send one message, print the reply and exit")
-    options = parser.parse_args(words)
+    return parser
+
+
+def chat(words: list[str]) -> int:
+    options = chat_parser().parse_args(words)
     messages = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     try:
         model = options.model_name or json.loads(b"".join(_request_lines(options, "models")))["data"][0]["id"]

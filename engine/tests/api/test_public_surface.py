@@ -97,7 +97,7 @@ def test_every_promise_is_kept():
 
 def test_the_manual_names_every_public_name_and_route():
     docs = Path(__file__).parents[3] / "docs"
-    python, serving = ((docs / f"{page}.md").read_text() for page in ("python", "serving"))
+    python, serving = ((docs / f"{page}.md").read_text() for page in ("python-reference", "serving"))
     names = {
         word for line in python_surface() for word in re.findall(r"(?:^|\.|: )(\w+)", line.partition("=")[0])
     }

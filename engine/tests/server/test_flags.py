@@ -132,7 +132,7 @@ def test_help_lists_every_kind_of_setting(capsys):
 
 
 def test_the_manual_lists_every_flag_and_field():
-    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
+    page = "".join((Path(__file__).parents[3] / "docs" / name).read_text() for name in ("cli.md", "vllm.md"))
     flags = [
         *IGNORED,
         *ONLY_AT,

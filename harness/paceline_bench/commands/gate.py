@@ -33,8 +33,11 @@ def gate(
         Repeatable, typer.Option(metavar="SPLIT=PATH", help="Local data for the task.")
     ] = None,
     include_path: Annotated[Path | None, typer.Option(help="A folder of custom tasks.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/gate-TIME.")] = None,
-    junit: Annotated[Path | None, typer.Option(help="By default DIR/junit.xml.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the samples and reports. By default runs/gate-TIME."),
+    ] = None,
+    junit: Annotated[Path | None, typer.Option(help="For the JUnit XML. By default DIR/junit.xml.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Always on: a skipped check fails.")] = False,
     record: Annotated[
         bool, typer.Option("--record", help="Write a new gate from the scores of transformers.")

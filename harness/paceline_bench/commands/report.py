@@ -13,7 +13,7 @@ def report(
         bool, typer.Option("--csv", help="Also write rows, requests and samples to csv/.")
     ] = False,
     plots: Annotated[
-        Literal["png", "svg"] | None, typer.Option(help="Also write each plot to plots/.")
+        Literal["png", "svg"] | None, typer.Option(help="Also write each plot to plots/, as png or svg.")
     ] = None,
 ) -> None:
     """Write report.md and report.html again from a run's stored records."""

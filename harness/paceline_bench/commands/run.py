@@ -21,13 +21,16 @@ Engines = Annotated[
 ]
 Model = Annotated[str | None, typer.Option(help="Use this model in place of the suite's.")]
 Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key wherever it appears.")
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key wherever it appears; repeatable."),
 ]
 
 
 def run(
     suite: SuiteFile,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/NAME-TIME.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default runs/NAME-TIME.")
+    ] = None,
     select: Select = None,
     engine: Engines = None,
     model: Model = None,

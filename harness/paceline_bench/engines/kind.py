@@ -40,7 +40,7 @@ def describe_from(path: str, **keys: str) -> Callable[[Server, str], dict[str, A
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
-    """A kind of server. A plugin may set every field above "For the built-in kinds"."""
+    """A kind of server, which a plugin can add."""
 
     # How to start it.
     module: str | None = None
@@ -63,6 +63,7 @@ class Kind:
     key_variable: str | None = None
     """The environment variable that sets its API key."""
     needs_gpu: bool = False
+    """It cannot run on a CPU."""
     package: str | None = None
     """The Python distribution that gives its version, if no route does."""
 
@@ -82,7 +83,7 @@ class Kind:
     probed: bool = False
     """Whether `token_ids` and `force_length` work is found out by trying them on the server."""
 
-    # For the built-in kinds.
+    # Private from here on: for the built-in kinds.
     routes: dict[str, Route] = field(default_factory=lambda: openai_routes("completions", "chat"))
     older_protocol: "Kind | None" = None
     """Takes this kind's place for a server that answers only that protocol."""

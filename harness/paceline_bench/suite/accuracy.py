@@ -38,27 +38,39 @@ class AccuracyTest(BaseTest):
 
     type: Literal["accuracy"]
     task: str = "paceline_recall"
+    """Any lm-eval task, group or tag. A tag is scored over all its questions."""
     metric: str | None = None
-    """The score to show, as `metric,filter`. By default, the task's first."""
+    """The score to show, as `metric,filter`. By default, the task's first. The row's `scores` holds them
+    all."""
     limit: Limit = None
-    """Questions per task, or a share of them."""
+    """Questions per task, or a share below 1. `1.0` could be either, and is refused. By default, all."""
     num_fewshot: NonNegativeInt | None = None
+    """Examples per prompt. By default, the task's."""
     endpoint: Literal["completions", "chat"] = "completions"
+    """With `chat`, the server applies the template. Tasks with images always use `chat`."""
     apply_chat_template: bool = False
+    """Applies the model's template in the harness, and sends the result to `completions`."""
     fewshot_as_multiturn: bool = False
+    """Gives each example as a turn of its own, as in lm-eval."""
     system_instruction: str | None = None
+    """A system prompt, as in lm-eval."""
     add_bos_token: bool = True
     """Whether prompts start with BOS, if the tokenizer adds one."""
     gen_kwargs: GenKwargs = None
+    """Changes to the task's settings for generating, as in lm-eval."""
     max_length: Annotated[int, Field(ge=8)] = 2048
-    """The context in which perplexity tasks read a text."""
+    """The context for perplexity tasks. Windows are two tokens shorter, as in lm-eval's `vllm` model."""
     include_path: Path | None = None
     """A folder of custom tasks."""
     data_files: dict[str, Path] | None = None
-    """A local file for each split of the task."""
+    """A local file for each split, as `{"test": "test.jsonl"}`: JSON, JSONL, Parquet, or text with a row on
+    each line."""
     concurrency: AtOnce = 32
+    """Requests at once, up to 1,024."""
     timeout_s: Seconds = 600
+    """The time limit for one request."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1234
+    """Fixes the examples, and the built-in tasks' questions."""
 
     def row_endpoint(self) -> str:
         return self.endpoint
@@ -93,11 +105,13 @@ class ToolCallsTest(BaseTest):
     limit: Annotated[int, Field(ge=1, le=MAX_CASES)] | None = None
     """Asks only the first so many cases."""
     max_tokens: Length = DEFAULT_MAX_TOKENS
+    """For each reply, reasoning included."""
     sampling: dict[str, Any] = {}
     """Fields for each request's body, such as `chat_template_kwargs`; null drops one."""
     concurrency: AtOnce = 1
-    """With more, batching can change a greedy reply, and a stream may then differ through no fault."""
+    """Requests at once. With more, batching can change a greedy reply, and so make a stream differ."""
     timeout_s: Seconds = 600
+    """The time limit for one request."""
 
     @model_validator(mode="after")
     def _sampling_leaves_the_cases_alone(self) -> Self:
@@ -133,8 +147,11 @@ class FidelityLimits(Strict):
     """The limits for an engine that is less exact on purpose, such as a quantised one."""
 
     mean_error: Positive
+    """The largest mean absolute error in log-probability."""
     top1_agreement: Share | None = None
+    """The least share of tokens that float32 would also choose."""
     perplexity_ratio: Annotated[float, Field(ge=1)] | None = None
+    """The largest perplexity, over float32's."""
 
 
 class FidelityTest(BaseTest):
@@ -142,16 +159,19 @@ class FidelityTest(BaseTest):
 
     type: Literal["fidelity"]
     prompts: Literal["text", "random"] = "text"
-    """`random` suits random weights."""
+    """`random` sends random ids and scores no text: use it with random weights."""
     text_file: Path | None = None
-    """Replaces the built-in text."""
+    """Replaces the built-in passage: plain text, or JSONL whose values are joined."""
     min_input_len: Length = 24
+    """The shortest prompt."""
     max_input_len: Length = 400
+    """The longest prompt, up to 131,072. Lengths are spread between the two."""
     output_len: Annotated[Length, Field(ge=8)] = 64
+    """Tokens in each reply."""
     alone: AtOnce = 4
-    """How many requests are sent one at a time."""
+    """How many requests are sent one at a time, up to 1,024."""
     concurrency: AtOnce = 32
-    """How many requests are sent at once."""
+    """How many are sent at once, up to 1,024. All the requests together may hold 10 million tokens."""
     perplexity_tokens: NonNegativeInt = 1024
     """Tokens of the text to score; 0 for none."""
     timed_samples: NonNegativeInt = 8
@@ -159,7 +179,9 @@ class FidelityTest(BaseTest):
     limits: dict[str, FidelityLimits] = {}
     """Looser limits, by engine name."""
     timeout_s: Seconds = 600
+    """The time limit for one request."""
     seed: NonNegativeInt = 0
+    """Fixes the prompts."""
 
     scored_afterwards: ClassVar[bool] = True
 

@@ -61,9 +61,12 @@ class PassRunner(Protocol):
 
 class BaseTest(Strict):
     name: Name
+    """Names its rows. No two tests share one."""
     model: Name | Several[Name] | None = None
+    """Replaces the suite's `model` for this test."""
     engines: Several[Name] | dict[Name, EngineSettings] | None = None
-    """Limits the test to these engines; as an object, also changes their settings for it."""
+    """Limits the test to these engines. As `{"vllm": {"args": {...}}}`, also changes their settings for
+    it."""
 
     scored_afterwards: ClassVar[bool] = False
     """Whether the result is known only once every server has stopped and the reference model has run."""

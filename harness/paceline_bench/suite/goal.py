@@ -17,9 +17,11 @@ class Goal(Strict):
     minimize: Name | None = None
     """A metric of which less is better, such as `p99_ttft_ms` or `cost_per_million_tokens`."""
     attainment: Annotated[float, Field(gt=0, le=1)] = 0.95
-    """The share of requests that must meet the test's `slo`."""
+    """The share of requests that must meet every limit of the test's `slo`. A `capacity` test takes it too,
+    unless it has its own."""
     max_accuracy_drop: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """How far a score may fall below the baseline's, or else the best engine's: 0.02 is two points."""
+    """How far a score may fall below the baseline's, or else the best engine's: 0.02 is two points of a
+    share, or 2% of any other score, such as a perplexity."""
     budget_s: Seconds | None = None
     """Search the sweep for this long, in place of running all of it."""
     max_trials: Annotated[int, Field(ge=1, le=MAX_CELLS)] | None = None

@@ -24,9 +24,11 @@ def check_args(args: dict[str, Any]) -> dict[str, Any]:
 
 class EngineSettings(Strict):
     model: Name | None = None
-    """What this engine loads, when that is not the suite's model: a GGUF file, a quantised copy."""
+    """What it loads in place of the suite's model, which still gives the tokenizer: a GGUF file, say."""
     args: Annotated[dict[str, Any], AfterValidator(check_args)] = {}
-    """Flags, as `max_num_seqs: 8`. `true` and `""` give a bare flag; `false` gives `--no-flag`."""
+    """Flags: `"max_num_seqs": 8` gives `--max-num-seqs 8`, `true` or `""` a bare flag, `false` `--no-flag`, a
+    list several words, an object JSON. No shell is involved."""
     env: Environment = {}
+    """Added to the server's environment."""
     skip: str | None = None
     """A reason not to run this engine. Its rows are skipped, and give the reason."""

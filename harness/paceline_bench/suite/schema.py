@@ -34,20 +34,27 @@ class CommonArgs(Strict):
     """The settings that every kind of server translates to its own flags."""
 
     dtype: str | None = None
+    """The type of weights and activations."""
     max_model_len: Annotated[int, Field(ge=1)] | None = None
+    """The most tokens in a prompt and its output together."""
     tensor_parallel_size: Annotated[int, Field(ge=1)] | None = None
+    """The GPUs that each layer is sharded across."""
     enable_prefix_caching: bool | None = None
+    """Turns the prefix cache on or off."""
 
 
 class RandomAdapters(Strict):
     """LoRA adapters for a `random:` model, named adapter-0, adapter-1 and so on."""
 
     count: AdapterCount
+    """How many to write."""
     rank: Literal[8, 16, 32, 64, 128, 256] = 16
+    """The rank of each."""
 
 
 class Process(EngineSettings):
     kind: Name
+    """The kind of server, such as `paceline`, `vllm`, `sglang` or `openai`."""
     python: str | None = None
     """The interpreter that has the server installed; by default this one."""
     program: str | None = None
@@ -57,13 +64,17 @@ class Process(EngineSettings):
     image: str | None = None
     """A container image, run with Docker."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """By default a free one. A port in use is an error."""
     api_key: SecretStr | None = None
+    """Sent as a bearer token, and given to a launched paceline, vLLM, TGI or llama.cpp. `{api_key}` in a
+    `command`."""
     served_name: str | None = None
-    """The name to send in requests, when the server lists several."""
+    """The name to send in requests. By default the model's if `/v1/models` lists it, else the first
+    listed."""
     ready_timeout_s: Seconds | None = None
     """By default 1200 for a server that is launched, and 30 for a URL."""
     random_adapters: RandomAdapters | None = None
-    """Written once, and passed with vLLM's flags."""
+    """LoRA adapters for a `random:` model, written once and passed with vLLM's flags."""
 
     @model_validator(mode="after")
     def _one_way_to_start(self) -> Self:
@@ -81,8 +92,9 @@ class Engine(Process):
     )
     """Further processes, started and ended with this one. Part NAME listens on `{NAME_port}`."""
     sweep: Annotated[dict[str, Several[Any]], AfterValidator(check_args)] = {}
-    """Arguments with several values; every combination runs."""
+    """Arguments with several values. Each combination is an engine, named like `paceline[max_num_seqs=8]`."""
     price_per_hour: Positive | None = None
+    """Replaces the suite's `price_per_hour` for this engine."""
 
     @model_validator(mode="after")
     def _running_is_unchanged(self) -> Self:
@@ -100,29 +112,42 @@ Test = Annotated[
 
 class Suite(Strict):
     json_schema: str | None = Field(None, alias="$schema", exclude=True)
+    """Where an editor finds the JSON Schema. `bench` does not read it."""
     version: Literal[1] = 1
+    """The format's version. A later one is refused."""
     name: Name = "suite"
+    """Names the run and its folder. A file's default is its own name."""
     description: str = ""
+    """Free text."""
     model: Name | Several[Name] | None = None
-    """The weights and the tokenizer: a Hugging Face name, a folder, or `random:SOURCE`."""
+    """The weights and the tokenizer: a Hugging Face name, a folder, or `random:SOURCE`. A list sweeps."""
     tokenizer: Name | None = None
+    """For building prompts. By default the model's."""
     args: CommonArgs = CommonArgs()
+    """Settings for every engine."""
     engines: Annotated[dict[Name, Engine], Field(min_length=1, max_length=256)]
+    """The servers, by name."""
     tests: Annotated[list[Test], Field(min_length=1, max_length=MAX_CELLS)]
+    """What to run on each engine."""
     baseline: Name | None = None
-    """The engine that ratios are drawn against. By default, the last of those with the most timings."""
+    """The engine that ratios are drawn against. Of a sweep, its first variant, or one named in full. By
+    default, the last of those with the most timings."""
     goal: Goal | None = None
     """Asks which engine and settings to deploy."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """Passes of each timed test. An interval needs two or more."""
     order: Literal["grouped", "interleaved"] = "interleaved"
-    """`interleaved` restarts each server for each repeat. `grouped` starts it once: no interval."""
+    """`interleaved` restarts the servers in turn for each repeat, so that intervals cover the noise between
+    starts. `grouped` starts each once: it is quicker, but gives no interval and no verdict."""
     seed: NonNegativeInt = 0
     """Fixes lengths and arrival times."""
     prompt_seed: NonNegativeInt | None = None
-    """Fixes the prompts' content, which is otherwise new in each run so that no cache has seen it."""
+    """Fixes the prompts' tokens, which are otherwise new in each run so that no cache has seen them.
+    `run.json` records it."""
     percentiles: Annotated[list[Annotated[float, Field(ge=0, le=100)]], Field(max_length=100)] = [90, 95, 99]
+    """The percentiles of each latency to report."""
     price_per_hour: Positive | None = None
+    """The machine's price, for the cost of a million tokens."""
 
     @model_validator(mode="after")
     def _tests_are_placed(self) -> Self:

@@ -23,17 +23,19 @@ class ServingTest(TimedTest):
 
     type: Literal["serving"]
     qps: Rate | Several[Rate] | Literal["trace"] = "inf"
-    """For a trace the default is "trace": its own times. It counts the sessions that begin."""
+    """Sessions that begin in a second. For a trace the default is `trace`: its own times."""
     concurrency: Count | Several[Count | None] | None = None
-    """The most sessions at once, where a single request is a session."""
+    """The most sessions at once, where a single request is a session. By default there is no cap."""
     burstiness: Rate = 1.0
     """Gamma shape of the gaps: 1 is Poisson, less is burstier, "inf" is evenly spaced."""
     ramp: Ramp | None = None
+    """A rate that changes, in place of `qps`."""
     duration_s: Seconds | None = None
     """Keeps up the load for this long, whatever `num_prompts` says, and reports on its steady window."""
     settle_s: NonNegativeFloat | None = None
     """When the steady window begins. By default, after a fifth of `duration_s`."""
     inject: Injection | None = None
+    """One more request in mid-run, outside any cap on `concurrency`."""
 
     @field_validator("qps", mode="before")
     @classmethod
@@ -141,7 +143,9 @@ class LatencyTest(TimedTest):
 
     type: Literal["latency"]
     batch_size: Count | Several[Count] = 8
+    """Requests in a batch."""
     iterations: Annotated[int, Field(ge=1, le=10_000)] = 10
+    """Batches to time."""
 
     sends_batches: ClassVar[bool] = True
 
@@ -166,19 +170,25 @@ class CapacityTest(TimedTest):
 
     type: Literal["capacity"]
     slo: Slo
+    """The limits that a load must meet."""
     attainment: Annotated[float, Field(gt=0, le=1)] = 0.95
     """The share of requests that must meet the SLO."""
     unit: Literal["qps", "sessions"] = "qps"
     """What is raised: the rate of arrivals, or the number of sessions in a closed loop."""
     start_qps: Positive = 1
+    """The first rate to try."""
     max_qps: Positive = 10_000
+    """The highest rate to try."""
     start_sessions: Count = 1
+    """The first number of sessions to try."""
     max_sessions: Count = 4096
+    """The most sessions to try."""
     probe_s: Annotated[float, Field(gt=0, le=3600)] = 20
     """How long each load is tried."""
     precision: Annotated[float, Field(ge=0.001, lt=1)] = 0.05
     """The search ends when a load that held and one that did not are within this share of each other."""
     burstiness: Rate = 1.0
+    """As in a `serving` test."""
 
     may_overload: ClassVar[bool] = True
 

@@ -20,10 +20,13 @@ class Slo(Strict):
     """Limits on each request's latencies. TTFT and E2EL include any wait in the client."""
 
     ttft_ms: Positive | None = None
+    """A limit on the time to the first token. With a rate, it counts from when the request was due."""
     tpot_ms: Positive | None = None
+    """A limit on a reply's time per output token."""
     itl_ms: Positive | None = None
     """A limit on the longest gap between two of a reply's chunks."""
     e2el_ms: Positive | None = None
+    """A limit on the time to a reply's end, counted like `ttft_ms`."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
@@ -34,33 +37,45 @@ class Slo(Strict):
 
 class Ramp(Strict):
     start_qps: Positive
+    """The rate at the start."""
     end_qps: Positive
+    """The rate at the end."""
     shape: Literal["linear", "exponential"] = "linear"
+    """How the rate moves between them."""
 
 
 class Injection(Strict):
     """One more request, of random words, that arrives while the test's own are being answered."""
 
     at_s: Seconds
+    """When it is sent."""
     input_len: Tokens
+    """Its prompt's tokens."""
     output_len: Tokens = 1
+    """Its output's tokens."""
 
 
 class TimedTest(BaseTest):
     """A test that sends a workload through the load client, and times the replies."""
 
     workload: Workload = Field(default_factory=Workload)
+    """What the requests hold. By default, `random`."""
     endpoint: Endpoint = "completions"
-    """For `conversations` the default is "chat"."""
+    """The API to call: `responses` is OpenAI's, and `messages` Anthropic's. For `conversations` the default
+    is `chat`."""
     sampling: dict[str, Any] = {}
-    """Fields for each request's body, such as `temperature` (0 by default) and `top_p`; null drops one."""
+    """Fields for each request's body, such as `temperature` (0 by default), `top_p` and `n`; null drops
+    one."""
     slo: Slo | None = None
+    """Limits on each request, for goodput, capacity and a goal."""
     timeout_s: Seconds = 600
     """The time limit for one request."""
     warmup: Annotated[int, Field(ge=0, le=10_000)] = 2
-    """How many short untimed requests follow each start of a server; for `latency`, whole batches."""
+    """How many untimed requests of at most 8 tokens follow each start of a server; for `latency`, whole
+    batches."""
     headline: Several[str] | None = None
-    """The metrics that ratios and regression verdicts rest on."""
+    """The metrics that ratios and regression verdicts rest on: latencies, rates, energy, cost, memory or
+    `ready_s`. By default, the test's type and load choose."""
     client_processes: Annotated[int, Field(ge=1, le=256)] | None = None
     """How many processes send the load. By default, as many as it needs."""
     sample_server_s: Annotated[float, Field(ge=0.01, le=3600)] | None = 1

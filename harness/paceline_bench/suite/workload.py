@@ -26,7 +26,9 @@ class LengthDistribution(Strict):
     lognormal: tuple[float, NonNegativeFloat] | None = None
     """Mean and standard deviation of the length's logarithm."""
     min: Tokens = 1
+    """The shortest."""
     max: Tokens
+    """The longest."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -69,54 +71,71 @@ MAX_PASS_PIXELS = 20_000_000_000
 
 class Workload(Strict):
     dataset: Literal[tuple(DATASETS)] = "random"  # type: ignore[valid-type]
+    """Where the requests come from. It decides which of the keys up to `audio_s` apply, and their
+    defaults."""
     num_prompts: Count | None = None
     """Sessions in a pass, where a single request is one. Files and traces default to every row."""
     input_len: Length | Several[Length] | None = None
+    """Tokens in a prompt."""
     output_len: Length | Several[Length] | None = None
+    """Tokens in an output. For a file, by default its column `output_tokens`, or else 256."""
     prefix_len: PrefixLength | Several[PrefixLength] | None = None
     """Shared tokens, on top of `input_len` (within it for `sonnet`)."""
     range_ratio: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Spreads a fixed length L evenly over L(1 - ratio) to L(1 + ratio)."""
     num_prefixes: Count | None = None
+    """How many different prefixes or documents there are."""
     turns: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Turns in a conversation."""
     think_s: NonNegativeFloat | None = None
     """The pause between a reply and the next turn."""
     max_think_s: Annotated[float, Field(ge=0, le=1_000_000)] | None = None
     """Shortens a trace's longer pauses to this. 0 leaves them out."""
     max_output_len: Tokens | None = None
-    """Shortens a recorded session's longer replies to this."""
+    """Shortens a recorded session's longer replies to this. Later prompts keep their recorded length."""
     max_context_len: Tokens | None = None
-    """Leaves out, for every engine, each session with a turn whose prompt and reply are longer than this."""
+    """Leaves out, for every engine, each session with a turn whose prompt and reply are longer than this. A
+    note names them."""
     counting: bool | None = None
     """Ends prompts with a count. By default, when one of the test's engines cannot ignore EOS."""
     path: Path | None = None
+    """The data's file or folder."""
     prompt_column: str | None = None
+    """The column or key that holds the prompt, or a conversation's messages."""
     name: str | None = None
     """A Hugging Face data set."""
     subset: str | None = None
+    """The data set's subset."""
     split: str | None = None
+    """The data set's split."""
     speedup: Positive | None = None
     """Replays a trace this many times as fast."""
     block_len: Tokens | None = None
     """Tokens for each of a Mooncake trace's `hash_ids`."""
     audio_s: Annotated[float, Field(gt=0, le=3600)] | None = None
+    """The length of each tone, if there is no `path`."""
 
     fresh: bool = True
-    """False sends the same prompts in every pass, to measure a warm prefix cache."""
+    """False measures a warm cache: every pass sends the same prompts, verbatim, after sending them once
+    untimed."""
     ignore_eos: bool | None = None
-    """Forces each output's length. By default, unless the prompts are the user's or a schema is given."""
+    """Forces each output's length. On by default, except for `file`, `huggingface` and `audio`, and with a
+    schema."""
     priorities: Several[int] | None = None
-    """Each request draws its `priority` evenly from these."""
+    """Each request draws its `priority` evenly from these, and the lowest runs first. A launched server gets
+    the flags that it needs for that."""
     adapters: AdapterCount | Several[Name | None] | None = None
     """LoRA adapters to spread the requests over: names (null is the base model), or how many random ones."""
     adapter_assignment: Literal["random", "round-robin"] | None = None
-    """By default round-robin."""
+    """How requests get their adapters. By default round-robin."""
     json_schema: dict[str, Any] | None = None
+    """Asks for output in this schema. A reply that breaks it makes the row invalid."""
     structured_ratio: Annotated[float, Field(gt=0, le=1)] = 1
     """The share of requests that carry `json_schema`."""
     images: Annotated[int, Field(ge=0, le=64)] = 0
-    """Pictures in each request."""
+    """Generated pictures in each chat request."""
     image_size: tuple[Annotated[int, Field(ge=1, le=8192)], Annotated[int, Field(ge=1, le=8192)]] = (512, 512)
+    """Their size in pixels."""
     documents: Annotated[int, Field(ge=1, le=10_000)] = 1
     """Texts in each embeddings or rerank request."""
 

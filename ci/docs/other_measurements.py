@@ -1,0 +1,41 @@
+"""Tables of the measurements in results/ that are single files, not runs."""
+
+import json
+from typing import Any
+
+from ci.docs.blocks import Block
+from ci.docs.markdown import markdown_table
+from ci.docs.stored_runs import RESULTS
+from paceline_bench.results.rows import Provenance
+from paceline_bench.table import percent
+
+LM_HEADS = {
+    "int8": "`int8`",
+    "int4": "`int4`",
+    "first_quarter": "the first quarter of the vocabulary (not offered)",
+}
+
+
+def calibration_table(block: Block) -> str:
+    """`FILE`: the checks of `bench calibrate` that have a figure."""
+    stored = _read(block)
+    run = Provenance.model_validate(stored["run"])
+    lines = (
+        {"Check": check["name"], "Measured": check["measured"], "Limit": check["limit"]}
+        for check in stored["checks"]
+        if check["measured"][:1].isdigit()
+    )
+    return f"{markdown_table(lines)}\n\nOn {run.hardware.short_text}, commit {(run.commit or 'unknown')[:7]}."
+
+
+def draft_lm_head_table(block: Block) -> str:
+    """`FILE`: what ci/measure_draft_lm_head.py printed."""
+    texts = _read(block)["texts"]
+    return markdown_table(
+        {"LM head": label} | {name: percent(text["kept"][head]) for name, text in texts.items()}
+        for head, label in LM_HEADS.items()
+    )
+
+
+def _read(block: Block) -> Any:
+    return json.loads((RESULTS / block.declaration.strip()).read_text(encoding="utf-8"))
