@@ -4,6 +4,7 @@ site_description: An LLM inference engine, and a harness that benchmarks it besi
 hooks: [ci/docs/site_hooks.py]
 watch: [README.md, CHANGELOG.md]
 use_directory_urls: false
+extra_css: [docs/site.css]
 
 theme:
   name: material
@@ -16,8 +17,8 @@ theme:
 
 plugins:
   - search:
-      # Splits flags and keys into words, so that max_num_seqs finds --max-num-seqs.
-      separator: '[\s\-_,:=/()\[\]"]+|\.(?!\d)'
+      # Also splits at the punctuation of code, so that a key is found inside JSON or a call.
+      separator: '[\s\-,:=/()\[\]"]+|\.(?!\d)'
 
 markdown_extensions:
   - pymdownx.highlight

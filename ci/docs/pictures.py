@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -27,10 +26,8 @@ font: 13px/1.3 'DejaVu Sans Mono', monospace; color: {foreground}; background: {
 def terminal_page(folder: Path) -> str:
     """Return, as HTML, the run's command and the tables that it printed at its end."""
     summary = read_summary(folder)
-    with (
-        mock.patch.dict(os.environ, FORCE_COLOR="1", TERM="xterm", COLUMNS=str(WIDTH)),
-        contextlib.redirect_stdout(printed := io.StringIO()),
-    ):
+    os.environ.update(FORCE_COLOR="1", TERM="xterm", COLUMNS=str(WIDTH))
+    with contextlib.redirect_stdout(printed := io.StringIO()):
         print_rows(summary.rows)
     console = Console(record=True, width=WIDTH, file=io.StringIO())
     console.print(Text.assemble(("$ ", "green"), f"bench run {summary.run.name}\n", ("…", "dim")))
@@ -48,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m ci.docs.pictures", description=__doc__)
     parser.add_argument("folder", type=Path, help="a run's folder, which is left as it is")
     parser.add_argument("--out", type=Path, default=ROOT / "docs", help="for terminal.png and report.png")
-    parser.add_argument("--height", type=int, default=820, help="how much of the report to show, in pixels")
+    parser.add_argument("--height", type=int, default=730, help="how much of the report to show, in pixels")
     options = parser.parse_args()
     if not (chromium := shutil.which("chromium")):
         parser.error("chromium is not on PATH")
