@@ -148,7 +148,7 @@ class LLM(LLMControl):
         lora_request: LoRARequestArg = None,
         **others: Any,
     ) -> list[BeamSearchOutput]:
-        """Return the `beam_width` best continuations that the search finds for each prompt."""
+        """Return for each prompt, as `sequences`, the `beam_width` best continuations that it finds."""
         refuse_unsupported(others)
         if self._input_processor.assets.engine.logprobs_mode.endswith("logits"):
             raise RequestError("beam_search needs log-probabilities, but logprobs_mode gives logits.")
