@@ -41,7 +41,7 @@ GUIDES = {
         r"Ignoring options.*--async-scheduling, --enable-auto-tool-choice",
         r'"role": ?"assistant"',
         r"vllm:generation_tokens_total\S* [1-9]",
-        r"paceline +ok|openai +ok",
+        r"(?s)server +ok.*paceline +ok",
         r"Paris",
         r"skipped: vllm",
     ],
