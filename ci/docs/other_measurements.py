@@ -1,13 +1,12 @@
 """Tables of the measurements in results/ that are single files, not runs."""
 
 import json
-from typing import Any
 
 from ci.docs.blocks import Block
 from ci.docs.markdown import markdown_table
 from ci.docs.stored_runs import RESULTS
 from paceline_bench.results.rows import Provenance
-from paceline_bench.table import percent
+from paceline_bench.table import number, percent
 
 LM_HEADS = {
     "int8": "`int8`",
@@ -18,7 +17,7 @@ LM_HEADS = {
 
 def calibration_table(block: Block) -> str:
     """`FILE`: the checks of `bench calibrate` that have a figure."""
-    stored = _read(block)
+    stored = json.loads(_text(block))
     run = Provenance.model_validate(stored["run"])
     lines = (
         {"Check": check["name"], "Measured": check["measured"], "Limit": check["limit"]}
@@ -30,12 +29,28 @@ def calibration_table(block: Block) -> str:
 
 def draft_lm_head_table(block: Block) -> str:
     """`FILE`: what ci/measure_draft_lm_head.py printed."""
-    texts = _read(block)["texts"]
+    texts = json.loads(_text(block))["texts"]
     return markdown_table(
         {"LM head": label} | {name: percent(text["kept"][head]) for name, text in texts.items()}
         for head, label in LM_HEADS.items()
     )
 
 
-def _read(block: Block) -> Any:
-    return json.loads((RESULTS / block.declaration.strip()).read_text(encoding="utf-8"))
+def sleep_table(block: Block) -> str:
+    """`FILE`: the lines that ci/measure_sleep.py printed, one for each sleep in turn."""
+    sleeps = map(json.loads, _text(block).splitlines())
+    return markdown_table(
+        {
+            "Level": str(each["level"]),
+            "Awake (GiB)": number(each["awake_gib"]),
+            "Asleep (GiB)": number(each["asleep_gib"]),
+            "`sleep` (s)": f"{each['sleep_s']:.2f}",
+            "`wake_up` (s)": f"{each['wake_s']:.2f}",
+            "Update (s)": f"{each['update_s']:.2f}" if each["update_s"] else "",
+        }
+        for each in sleeps
+    )
+
+
+def _text(block: Block) -> str:
+    return (RESULTS / block.declaration.strip()).read_text(encoding="utf-8")
