@@ -1,17 +1,19 @@
 // RoPE with the cache write, and causal attention over the paged KV cache.
 //
-// RoPE has one task for each token. Attention has one for each KV head and run of up to MAX_RUN_TOKENS tokens of
-// a sequence, so the run's queries share every key that is loaded. A task makes three passes: scores, BLOCK_N keys
-// at a time; an exact softmax over each query's scores; and the weighted values, again BLOCK_N at a time.
+// RoPE has one task for each token. Attention has one for each KV head and run of tokens of a sequence, so the
+// run's queries share every key that is loaded. A task makes three passes: scores, BLOCK_N keys at a time; an
+// exact softmax over each query's scores; and the weighted values, again BLOCK_N at a time. The first and last
+// are GEMMs on BLOCK_M queries, in which a vector lane owns one output and sums in order, as in linear.c.
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "team.h"
 #include "vector.h"
 
-enum { BLOCK_N = 16 };  // keys that stay in L1 while a task's queries pass; a multiple of LANES
-enum { PREFETCH_KEYS = 2 * BLOCK_N };  // how far ahead keys and values are prefetched
-enum { MAX_RUN_TOKENS = 8 };  // the most tokens of one sequence that a task takes
+enum { BLOCK_N = 2 * LANES };  // keys that stay in L1 while a task's queries pass
+enum { BLOCK_M = 6, VALUE_VECTORS = LANES == 16 ? 4 : 2 };  // a tile of outputs that fits in registers
+enum { PREFETCH_KEYS = 32 };  // how far ahead: blocks are scattered, so the hardware prefetcher cannot follow
+enum { MAX_RUN_TOKENS = 16, RUN_QUERIES = 48 };  // a run ends at whichever it reaches first
 
 typedef struct {
     char *cache;  // [blocks, parts, KV heads, block size, head size]
@@ -130,17 +132,20 @@ typedef struct {
     atomic_int *failed;
 } AttentionJob;
 
-INLINE Floats dot_each(const float *query, const float *const keys[LANES], const long size) {
-    Floats sums[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) sums[i] = splat(0);
-    long d = 0;
-    _Pragma("GCC unroll 1") for (; d + LANES <= size; d += LANES)
-        UNROLLED for (int i = 0; i < LANES; i++)
-            sums[i] = multiply_add(load(query + d), load(keys[i] + d), sums[i]);
-    Floats dots = sum_each(sums);
-    for (; d < size; d++)
-        for (int i = 0; i < LANES; i++) dots[i] += query[d] * keys[i][d];
-    return dots;
+// Copy BLOCK_N keys so that each has a lane, and each of their dimensions two vectors.
+static void transpose_keys(Floats transposed[][2], const float *const *keys, long size) {
+    for (int v = 0; v < 2; v++, keys += LANES) {
+        long d = 0;
+        for (; d + LANES <= size; d += LANES) {
+            Floats square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++)
+                square[i] = load(keys[i] + d), __builtin_prefetch(keys[i + PREFETCH_KEYS] + d);
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++) transposed[d + i][v] = square[i];
+        }
+        for (; d < size; d++)
+            for (int i = 0; i < LANES; i++) transposed[d][v][i] = keys[i][d];
+    }
 }
 
 INLINE Floats apply_soft_cap(Floats scores, float cap) {
@@ -149,10 +154,29 @@ INLINE Floats apply_soft_cap(Floats scores, float cap) {
     return select_lanes(scores < 0, -size, size);
 }
 
-// Turn scores[from, to) into unnormalised softmax weights, padded with zeros to whole vectors.
+// One query of a task.
+typedef struct {
+    const float *vector;
+    float *scores, *out;
+    long from, to;  // the keys that it sees
+} Query;
+
+INLINE void score_tile(const AttentionArgs *call, const Query *queries, Floats keys[][2], long tile, const int rows) {
+    Floats sums[BLOCK_M][2] = {0};
+    for (long d = 0; d < call->paged.head_size; d++)
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < 2; v++)
+                sums[r][v] = multiply_add(splat(queries[r].vector[d]), keys[d][v], sums[r][v]);
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < 2; v++)
+            store(queries[r].scores + tile + v * LANES, sums[r][v] * (float)call->scale);
+}
+
+// Turn scores[from, to) into unnormalised softmax weights, and the rest of `width` into zeros.
 // Return their sum, with the sink's.
-static float softmax_weights(float *scores, long from, long to, float sink) {
+static float softmax_weights(float *scores, long from, long to, long width, float sink) {
     long first = from / LANES * LANES, end = ceil_div(to, LANES) * LANES;
+    memset(scores, 0, 4 * first), memset(scores + end, 0, 4 * (width - end));
     for (long i = first; i < from; i++) scores[i] = -INFINITY;
     for (long i = to; i < end; i++) scores[i] = -INFINITY;
     Floats maxima = splat(sink), row_sum = {0};
@@ -165,29 +189,60 @@ static float softmax_weights(float *scores, long from, long to, float sink) {
     return sum_lanes(row_sum) + exp_nonpositive(splat(sink - row_max))[0];
 }
 
-INLINE void add_vectors(float *out, const float *weights, const float *const *values, long count, long d,
-                        const int vectors) {
-    Floats sums[8];
-    UNROLLED for (int v = 0; v < vectors; v++) sums[v] = load(out + d + v * LANES);
-    for (long i = 0; i < count; i++)
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sums[v] = multiply_add(splat(weights[i]), load(values[i] + d + v * LANES), sums[v]);
-    UNROLLED for (int v = 0; v < vectors; v++) store(out + d + v * LANES, sums[v]);
+INLINE void add_vectors(const Query *queries, const float *const *values, long tile, long d, int prefetch,
+                        const int rows, const int vectors) {
+    Floats sums[BLOCK_M][VALUE_VECTORS], value[VALUE_VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = load(queries[r].out + d + v * LANES);
+    _Pragma("GCC unroll 1") for (long i = tile; i < tile + BLOCK_N; i++) {
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            value[v] = load(values[i] + d + v * LANES);
+            if (prefetch) __builtin_prefetch(values[i + PREFETCH_KEYS] + d + v * LANES);
+        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = multiply_add(splat(queries[r].scores[i]), value[v], sums[r][v]);
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(queries[r].out + d + v * LANES, sums[r][v]);
 }
 
-INLINE void add_values(float *out, const float *weights, const float *const *values, long count, long size) {
+INLINE void value_tile(const Query *queries, const float *const *values, long tile, long size, int prefetch,
+                       const int rows) {
     long d = 0;
-    for (; d + 8 * LANES <= size; d += 8 * LANES) add_vectors(out, weights, values, count, d, 8);
-    for (; d + 4 * LANES <= size; d += 4 * LANES) add_vectors(out, weights, values, count, d, 4);
-    for (; d + LANES <= size; d += LANES) add_vectors(out, weights, values, count, d, 1);
+    for (; d + VALUE_VECTORS * LANES <= size; d += VALUE_VECTORS * LANES)
+        add_vectors(queries, values, tile, d, prefetch, rows, VALUE_VECTORS);
+    for (; d + LANES <= size; d += LANES) add_vectors(queries, values, tile, d, prefetch, rows, 1);
     for (; d < size; d++)
-        for (long i = 0; i < count; i++) out[d] += weights[i] * values[i][d];
+        for (int r = 0; r < rows; r++)
+            for (long i = tile; i < tile + BLOCK_N; i++) queries[r].out[d] += queries[r].scores[i] * values[i][d];
 }
 
-// Blocks are scattered, so the hardware prefetcher cannot follow. Each query prefetches `share` later keys.
-INLINE void prefetch_share(const float *const tile[BLOCK_N], long query, long share, long size) {
-    for (long i = query * share; i < min((query + 1) * share, BLOCK_N); i++)
-        for (long d = 0; d < size; d += 16) __builtin_prefetch(tile[i] + d);
+// Call a tile's function with a constant row count, which lets the compiler keep its sums in registers.
+#define WITH_ROWS(rows, function, ...)            \
+    switch (rows) {                               \
+        case 1: function(__VA_ARGS__, 1); break;  \
+        case 2: function(__VA_ARGS__, 2); break;  \
+        case 3: function(__VA_ARGS__, 3); break;  \
+        case 4: function(__VA_ARGS__, 4); break;  \
+        case 5: function(__VA_ARGS__, 5); break;  \
+        default: function(__VA_ARGS__, BLOCK_M);  \
+    }
+
+static void compute_scores(const AttentionArgs *call, const Query *queries, long count, const float *const *keys,
+                           long width) {
+    Floats transposed[call->paged.head_size][2];
+    for (long tile = 0; tile < width; tile += BLOCK_N) {
+        transpose_keys(transposed, keys + tile, call->paged.head_size);
+        for (long q = 0; q < count; q += BLOCK_M) WITH_ROWS(count - q, score_tile, call, queries + q, transposed, tile)
+    }
+}
+
+// A key that a query does not see has a weight of zero, which leaves its sums as they are.
+static void add_values(const Query *queries, long count, const float *const *values, long width, long size) {
+    for (long tile = 0; tile < width; tile += BLOCK_N)
+        for (long q = 0; q < count; q += BLOCK_M)
+            WITH_ROWS(count - q, value_tile, queries + q, values, tile, size, q == 0)
 }
 
 // The first position that a query at `position` attends to.
@@ -213,8 +268,10 @@ static void attend(const void *job, long index) {
     long origin = low / BLOCK_N * BLOCK_N, width = ceil_div(high - origin, BLOCK_N) * BLOCK_N;
 
     // Positions outside [low, high) may be unwritten or freed, so they repeat the nearest key and get no weight.
-    long floats = (count + (p->scales ? 2 * size : 0)) * width;  // scores, then dequantised FP8 keys and values
-    const float **keys = malloc((2 * width + PREFETCH_KEYS) * sizeof *keys + floats * sizeof(float));
+    long stride = width + 16;  // of the scores; staggers cache sets
+    long floats = count * stride + (p->scales ? 2 * size * width : 0);  // scores, then dequantised FP8 keys and values
+    long bytes = (2 * width + PREFETCH_KEYS) * sizeof(float *) + floats * sizeof(float);
+    const float **keys = aligned_alloc(64, ceil_div(bytes, 64) * 64);
     if (!keys) {
         *runs->failed = 1;
         return;
@@ -226,56 +283,43 @@ static void attend(const void *job, long index) {
         keys[i] = entry_at(p, token, 0, kv_head, min(max(origin + i, low), high - 1));
         values[i] = (const float *)((const char *)keys[i] + to_value);
         if (!p->scales) continue;
-        float *dequantized = scores + count * width + 2 * i * size;
+        float *dequantized = scores + count * stride + 2 * i * size;
         keys[i] = from_fp8(dequantized, (const uint8_t *)keys[i], size, p->scales[0]);
         values[i] = from_fp8(dequantized + size, (const uint8_t *)values[i], size, p->scales[1]);
     }
     for (long i = 0; i < PREFETCH_KEYS; i++) values[width + i] = values[width - 1];
-    struct { long at, from, to; } queries[count];  // each query's offset, and the keys that it sees
+    Query queries[count];
     for (long q = 0; q < count; q++) {
-        long own = token + q / group_size;
-        queries[q].at = (own * p->num_heads + kv_head * group_size + q % group_size) * size;
-        queries[q].from = first_visible(call, p->positions[own]) - origin;
-        queries[q].to = visible_end(call, own) - origin;
-        memset(call->out + queries[q].at, 0, 4 * size);
+        long own = token + q / group_size, at = (own * p->num_heads + kv_head * group_size + q % group_size) * size;
+        queries[q] = (Query){call->queries + at, scores + q * stride, call->out + at,
+                             first_visible(call, p->positions[own]) - origin, visible_end(call, own) - origin};
+        memset(queries[q].out, 0, 4 * size);
     }
 
-    long share = ceil_div(BLOCK_N, count);
-    for (long tile = 0; tile < width; tile += BLOCK_N)
-        for (long q = 0; q < count; q++) {
-            prefetch_share(keys + tile + PREFETCH_KEYS, q, share, size);
-            const float *query = call->queries + queries[q].at;
-            for (long i = tile; i < tile + BLOCK_N; i += LANES) {
-                Floats dots = dot_each(query, keys + i, size) * (float)call->scale;
-                store(scores + q * width + i, call->soft_cap ? apply_soft_cap(dots, call->soft_cap) : dots);
-            }
-        }
+    compute_scores(call, queries, count, keys, width);
     for (long q = 0; q < count; q++) {
         long head = kv_head * group_size + q % group_size, from = queries[q].from, to = queries[q].to;
+        float *row = queries[q].scores;
+        if (call->soft_cap)
+            for (long i = 0; i < to; i += LANES) store(row + i, apply_soft_cap(load(row + i), call->soft_cap));
         if (call->bias)  // the last key is the query's own
-            for (long i = from; i < to; i++)
-                scores[q * width + i] += call->bias[call->buckets[to - 1 - i] * p->num_heads + head];
-        row_sum[q] = softmax_weights(scores + q * width, from, to, call->sinks ? call->sinks[head] : -INFINITY);
+            for (long i = from; i < to; i++) row[i] += call->bias[call->buckets[to - 1 - i] * p->num_heads + head];
+        row_sum[q] = softmax_weights(row, from, to, width, call->sinks ? call->sinks[head] : -INFINITY);
     }
-    for (long tile = 0; tile < width; tile += BLOCK_N)
-        for (long q = 0; q < count; q++) {
-            prefetch_share(values + tile + PREFETCH_KEYS, q, share, size);
-            long from = max(tile, queries[q].from), to = min(tile + BLOCK_N, queries[q].to);
-            add_values(call->out + queries[q].at, scores + q * width + from, values + from, to - from, size);
-        }
+    add_values(queries, count, values, width, size);
     for (long q = 0; q < count; q++)
-        for (long d = 0; d < size; d++) call->out[queries[q].at + d] /= row_sum[q];
+        for (long d = 0; d < size; d++) queries[q].out[d] /= row_sum[q];
     free(keys);
 }
 
 int paged_attention(const AttentionArgs *call) {
     const PagedCache *p = &call->paged;
     int32_t starts[p->num_tokens + 1];
-    long runs = 0;
+    long runs = 0, run_tokens = min(ceil_div(RUN_QUERIES * p->num_kv_heads, p->num_heads), MAX_RUN_TOKENS);
     for (long t = 0; t < p->num_tokens; t++) {
         int follows = t && p->request_slots[t] == p->request_slots[t - 1] &&
                       p->positions[t] == p->positions[t - 1] + 1;
-        if (!follows || t - starts[runs - 1] == MAX_RUN_TOKENS) starts[runs++] = t;
+        if (!follows || t - starts[runs - 1] == run_tokens) starts[runs++] = t;
     }
     starts[runs] = p->num_tokens;
     atomic_int failed = 0;

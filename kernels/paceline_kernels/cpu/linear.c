@@ -144,7 +144,8 @@ INLINE void quantized_tile(Floats totals[][2], const Gemm *p, const float *x, co
                 UNROLLED for (int r = 0; r < rows; r++)
                     UNROLLED for (int v = 0; v < 2; v++) {
                         const float *input = x + r * p->stride + step;
-                        if (integer) exact[r][v] += dot_pairs(*(const int32_t *)input + (Ints){0}, (Ints)levels[v]);
+                        Ints pair = *(const int32_t *)input + (Ints){0};
+                        if (integer) exact[r][v] = add_dot_pairs(exact[r][v], pair, (Ints)levels[v]);
                         else sums[r][v] = multiply_add(splat(*input), levels[v], sums[r][v]);
                         if (integer && rows > 2) IN_ORDER(exact[r][v]);
                     }

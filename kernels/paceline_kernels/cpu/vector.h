@@ -114,15 +114,17 @@ INLINE Floats look_up(const float *table, Bits indices) {
 #endif
 }
 
-// In each lane, the dot product of two pairs of int16.
-INLINE Ints dot_pairs(Ints a, Ints b) {
-#if defined(X86)
-    return (Ints)X86(madd_epi16)((IntVector)a, (IntVector)b);
+// In each lane, add the dot product of two pairs of int16.
+INLINE Ints add_dot_pairs(Ints sums, Ints a, Ints b) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+    return (Ints)_mm512_dpwssd_epi32((IntVector)sums, (IntVector)a, (IntVector)b);
+#elif defined(X86)
+    return sums + (Ints)X86(madd_epi16)((IntVector)a, (IntVector)b);
 #elif defined(__aarch64__)
     int16x8_t p = (int16x8_t)a, q = (int16x8_t)b;
-    return vpaddq_s32(vmull_s16(vget_low_s16(p), vget_low_s16(q)), vmull_high_s16(p, q));
+    return sums + vpaddq_s32(vmull_s16(vget_low_s16(p), vget_low_s16(q)), vmull_high_s16(p, q));
 #else
-    return (a >> 16) * (b >> 16) + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
+    return sums + (a >> 16) * (b >> 16) + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
 #endif
 }
 
@@ -155,6 +157,19 @@ INLINE Floats sum_each(Floats v[LANES]) {
                                      : SHUFFLE(a, b, ALTERNATE_FOURS, 0) + SHUFFLE(a, b, ALTERNATE_FOURS, 1);
         }
     return v[0];
+}
+
+// Transpose a square of LANES vectors. Each round moves one bit of a lane's number into its vector's number.
+INLINE void transpose(Floats v[LANES]) {
+    UNROLLED for (int bit = 1; bit < LANES; bit *= 2) {
+        Floats next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            Floats a = v[2 * i], b = v[2 * i + 1];
+            next[i] = bit < 4 ? SHUFFLE(a, b, ALTERNATE_NEAR, 0) : SHUFFLE(a, b, ALTERNATE_FOURS, 0);
+            next[i + LANES / 2] = bit < 4 ? SHUFFLE(a, b, ALTERNATE_NEAR, 1) : SHUFFLE(a, b, ALTERNATE_FOURS, 1);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = next[i];
+    }
 }
 
 INLINE float sum_lanes(Floats v) {
