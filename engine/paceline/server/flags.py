@@ -63,7 +63,7 @@ _ENGINE_HELP = {
     "enable_sleep_mode": "let sleep give the GPU's memory back",
     "weight_transfer_config": '{"backend": "nccl" or "gloo"}, for weights that a trainer sends',
     "enable_prefix_caching": "reuse the KV cache of prompts that start alike",
-    "enforce_eager": "use no CUDA graphs",
+    "enforce_eager": "use no CUDA graphs, nor their counterpart on a CPU",
     "batch_invariant": "make a request's result independent of what shares its batch",
     "logprobs_mode": "report log-probabilities or logits, from before or after temperature and filters",
     "queue_depth": "steps that may be queued on the device at once",

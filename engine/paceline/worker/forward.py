@@ -1,6 +1,7 @@
 """The model's forward pass: from a scheduled step to the hidden states that logits are computed from."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -22,7 +23,11 @@ from paceline_kernels import ops
 from paceline_kernels.attention.jobs import LONG_STEP, AttentionJobs, JobPlanner
 from paceline_kernels.attention.mla_jobs import ExpandedJobs, ExpansionPlanner, expanded_tile
 from paceline_kernels.attention.rope import PagedTokens
+from paceline_kernels.cpu.graph import CpuGraph
 from paceline_kernels.recurrent.state import RecurrentBatch
+
+# A CPU's graph keeps every layer's activations, and in a larger step Python's share of the time is small.
+MAX_CPU_GRAPH_TOKENS = 4
 
 
 class ModelForward:
@@ -45,11 +50,13 @@ class ModelForward:
         lora: LoRAManager | None = None,
         decode_only: bool = False,
         shares_prefixes: bool = False,
+        cpu_graphs: bool = False,
     ) -> None:
         """`hidden` is the fixed buffer that gets the hidden state of each position that samples.
 
         `decode_only` promises that every token of every step samples, as in a draft head's.
         `shares_prefixes` allows cascade attention, for which `run` must see every step.
+        `cpu_graphs` lets a CPU replay its small decode steps.
         """
         self._model, self._slots, self._limits, self._hidden = model, slots, limits, hidden
         self._encoder_runner, self._lora, self._decode_only = encoder_runner, lora, decode_only
@@ -84,6 +91,9 @@ class ModelForward:
         self._lora_variants = lora.variants if lora else (False,)
         self._graphs: dict[tuple[BatchShape, bool], Callable[[], Tensor]] = {}  # by shape and use of LoRA
         self._capturer: GraphCapturer | None = None
+        self._cpu_graphs: dict[BatchShape, CpuGraph] | None = None
+        if cpu_graphs and ops.runs_c(hidden.device, hidden.dtype) and not (encoder_runner or lora):
+            self._cpu_graphs = defaultdict(CpuGraph)
         self._decode_shapes: list[BatchShape] = []
         self._mixed_shapes: list[BatchShape] = []
 
@@ -194,8 +204,10 @@ class ModelForward:
             recurrent=recurrent,
             expanded=expanded,
         )
-        hidden = self._hidden
-        states = ops.with_cpu_threads(hidden.device, hidden.dtype, partial(self._model.forward, batch))
+        hidden, forward = self._hidden, partial(self._model.forward, batch)
+        if self._cpu_graphs is not None and shape.is_decode and shape.num_tokens <= MAX_CPU_GRAPH_TOKENS:
+            forward = partial(self._cpu_graphs[shape].run, forward)
+        states = ops.with_cpu_threads(hidden.device, hidden.dtype, forward)
         hidden[:num_logits] = states[:num_logits]
         return states[num_logits:] if len(states) > num_logits else hidden[:0]
 

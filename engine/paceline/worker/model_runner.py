@@ -193,6 +193,7 @@ class ModelRunner(Worker):
             encoder_runner=self._encoder_runner,
             lora=LoRAManager(lora_slots, limits.max_num_seqs, self._hidden) if lora_slots else None,
             shares_prefixes=True,
+            cpu_graphs=not (config.enforce_eager or self._pipeline),
         )
         self._output = self._make_output_stage(model, model_config, source, pooling, plan)
         self._drafter: Drafter | None = None

@@ -5,9 +5,10 @@ A kernel takes one struct of 8-byte fields, which Python packs faster than ctype
 
 import ctypes
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from struct import Struct
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from paceline_kernels.cpu.packing import PackedWeight
 from paceline_kernels.norm import Norm
 
 Result = TypeVar("Result")
+RecordedCall = tuple[Any, bytes]  # a C function and its struct
+
+RECORDED_CALLS: ContextVar[list[RecordedCall] | None] = ContextVar("recorded_calls", default=None)
 
 _Leader = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "relu2": 4}  # as linear.c numbers them
@@ -29,10 +33,17 @@ def c_kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
     function, pack = library()[name], Struct(f"{integers}q{floats}d").pack
 
     def call(*fields: float) -> None:
-        if status := function(pack(*fields)):
-            raise MemoryError(name) if status == 1 else IndexError(f"{name} was given an index out of range")
+        arguments = pack(*fields)
+        if (recorded := RECORDED_CALLS.get()) is not None:
+            recorded.append((function, arguments))
+        if status := function(arguments):
+            raise_for_status(name, status)
 
     return call
+
+
+def raise_for_status(name: str, status: int) -> NoReturn:
+    raise MemoryError(name) if status == 1 else IndexError(f"{name} was given an index out of range")
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -75,8 +86,8 @@ def linear_cpu(
         )
     out = x.new_empty((rows, width)) if residual is None else residual
     norm_weight, eps = norm or (None, 0.0)
-    c_kernel("linear", integers=16, floats=1)(
-        *weight.fields,
+    c_kernel("linear", integers=8, floats=1)(
+        weight.fields.buffer_info()[0],
         address(x),
         address(bias),
         address(norm_weight),
@@ -92,7 +103,7 @@ def linear_cpu(
 def embed_cpu(ids: Tensor, table: PackedWeight) -> Tensor:
     ids, count = ids.int().contiguous(), ids.numel()
     out = torch.empty(count, table.inputs, dtype=torch.float32)
-    c_kernel("embed", integers=12)(*table.fields, ids.data_ptr(), out.data_ptr(), count)
+    c_kernel("embed", integers=4)(table.fields.buffer_info()[0], ids.data_ptr(), out.data_ptr(), count)
     return out
 
 

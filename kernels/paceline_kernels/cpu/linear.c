@@ -23,7 +23,7 @@ typedef struct {
 } PackedWeight;
 
 typedef struct {
-    PackedWeight weight;
+    const PackedWeight *weight;
     const float *x, *bias, *norm_weight;
     float *out;
     long rows, activation, add_residual;
@@ -68,7 +68,7 @@ static float quantize_to_int16(int16_t *restrict out, const float *restrict x, l
 
 static void stage_row(const void *job, long row) {
     const Gemm *p = job;
-    const PackedWeight *weight = &p->call.weight;
+    const PackedWeight *weight = p->call.weight;
     long inputs = weight->inputs, padded = p->groups * weight->group;
     const float *x = p->call.x + row * inputs;
     float normed[inputs], *staged = p->staged + row * p->stride, *sums = staged + p->sums_at;
@@ -106,7 +106,7 @@ INLINE void float_tile(Floats totals[][2], const Gemm *p, const float *x, const 
                        const int rows, const int format) {
     const int lines = lines_of(format);
     Floats sums[BLOCK_M][2] = {0}, weights[2];
-    const float *end = x + p->call.weight.inputs;
+    const float *end = x + p->call.weight->inputs;
     _Pragma("GCC unroll 2") for (; x < end; x++, w += lines * LINE) {
         __builtin_prefetch(prefetcher.next), prefetcher.next += lines * prefetcher.pace;
         load_weights(weights, w, format);
@@ -130,7 +130,7 @@ INLINE void load_levels(Floats levels[2], const char *w, const float *table, int
 // Accumulate each group with the unscaled weights, and apply its scale once.
 INLINE void quantized_tile(Floats totals[][2], const Gemm *p, const float *x, const char *w, Prefetcher prefetcher,
                          const int rows, const int format) {
-    const PackedWeight *weight = &p->call.weight;
+    const PackedWeight *weight = p->call.weight;
     const int integer = is_integer(format), steps = integer ? 4 : 8, lines = is_nibble(format) ? 2 : 4;
     const float *row_scales = x + p->stride - 1, *input_sums = x + p->sums_at;
     memset(totals, 0, rows * sizeof *totals);
@@ -172,7 +172,7 @@ INLINE void quantized_tile(Floats totals[][2], const Gemm *p, const float *x, co
 // A constant row count and format let the compiler keep a tile's sums in registers.
 #define TILE(n)                                                                                         \
     static void tile_##n(Floats y[][2], const Gemm *p, const float *x, const char *w, Prefetcher a) {   \
-        switch (p->call.weight.format) {                                                                \
+        switch (p->call.weight->format) {                                                                \
             case FLOAT32: float_tile(y, p, x, w, a, n, FLOAT32); break;                                 \
             case BFLOAT16: float_tile(y, p, x, w, a, n, BFLOAT16); break;                               \
             case FLOAT16: float_tile(y, p, x, w, a, n, FLOAT16); break;                                 \
@@ -199,7 +199,7 @@ INLINE Floats gate_pairs(Floats gate, Floats up, long activation) {
 }
 
 INLINE void epilogue(const LinearArgs *call, Floats y[2], long row, long first) {
-    long width = call->weight.outputs, count = min(width - first, BLOCK_N);
+    long width = call->weight->outputs, count = min(width - first, BLOCK_N);
     float *values = (float *)y;
     if (call->bias)
         for (long i = 0; i < count; i++) values[i] += call->bias[first + i];
@@ -219,10 +219,10 @@ INLINE void epilogue(const LinearArgs *call, Floats y[2], long row, long first) 
 // Multiply one panel by one block of rows. Each of its tiles prefetches a part of the next panel.
 static void gemm_task(const void *job, long index) {
     const Gemm *p = job;
-    long block = index / p->panels, panel = index % p->panels, bytes = p->call.weight.panel_bytes;
+    long block = index / p->panels, panel = index % p->panels, bytes = p->call.weight->panel_bytes;
     long row = p->call.rows * block / p->blocks, end = p->call.rows * (block + 1) / p->blocks;
     long count = ceil_div(end - row, BLOCK_M);
-    const char *w = p->call.weight.panels + panel * bytes;
+    const char *w = p->call.weight->panels + panel * bytes;
     for (long tile = 0; tile < count; tile++) {
         long rows = ceil_div(end - row, count - tile);
         long distance = count == 1 ? PREFETCH_BYTES : bytes + bytes * tile / count;
@@ -235,7 +235,7 @@ static void gemm_task(const void *job, long index) {
 
 // Like every kernel, return 0, or 1 when memory runs out, or 2 for an index out of range.
 int linear(const LinearArgs *call) {
-    const PackedWeight *weight = &call->weight;
+    const PackedWeight *weight = call->weight;
     Gemm p = {.call = *call};
     p.groups = ceil_div(weight->inputs, weight->group), p.panels = ceil_div(weight->outputs, BLOCK_N);
     p.sums_at = p.groups * weight->group / (is_integer(weight->format) ? 2 : 1);
@@ -249,7 +249,7 @@ int linear(const LinearArgs *call) {
 }
 
 typedef struct {
-    PackedWeight weight;
+    const PackedWeight *weight;
     const int32_t *ids;
     float *out;
     long count;
@@ -272,7 +272,7 @@ static float weight_at(const char *line, long format, long column) {
 
 static void embed_token(const void *job, long index) {
     const EmbedArgs *call = job;
-    const PackedWeight *weight = &call->weight;
+    const PackedWeight *weight = call->weight;
     long id = call->ids[index], column = id % BLOCK_N, format = weight->format, size = weight->group;
     long group_bytes = weight->panel_bytes / ceil_div(weight->inputs, size);
     const char *panel = weight->panels + id / BLOCK_N * weight->panel_bytes;
@@ -291,7 +291,7 @@ static void embed_token(const void *job, long index) {
 
 int embed(const EmbedArgs *call) {
     for (long i = 0; i < call->count; i++)
-        if (call->ids[i] < 0 || call->ids[i] >= call->weight.outputs) return 2;
+        if (call->ids[i] < 0 || call->ids[i] >= call->weight->outputs) return 2;
     run_tasks(embed_token, call, call->count, call->count > 4);
     return 0;
 }

@@ -10,7 +10,7 @@ import ctypes
 import math
 import mmap
 import threading
-from collections.abc import Sequence
+from array import array
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,7 +36,9 @@ class PackedWeight(NamedTuple):
     panels: Tensor  # bytes, one row a panel
     outputs: int
     inputs: int
-    fields: Sequence[int]  # the fields of `PackedWeight` in linear.c
+    fields: (
+        "array[int]"  # `PackedWeight` in linear.c. Kernels get its address, so it may change under a graph
+    )
 
 
 def sixteen_bit_type(weight: Tensor) -> torch.dtype:
@@ -78,7 +80,7 @@ def pack(weight: Weight, dtype: torch.dtype = torch.float32) -> PackedWeight:
         format = QUANTIZED_FORMATS[piece.levels]
         grouping = _group_size(piece), FORMATS.index(piece.scales.dtype), piece.offsets is not None
     fields = panels.data_ptr(), table, format, outputs, inputs, panels.shape[1], *grouping
-    return PackedWeight(panels, outputs, inputs, fields)
+    return PackedWeight(panels, outputs, inputs, array("q", fields))
 
 
 def _panel_bytes(matrix: Tensor, width: int) -> Tensor:

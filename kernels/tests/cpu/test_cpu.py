@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from paceline_kernels.attention.paged import paged_attention_reference
 from paceline_kernels.attention.rope import PagedTokens, rope_and_cache_reference
 from paceline_kernels.cpu import calls, library
+from paceline_kernels.cpu.graph import CpuGraph
 from paceline_kernels.cpu.packing import FORMATS, pack, sixteen_bit_type, to_int8
 from paceline_kernels.cpu.paged import paged_attention_cpu, rope_and_cache_cpu
 from paceline_kernels.gemm.linear import linear_reference
@@ -254,6 +255,20 @@ def test_a_team_returns_results_and_errors(vectors):
         calls.with_team(lambda: calls.embed_cpu(torch.tensor([256]), weight))
     with pytest.raises(TypeError, match="float32"):
         calls.linear_cpu(x.half(), weight)
+
+
+@pytest.mark.parametrize(("between", "runs"), [(torch.Tensor.contiguous, 1), (torch.Tensor.relu, 3)])
+def test_a_graph_replays_c_kernels_but_reruns_work_that_pytorch_shares(vectors, between, runs):
+    x, weight, graph, outputs = torch.empty(2, 64), pack(torch.randn(64, 64)), CpuGraph(), []
+
+    def work():
+        outputs.append(calls.linear_cpu(between(calls.linear_cpu(x, weight)), weight))
+        return outputs[-1]
+
+    for _ in range(3):
+        expected = calls.linear_cpu(between(calls.linear_cpu(x.normal_(), weight)), weight)
+        assert torch.equal(graph.run(work), expected)
+    assert len(outputs) == runs
 
 
 def test_a_team_follows_torchs_thread_count_on_any_thread():

@@ -1,5 +1,6 @@
 """The linear layer for CPUs, whose weight is packed for our C kernels in 32, 16, 8 or 4 bits."""
 
+from array import array
 from dataclasses import dataclass
 
 import torch
@@ -44,13 +45,15 @@ def uses_cpu_kernels(source: Source) -> bool:
 
 def pack_for_cpu(source: Source, weight: Weight) -> PackedWeight:
     """Pack a loaded weight for the C kernels, quantised if --quantization says so."""
-    fields: list[int] = []
+    fields = array("q")
 
     def pack_in_place(weight: Weight) -> PackedWeight:
         """An update's panels are copied over the first ones, but may be in the other 16-bit type."""
         packed = _pack(source, weight)
-        address, *description = packed.fields
-        fields[:] = fields[0] if fields else address, *description
+        if fields:
+            fields[1:] = packed.fields[1:]  # all but the panels' address
+        else:
+            fields.extend(packed.fields)
         return packed._replace(fields=fields)
 
     # This waits for each weight in turn, so no more than one is ever held in float32.
