@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from inspect import iscoroutinefunction
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -40,7 +41,10 @@ async def dispatch(
     request_id = getattr(body, "request_id", None) or request_id
     prompt = getattr(body, "prompt", None) or getattr(body, "token_ids", None)
     has_text = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    if body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES):
+    may_block = (
+        body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES)
+    )
+    if may_block and not iscoroutinefunction(route.handler):  # one of those minds the event loop itself
         threads = _slow_request_threads if body.is_slow else None
         event_loop = asyncio.get_running_loop()
         result = await event_loop.run_in_executor(threads, route.handler, service, body, request_id)

@@ -169,6 +169,12 @@ def test_the_routes_are_off_by_default_and_need_the_key(start_server, monkeypatc
     assert server.fetch(LOAD, {}, {"Authorization": "Bearer secret"})[0] == 400
 
 
+def test_a_server_that_takes_images_has_the_routes_too(scripted_folder):
+    loop = scripted.ScriptedEngine(media="image")  # its other handlers run on threads
+    with threaded_server(loop, scripted_folder, enable_lora=True, allow_runtime_lora_updating=True) as url:
+        assert Server(url).fetch(UNLOAD, {"lora_name": "a"})[0] == 404
+
+
 def test_every_front_end_and_replica_learns_of_a_change(scripted_folder, reference, tmp_path):
     for rank in (1, 2):
         write_adapter(tmp_path / str(rank), reference, rank, ("q_proj",))
