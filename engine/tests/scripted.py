@@ -10,6 +10,7 @@ import threading
 import time
 from array import array
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -91,6 +92,8 @@ def pooled(prompt, size):
 class ScriptedEngine:
     """Gives every request the tokens of `script` (a list, or a function of the request), repeated."""
 
+    has_peer = False
+
     def __init__(self, context=CONTEXT, vocab=VOCAB, **info):
         self.info = EngineInfo(
             device="cpu",
@@ -111,6 +114,13 @@ class ScriptedEngine:
     @property
     def busy(self):
         return bool(self.open)
+
+    @property
+    def request_ids(self):
+        return self.open.keys()
+
+    def finish_steps(self, output):
+        """No step is ever in flight."""
 
     def add(self, request):
         assert request.prompt and request.max_tokens >= 1
@@ -197,6 +207,17 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def abort_after(server, num_tokens, ask):
+    """Call `ask`, abort its request from the server's side after that many tokens, and return the result."""
+    server.loop.stall_after = num_tokens
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(ask)
+        wait_until(lambda: any(done == num_tokens for _, done in list(server.loop.open.values())))
+        time.sleep(0.02)  # for a stream to send those tokens
+        server.fetch("/abort_requests", b"")
+        return result.result()
 
 
 @contextmanager

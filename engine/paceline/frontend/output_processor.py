@@ -46,10 +46,15 @@ class Sequence:
         self._stop_strings = as_strings(params.stop)
         self._held_text = ""  # held back because it may be the start of a stop string
         self._stop_token_text = ""
+        self._text_at_abort = ""  # what was held back until then, and so came with no token
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    def text_from(self, start: int) -> str:
+        """Return the text that is new to a reader who has seen `start` tokens."""
+        return "".join(self.texts[start:]) if start < len(self.texts) else self._text_at_abort
 
     def push(self, token_id: int, logprobs: TokenLogprobs | None) -> None:
         """Append a token, and finish if it meets a stop condition."""
@@ -77,8 +82,9 @@ class Sequence:
     def finish(self, reason: str, stop_reason: int | None = None) -> None:
         self.finish_reason, self.stop_reason = reason, stop_reason
         if self.texts:
-            self.texts[-1] += self._held_text + self._detokenizer.flush()
-            self._held_text = ""
+            rest, self._held_text = self._held_text + self._detokenizer.flush(), ""
+            self.texts[-1] += rest
+            self._text_at_abort = rest if reason == "abort" else ""
 
     def fail(self, message: str) -> None:
         self.finish("error")
@@ -212,17 +218,20 @@ class OutputProcessor(dict[int, Sequence]):
         check = self._checks[id] = start_output_check(constraint, sequence.constrained_text)
         sequence.finish_reason = None  # a stream must not report it yet
 
-        def conclude() -> None:
+        # Closing over `check` would make a cycle, which keeps the sequence and its media until a collection.
+        def conclude(done: Future[str | None]) -> None:
             if self._checks.pop(id, None):  # unless it was aborted meanwhile
                 sequence.finish_reason = "stop"
-                if error := output_error(check, was_cut=was_cut):
+                if error := output_error(done, was_cut=was_cut):
                     sequence.fail(error)
                 self._close(sequence)
 
         if not self._event_loop:
-            return conclude()
+            return conclude(check)
         loop = self._event_loop
-        return check.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(conclude))
+        return check.add_done_callback(
+            lambda done: loop.is_closed() or loop.call_soon_threadsafe(conclude, done)
+        )
 
     def _close(self, sequence: Sequence) -> None:
         del self[sequence.request.id]

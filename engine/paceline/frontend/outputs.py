@@ -158,7 +158,7 @@ class RequestOutputBuilder:
             cumulative_logprob, logprobs = self._cumulative_logprobs[index], self._logprobs[index][start:]
         return CompletionOutput(
             index=index,
-            text="".join(sequence.texts[start:]) if sequence.params.detokenize else "",
+            text=sequence.text_from(start) if sequence.params.detokenize else "",
             token_ids=sequence.token_ids[start:],
             cumulative_logprob=cumulative_logprob,
             logprobs=logprobs,

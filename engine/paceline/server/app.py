@@ -91,12 +91,13 @@ class App:
     async def _generate(self, reply: Reply, exchange: Exchange) -> Reply | Json | str | None:
         """Run a reply's sequences, and return what is left to send: None after a stream or a disconnect."""
         service, limit = self._service, self._config.max_open_sequences
-        if service.metrics.total("open") + len(reply.sequences) > limit:
-            raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
         stream = reply if isinstance(reply, StreamableReply) and reply.streaming else None
         # A stream's status goes out before the engine could refuse the request.
         if stream and self._config.server_dev_mode and (cause := await service.client.control("refusal")):
             raise RequestError(cause, status=503)
+        # Nothing is awaited from here to the start, or many requests could take the same last places.
+        if service.metrics.total("open") + len(reply.sequences) > limit:
+            raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
         generation = service.client.start(reply.sequences, streaming=stream is not None)
         # Once the body has been read, the only message left to receive is the client's disconnect.
         disconnect = asyncio.ensure_future(exchange.receive())

@@ -38,7 +38,7 @@ class ItemsReply(StreamableReply):
         self.items: list[Item] = []
         self.num_reasoning_tokens = 0
         self._with_reasoning = with_reasoning
-        self._started = False
+        self._started = self._parsed_end = False
         self._open_item: Item | None = None
         self._num_parsed_tokens = 0
         self._unsent_events: list[bytes] = []
@@ -87,15 +87,21 @@ class ItemsReply(StreamableReply):
         if not self._started:
             self._started = True
             self.on_start()
-        texts, has_ended = self.sequence.texts, self.sequence.finish_reason is not None
+        sequence, has_ended = self.sequence, self.sequence.finish_reason is not None
         # A token at a time, so that the reasoning tokens can be counted.
-        for text in texts[self._num_parsed_tokens :]:
+        for text in sequence.texts[self._num_parsed_tokens :]:
             self._num_parsed_tokens += 1
-            for event in self._parser.feed(text, has_ended and self._num_parsed_tokens == len(texts)):
-                if event.kind == "reasoning":
-                    self.num_reasoning_tokens = self._num_parsed_tokens
-                if event.kind != "reasoning" or self._with_reasoning:
-                    self._apply(event)
+            self._parse(text, has_ended and self._num_parsed_tokens == len(sequence.texts))
+        if has_ended and not self._parsed_end:  # an abort comes with no token
+            self._parse(sequence.text_from(self._num_parsed_tokens), is_last=True)
+
+    def _parse(self, text: str, is_last: bool) -> None:
+        self._parsed_end = is_last
+        for event in self._parser.feed(text, is_last):
+            if event.kind == "reasoning":
+                self.num_reasoning_tokens = self._num_parsed_tokens
+            if event.kind != "reasoning" or self._with_reasoning:
+                self._apply(event)
 
     def _apply(self, event: Event) -> None:
         if event.kind == "call_end":

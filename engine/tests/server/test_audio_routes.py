@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 from http_client import Server
-from scripted import EOS, ScriptedEngine, threaded_server, write_tokenizer
+from scripted import EOS, ScriptedEngine, abort_after, threaded_server, write_tokenizer
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
@@ -102,7 +102,9 @@ def whisper_folder(tmp_path_factory):
 def listening(whisper_folder):
     tokenizer = write_tokenizer(whisper_folder, generation=GENERATION, special=[f"<|{n}|>" for n in NAMES])
     loop = ScriptedEngine(32, media="audio", max_media_length=100)
-    with threaded_server(loop, whisper_folder, max_audio_seconds=5, max_body_bytes=10**6) as url:
+    with threaded_server(
+        loop, whisper_folder, max_audio_seconds=5, max_body_bytes=10**6, server_dev_mode=True
+    ) as url:
         yield Server(url, loop, tokenizer)
 
 
@@ -125,6 +127,13 @@ def script(server, *windows):
 
     server.loop.reset()
     server.loop.script = tokens
+
+
+@pytest.mark.parametrize(("num_tokens", "fields"), [(0, {}), (2, {"language": "es"})])
+def test_an_aborted_transcription_is_a_503_and_no_shorter_text(listening, num_tokens, fields):
+    script(listening, [" hola", 5])
+    with pytest.raises(openai.InternalServerError, match=r"503.*aborted"):
+        abort_after(listening, num_tokens, lambda: transcribe(listening, **fields))
 
 
 def test_the_decoders_prompt(listening):

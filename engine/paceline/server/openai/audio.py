@@ -125,6 +125,7 @@ class TranscriptionReply(StreamableReply):
         return self
 
     def response_body(self) -> Json | str:
+        self.require_whole()
         response_format, text, seconds = self._body.response_format, self._text(), self.windows[-1].end
         if response_format in ("srt", "vtt"):
             return _subtitles(self._segments(), response_format)
@@ -148,6 +149,7 @@ class TranscriptionReply(StreamableReply):
         return self._event(text, None, type="transcript.text.delta", delta=text) if text else b""
 
     def last_events(self) -> bytes:
+        self.require_whole()
         reason = "length" if any(each.finish_reason == "length" for each in self.sequences) else "stop"
         return self._event("", reason, type="transcript.text.done", text=self._text()) + DONE
 
@@ -194,6 +196,7 @@ class LanguageDetection(Reply):
         self.sequences = transcript.input_processor.admit([prompt], params, audio=transcript.windows[0].media)
 
     def response_body(self) -> Reply:
+        self.require_whole()
         return self._transcript.admit_windows(self._languages[self.sequences[0].token_ids[0]])
 
 

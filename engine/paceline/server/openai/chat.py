@@ -55,7 +55,7 @@ class ChatReply(ChoicesReply):
 
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
-        text, choice = "".join(sequence.texts[start:]), Json(logprobs=self._logprobs(sequence, start))
+        text, choice = sequence.text_from(start), Json(logprobs=self._logprobs(sequence, start))
         message: Json = {"content": text}
         if self._parsers:
             message = self._message(self._parsers[index].feed(text, sequence.finish_reason is not None))

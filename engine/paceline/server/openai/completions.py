@@ -39,7 +39,7 @@ class CompletionReply(ChoicesReply):
 
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
-        choice = self.text_fields("".join(sequence.texts[start:]))
+        choice = self.text_fields(sequence.text_from(start))
         if not start:
             if self._body.echo:
                 choice["text"] = self._echoes[index // self.params.n] + choice["text"]
@@ -73,7 +73,8 @@ class CompletionReply(ChoicesReply):
         scores: list[TokenLogprobs | None] = [*(sequence.logprobs or [])[start:]]
         if self._body.echo and not start:
             token_ids, offsets = sequence.request.prompt + token_ids, self._prompt_offsets(index)
-            scores = [None, *(sequence.started.prompt_logprobs or []), *scores]
+            unscored = [None] * (len(sequence.request.prompt) - 1)  # if it was aborted before its first token
+            scores = [None, *(sequence.started.prompt_logprobs or unscored), *scores]
         for id in sequence.token_ids[start:]:
             offsets.append(self._offsets[index])
             if not (self.params.skip_special_tokens and id in self.tokenizer.special_ids):

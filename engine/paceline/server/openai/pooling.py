@@ -100,6 +100,7 @@ class PoolingReply(Reply):
         """Return the items of the response's `data`, without their indices."""
 
     def response_body(self) -> Json:
+        self.require_whole()
         return self.head | {"data": [{"index": index, **entry} for index, entry in enumerate(self.entries())]}
 
 
@@ -165,6 +166,7 @@ class RerankReply(ScoreReply):
         self._top_n = body.top_n or None
 
     def response_body(self) -> Json:
+        self.require_whole()
         ranked = sorted(enumerate(self.pairs.scores(self.sequences)), key=lambda pair: -pair[1])
         results = [
             {"index": index, "document": {"text": self.pairs.documents[index]}, "relevance_score": score}

@@ -6,7 +6,7 @@ from time import time
 from msgspec.json import encode
 
 from paceline.frontend.output_processor import Sequence
-from paceline.frontend.params import check_size
+from paceline.frontend.params import RequestError, check_size
 from paceline.server.openai.schemas import Generate, Json, StreamOptions
 from paceline.server.service import Service
 
@@ -25,6 +25,11 @@ class Reply(ABC):
     """A validated request's sequences, and how their results become a response. It does no I/O."""
 
     sequences: list[Sequence]
+
+    def require_whole(self) -> None:
+        """Fail if a pause aborted a sequence. For replies that cannot say that they were cut short."""
+        if any(sequence.finish_reason == "abort" for sequence in self.sequences):
+            raise RequestError("The request was aborted before it finished. Send it again.", status=503)
 
     @abstractmethod
     def response_body(self) -> "Json | str | Reply":
@@ -115,7 +120,7 @@ class ChoicesReply(StreamableReply):
         self._num_sent_tokens[sequence] = len(sequence.texts)
         if start and self.text_only and not sequence.finish_reason:
             before, after = self._chunk_templates.get(sequence) or self._chunk_template(sequence)
-            return before + encode("".join(sequence.texts[start:])) + after
+            return before + encode(sequence.text_from(start)) + after
         chunk = self._common_fields | {"choices": [self._choice(self._indices[sequence], start)]}
         if self._continuous_usage:
             chunk["usage"] = _usage_counts(sequence.request.num_prompt_tokens, len(sequence.token_ids))
