@@ -3,10 +3,11 @@
 import itertools
 import random
 from collections.abc import Collection
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 from paceline.frontend.assets import Assets
+from paceline.frontend.chat.prompt_encoder import CACHED_BYTES_PER_KV_TOKEN, MAX_CACHED_BYTES, PromptEncoder
 from paceline.frontend.detokenizer import Detokenizer
 from paceline.frontend.encoder_decoder import NewTextDetokenizer
 from paceline.frontend.input_preprocessor import InputPreprocessor
@@ -169,7 +170,13 @@ class InputProcessor:
 
     def encode_chat(self, prompt: str, cache_salt: str | None = None) -> list[int]:
         """Return the ids of a chat's prompt. Only messages that no earlier prompt had cost time."""
-        return self.assets.template.encoder.encode(prompt, cache_salt)
+        return self._prompt_encoder.encode(prompt, cache_salt)
+
+    @cached_property
+    def _prompt_encoder(self) -> PromptEncoder:
+        sample = self.assets.template.dialect(has_tools=True).samples.conversation
+        max_bytes = min(CACHED_BYTES_PER_KV_TOKEN * self.info.kv_cache_tokens, MAX_CACHED_BYTES)
+        return PromptEncoder(self.tokenizer, sample, max_bytes)
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int, num_counted: int) -> int:
         max_tokens = params.max_tokens

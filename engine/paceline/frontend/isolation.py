@@ -92,9 +92,12 @@ class _Helper:
             process.kill()
             process.wait()
             raise
-        if error:
-            raise error
-        return result
+        try:
+            if error:
+                raise error
+            return result
+        finally:
+            del error  # its traceback holds this frame, and the cycle would keep the whole request
 
 
 def _start_helper() -> subprocess.Popen[bytes]:

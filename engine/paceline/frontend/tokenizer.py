@@ -12,6 +12,8 @@ from paceline.frontend.detokenizer import TokenPieces
 from paceline.frontend.params import MAX_TEXT, RequestError
 from paceline.weights.files import read_json, unreadable
 
+# The library caches words for each thread. Its default, 10,000, slowly takes 4 MiB in each of dozens.
+_CACHED_WORDS = 1000
 _ADDED_TOKEN_FIELDS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _WORDPIECE_CLASSES = re.compile("(Distil)?BertTokenizer(Fast)?")
 _CUT_MARGIN_TOKENS = 256  # cutting a text changes how it is split near the cut, so these are discarded
@@ -40,6 +42,8 @@ class Tokenizer:
             self._backend.pre_tokenizer = steps.Sequence([steps.WhitespaceSplit(), steps.Metaspace()])
         self._backend.no_truncation()
         self._backend.no_padding()
+        if resize_cache := getattr(self._backend.model, "_resize_cache", None):  # WordPiece has none
+            resize_cache(_CACHED_WORDS)
         # Such as bos_token and eos_token.
         self.named_tokens = {
             name: value["content"] if isinstance(value, dict) else value

@@ -1,5 +1,8 @@
 """What the input processor puts in the requests that it sends to the engine."""
 
+import tracemalloc
+
+from msgspec.structs import replace
 from scripted import ScriptedEngine
 
 from paceline import SamplingParams
@@ -23,6 +26,18 @@ def test_seeds_repeat_after_a_restart_only_if_the_server_or_the_request_has_one(
     assert repeated(SamplingParams(n=3)) == 0
     assert repeated(SamplingParams(n=3), seed=0) == 3
     assert repeated(SamplingParams(n=3, seed=0)) == 3
+
+
+def test_chat_prompts_are_cached_in_proportion_to_the_kv_cache(scripted_folder):
+    assets = Assets(EngineConfig(model=str(scripted_folder)), FrontendConfig())
+    processor = InputProcessor(assets, replace(ScriptedEngine().info, kv_cache_tokens=256), seed=0)
+    processor.encode_chat("warm")
+    tracemalloc.start()
+    for number in range(200):
+        processor.encode_chat(f"{number:500}")
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2**17  # all of them take a megabyte
 
 
 def test_the_sequences_of_a_call_are_numbered(server):

@@ -11,6 +11,9 @@ from collections import OrderedDict
 from paceline.frontend.tokenizer import Tokenizer
 
 MAX_CACHED_BYTES = 64 * 2**20
+# Room for about ten times the text that the KV cache holds. Older text must be prefilled again, beside which
+# tokenising costs nothing, and a larger cache would go on filling for hours.
+CACHED_BYTES_PER_KV_TOKEN = 128
 MIN_PIECE_CHARACTERS = 512  # each piece costs a look-up, and the last one is tokenised again
 _ENTRY_BYTES = 320  # of the objects around one piece
 _Ids = tuple[int, ...]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,6 @@ from paceline.frontend.chat.formats.reply import ChatFormat
 from paceline.frontend.chat.history import HistoryFitter
 from paceline.frontend.chat.jinja import compile_template, render_template
 from paceline.frontend.chat.messages import ContentFormat, Message, template_message, text_part
-from paceline.frontend.chat.prompt_encoder import PromptEncoder
 from paceline.frontend.chat.traits import EFFORTS, Prober, Samples, Traits, thinking_variables
 from paceline.frontend.params import MAX_MESSAGES, RequestError, check_size
 from paceline.frontend.settings import FrontendConfig, read_text
@@ -84,10 +83,6 @@ class ChatTemplate:
     @property
     def exists(self) -> bool:
         return bool(self._sources)
-
-    @cached_property
-    def encoder(self) -> PromptEncoder:
-        return PromptEncoder(self._tokenizer, self.dialect(has_tools=True).samples.conversation)
 
     def dialect(
         self, has_tools: bool, chat_template: str | None = None, content_format: ContentFormatArg = None

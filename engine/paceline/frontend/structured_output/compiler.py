@@ -55,7 +55,10 @@ def _compile_once(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:
             own.set_exception(error)
         finally:
             del _in_progress[constraint, vocabulary]
-    return first.result()
+    try:
+        return first.result()
+    finally:
+        del own, first  # an error's traceback holds this frame, and the cycle would keep the whole request
 
 
 def _compile(constraint: Constraint, vocabulary: Vocabulary) -> Grammar:

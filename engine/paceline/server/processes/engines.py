@@ -19,9 +19,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from paceline.config import ConfigError, EngineConfig
+from paceline.host import available_cores
 from paceline.ipc.engine_proc import EngineCoreProc
 from paceline.ipc.link import Link
 from paceline.messages import EngineInfo
+from paceline.server.processes.allocator import limit_malloc_arenas
 from paceline.server.processes.devices import replica_environments
 from paceline.server.processes.router import ReplicaLinks, Router
 from paceline.server.settings import ServerConfig
@@ -91,6 +93,7 @@ class EngineProcess:
     @staticmethod
     def _run(start: Callable[[], "EngineCore"], link: Link, pipe: Connection) -> None:
         threading.excepthook = _exit_on_thread_error
+        limit_malloc_arenas(available_cores())
         try:
             engine_core = start()
         except ConfigError as error:

@@ -20,6 +20,7 @@ from paceline.messages import EngineInfo
 from paceline.server.http import check_tls, http_server, listen
 from paceline.server.lora_registry import check_adapter_names
 from paceline.server.metrics import shared_cells
+from paceline.server.processes.allocator import limit_malloc_arenas
 from paceline.server.processes.engines import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
@@ -52,7 +53,8 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
             await http_server(service).serve([sockets[index]])
 
     gc.freeze()
-    gc.set_threshold(20_000)  # requests make few cycles, and a collection stalls every stream
+    gc.set_threshold(20_000)  # a collection stalls every stream, so no cycle may hold a request
+    limit_malloc_arenas(1)  # a front end's threads mostly take turns with the GIL
     front_ends: list[BaseProcess] = []
     try:
         for index in range(num_front_ends):
