@@ -1,5 +1,6 @@
 """`WeightUpdater`: a worker's side of a weight update, and whether its weights are whole."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -16,13 +17,17 @@ from paceline.worker.rl.tensor_names import NameTranslator, TransformersLayout
 
 
 class WeightUpdater:
-    def __init__(self, config: EngineConfig, model_config: ModelConfig, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, config: EngineConfig, model_config: ModelConfig, checkpoint: Checkpoint, device: torch.device
+    ) -> None:
         self._config, self._plan, self._format = config, checkpoint.plan, checkpoint.format
         self._layout = TransformersLayout(model_config, config.trust_remote_code)
         self.is_whole = True
         self._lost: set[str] = set()  # to sleep or to a broken update; even if optional, they must come
         self._update: WeightUpdate | None = None
         self._names: NameTranslator | None = None
+        self._is_on_cpu = device.type == "cpu"
+        self._thread: ThreadPoolExecutor | None = None
 
     def discard(self) -> list[Tensor]:
         """Give up the large tensors that any whole update replaces, and return them to be freed."""
@@ -35,9 +40,18 @@ class WeightUpdater:
     def start(self) -> None:
         self._update = WeightUpdate(self._plan, self._format)
         self._names = NameTranslator(self._update, self._plan, self._layout)
+        # The CPU's kernels pack weights into a slab that a thread keeps for life. An update's packed weights
+        # are only copied from, so it gets a thread of its own, and the slab goes when it ends.
+        self._thread = ThreadPoolExecutor(1, "update") if self._is_on_cpu else None
+
+    def load_tensor(self, name: str, tensor: Tensor, *, is_saved: bool = False) -> None:
+        if self._thread:
+            self._thread.submit(self._put, name, tensor, is_saved).result()
+        else:
+            self._put(name, tensor, is_saved)
 
     @torch.inference_mode()
-    def load_tensor(self, name: str, tensor: Tensor, *, is_saved: bool = False) -> None:
+    def _put(self, name: str, tensor: Tensor, is_saved: bool) -> None:
         assert self._update and self._names
         for loaded, piece in self._names.translate(name, tensor.detach(), is_saved=is_saved):
             self._update.put(loaded, piece)
@@ -73,10 +87,12 @@ class WeightUpdater:
 
     def end(self) -> None:
         """Drop the update, if it did not finish."""
+        if self._thread:
+            self._thread.shutdown()
         if self._update and self._update.has_written:
             self.is_whole = False
             self._lost |= self._update.arrived.intersection(self._update.names)
-        self._update = self._names = None  # which frees their temporaries
+        self._update = self._names = self._thread = None  # which frees their temporaries
 
     def _check_complete(self, provided: set[str], subject: str) -> None:
         assert self._update and self._names

@@ -29,7 +29,7 @@ class WorkerControl:
     ) -> None:
         self._config, self._kv_cache, self._encoder_runner = source.config, list(kv_cache), encoder_runner
         self._device, self._rank = source.device, rank
-        self._updater = WeightUpdater(source.config, model_config, source.checkpoint)
+        self._updater = WeightUpdater(source.config, model_config, source.checkpoint, source.device)
         on_gpu = source.device.type == "cuda"
         self._sleeper = GpuSleeper(source.placement, source.device) if on_gpu else CpuSleeper()
         self._is_kv_cache_awake = True

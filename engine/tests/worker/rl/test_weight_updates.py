@@ -16,6 +16,7 @@ from paceline.config import ConfigError
 from paceline.core.control import EngineControl
 from paceline.engine import start_engine
 from paceline.messages import Pooling, Request, Sampling
+from paceline_kernels.cpu import packing
 from paceline_kernels.norm import Norm
 
 PROMPT = prompts(40)[0]
@@ -50,6 +51,13 @@ def check_both_sources(folder, tmp_path, **settings):
     control.update_from_checkpoint(str(tmp_path / "new")).result()
     assert answer(control) == new
     return model, new
+
+
+def test_updates_on_a_cpu_leave_no_packed_weights_behind(tiny_model):
+    control = EngineControl(start(tiny_model(), device="cpu"))
+    room = len(packing._slabs._rest)
+    control.update_from_checkpoint(None).result()
+    assert len(packing._slabs._rest) == room
 
 
 QUICK = ("qwen2", "mixtral", "gemma4-moe", "qwen3.5")
