@@ -1,42 +1,36 @@
 """The soak's mix of requests, drawn at random from a seed."""
 
-import json
 import string
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from random import Random
-from typing import Any
+from typing import Any, get_args
 
+from ci.soak.cases import (
+    CHAT,
+    COMPLETIONS,
+    CONTEXT,
+    EMBEDDINGS,
+    MAX_BODY_BYTES,
+    MESSAGES,
+    RESPONSES,
+    SERVED_ADAPTERS,
+    SPARE_ADAPTER,
+    Case,
+    Json,
+    closed_object,
+)
+from ci.soak.turns import CALLS_PATTERN, ToolChoice, Turn, picture
 from ci.soak.wire import http_request
 
-Json = dict[str, Any]
-
-CONTEXT = 1024
-MAX_BODY_BYTES = 2**17
-COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
-EMBEDDINGS = "/v1/embeddings"
-SERVED_ADAPTERS = 3  # loaded at start; the other adapters take turns under the name SPARE_ADAPTER
-SPARE_ADAPTER = "spare"
-
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    path: str
-    body: Json
-    statuses: tuple[int, ...] = (200,)
-    pattern: str | None = None  # what a finished output matches
-    raw: bytes | None = None  # sent in place of the body's request
-
-    @property
-    def request(self) -> bytes:
-        return self.raw or http_request("POST", self.path, json.dumps(self.body).encode())
+CHAT_APIS = (CHAT, RESPONSES, MESSAGES)
+PROBES, PICTURES = 12, 40
 
 
 class Mix:
-    def __init__(self, seed: str, vocab_size: int, adapters: dict[str, str]) -> None:
-        """`adapters` maps each adapter's name to its path."""
-        self.random, self._vocab_size, self._adapters = Random(seed), vocab_size, adapters
+    def __init__(self, seed: str, engine: Json, adapters: dict[str, str]) -> None:
+        """`engine` is the server's /version, and `adapters` maps each adapter's name to its path."""
+        self.random, self._engine, self._adapters = Random(seed), engine, adapters
+        self._vocab_size, self._takes_images = engine["vocab_size"], engine["media"] == "image"
 
     def kinds(self) -> dict[Callable[[], Case], float]:
         """Return the function that makes each kind of request, with its weight in the mix."""
@@ -44,11 +38,11 @@ class Mix:
             self.completion: 6,
             self.chat: 4,
             self.bulky: 0.5,
-            self.responses: 2,
+            self.turn: 4,
             self.scoring: 2,
             self.structured: 2,
-            self.tools: 2,
-            self.repeated: 3,
+            self.tools: 5,
+            self.probe: 4,
             self.beam_round: 1,
             self.tokenize: 1,
             self.query: 1,
@@ -88,9 +82,9 @@ class Mix:
         body = {"messages": self._messages(), "n": 4, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
         return Case("bulky", CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
 
-    def responses(self) -> Case:
-        body = self._model() | {"input": self._messages(), "stream": self._chance(0.5)}
-        return Case("responses", RESPONSES, body | {"max_output_tokens": self._length(200)})
+    def turn(self) -> Case:
+        """A question on any chat API, with images if the model takes them."""
+        return self._on_any_api("turn", Turn(self._text(), self._images(), self._length(200)))
 
     def scoring(self) -> Case:
         top = self.random.randrange(6)
@@ -100,7 +94,7 @@ class Mix:
 
     def structured(self) -> Case:
         size = self.random.randrange(1, 30)
-        schema = _object(ok={"type": "boolean"}, size={"const": size})
+        schema = closed_object(ok={"type": "boolean"}, size={"const": size})
         asked, pattern = self.random.choice(
             [
                 ({"regex": f"( [a-z]{{1,3}}){{{size}}}[0-9]"}, f"( [a-z]{{1,3}}){{{size}}}[0-9]"),
@@ -115,23 +109,27 @@ class Mix:
         return Case("structured", COMPLETIONS, body | {"prompt": self._ids()}, pattern=pattern)
 
     def tools(self) -> Case:
-        function = {"name": "switch", "parameters": _object(on={"type": "boolean"})}
-        tool = {"type": "function", "function": function}
-        body = self._plain() | {"messages": self._messages(), "tools": [tool], "max_tokens": 100}
-        choice = self.random.choice(["auto", "none", "required", tool])
-        pattern = None if choice in ("auto", "none") else r'(switch\{"on": ?(true|false)\})+'
-        return Case("tools", CHAT, body | {"tool_choice": choice}, pattern=pattern)
+        choice = self.random.choice(get_args(ToolChoice))
+        result = self._word() if self._chance(0.5) else None
+        turn = Turn(self._text(), self._images(), 100, choice, result)
+        return self._on_any_api("tools", turn, None if choice in ("auto", "none") else CALLS_PATTERN)
 
-    def repeated(self) -> Case:
-        """One of a few seeded requests, whose tokens must not depend on what else is running."""
-        fixed = Mix(str(self.random.randrange(16)), self._vocab_size, self._adapters)
-        body = (
-            fixed._model()
-            | fixed._logits_processors()
-            | {"prompt": fixed._ids(), "max_tokens": 48, "seed": 1}
-        )
-        body |= {"temperature": fixed.random.choice([0, 1]), "return_token_ids": True}
-        return Case("repeated", COMPLETIONS, body)
+    def probe(self) -> Case:
+        return self.probes([self.random.randrange(PROBES)])[0]
+
+    def probes(self, numbers: Sequence[int] = range(PROBES)) -> list[Case]:
+        """Greedy or seeded requests, whose answers must not depend on what else is running."""
+        cases = []
+        for number in numbers:
+            fixed = Mix(f"probe {number}", self._engine, self._adapters)
+            body = fixed._model() | fixed._logits_processors() | {"max_tokens": 48, "return_token_ids": True}
+            body |= {"temperature": number % 2, "seed": 1}
+            if number % 3:
+                cases.append(Case("probe", COMPLETIONS, body | {"prompt": fixed._ids(), "logprobs": 1}))
+            else:
+                body |= Turn(fixed._text(), fixed._images(chance=1), 48).body(CHAT)
+                cases.append(Case("probe", CHAT, body | {"logprobs": True, "top_logprobs": 1}))
+        return cases
 
     def beam_round(self) -> Case:
         """One round of `LLM.beam_search`, which has no route of its own."""
@@ -165,9 +163,27 @@ class Mix:
         if self._chance(0.3):
             raw, status = self.random.choice(_BAD_REQUESTS)
             return Case("invalid", "", {}, (status,), raw=raw)
+        if self._chance(0.1):
+            path, broken = self.random.choice(CHAT_APIS), Turn("a", ["AAAA"], 1)
+            return Case("invalid", path, broken.body(path), (400,))
         wrong = self.random.choice([*_BAD_FIELDS, {"logit_bias": {self._vocab_size: 1}}])
         case = self.random.choice([self.completion, self.chat])()
         return Case("invalid", case.path, case.body | wrong, (404 if "model" in wrong else 400,))
+
+    def _on_any_api(self, kind: str, turn: Turn, pattern: str | None = None) -> Case:
+        path = self.random.choice(CHAT_APIS)
+        body = self._plain() if path == CHAT else self._model() | {"stream": self._chance(0.5)}
+        if self._chance(0.3):  # random weights would think until their tokens ran out
+            budget = self.random.randrange(20)
+            thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": budget}
+            body |= (
+                {"thinking": {"type": "enabled", "budget_tokens": budget}} if path == MESSAGES else thinking
+            )
+        return Case(kind, path, body | turn.body(path), pattern=pattern)
+
+    def _images(self, chance: float = 0.5) -> list[str]:
+        count = self.random.randint(1, 2) if self._takes_images and self._chance(chance) else 0
+        return [picture(self.random.randrange(PICTURES)) for _ in range(count)]
 
     def _options(self) -> Json:
         random, length = self.random, self._length(300)
@@ -259,11 +275,6 @@ class PoolingMix(Mix):
     def invalid(self) -> Case:
         wrong: Any = self.random.choice([[], [[-1]], [2] * (CONTEXT + 1), None, {}])
         return Case("invalid", self.random.choice([EMBEDDINGS, COMPLETIONS]), {"input": wrong}, (400,))
-
-
-def _object(**properties: Json) -> Json:
-    closed = {"required": list(properties), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **closed}
 
 
 _BAD_FIELDS: list[Json] = [

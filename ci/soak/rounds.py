@@ -3,20 +3,26 @@
 import asyncio
 import json
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from random import Random
 from time import monotonic
 
 import httptools
 
-from ci.soak.mix import CONTEXT, Case, Json, Mix, PoolingMix
-from ci.soak.replies import Check, Fault, check_response, require
-from ci.soak.server import BLOCK_SIZE, BLOCKS, MAX_OPEN, Server
-from ci.soak.wire import DISCONNECT_PHASES, Connection
+from ci.soak import memory
+from ci.soak.cases import CONTEXT, Case, Json
+from ci.soak.checkpoints import Checkpoints
+from ci.soak.mix import CHAT_APIS, Mix, PoolingMix
+from ci.soak.probes import Probes
+from ci.soak.replies import Check, Fault, check_response, says_stopped
+from ci.soak.server import MAX_OPEN, Server
+from ci.soak.trainer import Trainer
+from ci.soak.wire import DISCONNECT_PHASES, Connection, Response
 
 CLIENTS, CROWD = 32, 2000
-MAX_GROWTH = 0.05
+MAX_TRAINING_SECONDS = 8  # between two of the trainer's calls on the server
 # Counters that must rise, or the traffic has missed a code path. Each has the feature that it depends on.
 _REQUIRED_COUNTERS = {
     "num_preemptions_total": "generation",
@@ -24,6 +30,13 @@ _REQUIRED_COUNTERS = {
     "external_prefix_cache_hits_total": "offload",
     "spec_decode_num_accepted_tokens_total": "speculation",
     "generation_tokens_total": "generation",
+}
+# The same for what the clients must have seen.
+_REQUIRED_OUTCOMES = {
+    **{f"a call on {path}": "generation" for path in CHAT_APIS},
+    "a probe's answer": "generation",
+    "aborted": "updates",
+    "refused while stopped": "updates",
 }
 
 
@@ -34,10 +47,11 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     crowds: list[Counter[str]] = field(default_factory=list)
     counters: dict[str, int] = field(default_factory=dict)
+    trainer: Counter[str] = field(default_factory=Counter)  # its calls, by route
     slowest_s: float = 0
-    process_mib: list[list[float]] = field(default_factory=list)  # after each round
-    device_mib: list[float] = field(default_factory=list)
-    growth: dict[str, float] = field(default_factory=dict)
+    probe_error: float = 0  # the largest that passed, in log-probability
+    memory_mib: list[memory.Sample] = field(default_factory=list)  # after each round
+    growth_mib: dict[str, float] = field(default_factory=dict)  # over the second half
     faults: dict[Check, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -47,30 +61,36 @@ class Soak:
     report: Report
     seed: int
     features: Collection[str]
-    adapters: dict[str, str]
+    checkpoints: Checkpoints
     patience: float  # seconds, after which a request has hung
-    _first_answers: dict[bytes, list[int]] = field(default_factory=dict)
 
     async def run(self, seconds: float, rounds: int) -> None:
+        report = self.report
         async with self._recording_faults("the server"):
-            self.report.engine = json.loads(await self.server.get("/version"))
-        vocab_size = self.report.engine["vocab_size"]
+            report.engine = json.loads(await self.server.get("/version"))
+        self._trainer = Trainer(self.server, self.checkpoints.versions, self.seed, report.trainer)
+        self._probes = Probes(report.engine["dtype"])
         kind = Mix if "generation" in self.features else PoolingMix
-        mixes = [kind(f"{self.seed} {client}", vocab_size, self.adapters) for client in range(CLIENTS)]
+        adapters = self.checkpoints.adapters
+        mixes = [kind(f"{self.seed} {client}", report.engine, adapters) for client in range(CLIENTS)]
+        if "generation" in self.features:
+            await self._record_first_answers(mixes[0].probes())
         await self._crowd(mixes[0])
         start = monotonic()
         for done in range(1, rounds + 1):
             until = start + seconds * done / rounds
-            await asyncio.gather(*(self._client(mix, until) for mix in mixes))
+            await asyncio.gather(self._train(until), *(self._client(mix, until) for mix in mixes))
             if self.server.process.poll() is not None:
                 return
-            if done == rounds:
-                await self._crowd(mixes[0])
-                if "offload" in self.features:
-                    await self._return_after_eviction(mixes[0])
             await self._measure_when_idle()
-        self._check_memory(warm=max(rounds // 3 - 1, 0))
-        await self._check_queue_and_counters(mixes[0])
+        report.probe_error = self._probes.largest_error
+        self._check_memory()
+        await self._crowd(mixes[0])
+        if "offload" in self.features:
+            await self._return_after_eviction(mixes[0])
+        await self._wait_until_idle()
+        await self._check_queue(mixes[0])
+        await self._check_reach()
 
     @asynccontextmanager
     async def _recording_faults(self, subject: str, late: Check = "hangs") -> AsyncIterator[None]:
@@ -84,13 +104,33 @@ class Soak:
         except Fault as fault:
             self.report.faults[fault.check].append(f"{fault}: {subject}")
 
+    async def _record_first_answers(self, probes: list[Case]) -> None:
+        for version in range(len(self.checkpoints.versions)):
+            if version:
+                async with self._recording_faults("the first update"):
+                    await self._trainer.update()
+            for case in probes:
+                async with self._recording_faults(str(case)):
+                    (answer,) = check_response(case, await self.server.send(case.request))
+                    self._probes.record(case, answer, version)
+
+    async def _train(self, until: float) -> None:
+        """Interrupt the server now and then until the deadline, and at least once."""
+        random = Random(f"{self.seed} {len(self.report.memory_mib)}")
+        while "updates" in self.features and self.server.process.poll() is None:
+            await asyncio.sleep(min(random.uniform(0, MAX_TRAINING_SECONDS), max(until - monotonic(), 1)))
+            async with self._recording_faults("the trainer"):
+                await self._trainer.interrupt()
+            if monotonic() >= until:
+                return
+
     async def _client(self, mix: Mix, until: float) -> None:
         """Send requests until the deadline, and at least three, so that no round is empty."""
         connection, made = Connection(self.server.port), 0
         while self.server.process.poll() is None and (made < 3 or monotonic() < until):
             case, kept, made = mix.draw(), False, made + 1
             self.report.requests[case.kind] += 1
-            async with self._recording_faults(f"{case.kind} {case.path} {_brief(case)}"):
+            async with self._recording_faults(str(case)):
                 await self._exchange(connection, case, mix)
                 kept = mix.random.random() < 0.8
             if not kept:
@@ -109,12 +149,22 @@ class Soak:
         start = monotonic()
         response = await connection.send_request(case.request, stall)
         report.slowest_s = max(report.slowest_s, round(monotonic() - start, 1))
-        report.outcomes[str(response.status)] += 1
-        choices = check_response(case, response)
-        if case.kind == "repeated" and report.engine["dtype"] == "float32":  # 16 bits round by batch
-            first = self._first_answers.setdefault(case.request, choices[0].token_ids)
-            require(choices[0].token_ids == first, "a seeded request gave other tokens than before")
-        return None
+        if says_stopped(response) and "refused" in self._trainer.effects_since(start):
+            report.outcomes["refused while stopped"] += 1
+            return await asyncio.sleep(1)  # or refusals would be most of the traffic
+        return self._check(case, response, start)
+
+    def _check(self, case: Case, response: Response, start: float) -> None:
+        outcomes, effects = self.report.outcomes, self._trainer.effects_since(start)
+        outcomes[str(response.status)] += 1
+        for choice in check_response(case, response, may_abort="aborted" in effects):
+            if choice.finish_reasons == ["abort"]:
+                outcomes["aborted"] += 1
+            elif choice.has_call and choice.finish_reasons != ["length"]:
+                outcomes[f"a call on {case.path}"] += 1
+            if case.kind == "probe" and "mixed" not in effects:
+                outcomes["a probe's answer"] += 1
+                self._probes.check(case, choice, [0, 1] if "updated" in effects else [self._trainer.version])
 
     async def _crowd(self, mix: Mix) -> None:
         """Open `CROWD` connections, and only then send a request on each."""
@@ -139,61 +189,59 @@ class Soak:
 
     async def _return_after_eviction(self, mix: Mix) -> None:
         """Push a prompt out of the KV cache and send it again. A short mix does so only by chance."""
-        cases = [mix.full_context() for _ in range(BLOCKS * BLOCK_SIZE // CONTEXT + 2)]
+        cases = [mix.full_context() for _ in range(self.report.engine["kv_cache_tokens"] // CONTEXT + 2)]
         connection = Connection(self.server.port)
         async with self._recording_faults("a prompt that returns after its eviction"):
             for case in [*cases, cases[0]]:
                 check_response(case, await connection.send_request(case.request))
         connection.close()
 
-    async def _measure_when_idle(self) -> None:
+    async def _wait_until_idle(self) -> None:
+        if "returned" in self.report.faults:  # what was lost stays lost
+            return
         held = dict.fromkeys(("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"), 1.0)
         async with self._recording_faults("for every slot and block to come back", late="returned"):
             while any(held.values()):  # the last disconnects may still be on their way
                 await asyncio.sleep(0.1)
                 metrics = await self.server.metrics()
                 held = {name: metrics[name] for name in held}
+
+    async def _measure_when_idle(self) -> None:
+        await self._wait_until_idle()
         async with self._recording_faults("measuring memory"):
-            metrics = await self.server.metrics()
-            self.report.process_mib.append(self.server.resident_mib())
-            self.report.device_mib.append(round(metrics["device_memory_bytes"] / 2**20, 1))
+            sample = self.server.resident_mib()
+            if device_bytes := (await self.server.metrics())["device_memory_bytes"]:
+                sample["device"] = round(device_bytes / 2**20, 1)
+            self.report.memory_mib.append(sample)
 
-    def _check_memory(self, warm: int) -> None:
-        """Compare the peak memory after warm-up with the memory after the round at index `warm`."""
-        report = self.report
-        series = {"host": list(map(sum, report.process_mib))}
-        if report.engine["device"] != "cpu":
-            series["device"] = report.device_mib
+    def _check_memory(self) -> None:
+        report, series = self.report, memory.second_half(self.report.memory_mib)
+        for name in ["engine"] if report.engine["device"] == "cpu" else ["engine", "device"]:
+            if not any(series.get(name, ())):
+                report.faults["memory"].append(f"the {name}'s memory was not measured")
         for name, sizes in series.items():
-            if len(sizes) < warm + 2 or not sizes[warm]:
-                report.faults["memory"].append(f"{name} memory was not measured")
-                continue
-            report.growth[name] = round(max(sizes[warm:]) / sizes[warm] - 1, 4)
-            if report.growth[name] > MAX_GROWTH:
-                report.faults["memory"].append(f"{name} memory grew by {report.growth[name]:.1%}")
+            report.growth_mib[name] = round(memory.growth(sizes), 1)
+            if not memory.is_level(name, sizes):
+                report.faults["memory"].append(f"{name} grew by {report.growth_mib[name]} MiB of {sizes[0]}")
 
-    async def _check_queue_and_counters(self, mix: Mix) -> None:
-        report, connection = self.report, Connection(self.server.port)
+    async def _check_queue(self, mix: Mix) -> None:
         async with self._recording_faults("filling the queue"):
             case = mix.minimal(MAX_OPEN)
-            response = await connection.send_request(case.request)
+            response = await self.server.send(case.request)
             if response.status == 429:
                 raise Fault("returned", "the idle server counts sequences as open")
             check_response(case, response)
-        connection.close()
+
+    async def _check_reach(self) -> None:
+        def wanted(required: Mapping[str, str | None]) -> list[str]:
+            return [name for name, feature in required.items() if feature in (None, *self.features)]
+
+        report = self.report
         async with self._recording_faults("the counters"):
             metrics = await self.server.metrics()
-            wanted = [
-                name for name, feature in _REQUIRED_COUNTERS.items() if feature in (None, *self.features)
-            ]
-            report.counters = {name.removesuffix("_total"): int(metrics[name]) for name in wanted}
-            if unmoved := [name for name, count in report.counters.items() if not count]:
-                raise Fault("reach", f"{', '.join(unmoved)} stayed at 0")
-
-
-def _brief(case: Case) -> str:
-    return (
-        repr(case.raw[:80])
-        if case.raw
-        else str({name: f"{value!s:.80}" for name, value in case.body.items()})
-    )
+            report.counters = {
+                name.removesuffix("_total"): int(metrics[name]) for name in wanted(_REQUIRED_COUNTERS)
+            }
+        seen = report.counters | {name: report.outcomes[name] for name in wanted(_REQUIRED_OUTCOMES)}
+        for name in (name for name, count in seen.items() if not count):
+            report.faults["reach"].append(f"the count of {name} stayed at 0")

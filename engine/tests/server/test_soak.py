@@ -7,30 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from ci.soak import memory
 from ci.soak.__main__ import main
 from ci.soak.mix import Mix
-from ci.soak.server import ADAPTERS, RANK
-from paceline_bench.checkpoints.locate import adapters_path, weights_path
-from paceline_bench.checkpoints.shapes import SHAPES
-from paceline_bench.checkpoints.write_random import write_adapters, write_checkpoint
-
-pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def checkpoints(tmp_path_factory):
-    """Written here, which saves starting two interpreters with PyTorch."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BENCH_CACHE", str(tmp_path_factory.mktemp("soak")))
-        (weights := Path(weights_path("random:tiny"))).mkdir()
-        write_checkpoint(SHAPES["tiny"], weights)
-        (adapters := adapters_path("random:tiny", ADAPTERS, RANK)).mkdir()
-        write_adapters(SHAPES["tiny"], adapters, ADAPTERS, RANK)
-        yield
+def program(name, *words):
+    return [sys.executable, str(Path(__file__).parents[1] / name), *words]
 
 
 @pytest.fixture
-def soak(tmp_path, checkpoints):
+def soak(tmp_path):
     """Runs the least that a round holds, so that the seed alone decides what is sent."""
     limits, file = resource.getrlimit(resource.RLIMIT_NOFILE), tmp_path / "report.json"
 
@@ -42,27 +29,73 @@ def soak(tmp_path, checkpoints):
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 def test_a_short_soak(soak):
-    _, report = soak("--rounds", "1")
-    assert report["faults"] == {"memory": ["host memory was not measured"]}  # that takes two rounds
-    assert len(report["requests"]) == len(Mix("", 2048, {"a": "b"}).kinds())
+    _, report = soak("--model", "random:tiny", "--rounds", "1", "--without", "updates")
+    assert report["faults"].pop("memory") == ["the engine's memory was not measured"]  # that takes two rounds
+    report["faults"].pop("reach", None)  # so few turns may end in no call on one of the APIs
+    assert report["faults"] == {} and all(report["counters"].values())
+    assert len(report["requests"]) == len(Mix("", report["engine"], {"a": "b"}).kinds())
     assert [crowd["200"] + crowd.get("429", 0) for crowd in report["crowds"]] == [2000, 2000]
 
 
+@pytest.mark.nightly
+def test_a_soak_of_the_hybrid(soak):
+    _, report = soak("--minutes", "3", "--rounds", "1")
+    assert report["faults"] == {"memory": ["the engine's memory was not measured"]}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("fault", "check", "sign"),
+    [
+        ("wrong_state", "replies", "a probe's log-probabilities"),
+        ("stale_images", "replies", "a probe's log-probabilities"),
+        ("lost_state", "returned", "every slot and block"),
+    ],
+)
+def test_a_fault_in_the_real_engine_is_found(soak, monkeypatch, fault, check, sign):
+    monkeypatch.setattr("ci.soak.rounds.CROWD", 1)
+    words = ("--minutes", "0.5", "--rounds", "1", "--patience", "30")
+    _, report = soak(*words, paceline=program("faulty_hybrid.py", fault))
+    assert sign in str(report["faults"].get(check))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_level"),
+    [
+        ([50, 60, 70, 80, 80, 80, 80, 80], True),
+        ([50, 50, 50, 50, 50, 59, 50, 50], True),
+        ([50, 50, 50, 50, 51, 52, 53, 54], False),
+    ],
+)
+def test_memory_may_warm_up_or_spike_but_not_creep(sizes, is_level):
+    series = memory.second_half([{"engine": size} for size in sizes])
+    assert memory.is_level("engine", series["engine"]) == is_level
+
+
+@pytest.mark.slow
 def test_every_check_can_fail(soak, monkeypatch):
     monkeypatch.setattr("ci.soak.rounds.CROWD", 50)
-    faulty = [sys.executable, str(Path(__file__).parents[1] / "faulty.py")]
-    words = ("--rounds", "2", "--patience", "4", "--without", "adapters", "--", "--shutdown-timeout", "0")
-    status, report = soak(*words, paceline=faulty)
+    words = ("--model", "random:tiny", "--rounds", "2", "--patience", "4", "--without", "adapters")
+    status, report = soak(*words, "--", "--shutdown-timeout", "0", paceline=program("faulty.py"))
     expected = {
-        "errors": ["status 500", "an error event"],
+        "errors": ["status 500", "status 503", "an error event"],
         "hangs": ["still waiting"],
-        "replies": ["no [DONE]", "breaks its grammar", "other tokens than before"],
+        "replies": [
+            "no [DONE]",
+            "breaks its grammar",
+            "a probe's log-probabilities",
+            "new weights gave the old answer",
+            "the weights are named",
+            "nobody aborted it",
+            "an event is missing",
+        ],
         "refusals": ["status 200"],
         "connections": ["closed after"],
         "returned": ["every slot and block", "counts sequences as open"],
-        "memory": ["host memory grew", "device memory grew"],
-        "reach": ["num_preemptions"],
+        "memory": ["engine grew", "front end 1 grew", "device grew"],
+        "reach": ["num_preemptions", "a call on /v1/messages"],
         "exit": ["status 3"],
     }
     found = {

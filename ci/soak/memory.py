@@ -1,0 +1,28 @@
+"""Decides whether memory is level over the second half of a soak."""
+
+from statistics import linear_regression
+
+# A process may grow by the larger of these, since allocators take memory in pieces of a megabyte or two.
+MAX_GROWTH_SHARE, MAX_GROWTH_MIB = 0.01, 2.0
+MAX_DEVICE_GROWTH_MIB = 40.0  # PyTorch takes a GPU's in pieces of 20 MiB, and a sleep returns the unused ones
+
+Sample = dict[str, float]  # MiB, by the name of a process or a device
+
+
+def second_half(samples: list[Sample]) -> dict[str, list[float]]:
+    """Return the sizes of everything that was measured at least twice from the middle of the run on."""
+    series: dict[str, list[float]] = {}
+    for sample in samples[max(len(samples) // 2 - 1, 0) :]:
+        for name, size in sample.items():
+            series.setdefault(name, []).append(size)
+    return {name: sizes for name, sizes in series.items() if len(sizes) > 1}
+
+
+def growth(sizes: list[float]) -> float:
+    """Return how far the line of best fit rises, so that no single sample decides."""
+    return linear_regression(range(len(sizes)), sizes).slope * (len(sizes) - 1)
+
+
+def is_level(name: str, sizes: list[float]) -> bool:
+    least = MAX_DEVICE_GROWTH_MIB if name == "device" else MAX_GROWTH_MIB
+    return growth(sizes) <= max(least, MAX_GROWTH_SHARE * sizes[0])
