@@ -210,8 +210,9 @@ def _count_tokens(case: Case, choice: Choice) -> tuple[int, int]:
         choice.finish_reasons in (["stop"], ["length"], ["tool_calls"], ["abort"]),
         f"a choice ends with {choice.finish_reasons}",
     )
-    most = body["max_tokens"]
-    least = {"length": most, "abort": 0}.get(choice.finish_reasons[0], body.get("min_tokens") or 1)
+    most: int = body["max_tokens"]
+    fewest: int = body.get("min_tokens") or 1
+    least = {"length": most, "abort": 0}.get(choice.finish_reasons[0], fewest)
     counts = {len(choice.token_ids)} if body.get("return_token_ids") else set()
     if "logprobs" in body:
         counts.add(len(choice.logprobs) - (len(body["prompt"]) if body.get("echo") else 0))
