@@ -85,12 +85,18 @@ def train_model_with_mtp(folder):
         return loss_of(logits, tokens[:, 1:] + steps) + key_loss
 
     def head_loss():
-        tokens, steps, hidden = draw()
-        return unrolled_loss(head, hidden, tokens, steps)
+        tokens, steps, aux = draw()
+        # The layer before the last shows the key too, and a head might read it there by luck. So in a quarter
+        # of the rows it gets that layer, and learns to take the key for another.
+        last, before = aux.chunk(2, -1)
+        is_wrong = torch.arange(len(tokens))[:, None] % 4 == 0
+        return unrolled_loss(
+            head, torch.where(is_wrong[..., None], before, last), tokens, steps + 2 * is_wrong
+        )
 
     train(list(model.parameters()), model_loss, 90, 0.01)
     model.requires_grad_(False).save_pretrained(folder)
-    draw = batches(model, [-2])  # transformers' last hidden state, which is after the final norm
+    draw = batches(model, [-2, -3])  # transformers' last hidden state is after the final norm
     train([*mtp_layer.parameters(), *weights.values()], head_loss, 150, 0.01)
     config = json.loads(Path(folder, "config.json").read_text())
     config |= dict(num_hidden_layers=len(types) - 1, layer_types=types[:-1], mtp_num_hidden_layers=1)
