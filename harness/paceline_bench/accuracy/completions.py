@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from paceline_bench.client.replies import excerpt
+from paceline_bench.client.routes import OPENAI_ROUTES
 from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, ServerError
 
@@ -36,8 +37,9 @@ def in_parallel(send: Callable[[Item], Result], items: Iterable[Item], concurren
 
 def complete(server: Server, body: dict[str, Any], timeout_s: float) -> tuple[dict[str, Any], dict[str, Any]]:
     """Send a completion or chat request, and return the reply's first choice and its usage."""
-    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    reply = server.json(route, {"model": server.served_name, **body}, timeout_s)
+    endpoint = "chat" if "messages" in body else "completions"
+    route = OPENAI_ROUTES[endpoint].path
+    reply = server.json(route, {"model": server.model_name(endpoint), **body}, timeout_s)
     match reply:
         case {"choices": [dict(choice), *_]}:
             return choice, reply.get("usage") or {}

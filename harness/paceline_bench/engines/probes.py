@@ -157,7 +157,7 @@ def check_adapters(running: RunningServer, names: list[str | None]) -> None:
 
 def ignores_images(running: RunningServer, images: list[str]) -> bool:
     """Return whether the server counts a prompt as equally long with these images and without them."""
-    name = running.server.names_by_endpoint.get("chat", running.server.served_name)
+    name = running.server.model_name("chat")
     plain, pictured = (
         _try_send(running.server, running.kind.routes["chat"], request, model=name)
         for request in (_hello(), replace(_hello(), images=images))

@@ -56,6 +56,10 @@ class Server:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
+    def model_name(self, endpoint: str) -> str:
+        """Return the `model` to send in a request to this endpoint."""
+        return self.names_by_endpoint.get(endpoint, self.served_name)
+
     def fetch(
         self,
         path: str,

@@ -131,7 +131,7 @@ class Sender:
         server, kind, endpoint = self.running.server, self.running.kind, self.test.endpoint
         route = kind.routes[endpoint]
         head = _request_head(server, route)
-        common = {"model": server.names_by_endpoint.get(endpoint, server.served_name)} | self.sampling
+        common = {"model": server.model_name(endpoint)} | self.sampling
         forces = route.generates and self.test.workload.forces_length and server.capabilities.ignore_eos
         calls, sampled = [], sampled_indices(len(requests))
         for index, request in enumerate(requests):

@@ -9,6 +9,8 @@ import pytest
 from answering_server import TOKENIZER, answering, recall, write_tokenizer
 
 import paceline_bench
+from paceline_bench.accuracy.completions import complete
+from paceline_bench.engines.server import Server
 from paceline_bench.errors import BadInput
 from paceline_bench.report import findings
 from paceline_bench.runner.run import run_suite
@@ -139,6 +141,15 @@ def test_examples_and_the_template_reach_the_server(evaluate):
     assert templated["text"].startswith("[system]Be brief[user]") and templated["text"].count("[user]") == 3
     assert templated["prompt"] == TOKENIZER.encode(samples.prompt[0]).ids
     assert [m["role"] for m in chat["messages"]] == ["system", *["user", "assistant"] * 2, "user"]
+
+
+def test_each_route_is_asked_by_the_models_name_there():
+    """A launched Ollama has the model twice, and only the one for chat has the template."""
+    with answering(lambda _: "yes") as listener:
+        server = Server("ollama", listener.url, "m", served_name="raw", names_by_endpoint={"chat": "chat"})
+        complete(server, {"prompt": "a"}, timeout_s=60)
+        complete(server, {"messages": [{"role": "user", "content": "a"}]}, timeout_s=60)
+    assert [body["model"] for body in listener.asked] == ["raw", "chat"]
 
 
 def test_requests_go_in_parallel(evaluate):

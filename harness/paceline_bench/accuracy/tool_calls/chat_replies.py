@@ -93,8 +93,7 @@ class _Body(msgspec.Struct):
 
 def ask(server: Server, fields: dict[str, Any], *, stream: bool, timeout_s: float) -> ChatReply:
     """Return the reply. A failure that says nothing of this request, such as a timeout, is raised."""
-    model = server.names_by_endpoint.get("chat", server.served_name)
-    body = json.dumps({"model": model, "stream": stream, **fields}).encode()
+    body = json.dumps({"model": server.model_name("chat"), "stream": stream, **fields}).encode()
     try:
         data = server.fetch(ROUTE, body, timeout_s=timeout_s)
     except ServerError as error:
