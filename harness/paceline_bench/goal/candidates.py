@@ -49,7 +49,7 @@ class Candidate(Measurement):
         values = [value for part in self.parts if (value := part.value(metric)) is not None]
         if len(values) < len(self.parts):
             return None
-        return geometric_mean(values) if len(values) > 1 and min(values) > 0 else min(values)
+        return figure_over_lengths(values)
 
     def samples(self, metric: str) -> list[float]:
         by_start = zip(*(part.samples(metric) for part in self.parts), strict=False)
@@ -58,6 +58,11 @@ class Candidate(Measurement):
     @property
     def disturbance(self) -> Remark | None:
         return next(filter(None, (part.disturbance for part in self.parts)), None)
+
+
+def figure_over_lengths(values: list[float]) -> float:
+    """Return a setting's figure from those of its rows: their geometric mean, or zero if one is zero."""
+    return geometric_mean(values) if len(values) > 1 and min(values) > 0 else min(values)
 
 
 def required_attainment(run: Provenance, test_name: str, goal: Goal) -> float:

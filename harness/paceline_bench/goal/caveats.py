@@ -12,6 +12,7 @@ from paceline_bench.suite.allow_list import HIDDEN
 from paceline_bench.suite.goal import Goal
 
 NO_INTERVAL = "no_interval"
+NOT_MEASURED_AFRESH = "not_measured_afresh"
 
 
 def caveats(
@@ -31,7 +32,7 @@ def _on_the_search(answer: Recommendation, winner: Candidate) -> Iterator[Remark
     better = [each.name for each in answer.settings if _did_better_unconfirmed(each)]
     if winner.is_trial:
         text = "The search ended before it measured the winner afresh, so its figure may flatter it."
-        yield Remark.of("not_measured_afresh", text)
+        yield Remark.of(NOT_MEASURED_AFRESH, text)
     elif better:
         text = f"{better[0]} did better in its one trial, but the search ended before it could repeat that."
         yield Remark.of("better_trial", text, settings=better)

@@ -1,9 +1,9 @@
 """Adds the recommendations to a run's summary."""
 
 from pathlib import Path
-from statistics import geometric_mean
 
 from paceline_bench.goal.axes import setting_key
+from paceline_bench.goal.candidates import figure_over_lengths
 from paceline_bench.goal.recommend import recommend
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import cell_metrics
@@ -39,5 +39,5 @@ def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> SearchS
     if answer.engine and all(trials[id].exists() for id in answer.settings[0].rows):
         passes = (read_record(trials[id]) for id in answer.settings[0].rows)
         values = [value_of(cell_metrics([each], suite["percentiles"]), answer.metric) or 0 for each in passes]
-        search.trial_value = geometric_mean(values) if all(values) else None
+        search.trial_value = figure_over_lengths(values) or None
     return search

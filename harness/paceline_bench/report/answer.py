@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from itertools import chain
 
 from paceline_bench.goal.axes import value_text, values_text
-from paceline_bench.goal.caveats import NO_INTERVAL
+from paceline_bench.goal.caveats import NO_INTERVAL, NOT_MEASURED_AFRESH
 from paceline_bench.goal.recommend import lead_text
 from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name, share_text
 from paceline_bench.report.losers import SOUND_FIGURES, count_faults, settings_table, why_others_lost
 from paceline_bench.report.setting_names import NamedSettings, counted, listed
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.recommendation import Margin, Setting
+from paceline_bench.results.remarks import has_code
 from paceline_bench.results.rows import Summary
 from paceline_bench.table import Table
 
@@ -159,7 +160,7 @@ class Answer(NamedSettings):
         if not (search := self.recommendation.search):
             return
         text = f"It tried {search.trials} of {search.settings} settings."
-        if search.trial_value and search.trial_value != self.recommendation.value:
+        if search.trial_value and not has_code(self.recommendation.caveats, NOT_MEASURED_AFRESH):
             trial = self.metric.text(search.trial_value)
             text += f" The winner was then measured afresh; its trial gave {trial}."
         yield "Search", text

@@ -9,6 +9,7 @@ import paceline_bench
 from paceline_bench.calibration import truth_server
 from paceline_bench.errors import BadInput
 from paceline_bench.goal.optimizer import Observation, encode, next_trial
+from paceline_bench.report.answer import answers
 from paceline_bench.runner.cells import expand
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import read_suite
@@ -127,6 +128,13 @@ def test_an_interrupted_search_resumes_where_it_stopped(tmp_path, stopped_after)
     assert "not_measured_afresh" in {each.code for each in made.run(stopped_after).recommendations[0].caveats}
     (found,) = made.run().recommendations
     assert (found.engine, found.search.trials, len(made.starts)) == (expected.engine, 6, len(whole.starts))
+
+
+def test_a_winner_with_only_a_trial_is_not_said_to_be_measured_afresh(tmp_path):
+    made = FormulaRun(tmp_path, goal_suite(GRID, goal={"max_trials": 6}), lambda cell: {"tpot": 0.01})
+    (answer,) = answers(made.run(max_starts=3))
+    assert answer.recommendation.search.trial_value == answer.recommendation.value
+    assert dict(answer.evidence)["Search"] == "It tried 3 of 48 settings."
 
 
 def test_a_search_is_refused_on_a_cluster(tmp_path):
