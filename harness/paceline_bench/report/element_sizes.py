@@ -38,7 +38,9 @@ def element_sizes(server: ServerFacts, config: dict[str, Any]) -> ElementSizes |
     if not method:
         return ElementSizes(attention=unquantised, mlp=unquantised, lm_head=unquantised, kv_cache=kv_cache)
     is_gguf = method == "gguf" or bool(GGUF_TYPE.match(method))
-    bits = re.search(r"'(?:num_)?bits': (\d+)", str(settings)) or re.search(r"(\d+)", method)
+    # A group of compressed-tensors states the bits of its activations too, ahead of its weights'.
+    of_weights = [group.get("weights") for group in (settings.get("config_groups") or {}).values()]
+    bits = re.search(r"'(?:num_)?bits': (\d+)", str(of_weights or settings)) or re.search(r"(\d+)", method)
     bits = bits or (GGUF_TYPE.search(launch) if is_gguf else None)
     if not bits and not method.startswith(FOUR_BIT_METHODS):
         return None

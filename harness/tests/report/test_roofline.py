@@ -66,6 +66,9 @@ def test_a_step_reads_the_experts_that_its_batch_is_routed_to():
         assert cost.mlp_weights_read(batch) == pytest.approx(experts * 32 * 3 * 4096 * 14336, rel=0.01)
 
 
+W4A8 = {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}
+
+
 def quantised(method, **settings):
     return {"quantization_config": {"quant_method": method} | settings}
 
@@ -88,6 +91,7 @@ def quantised(method, **settings):
         ({"quantization": "compressed-tensors"}, {}, None),
         ({}, quantised("gptq", bits=3), (0.375, 0.375, 2, 2)),
         ({}, quantised("gptq", bits=4, lm_head=True), (0.5, 0.5, 0.5, 2)),
+        ({}, quantised("compressed-tensors", config_groups={"group_0": W4A8}), (0.5, 0.5, 2, 2)),
         ({}, quantised("mxfp4", modules_to_not_convert=["model.layers.*.self_attn"]), (2, 0.5, 2, 2)),
     ],
 )
