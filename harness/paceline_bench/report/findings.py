@@ -187,6 +187,9 @@ def _filled(template: str, row: Row) -> str:
 
 
 def _mean_lengths_text(row: Row) -> str:
+    if not (row.metrics.get("completed") and "total_input_tokens" in row.metrics):
+        return NOTHING  # A result of `vllm bench throughput` has only the sum of both sides.
+
     def mean_length(side: str) -> float:
         # A steady window's totals hold parts of requests, so they serve only a converted row, with no means.
         total = value_of(row.metrics, f"total_{side}_tokens") or 0
@@ -203,15 +206,14 @@ def timings_table(run: Run) -> Table:
     any_invalid = any(row.status == "invalid" for row in rows)
 
     def entry(row: Row) -> dict[str, str]:
-        completed = value_of(row.metrics, "completed")
         return {
             "Test": row.case,
             "Engine": engine_name(row),
             "Status": row.status if any_invalid else "",
             **_figures(row, columns),
             "Roofline": below + percent(run.shares[row.id]) if row.id in run.shares else NOTHING,
-            "Requests": number(completed),
-            "Tokens in / out": _mean_lengths_text(row) if completed else NOTHING,
+            "Requests": number(value_of(row.metrics, "completed")),
+            "Tokens in / out": _mean_lengths_text(row),
         }
 
     caption = ""

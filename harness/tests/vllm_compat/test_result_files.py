@@ -6,6 +6,8 @@ import pytest
 from answering_server import invoke
 
 from paceline_bench.errors import BadInput
+from paceline_bench.report.findings import timings_table
+from paceline_bench.report.run import Run
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import read_suite
@@ -55,6 +57,13 @@ RESULT = {
     "median_tpot_ms": 5.0,
     "spec_decode_acceptance_rate": 61.5,
 }
+THROUGHPUT_RESULT = {
+    "elapsed_time": 2.5,
+    "num_requests": 10,
+    "total_num_tokens": 6500,
+    "requests_per_second": 4.0,
+    "tokens_per_second": 2600.0,
+}
 
 
 def converted(tmp_path, *results):
@@ -91,6 +100,19 @@ def test_a_result_without_completed_loads(tmp_path, changes, completed, valid):
     result = {key: value for key, value in (RESULT | changes).items() if key != "completed" and value}
     (row,), _ = converted(tmp_path, result)
     assert (row.metrics.get("completed"), row.valid, row.metrics["median_ttft_ms"]) == (completed, valid, 20)
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        (RESULT | {"total_input_tokens": 5500, "total_output_tokens": 1000}, "550 / 100"),
+        (THROUGHPUT_RESULT, None),
+    ],
+)
+def test_a_report_gives_mean_lengths_only_if_the_result_does(tmp_path, result, shown):
+    converted(tmp_path, result)
+    table = timings_table(Run.open(tmp_path / "run"))
+    assert dict(zip(table.headers, table.lines[0], strict=True)).get("Tokens in / out") == shown
 
 
 def test_other_json_is_no_result(tmp_path):
