@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -105,3 +106,11 @@ def failed_fidelity(rows: list[Row]) -> set[tuple[str, str]]:
 def measurements(summary: Summary) -> list[Measurement]:
     wrong = failed_fidelity(summary.rows)
     return [Measurement(row, summary.run, (row.engine, row.model) in wrong) for row in summary.rows]
+
+
+def rivals_by_case(sides: Iterable[Measurement]) -> list[list[Measurement]]:
+    """Group the measurements that were sent the same requests."""
+    cases = defaultdict(list)
+    for side in sides:
+        cases[side.row.case].append(side)
+    return list(cases.values())

@@ -1,14 +1,13 @@
 """Compares the engines of one run: which is fastest in each case, and which is more accurate."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 
 from paceline_bench.accuracy.stored import Question
 from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
 from paceline_bench.comparisons.comparison import Comparison, compare_accuracy, compare_speed, judge_together
-from paceline_bench.comparisons.measurement import Measurement, measurements
+from paceline_bench.comparisons.measurement import Measurement, measurements, rivals_by_case
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row, Summary
@@ -46,25 +45,12 @@ class Ranking:
         return _compare_pairs(pairs, self.metric)
 
 
-def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    cases = defaultdict(list)
-    for row in rows:
-        cases[row.case].append(row)
-    return dict(cases)
-
-
-def by_test(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    tests = defaultdict(list)
-    for row in rows:
-        tests[row.test_name].append(row)
-    return dict(tests)
-
-
 def rankings(summary: Summary) -> list[Ranking]:
     baseline = named_baseline(summary)
+    timed = (each for each in measurements(summary) if each.row.type not in QUALITY_TYPES)
     found = [
         _ranking(rivals, metric, baseline)
-        for rivals in _cases(each for each in measurements(summary) if each.row.type not in QUALITY_TYPES)
+        for rivals in rivals_by_case(timed)
         for metric in dict.fromkeys(metric for each in rivals for metric in each.row.headline)
     ]
     judge_together([lead for ranking in found for lead in ranking.leads])
@@ -75,9 +61,8 @@ def rankings(summary: Summary) -> list[Ranking]:
 def accuracy_comparisons(summary: Summary, answers: dict[str, list[Question]]) -> list[Comparison]:
     """Compare each engine with the named baseline. Without one, compare all pairs of a few engines."""
     baseline, found = named_baseline(summary), []
-    for rivals in _cases(
-        each for each in measurements(summary) if each.row.valid and answers.get(each.row.id)
-    ):
+    scored = (each for each in measurements(summary) if each.row.valid and answers.get(each.row.id))
+    for rivals in rivals_by_case(scored):
         if named := [each for each in rivals if each.row.engine == baseline]:
             pairs = [(each, named[0]) for each in rivals if each is not named[0]]
         elif len(rivals) <= MAX_ENGINES_PAIRED:
@@ -105,13 +90,6 @@ def baseline_engine(summary: Summary, found: list[Ranking]) -> str | None:
     )
     engines = [engine for engine in dict.fromkeys(row.engine for row in summary.rows) if engine in counts]
     return named_baseline(summary) or max(reversed(engines), key=counts.__getitem__, default=None)
-
-
-def _cases(sides: Iterable[Measurement]) -> list[list[Measurement]]:
-    cases = defaultdict(list)
-    for side in sides:
-        cases[side.row.case].append(side)
-    return list(cases.values())
 
 
 def _ranking(rivals: list[Measurement], metric: str, baseline: str | None) -> Ranking:

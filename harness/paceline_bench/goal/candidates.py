@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
-from paceline_bench.comparisons.measurement import Measurement, measurements
+from paceline_bench.comparisons.measurement import Measurement, measurements, rivals_by_case
 from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
@@ -116,12 +116,8 @@ def _unusable(side: Measurement) -> Remark | None:
 
 def _unlike_their_case(sides: list[Measurement], baseline: str | None) -> dict[str, Remark]:
     """Return, by row id, why a row did other work than the rest of those that got the same requests."""
-    cases = defaultdict(list)
-    for side in sides:
-        if not _unusable(side):
-            cases[side.row.case].append(side)
     found = {}
-    for rivals in cases.values():
+    for rivals in rivals_by_case(side for side in sides if not _unusable(side)):
         anchor = anchor_of(rivals, baseline)
         for side in rivals:
             if reason := why_not_comparable(side, anchor):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from paceline_bench.comparisons.rankings import REFERENCE, by_case
+from paceline_bench.comparisons.rankings import REFERENCE
 from paceline_bench.errors import BadInput
 from paceline_bench.kernels.case import BARE_GEMM, OURS, Case, Microbenchmark
 from paceline_bench.kernels.microbenchmarks import cases
@@ -20,7 +20,7 @@ from paceline_bench.outputs.folders import make_room
 from paceline_bench.results.ceilings import Ceilings, Device, StoredCeilings, write_ceilings
 from paceline_bench.results.records import CellInfo, PassInfo, Record, write_record
 from paceline_bench.results.remarks import Remark
-from paceline_bench.results.rows import Manifest, Row, Summary
+from paceline_bench.results.rows import Manifest, Row, Summary, by_case
 from paceline_bench.results.summary import summarize, write_summary
 from paceline_bench.runner.ceilings import measure_ceilings
 from paceline_bench.runner.provenance import provenance

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from paceline_bench.comparisons.comparison import Comparison, engine_name, times
 from paceline_bench.comparisons.measurement import failed_fidelity
-from paceline_bench.comparisons.rankings import by_case, named_baseline
+from paceline_bench.comparisons.rankings import named_baseline
 from paceline_bench.goal.axes import axes_of
 from paceline_bench.report.roofline import CEILINGS_READ_LOW
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import PERCENTAGES, describe, score_text, value_of
 from paceline_bench.results.records import QUALITY_TYPES
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 from paceline_bench.table import NOTHING, Table, number, percent
 
 MAX_OPENING_LINES = 8

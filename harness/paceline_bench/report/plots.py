@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib import ticker
 
 from paceline_bench.comparisons.comparison import engine_name, times
-from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.errors import BadInput, nearest
 from paceline_bench.report.canvas import (
     EngineStyle,
@@ -33,7 +32,7 @@ from paceline_bench.report.series import (
     speed_and_quality,
 )
 from paceline_bench.results.headlines import describe, score_text, value_of
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 
 __all__ = [
     "frontier",

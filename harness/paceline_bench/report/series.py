@@ -7,13 +7,12 @@ from typing import TypeVar
 import numpy as np
 
 from paceline_bench.comparisons.measurement import failed_fidelity
-from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.errors import BadInput
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import measured
 from paceline_bench.results.records import QUALITY_TYPES
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 from paceline_bench.suite.workload import SWEPT_LENGTHS
 
 T = TypeVar("T")
@@ -43,16 +42,20 @@ def load_series(run: Run) -> list[list[Row]]:
         work |= {"num_prompts": None, "speedup": None, "sampling": test.get("sampling")}
         if value_of(row.metrics, "request_throughput"):
             series[row.model, row.endpoint, json.dumps(work, sort_keys=True)].append(row)
-    return sorted((sorted(rows, key=_in_flight) for rows in series.values()), key=count_loads, reverse=True)
+    return sorted(map(sorted_by_load, series.values()), key=count_loads, reverse=True)
 
 
 def count_loads(rows: list[Row]) -> int:
     return len({row.case for row in rows})
 
 
-def _in_flight(row: Row) -> float:
-    """Return a measure of load, by Little's law, that orders rates and concurrency limits alike."""
-    return row.metrics["request_throughput"] * (value_of(row.metrics, "mean_e2el_ms") or 1)
+def sorted_by_load(rows: list[Row]) -> list[Row]:
+    """Order rows by the requests in flight, which by Little's law ranks rates and concurrencies alike."""
+
+    def in_flight(row: Row) -> float:
+        return row.metrics["request_throughput"] * (value_of(row.metrics, "mean_e2el_ms") or 1)
+
+    return sorted(rows, key=in_flight)
 
 
 def latencies_ms(run: Run, row: Row, name: str) -> np.ndarray:

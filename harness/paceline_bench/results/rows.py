@@ -1,5 +1,6 @@
 """The contents of `summary.json` and `run.json`."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -91,6 +92,21 @@ def status_fields(problems: list[Remark], notes: list[Remark], skipped: bool = F
         "notes": [note.text for note in notes],
         "remarks": problems + notes,
     }
+
+
+def group_rows(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return group_rows(rows, lambda row: row.case)
+
+
+def by_test(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return group_rows(rows, lambda row: row.test_name)
 
 
 class Gpu(BaseModel):

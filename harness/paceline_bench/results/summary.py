@@ -1,6 +1,5 @@
 """Derives `summary.json` from a run's folder."""
 
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from paceline_bench.results.records import (
     record_path,
 )
 from paceline_bench.results.remarks import Remark, distinct
-from paceline_bench.results.rows import Manifest, Row, Summary, read_stored, status_fields
+from paceline_bench.results.rows import Manifest, Row, Summary, by_case, read_stored, status_fields
 from paceline_bench.results.validity import check_pass, note_unequal_work
 
 SEARCH_TRIAL = "search_trial"
@@ -90,13 +89,11 @@ def cell_row(folder: Path, cell: CellInfo, suite: dict[str, Any]) -> Row | None:
 
 def summarize(folder: Path) -> Summary:
     manifest = read_stored(folder / "run.json", Manifest)
-    suite, cases = manifest.run.suite, defaultdict(list)
+    suite = manifest.run.suite
     if not {"repeats", "percentiles"} <= suite.keys():
         raise BadInput(f"{folder / 'run.json'} is damaged: its suite lacks repeats or percentiles")
     rows = [row for cell in manifest.cells if (row := cell_row(folder, cell, suite))]
-    for row in rows:
-        cases[row.case].append(row)
-    for case in cases.values():
+    for case in by_case(rows).values():
         note_unequal_work(case)
     return Summary(run=manifest.run, rows=rows)
 

@@ -7,11 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from paceline_bench.comparisons.comparison import engine_name
-from paceline_bench.comparisons.rankings import by_case, by_test
 from paceline_bench.goal.axes import axes_of, value_text, values_text
 from paceline_bench.results.headlines import PERCENTAGES, value_of
 from paceline_bench.results.remarks import MACHINE_BUSY
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case, by_test
 from paceline_bench.table import GAP, STYLES, Table, number, percent, plain
 
 WIDTH, MIN_WIDTH = 100, 60

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.report.charts.curves import representatives, row_curves
 from paceline_bench.report.charts.figure import Chart, Json, Section, axis, rounded
 from paceline_bench.report.charts.rows import RowStyles
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import latencies_ms, sound_rows
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 
 
 def distribution_section(run: Run, styles: RowStyles) -> Section:

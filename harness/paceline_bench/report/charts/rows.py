@@ -8,7 +8,7 @@ from paceline_bench.report.charts.figure import INK, Json, Key, text
 from paceline_bench.report.colours import GREY, family_colours
 from paceline_bench.report.losers import outcome_label
 from paceline_bench.results.headlines import describe, value_of
-from paceline_bench.results.rows import Row, Summary
+from paceline_bench.results.rows import Row, Summary, group_rows
 from paceline_bench.suite.goal import Goal
 
 USUAL_ATTAINMENT: float = Goal.model_fields["attainment"].default
@@ -70,10 +70,7 @@ class RowStyles:
 
 
 def by_family(rows: list[Row]) -> dict[str, list[Row]]:
-    families: dict[str, list[Row]] = {}
-    for row in rows:
-        families.setdefault(axes_of(row).family, []).append(row)
-    return families
+    return group_rows(rows, lambda row: axes_of(row).family)
 
 
 def spaced_name(row: Row) -> str:

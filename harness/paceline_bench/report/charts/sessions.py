@@ -1,13 +1,12 @@
 """Draws how the first token's wait and the cache's hits change as sessions grow."""
 
-from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.report.charts.curves import representatives, row_curves
 from paceline_bench.report.charts.figure import Chart, Json, Section, axis, labelled_axis, rounded
 from paceline_bench.report.charts.rows import RowStyles
 from paceline_bench.report.run import Run
 from paceline_bench.report.series import sound_rows
 from paceline_bench.results.headlines import describe
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 
 METRICS = ("median_ttft_ms", "p99_ttft_ms", "cache_hit_rate")
 

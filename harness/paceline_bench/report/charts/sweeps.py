@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from paceline_bench.comparisons.rankings import by_test
 from paceline_bench.goal.axes import axes_of, value_text
 from paceline_bench.report.charts.figure import Chart, Json, Key, Section, axis, labelled_axis, rounded, text
 from paceline_bench.report.charts.rows import RowStyles, by_family
@@ -12,7 +11,7 @@ from paceline_bench.report.colours import GREY
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import describe, value_of
 from paceline_bench.results.records import QUALITY_TYPES
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_test
 from paceline_bench.table import number
 
 OTHER_METRICS = ("output_throughput", "median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "slo_attainment")

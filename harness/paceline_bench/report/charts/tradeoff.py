@@ -1,7 +1,6 @@
 """Each engine's curve of throughput against latency, with the SLO drawn on it."""
 
 import math
-from collections import defaultdict
 
 from paceline_bench.goal.axes import axes_of, values_text
 from paceline_bench.goal.slo import bounded_metric, latency_over_limit, slo_text
@@ -11,9 +10,9 @@ from paceline_bench.report.charts.rows import RowStyles, by_family
 from paceline_bench.report.colours import GREY, RED
 from paceline_bench.report.losers import faults
 from paceline_bench.report.run import Run
-from paceline_bench.report.series import load_series, sound_rows
+from paceline_bench.report.series import load_series, sorted_by_load, sound_rows
 from paceline_bench.results.headlines import describe, value_of
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, group_rows
 
 RATES = ("output_throughput", "total_token_throughput", "request_throughput", "request_goodput")
 MAX_VIEWS = 24
@@ -21,7 +20,7 @@ MAX_VIEWS = 24
 
 def answer_chart(run: Run, styles: RowStyles, answer: Answer) -> Chart | None:
     """Return the chart that shows a recommendation best: that of the limit which the most rows break."""
-    groups = _by_lengths([row for row in sound_rows(run) if row.id in answer.by_row])
+    groups = _by_lengths(run, answer)
     if chart := next((chart for rows in groups.values() for chart in _charts(rows, styles)), None):
         chart.layout["height"] = 400
     return chart
@@ -32,7 +31,7 @@ def tradeoff_section(run: Run, styles: RowStyles) -> Section:
     beside_answers = set()
     if styles.answers:
         for name, answer in styles.answers.items():
-            groups = _by_lengths([row for row in sound_rows(run) if row.id in answer.by_row])
+            groups = _by_lengths(run, answer)
             views |= {
                 f"{name}: {lengths}" if len(groups) > 1 else name: rows for lengths, rows in groups.items()
             }
@@ -53,11 +52,10 @@ def tradeoff_section(run: Run, styles: RowStyles) -> Section:
     return Section("Throughput against latency", caption, drawn, names_its_view=True)
 
 
-def _by_lengths(rows: list[Row]) -> dict[str, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[values_text(axes_of(row).lengths)].append(row)
-    return groups
+def _by_lengths(run: Run, answer: Answer) -> dict[str, list[Row]]:
+    """Group the sound rows of an answer's test by the lengths of their workload."""
+    rows = (row for row in sound_rows(run) if row.id in answer.by_row)
+    return group_rows(rows, lambda row: values_text(axes_of(row).lengths))
 
 
 def _charts(rows: list[Row], styles: RowStyles) -> list[Chart]:
@@ -92,7 +90,9 @@ def _chart(rows: list[Row], styles: RowStyles, rate: str, latency: str, limit: s
     lines: list[Json] = []
     markers: list[Json] = []
     for family, own in by_family(rows).items():
-        joined = _frontier(own, rate, latency) if len({row.engine for row in own}) > 1 else _by_load(own)
+        joined = (
+            _frontier(own, rate, latency) if len({row.engine for row in own}) > 1 else sorted_by_load(own)
+        )
         line = {"color": styles.colour(own[0]), "width": 2}
         lines.append(points(joined) | {"mode": "lines", "line": line, "hoverinfo": "skip", "meta": family})
         own = sorted(own, key=styles.is_winner)  # The last is drawn on top.
@@ -125,13 +125,6 @@ def _chart(rows: list[Row], styles: RowStyles, rate: str, latency: str, limit: s
     line_key = Key("an engine's best trade-offs" if is_swept else "rising load", GREY, "━")
     has_lines = any(len(line["x"]) > 1 for line in lines)
     return Chart(title, lines + markers, layout, styles.legend(rows) + [line_key] * has_lines, notes)
-
-
-def _by_load(rows: list[Row]) -> list[Row]:
-    """Order rows by the requests in flight, which by Little's law ranks rates and concurrencies alike."""
-    return sorted(
-        rows, key=lambda row: row.metrics["request_throughput"] * row.metrics.get("mean_e2el_ms", 1)
-    )
 
 
 def _frontier(rows: list[Row], rate: str, latency: str) -> list[Row]:
