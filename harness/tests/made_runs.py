@@ -3,7 +3,6 @@
 import numpy as np
 
 from paceline_bench.accuracy.stored import Question, Questions, write_samples
-from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.records import (
     CellInfo,
     PassInfo,
@@ -13,7 +12,7 @@ from paceline_bench.results.records import (
 )
 from paceline_bench.results.remarks import Remark
 from paceline_bench.results.request_columns import Requests
-from paceline_bench.results.rows import Manifest, Provenance
+from paceline_bench.results.rows import Manifest, Provenance, write_manifest
 from paceline_bench.results.statistics import wilson_interval
 from paceline_bench.results.summary import summarize, write_summary
 
@@ -111,8 +110,6 @@ class MadeRun:
         return self
 
     def write(self):
-        write_whole(
-            self.folder / "run.json", Manifest(run=self.run, cells=self.cells).model_dump_json().encode()
-        )
+        write_manifest(self.folder, Manifest(run=self.run, cells=self.cells))
         write_summary(self.folder, summarize(self.folder))
         return self.folder

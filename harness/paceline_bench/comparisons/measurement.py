@@ -67,7 +67,7 @@ class Measurement:
         """The settings that decide what the server was asked to do. A converted result has only a few."""
         row, suite = self.row, self.run.suite
         work: dict[str, Any] = {}
-        if test := next((each for each in suite.get("tests", []) if each.get("name") == row.test_name), None):
+        if test := self.run.stored_test(row.test_name):
             with suppress(ValidationError):  # Fill in the defaults of keys that are newer than the run.
                 test = TESTS.validate_python(test).model_dump(mode="json")
             settings = test | test.get("workload", {})

@@ -67,8 +67,7 @@ def figure_over_lengths(values: list[float]) -> float:
 
 def required_attainment(run: Provenance, test_name: str, goal: Goal) -> float:
     """A capacity test has searched with an `attainment` of its own, which by default is the goal's."""
-    tests = {test.get("name"): test for test in run.suite.get("tests", [])}
-    return tests.get(test_name, {}).get("attainment", goal.attainment)
+    return run.stored_test(test_name).get("attainment", goal.attainment)
 
 
 def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:

@@ -9,7 +9,7 @@ from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import cell_metrics
 from paceline_bench.results.recommendation import Recommendation, SearchSummary
 from paceline_bench.results.records import read_record, record_path
-from paceline_bench.results.rows import Manifest, Summary, read_stored
+from paceline_bench.results.rows import Manifest, Summary, read_manifest
 from paceline_bench.results.summary import trial_repeat
 from paceline_bench.suite.goal import Goal
 from paceline_bench.suite.validation import validate
@@ -22,7 +22,7 @@ def with_recommendations(summary: Summary, folder: Path) -> Summary:
     goal = validate(Goal, stored, f"{folder / 'run.json'}: goal")
     answers = recommend(summary, goal)
     if goal.searches:
-        manifest = read_stored(folder / "run.json", Manifest)
+        manifest = read_manifest(folder)
         for answer in answers:
             answer.search = _search(answer, manifest, folder)
     return summary.model_copy(update={"recommendations": answers})

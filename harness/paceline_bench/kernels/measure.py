@@ -15,12 +15,11 @@ from paceline_bench.comparisons.rankings import REFERENCE
 from paceline_bench.errors import BadInput
 from paceline_bench.kernels.case import BARE_GEMM, OURS, Case, Microbenchmark
 from paceline_bench.kernels.microbenchmarks import cases
-from paceline_bench.outputs.files import write_whole
 from paceline_bench.outputs.folders import make_room
 from paceline_bench.results.ceilings import Ceilings, Device, StoredCeilings, write_ceilings
 from paceline_bench.results.records import CellInfo, PassInfo, Record, write_record
 from paceline_bench.results.remarks import Remark
-from paceline_bench.results.rows import Manifest, Row, Summary, by_case
+from paceline_bench.results.rows import Manifest, Row, Summary, by_case, write_manifest
 from paceline_bench.results.summary import summarize, write_summary
 from paceline_bench.runner.ceilings import measure_ceilings
 from paceline_bench.runner.provenance import provenance
@@ -44,8 +43,7 @@ def measure_kernels(folder: Path, select: str) -> Summary:
     passes = [info for case in progress for info in _measure_case(case, ceilings, device)]
 
     # The manifest goes first: it is what marks the folder's other files as a run's.
-    manifest = Manifest(run=run, cells=[info.cell for info in passes])
-    write_whole(folder / "run.json", manifest.model_dump_json(indent=1).encode())
+    write_manifest(folder, Manifest(run=run, cells=[info.cell for info in passes]))
     write_ceilings(folder, StoredCeilings(devices={device: ceilings}))
     for info in passes:
         write_record(folder, Record(info))

@@ -34,10 +34,9 @@ def sound_rows(run: Run) -> list[Row]:
 
 def load_series(run: Run) -> list[list[Row]]:
     """Group the rows that differ only in engine and load, even across tests. Most loads come first."""
-    tests = {test["name"]: test for test in run.summary.run.suite.get("tests", [])}
     series = defaultdict(list)
     for row in sound_rows(run):
-        test = tests.get(row.test_name, {"workload": {"name": row.test_name}})
+        test = run.summary.run.stored_test(row.test_name) or {"workload": {"name": row.test_name}}
         work = test.get("workload", {}) | {key: row.swept.get(key) for key in SWEPT_LENGTHS}
         work |= {"num_prompts": None, "speedup": None, "sampling": test.get("sampling")}
         if value_of(row.metrics, "request_throughput"):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
+from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.metrics import pooled_rates
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
@@ -149,6 +150,10 @@ class Provenance(BaseModel):
     suite: dict[str, Any] = {}
     """The suite as it ran: with overrides applied, secrets removed and paths shortened."""
 
+    def stored_test(self, name: str) -> dict[str, Any]:
+        """Return the settings of one of the suite's tests. A run converted from vLLM's has none."""
+        return next((test for test in self.suite.get("tests", []) if test.get("name") == name), {})
+
 
 class Manifest(BaseModel):
     """`run.json`, written before the first cell: what the run is, and the cells it will have."""
@@ -181,6 +186,14 @@ def as_run_folder(path: Path) -> Path:
     if folder.is_file():
         raise BadInput(f"{folder} is a file, not a run's folder")
     return folder
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return read_stored(folder / "run.json", Manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / "run.json", manifest.model_dump_json(indent=1).encode())
 
 
 def read_summary(folder: Path) -> Summary:

@@ -15,7 +15,13 @@ from paceline_bench.results.records import (
     record_path,
 )
 from paceline_bench.results.remarks import Remark, distinct
-from paceline_bench.results.rows import Manifest, Row, Summary, by_case, read_stored, status_fields
+from paceline_bench.results.rows import (
+    Row,
+    Summary,
+    by_case,
+    read_manifest,
+    status_fields,
+)
 from paceline_bench.results.validity import check_pass, note_unequal_work
 
 SEARCH_TRIAL = "search_trial"
@@ -88,7 +94,7 @@ def cell_row(folder: Path, cell: CellInfo, suite: dict[str, Any]) -> Row | None:
 
 
 def summarize(folder: Path) -> Summary:
-    manifest = read_stored(folder / "run.json", Manifest)
+    manifest = read_manifest(folder)
     suite = manifest.run.suite
     if not {"repeats", "percentiles"} <= suite.keys():
         raise BadInput(f"{folder / 'run.json'} is damaged: its suite lacks repeats or percentiles")

@@ -141,6 +141,11 @@ def expand(suite: Suite) -> list[Cell]:
     return cells
 
 
+def tests_by_name(cells: Iterable[Cell]) -> dict[str, Test]:
+    """Return one cell's test for each name. The cells of a test differ in no data file."""
+    return {cell.test.name: cell.test for cell in cells}
+
+
 def by_launch(cells: list[Cell], engine_order: list[str]) -> list[list[Cell]]:
     """Group the cells that share a server, in the order of their engines."""
     groups: dict[str, list[Cell]] = {}

@@ -16,8 +16,8 @@ from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import write_whole
 from paceline_bench.results.records import Record
 from paceline_bench.results.remarks import Remark
-from paceline_bench.results.rows import Hardware, Manifest
-from paceline_bench.runner.cells import Cell
+from paceline_bench.results.rows import Hardware, Manifest, write_manifest
+from paceline_bench.runner.cells import Cell, tests_by_name
 from paceline_bench.runner.data_files import require_same_data
 from paceline_bench.runner.manifest import other_code_notes
 from paceline_bench.runner.measure import Measurer, Pass, failed
@@ -190,10 +190,10 @@ def _run_shard(
     suite: Suite, manifest: Manifest, starts: list[list[Pass]]
 ) -> Generator[tuple[Record | None, dict[Path, bytes]], None, None]:
     """Run passes on a node. Each record comes with the logs and samples that changed since the last."""
-    tests = {cell.test.name: cell.test for passes in starts for cell, _ in passes}
+    tests = tests_by_name(cell for passes in starts for cell, _ in passes)
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         folder, sizes = Path(scratch), dict[Path, int]()
-        (folder / "run.json").write_text(manifest.model_dump_json())
+        write_manifest(folder, manifest)
 
         def changed_files() -> dict[Path, bytes]:
             grown = [path for path in folder.glob("*/*") if path.stat().st_size != sizes.get(path)]

@@ -7,14 +7,19 @@ from pathlib import Path
 
 from paceline_bench.checkpoints.locate import model_config
 from paceline_bench.errors import BadInput
-from paceline_bench.outputs.files import write_whole
 from paceline_bench.outputs.folders import make_room
 from paceline_bench.results.remarks import Remark
-from paceline_bench.results.rows import Hardware, Manifest, Provenance, read_stored
-from paceline_bench.runner.cells import Cell
+from paceline_bench.results.rows import (
+    Hardware,
+    Manifest,
+    Provenance,
+    read_manifest,
+    write_manifest,
+)
+from paceline_bench.runner.cells import Cell, tests_by_name
 from paceline_bench.runner.data_files import data_digest, require_same_data
 from paceline_bench.runner.provenance import commit, provenance, versions
-from paceline_bench.suite.schema import Suite, Test
+from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.secrets import public_suite, short_paths, without_credentials
 
 MAY_CHANGE_ON_RESUME = {"order"}
@@ -37,20 +42,21 @@ def begin_run(
     run.suite = short_paths(stored) | {key: stored[key] for key in ("model", "tokenizer") if key in stored}
     run.prompt_seed = secrets.randbits(32) if suite.prompt_seed is None else suite.prompt_seed
     run.model_configs = {model: config for model in sorted(models) if (config := model_config(model))}
-    run.data_digests = {test.name: digest for test in _tests(cells) if (digest := data_digest(test))}
+    tests = tests_by_name(cells)
+    run.data_digests = {name: digest for name, test in tests.items() if (digest := data_digest(test))}
     manifest = Manifest(run=run, cells=[cell.info for cell in cells], digests=_suite_digests(suite))
     make_room(folder)
-    write_whole(folder / "run.json", manifest.model_dump_json(indent=1).encode())
+    write_manifest(folder, manifest)
     return manifest
 
 
 def resume_run(folder: Path, suite: Suite, cells: list[Cell], machine: Hardware) -> Manifest:
     """Return an interrupted run's manifest. Raise `BadInput` if the suite, data or hardware has changed."""
-    manifest = read_stored(folder / "run.json", Manifest)
+    manifest = read_manifest(folder)
     differing = {key for key, _ in _suite_digests(suite).items() ^ manifest.digests.items()}
     if changed := sorted(differing - MAY_CHANGE_ON_RESUME):
         raise BadInput(f"--resume: {folder} is a run of another suite, which differs in {', '.join(changed)}")
-    for test in _tests(cells):
+    for test in tests_by_name(cells).values():
         require_same_data(test, manifest.run.data_digests)
     if not manifest.run.hardware.is_like(machine):
         raise BadInput(f"--resume: {folder} was begun on other hardware, so its rows would not compare")
@@ -66,11 +72,6 @@ def other_code_notes(run: Provenance) -> list[Remark]:
         return []
     listed = ", ".join(f"{name} {value}" for name, value in changed.items())
     return [Remark.of("other_code", f"Measured with other code than run.json names: {listed}.", now=changed)]
-
-
-def _tests(cells: list[Cell]) -> list[Test]:
-    """Return one cell's test for each name. The cells of a test differ in no data file."""
-    return list({cell.test.name: cell.test for cell in cells}.values())
 
 
 def _suite_digests(suite: Suite) -> dict[str, str]:

@@ -7,7 +7,7 @@ from paceline_bench.client.pool import check_open_files
 from paceline_bench.engines.support import why_not_here, why_not_this_test
 from paceline_bench.errors import BadInput
 from paceline_bench.results.records import CHAT_ENDPOINTS
-from paceline_bench.runner.cells import Cell
+from paceline_bench.runner.cells import Cell, tests_by_name
 from paceline_bench.runner.sender import seeded_rng
 from paceline_bench.workloads.build import build_requests
 from paceline_bench.workloads.factory import RequestFactory
@@ -36,7 +36,7 @@ def missing_files(cells: list[Cell]) -> list[str]:
 
 def check_workloads(cells: list[Cell]) -> None:
     """Build each workload once, so that a bad file is found now and not after a server's slow start."""
-    for test in {cell.test.name: cell.test for cell in cells}.values():
+    for test in tests_by_name(cells).values():
         test.check_files()
     built = set()
     for cell in cells:

@@ -14,7 +14,7 @@ from paceline_bench.outputs.folders import run_folder
 from paceline_bench.results.records import Record, write_record
 from paceline_bench.results.rows import Manifest, Summary
 from paceline_bench.results.summary import build_row, summarize, write_summary
-from paceline_bench.runner.cells import Cell, by_launch, expand
+from paceline_bench.runner.cells import Cell, by_launch, expand, tests_by_name
 from paceline_bench.runner.data_files import require_same_data
 from paceline_bench.runner.manifest import begin_run, other_code_notes, resume_run
 from paceline_bench.runner.measure import Measurer, Pass
@@ -118,10 +118,10 @@ def _store(
     bar: TaskID,
 ) -> None:
     """Write each record as it comes, and print its headline figures."""
-    tests = {cell.info.id: cell.test for cell in cells}
+    tests = tests_by_name(cells)
     last_problem = ""
     for record in records:
-        test = tests[record.info.cell.id]
+        test = tests[record.info.cell.test_name]
         require_same_data(test, manifest.run.data_digests)  # Every pass reads its files again.
         write_record(folder, record)
         progress.update(bar, advance=1, refresh=True)

@@ -61,7 +61,7 @@ def to_vllm(row: Row, run: Provenance) -> Json:
             | {"total_num_tokens": tokens}
             | verdict
         )
-    test: Json = next((test for test in run.suite.get("tests", ()) if test["name"] == row.test_name), {})
+    test = run.stored_test(row.test_name)
     backend = BACKEND_OF[row.endpoint or "completions"]
     settings = {
         "date": datetime.fromisoformat(run.started).astimezone().strftime(DATE),
