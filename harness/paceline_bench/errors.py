@@ -1,11 +1,12 @@
 """The errors that `bench` reports in one sentence with no traceback, and helpers that word them."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable
 
 FORMAT_VERSION = 1
-"""The latest version of suites, gates and stored files that this release reads."""
+"""The latest version of suites and gates that this release reads. A stored file's model states its own."""
 NO_SUCH_ROUTE = (404, 405, 501)
 REFUSALS = (400, 422, *NO_SUCH_ROUTE)
 """The HTTP statuses by which a server says that it does not support a request."""
@@ -29,6 +30,14 @@ def check_version(version: object, where: object) -> None:
         raise BadInput(
             f"{where} has version {version}, and this paceline reads {FORMAT_VERSION}: upgrade paceline"
         )
+
+
+def select_pattern(text: str) -> re.Pattern[str]:
+    """Compile the value of `--select`."""
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BadInput(f"--select {text} is not a regular expression: {error}") from None
 
 
 def repeated(names: Iterable[str]) -> list[str]:

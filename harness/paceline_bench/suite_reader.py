@@ -9,7 +9,7 @@ from typing import Any
 from paceline_bench.checkpoints.locate import random_shape
 from paceline_bench.engines.command import has_known_port
 from paceline_bench.engines.kind import find_kind, kind_names
-from paceline_bench.errors import BadInput, check_version, nearest
+from paceline_bench.errors import BadInput, check_version, nearest, select_pattern
 from paceline_bench.suite.allow_list import AllowList
 from paceline_bench.suite.fields import as_list
 from paceline_bench.suite.overrides import (
@@ -108,15 +108,12 @@ def _apply_choices(suite: Suite, choices: Choices) -> None:
     if choices.engines:
         suite.engines = {name: suite.engines.get(name) or new_engine(name, suite) for name in choices.engines}
         _rename_url_engines(suite)
-    pattern = choices.select or os.environ.get("TEST_SELECTOR") or ""
-    names = ", ".join(test.name for test in suite.tests)
-    try:
-        suite.tests = [test for test in suite.tests if re.search(pattern, test.name)]
-    except (re.error, OverflowError, RecursionError) as error:
-        raise BadInput(f"--select {pattern} is not a regular expression: {error}") from None
+    select = choices.select or os.environ.get("TEST_SELECTOR") or ""
+    pattern, names = select_pattern(select), ", ".join(test.name for test in suite.tests)
+    suite.tests = [test for test in suite.tests if pattern.search(test.name)]
     if not any(set(test.engines or suite.engines) & set(suite.engines) for test in suite.tests):
         raise BadInput(
-            f"no test matches {pattern!r} and runs on {', '.join(suite.engines)}; the tests are {names}"
+            f"no test matches {select!r} and runs on {', '.join(suite.engines)}; the tests are {names}"
         )
 
 

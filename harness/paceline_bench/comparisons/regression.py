@@ -10,7 +10,7 @@ from paceline_bench.comparisons.comparable import why_unusable
 from paceline_bench.comparisons.comparison import Comparison, compare_accuracy, compare_speed, judge_together
 from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.comparisons.paired_answers import read_answers
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, select_pattern
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Summary, read_summary
 from paceline_bench.results.summary import was_searched
@@ -108,10 +108,7 @@ def check_regression(
 
 
 def _chosen(summary: Summary, engine: str | None, select: str) -> dict[str, Measurement]:
-    try:
-        pattern = re.compile(select)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise BadInput(f"--select {select} is not a regular expression: {error}") from None
+    pattern = select_pattern(select)
     return {
         side.row.id: side
         for side in measurements(summary)

@@ -1,6 +1,5 @@
 """Run the microbenchmarks, and store them as a run like any other, with each implementation as an engine."""
 
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from rich.progress import track
 from torch import Tensor
 
 from paceline_bench.comparisons.rankings import REFERENCE
-from paceline_bench.errors import BadInput
+from paceline_bench.errors import BadInput, select_pattern
 from paceline_bench.kernels.case import BARE_GEMM, OURS, Case, Microbenchmark
 from paceline_bench.kernels.microbenchmarks import cases
 from paceline_bench.outputs.folders import make_room
@@ -62,10 +61,7 @@ def timing_table(rows: list[Row]) -> Table:
 
 
 def _select_cases(select: str, device: Device) -> list[Case]:
-    try:
-        pattern = re.compile(select)
-    except re.error as error:
-        raise BadInput(f"--select {select!r} is not a regular expression: {error}") from None
+    pattern = select_pattern(select)
     selected = [case for case in cases(torch.device(device)) if pattern.search(case.name)]
     if not selected:
         raise BadInput(f"--select {select!r} matches no case")
