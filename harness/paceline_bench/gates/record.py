@@ -3,7 +3,6 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
@@ -15,6 +14,7 @@ from paceline_bench.checkpoints.locate import tokenizer_folder
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.file import TOOL_CALLS_TASK, ExpectedScore, Gate, parse_gate, read_gate
 from paceline_bench.outputs.files import refuse_existing, write_new
+from paceline_bench.suite.overrides import map_values
 
 NEEDS_A_SERVER = (
     f"--record cannot measure {TOOL_CALLS_TASK}, which tests a server: "
@@ -77,15 +77,7 @@ def record_gate(gate: Gate, path: Path, trust_remote_code: bool) -> Path:
     header = "# Recorded by `bench gate --record` from transformers in float32.\n"
     required_by_vllm = gate.model_dump(include={"limit", "num_fewshot"})
     document = {"version": 1} | gate.model_dump(exclude_defaults=True) | required_by_vllm
-    document = _with_relative_paths(document, path.parent)
+    document = map_values(document, Path, lambda file: os.path.relpath(file, path.parent))
     if Path(gate.model_name).is_dir():
         document["model_name"] = os.path.relpath(gate.model_name, path.parent)
     return write_new(path, (header + yaml.safe_dump(document, sort_keys=False, allow_unicode=True)).encode())
-
-
-def _with_relative_paths(node: Any, folder: Path) -> Any:
-    if isinstance(node, dict):
-        return {key: _with_relative_paths(value, folder) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_with_relative_paths(value, folder) for value in node]
-    return os.path.relpath(node, folder) if isinstance(node, Path) else node

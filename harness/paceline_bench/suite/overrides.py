@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline_bench.errors import BadInput
+from paceline_bench.suite.fields import T
 
 Document = dict[str, Any]
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
@@ -42,6 +43,15 @@ def objects_in(node: Any) -> Iterator[Document]:
             yield from objects_in(child)
 
 
+def map_values(node: Any, of_type: type[T], change: Callable[[T], Any]) -> Any:
+    """Return a document with each value of this type changed, at any depth. Keys stay as they are."""
+    if isinstance(node, dict):
+        return {key: map_values(value, of_type, change) for key, value in node.items()}
+    if isinstance(node, list):
+        return [map_values(value, of_type, change) for value in node]
+    return change(node) if isinstance(node, of_type) else node
+
+
 def set_everywhere(document: Any, key: str, value: Any) -> bool:
     """Set a key wherever it appears, and return whether it did. In `a.b`, only `a` must appear already."""
     first, *path = key.split(".")
@@ -68,13 +78,7 @@ def _places_under(node: Any, name: Any, step: str) -> list[tuple[Any, Any]]:
 
 def with_environment(node: Any) -> Any:
     """Expand `${NAME}` and `${NAME:-default}`. An unset name stays, and is reported where it is needed."""
-    if isinstance(node, dict):
-        return {key: with_environment(value) for key, value in node.items()}
-    if isinstance(node, list):
-        return list(map(with_environment, node))
-    if isinstance(node, str):
-        return VARIABLE.sub(_expand, node)
-    return node
+    return map_values(node, str, lambda text: VARIABLE.sub(_expand, text))
 
 
 def _expand(variable: re.Match[str]) -> str:

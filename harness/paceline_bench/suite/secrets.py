@@ -24,6 +24,7 @@ from paceline_bench.suite.allow_list import (
     is_path,
     model_names,
 )
+from paceline_bench.suite.overrides import map_values
 from paceline_bench.suite.schema import Suite
 
 CREDENTIAL_SHAPES = (
@@ -93,14 +94,12 @@ class Redactor:
 
     def scrub(self, value: Any) -> Any:
         """Return a text without its secrets. A list or a dict has each of its values scrubbed."""
-        if isinstance(value, dict):
-            return {key: self.scrub(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.scrub(item) for item in value]
-        if isinstance(value, str):
-            for pattern, replacement in self.rules:
-                value = re.sub(pattern, replacement, value)
-        return value
+        return map_values(value, str, self._scrub_text)
+
+    def _scrub_text(self, text: str) -> str:
+        for pattern, replacement in self.rules:
+            text = re.sub(pattern, replacement, text)
+        return text
 
 
 def public_suite(suite: Suite) -> dict[str, Any]:
@@ -146,12 +145,4 @@ def short_paths(value: Any) -> Any:
     names |= {home: "~", str(Path.cwd()): ".", sys.executable: "python"}
     longest_first = "|".join(map(re.escape, sorted(names.keys() - {"/"}, key=len, reverse=True)))
     known = re.compile(rf"(?<![^\s:='])({longest_first})(?![^\s:/'])")
-
-    def shortened(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: shortened(item) for key, item in node.items()}
-        if isinstance(node, list):
-            return [shortened(item) for item in node]
-        return known.sub(lambda found: names[found[0]], node) if isinstance(node, str) else node
-
-    return shortened(value)
+    return map_values(value, str, lambda text: known.sub(lambda found: names[found[0]], text))
