@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from paceline_bench.calibration.bare import bare_ttft_ms
 from paceline_bench.calibration.rig import Reading, rig
-from paceline_bench.calibration.truth_server import FAILURES, FRAMINGS
+from paceline_bench.calibration.truth_server import FAILURES, QUIRKS
 from paceline_bench.client.pool import ClientPool
 from paceline_bench.results.remarks import CLIENT_LIMITED, has_code
 
-QUIRKS = (*FRAMINGS, "reasoning", "short", *FAILURES)
 CAUSES = dict(zip(FAILURES, ("http_429", "error_event", "disconnected", "timeout"), strict=True))
 """The cause that the client should record for each failure."""
 ROUNDS = 9

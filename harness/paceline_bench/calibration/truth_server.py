@@ -44,6 +44,7 @@ from typing import Any, cast
 
 FAILURES = ("http-429", "error-mid-stream", "drop", "stall")
 FRAMINGS = ("role-first", "multi-token", "split-writes", "crlf", "ping", "no-space")
+QUIRKS = (*FRAMINGS, "reasoning", "short", *FAILURES)
 COUNTS = ("requests", "completed", "failed", "open", "prompt_tokens", "output_tokens")
 SSE = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 Json = dict[str, Any]
@@ -280,7 +281,7 @@ async def main() -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free port")
     parser.add_argument("--ttft-ms", type=float, default=50)
     parser.add_argument("--itl-ms", type=float, default=10)
-    parser.add_argument("--quirk", default="", choices=(*FRAMINGS, "reasoning", "short", *FAILURES))
+    parser.add_argument("--quirk", default="", choices=QUIRKS)
     parser.add_argument("--slots", type=int, default=0, help="requests served at once; 0: no cap")
     args = parser.parse_args()
     if min(args.ttft_ms, args.itl_ms, args.slots) < 0:

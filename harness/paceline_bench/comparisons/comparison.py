@@ -48,9 +48,7 @@ class Comparison:
 
     @property
     def described(self) -> Metric:
-        if self.answers:
-            return Metric(self.row.metrics["score_metric"], "", self.row.shown_score.higher_is_better)
-        return describe(self.metric)
+        return self.row.described_score if self.answers else describe(self.metric)
 
     @property
     def labels(self) -> tuple[str, str]:

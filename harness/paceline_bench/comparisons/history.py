@@ -113,7 +113,7 @@ def _points(run_index: int, side: Measurement) -> Iterator[tuple[str, Metric, Po
         return
     followed = {name: describe(name) for name in row.headline}
     if "score" in row.metrics:
-        followed = {"score": Metric(row.metrics["score_metric"], "", row.shown_score.higher_is_better)}
+        followed = {"score": row.described_score}
     for name, metric in followed.items():
         if (value := side.value(name)) is not None:
             # A score of zero has no logarithm, yet it is the step that matters most.

@@ -109,7 +109,7 @@ def _unusable(side: Measurement) -> Remark | None:
             return Remark.of(SYNTHETIC_ACCEPTANCE, text, row=row.id)
         return None
     if row.valid:
-        return Remark.of(reason.code, f"{reason.text[0].upper()}{reason.text[1:]}.", row=row.id)
+        return Remark.of(reason.code, reason.as_sentence, row=row.id)
     return Remark.of(row.status, " ".join(row.problems or row.notes), row=row.id)
 
 

@@ -12,6 +12,7 @@ from paceline_bench.report.charts.history import history_section
 from paceline_bench.report.colours import family_colours
 from paceline_bench.report.page import render_page, report_values
 from paceline_bench.report.run import Run
+from paceline_bench.results.rows import Summary
 from paceline_bench.table import NOTHING, Table, number
 
 RECENT_RUNS = 6
@@ -69,17 +70,19 @@ def _run_text(history: History, index: int) -> str:
 def _failure(history: History, found: SeriesStatus) -> str:
     assert found.arose
     old, new = (history.runs[index] for index in found.arose)
-    metric, said = (
-        found.series.metric,
-        f"The row {'is invalid' if found.status == 'invalid' else 'vanished'}.",
-    )
+    metric = found.series.metric
+    said = "The row is invalid." if found.status == "invalid" else "The row vanished."
     if found.against and found.latest:
         baseline = "the accepted run" if found.against is found.accepted else "the last run that passed"
         now, before = metric.text(found.latest.value), metric.text(found.against.value)
         said = f"{metric.label} is {now}, against {before} in {baseline}."
     said += f" It arose in the commits {short_commit(old)}..{short_commit(new)}, by {new.run.started[:10]}."
-    others = [key for key in differences(old, new) if key != "commit"]
+    others = _changes_besides_the_commit(old, new)
     return said + (f" Also changed there: {', '.join(others[:6])}." if others else "")
+
+
+def _changes_besides_the_commit(old: Summary, new: Summary) -> list[str]:
+    return [key for key in differences(old, new) if key != "commit"]
 
 
 def statuses_table(history: History, statuses: list[SeriesStatus]) -> Table:
@@ -105,7 +108,7 @@ def statuses_table(history: History, statuses: list[SeriesStatus]) -> Table:
 def steps_table(history: History) -> Table:
     @cache
     def also_changed(old: int, new: int) -> str:
-        return ", ".join(key for key in differences(history.runs[old], history.runs[new]) if key != "commit")
+        return ", ".join(_changes_besides_the_commit(history.runs[old], history.runs[new]))
 
     def entry(series: Series, index: int, factor: float) -> dict[str, str]:
         before, after = series.points[index - 1 : index + 1]

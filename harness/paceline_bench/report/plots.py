@@ -28,6 +28,7 @@ from paceline_bench.report.series import (
     latencies_ms,
     load_series,
     pick_case,
+    quality_and_errors,
     sound_rows,
     speed_and_quality,
 )
@@ -200,15 +201,14 @@ def timeline(run: Run, case: str | None = None, repeat: int = 0) -> Figure:
 def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str | None = None) -> Figure:
     """A case's headline speed against an accuracy score, or against the error of a fidelity test."""
     pairs = speed_and_quality(run, case, accuracy_case)
-    rows, engines = [row for row, _ in pairs], {row.engine: quality for row, quality in pairs}
+    rows, judged = [row for row, _ in pairs], pairs[0][1]
     speed, styles = rows[0].headline[0], engine_styles(run.summary.rows)
-    figure = new_figure(f"Speed against {pairs[0][1].case}: {rows[0].case}")
+    figure = new_figure(f"Speed against {judged.case}: {rows[0].case}")
     axes, heights = figure.subplots(), []
-    for row in rows:
-        found = engines[row.engine].metrics
-        heights.append(y := found["score" if "score" in found else "mean_error"])
-        low, high = ("score" in found and engines[row.engine].shown_score.interval) or (y, y)
-        spread = [[max(y - low, 0)], [max(high - y, 0)]]
+    for row, quality in pairs:
+        y, below, above = quality_and_errors(quality)
+        heights.append(y)
+        spread = [[below], [above]]
         axes.errorbar(
             row.metrics[speed], y, spread, markersize=8, clip_on=False, **styles[row.engine]._asdict()
         )
@@ -216,12 +216,12 @@ def speed_against_accuracy(run: Run, case: str | None = None, accuracy_case: str
     axes.set_xlabel(
         f"{describe(speed).axis}; {'more' if describe(speed).higher_is_better else 'less'} is faster"
     )
-    if "score" not in found:
+    if "score" not in judged.metrics:
         fit_scale(axes, "y", heights)
         axes.set_ylabel("Mean log-probability error;\nless is better")
     else:
-        axes.set_ylabel(f"{found['score_metric']}\nwith its 95% interval")
-        if score_text(heights[0], found["score_metric"]).endswith("%"):
+        axes.set_ylabel(f"{judged.metrics['score_metric']}\nwith its 95% interval")
+        if score_text(heights[0], judged.metrics["score_metric"]).endswith("%"):
             axes.set_ylim(0, 1)
             axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     add_legend(figure, {engine_name(row): styles[row.engine] for row in rows})

@@ -82,5 +82,5 @@ def _change_text(comparison: Comparison) -> str:
 def _notes(comparison: Comparison) -> list[str]:
     notes = comparison.baseline.notes + comparison.row.notes if is_headline(comparison) else []
     if obstacle := comparison.obstacle:
-        notes.insert(0, f"{obstacle.text[0].upper()}{obstacle.text[1:]}.")
+        notes.insert(0, obstacle.as_sentence)
     return list(dict.fromkeys(notes))

@@ -86,6 +86,15 @@ def speed_and_quality(run: Run, case: str | None, accuracy_case: str | None) -> 
     return [(row, engines[row.engine]) for row in rows]
 
 
+def quality_and_errors(row: Row) -> tuple[float, float, float]:
+    """Return a row's score or fidelity error, and how far its interval reaches below and above that."""
+    if "score" not in row.metrics:
+        return row.metrics["mean_error"], 0, 0
+    score = row.metrics["score"]
+    low, high = row.shown_score.interval or (score, score)
+    return score, max(score - low, 0), max(high - score, 0)
+
+
 def pick_case(cases: dict[str, list[Row]], case: str | None, wanted: str) -> list[Row]:
     if case is not None and cases and case not in cases:
         raise NothingToPlot(f"no case {case!r} has {wanted}; these do: {', '.join(map(repr, cases))}")

@@ -103,7 +103,7 @@ def peak_concurrency(requests: Requests) -> int:
 def _chunks(requests: Requests) -> tuple[np.ndarray, np.ndarray]:
     """Return when each chunk arrived, and its tokens. A reply's tokens are spread evenly over its chunks."""
     seen = requests.ok & ~np.isnan(requests.first)
-    gaps = np.split(requests.gaps, np.cumsum(requests.gap_counts)[:-1])
+    gaps = requests.gaps_by_request
     times = [
         requests.first[n] + np.concatenate([[0], gaps[n].cumsum()])
         if requests.choices[n] == 1

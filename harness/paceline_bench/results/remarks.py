@@ -47,6 +47,11 @@ class Remark(BaseModel):
         return cls(code=next(codes, UNCLASSIFIED), text=sentence)
 
     @property
+    def as_sentence(self) -> str:
+        """For a text that was written as a clause, such as the reason why two rows do not compare."""
+        return f"{self.text[0].upper()}{self.text[1:]}."
+
+    @property
     def short_text(self) -> str:
         if self.code == UNCLASSIFIED:
             return self.text.rstrip(".")

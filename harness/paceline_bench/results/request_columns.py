@@ -88,6 +88,10 @@ class Requests:
         return np.repeat(np.arange(len(self)), self.gap_counts)
 
     @property
+    def gaps_by_request(self) -> list[np.ndarray]:
+        return np.split(self.gaps, np.cumsum(self.gap_counts)[:-1])
+
+    @property
     def longest_gap(self) -> np.ndarray:
         """It is 0 for a reply of one chunk."""
         longest = np.zeros(len(self))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import write_whole
+from paceline_bench.results.headlines import Metric
 from paceline_bench.results.metrics import pooled_rates
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
@@ -46,6 +47,10 @@ class Row(CellInfo):
     def shown_score(self) -> Score:
         """The interval and direction of the metric whose value `score` holds."""
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
+
+    @property
+    def described_score(self) -> Metric:
+        return Metric(self.metrics["score_metric"], "", self.shown_score.higher_is_better)
 
     def add_note(self, note: Remark) -> None:
         self.notes.append(note.text)

@@ -84,12 +84,11 @@ def to_vllm(row: Row, run: Provenance) -> Json:
 
 def per_request_details(requests: Requests) -> Json:
     """Return the lists that `--save-detailed` adds."""
-    gaps = np.split(requests.gaps, np.cumsum(requests.gap_counts)[:-1])
     return {
         "input_lens": requests.input_tokens.tolist(),
         "output_lens": requests.output_tokens.tolist(),
         "ttfts": np.nan_to_num(requests.ttft).tolist(),
-        "itls": [each.tolist() for each in gaps],
+        "itls": [gaps.tolist() for gaps in requests.gaps_by_request],
         "start_times": np.nan_to_num(requests.sent).tolist(),
         "errors": requests.error.tolist(),
     }

@@ -9,7 +9,7 @@ from paceline_bench.report import findings
 from paceline_bench.report.charts.figure import Chart, Json, Key, Section, axis, rounded, text
 from paceline_bench.report.charts.rows import RowStyles, by_family
 from paceline_bench.report.run import Run
-from paceline_bench.report.series import NothingToPlot, speed_and_quality
+from paceline_bench.report.series import NothingToPlot, quality_and_errors, speed_and_quality
 from paceline_bench.results.headlines import describe, score_text
 from paceline_bench.results.records import QUALITY_TYPES
 from paceline_bench.results.rows import Row
@@ -82,9 +82,8 @@ def _speed_against_quality(pairs: list[tuple[Row, Row]], styles: RowStyles) -> C
     speed, is_scored = timed.headline[0], "score" in judged.metrics
     traces = []
     for row, quality in pairs:
-        y = quality.metrics["score" if is_scored else "mean_error"]
-        low, high = (is_scored and quality.shown_score.interval) or (y, y)
-        spread = {"array": [max(high - y, 0)], "arrayminus": [max(y - low, 0)], "symmetric": False}
+        y, below, above = quality_and_errors(quality)
+        spread = {"array": [above], "arrayminus": [below], "symmetric": False}
         traces.append(
             {
                 "x": rounded([row.metrics[speed]]),
