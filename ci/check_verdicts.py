@@ -62,9 +62,8 @@ class Check:
         with log.open("w") as output:
             command = [*BENCH, "run", str(suite), "--out", str(out), *options]
             bench = subprocess.Popen(command, stdout=output, stderr=output)
-            if (
-                slow and self.engine != "truth"
-            ):  # The truth server sleeps to deadlines, so it is told instead.
+            # The truth server sleeps to deadlines, so its flags slow it down instead.
+            if slow and self.engine != "truth":
                 throttle_servers(bench)
             bench.wait()
         if not (out / "report.md").exists():

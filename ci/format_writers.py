@@ -58,11 +58,8 @@ def transformers_fp8(model: Path, out: Path, block: tuple[int, int] | None) -> T
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     settings = transformers.FineGrainedFP8Config(weight_block_size=block)
-    owner, tensors, dequantized = (
-        SimpleNamespace(quantization_config=settings),
-        load_file(model / WEIGHTS),
-        {},
-    )
+    owner = SimpleNamespace(quantization_config=settings)
+    tensors, dequantized = load_file(model / WEIGHTS), {}
     for name, weight in projections(tensors).items():
         tensors |= Fp8Quantize(owner)._quantize_one(f"{name}.weight", weight)
         stored = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"]
@@ -99,9 +96,8 @@ def llm_compressor(model: Path, out: Path, calibrated: bool = False, **recipe: A
         scheme = next(
             s for s in schemes if len(schemes) == 1 or name.endswith(s.targets[0].removeprefix("re:.*"))
         )
-        dequantized[name] = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)[
-            "weight"
-        ]
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        dequantized[name] = compressor.decompress(own, scheme)["weight"]
     return dequantized
 
 
@@ -199,6 +195,7 @@ def packed_act_order(model: Path, out: Path) -> Tensors:
 
 
 def integers(bits: int, group: int, symmetric: bool = True, target: str = "Linear") -> dict[str, Any]:
+    """Return a scheme of compressed-tensors for integer weights with a scale for each group."""
     weights = {"num_bits": bits, "strategy": "group", "group_size": group, "symmetric": symmetric}
     return {"targets": [target], "weights": weights}
 

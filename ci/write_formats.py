@@ -66,9 +66,8 @@ def record(model: Path, out: Path, dequantized: Tensors) -> None:
     tensors = {name: value.float() for name, value in load_file(model / WEIGHTS).items()}
     expected = {"prompt": torch.tensor(calibration(model)[3]["input_ids"][:48])}
     for name, weight in dequantized.items():
-        if (
-            weight.ndim == 2 or not (out / "hf_quant_config.json").exists()
-        ):  # no format reads ModelOpt's stacks
+        # No format reads ModelOpt's stacks of experts.
+        if weight.ndim == 2 or not (out / "hf_quant_config.json").exists():
             expected[name] = (weight.double() @ torch.arange(weight.shape[-1]).double().cos()).float()
             expected[f"{name}.shape"] = torch.tensor(weight.shape)
         if name not in tensors and f"{name}.weight" not in tensors:  # GPTQModel splits Phi's gate from its up

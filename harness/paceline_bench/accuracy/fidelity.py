@@ -82,10 +82,8 @@ class FidelityCheck:
     def _judge_group(self, group: str, reference: Reference) -> float:
         """Judge one group and return its limit. Pooled, a fault at batch size 1 would be averaged away."""
         generations = self._in_group(group)
-        error, limit = (
-            float(_errors(generations, reference).mean()),
-            self._error_limit(generations, reference),
-        )
+        error = float(_errors(generations, reference).mean())
+        limit = self._error_limit(generations, reference)
         self.info.measured |= {f"{group}_mean_error": error, f"{group}_error_limit": limit}
         if not error <= limit:
             basis = "the stated limit" if self.stored.limits else f"the limit for {self.dtype}"

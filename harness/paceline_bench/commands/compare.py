@@ -1,3 +1,5 @@
+"""`bench compare`"""
+
 from pathlib import Path
 from typing import Annotated
 

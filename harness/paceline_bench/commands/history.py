@@ -1,3 +1,5 @@
+"""`bench history`"""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bench kernels`"""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bench profile`"""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`bench report`"""
+
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,10 +24,8 @@ def report(
     from paceline_bench.report.run import Run
 
     for folder in folders:
-        if not (folder / "run.json").exists():
-            Run.open(
-                folder
-            )  # Refuses a folder that holds no run. One converted from vLLM's has only a summary.
+        if not (folder / "run.json").exists():  # A run converted from vLLM's has only a summary.
+            Run.open(folder)  # Refuses a folder that holds no run, before the lock would create it.
         with lock_folder(folder):
             if (folder / "run.json").exists():
                 _summarize_again(folder)

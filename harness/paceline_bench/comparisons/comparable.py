@@ -71,15 +71,15 @@ def _lengths(one: Measurement, other: Measurement) -> list[tuple[str, float, flo
     return [(what, ours, theirs) for what, ours, theirs in pairs if ours and theirs and min(ours, theirs) > 0]
 
 
-def _takes_what_it_can(side: Measurement) -> bool:
+def _speed_chose_its_requests(side: Measurement) -> bool:
     """Return whether its speed chose how far it got through a stream of requests with forced lengths."""
     keys = {key: side.work.get(key) for key in ("dataset", "ignore_eos", "json_schema")}
     return bool(side.work.get("duration_s")) and Workload.model_construct(**keys).forces_length
 
 
 def _other_lengths(one: Measurement, other: Measurement) -> list[str]:
-    if _takes_what_it_can(one) and _takes_what_it_can(other):  # The gap still widens the ratio's interval.
-        return []
+    if _speed_chose_its_requests(one) and _speed_chose_its_requests(other):
+        return []  # The gap still widens the ratio's interval.
     return [
         f"{ours:.5g} {what} tokens a request against {theirs:.5g}"
         for what, ours, theirs in _lengths(one, other)

@@ -86,9 +86,8 @@ class Measurement:
     def machine(self) -> tuple[object, ...]:
         """What tells its machine from another. A new kernel or driver leaves it the same machine."""
         hardware = self.run.hardware
-        memory = round(
-            math.log2(max(hardware.memory_gib, 1))
-        )  # Like machines report slightly different sizes.
+        # Like machines report slightly different sizes.
+        memory = round(math.log2(max(hardware.memory_gib, 1)))
         return hardware.cpu, hardware.cores, memory, tuple(gpu.name for gpu in hardware.gpus)
 
 

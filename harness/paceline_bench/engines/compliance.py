@@ -26,8 +26,8 @@ from paceline_bench.workloads.sessions import sessions_text
 Answered = list[tuple[Request, Reply]]
 
 
-def check_pass(
-    running: RunningServer, workload: Workload, answered: Answered, num_choices: int = 1
+def check_compliance(
+    running: RunningServer, workload: Workload, answered: Answered, num_choices: int
 ) -> tuple[list[Remark], list[Remark]]:
     """Return the problems and the notes of a pass, given its requests that succeeded."""
     problems = [*_schema_problems(workload, answered), *_setting_problems(running, answered)]

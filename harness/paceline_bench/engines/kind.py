@@ -14,7 +14,7 @@ from paceline_bench.engines.gauges import Gauges
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
 from paceline_bench.errors import BadInput, nearest
-from paceline_bench.suite.placement import EngineSettings
+from paceline_bench.suite.engine_settings import EngineSettings
 
 ENTRY_POINTS = "paceline_bench.kinds"
 

@@ -11,7 +11,7 @@ from paceline_bench.outputs.files import refuse_foreign_report, write_report
 from paceline_bench.outputs.folders import make_room, run_folder
 from paceline_bench.report import write_reports
 from paceline_bench.runner.run import run_suite
-from paceline_bench.suite.placement import check_args
+from paceline_bench.suite.engine_settings import check_args
 from paceline_bench.suite.schema import Suite
 from paceline_bench.suite.validation import validate
 from paceline_bench.suite_reader import check_engines, new_engine

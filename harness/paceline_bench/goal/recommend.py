@@ -61,9 +61,8 @@ def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candida
         # A noisy setting that is behind a clear loser is no rival of the winner.
         if margin.verdict == "tie" and any(m.verdict == "clear" and m.ratio < margin.ratio for m in margins):
             margin.verdict = "untested"
-        if margin.verdict == "tie" and _awaits_accuracy_test(
-            other, winner
-        ):  # A tie says that either will do.
+        # A tie says that either will do, which is not known of a setting whose accuracy is untested.
+        if margin.verdict == "tie" and _awaits_accuracy_test(other, winner):
             margin.verdict = "untested"
         answer.settings.append(_setting(other, goal, _outcome(winner, other, margin, goal), margin))
         if other.server == winner.server:  # It is the same thing to deploy, so it is no rival either.

@@ -21,9 +21,8 @@ def roofline_share(passes: list[Record], run: Provenance, stored: StoredCeilings
             return info.measured["roofline_share"]
         if info.measured.get("accepted_tokens"):  # With speculation, the number of steps is unknown.
             return None
-        if (
-            requests is not None and (requests.choices > 1).any()
-        ):  # The bounds take a request for one sequence.
+        # The bounds take a request for one sequence.
+        if requests is not None and (requests.choices > 1).any():
             return None
         device, config = device_of(info.server, run), run.model_configs.get(info.cell.model, {})
         if device not in stored.devices or requests is None or not requests.ok.any():
@@ -69,9 +68,8 @@ def least_seconds(
     # For all but a prompt's last token, the last layer need only compute keys and values.
     tokens = (total - cached) - (prompt - cached - 1).clip(0) / cost.layers
     mlp_weights = cost.active_weights - cost.attention_weights
-    per_token = cost.attention_weights * relative_cost(sizes.attention) + mlp_weights * relative_cost(
-        sizes.mlp
-    )
+    per_token = cost.attention_weights * relative_cost(sizes.attention)
+    per_token += mlp_weights * relative_cost(sizes.mlp)
     gemms = tokens.sum() * per_token + output.sum() * cost.lm_head_weights * relative_cost(sizes.lm_head)
     keys = (cost.keys_seen(total) - cost.keys_seen(cached)).sum() * (1 - 1 / cost.layers)
     compute_s = 2 * (gemms + keys * cost.attention_width) / ceilings.flops_per_s

@@ -102,5 +102,6 @@ def value_of(metrics: dict[str, Any], name: str) -> float | None:
 
 
 def score_text(value: float, metric: str) -> str:
+    """Write an accuracy score: as a percentage if it is a share of the questions."""
     is_share = 0 <= value <= 1 and re.search("acc|match|f1|pass", metric)
     return percent(value) if is_share else f"{value:.4g}"

@@ -51,11 +51,8 @@ def client_lag(record: Record) -> Remark | None:
 
 def _length_remark(code: str, text: str, affected: np.ndarray, got: np.ndarray, wanted: np.ndarray) -> Remark:
     """Make a remark on the `affected` requests. `text` has blanks for their count and mean lengths."""
-    count, mean, wanted_mean = (
-        int(affected.sum()),
-        float(got[affected].mean()),
-        float(wanted[affected].mean()),
-    )
+    count = int(affected.sum())
+    mean, wanted_mean = float(got[affected].mean()), float(wanted[affected].mean())
     text = text.format(count=count, lengths=f"{mean:.5g} tokens against {wanted_mean:.5g}")
     return Remark.of(code, text, requests=count, tokens=mean, wanted_tokens=wanted_mean)
 

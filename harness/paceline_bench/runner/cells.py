@@ -11,9 +11,9 @@ from paceline_bench.engines.support import launch_for_test
 from paceline_bench.errors import BadInput, repeated
 from paceline_bench.goal.axes import value_text
 from paceline_bench.results.records import CellInfo
+from paceline_bench.suite.engine_settings import EngineSettings
 from paceline_bench.suite.fields import MAX_CELLS, T, as_list
 from paceline_bench.suite.launch import Launch
-from paceline_bench.suite.placement import EngineSettings
 from paceline_bench.suite.schema import Suite, Test
 from paceline_bench.suite.workload import LengthDistribution
 

@@ -92,13 +92,12 @@ class Measurer:
                 while passes:
                     cell, repeat = passes.popleft()
                     record = self.measure(running, cell, repeat, warmed_up)
-                    info, limit = record.info, cell.test.timeout_s
-                    in_doubt = info.problems or info.error_messages or cell.test.may_overload
-                    if (
-                        lost := why_unresponsive(running, endpoint, limit)
-                        if in_doubt
-                        else running.exit_message()
-                    ):
+                    info = record.info
+                    if info.problems or info.error_messages or cell.test.may_overload:
+                        lost = why_unresponsive(running, endpoint, cell.test.timeout_s)
+                    else:
+                        lost = running.exit_message()
+                    if lost:
                         info.problems.insert(0, Remark.of("server_lost", lost))
                         info.server_failed = True
                     yield record

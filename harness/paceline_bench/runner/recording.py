@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.client.worker import Outcome, Times
-from paceline_bench.engines.compliance import check_pass, reports_cached_tokens
+from paceline_bench.engines.compliance import check_compliance, reports_cached_tokens
 from paceline_bench.engines.monitor import Monitor
 from paceline_bench.results.records import GENERATING, ClientFacts, PassInfo, Record, Sample
 from paceline_bench.results.remarks import Remark
@@ -51,7 +51,7 @@ def make_record(info: PassInfo, sender: Sender, batches: list[Sent], monitor: Mo
         reports_cached_tokens=reports_cached_tokens(sender.running, answered),
         sends_sessions=test.workload.has_sessions,
     )
-    problems, notes = check_pass(sender.running, test.workload, answered, test.num_choices)
+    problems, notes = check_compliance(sender.running, test.workload, answered, test.num_choices)
     info.problems += problems
     if failed := [
         request.session_name for request, reply in exchanges if reply.failure and request.session_name

@@ -1,1 +1,1 @@
-"""The suite file: its schema, its readers, and the cells that it expands to."""
+"""The suite file: its schema, how each type of test runs, and which of its settings a run may store."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from paceline_bench.results.records import Record, Window
+from paceline_bench.suite.engine_settings import EngineSettings
 from paceline_bench.suite.fields import Name, Several, Strict
-from paceline_bench.suite.placement import EngineSettings
 from paceline_bench.suite.workload import Workload
 
 

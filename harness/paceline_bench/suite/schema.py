@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, SecretStr, model_val
 from paceline_bench.errors import nearest, repeated
 from paceline_bench.results.headlines import check_headline
 from paceline_bench.suite.accuracy import AccuracyTest, FidelityTest, ToolCallsTest
+from paceline_bench.suite.engine_settings import EngineSettings, check_args
 from paceline_bench.suite.fields import (
     MAX_CELLS,
     AdapterCount,
@@ -18,7 +19,6 @@ from paceline_bench.suite.fields import (
     Strict,
 )
 from paceline_bench.suite.goal import Goal
-from paceline_bench.suite.placement import EngineSettings, check_args
 from paceline_bench.suite.timed import CapacityTest, LatencyTest, ServingTest, ThroughputTest
 
 

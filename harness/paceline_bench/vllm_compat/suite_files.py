@@ -125,10 +125,8 @@ def _test(entry: Options, engines: list[str], previous: Options | None) -> Optio
         # vLLM runs these in one process, where the engine and the data set share both.
         test |= {key: server[key] for key in ("seed", "tokenizer") if key in server}
     else:
-        server, client = (
-            with_underscores(entry["server_parameters"]),
-            with_underscores(entry["client_parameters"]),
-        )
+        server = with_underscores(entry["server_parameters"])
+        client = with_underscores(entry["client_parameters"])
         if client.pop("model", server["model"]) != server["model"]:
             raise BadInput("client_parameters.model differs from server_parameters.model")
         test = serving_test(client | {"request_rate": entry["qps_list"]})

@@ -101,10 +101,8 @@ def _as_openai_tool_turn(turn: Any, where: str) -> Any:
     """Rewrite a call or a result in ShareGPT's form, or in OpenAI's older one. Other turns stay."""
     if not isinstance(turn, dict):
         return turn
-    role, text = (
-        str(turn.get("role") or turn.get("from")).strip().lower(),
-        turn.get("value", turn.get("content")),
-    )
+    role = str(turn.get("role") or turn.get("from")).strip().lower()
+    text = turn.get("value", turn.get("content"))
     if role == "function_call" and isinstance(text, str):
         calls = parse_json(text, f"{where}: a function_call")
         return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}

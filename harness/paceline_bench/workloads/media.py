@@ -43,12 +43,9 @@ def tones(rng: np.random.Generator, seconds: float) -> Request:
 
 def audio(factory: RequestFactory) -> list[Request]:
     """Cycle through the user's WAV files, or generate tones if the workload names none."""
-    path, count, seconds = (
-        factory.workload.path,
-        cast(int, factory.count),
-        cast(float, factory.workload.audio_s),
-    )
+    path, count = factory.workload.path, cast(int, factory.count)
     if path is None:
+        seconds = cast(float, factory.workload.audio_s)
         check_total_tokens(int(count * seconds * SAMPLE_RATE) // SAMPLES_PER_TOKEN)
         return [tones(factory.content_rng, seconds) for _ in range(count)]
     files = wav_files(path)[:count]

@@ -8,7 +8,7 @@ from paceline_bench.client.routes import OPENAI_ROUTES, Json, as_json, completio
 from paceline_bench.engines.kind import Kind, ignore_eos
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
-from paceline_bench.suite.placement import EngineSettings
+from paceline_bench.suite.engine_settings import EngineSettings
 from paceline_bench.workloads.request import Request
 
 SLOT_FLAGS = {"parallel", "-np", "ctx_size", "-c"}

@@ -11,7 +11,7 @@ from paceline_bench.engines.kind import Kind
 from paceline_bench.engines.server import Server
 from paceline_bench.engines.slots import Slots
 from paceline_bench.errors import ServerError
-from paceline_bench.suite.placement import EngineSettings
+from paceline_bench.suite.engine_settings import EngineSettings
 
 
 def import_model(server: Server, program: list[str], env: dict[str, str], model: str) -> None:

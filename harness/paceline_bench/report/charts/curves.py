@@ -18,11 +18,11 @@ def representatives(rows: list[Row], styles: RowStyles) -> list[Row]:
         return rows
     places = {id: place for place, id in enumerate(styles.settings)}
 
-    def standing(row: Row) -> tuple[int, float]:
+    def best_first(row: Row) -> tuple[int, float]:
         figure = value_of(row.metrics, row.headline[0]) or 0
         return places.get(row.id, 0), -figure if describe(row.headline[0]).higher_is_better else figure
 
-    return [min(own, key=standing) for own in by_family(rows).values()][: 2 * MAX_CURVES]
+    return [min(own, key=best_first) for own in by_family(rows).values()][: 2 * MAX_CURVES]
 
 
 def row_curves(

@@ -28,7 +28,7 @@ def answer_chart(run: Run, styles: RowStyles, answer: Answer) -> Chart | None:
 
 def tradeoff_section(run: Run, styles: RowStyles) -> Section:
     views: dict[str, list[Row]] = {}
-    beside_answers = set()
+    beside_answers = set()  # By its first row, each view whose first chart an answer already shows.
     if styles.answers:
         for name, answer in styles.answers.items():
             groups = _by_lengths(run, answer)
