@@ -74,7 +74,7 @@ def random_config(model: str) -> dict[str, Any]:
     return config
 
 
-def published_files(model: str, download: bool = True) -> dict[str, Path]:
+def published_files(model: str) -> dict[str, Path]:
     """Return the small files beside a `random:` model's config, which its checkpoint keeps, by name."""
     source = random_shape(model) or model
     if source in SHAPES or (Path(source).is_file() and Path(source).name != "config.json"):
@@ -83,10 +83,10 @@ def published_files(model: str, download: bool = True) -> dict[str, Path]:
     files = {}
     with suppress(HubUnavailable):  # They are optional, so the cache has to do.
         for name in ("tokenizer.json", *PUBLISHED_FILES):
-            if path := model_file(folder, name, download):
+            if path := model_file(folder, name):
                 files[name] = path
         if "tokenizer.json" in files:
-            files |= {name: path for name in TOKENIZER_FILES if (path := model_file(folder, name, download))}
+            files |= {name: path for name in TOKENIZER_FILES if (path := model_file(folder, name))}
     return files
 
 

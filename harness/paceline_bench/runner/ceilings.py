@@ -17,6 +17,9 @@ from paceline_bench.results.records import read_records
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.provenance import usable_cores
 
+CALLS_IN_A_BURST = 4
+"""A GPU is timed over several calls, so that the wait at their end counts for less."""
+
 
 def record_ceilings(folder: Path) -> None:
     """Measure each device that a timed row of the run used, and store it. No server may be running."""
@@ -80,13 +83,13 @@ def _measure_gpu() -> Ceilings:
 
     from paceline_bench.runner.read_stream import read_stream
 
-    def best_seconds(work: Callable[[], object], calls: int = 4) -> float:
+    def best_seconds(work: Callable[[], object]) -> float:
         def burst() -> None:
-            for _ in range(calls):
+            for _ in range(CALLS_IN_A_BURST):
                 work()
             torch.cuda.synchronize()
 
-        return _best_seconds(burst, 6) / calls
+        return _best_seconds(burst, 6) / CALLS_IN_A_BURST
 
     # Random values, since a GPU multiplies zeros faster than it does weights.
     weights = torch.randn(min(2**30, torch.cuda.mem_get_info()[0] // 2**23 * 2**20), device="cuda")

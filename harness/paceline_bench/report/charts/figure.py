@@ -110,11 +110,11 @@ def labelled_axis(title: str, labels: list[str], width: int = 24, **settings: An
     return axis(title) | ticks | plain | settings
 
 
-def horizontal_line(y: float, label: str, colour: str, dash: str = "dash", yref: str = "y") -> Json:
+def horizontal_line(y: float, label: str, colour: str, yref: str = "y") -> Json:
     return {
         "type": "line",
         **{"xref": "paper", "x0": 0, "x1": 1, "yref": yref, "y0": y, "y1": y},
-        "line": {"color": colour, "width": 1.5, "dash": dash},
+        "line": {"color": colour, "width": 1.5, "dash": "dash"},
         "label": {
             "text": text(label),
             "textposition": "start",
