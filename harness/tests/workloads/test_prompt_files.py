@@ -2,14 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
+from made_workloads import build
 from wire_server import ending, token
 
 from paceline_bench.checkpoints.locate import load_vocabulary
-from paceline_bench.suite.workload import Workload
-from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.factory import RequestFactory
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -27,10 +24,7 @@ TOOL_LOOP = [
 def read(tmp_path):
     def requests(text, endpoint="completions", dataset="file", fresh=False, **keys):
         (path := tmp_path / "prompts").write_text(text, encoding="utf-8")
-        workload = Workload(dataset=dataset, path=path, fresh=fresh, **keys)
-        rngs = map(np.random.default_rng, (0, 1))
-        factory = RequestFactory(workload, workload.num_prompts, load_vocabulary("random:tiny"), *rngs)
-        return build_requests(factory, endpoint, token_ids=False)
+        return build(endpoint, dataset=dataset, path=path, fresh=fresh, **keys)
 
     return requests
 

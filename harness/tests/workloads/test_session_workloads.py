@@ -4,32 +4,21 @@ import json
 import random
 from itertools import combinations
 
+import made_workloads
 import numpy as np
 import pytest
 from made_traces import asking, num_shared, subagent, write_trace
 from tokenizers import processors
 
-from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.checkpoints.shapes import word_tokenizer
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.workload import Workload
-from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.prefix_reuse import reusable_tokens
 from paceline_bench.workloads.sessions import split_sessions
 
 
-def build(dataset, path, endpoint="completions", vocabulary=None, notes=None, **keys):
-    workload = Workload(dataset=dataset, path=path, **keys)
-    factory = RequestFactory(
-        workload,
-        workload.num_prompts,
-        vocabulary or load_vocabulary("random:tiny"),
-        *map(np.random.default_rng, (0, 1)),
-        notes=[] if notes is None else notes,
-    )
-    return build_requests(factory, endpoint, token_ids=True)
+def build(dataset, path, endpoint="completions", **keys):
+    return made_workloads.build(endpoint, token_ids=True, dataset=dataset, path=path, **keys)
 
 
 def shared(one, other):

@@ -7,26 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from made_workloads import build
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from paceline_bench.checkpoints.locate import load_vocabulary
 from paceline_bench.checkpoints.vocabulary import Vocabulary
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.timed_base import Ramp
-from paceline_bench.suite.workload import Workload
 from paceline_bench.workloads.arrivals import arrival_times
-from paceline_bench.workloads.build import build_requests
-from paceline_bench.workloads.factory import RequestFactory
 from paceline_bench.workloads.traces import FORMATS, read_trace
-
-
-def build(vocabulary=None, content=1, token_ids=False, **keys):
-    workload = Workload(**keys)
-    rngs = map(np.random.default_rng, (0, content))
-    factory = RequestFactory(
-        workload, workload.num_prompts, vocabulary or load_vocabulary("random:tiny"), *rngs
-    )
-    return build_requests(factory, "completions", token_ids)
 
 
 def common_prefix_len(one, other):
@@ -57,7 +46,7 @@ def trained_tokenizer(style):
 
 def assert_prompts_survive_as_text(vocabulary):
     for length, counting in ((128, False), (128, True), (vocabulary.num_special_tokens + 1, True)):
-        for request in build(vocabulary, num_prompts=200, input_len=length, counting=counting):
+        for request in build(vocabulary=vocabulary, num_prompts=200, input_len=length, counting=counting):
             assert request.text.strip()
             assert vocabulary.tokenizer.encode(request.text).ids == request.token_ids.tolist()
             assert request.input_len == len(request.token_ids) == length
@@ -70,7 +59,7 @@ def test_random_prompts_keep_their_length_as_text(style):
     assert len(tokenizer.encode(tokenizer.decode(any_ids))) != 128
     assert_prompts_survive_as_text(Vocabulary(tokenizer))
     with pytest.raises(BadInput, match="must exceed 1"):
-        build(Vocabulary(tokenizer), input_len=1)
+        build(vocabulary=Vocabulary(tokenizer), input_len=1)
 
 
 @pytest.mark.slow
