@@ -89,7 +89,7 @@ def speed_and_quality(run: Run, case: str | None, accuracy_case: str | None) -> 
 def quality_and_errors(row: Row) -> tuple[float, float, float]:
     """Return a row's score or fidelity error, and how far its interval reaches below and above that."""
     if "score" not in row.metrics:
-        return row.metrics["mean_error"], 0, 0
+        return row.metrics["mean_error"], 0.0, 0.0
     score = row.metrics["score"]
     low, high = row.shown_score.interval or (score, score)
     return score, max(score - low, 0), max(high - score, 0)
