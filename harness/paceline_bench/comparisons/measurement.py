@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,7 +67,7 @@ class Measurement:
         """The settings that decide what the server was asked to do. A converted result has only a few."""
         row, suite = self.row, self.run.suite
         work: dict[str, Any] = {}
-        if test := next((each for each in suite.get("tests", []) if each.get("name") == row.test_name), None):
+        if test := self.run.stored_test(row.test_name):
             with suppress(ValidationError):  # Fill in the defaults of keys that are newer than the run.
                 test = TESTS.validate_python(test).model_dump(mode="json")
             settings = test | test.get("workload", {})
@@ -85,9 +86,8 @@ class Measurement:
     def machine(self) -> tuple[object, ...]:
         """What tells its machine from another. A new kernel or driver leaves it the same machine."""
         hardware = self.run.hardware
-        memory = round(
-            math.log2(max(hardware.memory_gib, 1))
-        )  # Like machines report slightly different sizes.
+        # Like machines report slightly different sizes.
+        memory = round(math.log2(max(hardware.memory_gib, 1)))
         return hardware.cpu, hardware.cores, memory, tuple(gpu.name for gpu in hardware.gpus)
 
 
@@ -105,3 +105,11 @@ def failed_fidelity(rows: list[Row]) -> set[tuple[str, str]]:
 def measurements(summary: Summary) -> list[Measurement]:
     wrong = failed_fidelity(summary.rows)
     return [Measurement(row, summary.run, (row.engine, row.model) in wrong) for row in summary.rows]
+
+
+def rivals_by_case(sides: Iterable[Measurement]) -> list[list[Measurement]]:
+    """Group the measurements that were sent the same requests."""
+    cases = defaultdict(list)
+    for side in sides:
+        cases[side.row.case].append(side)
+    return list(cases.values())

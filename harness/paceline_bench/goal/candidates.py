@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 from paceline_bench.comparisons.comparable import why_not_comparable, why_unusable
-from paceline_bench.comparisons.measurement import Measurement, measurements
+from paceline_bench.comparisons.measurement import Measurement, measurements, rivals_by_case
 from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
@@ -49,7 +49,7 @@ class Candidate(Measurement):
         values = [value for part in self.parts if (value := part.value(metric)) is not None]
         if len(values) < len(self.parts):
             return None
-        return geometric_mean(values) if len(values) > 1 and min(values) > 0 else min(values)
+        return figure_over_lengths(values)
 
     def samples(self, metric: str) -> list[float]:
         by_start = zip(*(part.samples(metric) for part in self.parts), strict=False)
@@ -60,10 +60,14 @@ class Candidate(Measurement):
         return next(filter(None, (part.disturbance for part in self.parts)), None)
 
 
+def figure_over_lengths(values: list[float]) -> float:
+    """Return a setting's figure from those of its rows: their geometric mean, or zero if one is zero."""
+    return geometric_mean(values) if len(values) > 1 and min(values) > 0 else min(values)
+
+
 def required_attainment(run: Provenance, test_name: str, goal: Goal) -> float:
     """A capacity test has searched with an `attainment` of its own, which by default is the goal's."""
-    tests = {test.get("name"): test for test in run.suite.get("tests", [])}
-    return tests.get(test_name, {}).get("attainment", goal.attainment)
+    return run.stored_test(test_name).get("attainment", goal.attainment)
 
 
 def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
@@ -105,18 +109,14 @@ def _unusable(side: Measurement) -> Remark | None:
             return Remark.of(SYNTHETIC_ACCEPTANCE, text, row=row.id)
         return None
     if row.valid:
-        return Remark.of(reason.code, f"{reason.text[0].upper()}{reason.text[1:]}.", row=row.id)
+        return Remark.of(reason.code, reason.as_sentence, row=row.id)
     return Remark.of(row.status, " ".join(row.problems or row.notes), row=row.id)
 
 
 def _unlike_their_case(sides: list[Measurement], baseline: str | None) -> dict[str, Remark]:
     """Return, by row id, why a row did other work than the rest of those that got the same requests."""
-    cases = defaultdict(list)
-    for side in sides:
-        if not _unusable(side):
-            cases[side.row.case].append(side)
     found = {}
-    for rivals in cases.values():
+    for rivals in rivals_by_case(side for side in sides if not _unusable(side)):
         anchor = anchor_of(rivals, baseline)
         for side in rivals:
             if reason := why_not_comparable(side, anchor):

@@ -1,15 +1,15 @@
 """Adds the recommendations to a run's summary."""
 
 from pathlib import Path
-from statistics import geometric_mean
 
 from paceline_bench.goal.axes import setting_key
+from paceline_bench.goal.candidates import figure_over_lengths
 from paceline_bench.goal.recommend import recommend
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import cell_metrics
 from paceline_bench.results.recommendation import Recommendation, SearchSummary
 from paceline_bench.results.records import read_record, record_path
-from paceline_bench.results.rows import Manifest, Summary, read_stored
+from paceline_bench.results.rows import Manifest, Summary, read_manifest
 from paceline_bench.results.summary import trial_repeat
 from paceline_bench.suite.goal import Goal
 from paceline_bench.suite.validation import validate
@@ -22,7 +22,7 @@ def with_recommendations(summary: Summary, folder: Path) -> Summary:
     goal = validate(Goal, stored, f"{folder / 'run.json'}: goal")
     answers = recommend(summary, goal)
     if goal.searches:
-        manifest = read_stored(folder / "run.json", Manifest)
+        manifest = read_manifest(folder)
         for answer in answers:
             answer.search = _search(answer, manifest, folder)
     return summary.model_copy(update={"recommendations": answers})
@@ -39,5 +39,5 @@ def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> SearchS
     if answer.engine and all(trials[id].exists() for id in answer.settings[0].rows):
         passes = (read_record(trials[id]) for id in answer.settings[0].rows)
         values = [value_of(cell_metrics([each], suite["percentiles"]), answer.metric) or 0 for each in passes]
-        search.trial_value = geometric_mean(values) if all(values) else None
+        search.trial_value = figure_over_lengths(values) or None
     return search

@@ -7,13 +7,12 @@ from typing import TypeVar
 import numpy as np
 
 from paceline_bench.comparisons.measurement import failed_fidelity
-from paceline_bench.comparisons.rankings import by_case
 from paceline_bench.errors import BadInput
 from paceline_bench.report.run import Run
 from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import measured
 from paceline_bench.results.records import QUALITY_TYPES
-from paceline_bench.results.rows import Row
+from paceline_bench.results.rows import Row, by_case
 from paceline_bench.suite.workload import SWEPT_LENGTHS
 
 T = TypeVar("T")
@@ -35,24 +34,27 @@ def sound_rows(run: Run) -> list[Row]:
 
 def load_series(run: Run) -> list[list[Row]]:
     """Group the rows that differ only in engine and load, even across tests. Most loads come first."""
-    tests = {test["name"]: test for test in run.summary.run.suite.get("tests", [])}
     series = defaultdict(list)
     for row in sound_rows(run):
-        test = tests.get(row.test_name, {"workload": {"name": row.test_name}})
+        test = run.summary.run.stored_test(row.test_name) or {"workload": {"name": row.test_name}}
         work = test.get("workload", {}) | {key: row.swept.get(key) for key in SWEPT_LENGTHS}
         work |= {"num_prompts": None, "speedup": None, "sampling": test.get("sampling")}
         if value_of(row.metrics, "request_throughput"):
             series[row.model, row.endpoint, json.dumps(work, sort_keys=True)].append(row)
-    return sorted((sorted(rows, key=_in_flight) for rows in series.values()), key=count_loads, reverse=True)
+    return sorted(map(sorted_by_load, series.values()), key=count_loads, reverse=True)
 
 
 def count_loads(rows: list[Row]) -> int:
     return len({row.case for row in rows})
 
 
-def _in_flight(row: Row) -> float:
-    """Return a measure of load, by Little's law, that orders rates and concurrency limits alike."""
-    return row.metrics["request_throughput"] * (value_of(row.metrics, "mean_e2el_ms") or 1)
+def sorted_by_load(rows: list[Row]) -> list[Row]:
+    """Order rows by the requests in flight, which by Little's law ranks rates and concurrencies alike."""
+
+    def in_flight(row: Row) -> float:
+        return row.metrics["request_throughput"] * (value_of(row.metrics, "mean_e2el_ms") or 1)
+
+    return sorted(rows, key=in_flight)
 
 
 def latencies_ms(run: Run, row: Row, name: str) -> np.ndarray:
@@ -82,6 +84,15 @@ def speed_and_quality(run: Run, case: str | None, accuracy_case: str | None) -> 
     )
     rows = pick_case({rows[0].case: rows for rows in ordered}, case, "valid timings of those engines")
     return [(row, engines[row.engine]) for row in rows]
+
+
+def quality_and_errors(row: Row) -> tuple[float, float, float]:
+    """Return a row's score or fidelity error, and how far its interval reaches below and above that."""
+    if "score" not in row.metrics:
+        return row.metrics["mean_error"], 0.0, 0.0
+    score = row.metrics["score"]
+    low, high = row.shown_score.interval or (score, score)
+    return score, max(score - low, 0), max(high - score, 0)
 
 
 def pick_case(cases: dict[str, list[Row]], case: str | None, wanted: str) -> list[Row]:

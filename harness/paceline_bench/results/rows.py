@@ -1,11 +1,14 @@
 """The contents of `summary.json` and `run.json`."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
+from paceline_bench.outputs.files import write_whole
+from paceline_bench.results.headlines import Metric
 from paceline_bench.results.metrics import pooled_rates
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
@@ -44,6 +47,10 @@ class Row(CellInfo):
     def shown_score(self) -> Score:
         """The interval and direction of the metric whose value `score` holds."""
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
+
+    @property
+    def described_score(self) -> Metric:
+        return Metric(self.metrics["score_metric"], "", self.shown_score.higher_is_better)
 
     def add_note(self, note: Remark) -> None:
         self.notes.append(note.text)
@@ -93,6 +100,21 @@ def status_fields(problems: list[Remark], notes: list[Remark], skipped: bool = F
     }
 
 
+def group_rows(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups
+
+
+def by_case(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return group_rows(rows, lambda row: row.case)
+
+
+def by_test(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    return group_rows(rows, lambda row: row.test_name)
+
+
 class Gpu(BaseModel):
     name: str
     memory_mib: int
@@ -133,6 +155,10 @@ class Provenance(BaseModel):
     suite: dict[str, Any] = {}
     """The suite as it ran: with overrides applied, secrets removed and paths shortened."""
 
+    def stored_test(self, name: str) -> dict[str, Any]:
+        """Return the settings of one of the suite's tests. A run converted from vLLM's has none."""
+        return next((test for test in self.suite.get("tests", []) if test.get("name") == name), {})
+
 
 class Manifest(BaseModel):
     """`run.json`, written before the first cell: what the run is, and the cells it will have."""
@@ -165,6 +191,14 @@ def as_run_folder(path: Path) -> Path:
     if folder.is_file():
         raise BadInput(f"{folder} is a file, not a run's folder")
     return folder
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return read_stored(folder / "run.json", Manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / "run.json", manifest.model_dump_json(indent=1).encode())
 
 
 def read_summary(folder: Path) -> Summary:

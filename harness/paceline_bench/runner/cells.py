@@ -11,9 +11,9 @@ from paceline_bench.engines.support import launch_for_test
 from paceline_bench.errors import BadInput, repeated
 from paceline_bench.goal.axes import value_text
 from paceline_bench.results.records import CellInfo
+from paceline_bench.suite.engine_settings import EngineSettings
 from paceline_bench.suite.fields import MAX_CELLS, T, as_list
 from paceline_bench.suite.launch import Launch
-from paceline_bench.suite.placement import EngineSettings
 from paceline_bench.suite.schema import Suite, Test
 from paceline_bench.suite.workload import LengthDistribution
 
@@ -139,6 +139,11 @@ def expand(suite: Suite) -> list[Cell]:
     if twice := repeated(cell.info.id for cell in cells):
         raise BadInput(f"{twice[0]} would run twice: a list holds a value twice. Use `repeats`")
     return cells
+
+
+def tests_by_name(cells: Iterable[Cell]) -> dict[str, Test]:
+    """Return one cell's test for each name. The cells of a test differ in no data file."""
+    return {cell.test.name: cell.test for cell in cells}
 
 
 def by_launch(cells: list[Cell], engine_order: list[str]) -> list[list[Cell]]:
