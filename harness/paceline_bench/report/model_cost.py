@@ -129,11 +129,18 @@ def _mlp_sizes(c: dict[str, Any]) -> dict[str, int]:
     expert = c.get("moe_intermediate_size", intermediate)
     shared_experts = c.get("n_shared_experts", int(c.get("model_type") == "llama4_text"))
     shared = shared_experts * expert + c.get("shared_expert_intermediate_size", 0)
-    dense_layers = c.get("first_k_dense_replace", 0) + len(c.get("mlp_only_layers", []))
-    moe_layers = layers - dense_layers
+    moe_layers = _count_moe_layers(c)
+    dense = (layers - moe_layers) * c.get("intermediate_size_mlp", intermediate)
     return {
-        "dense_mlp_weights": per_channel * (dense_layers * intermediate + moe_layers * shared),
+        "dense_mlp_weights": per_channel * (dense + moe_layers * shared),
         "weights_per_expert": per_channel * moe_layers * expert,
         "num_experts": c.get("num_experts") or c.get("num_local_experts") or c["n_routed_experts"],
         "top_k": c["num_experts_per_tok"],
     }
+
+
+def _count_moe_layers(c: dict[str, Any]) -> int:
+    step = c.get("interleave_moe_layer_step", c.get("decoder_sparse_step", 1))
+    sparse = c.get("moe_layers", range(step - 1, c["num_hidden_layers"], step))
+    dense = {*range(c.get("first_k_dense_replace", 0)), *c.get("mlp_only_layers", [])}
+    return len(set(sparse) - dense)

@@ -66,6 +66,19 @@ def test_a_step_reads_the_experts_that_its_batch_is_routed_to():
         assert cost.mlp_weights_read(batch) == pytest.approx(experts * 32 * 3 * 4096 * 14336, rel=0.01)
 
 
+def test_dense_layers_between_moe_layers_have_no_experts():
+    maverick = {
+        **{"model_type": "llama4_text", "hidden_size": 5120, "num_hidden_layers": 48, "vocab_size": 202048},
+        **{"num_attention_heads": 40, "num_key_value_heads": 8, "interleave_moe_layer_step": 2},
+        **{"intermediate_size": 8192, "intermediate_size_mlp": 16384},
+        **{"num_local_experts": 128, "num_experts_per_tok": 1},
+    }
+    cost = ModelCost.from_config(maverick)
+    always = cost.attention_weights + 2 * cost.lm_head_weights
+    sizes = [always + cost.mlp_weights_read(batch) for batch in (1, 10**6)]
+    assert sizes == pytest.approx([17e9, 400e9], rel=0.02)  # as published
+
+
 W4A8 = {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}
 
 
