@@ -50,6 +50,7 @@ class _Search:
     """The state of one prompt's search."""
 
     adapter_key: str
+    cache_salt: str | None
     encoder_prompt: list[int]  # empty unless the model has an encoder of text
     beams: list[BeamSearchSequence]  # still growing, and all of one length
     completed: list[BeamSearchSequence] = field(default_factory=list)
@@ -98,19 +99,19 @@ def beam_search(
 
     def next_token_sequences(search: _Search) -> list[Sequence]:
         prompts: list[str | list[int]] = [beam.tokens for beam in search.beams]
+        admit = partial(input_processor.admit, params=one_token, cache_salt=search.cache_salt)
         if search.encoder_prompt:
-            admit = partial(input_processor.admit, [search.encoder_prompt], one_token)
-            sequences = [admit(decoder_prompt=prompt)[0] for prompt in prompts]
+            sequences = [admit([search.encoder_prompt], decoder_prompt=prompt)[0] for prompt in prompts]
             for sequence in sequences:
                 sequence.request = _without_forced_last(sequence.request)
         else:
-            sequences = input_processor.admit(prompts, one_token)
+            sequences = admit(prompts)
         set_adapter(sequences, search.adapter_key)
         return sequences
 
     searches = [
-        _Search(key, list(request.encoder_prompt), [BeamSearchSequence(request.prompt)])
-        for request, key in zip(requests, adapter_keys, strict=True)
+        _Search(key, each.cache_salt or None, list(each.encoder_prompt), [BeamSearchSequence(each.prompt)])
+        for each, key in zip(requests, adapter_keys, strict=True)
     ]
     max_model_len = input_processor.info.max_model_len
     for _ in range(params.max_tokens):

@@ -312,6 +312,14 @@ def test_beam_search_finds_what_transformers_finds(llm, reference):
     assert [beam.tokens for beam in found.sequences] == expected.tolist()
 
 
+def test_beam_search_caches_a_prompt_only_under_its_salt(llm):
+    unsalted = {"prompt_token_ids": list(range(100, 140))}
+    salted = unsalted | {"cache_salt": "mine"}
+    llm.beam_search([salted], BeamSearchParams(2, 2))
+    outputs = llm.generate([unsalted, salted], greedy(1), use_tqdm=False)
+    assert [output.num_cached_tokens for output in outputs] == [0, 32]
+
+
 def test_async_llm(folder, llm):
     (expected,) = generate(llm, PROMPT, greedy(logprobs=1))
     engine = AsyncLLM(folder, **ENGINE)
