@@ -132,6 +132,14 @@ def test_the_context_clips_the_output_and_refuses_a_longer_prompt(server):
         create(server, [{"role": "user", "content": "a" * 200}])
 
 
+@pytest.mark.parametrize("content", [[], [{"type": "redacted_thinking", "data": "x"}]])
+def test_an_empty_prefill_does_not_continue_the_users_message(agent_server, content):
+    create(agent_server, max_tokens=1)
+    expected = agent_server.last_prompt
+    create(agent_server, [*HI, {"role": "assistant", "content": content}], max_tokens=1)
+    assert agent_server.last_prompt == expected
+
+
 def test_thinking_prefill_and_forced_output(agent_server):
     create(agent_server, max_tokens=1, thinking={"type": "disabled"}, output_config={"effort": "high"})
     assert agent_server.last_prompt.endswith("[assistant]<think></think>")
