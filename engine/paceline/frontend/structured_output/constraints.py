@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import gbnf_to_lark
 
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.structured_output.builder import NO_CONTROL_TOKENS, ControlTokens, GrammarBuilder
-from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, quoted
+from paceline.frontend.structured_output.grammars import Grammars, accepts, lark, quoted, regex_terminal
 from paceline.frontend.structured_output.json_schema import schema_grammars
 from paceline.frontend.structured_output.structural_tag import expression, fixed_text, read_structural_tag
 
@@ -43,8 +43,7 @@ class Regex(Constraint):
     pattern: str
 
     def grammars(self, tokens: ControlTokens = NO_CONTROL_TOKENS) -> Grammars:
-        # As in a schema's pattern, \d and \w are ASCII: nobody who asks for a digit means Unicode's.
-        return [lark(f"start: /{regex_to_lark(self.pattern, 'dw') or '(?:)'}/")]
+        return [lark(f"start: {regex_terminal(self.pattern)}")]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from paceline.matchers import new_matcher
 
@@ -26,6 +26,11 @@ def named(name: str, grammars: Grammars) -> Grammars:
 def quoted(text: str) -> str:
     """Return `text` as a string literal of both Lark and JSON."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def regex_terminal(pattern: str) -> str:
+    r"""Return `pattern` as a Lark terminal. As in a schema, \d and \w are ASCII, and not Unicode's."""
+    return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
 
 
 def serialize(grammars: Grammars) -> str:

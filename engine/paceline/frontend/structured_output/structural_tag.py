@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import gbnf_to_lark
 
 from paceline.frontend.params import RequestError
 from paceline.frontend.structured_output.builder import GrammarBuilder
-from paceline.frontend.structured_output.grammars import lark
+from paceline.frontend.structured_output.grammars import lark, regex_terminal
 from paceline.frontend.structured_output.json_schema import schema_grammars
 
 _FIELD = "structural_tag"
@@ -157,7 +157,7 @@ def expression(builder: GrammarBuilder, format: Format, ends: list[str]) -> str:
             grammars = schema_grammars(schema if isinstance(schema, dict) else {}, compact=False)
             return f"{builder.embed(grammars)} {ending}"
         case Regex(pattern):
-            terminal = f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
+            terminal = regex_terminal(pattern)
             return builder.one_of([builder.text_before(terminal, end) for end in ends] or [terminal])
         case Grammar(source):
             try:

@@ -11,12 +11,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from paceline.frontend.params import RequestError
 from paceline.frontend.structured_output.branches import branches, properties, required
 from paceline.frontend.structured_output.builder import GrammarBuilder
-from paceline.frontend.structured_output.grammars import Grammars
+from paceline.frontend.structured_output.grammars import Grammars, regex_terminal
 from paceline.frontend.structured_output.json_schema import Schema, schema_grammars, subschemas
 
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -142,14 +140,14 @@ def argument_grammars(schema: Schema) -> Grammars:
 def string_pattern(schema: Schema) -> str | None:
     """Return a terminal for the characters of the strings that `schema` allows, or None if it allows all."""
     if "const" in schema:
-        return _regex(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", schema["const"]))
+        return regex_terminal(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", schema["const"]))
     conditions = []
     if isinstance(pattern := schema.get("pattern"), str):
         head = "" if pattern.startswith("^") else "(?s:.*)"
         tail = "" if _ENDS_ANCHORED.search(pattern) else "(?s:.*)"
-        conditions.append(_regex(f"{head}(?:{_without_anchors(pattern)}){tail}"))
+        conditions.append(regex_terminal(f"{head}(?:{_without_anchors(pattern)}){tail}"))
     if str(schema.get("format")) in _FORMATS:
-        conditions.append(_regex(_FORMATS[schema["format"]]))
+        conditions.append(regex_terminal(_FORMATS[schema["format"]]))
     least, most = _count(schema, "minLength") or 0, _count(schema, "maxLength")
     if least or most is not None:
         conditions.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
@@ -159,10 +157,6 @@ def string_pattern(schema: Schema) -> str | None:
 def _without_anchors(pattern: str) -> str:
     """Drop each `^` and `$` that is neither escaped nor in a class of characters."""
     return re.sub(r"(\\.|\[(?:\\.|[^\]\\])*\])|[$^]", lambda match: match[1] or "", pattern)
-
-
-def _regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw') or '(?:)'}/"
 
 
 def _count(schema: Schema, keyword: str) -> int | None:
