@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -10,10 +9,9 @@ from paceline.config import ConfigError
 from paceline.frontend.multimodal.image_processors import ImageProcessor
 from paceline.frontend.multimodal.images import check_aspect_ratio
 from paceline.frontend.multimodal.media import as_media
-from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.tokenizer import Tokenizer
-from paceline.messages import EngineInfo, Media
+from paceline.messages import Media
 from paceline.weights.image_inputs import CheckpointProcessor
 
 log = logging.getLogger("paceline")
@@ -30,11 +28,6 @@ class AutoImageProcessor(ImageProcessor):
         self._processor, self._config = processor, config
         self.token, self.span_tokens = processor.token, (processor.placeholder,)
         self.span_ids = {tokenizer.token_id(processor.placeholder)}
-
-    def expand_prompt(self, prompt: str, sources: list[Any], info: EngineInfo) -> tuple[str, list[Media]]:
-        if sources and info.media != "image":
-            raise RequestError("This model is served as text, and takes no images.", "messages")
-        return super().expand_prompt(prompt, sources, info)
 
     def _process(self, image: Image.Image, max_media_length: int) -> tuple[str, list[Media]]:
         # CLIP's processor scales the short side up before it crops, so a thin strip would take gigabytes.

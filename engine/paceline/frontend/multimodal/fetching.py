@@ -6,10 +6,8 @@ import os
 from contextlib import closing
 from pathlib import Path
 from time import monotonic
-from typing import NoReturn
 from urllib.parse import unquote, urljoin, urlsplit
 
-from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 
 MAX_REDIRECTS = 3
@@ -21,10 +19,6 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 
 class FetchError(Exception):
     """A URL may not or cannot be read. The message is a clause that says why."""
-
-
-def refuse_image(cause: str) -> NoReturn:
-    raise RequestError(f"An image cannot be used: {cause}.", "messages") from None
 
 
 def fetch(url: str, config: FrontendConfig) -> bytes:

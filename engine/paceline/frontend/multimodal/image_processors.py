@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from paceline.config import ConfigError
-from paceline.frontend.multimodal.fetching import refuse_image
-from paceline.frontend.multimodal.images import open_image
+from paceline.frontend.multimodal.images import open_image, refuse_image
 from paceline.frontend.multimodal.media import as_media
 from paceline.frontend.multimodal.placeholders import split_at_placeholders
 from paceline.frontend.multimodal.video_options import VIDEO_ONLY_OPTIONS

@@ -2,14 +2,15 @@
 
 import io
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from paceline.frontend.isolation import IsolatedPool, Limits
-from paceline.frontend.multimodal.fetching import fetch, refuse_image
+from paceline.frontend.multimodal.fetching import fetch
 from paceline.frontend.multimodal.image_metadata import without_metadata
+from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # some of Pillow's others start programs
@@ -28,6 +29,10 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _helpers = IsolatedPool(8)
+
+
+def refuse_image(cause: str) -> NoReturn:
+    raise RequestError(f"An image cannot be used: {cause}.", "messages") from None
 
 
 def open_image(source: Any, config: FrontendConfig) -> Image.Image:
