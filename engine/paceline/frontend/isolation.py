@@ -33,7 +33,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_
 
 
 @dataclass(frozen=True)
-class Limits:
+class ResourceLimits:
     """What one call may use. CPU time is counted, so that a busy machine refuses nothing more."""
 
     cpu_seconds: float
@@ -52,7 +52,7 @@ class IsolatedPool:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a fork must not share its parent's pipes
 
-    def call(self, limits: Limits, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, limits: ResourceLimits, function: Callable[..., Result], *arguments: Any) -> Result:
         """Return `function(*arguments)` as a helper computes it, or raise what it raises."""
         helper = self._idle.get()
         try:
@@ -60,7 +60,9 @@ class IsolatedPool:
         finally:
             self._idle.put(helper)
 
-    def submit(self, limits: Limits, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit(
+        self, limits: ResourceLimits, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
         """Start `call` without waiting for it."""
         return self._waiting_threads.submit(self.call, limits, function, *arguments)
 
@@ -77,7 +79,9 @@ class _Helper:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, limits: Limits, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    def call(
+        self, limits: ResourceLimits, function: Callable[..., Result], arguments: tuple[Any, ...]
+    ) -> Result:
         if self._process is None or self._process.poll() is not None:
             self._process = _start_helper()
         process = self._process
@@ -110,7 +114,7 @@ def _start_helper() -> subprocess.Popen[bytes]:
     )
 
 
-def _explain_exit(status: int, limits: Limits) -> Exception:
+def _explain_exit(status: int, limits: ResourceLimits) -> Exception:
     if status == -signal.SIGPROF:
         return LimitError(f"it takes more than {limits.cpu_seconds:g} s of CPU time")
     if status < 0:
@@ -118,7 +122,7 @@ def _explain_exit(status: int, limits: Limits) -> Exception:
     return RuntimeError(f"A helper process exited with status {status}.")
 
 
-def _too_large(limits: Limits) -> str:
+def _too_large(limits: ResourceLimits) -> str:
     return (
         f"it is nested too deeply, is damaged, or takes more than {limits.memory_bytes >> 20} MiB of memory"
     )
@@ -146,7 +150,7 @@ def _answer_calls(calls: BinaryIO, answers: BinaryIO) -> None:
 
 
 def _call_within(
-    limits: Limits, function: Callable[..., Any], arguments: tuple[Any, ...]
+    limits: ResourceLimits, function: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> tuple[Any, Exception | None]:
     """Return the call's result and its exception, one of which is None."""
     usual_limit, hard_limit = resource.getrlimit(resource.RLIMIT_AS)

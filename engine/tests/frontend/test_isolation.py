@@ -11,9 +11,9 @@ import time
 import psutil
 import pytest
 
-from paceline.frontend.isolation import IsolatedPool, LimitError, Limits
+from paceline.frontend.isolation import IsolatedPool, LimitError, ResourceLimits
 
-LIMITS = Limits(cpu_seconds=0.3, memory_bytes=2**27)
+LIMITS = ResourceLimits(cpu_seconds=0.3, memory_bytes=2**27)
 
 
 @pytest.fixture(scope="module")

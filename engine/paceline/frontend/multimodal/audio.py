@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 from scipy.signal import resample_poly
 
-from paceline.frontend.isolation import IsolatedPool, LimitError, Limits
+from paceline.frontend.isolation import IsolatedPool, LimitError, ResourceLimits
 from paceline.frontend.params import RequestError
 
 MAX_SAMPLE_RATE = 384_000
@@ -19,7 +19,7 @@ _helpers = IsolatedPool(8)
 
 def read_sound(data: bytes, rate: int, max_seconds: int) -> np.ndarray:
     """Return an audio file as one channel of `rate` samples a second."""
-    limits = Limits(
+    limits = ResourceLimits(
         cpu_seconds=20 + max_seconds / 20,
         memory_bytes=2**30 + _PEAK_BYTES_PER_SAMPLE * FULL_LENGTH_RATE * max_seconds,
     )

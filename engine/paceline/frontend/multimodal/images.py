@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from PIL import ExifTags, Image
 
-from paceline.frontend.isolation import IsolatedPool, Limits
+from paceline.frontend.isolation import IsolatedPool, ResourceLimits
 from paceline.frontend.multimodal.fetching import fetch
 from paceline.frontend.multimodal.image_metadata import without_metadata
 from paceline.frontend.params import RequestError
@@ -43,7 +43,9 @@ def open_image(source: Any, config: FrontendConfig) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _as_displayed(source, max_pixels)
-        limits = Limits(cpu_seconds=DECODE_SECONDS, memory_bytes=2**28 + _PEAK_BYTES_PER_PIXEL * max_pixels)
+        limits = ResourceLimits(
+            cpu_seconds=DECODE_SECONDS, memory_bytes=2**28 + _PEAK_BYTES_PER_PIXEL * max_pixels
+        )
         return _helpers.call(limits, _decode, fetch(source, config), max_pixels)
     except Image.UnidentifiedImageError:
         refuse_image(f"its format is none of {', '.join(FORMATS)}")

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from paceline.frontend.isolation import IsolatedPool, LimitError, Limits
+from paceline.frontend.isolation import IsolatedPool, LimitError, ResourceLimits
 from paceline.frontend.multimodal.fetching import FetchError, fetch
 from paceline.frontend.multimodal.images import open_image
 from paceline.frontend.multimodal.video_clip import FrameSampler, VideoClip, resize_frame
@@ -66,7 +66,7 @@ def _decode(data: bytes, sampler: FrameSampler, config: FrontendConfig) -> Video
     except ImportError:
         refuse_video("a file needs an extra on the server: pip install 'paceline[video]'")
     memory_bytes = _SAMPLED_FRAMES_BYTES + _PEAK_BYTES_PER_PIXEL * config.max_image_pixels
-    limits = Limits(cpu_seconds=DECODE_SECONDS, memory_bytes=memory_bytes)
+    limits = ResourceLimits(cpu_seconds=DECODE_SECONDS, memory_bytes=memory_bytes)
     return _helpers.call(limits, decode_video, data, sampler, config.max_image_pixels)
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 
-from paceline.frontend.isolation import IsolatedPool, LimitError, Limits
+from paceline.frontend.isolation import IsolatedPool, LimitError, ResourceLimits
 from paceline.frontend.params import RequestError
 from paceline.frontend.structured_output.builder import ControlTokens
 from paceline.frontend.structured_output.constraints import Constraint
@@ -15,7 +15,7 @@ from paceline.frontend.structured_output.grammars import Grammars, lark, named, 
 from paceline.matchers import compile_uncached
 from paceline.messages import Grammar
 
-COMPILE_LIMITS = Limits(cpu_seconds=10, memory_bytes=2**31)
+COMPILE_LIMITS = ResourceLimits(cpu_seconds=10, memory_bytes=2**31)
 _helpers = IsolatedPool(4)
 
 

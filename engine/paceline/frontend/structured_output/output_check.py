@@ -6,10 +6,10 @@ can end an output early. A schema can also be slow to evaluate, so the check run
 
 from concurrent.futures import Future
 
-from paceline.frontend.isolation import IsolatedPool, Limits
+from paceline.frontend.isolation import IsolatedPool, ResourceLimits
 from paceline.frontend.structured_output.constraints import Constraint
 
-CHECK_LIMITS = Limits(cpu_seconds=5, memory_bytes=2**30)
+CHECK_LIMITS = ResourceLimits(cpu_seconds=5, memory_bytes=2**30)
 _helpers = IsolatedPool(4)  # apart from the compiler's, so that no finished output waits for a slow grammar
 
 

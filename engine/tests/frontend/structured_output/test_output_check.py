@@ -9,7 +9,7 @@ import pytest
 from http_client import Server
 from scripted import EOS, ScriptedEngine, threaded_server, write_tokenizer
 
-from paceline.frontend.isolation import Limits
+from paceline.frontend.isolation import ResourceLimits
 from paceline.frontend.structured_output import compiler, output_check
 from paceline.frontend.structured_output.constraints import JsonSchema
 
@@ -151,8 +151,8 @@ def test_a_grammar_that_overflows_the_stack_is_refused_and_ends_nothing_else(ser
 
 def test_work_that_explodes_fails_only_its_own_request(server, monkeypatch):
     complete(server, "1", {"json": {"const": 1}})  # the helpers' imports would count against the short limits
-    monkeypatch.setattr(compiler, "COMPILE_LIMITS", Limits(cpu_seconds=0.5, memory_bytes=2**30))
-    monkeypatch.setattr(output_check, "CHECK_LIMITS", Limits(cpu_seconds=0.5, memory_bytes=2**30))
+    monkeypatch.setattr(compiler, "COMPILE_LIMITS", ResourceLimits(cpu_seconds=0.5, memory_bytes=2**30))
+    monkeypatch.setattr(output_check, "CHECK_LIMITS", ResourceLimits(cpu_seconds=0.5, memory_bytes=2**30))
     levels = {f"l{index}": {"anyOf": [{"$ref": f"#/$defs/l{index + 1}"}] * 2} for index in range(40)}
     slow_to_check = {"$ref": "#/$defs/l0", "$defs": levels | {"l40": {"type": "null"}}}
     doublings = "".join(f"T{index}: T{index + 1} T{index + 1}\n" for index in range(60))
