@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import replace
 
-from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
+from paceline.frontend.outputs import LEAST_LOGPROB
 from paceline.messages import TokenLogprobs
 from paceline.server.openai.reply import ChoicesReply
 from paceline.server.openai.schemas import Body, Generate, Json, Refused, RequestId, StreamOptions
@@ -67,12 +67,7 @@ class TokensReply(ChoicesReply):
         }
 
     def prompt_fields(self) -> Json:
-        first, fields = self.sequences[0], Json()
-        if self._body.return_token_ids:
-            fields["prompt_token_ids"] = first.request.prompt
-        if self.params.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprob_tables(self.tokenizer, first)
-        return fields
+        return self.prompt_ids_and_logprobs(bool(self._body.return_token_ids))
 
 
 def _entry(token_id: int, scores: TokenLogprobs) -> Json:

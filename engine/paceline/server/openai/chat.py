@@ -3,7 +3,7 @@
 from paceline.frontend.chat.events import Event
 from paceline.frontend.chat.messages import text_in
 from paceline.frontend.output_processor import Sequence
-from paceline.frontend.outputs import LEAST_LOGPROB, prompt_logprob_tables
+from paceline.frontend.outputs import LEAST_LOGPROB
 from paceline.frontend.params import INT64, RequestError, check_number
 from paceline.server.conversation import admit_conversation
 from paceline.server.openai.reply import ChoicesReply
@@ -46,12 +46,7 @@ class ChatReply(ChoicesReply):
         return {"delta": {"content": text}, "logprobs": None}
 
     def prompt_fields(self) -> Json:
-        first, fields = self.sequences[0], Json()
-        if self.with_token_ids:
-            fields["prompt_token_ids"] = first.request.prompt
-        if self.params.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprob_tables(self.tokenizer, first)
-        return fields
+        return self.prompt_ids_and_logprobs(self.with_token_ids)
 
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]

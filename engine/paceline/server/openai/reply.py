@@ -6,6 +6,7 @@ from time import time
 from msgspec.json import encode
 
 from paceline.frontend.output_processor import Sequence
+from paceline.frontend.outputs import prompt_logprob_tables
 from paceline.frontend.params import RequestError, check_size
 from paceline.server.openai.schemas import Generate, Json, StreamOptions
 from paceline.server.service import Service
@@ -111,6 +112,15 @@ class ChoicesReply(StreamableReply):
         """Return the top-level fields about the prompt, for the body or for a choice's first chunk."""
         return {}
 
+    def prompt_ids_and_logprobs(self, with_ids: bool) -> Json:
+        """Return the `prompt_fields` of a route that takes a single prompt."""
+        first, fields = self.sequences[0], Json()
+        if with_ids:
+            fields["prompt_token_ids"] = first.request.prompt
+        if self.params.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprob_tables(self.tokenizer, first)
+        return fields
+
     def response_body(self) -> Json:
         choices = [self._choice(index, 0) for index in range(len(self.sequences))]
         return self._common_fields | {"choices": choices, "usage": self._usage()} | self.prompt_fields()
@@ -127,11 +137,9 @@ class ChoicesReply(StreamableReply):
         return event(chunk if start else chunk | self.prompt_fields())
 
     def last_events(self) -> bytes:
-        return (
-            event(self._common_fields | {"choices": [], "usage": self._usage()}) + DONE
-            if self._include_usage
-            else DONE
-        )
+        if not self._include_usage:
+            return DONE
+        return event(self._common_fields | {"choices": [], "usage": self._usage()}) + DONE
 
     def _chunk_template(self, sequence: Sequence) -> tuple[bytes, bytes]:
         """Return, and keep, the encoded bytes before and after the text of a sequence's chunks."""
@@ -140,9 +148,8 @@ class ChoicesReply(StreamableReply):
             **self.text_fields(_TEXT_PLACEHOLDER),
             "finish_reason": None,
         }
-        before, _, after = event(self._common_fields | {"choices": [choice]}).rpartition(
-            encode(_TEXT_PLACEHOLDER)
-        )
+        chunk = event(self._common_fields | {"choices": [choice]})
+        before, _, after = chunk.rpartition(encode(_TEXT_PLACEHOLDER))
         self._chunk_templates[sequence] = before, after
         return before, after
 
@@ -158,9 +165,8 @@ class ChoicesReply(StreamableReply):
         firsts = self.sequences[:: self.params.n]  # a prompt counts once, however many choices it has
         prompt_tokens = sum(first.request.num_prompt_tokens for first in firsts)
         usage = _usage_counts(prompt_tokens, sum(len(sequence.token_ids) for sequence in self.sequences))
-        return usage | {
-            "prompt_tokens_details": {"cached_tokens": sum(f.started.cached_tokens for f in firsts)}
-        }
+        cached_tokens = sum(first.started.cached_tokens for first in firsts)
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
 
 
 def _usage_counts(prompt: int, completion: int) -> Json:

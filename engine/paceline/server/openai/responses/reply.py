@@ -9,7 +9,7 @@ from paceline.server.conversation import admit_conversation
 from paceline.server.items import Item, ItemsReply
 from paceline.server.openai.responses import history
 from paceline.server.openai.responses.encrypted_content import pack_reasoning
-from paceline.server.openai.responses.request import as_chat_request, as_messages
+from paceline.server.openai.responses.request import as_messages, fill_chat_fields
 from paceline.server.openai.responses.tools import CustomInputDecoder
 from paceline.server.openai.schemas import Json, ResponsesRequest
 from paceline.server.service import Service
@@ -43,7 +43,7 @@ class ResponsesReply(ItemsReply):
         self._service = service
         self._packs_reasoning = "reasoning.encrypted_content" in (body.include or ())
         self._input_items = history.input_items(service, body)
-        self._toolbox = as_chat_request(body, self._input_items)
+        self._toolbox = fill_chat_fields(body, self._input_items)
         params = body.sampling_params(service.input_processor.assets)
         turn = admit_conversation(service, body, as_messages(body.instructions, self._input_items), params)
         super().__init__(turn, streaming=bool(body.stream), with_reasoning=body.include_reasoning)

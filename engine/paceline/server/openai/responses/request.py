@@ -48,7 +48,7 @@ class _AdditionalTools(msgspec.Struct):
     tools: list[Json]
 
 
-def as_chat_request(body: ResponsesRequest, items: list[Json]) -> Toolbox:
+def fill_chat_fields(body: ResponsesRequest, items: list[Json]) -> Toolbox:
     """Move each field to where a chat request has it. Return the tools, with those that `items` add."""
     if body.top_logprobs or body.n not in (None, 1):
         name = "top_logprobs" if body.top_logprobs else "n"
