@@ -198,3 +198,8 @@ class EngineStats(Struct, frozen=True):
     external_queried_tokens: int = 0  # those that the device's cache missed, if there is one on the host
     external_hit_tokens: int = 0
     device_bytes: int = 0  # the GPU memory that the engine's own process has allocated
+
+    @property
+    def kv_cache_usage(self) -> float:
+        """The share of the blocks that requests hold. An encoder-only model has no blocks."""
+        return self.used_blocks / max(self.total_blocks, 1)

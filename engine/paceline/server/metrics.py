@@ -105,33 +105,25 @@ class Metrics(SequenceObserver):
         labels, label_values = ["model_name", "engine"], [model, "0"]
         families: list[Metric] = []
 
-        def add(kind: type, name: str, text: str, value: float) -> None:
-            families.append(family := kind(f"vllm:{name}", text, labels=labels))
+        def add(kind: type, name: str, text: str, value: float, prefix: str = "vllm") -> None:
+            families.append(family := kind(f"{prefix}:{name}", text, labels=labels))
             family.add_metric(label_values, value)
 
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         add(gauge, "num_requests_running", "Sequences in the running batch.", stats.running)
         add(gauge, "num_requests_waiting", "Sequences that wait to be scheduled.", stats.waiting)
-        usage = stats.used_blocks / max(stats.total_blocks, 1)
-        add(gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", usage)
-        families.append(
-            memory := gauge("paceline:device_memory_bytes", "GPU memory held by PyTorch.", labels=labels)
-        )
-        memory.add_metric(label_values, stats.device_bytes)
-        if info.synthetic_acceptance_length is not None:
+        add(gauge, "kv_cache_usage_perc", "Share of the KV cache in use.", stats.kv_cache_usage)
+        add(gauge, "device_memory_bytes", "GPU memory held by PyTorch.", stats.device_bytes, "paceline")
+        if (length := info.synthetic_acceptance_length) is not None:
             text = "The set acceptance length. Drafts are accepted unchecked, so the output is not valid."
-            families.append(synthetic := gauge("paceline:synthetic_acceptance_length", text, labels=labels))
-            synthetic.add_metric(label_values, info.synthetic_acceptance_length)
+            add(gauge, "synthetic_acceptance_length", text, length, "paceline")
         for name, (text, field) in _ENGINE_COUNTERS.items():
             add(counter, name, text, getattr(stats, field))
         add(counter, "prompt_tokens", "Prompt tokens.", self.total("prompt_tokens"))
         add(counter, "generation_tokens", "Output tokens.", self.total("generation_tokens"))
-        add(
-            counter,
-            "spec_decode_num_accepted_tokens",
-            "Draft tokens that were accepted.",
-            sum(stats.accepted_drafts),
-        )
+        num_accepted = sum(stats.accepted_drafts)
+        add(counter, "spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", num_accepted)
+
         by_position = counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Accepted draft tokens by position.",

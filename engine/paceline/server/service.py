@@ -114,7 +114,7 @@ async def _log_stats(service: Service) -> None:
                 *((now - then) / interval for now, then in zip(totals, before, strict=True)),
                 stats.running,
                 stats.waiting,
-                100 * stats.used_blocks / max(stats.total_blocks, 1),
+                100 * stats.kv_cache_usage,
                 100 * stats.prefix_hit_tokens / max(stats.prefix_queried_tokens, 1),
             )
             before = totals

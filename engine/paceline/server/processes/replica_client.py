@@ -81,22 +81,16 @@ class ReplicaClient:
         return f"{len(self._alive())} of {len(self.clients)} replicas are running.\n"
 
     def metrics_page(self) -> str:
-        router, lines = self._router, []
+        """Return the replicas' own metrics, in Prometheus's text format."""
+        is_up, lines = [int(not client.dead) for client in self.clients], []
         for name, kind, text, values in (
-            (
-                "up",
-                "gauge",
-                "Whether the replica is running.",
-                [int(not client.dead) for client in self.clients],
-            ),
-            ("open_sequences", "gauge", "The replica's unfinished sequences.", router.open),
-            ("sequences_total", "counter", "Sequences routed to the replica.", router.routed),
+            ("up", "gauge", "Whether the replica is running.", is_up),
+            ("open_sequences", "gauge", "The replica's unfinished sequences.", self._router.open),
+            ("sequences_total", "counter", "Sequences routed to the replica.", self._router.routed),
         ):
             name = f"paceline:replica_{name}"
             lines += [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
-            lines += [
-                f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in range(len(self.clients))
-            ]
+            lines += [f'{name}{{replica="{replica}"}} {values[replica]}\n' for replica in range(len(is_up))]
         return "".join(lines)
 
     def _forget_prefixes(self) -> None:
