@@ -2,12 +2,11 @@
 
 from paceline.frontend.chat import turn
 from paceline.frontend.chat.conversation import Conversation
+from paceline.frontend.chat.messages import modality_of
 from paceline.frontend.multimodal.prompts import MultiModalPrompt
 from paceline.frontend.params import MAX_TEXT, RequestError, SamplingParams, check_size
 from paceline.server.openai.schemas import ConversationRequest, Json
 from paceline.server.service import Service
-
-_MEDIA_PART_TYPES = ("image_url", "input_image", "video_url")
 
 
 def admit_conversation(
@@ -49,7 +48,7 @@ def _conversation(service: Service, body: ConversationRequest, messages: list[Js
     hide_tools = body.tool_choice == "none" and config.exclude_tools_when_tool_choice_none
     documents = {"documents": body.documents} if body.documents else {}
     return Conversation(
-        messages=_move_tool_images(messages),
+        messages=_move_tool_media(messages),
         tools=None if hide_tools else body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
@@ -62,20 +61,20 @@ def _conversation(service: Service, body: ConversationRequest, messages: list[Js
     )
 
 
-def _move_tool_images(messages: list[Json]) -> list[Json]:
+def _move_tool_media(messages: list[Json]) -> list[Json]:
     """Move the media of tool results to a user message after them: few templates show them in place."""
     moved: list[Json] = []
-    images: list[Json] = []
+    media: list[Json] = []
     for message, following in zip(messages, [*messages[1:], {}], strict=False):
         if message.get("role") == "tool" and isinstance(parts := message.get("content"), list):
-            images += filter(_is_media, parts)
+            media += filter(_is_media, parts)
             message = message | {"content": [part for part in parts if not _is_media(part)]}
         moved.append(message)
-        if images and following.get("role") != "tool":
-            moved.append({"role": "user", "content": images})
-            images = []
+        if media and following.get("role") != "tool":
+            moved.append({"role": "user", "content": media})
+            media = []
     return moved
 
 
 def _is_media(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in _MEDIA_PART_TYPES
+    return modality_of(part) != "text"

@@ -33,7 +33,7 @@ def template_message(
         converted["content"] = [text_part(content)] if content_format == "openai" else content
     else:
         parts = [
-            {"type": _modality(part)} if _modality(part) in placeholders else text_part(_text_of(part))
+            {"type": modality_of(part)} if modality_of(part) in placeholders else text_part(_text_of(part))
             for part in content or [""]
         ]
         converted["content"] = parts if content_format == "openai" else _join_parts(parts, placeholders)
@@ -52,7 +52,7 @@ def media_in(messages: list[Message], modality: str) -> list[Any]:
     for message in messages:
         content = message.get("content")
         for part in content if isinstance(content, list) else []:
-            if _modality(part) == modality:
+            if modality_of(part) == modality:
                 source = part.get(f"{modality}_url") or part.get(part["type"])
                 sources.append(source.get("url") if isinstance(source, dict) else source)
     return sources
@@ -70,7 +70,8 @@ def _join_parts(parts: list[dict[str, str]], placeholders: Mapping[str, str]) ->
     return "\n".join(media + [part["text"] for part in parts if part["type"] == "text"])
 
 
-def _modality(part: Any) -> str:
+def modality_of(part: Any) -> str:
+    """Return "image", "video" or "text" for a part of a message's content."""
     kind = part.get("type") if isinstance(part, dict) else None
     return next((modality for modality, kinds in _MEDIA_PART_TYPES.items() if kind in kinds), "text")
 
