@@ -27,7 +27,7 @@ from paceline.weights.placement import Placement
 from paceline.weights.shards import Shard
 from paceline.weights.source import Source
 from paceline.worker.base import check_tile_sources
-from paceline.worker.defaults import choose_device, choose_dtype, choose_max_model_len
+from paceline.worker.defaults import choose_device, choose_dtype, choose_max_model_len, choose_offload_bytes
 from paceline.worker.distributed.sizes import check_layout
 from paceline_kernels.attention.tiles import exact_attention_section
 from paceline_kernels.gpu import Gpu, current_gpu
@@ -112,7 +112,7 @@ def read_layer_shapes(config: EngineConfig, device: torch.device) -> LayerShapes
         raise ConfigError("float32 kernels have no tiles to tune; use --dtype bfloat16 or float16")
     family, text_config = find_family(model_config, config), model_config.get_text_config()
     max_model_len = choose_max_model_len(config, *context_lengths(text_config))
-    offload_bytes = int(config.cpu_offload_gb * 2**30) if device.type == "cuda" else 0
+    placement = Placement(offload_bytes=choose_offload_bytes(config, device))
     tp_size, pp_size = config.tensor_parallel_size, config.pipeline_parallel_size
     shard = Shard(
         tp_size=tp_size,
@@ -122,7 +122,7 @@ def read_layer_shapes(config: EngineConfig, device: torch.device) -> LayerShapes
         pp_size=pp_size,
     )
     checkpoint = open_checkpoint(config)
-    source = Source(checkpoint, config, device, dtype, shard=shard, placement=Placement(False, offload_bytes))
+    source = Source(checkpoint, config, device, dtype, shard=shard, placement=placement)
     model = family(model_config, source, max_model_len)
     checkpoint.wait()  # no copy may outlive the model
 

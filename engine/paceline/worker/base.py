@@ -15,7 +15,13 @@ from paceline.weights.loader import open_checkpoint
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.placement import Placement
 from paceline.weights.source import Source
-from paceline.worker.defaults import choose_device, choose_dtype, choose_limits, choose_num_threads
+from paceline.worker.defaults import (
+    choose_device,
+    choose_dtype,
+    choose_limits,
+    choose_num_threads,
+    choose_offload_bytes,
+)
 from paceline.worker.rl.worker_control import WorkerControl
 from paceline_kernels.gemm.tiles import M_BUCKETS
 from paceline_kernels.tile_table import chosen_sources
@@ -46,8 +52,7 @@ class Worker(ABC):
         self.device = choose_device(config)
         self.dtype = choose_dtype(config, model_config, self.device)
         self.limits = choose_limits(config, max_model_len, self.device)
-        offload_bytes = int(config.cpu_offload_gb * 2**30) if self.device.type == "cuda" else 0
-        self.placement = Placement(config.enable_sleep_mode, offload_bytes)
+        self.placement = Placement(config.enable_sleep_mode, choose_offload_bytes(config, self.device))
         quantization_config = getattr(model_config, "quantization_config", None) or {}
         self.info = EngineInfo(
             device=self.device.type,

@@ -41,7 +41,7 @@ class Cascade:
         return cls(planner, groups, PrefixFinder(limits, table_id.group))
 
     def max_jobs(self, shape: BatchShape) -> int:
-        return max_prefix_jobs(self._planner, shape.num_logits_indices or shape.num_tokens)
+        return max_prefix_jobs(self._planner, shape.num_logits)
 
     def lay_out(self, step: SchedulerOutput, shape: BatchShape) -> Sequence[np.ndarray]:
         """Return the tables for a step that runs in `shape`, or nothing if too little is shared."""

@@ -43,6 +43,11 @@ def choose_dtype(config: EngineConfig, model: ModelConfig, device: torch.device)
     return torch.float16 if model.dtype == torch.float16 and not overflows else torch.bfloat16
 
 
+def choose_offload_bytes(config: EngineConfig, device: torch.device) -> int:
+    """Return how much of the weights to keep in host memory. On a CPU they are all there already."""
+    return int(config.cpu_offload_gb * 2**30) if device.type == "cuda" else 0
+
+
 def choose_max_model_len(config: EngineConfig, longest: int, usual: int | None) -> int:
     """The model can take `longest` tokens, but gets no more than `usual` unless the config asks for it."""
     max_model_len = config.max_model_len or min(longest, usual or longest)
@@ -69,13 +74,13 @@ def choose_limits(config: EngineConfig, max_model_len: int, device: torch.device
         raise ConfigError(
             f"max_num_seqs {max_num_seqs} times max_model_len {max_model_len} tokens do not fit in memory"
         )
+    queue_depth = max(config.pipeline_parallel_size, 2 if device.type == "cuda" else 1)
     return Limits(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_tokens,
         max_model_len=max_model_len,
         block_size=block_size,
-        queue_depth=config.queue_depth
-        or max(config.pipeline_parallel_size, 2 if device.type == "cuda" else 1),
+        queue_depth=config.queue_depth or queue_depth,
         pipeline_stages=config.pipeline_parallel_size,
         max_loras=config.max_loras if config.enable_lora else 0,
     )

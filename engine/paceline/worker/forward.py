@@ -121,7 +121,7 @@ class ModelForward:
         shapes = {shape, self._with_prefixes(shape) if num_tokens == 1 else shape}
         for shape, uses_lora in product(sorted(shapes), self._lora_variants):
             self.inputs.send_padding(shape)
-            self._compute(shape, shape.num_logits_indices or num_tokens, uses_lora, planners)
+            self._compute(shape, shape.num_logits, uses_lora, planners)
 
     def capture_graphs(self, capturer: GraphCapturer) -> None:
         mixed_sizes = [size for size in graph_sizes(self._limits.max_num_batched_tokens) if size >= 16]
@@ -137,8 +137,7 @@ class ModelForward:
         """Most traffic shares no long prefix, so the graphs that attend to one are captured on first use."""
         if (shape, uses_lora) not in self._graphs:
             assert self._capturer
-            num_logits = shape.num_logits_indices or shape.num_tokens
-            work = partial(self._compute, shape, num_logits, uses_lora, self._planners)
+            work = partial(self._compute, shape, shape.num_logits, uses_lora, self._planners)
             self._graphs[shape, uses_lora] = self._capturer.capture(work)
         return self._graphs[shape, uses_lora]
 

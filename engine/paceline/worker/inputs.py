@@ -29,6 +29,11 @@ class BatchShape(NamedTuple):
     def is_decode(self) -> bool:
         return not self.num_logits_indices
 
+    @property
+    def num_logits(self) -> int:
+        """The most rows of logits that a step of this shape has."""
+        return self.num_logits_indices or self.num_tokens
+
     def fits_in(self, other: "BatchShape") -> bool:
         own, others = (*self[:2], *self.num_jobs), (*other[:2], *other.num_jobs)
         return all(map(int.__le__, own, others))

@@ -63,12 +63,12 @@ class WeightUpdater:
         if path is not None:
             config = replace(config, model=path, revision=None, load_format="auto")
         tensors = stored_tensors(config)
-        rehearsal = NameTranslator(self._update, self._plan, self._layout)
+        dry_run = NameTranslator(self._update, self._plan, self._layout)
         places = {name: index for index, name in enumerate(self._update.names)}
         order: dict[str, int] = {}  # the model's own, which needs the least memory
         provided: set[str] = set()
         for name, tensor in tensors.items():
-            pieces = list(rehearsal.translate(name, meta_tensor(tensor), is_saved=True))
+            pieces = list(dry_run.translate(name, meta_tensor(tensor), is_saved=True))
             for loaded, piece in pieces:
                 self._update.check(loaded, piece)
             used = places.keys() & {self._update.loaded_name(loaded) for loaded, _ in pieces}
