@@ -32,6 +32,11 @@ class ConfigError(ValueError):
     """A setting or a checkpoint that the engine cannot run. The message names it and says why."""
 
 
+def first_line(error: BaseException) -> str:
+    """Return a library's error as the cause in a `ConfigError`. Its later lines are advice or a stack."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__  # some network errors have no text
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str
@@ -160,23 +165,20 @@ class EngineConfig:
             raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {self.max_loras}")
         if self.host_cache_bytes and not self.enable_prefix_caching:
             raise ConfigError("kv_offloading_size and kv_transfer_config need enable_prefix_caching")
-        local = self.distributed_executor_backend != "ray"
-        if local and self.host_cache_bytes * self.data_parallel_size >= available_memory():
-            raise ConfigError(
-                f"kv_offloading_size, once for each replica, must fit in the host's memory "
-                f"of {available_memory() / 2**30:.0f} GiB"
-            )
-        if (
-            local
-            and self.cpu_offload_gb * 2**30 * self.world_size * self.data_parallel_size >= available_memory()
-        ):
-            raise ConfigError(
-                f"cpu_offload_gb, once for each GPU, must fit in the host's memory "
-                f"of {available_memory() / 2**30:.0f} GiB"
-            )
+        if self.distributed_executor_backend != "ray":  # whose workers may be on other hosts
+            self._check_host_memory()
         if self.kv_transfer_config and self.enable_sleep_mode:
             raise ConfigError("enable_sleep_mode is not supported with kv_transfer_config")
         if self.kv_transfer_config and (self.has_workers or self.data_parallel_size > 1):
             raise ConfigError(
                 "kv_transfer_config is not supported with tensor, pipeline or data parallelism, mp or ray"
             )
+
+    def _check_host_memory(self) -> None:
+        memory = available_memory()
+        for setting, replica_bytes in (
+            ("kv_offloading_size, once for each replica", self.host_cache_bytes),
+            ("cpu_offload_gb, once for each GPU", self.cpu_offload_gb * 2**30 * self.world_size),
+        ):
+            if replica_bytes * self.data_parallel_size >= memory:
+                raise ConfigError(f"{setting}, must fit in the host's memory of {memory / 2**30:.0f} GiB")

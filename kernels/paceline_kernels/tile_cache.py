@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline_kernels.gpu import Gpu
+from paceline_kernels.user_cache import user_cache_folder
 
 log = logging.getLogger("paceline")
 
@@ -27,7 +28,7 @@ class UnusableTiles(Exception):
 
 
 def cache_path(gpu: Gpu) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "tiles")
+    folder = user_cache_folder("tiles")
     return folder / (re.sub(r"[^\w.]+", "-", gpu.name) + ".json")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.config import ConfigError
+from paceline_kernels.user_cache import user_cache_folder
 
 log = logging.getLogger("paceline")
 
@@ -134,7 +135,7 @@ def fetch_small_files(url: str, names: Sequence[str]) -> Path:
     They are fetched at every start, since a bucket has no revisions to tell a stale copy by.
     """
     bucket, url = Bucket(), url.rstrip("/")
-    root = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "buckets")
+    root = user_cache_folder("buckets")
     folder = root / hashlib.sha256(f"{bucket.endpoint} {url}".encode()).hexdigest()[:32]
 
     def fetch(name: str) -> MissingObjectError | None:

@@ -12,7 +12,7 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-from paceline.config import ConfigError
+from paceline.config import ConfigError, first_line
 from paceline.weights.bucket import fetch_small_files, is_bucket_url
 
 log = logging.getLogger("paceline")
@@ -71,7 +71,7 @@ def _download(model: str, revision: str | None, name: str) -> str:
     except Exception as error:
         # This error says only that the cache could not stand in for the request that failed.
         cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
-        raise ConfigError(f"cannot download {name} of {model}: {_first_line(cause)}") from cause
+        raise ConfigError(f"cannot download {name} of {model}: {first_line(cause)}") from cause
 
 
 def _download_if_present(model: str, commit: str, name: str) -> None:
@@ -108,7 +108,7 @@ def _cached_folder(model: str, revision: str | None, names: Sequence[str], hub_e
     elif missing := [name for name in unknown if name in listing]:
         raise ConfigError(
             f"the cached copy of {model} lacks {', '.join(missing)}, "
-            f"and the Hub cannot be used: {_first_line(hub_error)}"
+            f"and the Hub cannot be used: {first_line(hub_error)}"
         ) from None
     return folders[0]
 
@@ -141,13 +141,8 @@ def _explain(model: str, revision: str | None, error: Exception) -> ConfigError:
         return _not_found(model, "the Hub has no public model of that name, and a private one needs HF_TOKEN")
     if isinstance(error, RevisionNotFoundError):
         return ConfigError(f"{model} has no revision {revision or 'main'}")
-    return _not_found(model, _first_line(error))
+    return _not_found(model, first_line(error))
 
 
 def _not_found(model: str, cause: str) -> ConfigError:
     return ConfigError(f"{model} is neither a folder nor a Hugging Face model within reach: {cause}")
-
-
-def _first_line(error: BaseException) -> str:
-    """The Hub's messages go on with advice for its own API. Some network errors have no text."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__

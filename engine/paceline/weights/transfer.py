@@ -19,7 +19,7 @@ import torch.distributed as dist
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from paceline.config import ConfigError
+from paceline.config import ConfigError, first_line
 
 Backend = Literal["nccl", "gloo"]
 Info = TypeVar("Info", bound=Struct)
@@ -88,7 +88,7 @@ class TransferGroup:
         try:
             return cls(dist.TCPStore(host, port, info.world_size, timeout=timeout), info, rank, device)
         except (RuntimeError, OSError) as error:
-            raise ConfigError(f"cannot join the trainer at {host}:{port}: {_first_line(error)}") from None
+            raise ConfigError(f"cannot join the trainer at {host}:{port}: {first_line(error)}") from None
 
     def send(self, tensor: Tensor) -> None:
         self._broadcast(tensor.detach().to(self._device).contiguous())
@@ -99,7 +99,7 @@ class TransferGroup:
             try:
                 self._broadcast(tensor)
             except RuntimeError as error:
-                raise ConnectionError(f"{name} did not come from the trainer: {_first_line(error)}") from None
+                raise ConnectionError(f"{name} did not come from the trainer: {first_line(error)}") from None
             yield name, tensor
 
     def close(self) -> None:
@@ -138,7 +138,3 @@ def own_address(host: str, port: int) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return probe.getsockname()[0]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from paceline_kernels.user_cache import user_cache_folder
+
 log = logging.getLogger("paceline")
 
 SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
@@ -86,7 +88,7 @@ def _build() -> ctypes.PyDLL:
 def _cache_folder() -> Path | None:
     """Return the cache's folder, or None unless only this user can write to it: its contents are executed."""
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "cpu")
+        folder = user_cache_folder("cpu")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except (OSError, RuntimeError):
