@@ -85,7 +85,7 @@ class DeepseekV2Block(LlamaBlock):
 
 class DeepseekV3Block(DeepseekV2Block):
     def load_routing(self) -> MoERouting:
-        return load_deepseek_v3_routing(self)
+        return load_deepseek_v3_routing(self.config, self.source / "mlp.gate")
 
 
 class DeepseekV2(Llama, SupportsParallelism):
@@ -138,9 +138,9 @@ def load_deepseek_moe(block: LlamaBlock, routing: MoERouting) -> FeedForward:
     )
 
 
-def load_deepseek_v3_routing(block: LlamaBlock) -> MoERouting:
+def load_deepseek_v3_routing(config: ModelConfig, gate: Source) -> MoERouting:
     """Load routing by sigmoid scores, within the best groups, with a bias that balances the experts' load."""
-    config, gate = block.config, replace(block.source / "mlp.gate", dtype=torch.float32)
+    gate = replace(gate, dtype=torch.float32)
     return MoERouting(
         config.num_experts_per_tok,
         renormalize=config.norm_topk_prob,

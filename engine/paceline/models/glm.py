@@ -16,7 +16,7 @@ class Glm4MoeBlock(LlamaBlock):
     def load_mlp(self) -> FeedForward:
         if self.index < self.config.first_k_dense_replace:
             return super().load_mlp()
-        return load_deepseek_moe(self, load_deepseek_v3_routing(self))
+        return load_deepseek_moe(self, load_deepseek_v3_routing(self.config, self.source / "mlp.gate"))
 
     def adjust(self) -> None:
         if self.config.use_qk_norm:

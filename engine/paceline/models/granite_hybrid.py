@@ -9,12 +9,9 @@ from paceline.layers.linear.stored_layouts import load_stored_gate_up_linear
 from paceline.layers.mlp import MLP, FeedForward
 from paceline.layers.moe import SharedExpertMoE
 from paceline.layers.recurrent.mamba2 import Mamba2
-from paceline.layers.rope import identity_rope_table
 from paceline.models.granite import Granite, GraniteMoeBlock
 from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
-from paceline.weights.model_config import ModelConfig
-from paceline.weights.source import Source
 
 
 class GraniteHybridBlock(HybridBlock, GraniteMoeBlock):
@@ -58,10 +55,5 @@ class GraniteHybrid(Hybrid, Granite, SupportsParallelism):
     block = GraniteHybridBlock
     recurrent_types = ("linear_attention", "mamba")
 
-    def _make_rope_tables(
-        self, configs: dict[str, ModelConfig], source: Source, context: int
-    ) -> dict[str, Tensor]:
-        if self.config.position_embedding_type == "rope":
-            return super()._make_rope_tables(configs, source, context)
-        head_size = self.config.hidden_size // self.config.num_attention_heads
-        return dict.fromkeys(configs, identity_rope_table(head_size, context, source.device))
+    def uses_rope(self) -> bool:
+        return self.config.position_embedding_type == "rope"

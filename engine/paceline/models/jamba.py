@@ -8,7 +8,6 @@ from paceline.layers.linear import load_linear, load_row_parallel_linear
 from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.moe import load_experts, load_router, make_moe
 from paceline.layers.recurrent.mamba1 import Mamba1
-from paceline.layers.rope import identity_rope_table
 from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
 from paceline.weights.model_config import ModelConfig
@@ -65,8 +64,5 @@ class Jamba(Hybrid, SupportsParallelism):
     def load_final_norm(self, source: Source) -> Norm:
         return super().load_final_norm(self.decoder / "final_layernorm")
 
-    def _make_rope_tables(
-        self, configs: dict[str, ModelConfig], source: Source, context: int
-    ) -> dict[str, Tensor]:
-        head_size = self.config.hidden_size // self.config.num_attention_heads
-        return dict.fromkeys(configs, identity_rope_table(head_size, context, source.device))
+    def uses_rope(self) -> bool:
+        return False

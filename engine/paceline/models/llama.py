@@ -12,7 +12,7 @@ from paceline.layers.embedding import Vocabulary
 from paceline.layers.linear import Linear, load_linear, load_row_parallel_linear
 from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.norm import load_rms_norm
-from paceline.layers.rope import cos_sin_table, rotary_dim
+from paceline.layers.rope import cos_sin_table, identity_rope_table, rotary_dim
 from paceline.models.interfaces import SupportsLoRA, SupportsParallelism
 from paceline.weights.model_config import ModelConfig, layer_configs
 from paceline.weights.shards import Dim, local_size
@@ -151,6 +151,10 @@ class Llama(SupportsLoRA, SupportsParallelism):
         window = getattr(self.config, "sliding_window", None) if is_used else None
         return {"sliding_attention": window, "full_attention": None}
 
+    def uses_rope(self) -> bool:
+        """Return whether attention rotates at all. In some hybrids only the recurrent layers know order."""
+        return True
+
     def skip_mtp_layers(self, count: int) -> None:
         """Allow the multi-token prediction (MTP) layers, numbered after the blocks, to go unused."""
         first = self.config.num_hidden_layers
@@ -205,6 +209,9 @@ class Llama(SupportsLoRA, SupportsParallelism):
         self, configs: dict[str, ModelConfig], source: Source, context: int
     ) -> dict[str, Tensor]:
         """Return each layer type's table. They are one tensor, unless the config gives each its own RoPE."""
+        if not self.uses_rope():
+            head_size = self.config.hidden_size // self.config.num_attention_heads
+            return dict.fromkeys(configs, identity_rope_table(head_size, context, source.device))
         make = partial(
             cos_sin_table, source=source, context=context, allow_partial_rotary=self.allows_partial_rotary
         )

@@ -3,9 +3,8 @@
 The MLPs and the experts have no gate, and a squared ReLU.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from paceline.config import ConfigError
@@ -23,12 +22,12 @@ from paceline.layers.moe import (
 )
 from paceline.layers.recurrent.mamba2 import Mamba2
 from paceline.layers.rope import identity_rope_table
+from paceline.models.deepseek import load_deepseek_v3_routing
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.mamba import Mixer, MixerStack, SequenceMixer
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.shards import local_size
 from paceline.weights.source import Source
-from paceline_kernels.moe.routing import MoERouting
 from paceline_kernels.norm import Norm
 
 
@@ -111,16 +110,7 @@ class NemotronH(MixerStack, SupportsParallelism):
 
     def _load_moe(self, source: Source) -> FeedForward:
         config, hidden, latent = self.config, self.config.hidden_size, self.config.moe_latent_size
-        num_experts, gate = config.n_routed_experts, replace(source / "gate", dtype=torch.float32)
-        routing = MoERouting(
-            config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
-            sigmoid=True,
-            correction_bias=gate.tensor("e_score_correction_bias", num_experts),
-            num_groups=config.n_group,
-            topk_groups=config.topk_group,
-            routed_scaling_factor=config.routed_scaling_factor,
-        )
+        num_experts, routing = config.n_routed_experts, load_deepseek_v3_routing(config, source / "gate")
         weights = load_experts(
             source / "experts",
             num_experts,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paceline.layers.linear import Linear
 from paceline.layers.mlp import MLP, FeedForward
-from paceline.layers.moe import SharedExpertMoE
+from paceline.layers.moe import MoE, SharedExpertMoE
 from paceline.layers.rope import identity_rope_table
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -232,12 +232,7 @@ class MoESwap:
     def build(self, layers: Layers) -> FeedForward:
         # The families that route by sigmoids do so in float32, which a probe in float32 cannot see.
         router = layers.router(self.router, float32=self.routing.sigmoid)
-        experts = layers.experts(self.experts, self.full_routing(layers))
-
-        def moe(x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
-            x = ops.rms_norm(x, norm) if norm else x
-            return experts(x, router(x), residual=residual)
-
+        moe = MoE(router, layers.experts(self.experts, self.full_routing(layers)))
         return SharedExpertMoE(self.shared_experts.build(layers), moe) if self.shared_experts else moe
 
     def forwards(self, layers: Layers) -> Forwards:
