@@ -72,8 +72,10 @@ COMMANDS = {"serve": serve, "run-batch": run_batch, "chat": chat, "tune": tune}
 
 def main(words: list[str] | None = None, start: StartEngine = start_engine_in_own_process) -> None:
     command, *flags = (sys.argv[1:] if words is None else words) or ["--help"]
-    if command in ("-h", "--help", "-v", "--version"):
-        return print(USAGE if "h" in command else __version__)
+    if command in ("-h", "--help"):
+        return print(USAGE)
+    if command in ("-v", "--version"):
+        return print(__version__)
     _set_up_process()
     try:
         if command not in COMMANDS:

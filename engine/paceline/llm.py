@@ -207,9 +207,8 @@ class LLM(LLMControl):
         pairs = ScoringPairs(self._input_processor, queries, documents)
         sequences = self._pool([(each, None) for each in pairs.inputs], pooling_params, use_tqdm, changes)
         scores = pairs.scores(sequences)
-        scored = zip(
-            sequences[len(sequences) - len(scores) :], scores, strict=True
-        )  # the documents come last
+        of_documents = sequences[len(sequences) - len(scores) :]  # they come after any of the queries
+        scored = zip(of_documents, scores, strict=True)
         return [pooling_output(sequence, ScoringOutput(score)) for sequence, score in scored]
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -252,9 +251,8 @@ class LLM(LLMControl):
 
         def process(given: tuple[Input, str | None], params: PoolingParams) -> Sequence:
             prompt, salt = given
-            return admit_inputs(self._input_processor, [prompt], replace(params, **changes), cache_salt=salt)[
-                0
-            ]
+            params = replace(params, **changes)
+            return admit_inputs(self._input_processor, [prompt], params, cache_salt=salt)[0]
 
         sequences = map_between_signals(process, inputs, each_params)
         with self._local.exclusive():
@@ -285,9 +283,8 @@ class LLM(LLMControl):
         processed = map_between_signals(process, prompts, each_params, each_priority)
         sequences = [sequence for _, choices in processed for sequence in choices]
         with self._local.exclusive():
-            for (_, choices), key in zip(
-                processed, self._local.load_adapters(adapters, len(prompts)), strict=True
-            ):
+            keys = self._local.load_adapters(adapters, len(prompts))
+            for (_, choices), key in zip(processed, keys, strict=True):
                 set_adapter(choices, key)
             self._local.run(sequences, show_progress, processor_errors)
         tokenizer = self._input_processor.tokenizer
@@ -306,9 +303,8 @@ class LLM(LLMControl):
             for choice, sequence, parser in zip(output.outputs, turn.sequences, turn.parsers, strict=True):
                 choice.message = as_message(parser.feed(sequence.text, last=True))
                 if sequence.params.skip_special_tokens:  # the format's own were kept, for the parser
-                    for token in map(
-                        tokenizer.spelling, tokenizer.special_ids.intersection(choice.token_ids)
-                    ):
+                    special_ids = tokenizer.special_ids.intersection(choice.token_ids)
+                    for token in map(tokenizer.spelling, special_ids):
                         if any(token in markup for markup in turn.markup):
                             choice.text = choice.text.replace(token, "")
 

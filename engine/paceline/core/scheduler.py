@@ -140,9 +140,8 @@ class Scheduler:
         time_budget = self._target.budget(wanted, len(self._waiting)) if self._target else None
         slots, query_lens = self._schedule_running(wanted, time_budget)
         new_requests: list[NewRequest] = []
-        if (
-            self._waiting and self.totals.preemptions == preemptions
-        ):  # a preemption shows that there is no room
+        # A preemption shows that there is no room.
+        if self._waiting and self.totals.preemptions == preemptions:
             new_requests, new_lens = self._schedule_waiting(int(query_lens.sum()), time_budget)
             if new_requests:
                 slots = np.append(slots, [new.slot for new in new_requests])

@@ -158,9 +158,8 @@ def _call_within(
     if usual_limit != resource.RLIM_INFINITY:
         memory_limit = min(memory_limit, usual_limit)
     resource.setrlimit(resource.RLIMIT_AS, (memory_limit, hard_limit))
-    signal.setitimer(
-        signal.ITIMER_PROF, limits.cpu_seconds
-    )  # its signal ends the process, even in native code
+    # The timer's signal ends the process, even in native code.
+    signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
     try:
         return function(*arguments), None
     except (MemoryError, RecursionError):

@@ -131,7 +131,7 @@ class SequenceObserver:
 
 
 class OutputProcessor(dict[int, Sequence]):
-    """The output processor: holds the unfinished sequences by request id, and applies each step to them."""
+    """Holds the unfinished sequences by request id, and applies each step to them."""
 
     def __init__(
         self,

@@ -118,15 +118,10 @@ def load_draft_vocabulary(
     config: ModelConfig, source: Source, target: SupportsAuxHiddenStates
 ) -> DraftVocabulary:
     """Load the embedding and the LM head of a head with a checkpoint of its own. It may lack either."""
-    source, hidden, vocab_size = (
-        source.without_online_quantization(),
-        config.hidden_size,
-        target.config.vocab_size,
-    )
-    is_dummy, draft_vocab_size = (
-        source.config.load_format == "dummy",
-        getattr(config, "draft_vocab_size", None),
-    )
+    source = source.without_online_quantization()
+    hidden, vocab_size = config.hidden_size, target.config.vocab_size
+    draft_vocab_size = getattr(config, "draft_vocab_size", None)
+    is_dummy = source.config.load_format == "dummy"
     has_embedding = "embed_tokens.weight" in source and not is_dummy
     has_lm_head = draft_vocab_size is not None if is_dummy else "lm_head.weight" in source
     if hidden != target.config.hidden_size and not (has_embedding and has_lm_head):

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server, with OpenAI's and Anthropic's APIs."""

@@ -144,10 +144,8 @@ def read_batch(tensors: Sequence[StreamedTensor], shard: Shard, device: torch.de
     data = torch.empty(shard.tp_size * share, dtype=torch.uint8)
     memory, ranges = data.numpy().data, defaultdict(list)
     for tensor, start in zip(tensors, starts, strict=True):
-        begin, end = (
-            max(start, share * shard.tp_rank),
-            min(start + tensor.nbytes, share * (shard.tp_rank + 1)),
-        )
+        begin = max(start, share * shard.tp_rank)
+        end = min(start + tensor.nbytes, share * (shard.tp_rank + 1))
         if begin < end:
             ranges[tensor.file].append((tensor.offset + begin - start, memory[begin:end]))
     for file, own_ranges in ranges.items():

@@ -110,10 +110,8 @@ class KVCache:
                 layer.cache = self.pool[column].view(-1, *layer.spec.page_shape(self._block_size))[offset:]
         for layer in self._sharing:
             assert layer.kv_sharing_target
-            layer.cache, layer.cache_scales = (
-                layer.kv_sharing_target.cache,
-                layer.kv_sharing_target.cache_scales,
-            )
+            layer.cache = layer.kv_sharing_target.cache
+            layer.cache_scales = layer.kv_sharing_target.cache_scales
 
     def _prepare_fp8(self, layers: Sequence[Attention], kv_cache_dtype: str) -> None:
         if self._device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):

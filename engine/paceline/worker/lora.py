@@ -33,9 +33,8 @@ class LoRAManager:
         self.variants = (True,) if lora_slots.invariant else (False, True)
         self._host_weights: dict[str, HostWeights] = {}  # by the adapter's key
         self._lora_slot_by_key = {"": NO_SLOT}  # the slot that each adapter last had
-        self._by_request = np.full(
-            max_num_seqs + 1, NO_SLOT, np.int32
-        )  # by request slot, the scratch one too
+        # The LoRA slot of each request slot, the scratch one too.
+        self._by_request = np.full(max_num_seqs + 1, NO_SLOT, np.int32)
         self._by_request_on_device = torch.tensor(self._by_request, device=like.device)
 
     def prepare(self, step: SchedulerOutput) -> bool:

@@ -36,9 +36,8 @@ class PackedWeight(NamedTuple):
     panels: Tensor  # bytes, one row a panel
     outputs: int
     inputs: int
-    fields: (
-        "array[int]"  # `PackedWeight` in linear.c. Kernels get its address, so it may change under a graph
-    )
+    # `PackedWeight` in linear.c. Kernels get its address, so it may change under a graph.
+    fields: "array[int]"
 
 
 def sixteen_bit_type(weight: Tensor) -> torch.dtype:

@@ -184,9 +184,8 @@ class AttentionProblem:
             positions=self._upload(positions),
             block_table=self._upload(block_table),
         )
-        self.cache_bytes = (
-            sum(seq_lens) * model.num_kv_heads * model.head_size * 4
-        )  # of one layer, in 16 bits
+        # One layer's keys and values, in 16 bits.
+        self.cache_bytes = sum(seq_lens) * model.num_kv_heads * model.head_size * 4
         num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), MAX_COPIES)
         page_shape = 2, model.num_kv_heads, block_size, model.head_size
         self.caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device).unbind()

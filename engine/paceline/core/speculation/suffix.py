@@ -44,9 +44,8 @@ class ReplyHistory:
 
     def add(self, salt: str, reply: np.ndarray) -> None:
         self._forget(salt, earlier := self.get(salt))
-        self._by_salt[salt] = text = np.concatenate([earlier, reply, [END]], dtype=np.int32)[
-            -MAX_SALT_TOKENS:
-        ]
+        joined = np.concatenate([earlier, reply, [END]], dtype=np.int32)
+        self._by_salt[salt] = text = joined[-MAX_SALT_TOKENS:]
         self._size += len(text) + len(salt)
         while self._size > MAX_HISTORY_TOKENS:
             self._forget(*next(iter(self._by_salt.items())))

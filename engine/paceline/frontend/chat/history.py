@@ -135,9 +135,8 @@ class HistoryFitter:
                 last = leading.pop()
                 leading[-1]["content"] = _join(leading[-1]["content"], last["content"])
         # A later one stays in its place, as the user's: moving it to the top would defeat the prefix cache.
-        for message in (leading if not traits.has_system else []) + (
-            rest if not traits.has_late_system else []
-        ):
+        unsupported = ([] if traits.has_system else leading) + ([] if traits.has_late_system else rest)
+        for message in unsupported:
             if message["role"] in _SYSTEM_ROLES:
                 message["role"] = "user"
         return leading + rest

@@ -35,7 +35,7 @@ class Turn:
 
 def render_prompt(input_processor: InputProcessor, conversation: Conversation) -> str:
     """Return the text of the prompt, as the chat template writes it."""
-    conversation.callable_functions()
+    conversation.callable_functions()  # raises for bad tools
     return _render(input_processor, conversation)
 
 
@@ -139,12 +139,10 @@ def _rules(
     prefilled = (
         len(text_in(conversation.messages[-1], skip_media=True)) if conversation.continue_final_message else 0
     )
-    budget = params.thinking_token_budget
+    budget = -1 if params.thinking_token_budget is None else params.thinking_token_budget
     return ReplyRules(
         thought=format.thought_after(prompt, prefilled),
-        thinking_budget=int(budget)
-        if format.reasoning and budget is not None and 0 <= budget < 2**31
-        else None,
+        thinking_budget=int(budget) if format.reasoning and 0 <= budget < 2**31 else None,
         continues=conversation.continue_final_message,
         tools=tools,
         must_call=conversation.must_call,

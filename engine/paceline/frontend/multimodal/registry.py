@@ -25,9 +25,8 @@ IMAGE_PROCESSORS = {
     "qwen3_vl_moe": "Qwen2VLImageProcessor",
     "smolvlm": "Idefics3ImageProcessor",
 }
-TEXT_ONLY = (
-    "llama4",
-)  # our own code serves these without their towers. Any other type is transformers' to run
+# Our own code serves these without their towers. Any other type is transformers' to run.
+TEXT_ONLY = ("llama4",)
 # By model_type, the class in video_processors.py.
 VIDEO_PROCESSORS = {
     "qwen2_5_vl": "Qwen25VLVideoProcessor",

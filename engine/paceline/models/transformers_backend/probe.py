@@ -217,9 +217,8 @@ class _Probe:
         if (states.shape[1:], actual.shape[1:]) != ((self._text.hidden_size,), (self._text.vocab_size,)):
             raise ConfigError("its head does not take hidden_size numbers to vocab_size")
         errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-        return bool(
-            errors.median() < TOLERANCE
-        )  # the median, since rounding may send a token to another expert
+        # The median, since rounding may send a token to another expert.
+        return bool(errors.median() < TOLERANCE)
 
 
 def _run_in_short_chunks(call: RecurrentCall) -> Any:

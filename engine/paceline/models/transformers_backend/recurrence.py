@@ -133,9 +133,8 @@ class GatedDeltaRule(_Scan):
 
     def __call__(self, arguments: Arguments, batch: RecurrentBatch) -> tuple[Tensor, None]:
         inputs = [arguments[name] for name in ("value", "key", "query")]
-        return self._scan(
-            inputs, arguments["g"], DeltaRule(arguments["beta"][:, 0].contiguous()), batch
-        ), None
+        rule = DeltaRule(arguments["beta"][:, 0].contiguous())
+        return self._scan(inputs, arguments["g"], rule, batch), None
 
 
 RECURRENCES: dict[str, type[Recurrence]] = {  # by the name of the function

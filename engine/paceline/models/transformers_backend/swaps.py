@@ -44,10 +44,8 @@ class Rotary(NamedTuple):
 
     def table(self, model: nn.Module, positions: Tensor, head_size: int) -> Tensor:
         """Return the float32 table that our attention layer takes, with a row for each position."""
-        table, num_frequencies = (
-            identity_rope_table(head_size, len(positions), positions.device),
-            self.rotary_dim // 2,
-        )
+        table = identity_rope_table(head_size, len(positions), positions.device)
+        num_frequencies = self.rotary_dim // 2
         for half, values in zip(table.chunk(2, dim=1), self.cos_sin(model, positions), strict=True):
             half[:, :num_frequencies] = values[:, :: self.column_step][:, :num_frequencies]
         return table

@@ -159,9 +159,8 @@ class ModelWrapper:
         self._language_model = self.model.get_submodule(self.head_name.rpartition(".")[0])
         if not isinstance(self._language_model, PreTrainedModel):
             self._language_model = self.model
-        self.body = self.decoder = getattr(
-            self._language_model.base_model, "decoder", self._language_model.base_model
-        )
+        base_model = self._language_model.base_model
+        self.body = self.decoder = getattr(base_model, "decoder", base_model)
         self._text_prefixes: tuple[str, ...] = ("",)
         if is_multimodal(config):  # the decoder is the innermost model that holds the token embedding
             embedding = self.model.get_input_embeddings()

@@ -16,9 +16,8 @@ from paceline_kernels.sampling.bitmask import NO_MASK
 from paceline_kernels.sampling.penalties import penalty_scratch
 from paceline_kernels.slots import NUM_TOKENS
 
-CustomRows = list[
-    tuple[int, int, Request]
-]  # for Python processors: a row of logits, its slot and its request
+# For Python processors: each is a row of logits, its slot and its request.
+CustomRows = list[tuple[int, int, Request]]
 
 
 class LogitsProcessorRunner:

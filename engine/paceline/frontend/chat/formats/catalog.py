@@ -196,32 +196,20 @@ TOOL_ALIASES = {
     "llama4_pythonic": "pythonic",
 }
 REASONING_ALIASES = dict.fromkeys(
-    (
-        *(
-            "deepseek_v3",
-            "deepseek_v4",
-            "deepseek_v41",
-            "glm45",
-            "glm47",
-            "holo2",
-            "kimi_k2",
-            "mimo",
-            "olmo3",
-        ),
-        *("minimax_m2", "minimax_m2_append_think", "nano_v3", "nemotron_v3", "step3", "step3p5"),
-    ),
+    """
+    deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 holo2 kimi_k2 mimo minimax_m2 minimax_m2_append_think
+    nano_v3 nemotron_v3 olmo3 step3 step3p5
+    """.split(),  # noqa: SIM905
     "qwen3",
 )
 
 
 def tool_formats() -> list[ToolFormat]:
-    return [each for each in _plugin_formats() if isinstance(each, ToolFormat)] + list(_TOOL_FORMATS)
+    return [*(each for each in _plugin_formats() if isinstance(each, ToolFormat)), *_TOOL_FORMATS]
 
 
 def reasoning_formats() -> list[ReasoningFormat]:
-    return [each for each in _plugin_formats() if isinstance(each, ReasoningFormat)] + list(
-        _REASONING_FORMATS
-    )
+    return [*(each for each in _plugin_formats() if isinstance(each, ReasoningFormat)), *_REASONING_FORMATS]
 
 
 @cache

@@ -68,10 +68,9 @@ def _named(
 ) -> list[Format]:
     if not (name := getattr(sources, setting)):
         return []
-    if found := [each for each in known if each.name == name] or [
-        e for e in known if e.name == aliases.get(name)
-    ]:
-        return found
+    for spelling in (name, aliases.get(name)):
+        if found := [each for each in known if each.name == spelling]:
+            return found
     names = ", ".join(sorted({each.name for each in known} | aliases.keys()))
     raise ConfigError(f"{setting} must be one of {names}, not {name}. Leave it out to have it found")
 
@@ -142,10 +141,8 @@ def _learn(samples: Samples) -> list[ToolFormat]:
     tail = tail.removesuffix(samples.end_of_turn)
     if not has_json or not _TAG.match(head.lstrip()):
         return []
-    name_key, arguments_key = (
-        re.search(r'\{\s*"(\w+)":\s*"$', head),
-        re.fullmatch(r'",\s*"(\w+)":\s*', after_name),
-    )
+    name_key = re.search(r'\{\s*"(\w+)":\s*"$', head)
+    arguments_key = re.fullmatch(r'",\s*"(\w+)":\s*', after_name)
     call: JsonCall | NamedCall = NamedCall(after_name=after_name)
     if name_key and arguments_key:
         call = JsonCall(name_key=name_key[1], arguments_key=arguments_key[1])

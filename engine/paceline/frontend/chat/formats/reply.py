@@ -107,10 +107,8 @@ class ChatFormat:
     ) -> Parsing[None]:
         """Read up to the closing tag, or through a call, which also ends the thought."""
         markers = [reasoning.end, *(each.marker for each in tools if each.marker)]
-        while (marker := (yield from reader.emit_until("reasoning", markers))).lstrip() not in (
-            "",
-            markers[0],
-        ):
+        endings = "", reasoning.end  # the first is the end of the text
+        while (marker := (yield from reader.emit_until("reasoning", markers))).lstrip() not in endings:
             if (text := (yield from self._read_calls(reader, tools, marker))) is None:
                 return
             reader.emit("reasoning", text)
