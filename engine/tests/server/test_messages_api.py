@@ -228,10 +228,13 @@ def test_images_reach_the_model_from_a_message_and_from_a_tool_result(tmp_path):
     loop = ScriptedEngine(512, media="image", max_media_length=20)
     with threaded_server(loop, tmp_path) as url:
         server = Server(url, loop, tokenizer)
+        result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "image", "image": urls[1]}]}
+        server.fetch("/v1/chat/completions", {"messages": [*HI, result], "max_tokens": 1})
+        assert server.last_prompt.endswith(f"tool:;user:{'<|image_pad|>' * 4};")
         server.chat([{"type": "image_url", "image_url": {"url": each}} for each in urls], max_tokens=1)
         create(server, messages, max_tokens=1)
         counted = server.anthropic().messages.count_tokens(model="tiny", messages=messages)
-    through_chat, request = loop.added
+    _, through_chat, request = loop.added
     assert [each.values for each in request.media] == [each.values for each in through_chat.media]
     assert server.last_prompt.endswith(f"tool:ok;user:{'<|image_pad|>' * 4};")
     assert counted.input_tokens == len(request.prompt)
