@@ -146,8 +146,9 @@ def test_a_file_cannot_make_ffmpeg_open_another_file_or_an_address(tmp_path, mon
 
 
 def test_a_video_that_takes_too_long_costs_only_its_request(monkeypatch):
-    url = video_url(encode(numbered_frames(60, 256, 256), "mp4", preset="ultrafast", **H264))
+    # The CPU timer can fire 15 ms late, so decoding must take several times as long as that.
+    url = video_url(encode(numbered_frames(600, 256, 256), "mp4", rate=100, preset="ultrafast", **H264))
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="s of CPU time"):
         patch.setattr(videos, "DECODE_SECONDS", 1e-3)
         read(url)
-    assert read(url).total_num_frames == 60
+    assert read(url).total_num_frames == 600
