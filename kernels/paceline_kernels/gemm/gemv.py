@@ -21,9 +21,8 @@ class GemvTile(NamedTuple):
     block_k: int
     num_warps: int
     prefetch: int = 0  # bytes of each weight row, past the first tile, prefetched into L2 before `pdl_wait`
-    separate_norm: bool = (
-        False  # launch the norm first, which costs less than many programs each repeating it
-    )
+    # Launch the norm first, which costs less than many programs each repeating it.
+    separate_norm: bool = False
 
 
 @jit

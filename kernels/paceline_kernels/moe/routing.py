@@ -18,9 +18,8 @@ class MoERouting(NamedTuple):
     top_k: int
     renormalize: bool = True  # scale a token's `top_k` weights so that they sum to 1
     sigmoid: bool = False  # an expert's weight is the sigmoid of its logit, not its share of a softmax
-    correction_bias: Tensor | None = (
-        None  # added to the weights to choose the experts, but not to weight them
-    )
+    # Added to the weights to choose the experts, but not to weight them.
+    correction_bias: Tensor | None = None
     num_groups: int = 1  # a group of experts scores as its best one, or with a bias as its best two together
     topk_groups: int = 1  # experts are chosen from this many of the best groups
     routed_scaling_factor: float = 1.0
@@ -33,9 +32,8 @@ class RoutedTokens(NamedTuple):
     """The result of routing. A pair is one token's visit to one expert, numbered `token * top_k + choice`."""
 
     topk_weights: Tensor  # [tokens, top_k], float32
-    expert_counts: (
-        Tensor  # [experts]: each one's pairs. It lies in the workspace, so its last reader zeroes it
-    )
+    # [experts]: each one's pairs. It lies in the workspace, so its last reader zeroes it.
+    expert_counts: Tensor
     expert_pairs: Tensor  # [experts, tokens]: each row starts with that expert's pairs, in no fixed order
 
 

@@ -39,7 +39,8 @@ class Quantized:
     """A quantised matrix [outputs, inputs], or a stack of them. Every tensor is contiguous."""
 
     levels: Levels
-    codes: Tensor  # of the type in BYTE_TYPES, or uint8 pairs of indices into NIBBLES, the even input lower
+    # Of the type in BYTE_TYPES, or uint8 pairs of indices into NIBBLE_LEVELS, the even input lower.
+    codes: Tensor
     scales: Tensor  # [..., outputs, groups], of any float type
     group: int  # inputs that share a scale: all of them, or a power of two from 16. The last may be short
     offsets: Tensor | None = None  # like `scales`
