@@ -132,6 +132,14 @@ def test_the_context_clips_the_output_and_refuses_a_longer_prompt(server):
         create(server, [{"role": "user", "content": "a" * 200}])
 
 
+@pytest.mark.parametrize("content", [[], [{"type": "redacted_thinking", "data": "x"}]])
+def test_an_empty_prefill_does_not_continue_the_users_message(agent_server, content):
+    create(agent_server, max_tokens=1)
+    expected = agent_server.last_prompt
+    create(agent_server, [*HI, {"role": "assistant", "content": content}], max_tokens=1)
+    assert agent_server.last_prompt == expected
+
+
 def test_thinking_prefill_and_forced_output(agent_server):
     create(agent_server, max_tokens=1, thinking={"type": "disabled"}, output_config={"effort": "high"})
     assert agent_server.last_prompt.endswith("[assistant]<think></think>")
@@ -220,10 +228,13 @@ def test_images_reach_the_model_from_a_message_and_from_a_tool_result(tmp_path):
     loop = ScriptedEngine(512, media="image", max_media_length=20)
     with threaded_server(loop, tmp_path) as url:
         server = Server(url, loop, tokenizer)
+        result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "image", "image": urls[1]}]}
+        server.fetch("/v1/chat/completions", {"messages": [*HI, result], "max_tokens": 1})
+        assert server.last_prompt.endswith(f"tool:;user:{'<|image_pad|>' * 4};")
         server.chat([{"type": "image_url", "image_url": {"url": each}} for each in urls], max_tokens=1)
         create(server, messages, max_tokens=1)
         counted = server.anthropic().messages.count_tokens(model="tiny", messages=messages)
-    through_chat, request = loop.added
+    _, through_chat, request = loop.added
     assert [each.values for each in request.media] == [each.values for each in through_chat.media]
     assert server.last_prompt.endswith(f"tool:ok;user:{'<|image_pad|>' * 4};")
     assert counted.input_tokens == len(request.prompt)

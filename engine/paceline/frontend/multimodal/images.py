@@ -2,14 +2,15 @@
 
 import io
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from paceline.frontend.isolation import IsolatedPool, Limits
-from paceline.frontend.multimodal.fetching import fetch, refuse_image
+from paceline.frontend.isolation import IsolatedPool, ResourceLimits
+from paceline.frontend.multimodal.fetching import fetch
 from paceline.frontend.multimodal.image_metadata import without_metadata
+from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # some of Pillow's others start programs
@@ -30,6 +31,10 @@ _UPRIGHT = {
 _helpers = IsolatedPool(8)
 
 
+def refuse_image(cause: str) -> NoReturn:
+    raise RequestError(f"An image cannot be used: {cause}.", "messages") from None
+
+
 def open_image(source: Any, config: FrontendConfig) -> Image.Image:
     """Return the image at a URL, or a Pillow image, upright, in RGB, and over white where transparent."""
     if not isinstance(source, str | Image.Image):
@@ -38,7 +43,9 @@ def open_image(source: Any, config: FrontendConfig) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _as_displayed(source, max_pixels)
-        limits = Limits(cpu_seconds=DECODE_SECONDS, memory_bytes=2**28 + _PEAK_BYTES_PER_PIXEL * max_pixels)
+        limits = ResourceLimits(
+            cpu_seconds=DECODE_SECONDS, memory_bytes=2**28 + _PEAK_BYTES_PER_PIXEL * max_pixels
+        )
         return _helpers.call(limits, _decode, fetch(source, config), max_pixels)
     except Image.UnidentifiedImageError:
         refuse_image(f"its format is none of {', '.join(FORMATS)}")

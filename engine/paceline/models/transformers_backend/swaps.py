@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from paceline.layers.linear import Linear
 from paceline.layers.mlp import MLP, FeedForward
-from paceline.layers.moe import SharedExpertMoE
+from paceline.layers.moe import MoE, SharedExpertMoE
 from paceline.layers.rope import identity_rope_table
 from paceline_kernels import ops
 from paceline_kernels.activation import Activation
@@ -44,10 +44,8 @@ class Rotary(NamedTuple):
 
     def table(self, model: nn.Module, positions: Tensor, head_size: int) -> Tensor:
         """Return the float32 table that our attention layer takes, with a row for each position."""
-        table, num_frequencies = (
-            identity_rope_table(head_size, len(positions), positions.device),
-            self.rotary_dim // 2,
-        )
+        table = identity_rope_table(head_size, len(positions), positions.device)
+        num_frequencies = self.rotary_dim // 2
         for half, values in zip(table.chunk(2, dim=1), self.cos_sin(model, positions), strict=True):
             half[:, :num_frequencies] = values[:, :: self.column_step][:, :num_frequencies]
         return table
@@ -232,12 +230,7 @@ class MoESwap:
     def build(self, layers: Layers) -> FeedForward:
         # The families that route by sigmoids do so in float32, which a probe in float32 cannot see.
         router = layers.router(self.router, float32=self.routing.sigmoid)
-        experts = layers.experts(self.experts, self.full_routing(layers))
-
-        def moe(x: Tensor, norm: Norm | None = None, *, residual: Tensor | None = None) -> Tensor:
-            x = ops.rms_norm(x, norm) if norm else x
-            return experts(x, router(x), residual=residual)
-
+        moe = MoE(router, layers.experts(self.experts, self.full_routing(layers)))
         return SharedExpertMoE(self.shared_experts.build(layers), moe) if self.shared_experts else moe
 
     def forwards(self, layers: Layers) -> Forwards:
