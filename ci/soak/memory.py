@@ -1,6 +1,7 @@
 """Decides whether memory is level over the second half of a soak."""
 
-from statistics import linear_regression
+from itertools import combinations
+from statistics import median
 
 # A process may grow by the larger of these, since allocators take memory in pieces of a megabyte or two.
 MAX_GROWTH_SHARE, MAX_GROWTH_MIB = 0.01, 2.0
@@ -19,8 +20,9 @@ def second_half(samples: list[Sample]) -> dict[str, list[float]]:
 
 
 def growth(sizes: list[float]) -> float:
-    """Return how far the line of best fit rises, so that no single sample decides."""
-    return linear_regression(range(len(sizes)), sizes).slope * (len(sizes) - 1)
+    """Return how far the Theil-Sen line rises. Unlike least squares, it ignores the dips after a sleep."""
+    pairs = combinations(enumerate(sizes), 2)
+    return median((late - early) / (j - i) for (i, early), (j, late) in pairs) * (len(sizes) - 1)
 
 
 def is_level(name: str, sizes: list[float]) -> bool:

@@ -67,6 +67,7 @@ def test_a_fault_in_the_real_engine_is_found(soak, monkeypatch, fault, check, si
         ([50, 60, 70, 80, 80, 80, 80, 80], True),
         ([50, 50, 50, 50, 50, 59, 50, 50], True),
         ([50, 50, 50, 50, 51, 52, 53, 54], False),
+        ([50, 50, 50, 50, 51, 52, 53, 40], False),
     ],
 )
 def test_memory_may_warm_up_or_spike_but_not_creep(sizes, is_level):
