@@ -73,7 +73,8 @@ def _judge(check: Check, row: Row, rtol: float) -> None:
     check.measured = f"{value:.4g}"
     check.interval = "{:.4g}–{:.4g}".format(*score["interval"]) if score["interval"] else ""
     if not passed:
-        check.message = f"Measured {check.measured}; needs {check.required}. {check.message}".strip()
+        shortfall = f"{check.expected.name} is {check.measured}; needs {check.required}."
+        check.message = f"{shortfall} {check.message}".strip()
     if score["higher_is_better"] and 0 < expected < 1 and tolerance:
         # The number of questions at which the 95% margin of a proportion equals the tolerance.
         enough = math.ceil(expected * (1 - expected) * (Z_95 / tolerance) ** 2)

@@ -84,7 +84,9 @@ class Measurer:
         first = passes[0][0]
         endpoints = (cell.info.endpoint or "completions" for cell, _ in passes)
         endpoint = min(endpoints, key=OPTIONAL_ENDPOINTS.__contains__)
-        say(self.progress, f"starting {first.launch.name}")
+        say(
+            self.progress, f"{'connecting to' if first.launch.engine.url else 'starting'} {first.launch.name}"
+        )
         self.show(f"waiting for {first.launch.name}")
         try:
             with start(first.launch, endpoint, self.folder, self.redactor) as running:

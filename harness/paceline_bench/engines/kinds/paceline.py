@@ -12,5 +12,6 @@ KIND = replace(
     module="paceline",
     program="paceline",
     env={},
+    cache_report_args={},  # It always reports cached tokens.
     describe=describe_from("/version", **{fact: fact for fact in _FACTS}),
 )
