@@ -287,16 +287,9 @@ def check_rule_tiles(gpu):
     assert len(seen) > 20 and not too_large, too_large
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("gpu", [pytest.param("sm80", marks=pytest.mark.nightly), "sm90"])
-@pytest.mark.parametrize(
-    "check",
-    [
-        "check_model_kernels",
-        pytest.param("check_rule_tiles", marks=pytest.mark.nightly),
-        pytest.param("check_family_kernels", marks=pytest.mark.nightly),
-    ],
-)
+@pytest.mark.nightly
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("check", ["check_model_kernels", "check_rule_tiles", "check_family_kernels"])
 def test_compiles(check, gpu):
     pytest.importorskip("triton")
     # Triton decides on import whether it interprets.

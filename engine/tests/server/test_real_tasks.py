@@ -84,6 +84,7 @@ def test_distilbert_classifies():
     assert data[1]["label"] == "NEGATIVE"
 
 
+@pytest.mark.nightly
 def test_smolvlm_sees():
     name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What colour is this picture? Answer in one word."
     one_tile = {"size": {"longest_edge": 512}}  # each tile takes a CPU seconds
@@ -115,6 +116,7 @@ def test_smolvlm_sees():
     assert [each.logprob for each in choice.logprobs.content] == pytest.approx(logprobs.tolist(), abs=2e-3)
 
 
+@pytest.mark.nightly
 def test_whisper_hears():
     soundfile, name = pytest.importorskip("soundfile"), "openai/whisper-tiny"
     english, spanish = (Path(__file__).with_name("speech") / f"{each}.ogg" for each in ("english", "spanish"))

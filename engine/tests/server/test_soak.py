@@ -35,7 +35,7 @@ def test_a_short_soak(soak):
     assert report["faults"].pop("memory") == ["the engine's memory was not measured"]  # that takes two rounds
     report["faults"].pop("reach", None)  # so few turns may end in no call on one of the APIs
     assert report["faults"] == {} and all(report["counters"].values())
-    assert len(report["requests"]) == len(Mix("", report["engine"], {"a": "b"}).kinds())
+    assert len(report["requests"]) >= 10  # kinds, of which so few draws may miss the rarest
     assert [crowd["200"] + crowd.get("429", 0) for crowd in report["crowds"]] == [2000, 2000]
 
 
@@ -43,6 +43,7 @@ def test_a_short_soak(soak):
 def test_a_soak_of_the_hybrid(soak):
     _, report = soak("--minutes", "3", "--rounds", "1")
     assert report["faults"] == {"memory": ["the engine's memory was not measured"]}
+    assert len(report["requests"]) == len(Mix("", report["engine"], {"a": "b"}).kinds())
 
 
 @pytest.mark.nightly

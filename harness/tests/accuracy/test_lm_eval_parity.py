@@ -10,7 +10,7 @@ import paceline_bench
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite.schema import Suite
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.nightly
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = os.environ.get("PACELINE_TEST_DATA")
 GSM8K = {split: str(Path(DATA or "", "gsm8k", f"{split}.jsonl")) for split in ("train", "test")}
@@ -66,7 +66,6 @@ def theirs(task, max_length=None, batch_size=1, **settings):
 
 
 @pytest.mark.skipif(not DATA, reason="PACELINE_TEST_DATA names no folder of sample files")
-@pytest.mark.nightly
 def test_gsm8k_gives_the_same_text(ours):
     import yaml
 

@@ -249,7 +249,7 @@ def test_record_refuses_a_score_that_is_not_a_number(tmp_path):
     assert not (tmp_path / "gate.yaml").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_smollm2_passes_its_gate_and_a_wrong_rope_base_fails_it(smollm2, tmp_path):
     sound = invoke("gate", GATES / "models.txt", "--out", tmp_path / "sound")
     assert sound.exit_code == 0, sound.output
