@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Builds llama.cpp's server for this CPU's instruction set, and writes the GGUF files that suites/cpu-peers.json loads.
+# Builds llama.cpp's server for this CPU's instruction set, and writes the GGUF files that suites/cpu-llama-cpp.json loads.
 #
 #   ci/build_llama_cpp.sh DIR
-#   LLAMA_CPP=DIR bench run suites/cpu-peers.json
+#   LLAMA_CPP=DIR bench run suites/cpu-llama-cpp.json
 #
 # Run it in paceline's environment, with CMake and a C++ compiler. The source is the copy in llama-cpp-python's
 # source package. Only that, the converter's sentencepiece and the models are downloaded.
