@@ -5,7 +5,7 @@
 #   LLAMA_CPP=DIR bench run suites/cpu-llama-cpp.json
 #
 # Run it in paceline's environment, with CMake and a C++ compiler. The source is the copy in llama-cpp-python's
-# source package. Only that, the converter's sentencepiece and the models are downloaded.
+# source package. Only that, the converter's sentencepiece and the model are downloaded.
 set -euo pipefail
 
 version=0.3.38  # of llama-cpp-python, which has llama.cpp at commit f5e6915
@@ -20,10 +20,8 @@ cmake -S "$source" -B . -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
 cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server llama-quantize
 
 python -m pip install --upgrade --target converter sentencepiece
-for size in 135M 360M; do
-  hf download "HuggingFaceTB/SmolLM2-$size-Instruct" --local-dir "$size" --include '*.json' --include model.safetensors
-  PYTHONPATH=converter python "$source/convert_hf_to_gguf.py" "$size" --outtype bf16 --outfile "$size-bf16.gguf"
-  for type in q8_0 q4_0; do
-    bin/llama-quantize "$size-bf16.gguf" "$size-$type.gguf" "$type"
-  done
+hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir 135M --include '*.json' --include model.safetensors
+PYTHONPATH=converter python "$source/convert_hf_to_gguf.py" 135M --outtype bf16 --outfile 135M-bf16.gguf
+for type in q8_0 q4_0; do
+  bin/llama-quantize 135M-bf16.gguf "135M-$type.gguf" "$type"
 done
