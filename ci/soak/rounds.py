@@ -128,11 +128,13 @@ class Soak:
         """Send requests until the deadline, and at least three, so that no round is empty."""
         connection, made = Connection(self.server.port), 0
         while self.server.process.poll() is None and (made < 3 or monotonic() < until):
-            case, kept, made = mix.draw(), False, made + 1
+            # Drawn before the exchange, so that a fault does not change what is sent next.
+            case, keep_alive, made = mix.draw(), mix.random.random() < 0.8, made + 1
             self.report.requests[case.kind] += 1
+            kept = False
             async with self._recording_faults(str(case)):
                 await self._exchange(connection, case, mix)
-                kept = mix.random.random() < 0.8
+                kept = keep_alive
             if not kept:
                 connection.close()
         connection.close()

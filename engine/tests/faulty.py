@@ -57,8 +57,8 @@ class FaultyApp(http.App):
         self._hoard.append(b"x" * 2**18)
 
         async def spoil(message):
-            if b"event: content_block_stop" in message.get("body", b""):
-                message["body"] = message["body"].replace(b"content_block_stop", b"content_block_delta")
+            if b"event: message_stop" in message.get("body", b""):
+                message["body"] = message["body"].replace(b"message_stop", b"message_delta")
             if message.get("status") in (400, 404):
                 message["status"] = 200 if message["status"] == 400 else 500
             if message.get("body", b"").endswith(b"[DONE]\n\n"):

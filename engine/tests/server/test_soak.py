@@ -76,30 +76,41 @@ def test_memory_may_warm_up_or_spike_but_not_creep(sizes, is_level):
     assert memory.is_level("engine", series["engine"]) == is_level
 
 
+CLIENTS_FAULTS = {
+    "errors": ["status 500", "status 503", "an error event"],
+    "hangs": ["still waiting"],
+    "replies": [
+        "no [DONE]",
+        "breaks its grammar",
+        "a probe's log-probabilities",
+        "nobody aborted it",
+        "an event is missing",
+    ],
+    "refusals": ["status 200"],
+    "connections": ["closed after"],
+    "returned": ["every slot and block", "counts sequences as open"],
+    "memory": ["engine grew", "front end 1 grew", "device grew"],
+    "reach": ["num_preemptions", "a call on /v1/messages"],
+    "exit": ["status 3"],
+}
+TRAINERS_FAULTS = {"replies": ["new weights gave the old answer", "the weights are named"]}
+
+
+# The trainer has a run of its own, since its pauses rightly excuse any 503 or abort that meets one.
 @pytest.mark.slow
-def test_every_check_can_fail(soak, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        pytest.param("--rounds 2 --without adapters updates", CLIENTS_FAULTS, id="clients"),
+        pytest.param(
+            "--rounds 1 --without adapters", TRAINERS_FAULTS, id="trainer", marks=pytest.mark.nightly
+        ),
+    ],
+)
+def test_every_check_can_fail(soak, monkeypatch, options, expected):
     monkeypatch.setattr("ci.soak.rounds.CROWD", 50)
-    words = ("--model", "random:tiny", "--rounds", "2", "--patience", "4", "--without", "adapters")
-    status, report = soak(*words, "--", "--shutdown-timeout", "0", paceline=program("faulty.py"))
-    expected = {
-        "errors": ["status 500", "status 503", "an error event"],
-        "hangs": ["still waiting"],
-        "replies": [
-            "no [DONE]",
-            "breaks its grammar",
-            "a probe's log-probabilities",
-            "new weights gave the old answer",
-            "the weights are named",
-            "nobody aborted it",
-            "an event is missing",
-        ],
-        "refusals": ["status 200"],
-        "connections": ["closed after"],
-        "returned": ["every slot and block", "counts sequences as open"],
-        "memory": ["engine grew", "front end 1 grew", "device grew"],
-        "reach": ["num_preemptions", "a call on /v1/messages"],
-        "exit": ["status 3"],
-    }
+    words = ("--model", "random:tiny", "--patience", "4", *options.split(), "--", "--shutdown-timeout", "0")
+    status, report = soak(*words, paceline=program("faulty.py"))
     found = {
         check: [sign for sign in signs if sign in str(report["faults"].get(check))]
         for check, signs in expected.items()
