@@ -23,6 +23,7 @@ from ci.soak.wire import DISCONNECT_PHASES, Connection, Response
 
 CLIENTS, CROWD = 32, 2000
 MAX_TRAINING_SECONDS = 8  # between two of the trainer's calls on the server
+SETTLING_SECONDS = 1.5  # an engine returns its free memory after one idle second
 # Counters that must rise, or the traffic has missed a code path. Each has the feature that it depends on.
 _REQUIRED_COUNTERS = {
     "num_preemptions_total": "generation",
@@ -210,6 +211,7 @@ class Soak:
 
     async def _measure_when_idle(self) -> None:
         await self._wait_until_idle()
+        await asyncio.sleep(SETTLING_SECONDS)
         async with self._recording_faults("measuring memory"):
             sample = self.server.resident_mib()
             if device_bytes := (await self.server.metrics())["device_memory_bytes"]:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from paceline.core.control import EngineControl
     from paceline.core.engine_core import EngineCore
 
+IDLE_MS = 1000
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
@@ -48,12 +49,17 @@ class EngineCoreProc:
         self._stopped = False
         engine_core.wake = self._wake
 
-    def run(self) -> None:
-        """Step while there is work and sleep while there is none, until `stop` is called."""
+    def run(self, on_idle: Callable[[], None] | None = None) -> None:
+        """Step while there is work and sleep while there is none, until `stop` is called.
+
+        `on_idle` is called once in each sleep that lasts `IDLE_MS`.
+        """
         control, inbox = self._control, self._inbox
         decode = msgspec.msgpack.Decoder(ToEngine).decode
         try:
             while not self._stopped:
+                if on_idle and not control.busy and not inbox.poll(IDLE_MS):
+                    on_idle()
                 if not control.busy or inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     self._handle(decode(inbox.recv()))
                     continue

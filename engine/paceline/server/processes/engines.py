@@ -23,7 +23,7 @@ from paceline.host import available_cores
 from paceline.ipc.engine_proc import EngineCoreProc
 from paceline.ipc.link import Link
 from paceline.messages import EngineInfo
-from paceline.server.processes.allocator import limit_malloc_arenas
+from paceline.server.processes.allocator import limit_malloc_arenas, release_free_memory
 from paceline.server.processes.devices import replica_environments
 from paceline.server.processes.router import ReplicaLinks, Router
 from paceline.server.settings import ServerConfig
@@ -102,7 +102,7 @@ class EngineProcess:
         engine_proc = EngineCoreProc(engine_core, link)
         pipe.send_bytes(msgspec.msgpack.encode(engine_core.info))
         gc.freeze()
-        engine_proc.run()
+        engine_proc.run(on_idle=release_free_memory)
 
 
 class Replicas:

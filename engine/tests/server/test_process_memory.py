@@ -1,16 +1,21 @@
-"""What a front end keeps after its requests have ended."""
+"""What a server's processes keep after their requests have ended."""
 
 import ctypes
 import gc
 import platform
 import subprocess
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from scripted import ScriptedEngine, wait_until
 
 from paceline.frontend.output_processor import Sequence
 from paceline.frontend.tokenizer import Tokenizer
+from paceline.ipc.engine_proc import EngineCoreProc
+from paceline.ipc.link import Link
 from paceline.server.exchange import Exchange
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc's malloc")
@@ -65,3 +70,31 @@ ctypes.CDLL(None).malloc_stats()
 """
     heaps = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
     assert heaps.count("Arena") == 1
+
+
+@needs_glibc
+def test_free_pages_below_a_live_block_are_returned():
+    program = """
+import psutil
+from paceline.server.processes.allocator import release_free_memory
+kept = [b"x" * 2**16 + bytes([index % 256]) for index in range(1024)][-1]
+before = psutil.Process().memory_info().rss
+release_free_memory()
+print((before - psutil.Process().memory_info().rss) // 2**20)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) > 50
+
+
+def test_an_engine_reports_each_idle_spell_once(monkeypatch):
+    monkeypatch.setattr("paceline.ipc.engine_proc.IDLE_MS", 1)
+    spells = []
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, ThreadPoolExecutor(1) as thread:
+        engine_proc = EngineCoreProc(ScriptedEngine(), Link(folder))
+        thread.submit(engine_proc.run, on_idle=lambda: spells.append(None))
+        try:
+            wait_until(lambda: spells)
+            time.sleep(0.05)
+            assert engine_proc.submit(lambda _: len(spells)).result() == 1
+            wait_until(lambda: len(spells) == 2)
+        finally:
+            engine_proc.stop()
