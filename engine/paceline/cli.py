@@ -32,6 +32,7 @@ def serve(words: list[str], start: StartEngine) -> int:
     engine, server = _apply_server_settings(engine, server)
     if server.tokens_only:
         frontend = replace(frontend, skip_tokenizer_init=True)
+    logging.getLogger("paceline").info("paceline %s is starting", __version__)
     with start_replicas(engine, server, start) as replicas:
         from paceline.server.processes import supervisor  # imported while the model loads
 
