@@ -119,7 +119,8 @@ def test_the_fidelity_samples_open():
 
 def test_compare_and_history(copy, tmp_path):
     compared = invoke("compare", FIRST / "run", copy, "--markdown", said := tmp_path / "said.md")
-    assert compared.exit_code == 0 and "None of 6 headline metrics regressed" in compared.output
+    assert compared.exit_code == 0 and "None of 2 headline metrics that could be judged" in compared.output
+    assert "Cannot tell for 4 of 6 headline metrics: disturbed." in compared.output
     assert f"| {CHAT} | Median TPOT (ms) | 73.6 | 73.6 | 1.00×" in said.read_text()
     assert "| 87.5% | 87.5% | 0 gained, 0 lost |" in said.read_text()
     latest = [

@@ -12,7 +12,13 @@ def conclusion(check: RegressionCheck) -> Iterator[str]:
     """Yield the sentences that sum up a comparison."""
     headlines = check.headlines
     count, threshold = sum(map(check.regressed, headlines)), f"{100 * check.threshold:g}%"
-    yield f"{count or 'None'} of {len(headlines)} headline metrics regressed by more than {threshold}."
+    obstacles = [each.obstacle for each in headlines if each.obstacle and not each.significant]
+    if judged := len(headlines) - len(obstacles):
+        which = "headline metrics that could be judged" if obstacles else "headline metrics"
+        yield f"{count or 'None'} of {judged} {which} regressed by more than {threshold}."
+    if obstacles:
+        reasons = ", ".join(dict.fromkeys(obstacle.short_text.lower() for obstacle in obstacles))
+        yield f"Cannot tell for {len(obstacles)} of {len(headlines)} headline metrics: {reasons}."
     if check.uncompared:
         yield f"Rows that were not compared: {len(check.uncompared)}."
     if check.newly_invalid:
@@ -21,9 +27,6 @@ def conclusion(check: RegressionCheck) -> Iterator[str]:
         yield f"Rows that vanished: {len(check.vanished)}, such as {check.vanished[0]}."
     if not check.has_valid_rows:
         yield "The new run has no valid row to compare."
-    if obstacles := [each.obstacle for each in headlines if each.obstacle and not each.significant]:
-        reasons = dict.fromkeys(obstacle.short_text.lower() for obstacle in obstacles)
-        yield f"Cannot tell for {len(obstacles)}: {', '.join(reasons)}."
 
 
 def regression_tables(check: RegressionCheck, with_notes: bool = True) -> list[Table]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, measured, rate_of
 from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, PassInfo, Record
-from paceline_bench.results.remarks import CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
+from paceline_bench.results.remarks import ANOTHER_PRECISION, CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
 from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row
 
@@ -169,18 +169,24 @@ def note_unequal_work(rows: list[Row]) -> None:
         _note_lengths([(row, row.metrics[key]) for row in rows if key in row.metrics], what)
 
 
-def _note_precisions(rows: list[Row]) -> None:
+def describe_precisions(rows: list[Row]) -> dict[str, str]:
+    """Return, for each precision, a phrase that names it and its engines."""
     engines_at: dict[str, list[str]] = {}
-    for row in rows:
-        engines_at.setdefault(row.server.precision, []).append(row.engine)
+    for precision, engine in dict.fromkeys((row.server.precision, row.engine) for row in rows):
+        engines_at.setdefault(precision, []).append(engine)
     for engines in engines_at.values():
         if len(engines) > MAX_NAMED_ENGINES:
             engines[MAX_NAMED_ENGINES:] = [f"and {len(engines) - MAX_NAMED_ENGINES} more"]
+    return {precision: f"{precision} on {', '.join(engines)}" for precision, engines in engines_at.items()}
+
+
+def _note_precisions(rows: list[Row]) -> None:
+    phrases = describe_precisions(rows)
     for row in rows:
         ours = row.server.precision
-        if others := [f"{it} on {', '.join(engines)}" for it, engines in engines_at.items() if it != ours]:
+        if others := [phrase for precision, phrase in phrases.items() if precision != ours]:
             text = f"Another precision: {ours}, against {'; '.join(others)}."
-            row.add_note(Remark.of("another_precision", text, precision=ours))
+            row.add_note(Remark.of(ANOTHER_PRECISION, text, precision=ours))
 
 
 def _note_lengths(lengths: list[tuple[Row, float]], what: str) -> None:

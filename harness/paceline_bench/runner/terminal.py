@@ -8,9 +8,10 @@ from rich.text import Text
 
 from paceline_bench.comparisons.comparison import engine_name
 from paceline_bench.goal.axes import axes_of, value_text, values_text
-from paceline_bench.results.headlines import PERCENTAGES, value_of
-from paceline_bench.results.remarks import MACHINE_BUSY
+from paceline_bench.results.headlines import PERCENTAGES, describe, value_of
+from paceline_bench.results.remarks import ANOTHER_PRECISION, MACHINE_BUSY, has_code
 from paceline_bench.results.rows import Row, by_case, by_test
+from paceline_bench.results.validity import describe_precisions
 from paceline_bench.table import GAP, STYLES, Table, number, percent, plain
 
 WIDTH, MIN_WIDTH = 100, 60
@@ -38,16 +39,21 @@ def print_rows(rows: list[Row], goal_metrics: Sequence[str] = ()) -> None:
     for own in by_test(rows).values():
         _test_table(own, goal_metrics, terminal_width()).print(terminal_width())
     _print_remarks(rows)
+    if unequal := [row for row in rows if has_code(row.remarks, ANOTHER_PRECISION)]:
+        phrases = describe_precisions(unequal).values()
+        print_wrapped("note: ", f"The precisions differ: {'; '.join(phrases)}.", "dim")
 
 
 def _print_remarks(rows: list[Row]) -> None:
-    """Print each problem and note once for each engine that has it."""
+    """Print each problem and note once for each engine that has it, but for the notes of precision."""
     remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
         # This note has another figure in every pass, which would give each row a line.
         busy_notes = [each.text for each in row.remarks if each.code == MACHINE_BUSY]
+        precision_notes = [each.text for each in row.remarks if each.code == ANOTHER_PRECISION]
+        notes = [note for note in row.notes if note not in precision_notes]
         noted = "skipped" if row.status == "skipped" else "note"
-        for label, sentences in (("invalid", row.problems), (noted, row.notes)):
+        for label, sentences in (("invalid", row.problems), (noted, notes)):
             for sentence in dict.fromkeys(BUSY if each in busy_notes else each for each in sentences):
                 remarks[label, axes_of(row).family, sentence].append(row)
     for (label, family, sentence), own in sorted(remarks.items(), key=lambda remark: remark[0][0]):
@@ -78,7 +84,7 @@ def _test_table(rows: list[Row], goal_metrics: Sequence[str], width: int) -> Tab
     ):
         figures = [value_of(row.metrics, metric) for row in rows]
         if any(figure is not None for figure in figures):
-            columns[COLUMNS.get(metric, metric)] = list(
+            columns[COLUMNS.get(metric) or describe(metric).axis] = list(
                 map(percent if metric in PERCENTAGES else number, figures)
             )
 
