@@ -1,3 +1,3 @@
 """The version. It is written here because the package may run without being installed."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
