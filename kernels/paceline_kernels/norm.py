@@ -1,4 +1,4 @@
-"""RMSNorm: after an optional residual addition, or before one, as Gemma's sandwich norm."""
+"""RMSNorm: alone, or before a residual addition, as Gemma's sandwich norm."""
 
 from __future__ import annotations
 
@@ -18,10 +18,8 @@ class Norm(NamedTuple):
     eps: float
 
 
-def rms_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    """Normalise the last dimension. With `residual`, add `x` to it in place and normalise the sum."""
-    if residual is not None:
-        x = residual.add_(x)
+def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:
+    """Normalise the last dimension."""
     x32 = x.float()
     return (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)
 
@@ -30,7 +28,6 @@ def rms_norm_reference(x: Tensor, norm: Norm, residual: Tensor | None = None) ->
 def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
-    residual: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     HIDDEN_SIZE: tl.constexpr,
@@ -43,22 +40,17 @@ def _rms_norm(
     offsets = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + n
     gamma = tl.load(weight + n, mask).to(tl.float32)
     pdl_wait(HOPPER)
-    values = tl.load(x + offsets, mask, 0.0)
-    if residual is not None:
-        values += tl.load(residual + offsets, mask, 0.0)
-        tl.store(residual + offsets, values, mask)
-    values = values.to(tl.float32)
+    values = tl.load(x + offsets, mask, 0.0).to(tl.float32)
     tl.store(out + offsets, values * tl.rsqrt(tl.sum(values * values) / HIDDEN_SIZE + eps) * gamma, mask)
 
 
-def rms_norm_triton(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def rms_norm_triton(x: Tensor, norm: Norm) -> Tensor:
     num_tokens, hidden_size = x.shape
     out, block_n = torch.empty_like(x), power_of_two(hidden_size)
     launch(
         _rms_norm,
         (num_tokens,),
         x=x,
-        residual=residual,
         out=out,
         weight=norm.weight,
         eps=norm.eps,

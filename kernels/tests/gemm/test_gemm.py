@@ -35,15 +35,8 @@ def problem(m, n, k, dtype, fusion, bias=True):
 @both_types
 @pytest.mark.parametrize("width", [576, 77])
 def test_rms_norm(dtype, width):
-    x, residual, norm = (
-        normal(5, width, dtype=dtype),
-        normal(5, width, dtype=dtype),
-        Norm(normal(width, dtype=dtype), 0.1),
-    )
+    x, norm = normal(5, width, dtype=dtype), Norm(normal(width, dtype=dtype), 0.1)
     assert_rows_match(rms_norm_triton(x, norm), rms_norm_reference(x, norm))
-    reference_residual = residual.clone()
-    assert_rows_match(rms_norm_triton(x, norm, residual), rms_norm_reference(x, norm, reference_residual))
-    assert torch.equal(residual, reference_residual)
 
 
 @both_types
