@@ -28,9 +28,9 @@ def _names_ending_in(words: str) -> re.Pattern[str]:
 DESCRIPTIVE_NAMES = _names_ending_in(
     """algorithm arch architectures backend branch cache_type_[kv] ctk ctv column compile_sizes connector
     custom_ops dataset dataset_name dataset_path device devices dir dtype effort endpoint engine file format
-    goodput host hostname ifname image impl implementation kind label level lora_assignment lora_modules m
-    method mode model model_id model_name model_path out override_kv parser percentile_metrics policy
-    precision program python quantization quantize result_filename revision role routing runner select
+    goodput host hostname ifname image impl implementation kind label level level_http lora_assignment
+    lora_modules m method mode model model_id model_name model_path out override_kv parser percentile_metrics
+    policy precision program python quantization quantize result_filename revision role routing runner select
     served_name split strategy subset task threads_bind tiles tokenizer tokenizer_path type version"""
 )
 QUANTITY_NAMES = _names_ending_in(

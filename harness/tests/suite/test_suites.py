@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import by_launch, expand
+from paceline_bench.suite.allow_list import AllowList
 from paceline_bench.suite_reader import Choices, read_suite
 
 ROOT = Path(__file__).parents[3]
@@ -223,6 +224,13 @@ def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatc
         validator.validate(json.loads(path.read_text()))
         assert expand(read_suite(Path(path.stem)))
     assert not validator.is_valid(NATIVE | {"repeat": 2})
+
+
+def test_a_run_of_a_stock_suite_stores_every_flag():
+    """Or a published run would not say how its peers were tuned."""
+    for path in (ROOT / "suites").glob("*.json"):
+        flags = [engine.get("args", {}) for engine in json.loads(path.read_text())["engines"].values()]
+        assert AllowList().value("args", flags) == flags, path.name
 
 
 def test_check_looks_at_the_files_and_engines_that_accuracy_tests_name(tmp_path):
