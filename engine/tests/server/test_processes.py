@@ -227,7 +227,8 @@ def test_a_refusal_at_start_is_one_line(scripted_folder, tmp_path):
         ([tmp_path], str(tmp_path)),
     ]:
         result = subprocess.run(command("serve", *words, "--port", 0), capture_output=True, text=True)
-        assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (2, 1, True)
+        starting, refusal = result.stderr.splitlines()
+        assert (result.returncode, starting.endswith("is starting"), cause in refusal) == (2, True, True)
 
 
 def test_run_batch(scripted_folder, tmp_path):
