@@ -104,6 +104,9 @@ def _stray_precision(one: Measurement, other: Measurement) -> list[str]:
     ours, theirs = one.row.server, other.row.server
     if not (ours.dtype and theirs.dtype) or _asked_precision(one) != _asked_precision(other):
         return []
+    # Both load one GGUF file. llama.cpp gives its type as the dtype, and paceline that of the activations.
+    if has_code(one.row.remarks, OWN_WEIGHTS) and [ours.quantization, theirs.quantization].count("gguf") == 1:
+        return []
     # Servers name one checkpoint's quantisation in different ways, or not at all.
     from_checkpoint = "quantization_config" in one.run.model_configs.get(one.row.model, {})
     same_quantization = from_checkpoint or bool(ours.quantization) == bool(theirs.quantization)

@@ -182,6 +182,17 @@ def test_another_precision_stands_in_the_label_or_gets_no_ratio(tmp_path, flags)
         assert "bfloat16 with fp8 against bfloat16, which the suite did not ask for" in said
 
 
+@pytest.mark.parametrize(
+    ("other", "has_ratio"),
+    [({"dtype": "q8_0"}, True), ({"dtype": "bfloat16", "quantization": "gguf"}, False)],
+)
+def test_one_gguf_file_is_one_precision_however_servers_name_it(tmp_path, other, has_ratio):
+    notes = ["It loaded weights of its own: model.gguf."]
+    made = MadeRun(tmp_path).timed("a", notes=notes).timed("b", notes=notes)
+    folder = with_servers(made, a={"dtype": "float32", "quantization": "gguf"}, b=other)
+    assert len(paceline_bench.load(folder).ratios) == has_ratio
+
+
 def test_ratios_are_drawn_against_the_baseline_that_the_suite_names(tmp_path):
     made = MadeRun(tmp_path, suite={"baseline": "middle"})
     for engine, factor, right in (("fast", 1, 9), ("middle", 2, 8), ("slow", 4, 7)):
