@@ -8,9 +8,13 @@ from paceline.core.kv_cache.recurrent_state import RecurrentStateManager
 
 
 def wrong_state():
-    """A request that hits a snapshot starts from whatever its blocks held."""
-    finish_step = RecurrentStateManager.finish_step
-    RecurrentStateManager.finish_step = lambda self, step: finish_step(self, step)._replace(restores=[])
+    """Prefixes of one length share a snapshot. The kernels would refuse one of another length."""
+
+    def by_length(method):
+        return lambda self, hashes, count: method(self, [b"%d:" % each for each in range(count)], count)
+
+    RecurrentStateManager.reused_keys = by_length(RecurrentStateManager.reused_keys)
+    RecurrentStateManager.find_longest_hit = by_length(RecurrentStateManager.find_longest_hit)
 
 
 def stale_images():

@@ -16,6 +16,10 @@ def program(name, *words):
     return [sys.executable, str(Path(__file__).parents[1] / name), *words]
 
 
+def said(report, check):
+    return "\n".join(report["faults"].get(check, []))
+
+
 @pytest.fixture
 def soak(tmp_path):
     """Runs the least that a round holds, so that the seed alone decides what is sent."""
@@ -59,7 +63,7 @@ def test_a_fault_in_the_real_engine_is_found(soak, monkeypatch, fault, check, si
     monkeypatch.setattr("ci.soak.rounds.CROWD", 1)
     words = ("--minutes", "0.5", "--rounds", "1", "--patience", "30")
     _, report = soak(*words, paceline=program("faulty_hybrid.py", fault))
-    assert sign in str(report["faults"].get(check))
+    assert sign in said(report, check)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ def test_every_check_can_fail(soak, monkeypatch, options, expected):
     words = ("--model", "random:tiny", "--patience", "4", *options.split(), "--", "--shutdown-timeout", "0")
     status, report = soak(*words, paceline=program("faulty.py"))
     found = {
-        check: [sign for sign in signs if sign in str(report["faults"].get(check))]
+        check: [sign for sign in signs if sign in said(report, check)]
         for check, signs in expected.items()
     }
     assert (status, found) == (1, expected)
