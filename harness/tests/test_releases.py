@@ -13,6 +13,7 @@ import paceline_bench
 from paceline_bench.accuracy.stored import Generations, read_samples
 from paceline_bench.errors import BadInput
 from paceline_bench.gates.file import read_gate
+from paceline_bench.goal.summary import with_recommendations
 from paceline_bench.report.markdown import report_markdown
 from paceline_bench.results.rows import Hardware
 from paceline_bench.results.summary import summarize
@@ -61,7 +62,8 @@ def test_no_public_name_has_gone_or_changed(release):
 
 @every_release
 def test_the_records_still_give_every_figure_of_the_summary(release):
-    assert_holds_all_of(summarize(release / "run").model_dump(mode="json"), summary_in(release / "run"))
+    summary = with_recommendations(summarize(release / "run"), release / "run")
+    assert_holds_all_of(summary.model_dump(mode="json"), summary_in(release / "run"))
 
 
 def test_the_suite_has_the_cells_that_it_had():
@@ -160,3 +162,17 @@ def test_a_damaged_row_is_named(copy, tmp_path, command, key, value):
     (copy / "summary.json").write_text(json.dumps(summary))
     with pytest.raises(BadInput, match=f"summary.json is damaged: {CHAT}"):
         invoke(command, copy, *([FIRST / "run"] if command == "compare" else ["--out", tmp_path / "out"]))
+
+
+def test_the_goal_sessions_and_tool_gate_of_the_second_release_open():
+    release = RELEASES / "0.2.0"
+    said = invoke("check", release / "suite.json").output
+    assert all(f"  {row['id']} ({row['type']})" in said for row in summary_in(release / "run")["rows"])
+    run = paceline_bench.load(release / "run")
+    assert run.rows.cache_hit_rate.dropna().round(3).tolist() == [0.462, 0.462]
+    assert "paceline (quantization=null) has the highest output rate: 31.3 tokens/s" in report_markdown(run)
+    assert [
+        (task.name, each.name, each.value)
+        for task in read_gate(release / "gate.yaml").tasks
+        for each in task.metrics
+    ] == [("paceline_recall", "exact_match,number", 0.775), ("paceline_tool_calls", "stream_match", 1)]

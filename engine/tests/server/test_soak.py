@@ -116,7 +116,6 @@ def test_every_check_can_fail(soak, monkeypatch, options, expected):
     words = ("--model", "random:tiny", "--patience", "4", *options.split(), "--", "--shutdown-timeout", "0")
     status, report = soak(*words, paceline=program("faulty.py"))
     found = {
-        check: [sign for sign in signs if sign in said(report, check)]
-        for check, signs in expected.items()
+        check: [sign for sign in signs if sign in said(report, check)] for check, signs in expected.items()
     }
     assert (status, found) == (1, expected)
