@@ -98,6 +98,7 @@ def pretended_gpu(h200, fake_timer, monkeypatch):  # noqa: F811
     monkeypatch.setattr("paceline_kernels.tune.run.precompile", lambda launches, gpu: None)
 
 
+@pytest.mark.slow
 def test_the_command_stores_tiles_that_the_engine_then_takes(llama, pretended_gpu, run_tune):
     before = linear_tile(256, 96, 160, "16-bit", False)
     status, said = run_tune(llama, "--dtype", "bfloat16", "--port", "8001")

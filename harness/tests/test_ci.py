@@ -41,6 +41,7 @@ def test_the_nightly_suite_has_the_repeats_that_a_verdict_needs():
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 @busy_machine.best_of_three
 def test_the_nightly_script_catches_a_slowdown_of_the_mock_and_passes_a_rerun(tmp_path):
     tmp_path = Path(tempfile.mkdtemp(dir=tmp_path))  # Each try has its own history.
@@ -77,6 +78,7 @@ def test_the_nightly_script_catches_a_slowdown_of_the_mock_and_passes_a_rerun(tm
     assert page == (site / "history.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path):
     """A stand-in for `bench` stores the night's speed, and fails a comparison if that fell by over 3."""
     (bench := tmp_path / "bench").write_text(

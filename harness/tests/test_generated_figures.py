@@ -25,6 +25,7 @@ def generated(folder, block):
     return regenerate(page, GENERATORS)[page]
 
 
+@pytest.mark.slow
 def test_no_page_is_stale():
     stale = [path.name for page in all_pages() for path in regenerate(page, GENERATORS)]
     assert stale == [], "run: python -m ci.docs"

@@ -89,6 +89,7 @@ def test_every_install_command_that_we_name_works_outside_a_checkout():
     assert named == {f"'paceline[{extra}]'" for extra in PROJECT["optional-dependencies"] if extra != "dev"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("package", "commands"), [("paceline_bench", BENCH), ("paceline", PACELINE)])
 def test_help_imports_nothing_heavy(package, commands):
     code = f"""

@@ -39,6 +39,7 @@ def block_fp8(tile):
         tma_gemm.tma_gemm(x, weight, x[0], None, "silu", None, tile)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launch",
     [

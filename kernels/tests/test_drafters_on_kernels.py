@@ -79,6 +79,7 @@ def hybrid(tmp_path_factory):
     return write_with_mtp(tmp_path_factory.mktemp("mtp"), "qwen3.5-moe", vocab_size=VOCAB, hidden_size=HIDDEN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mtp", "eagle3", "dflash", "draft_model", "suffix", "ngram"])
 def test_a_start_that_only_compiles_looks_up_no_unwritten_id(hybrid, tmp_path, monkeypatch, method):
     """On a GPU the first dummy runs launch no Triton kernel, and an id out of range would end the process."""

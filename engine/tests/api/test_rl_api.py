@@ -63,6 +63,7 @@ def test_a_training_loop_sleeps_updates_and_generates(folder, policy, reference)
     assert errors(reference, llm.generate(PROMPT, SAMPLED, use_tqdm=False)[0]).max() < TOLERANCE
 
 
+@pytest.mark.slow
 def test_an_async_reply_changes_version_only_if_a_pause_kept_it(folder, policy, reference):
     engine = AsyncLLM(folder, **SMALL)
 

@@ -57,6 +57,7 @@ class Simulation:
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 8, 200])
 @pytest.mark.parametrize("rate", [0, 0.3, 0.6, 0.95])
 @pytest.mark.parametrize("token_cost", [0.003, 0.15])
@@ -72,6 +73,7 @@ def test_it_starts_again_when_drafts_become_right():
     assert simulation.speed(np.full(1, 0.95), 500) > 2.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0, 0.8])
 def test_it_copes_with_the_times_of_a_busy_machine(rate):
     simulation, rates = Simulation(0.003, noise=0.4), np.full(1, rate)
@@ -86,6 +88,7 @@ def test_each_request_gets_the_length_that_its_own_record_earns():
     assert lengths[0::2].mean() > 2 and lengths[1::2].mean() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0, 0.85])
 def test_it_follows_a_batch_that_drains(rate):
     simulation, seconds, best_seconds = Simulation(0.003, max_drafts=3), 0, 0

@@ -61,6 +61,7 @@ def test_an_update_waits_for_open_requests_and_holds_back_new_ones(bench):
     assert old != new and bench.tokens == {0: old, 1: new, 2: []}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])
 @pytest.mark.parametrize("level", [0, 2])
 def test_a_kept_request_goes_on_as_the_new_weights_would(family, level, tiny_model, tmp_path):

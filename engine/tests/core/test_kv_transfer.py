@@ -48,6 +48,7 @@ def together(producing, consuming):
         yield producer, consumer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "extra"),
     [
@@ -75,6 +76,7 @@ def test_an_evicted_prefix_is_loaded_and_gives_the_same_tokens(tiny_model, monke
         assert sum(loop.stats().accepted_drafts) > 0.9 * loop.stats().draft_tokens > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_a_pair_gives_one_instances_tokens_and_the_decoder_does_not_prefill(tiny_model, monkeypatch, family):
     model, requests, counts = tiny_model(family), greedy(PROMPTS, 8, logprobs=0), []

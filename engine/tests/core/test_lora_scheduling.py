@@ -81,6 +81,7 @@ def drive(seed):
     return engine.stats()
 
 
+@pytest.mark.slow
 def test_every_request_ends_on_its_own_adapter():
     runs = [drive(seed) for seed in range(15)]
     assert sum(stats.preemptions for stats in runs) > 10

@@ -118,6 +118,7 @@ def drive(seed, depth, groups, drafts=0, offloads=False, paired=False, **timing)
     return stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize(
     "groups",
@@ -130,6 +131,7 @@ def test_every_request_ends_rightly_and_every_block_returns(depth, groups):
     assert sum(stats.prefix_hit_tokens for stats in runs) > 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 def test_drafts_change_no_reply_and_spoil_no_block(depth):
     runs = [drive(seed, depth, (FULL, window(5)), drafts=4) for seed in range(60)]
@@ -140,6 +142,7 @@ def test_drafts_change_no_reply_and_spoil_no_block(depth):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "cache"),
     [(1, [(FULL,)]), (2, [(FULL, window(5)), 4]), (2, [(window(5),)]), (2, [(FULL, CROSS)])],
@@ -151,11 +154,13 @@ def test_evicted_blocks_come_back_from_the_host_unchanged(depth, cache):
     assert sum(stats.external_hit_tokens for stats in runs) > 50
 
 
+@pytest.mark.slow
 def test_another_instance_prefills_until_it_goes_away():
     runs = [drive(seed, 1 + seed % 2, (FULL, window(5)), offloads=True, paired=True) for seed in range(20)]
     assert sum(stats.external_hit_tokens for stats in runs) > 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "features"),
     [
@@ -174,6 +179,7 @@ def test_a_recurrent_state_is_never_stale(groups, features):
     assert sum(stats.external_hit_tokens for stats in runs) >= 50 * features.get("offloads", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("depth", "cache"),
     [(1, [(FULL,)]), (2, [(FULL, window(5)), 4]), (2, [(FULL, RECURRENT)]), (2, [(FULL, CROSS)])],
@@ -202,6 +208,7 @@ def test_a_reset_empties_the_host_too():
     assert (engine.stats().external_hit_tokens, engine.stats().prefix_hit_tokens) == (24, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2])
 def test_with_no_cache_prompts_run_whole_and_are_never_preempted(depth):
     runs = [drive(seed, depth, ()) for seed in range(60)]
@@ -335,6 +342,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once(groups, step_to
     assert engine._executor.num_computed == 40 + 8 * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("max_num_seqs", "num_blocks"), [(8, 1000), (256, 40)], ids=["slots", "blocks"])
 def test_a_call_with_many_choices_does_not_hold_up_the_next(max_num_seqs, num_blocks):
     engine = fake_engine(Limits(max_num_seqs, 512, 64, 4), KVCacheConfig(num_blocks, (FULL,)))

@@ -28,6 +28,7 @@ def cached_tokens(engine, *requests):
     return [reply["started"].cached_tokens for reply in replies]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [0, 5])
 def test_a_second_turn_starts_at_the_end_of_the_reply(drafts):
     engine, first = hybrid_engine(drafts=drafts), Request(0, text(100), 180)
@@ -38,6 +39,7 @@ def test_a_second_turn_starts_at_the_end_of_the_reply(drafts):
     assert cached_tokens(engine, Request(2, history[:200] + THINK, 1)) == [64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [127, 128, 150, 191])
 def test_a_second_turn_starts_before_the_generation_prompt_if_the_reply_is_rewritten(length):
     engine, question = hybrid_engine(), text(length)

@@ -87,6 +87,7 @@ def test_an_earlier_reply_under_the_same_salt_is_drafted(depth):
     assert accepted_on_repeating("mine", "mine", depth) > 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "keeps"),
     [("", "", True), ("yours", "mine", True), ("yours", "", True), ("mine", "mine", False)],

@@ -17,6 +17,7 @@ def step_sizes(simulation):
     return [int(step.query_lens.sum()) for step in simulation.worker.steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queue_depth", [1, 2])
 def test_a_long_prompt_stalls_no_stream_on_any_device(queue_depth):
     for seed in range(12):
@@ -40,6 +41,7 @@ def test_the_stall_goes_and_the_prompt_is_hardly_later():
     assert after["injected_ttft_s"] < 1.15 * Simulation().run(**WORKLOADS["ctx30k"])["seconds"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("workload", ["c32", "prefill", "long"])
 def test_throughput_does_not_pay(device, workload):

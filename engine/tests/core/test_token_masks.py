@@ -87,6 +87,7 @@ def test_a_grammar_that_fails_in_mid_output_is_an_error(tiny_model, constrained,
 DRAFTS = dict(num_speculative_tokens=3, adaptive=False)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(("depth", "drafter"), [(1, None), (2, None), (2, "ngram"), (2, "draft_model")])
 def test_a_stuck_mask_holds_back_its_own_request_and_changes_no_token(
@@ -120,6 +121,7 @@ def test_a_stuck_mask_holds_back_its_own_request_and_changes_no_token(
     assert tokens == expected
 
 
+@pytest.mark.slow
 def test_masks_that_always_miss_their_step_survive_preemption(tiny_model, constrained, monkeypatch):
     requests = [constrained(id) for id in range(5)]
     expected = run(start(tiny_model()), requests)

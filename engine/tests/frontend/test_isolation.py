@@ -21,6 +21,7 @@ def pool():
     return IsolatedPool(1)
 
 
+@pytest.mark.slow
 def test_results_and_exceptions_come_back_from_one_process(pool):
     helper = pool.call(LIMITS, os.getpid)
     with pytest.raises(ValueError, match="invalid literal"):
@@ -30,6 +31,7 @@ def test_results_and_exceptions_come_back_from_one_process(pool):
     assert pool.submit(LIMITS, os.getpid).result() == helper != os.getpid()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ def reference_stop(pieces, stops, min_tokens):
     return text, None, len(pieces)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=400)
 @given(
     st.lists(st.text("ab", max_size=3), min_size=2),

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from paceline.messages import LogitsProcessors
 
+pytestmark = pytest.mark.slow
+
 NGRAM = dict(method="ngram", num_speculative_tokens=3, adaptive=False)
 GLOO = dict(distributed_backend="gloo", enforce_eager=True)
 PROMPTS = [counting_prompt(key, 19 + 3 * index) for index, key in enumerate(STEPS)]

@@ -52,6 +52,7 @@ def preempt_every_ninth_step(engine):
     engine.step = preempt_and_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [case(family, on_gpu=family != "nemotron-h") for family in HYBRIDS])
 def test_matches_transformers_through_odd_chunks_prefix_hits_and_preemption(hybrid, family):
     folder = hybrid(family)
@@ -116,6 +117,7 @@ def test_the_published_layout_with_an_image_and_an_mtp_head(tmp_path, family):
     assert sum(engine.stats().accepted_drafts) == 4 and engine.info.media is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "lfm2", "granite4", "jamba"])
 @pytest.mark.parametrize("fault", ["stale state", "snapshot one token off"])
 def test_a_planted_fault_is_noticed(hybrid, monkeypatch, family, fault):
@@ -135,6 +137,7 @@ def test_a_planted_fault_is_noticed(hybrid, monkeypatch, family, fault):
     assert worst_error(hybrid(family), sent, replies) > 20 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_attention_never_gets_a_block_with_a_state_left_in_it(hybrid):
     """A kernel reads whole tiles past the context, and float32 read as 16 bits has NaNs."""
@@ -156,6 +159,7 @@ def test_attention_never_gets_a_block_with_a_state_left_in_it(hybrid):
     assert reused and engine.stats().external_hit_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 @pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), *nightly("lfm2", "nemotron-h", "jamba")])
 def test_rejected_drafts_and_held_tokens_leave_no_trace(tmp_path, family, method):
@@ -209,6 +213,7 @@ def test_an_eagle3_head_drafts_for_a_hybrid(tmp_path):
     assert engine.stats().draft_tokens > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-next"])
 def test_block_fp8_with_the_narrow_projections_left_out_as_published(hybrid, tmp_path, family):
     stored, rounded = (shutil.copytree(hybrid(family), tmp_path / name) for name in ("stored", "rounded"))
@@ -233,6 +238,7 @@ def test_a_hybrid_cannot_draft_for_a_model_without_a_state(hybrid, tiny_model):
         start(tiny_model(), speculative_config=dict(model=hybrid(), num_speculative_tokens=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -291,6 +297,7 @@ def test_a_tensor_parallel_size_must_divide_the_key_heads(hybrid):
         start(hybrid(), tensor_parallel_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [case("qwen3.5", on_gpu=True), "qwen3.5-moe", *nightly("lfm2-moe", "granite4-moe", "nemotron3", "jamba")],

@@ -18,6 +18,7 @@ GPU_CASES = {"qwen3-ample", "gpt-oss-cramped", "deepseek-v3-ample", "gemma4-moe-
 GPU_CASES |= {f"{family}-cramped" for family in ("gemma4", "llama4", "glm4-moe", "minimax-m2")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "cramped"),
     [
@@ -95,6 +96,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAULTS)
 def test_a_planted_fault_is_noticed(tiny_model, family):
     folder, sent = tiny_model(family), prompts(40)

@@ -66,6 +66,7 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "XLMRoberta", "DistilBert", "Qwen3", "GPT2"])
 def test_classifiers_match_transformers(tmp_path, family):
     model = write(tmp_path, family, "ForSequenceClassification", id2label={0: "a", 1: "c", 2: "b"})

@@ -41,6 +41,7 @@ def file_of(samples, rate=16_000, format="WAV", **options):
     return buffer.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "format"), [(8000, "WAV"), (44_100, "FLAC"), (48_000, "OGG"), (22_050, "MP3")]
 )

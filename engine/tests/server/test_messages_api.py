@@ -36,6 +36,7 @@ def events_of(server, **fields):
     return events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_step", [1, 1000])
 def test_a_stream_joins_to_the_whole_message(agent_server, per_step):
     agent_server.answer(REPLY, per_step)
@@ -140,6 +141,7 @@ def test_an_empty_prefill_does_not_continue_the_users_message(agent_server, cont
     assert agent_server.last_prompt == expected
 
 
+@pytest.mark.slow
 def test_thinking_prefill_and_forced_output(agent_server):
     create(agent_server, max_tokens=1, thinking={"type": "disabled"}, output_config={"effort": "high"})
     assert agent_server.last_prompt.endswith("[assistant]<think></think>")

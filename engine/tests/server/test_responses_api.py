@@ -39,6 +39,7 @@ def results_for(response):
     return [{"type": f"{call.type}_output", "call_id": call.call_id, "output": call.name} for call in calls]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_step", [1, 1000])
 def test_a_stream_joins_to_the_whole_response(agent_server, per_step):
     agent_server.answer(REPLY, per_step)

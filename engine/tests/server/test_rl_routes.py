@@ -142,6 +142,7 @@ def test_a_folder_replaces_the_weights(rl, policy, tmp_path):
     assert error_against(rl, policy) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_sender_updates_the_server_again_and_again(rl, policy, reference):
     """With a GPU, gloo carries one model's tensors from there, and the other's from the host."""

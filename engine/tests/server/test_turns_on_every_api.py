@@ -162,6 +162,7 @@ def cases(quick=()):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(QUICK))
 def test_a_turn_is_read_back_and_gives_transformers_prompt(case, tmp_path):
     with serving(case, tmp_path) as server:

@@ -30,6 +30,7 @@ def mean_error(model, **settings):
     return (score(model, **settings)[0] - expected[range(len(PROMPT) - 1), PROMPT[1:]]).abs().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_each_format_errs_as_its_width_implies(tiny_model, family):
     folder = tiny_model(family)

@@ -127,6 +127,7 @@ def test_a_file_that_fails_to_download_is_not_taken_to_be_absent(hub):
         generated(hub.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["offline", "server error", "token revoked"])
 def test_the_cache_needs_only_the_files_that_are_read(hub, local, monkeypatch, outage):
     snapshot_download(hub.name, ignore_patterns=["tokenizer.model"])
@@ -135,6 +136,7 @@ def test_the_cache_needs_only_the_files_that_are_read(hub, local, monkeypatch, o
     assert generated(hub.name) == generated(local)
 
 
+@pytest.mark.slow
 def test_what_one_start_fetched_is_enough_offline(hub, monkeypatch, caplog):
     online = generated(hub.name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

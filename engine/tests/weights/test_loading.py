@@ -22,6 +22,7 @@ def folder(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model(), tmp_path / "model"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -157,6 +158,7 @@ def test_gemma_refuses_float16(tiny_model):
         start_small(tiny_model("gemma3"), dtype="float16")
 
 
+@pytest.mark.slow
 def test_yarns_attn_factor_scales_the_rotation(tiny_model, tmp_path):
     """These are the numbers of DeepSeek-R1-0528-Qwen3-8B, whose factor cancels YaRN's own gain."""
     folder = rewritten(tiny_model("qwen3-yarn"), tmp_path, dict)

@@ -50,6 +50,7 @@ def source_of(folder, **settings):
     return Source(open_checkpoint(config), config, torch.device("cuda" if ON_GPU else "cpu"), torch.float32)
 
 
+@pytest.mark.slow
 @each_folder
 @pytest.mark.gpu
 def test_every_matrix_is_what_its_library_dequantises(folder):
@@ -242,6 +243,7 @@ def test_what_cannot_be_read_is_refused_from_the_config_alone(tmp_path, settings
 LAYER = "model.layers.0.self_attn.o_proj"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tensor", "change", "message"),
     [

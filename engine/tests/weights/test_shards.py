@@ -30,6 +30,7 @@ def test_a_rank_takes_its_own_heads_from_a_fused_matrix():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", sorted(QUANTIZED.iterdir()), ids=lambda folder: folder.name)
 def test_the_shards_of_a_quantised_matrix_add_up_to_it(folder):
     config = config_of(folder)

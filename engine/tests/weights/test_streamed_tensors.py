@@ -132,6 +132,7 @@ def loaded_by_two_ranks(folder, tensors_of_ranks, expert_parallel):
 QUICK = ("awq-experts", "modelopt-fp8-stacked", "mxfp4", "nf4-double")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expert_parallel"),
     [

@@ -57,6 +57,7 @@ SECOND = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "variant", "few_blocks"),
     [

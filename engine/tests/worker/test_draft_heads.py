@@ -49,6 +49,7 @@ def start_with(folder, method, head, **how):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layers", "options"),
     [
@@ -78,6 +79,7 @@ def test_eagle3_logits(targets, tmp_path, monkeypatch, family, layers, options):
 SLIDING = dict(layer_types=["sliding_attention", FULL], use_sliding_window=True, sliding_window=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

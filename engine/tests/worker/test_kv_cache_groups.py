@@ -108,6 +108,7 @@ class MixedModel:
         return self.logits(x).log_softmax(-1).cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("offloads", [False, True])
 def test_layers_may_differ_in_shape_and_reach_and_share_a_cache(tiny_model, monkeypatch, offloads):

@@ -102,6 +102,7 @@ def three(tiny_model, tmp_path_factory):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["merged", "peft"])
 def test_three_adapters_and_the_base_share_a_batch_and_no_prefix(tiny_model, three, writer):
     folders, models = three(writer)
@@ -265,6 +266,7 @@ def test_the_key_covers_the_weights_and_their_scale_and_not_the_path(three, info
     assert keys[0] == read_adapter(str(original), info, 24).key and len(set(keys)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, reason",
     [

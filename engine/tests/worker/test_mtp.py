@@ -31,6 +31,7 @@ def rewritten(folder, new_folder, change):
     return write_checkpoint(new_folder, config, change(read_tensors(folder)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [
@@ -84,6 +85,7 @@ def test_a_head_that_is_not_there_or_not_wanted(with_mtp, tmp_path, caplog, drop
         start(folder, speculative_config=FIXED, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [case("qwen3.5", on_gpu=True), "glm4-moe"])
 def test_the_head_gives_way_to_the_context(with_mtp, caplog, family):
     caplog.set_level(logging.INFO, "paceline")
@@ -99,6 +101,7 @@ def test_the_head_gives_way_to_the_context(with_mtp, caplog, family):
     assert start(folder, max_model_len=256, **memory | dict(kv_cache_memory_bytes=1 << 22)).info.speculation
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("how", "rates"),
@@ -191,6 +194,7 @@ def test_a_python_logits_processor_sees_no_drafts(with_mtp):
     assert lengths == list(range(9)) and not engine.stats().draft_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [

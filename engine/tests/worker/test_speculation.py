@@ -85,6 +85,7 @@ def targets(models, tmp_path_factory):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method", "depth", "adaptive"),
     [
@@ -122,6 +123,7 @@ def test_output_is_unchanged_under_batching_and_preemption(models, targets, fami
         assert stats.preemptions and 0 < sum(stats.accepted_drafts) < stats.draft_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_model_that_drafts_for_itself_is_always_right(models, depth):
@@ -136,6 +138,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, depth):
     assert sum(stats.accepted_drafts) == stats.draft_tokens > 80
 
 
+@pytest.mark.slow
 def test_sampling_keeps_the_target_distribution(models):
     """Of the second and third tokens together, which are the ones that drafts decide."""
     prompt, draws = [3, 1, 4, 1, 5], 1200

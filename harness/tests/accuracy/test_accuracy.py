@@ -55,6 +55,7 @@ def quiz(tmp_path):
     return task
 
 
+@pytest.mark.slow
 def test_nothing_saved_is_reused(evaluate):
     with answering() as right, answering(lambda _: " 1.") as wrong:
         assert evaluate(right).rows.score.tolist() == [1]
@@ -83,6 +84,7 @@ def test_a_server_that_shortens_questions_is_invalid(evaluate):
     assert not row.valid and "shortened 12 questions" in row.problems[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("added", [1, 30])
 def test_servers_that_see_other_prompts_are_not_like_for_like(evaluate, added):
     with answering() as plain, answering(count=lambda tokens: tokens + added) as templating:
@@ -94,6 +96,7 @@ def test_servers_that_see_other_prompts_are_not_like_for_like(evaluate, added):
     assert "not like for like" in findings.engine_summaries(run)["e1"]
 
 
+@pytest.mark.slow
 def test_reasoning_is_not_scored(evaluate):
     def answer(prompt):
         return {"message": {"reasoning_content": recall(prompt), "content": None}}
@@ -163,6 +166,7 @@ def test_requests_go_in_parallel(evaluate):
         assert evaluate(server, concurrency=6).rows.score.tolist() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "test",
     [

@@ -91,6 +91,7 @@ def test_text_that_hides_its_tokens_is_not_held_against_an_engine():
     assert not judged(timed=[" a ab ab ab ab"]).problems  # " a", then "b", reads as " ab"
 
 
+@pytest.mark.slow
 def test_a_failure_to_score_loses_nothing_and_passes_nothing(tmp_path, monkeypatch, patience):
     def fail(*_):
         raise MemoryError("out of memory")
@@ -115,6 +116,7 @@ def test_a_failure_to_score_loses_nothing_and_passes_nothing(tmp_path, monkeypat
     assert rows[2].problems == ["The reference has not scored this: out of memory"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("logprob", "count", "message"), [(None, 64, "no finite"), (-1, 1, "1 tokens of 64")]
 )

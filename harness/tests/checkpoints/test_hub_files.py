@@ -66,6 +66,7 @@ def test_a_model_that_needs_a_token_says_so(mirror, model, message):
     assert model_config(model) is None  # A running server may still serve it, with another tokenizer.
 
 
+@pytest.mark.slow
 def test_an_accuracy_test_needs_no_listing_and_then_no_network(mirror, tmp_path, monkeypatch):
     (gate := tmp_path / "gate.yaml").write_text(GATE.format("open/chat"))
     with answering() as server:

@@ -28,6 +28,7 @@ def random_calls(rng):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop_s", "failing"), [(inf, 0), (0.005, 0), (inf, 0.9), (0.005, 0.5)])
 def test_every_pass_ends_with_its_order_and_its_cap_kept(stop_s, failing):
     async def check(rng):

@@ -24,6 +24,7 @@ def write_nights(folder, factors, accepted=0, passed=None, busy=()):
     (folder / "passed").write_text(f"n{accepted if passed is None else passed}\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factors", "options", "status", "arose"),
     [

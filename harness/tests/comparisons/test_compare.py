@@ -25,6 +25,7 @@ def test_the_statistics_agree_with_scipy():
     assert holm([0.012, 0.002, None, 0.02, 0.5, 0.021]) == [True, True, False, False, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "change", "least", "most"),
     [

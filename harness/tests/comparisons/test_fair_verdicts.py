@@ -58,6 +58,7 @@ def test_only_separate_starts_are_separate_samples(tmp_path, log, status, verdic
     assert found == status and f"| {verdict}" in said
 
 
+@pytest.mark.slow
 def test_repeats_restart_their_server_by_default(unruly, run_rows):
     (row,) = run_rows({"a": unruly()}, repeats=2)
     assert unruly.starts() == 2 and [repeat["start"] for repeat in row.repeats] == [0, 1]

@@ -15,6 +15,7 @@ def replying(*events):
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "reason", "fault"),
     [

@@ -48,6 +48,7 @@ def nvml(monkeypatch, unruly):
     gpus._all_gpus.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("in_use", "shows_processes"), [({0, 1, 2, 3}, True), ({1, 3}, False)])
 def test_energy_is_that_of_the_gpus_that_the_server_uses(nvml, unruly, run_rows, in_use, shows_processes):
     nvml.in_use, nvml.shows_processes = in_use, shows_processes

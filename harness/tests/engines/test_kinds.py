@@ -141,6 +141,7 @@ async def honours_ignore_eos(asked):
     asked.generate(None if asked.body.get("ignore_eos") else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "script", "pages", "notes"),
     [
@@ -168,6 +169,7 @@ def test_each_protocol(wire, run_rows, kind, script, pages, notes):
     assert all(part in note for part, note in zip(notes, row.notes, strict=True))
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_ignore_eos_gives_every_engine_counting_prompts(wire, run_rows):
     peers = {"tgi": wire(tgi, tgi), "lmdeploy": wire()}
     run_rows(

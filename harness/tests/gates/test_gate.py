@@ -69,6 +69,7 @@ def test_the_rule_is_one_sided_and_follows_the_metric(higher_is_better, measured
     assert (check.outcome, check.warning) == (outcome, "")
 
 
+@pytest.mark.slow
 def test_a_list_runs_every_gate_and_writes_junit(tmp_path):
     gate = GATE.format(model=write_tokenizer(tmp_path / "model"))
     (tmp_path / "easy.yaml").write_text(gate.replace("0.9", "0.2"))
@@ -87,6 +88,7 @@ def test_a_list_runs_every_gate_and_writes_junit(tmp_path):
     assert "20 questions are too few to detect a drop of 8%; that takes 67" in result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [("_recall", "_perplexity"), ("match,number", "match")])
 def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change):
     (path := tmp_path / "gate.yaml").write_text(
@@ -97,6 +99,7 @@ def test_a_gate_that_checked_nothing_does_not_pass(tmp_path, change):
     assert outcomes(tmp_path / "junit.xml") == ["error"]
 
 
+@pytest.mark.slow
 def test_a_skipped_gate_fails_its_list(tmp_path):
     gate = GATE.format(model=write_tokenizer(tmp_path / "model"))
     (tmp_path / "runs.yaml").write_text(gate)
@@ -108,6 +111,7 @@ def test_a_skipped_gate_fails_its_list(tmp_path):
     assert outcomes(tmp_path / "out" / "junit.xml") == ["passed", "error"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_list_leaves_no_junit_file_that_passes(tmp_path):
     gate = GATE.format(model=write_tokenizer(tmp_path / "model"))
     for name in "ab":
@@ -120,6 +124,7 @@ def test_an_interrupted_list_leaves_no_junit_file_that_passes(tmp_path):
     assert outcomes(tmp_path / "out" / "junit.xml") == ["passed", "error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["limit", "num_fewshot", "model_name"])
 def test_a_gate_may_leave_a_key_to_the_command_line(tmp_path, key):
     (path := tmp_path / "gate.yaml").write_text(re.sub(f"{key}: .*\n", "", GATE.format(model="m")))
@@ -147,11 +152,13 @@ def server_args(tmp_path):
     return args
 
 
+@pytest.mark.slow
 def test_a_gate_tests_the_default_path_unless_it_asks_for_another(server_args):
     assert "enforce_eager" not in server_args("")
     assert server_args("enforce_eager: true\n")["enforce_eager"]
 
 
+@pytest.mark.slow
 def test_only_the_flag_lets_a_gate_run_remote_code(server_args):
     assert "trust_remote_code" not in server_args("trust_remote_code: true\n")
     assert server_args("trust_remote_code: true\n", "--trust-remote-code")["trust_remote_code"]

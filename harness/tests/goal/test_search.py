@@ -39,6 +39,7 @@ def timings(cell, at=landscape(1)):  # noqa: B008
     return {"ttft": 0.1 * latency, "tpot": (2 / throughput - 0.1 * latency) / 10}
 
 
+@pytest.mark.slow
 def test_a_third_of_the_trials_come_within_5_percent_of_the_grids_best():
     cells = [cell.info for cell in expand(goal_suite(GRID))]
     points, families, shortfalls = encode(cells), [cell.engine[0] for cell in cells], []
@@ -75,6 +76,7 @@ def test_the_winner_is_measured_afresh_and_its_lucky_trial_does_not_count(tmp_pa
     assert len(paceline_bench.load(tmp_path).requests) == 20 * 10
 
 
+@pytest.mark.slow
 def test_a_search_keeps_to_its_budget_and_finds_the_best(tmp_path):
     made = FormulaRun(tmp_path, goal_suite(GRID, goal={"budget_s": 22 * START_S}), timings)
     summary = made.run()
@@ -91,6 +93,7 @@ def test_a_budget_too_short_for_anything_still_measures_one_setting_afresh(tmp_p
     assert (len(made.starts), found.search.trials, found.verdict) == (4, 1, "only")
 
 
+@pytest.mark.slow
 def test_a_search_tests_the_accuracy_of_its_leaders_only(tmp_path):
     def speed(cell):
         return {"tpot": (0.01 if cell.swept["bits"] == "four" else 0.05) / cell.swept["x"]}
@@ -119,6 +122,7 @@ def test_no_setting_ties_with_the_winner_before_its_accuracy_is_tested(tmp_path)
     assert "better_trial" not in {each.code for each in found.caveats}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stopped_after", [3, 7])
 def test_an_interrupted_search_resumes_where_it_stopped(tmp_path, stopped_after):
     suite = goal_suite(GRID, goal={"max_trials": 6})

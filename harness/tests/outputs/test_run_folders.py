@@ -77,6 +77,7 @@ def test_a_folder_is_refused_while_another_run_writes_to_it(wire, write_suite, s
     assert sorted(path.name for path in out.iterdir()) == ["records", "run.json", "summary.json"]
 
 
+@pytest.mark.slow
 def test_nothing_is_reused_without_resume_and_nothing_is_lost(wire, write_suite, tmp_path):
     server, out = wire(), tmp_path / "out"
     suite = read_suite(write_suite({"a": server, "absent": {"kind": "tgi", "program": "/nowhere"}}))

@@ -9,6 +9,7 @@ from paceline_bench.report.answer import answers
 LATE = {"tpot": 0.001, "ttft": 0.25}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("speeds", "top", "said"),
     [

@@ -125,6 +125,7 @@ def test_a_sweep_is_a_heat_map_of_what_varies_or_else_a_curve(sweep, tmp_path):
     assert (curve.layout["xaxis"]["title"]["text"], curve.traces[0]["y"]) == ("concurrency", [10, 20, 40])
 
 
+@pytest.mark.slow
 def test_without_plotly_the_page_keeps_its_answer_and_tables(sweep, monkeypatch, tmp_path):
     monkeypatch.setattr("paceline_bench.report.page.find_spec", lambda name: None)
     page = write_reports(shutil.copytree(sweep.folder, tmp_path / "copy")).read_text()

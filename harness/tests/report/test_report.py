@@ -116,6 +116,7 @@ def test_names_and_replies_stay_text(folder):
     assert (last["engine"], last["reply"]) == (f"'{NAME}", REPLY)
 
 
+@pytest.mark.slow
 def test_markdown_fits_a_comment_however_many_rows(tmp_path):
     made = MadeRun(tmp_path, repeats=1)
     for number in range(30):
@@ -133,6 +134,7 @@ def test_markdown_fits_a_comment_however_long_the_names(tmp_path):
     assert len(report_markdown(paceline_bench.load(made.write()))) < 65_536
 
 
+@pytest.mark.slow
 def test_plots_past_their_limits_say_what_they_leave_out(tmp_path):
     made = MadeRun(tmp_path, repeats=1)
     for number in range(21):

@@ -31,6 +31,7 @@ def assert_holds(found, stored, where):
         assert found == (pytest.approx(stored) if isinstance(stored, float) else stored), where
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_published_run_opens_with_every_stored_measurement(name):
     stored = json.loads((RESULTS / name / "summary.json").read_text())

@@ -47,6 +47,7 @@ def test_counts_come_from_usage_or_else_are_marked_estimates(wire, run_rows, tmp
     assert "estimates" in estimated.notes[0]
 
 
+@pytest.mark.slow
 def test_prompts_are_fresh_in_every_pass_and_the_same_for_every_engine(wire, run_rows):
     one, other = wire(), wire()
     test = {"qps": [500, "inf"], "client_processes": 2, "warmup": 2, "workload": {"num_prompts": 6}}
@@ -61,6 +62,7 @@ def test_prompts_are_fresh_in_every_pass_and_the_same_for_every_engine(wire, run
     assert not any(asked.body["prompt"] in prompts[0] for asked in one.timed[48:])
 
 
+@pytest.mark.slow
 def test_waiting_in_the_client_is_reported_apart(wire, run_rows, tmp_path):
     async def slow(asked):
         await asyncio.sleep(0.4)
@@ -78,6 +80,7 @@ def test_waiting_in_the_client_is_reported_apart(wire, run_rows, tmp_path):
     assert row.metrics["max_concurrent_requests"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 3])
 def test_there_is_no_hidden_limit_on_connections(wire, run_rows, processes):
     everyone = asyncio.Barrier(300)
@@ -96,6 +99,7 @@ def test_there_is_no_hidden_limit_on_connections(wire, run_rows, processes):
     assert (row.metrics["completed"], row.metrics["max_concurrent_requests"]) == (300, 300)
 
 
+@pytest.mark.slow
 def test_too_few_open_files_is_said_before_measuring(wire, write_suite, tmp_path):
     server = wire()
     suite = write_suite({"a": server}, {"concurrency": 300, "workload": {"num_prompts": 300}})

@@ -40,6 +40,7 @@ def test_a_closed_loop_is_kept_full_for_its_duration(wire, run_rows, tmp_path):
     assert len({tuple(asked.body["prompt"]) for asked in server.timed}) == len(server.timed)
 
 
+@pytest.mark.slow
 def test_at_a_rate_every_arrival_is_sent_even_after_the_end(wire, run_rows):
     server = wire(taking(0.1))
     test = {"qps": 20, "burstiness": "inf", "concurrency": 1, "duration_s": 0.4, "slo": {"ttft_ms": 60_000}}
@@ -128,6 +129,7 @@ def test_an_injected_prompt_passes_the_cap_and_is_reported_apart(wire, run_rows)
     assert "when no reply was streaming" in missed.problems[0]
 
 
+@pytest.mark.slow
 def test_the_servers_queue_and_cache_are_sampled_through_a_pass(wire, run_rows, tmp_path):
     page = 'P:num_requests_running{e="0"} 2\nP:num_requests_running{e="1"} 1\nP:num_requests_waiting 5\n'
     page += 'P:num_requests_waiting_by_reason{r="a"} 5\n'

@@ -32,6 +32,7 @@ def codes(row):
     return [remark.code for remark in row.remarks]
 
 
+@pytest.mark.slow
 def test_a_replay_keeps_the_order_the_pauses_and_the_reuse(wire, run_rows, tmp_path):
     (folder := tmp_path / "traces").mkdir()
     write_trace(
@@ -111,6 +112,7 @@ def test_a_server_that_cuts_a_conversation_is_found_out(wire, run_rows, tmp_path
     assert whole.valid and "cut the prompts of log.jsonl, line 1" in cuts.problems[0]
 
 
+@pytest.mark.slow
 def test_when_time_is_up_a_session_is_neither_finished_nor_failed(wire, run_rows, tmp_path):
     write_trace(
         tmp_path / "t.json", asking([1]), asking([1, 2], think_time=0.1), asking([1, 2], think_time=900)

@@ -11,6 +11,7 @@ from paceline_bench.results.validity import note_unequal_work
 from paceline_bench.runner.terminal import print_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["paceline", "e" * 150, "引擎" * 30], ids=["short", "long", "wide"])
 def test_compare_and_history_fit_100_columns_and_cut_no_figure(tmp_path, engine):
     for night in range(7):

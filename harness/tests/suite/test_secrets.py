@@ -140,6 +140,7 @@ def test_the_stored_command_line_can_be_run_again_but_for_its_secrets(wire, tmp_
     assert command == f"""bench load {url} {flags} '***' --extra-body '{{"top_k":1,"tenant":"***"}}'"""
 
 
+@pytest.mark.slow
 def test_a_short_key_damages_no_path(run_rows, patience, tmp_path):
     folder = tmp_path / "test"
     command = talkative_command(folder, says="my key is test, and the latest data is in data/test/x")

@@ -97,6 +97,7 @@ VLLM_TESTS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     st.sampled_from([NATIVE, VLLM_TESTS, {"defaults": {"qps_list": [1]}, "tests": VLLM_TESTS}]),
@@ -211,6 +212,7 @@ def test_a_random_models_config_is_found_beside_the_suite(write_suite, tmp_path)
     assert suite.tests[0].model == [f"random:{tmp_path}/configs/small", *models[1:]]
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current_and_accepts_the_stock_suites(monkeypatch):
     monkeypatch.setenv("GSM8K_TEST", "test.jsonl")
     monkeypatch.setenv("AGENT_TRACES", "traces")

@@ -148,6 +148,7 @@ def test_a_nightly_test_in_fp8_skips_an_engine_that_would_run_in_16_bits(tmp_pat
     assert test.engines["sglang"].model == "m-fp8" and "cannot apply" in test.engines["lmdeploy"].skip
 
 
+@pytest.mark.slow
 def test_the_clients_seed_tokenizer_and_percentiles_apply(vllm_file, wire, tmp_path):
     def lengths(seed):
         server = wire()

@@ -216,6 +216,7 @@ def spelled_time(dataset, ms, date, mark):
     return f"{ms / 1000:.4f}".replace(".", mark) if dataset == "burstgpt" else ms
 
 
+@pytest.mark.slow
 @settings(max_examples=120, derandomize=True, deadline=None)
 @given(
     dataset=st.sampled_from(list(FORMATS)),

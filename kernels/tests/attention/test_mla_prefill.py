@@ -36,6 +36,7 @@ def test_the_two_references_agree():
     assert_rows_match(expanded, absorbed)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @needs_triton
 @each_size

@@ -115,6 +115,7 @@ def test_only_16_bit_queries_of_the_usual_sizes_take_the_cuda_kernel(monkeypatch
     assert not is_cuda(128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cache_bytes", "head_size"),
     [pytest.param(*key, marks=() if key == (2, 128) else nightly) for key in CUDA_PREFILL_TILES],

@@ -42,6 +42,7 @@ def test_the_reference_is_attention_with_an_additive_mask():
     assert_rows_match(relative_bias_attention_reference(*arguments), torch.stack(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @needs_triton
 @both_types

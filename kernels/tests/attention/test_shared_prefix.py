@@ -15,6 +15,7 @@ from paceline_kernels.attention.tiles import attention_planner
 pytestmark = [needs_triton, pytest.mark.gpu]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "run", "variant"),
     [

@@ -49,6 +49,7 @@ def in_parts(x, size, weight, options):
     return torch.cat([calls.linear_cpu(part, weight, **options) for part in x.split(size)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 @pytest.mark.parametrize("shape", [(1, 2, 1), (5, 70, 45), (16, 96, 576), (131, 202, 1031)], ids=str)
 def test_linear(vectors, dtype, shape):

@@ -46,6 +46,7 @@ def test_activation(dtype, activation):
     assert_rows_match(activation_triton(x, activation), activation_reference(x, activation))
 
 
+@pytest.mark.slow
 @both_types
 @fusions
 @pytest.mark.parametrize(("n", "k"), [(38, 1608), (16, 1024), (10, 77)])
@@ -59,6 +60,7 @@ def test_gemv_after_a_separate_norm():
     assert_rows_match(gemv_triton(*operands, GemvTile(4, 512, 4, separate_norm=True)), expected)
 
 
+@pytest.mark.slow
 @fusions
 @pytest.mark.parametrize(
     ("dtype", "tile"),
@@ -90,6 +92,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "k", "fusion"), SHAPES if ON_GPU else [(72, 96, "activation"), (72, 96, "residual")]
 )

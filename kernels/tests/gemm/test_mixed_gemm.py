@@ -23,6 +23,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 linear, moe = emulate_cuda(repacked_linear), emulate_cuda(fused_moe_triton)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(FP16, marks=nightly_on_cpu)], ids=str)
 @pytest.mark.parametrize("layout", ["awq", "nvfp4", "fp8-blocks"])
 def test_repacking_keeps_every_weight(layout, dtype):
@@ -34,6 +35,7 @@ def test_repacking_keeps_every_weight(layout, dtype):
     torch.testing.assert_close(actual.float(), dequantize(weight), rtol=tolerance, atol=absolute)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "dtype", "rows", "activation", "tile"),
     [
@@ -56,6 +58,7 @@ def test_linear(layout, dtype, rows, activation, tile):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "k", "activation"),
     [("int4", 4544, "silu"), pytest.param("awq", 320, None, marks=nightly_on_cpu)],
@@ -68,6 +71,7 @@ def test_one_token(layout, k, activation):
     assert_rows_match(linear(x, repack(weight, BF16), bias, norm, activation, residual), expected)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     ("layout", "experts", "hidden", "intermediate"),

@@ -50,6 +50,7 @@ def check(operation, m, weight, fusion, dtype=HALF):
     assert torch.equal(padded[m], spare)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "m", "fusion", "tile"),
     [

@@ -22,6 +22,7 @@ ON_GPU_ONLY = [
 ] + [(100, 3, 256, 1024, [0] * 512 + [1] * 128 + [2] * 128, None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("add", [add_lora_reference, pytest.param(add_lora_triton, marks=needs_triton)])
 @pytest.mark.parametrize(
     ("tokens", "num_slots", "rank", "inputs", "slices", "activation"), CASES + ON_GPU_ONLY * ON_GPU
@@ -46,6 +47,7 @@ def test_each_token_gets_its_own_adapter(add, tokens, num_slots, rank, inputs, s
         assert torch.equal(whole[:3], few)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     ("tokens", "num_slots", "rank", "inputs", "slices", "activation"), CASES + ON_GPU_ONLY * ON_GPU

@@ -18,6 +18,7 @@ def random_weights(experts, hidden, intermediate, dtype, bias, gated=True):
     return ExpertWeights(up, down, *biases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tokens", "experts", "routing", "activation", "bias"),
     [
@@ -43,6 +44,7 @@ def test_fused_moe(dtype, tokens, experts, routing, activation, bias):
         assert torch.equal(fused_moe_triton(x[:1], logits[:1], weights, routing, activation), actual[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", [fused_moe_reference, fused_moe_triton])
 def test_expert_parallel_ranks_each_add_their_part(experts):
     weights, x, logits = random_weights(6, 64, 32, torch.float32, True), normal(9, 64), normal(9, 6)
@@ -69,6 +71,7 @@ def route(logits, routing):
     return topk_weights, experts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigmoid", [False, True])
 @pytest.mark.parametrize(("experts", "groups", "kept"), [(18, 3, 2), (256, 8, 4), (64, 1, 1)])
 def test_routing_by_groups(experts, groups, kept, sigmoid):

@@ -5,6 +5,7 @@ from kernel_cases import HALF, assert_rows_match, needs_triton, normal
 from paceline_kernels.moe.router import router_logits_reference, router_logits_triton
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @needs_triton
 @pytest.mark.parametrize("num_tokens", [3, 1030])  # one for each tile

@@ -69,6 +69,7 @@ def test_every_path_multiplies_by_the_same_weights(layout, fusion):
         assert_rows_match(linear_with_tile(x, weight, bias, norm, activation, residual, tile), expected)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("layout", LAYOUTS if ON_GPU else ["fp8-blocks", "int8", "mxfp4"])
 def test_quantised_moe(layout):

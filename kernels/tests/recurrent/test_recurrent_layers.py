@@ -323,6 +323,7 @@ def check_steps(layer, steps):
             assert layer.error(out, sequences[slot]) < 1, (step, slot)
 
 
+@pytest.mark.slow
 @each_layer(["delta", "mamba2", "conv"])
 def test_any_mix_of_prefill_and_decode(make_layer, dtype):
     long = 700 if ON_GPU else 70
@@ -335,6 +336,7 @@ def test_sizes_that_are_no_powers_of_two(make_layer, dtype):
     check_steps(make_layer(torch.float32, ODD_SHAPE), [{1: 19}, {1: 1}, {1: 3}])
 
 
+@pytest.mark.slow
 @each_layer(["delta", "delta-cuda"])
 @pytest.mark.parametrize("max_decode_len", [1, 4] if ON_GPU else [4])
 def test_decode_past_a_full_ring_with_rejected_drafts(make_layer, dtype, max_decode_len):
@@ -349,6 +351,7 @@ def test_decode_past_a_full_ring_with_rejected_drafts(make_layer, dtype, max_dec
         accepted = torch.cat([accepted, run[: len(run) - num_rejected]])
 
 
+@pytest.mark.slow
 @each_layer(["delta", "delta-cuda"])
 @pytest.mark.parametrize("positions", [(37, 6), (71, 69)], ids=str)
 def test_a_snapshot_resumes_at_its_position_and_at_no_other(make_layer, dtype, positions):
@@ -374,6 +377,7 @@ def test_a_nan_stays_in_its_sequence(make_layer, dtype):
     assert layer.error(first, before) < 1 and layer.error(last, after) < 1
 
 
+@pytest.mark.slow
 @needs_triton
 def test_repeated_tokens_that_overwrite_the_state():
     """Equal keys and a beta near 1 are the worst case of the triangular solve."""

@@ -61,6 +61,7 @@ def test_a_sequence_gains_its_right_drafts_and_one_token_more(verify_drafts):
     assert torch.equal(state[:, NUM_COMPUTED], int32([4, 2, 1, 2, 3, 0]))
 
 
+@pytest.mark.slow
 @both("verify_drafts")
 def test_synthetic_acceptance_ignores_what_was_sampled(verify_drafts):
     """The first draft differs from its draw and is always accepted. The last equals its draw and never is."""

@@ -46,6 +46,7 @@ def test_the_reference_agrees_with_transformers():
         torch.testing.assert_close(found[index], expected[0])
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the logarithm of a min_p of 0
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

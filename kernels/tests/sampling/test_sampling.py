@@ -45,6 +45,7 @@ def exact_distribution(logits, temperature, top_k, top_p, min_p):
     return scores[0].double().softmax(0).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", [sample_reference, *[sample_triton] * ON_GPU])
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
 def test_frequencies_match_the_exact_distribution(sample, settings):
@@ -57,6 +58,7 @@ def test_frequencies_match_the_exact_distribution(sample, settings):
     assert chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
+@pytest.mark.slow
 @needs_triton
 @both_types
 @pytest.mark.parametrize("vocab", [151_936, 50_257] if ON_GPU else [8300])
@@ -70,6 +72,7 @@ def test_the_kernel_draws_the_references_tokens(dtype, vocab):
     assert sample_triton(logits, state, rows).tolist() == sample_reference(logits, state, rows).tolist()
 
 
+@pytest.mark.slow
 @needs_triton
 def test_ties_and_zeros():
     settings = [
@@ -86,6 +89,7 @@ def test_ties_and_zeros():
     assert tokens[0] == 1 and not logits[0, tokens].any()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("sample", [sample_reference, pytest.param(sample_triton, marks=needs_triton)])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -72,6 +72,7 @@ AS_JSON = "{{ messages[0].content | tojson }}"
 ONLY_PARTS = "{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content_format", "template", "prompt"),
     [

@@ -144,6 +144,7 @@ def test_a_named_tool_and_serial_calls_allow_one_call(load):
     assert front_end.allows(serial, "No <|turn|> call.") and not front_end.allows(named, "No call.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [each for each in OWN_CASES if each.has_text], ids=lambda each: each.name)
 @pytest.mark.parametrize("thought", ["", "<think>"])
 def test_a_marker_that_is_spelled_out_starts_the_grammar_too(load, own, thought):

@@ -73,6 +73,7 @@ FULL = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "as_tokens", "count"), QUICK + FULL)
 def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count, tmp_path):
     front_end = FrontEnd(tmp_path, case.source, case.special_tokens if as_tokens else ())
@@ -98,6 +99,7 @@ def test_a_random_models_forced_calls_parse_and_validate(case, as_tokens, count,
     assert count < 200 or called == schemas.keys()
 
 
+@pytest.mark.slow
 def test_llm_chat_takes_the_same_path_through_the_engine(folder, tmp_path):
     (own,) = [each for each in OWN_CASES if each.name == "qwen_xml"]
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)

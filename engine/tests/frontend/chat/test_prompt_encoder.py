@@ -49,6 +49,7 @@ def check_random_texts(tokenizer, tokens, **options):
     return encoder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_ids_equal_those_of_the_whole_text(model):
     tokenizer = Tokenizer(Path(hf_hub_download(model, "tokenizer.json")).parent)

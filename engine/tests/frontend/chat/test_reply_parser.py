@@ -153,6 +153,7 @@ def test_what_a_model_writes_is_read_back_with_no_markup(tools, thought, words, 
         assert parse(markup(tools, reasoning=THINK), pieces) == (thought, words, calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tools", sorted({each.name for each in tool_formats()} | {"openai"}))
 @pytest.mark.parametrize("thinking", [False, True])
 def test_any_text_parses_alike_in_any_pieces_and_loses_nothing(tools, thinking):

@@ -14,6 +14,7 @@ from paceline.frontend.chat.reply_parser import ReplyParser
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
+@pytest.mark.slow
 @each_case
 def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path):
     front_end = FrontEnd(tmp_path, case.source, case.special_tokens)
@@ -39,6 +40,7 @@ def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path)
     assert prompt == case.render(case.history(message))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "as_tokens", [True, pytest.param(False, marks=pytest.mark.nightly)], ids=["tokens", "text"]
 )
@@ -62,6 +64,7 @@ def test_the_grammar_allows_the_native_turn_and_only_listed_tools(case, as_token
         assert not front_end.allows(loose, stray_tool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case.calls], ids=lambda case: case.name)
 def test_a_reply_cut_anywhere_streams_a_prefix_and_can_be_sent_back(case, tmp_path):
     front_end = FrontEnd(tmp_path, case.source)

@@ -36,6 +36,7 @@ class Unseekable(io.BytesIO):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -145,6 +146,7 @@ def test_a_file_cannot_make_ffmpeg_open_another_file_or_an_address(tmp_path, mon
     assert decode(script).total_num_frames == 30
 
 
+@pytest.mark.slow
 def test_a_video_that_takes_too_long_costs_only_its_request(monkeypatch):
     # The CPU timer can fire 15 ms late, so decoding must take several times as long as that.
     url = video_url(encode(numbered_frames(600, 256, 256), "mp4", rate=100, preset="ultrafast", **H264))

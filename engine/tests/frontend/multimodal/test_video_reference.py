@@ -20,6 +20,7 @@ RECORDED = json.loads(Path(__file__).with_name("video_reference.json").read_text
 PIXEL_TOLERANCE = 1.1 / 255 / 0.26
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_file", [False, True], ids=["frames", "file"])
 @pytest.mark.parametrize(("case", "expected"), list(zip(CASES, RECORDED, strict=True)), ids=range(len(CASES)))
 def test_matches_transformers(case, expected, as_file, tmp_path, monkeypatch):

@@ -38,6 +38,7 @@ def complete(server, text, form, **fields):
     return server.complete(structured_outputs=form, max_tokens=200, **fields).choices[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "valid", "invalid"),
     [
@@ -142,6 +143,7 @@ def test_a_remote_ref_is_never_fetched(server):
             listener.accept()
 
 
+@pytest.mark.slow
 def test_a_grammar_that_overflows_the_stack_is_refused_and_ends_nothing_else(server):
     rules = "".join(f"r{index}:{'(' * 20}r{index + 1}{')' * 20}\n" for index in range(4500))
     with pytest.raises(openai.BadRequestError, match="nested too deeply"):
@@ -149,6 +151,7 @@ def test_a_grammar_that_overflows_the_stack_is_refused_and_ends_nothing_else(ser
     assert complete(server, "fine", {"choice": ["fine"]}).text == "fine"
 
 
+@pytest.mark.slow
 def test_work_that_explodes_fails_only_its_own_request(server, monkeypatch):
     complete(server, "1", {"json": {"const": 1}})  # the helpers' imports would count against the short limits
     monkeypatch.setattr(compiler, "COMPILE_LIMITS", ResourceLimits(cpu_seconds=0.5, memory_bytes=2**30))

@@ -48,6 +48,7 @@ def test_a_mode_reports_what_transformers_computes(mode, settings, tiny_model):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -83,6 +83,7 @@ def check_all(name, folder):
         check_offload(write_tiny_model(Path(folder, "experts"), "mixtral", **WIDE))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["sleep", "offload"])
 def test_memory_moves_and_answers_stay(name, tmp_path):

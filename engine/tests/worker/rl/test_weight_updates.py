@@ -63,6 +63,7 @@ def test_updates_on_a_cpu_leave_no_packed_weights_behind(tiny_model):
 QUICK = ("qwen2", "mixtral", "gemma4-moe", "qwen3.5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [
@@ -87,6 +88,7 @@ def test_every_family_takes_named_parameters_and_folders(family, tmp_path):
     assert answer(control) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
