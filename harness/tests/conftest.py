@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,6 +44,12 @@ def smollm2(tmp_path_factory):
             launches = [start(Launch(*named, model), "completions", folder) for named in engines.items()]
             running = list(threads.map(stack.enter_context, launches))
         yield {each.server.engine: each.server.url for each in running}
+
+
+@pytest.fixture(autouse=True)
+def seeded_prompts(request, monkeypatch):
+    """Seeds each test's fresh prompts, since two that share a token by chance change a cache's count."""
+    monkeypatch.setattr("secrets.randbits", random.Random(request.node.name).getrandbits)
 
 
 @pytest.fixture
