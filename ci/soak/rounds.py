@@ -20,10 +20,11 @@ from ci.soak.replies import Check, Fault, check_response, says_stopped
 from ci.soak.server import MAX_OPEN, Server
 from ci.soak.trainer import Trainer
 from ci.soak.wire import DISCONNECT_PHASES, Connection, Response
+from paceline.ipc.engine_proc import IDLE_MS
 
 CLIENTS, CROWD = 32, 2000
 MAX_TRAINING_SECONDS = 8  # between two of the trainer's calls on the server
-SETTLING_SECONDS = 1.5  # an engine returns its free memory after one idle second
+SETTLING_SECONDS = IDLE_MS / 1000 + 0.5  # until an idle engine has returned its free memory
 # Counters that must rise, or the traffic has missed a code path. Each has the feature that it depends on.
 _REQUIRED_COUNTERS = {
     "num_preemptions_total": "generation",
@@ -213,8 +214,9 @@ class Soak:
         await self._wait_until_idle()
         await asyncio.sleep(SETTLING_SECONDS)
         async with self._recording_faults("measuring memory"):
+            metrics = await self.server.metrics()  # first, since it finds a server that has ended
             sample = self.server.resident_mib()
-            if device_bytes := (await self.server.metrics())["device_memory_bytes"]:
+            if device_bytes := metrics["device_memory_bytes"]:
                 sample["device"] = round(device_bytes / 2**20, 1)
             self.report.memory_mib.append(sample)
 

@@ -58,13 +58,13 @@ class EngineCoreProc:
         decode = msgspec.msgpack.Decoder(ToEngine).decode
         try:
             while not self._stopped:
-                if on_idle and not control.busy and not inbox.poll(IDLE_MS):
-                    on_idle()
-                if not control.busy or inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                if not control.busy:
+                    if on_idle and not inbox.poll(IDLE_MS):
+                        on_idle()
                     self._handle(decode(inbox.recv()))
-                    continue
-                output = control.step()
-                if output.ids or output.finished:
+                elif inbox.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                    self._handle(decode(inbox.recv()))
+                elif (output := control.step()).ids or output.finished:
                     self._broadcast(output)
         finally:
             with self._wake_lock:
