@@ -48,13 +48,13 @@ def _print_remarks(rows: list[Row]) -> None:
     """Print each problem and note once for each engine that has it, but for the notes of precision."""
     remarks: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        # This note has another figure in every pass, which would give each row a line.
-        busy_notes = [each.text for each in row.remarks if each.code == MACHINE_BUSY]
-        precision_notes = [each.text for each in row.remarks if each.code == ANOTHER_PRECISION]
-        notes = [note for note in row.notes if note not in precision_notes]
+        codes = {each.text: each.code for each in row.remarks}
+        notes = [note for note in row.notes if codes.get(note) != ANOTHER_PRECISION]
         noted = "skipped" if row.status == "skipped" else "note"
         for label, sentences in (("invalid", row.problems), (noted, notes)):
-            for sentence in dict.fromkeys(BUSY if each in busy_notes else each for each in sentences):
+            # A busy machine's note has another figure in every pass, which would give each row a line.
+            shown = (BUSY if codes.get(each) == MACHINE_BUSY else each for each in sentences)
+            for sentence in dict.fromkeys(shown):
                 remarks[label, axes_of(row).family, sentence].append(row)
     for (label, family, sentence), own in sorted(remarks.items(), key=lambda remark: remark[0][0]):
         where = f"{family}, {len(own)} rows" if own[1:] else f"{own[0].engine}, {own[0].case}"
