@@ -6,7 +6,7 @@ from kernel_cases import DEVICE, int32, normal
 
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner
 from paceline_kernels.attention.rope import PagedTokens
-from paceline_kernels.attention.tiles import attention_tiles
+from paceline_kernels.attention.tiles import CUDA_PREFILL_TILES, attention_tiles, cuda_prefill_tile
 
 
 def paged(query_lens, seq_lens, shape, dtype):
@@ -40,3 +40,10 @@ def jobs_for(query_lens, seq_lens, shape, dtype, invariant=False, planner=None, 
         AttentionJobs(planner.decode_tile, padded[0]),
         AttentionJobs(planner.prefill_tile._replace(**changes), padded[1]),
     ]
+
+
+def hopper_prefill_jobs(query_lens, seq_lens, shape, dtype, cache, **tile_changes):
+    heads, kv_heads, size, _ = shape
+    tile = cuda_prefill_tile(size, *CUDA_PREFILL_TILES[cache.itemsize, size])._replace(**tile_changes)
+    planner = JobPlanner(kv_heads, heads // kv_heads, tile, tile)
+    return jobs_for(query_lens, seq_lens, shape, dtype, planner=planner)[1]

@@ -5,14 +5,12 @@ from importlib.resources import files
 
 import pytest
 import torch
-from attention_cases import jobs_for, paged
+from attention_cases import hopper_prefill_jobs, paged
 from cuda_emulator import emulate_cuda, needs_cuda_kernels
 from kernel_cases import DEVICE
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from paceline_kernels.attention.jobs import JobPlanner
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
-from paceline_kernels.attention.tiles import CUDA_PREFILL_TILES, cuda_prefill_tile
 
 MODEL, TOKENS, BLOCK_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 64
 SHAPE = 9, 3, 64, BLOCK_SIZE
@@ -24,10 +22,7 @@ def exact(queries, cache, tokens, scale, **options):
 
 
 def hopper(queries, cache, tokens, scale, **options):
-    heads, kv_heads, size, _ = SHAPE
-    tile = cuda_prefill_tile(size, *CUDA_PREFILL_TILES[cache.itemsize, size])
-    planner = JobPlanner(kv_heads, heads // kv_heads, tile, tile)
-    _, jobs = jobs_for([TOKENS], [TOKENS], SHAPE, queries.dtype, planner=planner)
+    jobs = hopper_prefill_jobs([TOKENS], [TOKENS], SHAPE, queries.dtype, cache)
     return emulate_cuda(paged_attention_triton)(queries, cache, tokens, scale, jobs=[jobs], **options)
 
 

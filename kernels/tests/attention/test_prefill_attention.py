@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from attention_cases import jobs_for, paged
+from attention_cases import hopper_prefill_jobs, paged
 from cuda_emulator import emulate_cuda, needs_cuda_kernels
 from kernel_cases import DEVICE, ON_GPU, assert_rows_match, int32, normal
 
-from paceline_kernels.attention.jobs import JobPlanner
 from paceline_kernels.attention.paged import paged_attention_reference, paged_attention_triton
-from paceline_kernels.attention.tiles import CUDA_PREFILL_TILES, attention_planner, cuda_prefill_tile
+from paceline_kernels.attention.tiles import CUDA_PREFILL_TILES, attention_planner
 from paceline_kernels.cuda import compiler, kernel
 from paceline_kernels.launch import compile_only
 from paceline_kernels.tune.problems import AttentionProblem, ModelShape
@@ -34,7 +33,7 @@ class Layer(NamedTuple):
 
 def check(layer, query_lens, seq_lens, **tile_changes):
     """Compare the kernel with the reference on one step, and return the step's jobs."""
-    heads, kv_heads, size, block_size = layer.shape
+    heads, _, size, block_size = layer.shape
     cache, tokens = paged(query_lens, seq_lens, layer.shape, layer.dtype)
     # Small keys alternate with large ones, so that a row's maximum leaps and its sums are rescaled.
     is_large = torch.arange(tokens.block_table.shape[1] * block_size, device=DEVICE) // 128 % 2
@@ -56,9 +55,7 @@ def check(layer, query_lens, seq_lens, **tile_changes):
         blocks[: max(context - count - (layer.window or layer.chunk_size or context), 0) // block_size] = 0
     cache[0] = torch.nan
 
-    tile = cuda_prefill_tile(size, *CUDA_PREFILL_TILES[cache.itemsize, size])._replace(**tile_changes)
-    planner = JobPlanner(kv_heads, heads // kv_heads, tile, tile)
-    _, jobs = jobs_for(query_lens, seq_lens, layer.shape, layer.dtype, planner=planner)
+    jobs = hopper_prefill_jobs(query_lens, seq_lens, layer.shape, layer.dtype, cache, **tile_changes)
     for _ in range(10 if ON_GPU else 1):  # the blocks race for work, and the splits to merge
         actual = attend(queries, cache, tokens, 0.1, jobs=[jobs], **options)
         slack = 8 if layer.fp8_cache and layer.dtype == torch.float16 else 1.5 if layer.fp8_cache else 1
