@@ -1,9 +1,22 @@
-"""What the engine's tests and the harness's share: a Ray cluster, and how they are sharded over two cores."""
+"""What all the tests share: a Ray cluster, one GPU, and how they are sharded over two cores."""
+
+import gc
+import sys
 
 import pytest
 from ray_nodes import ray_cluster, ray_head  # noqa: F401
 
 COSTLY_FIXTURES = ("smollm2", "ray_head")
+MAX_KEPT_GPU_BYTES = 2**30
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    """The workers share a card, and PyTorch would keep what each one's largest test took."""
+    yield
+    if (torch := sys.modules.get("torch")) and torch.cuda.memory_reserved() > MAX_KEPT_GPU_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -41,8 +41,10 @@ class GraphCapturer:
         # `torch.cuda.graph` would also synchronise and empty the allocator's cache each time.
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
-            result = work()
-            graph.capture_end()
+            try:
+                result = work()
+            finally:  # or a start that ran out of memory would leave the process unable to try again
+                graph.capture_end()
 
         def replay() -> Result:
             graph.replay()
