@@ -68,6 +68,7 @@ def test_requests_that_share_a_prefix_match_transformers(tmp_path, monkeypatch, 
     common = random.Random(0).choices(range(512), k=35)
     prompts = [[*common, 7], [5, 6], [*common, 8, 9, 8]]
     settings = dict(dtype="float32", max_num_seqs=4, max_num_batched_tokens=64, block_size=16)
+    settings["num_gpu_blocks_override"] = 256  # or the cache would fill a card that other tests share
     loop = start_engine(EngineConfig(model=folder, speculative_config=drafts, **settings))
     if not ON_GPU:
         loop._executor.capture_graphs(Rerun())
