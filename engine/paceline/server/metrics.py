@@ -3,6 +3,7 @@
 Each front end writes its own row of a table in shared memory, and whichever is scraped sums the rows.
 """
 
+import asyncio
 import mmap
 from bisect import bisect_left
 from itertools import accumulate
@@ -100,8 +101,15 @@ class Metrics(SequenceObserver):
         self._observe("request_params_n", sequences[0].params.n)
         self._observe("request_max_num_generation_tokens", max(len(each.token_ids) for each in sequences))
 
-    def page(self, model: str, info: EngineInfo, stats: EngineStats) -> str:
-        """Return every metric, in Prometheus's text format."""
+    async def page(self, model: str, info: EngineInfo, stats: EngineStats) -> str:
+        """Return every metric as it is now, in Prometheus's text format."""
+        parts = []
+        for family in self._families(model, info, stats):
+            await asyncio.sleep(0)  # the whole page takes longer than a step, and streams must go on
+            parts.append(generate_latest(_OneFamily(family)))
+        return b"".join(parts).decode()
+
+    def _families(self, model: str, info: EngineInfo, stats: EngineStats) -> list[Metric]:
         labels, label_values = ["model_name", "engine"], [model, "0"]
         families: list[Metric] = []
 
@@ -141,7 +149,7 @@ class Metrics(SequenceObserver):
             buckets = list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))
             families.append(histogram := HistogramMetricFamily(f"vllm:{name}", text, labels=labels))
             histogram.add_metric(label_values, buckets, total)
-        return generate_latest(_Snapshot(families)).decode()
+        return families
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         first, bounds = _COLUMNS[name], _HISTOGRAMS[name][1]
@@ -149,9 +157,9 @@ class Metrics(SequenceObserver):
         self._row[first + len(bounds) + 1] += value * times
 
 
-class _Snapshot(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+class _OneFamily(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
 
     def collect(self) -> list[Metric]:
-        return self._families
+        return [self._family]

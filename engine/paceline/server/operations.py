@@ -34,7 +34,7 @@ async def version(service: Service) -> Json:
 
 
 async def metrics(service: Service) -> str:
-    page = service.metrics.page(service.names[0], service.input_processor.info, await service.stats())
+    page = await service.metrics.page(service.names[0], service.input_processor.info, await service.stats())
     return page + service.client.metrics_page() if isinstance(service.client, ReplicaClient) else page
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import http.server
 import io
 import json
@@ -13,7 +14,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 from scripted import wait_until
 
+from paceline.messages import EngineInfo, EngineStats
 from paceline.server import terminal
+from paceline.server.metrics import Metrics, shared_cells
 from paceline.server.routes import ROUTES
 
 
@@ -48,6 +51,23 @@ def test_metrics(start_server):
         ("num_requests_running", None): 0,
     }
     assert {key: values[key] for key in expected} == expected
+
+
+def test_streams_go_on_during_a_scrape_which_shows_one_moment():
+    counts = Metrics(shared_cells(1), 0)
+
+    async def scrape_while_streaming():
+        info, stats = EngineInfo("cpu", "float32", 8, 8, 8), EngineStats(*[0] * 8)
+        scrape = asyncio.create_task(counts.page("tiny", info, stats))
+        while not scrape.done():
+            counts.stepped(1.0, [0.0])
+            await asyncio.sleep(0)
+        return list(text_string_to_metric_families(scrape.result()))
+
+    families = asyncio.run(scrape_while_streaming())
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert values["vllm:generation_tokens_total"] == values["vllm:inter_token_latency_seconds_count"] == 1
+    assert counts.total("generation_tokens") >= len(families)
 
 
 def test_the_periodic_log(start_server, caplog):
