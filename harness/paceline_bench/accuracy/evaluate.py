@@ -108,7 +108,8 @@ def _judge(folder: Path, model: str, passes: list[PassInfo], records: list[Recor
         )
         checks.append(check)
     sequences = chain.from_iterable(check.sequences() for check in checks)
-    reference = score_sequences(weights_path(model), sequences)
+    may_widen = all(check.dtype != "float32" for check in checks)
+    reference = score_sequences(weights_path(model), sequences, may_widen)
     for check in checks:
         check.judge(reference)
     return passes

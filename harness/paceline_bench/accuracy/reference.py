@@ -35,11 +35,17 @@ class ScoringError(RuntimeError):
     """The reference's process failed."""
 
 
-def score_sequences(model: str, sequences: Iterable[TokenSequence]) -> dict[TokenSequence, ReferenceLogprobs]:
-    """Score the sequences in a child process, so that the model's memory is freed when it is done."""
+def score_sequences(
+    model: str, sequences: Iterable[TokenSequence], may_widen: bool
+) -> dict[TokenSequence, ReferenceLogprobs]:
+    """Score the sequences in a child process, so that the model's memory is freed when it is done.
+
+    With `may_widen`, float32 reuses a 16-bit load, in half the memory. That load has rounded the model's few
+    float32 constants, such as Gemma's embedding scale, which matters only when judging a float32 server.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         job_file = Path(scratch, "job.pickle")
-        job_file.write_bytes(pickle.dumps((model, set(sequences))))
+        job_file.write_bytes(pickle.dumps((model, set(sequences), may_widen)))
         command = [sys.executable, "-c", f"import {__name__} as m; m._serve_job()", str(job_file)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -54,26 +60,26 @@ def _serve_job() -> None:
     job_file.write_bytes(pickle.dumps(score_in_this_process(*pickle.loads(job_file.read_bytes()))))
 
 
-def score_in_this_process(name: str, sequences: set[TokenSequence]) -> dict[TokenSequence, ReferenceLogprobs]:
+def score_in_this_process(
+    name: str, sequences: set[TokenSequence], may_widen: bool = False
+) -> dict[TokenSequence, ReferenceLogprobs]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
     torch.set_float32_matmul_precision("highest")
     device = {0: "cpu", 1: "cuda"}.get(torch.cuda.device_count(), "auto")
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    checkpoint_dtype = str(config.dtype).removeprefix("torch.")
     quant_method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     # Left packed, MXFP4 would run in 16 bits on kernels that transformers downloads.
     unpacking = {"quantization_config": Mxfp4Config(dequantize=True)} if quant_method == "mxfp4" else {}
-    # The checkpoint's own dtype widens to float32 without loss, so these two come last and share one load.
-    dtypes = sorted(
-        {s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == checkpoint_dtype)
-    )
+    # The dtype that holds the weights exactly. It and float32 come last, so that they can share one load.
+    exact = {None: str(config.dtype).removeprefix("torch."), "mxfp4": "bfloat16"}.get(quant_method)
+    dtypes = sorted({s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == exact))
     scored: dict[TokenSequence, ReferenceLogprobs] = {}
     model: Any = None
     for previous_dtype, dtype in zip([None, *dtypes], dtypes, strict=False):
-        if previous_dtype == checkpoint_dtype and dtype == "float32" and not quant_method:
-            model.float()  # which transformers refuses for a quantised model
+        if may_widen and exact and (previous_dtype, dtype) == (exact, "float32"):
+            _compute_in_float32(model)
         else:
             del model
             model = AutoModelForCausalLM.from_pretrained(
@@ -83,6 +89,27 @@ def score_in_this_process(name: str, sequences: set[TokenSequence]) -> dict[Toke
             with torch.no_grad():
                 scored.update(_score_batch(model, batch))
     return scored
+
+
+def _compute_in_float32(model: Any) -> None:
+    """Widen each layer only while it runs, so that a model which fits in 16 bits can be scored."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    def widen(tensors: Iterable[Any]) -> None:
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+
+    def restore(layer: Any, *_: object) -> None:
+        for weight in layer.parameters():
+            weight.data = narrow[weight]
+
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    narrow = {weight: weight.data for layer in layers for weight in layer.parameters()}
+    widen({*model.parameters(), *model.buffers()} - narrow.keys())
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda layer, _: widen(layer.parameters()))
+        layer.register_forward_hook(restore)
 
 
 def _batches(sequences: Iterable[TokenSequence]) -> Iterator[list[TokenSequence]]:

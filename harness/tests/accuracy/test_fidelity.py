@@ -158,6 +158,42 @@ def test_batched_scoring_equals_a_plain_forward_pass(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stored_as", [{}, {"quantization_config": {"quant_method": "mxfp4"}}])
+def test_float32_scores_need_no_float32_copy_of_the_layers(tmp_path, monkeypatch, stored_as):
+    import torch
+    from transformers import GptOssConfig
+
+    from paceline_bench.accuracy import reference
+    from paceline_bench.checkpoints.write_random import write_checkpoint
+
+    sizes = dict(vocab_size=300, hidden_size=64, intermediate_size=64, head_dim=16, num_local_experts=4)
+    config = GptOssConfig(num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    config.architectures, config.dtype = ["GptOssForCausalLM"], "bfloat16"
+    write_checkpoint(config.to_dict() | stored_as, tmp_path)
+    sequence = TokenSequence((5, 6, 7), tuple(range(20, 40)))
+    loaded_in_float32 = score_in_this_process(str(tmp_path), {sequence})[sequence]
+
+    models, score_batch = [], reference._score_batch
+    monkeypatch.setattr(reference, "_score_batch", lambda *args: models.append(args[0]) or score_batch(*args))
+    both = {sequence, sequence._replace(dtype="bfloat16")}
+    widened = score_in_this_process(str(tmp_path), both, may_widen=True)[sequence]
+    assert widened.logprobs == pytest.approx(loaded_in_float32.logprobs, abs=2e-6)
+    assert models[-1].model.layers[1].mlp.experts.down_proj.dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_a_16_bit_server_leaves_a_float32_servers_reference_exact(tmp_path):
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    sizes = dict(vocab_size=64, hidden_size=88, intermediate_size=64, num_hidden_layers=2, head_dim=16)
+    Gemma3ForCausalLM(Gemma3TextConfig(**sizes)).bfloat16().save_pretrained(tmp_path)
+    sequence = TokenSequence((5, 6, 7), tuple(range(20, 40)))
+    alone = score_in_this_process(str(tmp_path), {sequence})
+    beside = score_in_this_process(str(tmp_path), {sequence, sequence._replace(dtype="bfloat16")})
+    assert beside[sequence] == alone[sequence]  # the square root of 88 is not a bfloat16
+
+
+@pytest.mark.slow
 @pytest.mark.nightly
 def test_the_real_engine_passes_and_each_planted_fault_fails(smollm2, tmp_path, patience):
     engines = {name: {"kind": "paceline", "url": url} for name, url in smollm2.items()}
