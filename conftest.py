@@ -1,6 +1,7 @@
 """What all the tests share: a Ray cluster, one GPU, and how they are sharded over two cores."""
 
 import gc
+import os
 import sys
 
 import pytest
@@ -8,6 +9,9 @@ from ray_nodes import ray_cluster, ray_head  # noqa: F401
 
 COSTLY_FIXTURES = ("smollm2", "ray_head")
 MAX_KEPT_GPU_BYTES = 2**30
+
+# A process that misses a test's own settings for S3 must still stay on loopback. Nothing listens on port 0.
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:0", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 @pytest.fixture(autouse=True)

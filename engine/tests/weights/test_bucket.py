@@ -238,6 +238,21 @@ def test_two_ranks_read_the_model_once_between_them(store, tiny_model):
 
 
 @pytest.mark.nightly
+def test_the_ranks_of_a_later_engine_use_the_endpoint_that_is_set_then(store, tiny_model, monkeypatch):
+    folder, url = tiny_model(), store.upload(tiny_model())
+    assert logprob_error(url, folder, **TWO_RANKS) < TOLERANCE
+    store.proxy.sent = 0
+    with Proxy(store.proxy.upstream) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{other.server_address[1]}")
+        try:
+            assert logprob_error(url, folder, **TWO_RANKS) < TOLERANCE
+        finally:
+            other.shutdown()
+    assert store.proxy.sent == 0 < other.sent
+
+
+@pytest.mark.nightly
 @pytest.mark.gpu
 def test_a_tensorizer_file_streams(store, tiny_model, tmp_path):
     write_tensorizer_file(tiny_model(), tmp_path)

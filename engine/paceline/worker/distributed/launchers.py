@@ -50,7 +50,8 @@ class LocalLauncher:
         )
         for rank, spec in enumerate(specs):
             level = logging.getLogger("paceline").getEffectiveLevel() if not rank else logging.WARNING
-            process = context.Process(target=_run, args=(spec, self._folder, level), daemon=True)
+            arguments = spec, self._folder, level, dict(os.environ)
+            process = context.Process(target=_run, args=arguments, daemon=True)
             process.start()
             self._processes.append(process)
 
@@ -71,7 +72,7 @@ class LocalLauncher:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _run(spec: bytes, folder: str, log_level: int) -> None:
+def _run(spec: bytes, folder: str, log_level: int, environment: dict[str, str]) -> None:
     """Run a worker that leaves Ctrl-C to its parent, and exits when the parent does."""
 
     def exit_with(parent: BaseProcess) -> None:
@@ -79,6 +80,9 @@ def _run(spec: bytes, folder: str, log_level: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
+    # A fork server has the environment of the first engine, which may name another bucket's endpoint or keys.
+    os.environ.clear()
+    os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
     logging.basicConfig(format="%(levelname)s %(message)s")

@@ -14,7 +14,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from paceline.config import ConfigError, EngineConfig
 
 PLACEMENT_SECONDS = 60
-PASSED_ON = ("HF_TOKEN", "HF_HUB_CACHE")  # as --hf-token and --download-dir set them
+# Where the weights are, and the keys to them. Without these a worker would ask the public Hub, or AWS.
+PASSED_ON = (
+    *("HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"),
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "RUNAI_STREAMER_S3_ENDPOINT", "AWS_DEFAULT_REGION"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_EC2_METADATA_DISABLED"),
+)
 
 
 class RayWorker:
