@@ -85,6 +85,18 @@ print((before - psutil.Process().memory_info().rss) // 2**20)
     assert int(subprocess.check_output([sys.executable, "-c", program])) > 50
 
 
+def test_a_file_that_is_no_image_loads_no_further_decoders():
+    program = """
+import contextlib, sys
+from paceline.frontend.multimodal.images import _decode
+with contextlib.suppress(OSError):
+    _decode(b"plain text", 1)
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "PIL.GifImagePlugin" in modules and "PIL.EpsImagePlugin" not in modules
+
+
 def test_an_engine_reports_each_idle_spell_once(monkeypatch):
     monkeypatch.setattr("paceline.ipc.engine_proc.IDLE_MS", 1)
     spells = []

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, WebPImagePlugin
 
 from paceline.frontend.isolation import IsolatedPool, ResourceLimits
 from paceline.frontend.multimodal.fetching import fetch
@@ -13,7 +13,8 @@ from paceline.frontend.multimodal.image_metadata import without_metadata
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # some of Pillow's others start programs
+# Some of Pillow's others start programs. Without WebP's plugin, looking for that would load them all.
+FORMATS = ("JPEG", "PNG", WebPImagePlugin.WebPImageFile.format, "GIF", "BMP")
 MAX_SIDE = 65_535  # as in JPEG. Resizing takes memory in proportion to a side, however few the pixels
 MAX_ASPECT_RATIO = 200
 DECODE_SECONDS = 20
