@@ -1,6 +1,7 @@
 """Builds an engine core: a scheduler, and the executor that runs its steps."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from paceline.core.disaggregation import ENGINE_CORES_BY_ROLE, read_kv_transfer_
 from paceline.core.engine_core import EngineCore
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler, SchedulingPolicy
-from paceline.startup import gc_paused, preparing_triton
+from paceline.startup import gc_paused, preparing_triton, without_generated_docstrings
 from paceline.step import KVCacheConfig, Limits
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore
         from paceline.weights.model_config import active_expert_share, read_model_config
         from paceline.worker.model_runner import ModelRunner
 
-        model = read_model_config(config)  # imports transformers
+        with without_generated_docstrings() if owns_process else nullcontext():
+            model = read_model_config(config)
     try:
         executor = _start_executor(config, model)
     except torch.OutOfMemoryError as error:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 from paceline.config import EngineConfig
 
@@ -24,6 +25,24 @@ def gc_paused(freeze: bool) -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def without_generated_docstrings() -> Iterator[None]:
+    """Leave the classes that transformers defines meanwhile with the docstrings that their source has.
+
+    To write a config's, transformers 5.17 imports scikit-learn and torch._dynamo, which takes seconds.
+    """
+    from transformers import utils
+
+    def unchanged(decorated: Any = None, **_: Any) -> Any:
+        return decorated or unchanged
+
+    usual, utils.auto_docstring = utils.auto_docstring, unchanged
+    try:
+        yield
+    finally:
+        utils.auto_docstring = usual
 
 
 @contextmanager

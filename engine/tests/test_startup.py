@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paceline.config import EngineConfig
-from paceline.startup import gc_paused, preparing_triton
+from paceline.startup import gc_paused, preparing_triton, without_generated_docstrings
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -30,3 +30,18 @@ def test_triton_is_prepared_only_for_a_gpu_and_its_errors_wait_for_the_first_ker
         with preparing_triton(EngineConfig(model="none", device=device)):
             pass
     assert calls == ["hashed"]
+
+
+def test_docstrings_are_skipped_only_meanwhile():
+    from transformers import utils
+
+    usual = utils.auto_docstring
+    with pytest.raises(ImportError), without_generated_docstrings():
+
+        @utils.auto_docstring(checkpoint="a/b")
+        @utils.auto_docstring
+        class Config:
+            """As written."""
+
+        raise ImportError
+    assert Config.__doc__ == "As written." and utils.auto_docstring is usual
