@@ -1,15 +1,15 @@
 """Parses a request's body and calls its route's handler. The HTTP server and `run-batch` share this."""
 
-import asyncio
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from inspect import iscoroutinefunction
+from traceback import clear_frames
 from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
+from anyio import to_thread
 
 from paceline.frontend.lora import set_adapter
 from paceline.frontend.no_tokenizer import needs_tokenizer
@@ -21,8 +21,6 @@ from paceline.server.service import Service
 
 # Longer text is tokenised in a thread, where media are decoded too, so that it holds up no stream.
 _MAX_INLINE_BYTES = 8192
-# Checking a grammar can take seconds, so such requests stay out of the default pool that text and media use.
-_slow_request_threads = ThreadPoolExecutor(32, "slow-requests")
 
 
 async def dispatch(
@@ -45,9 +43,13 @@ async def dispatch(
         body.is_slow or service.input_processor.info.media or (has_text and len(data) > _MAX_INLINE_BYTES)
     )
     if may_block and not iscoroutinefunction(route.handler):  # one of those minds the event loop itself
-        threads = _slow_request_threads if body.is_slow else None
-        event_loop = asyncio.get_running_loop()
-        result = await event_loop.run_in_executor(threads, route.handler, service, body, request_id)
+        # Each thread fills caches of its own. asyncio's threads take turns, but anyio reuses the last one.
+        limiter = service.slow_threads if body.is_slow else service.threads
+        try:
+            result = await to_thread.run_sync(route.handler, service, body, request_id, limiter=limiter)
+        except Exception as error:
+            clear_frames(error.__traceback__)  # one of anyio's holds the error, in a cycle with the request
+            raise
         adapter_key = service.adapter_key(body.model)  # the adapter may have been replaced meanwhile
     else:
         result = route.handler(service, body, request_id)

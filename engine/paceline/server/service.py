@@ -9,9 +9,11 @@ from time import time
 from typing import TYPE_CHECKING
 
 import msgspec
+from anyio import CapacityLimiter
 
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.params import RequestError
+from paceline.host import available_cores
 from paceline.ipc.client import EngineClient, EngineDeadError
 from paceline.ipc.link import Link
 from paceline.messages import EngineStats
@@ -39,6 +41,9 @@ class Service:
     store: SharedStore  # of responses
     tracer: "Tracer | None" = None
     created: int = field(default_factory=lambda: int(time()))
+    # Checking a grammar can take seconds, so such requests do not use up the threads for text and media.
+    threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(min(available_cores() + 4, 32)))
+    slow_threads: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(32))
 
     @property
     def names(self) -> list[str]:
