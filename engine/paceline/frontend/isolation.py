@@ -13,10 +13,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from queue import LifoQueue
 from typing import Any, BinaryIO, TypeVar
 
@@ -45,10 +46,14 @@ class LimitError(Exception):
 
 
 class IsolatedPool:
-    """Up to `size` helper processes, each started when it is first needed. Any thread may use the pool."""
+    """Up to `size` helper processes, each started when it is first needed. Any thread may use the pool.
 
-    def __init__(self, size: int) -> None:
+    A helper imports the modules in `preload` as it starts, so that no later call makes it wait or grow.
+    """
+
+    def __init__(self, size: int, preload: Sequence[str] = ()) -> None:
         self._size = size
+        self._preload = preload
         self._reset()
         os.register_at_fork(after_in_child=self._reset)  # a fork must not share its parent's pipes
 
@@ -70,20 +75,21 @@ class IsolatedPool:
         self._waiting_threads = ThreadPoolExecutor(self._size, "isolation")
         self._idle: LifoQueue[_Helper] = LifoQueue()  # the last one used is the one that has started
         for _ in range(self._size):
-            self._idle.put(_Helper())
+            self._idle.put(_Helper(self._preload))
 
 
 class _Helper:
     """The caller's end of one helper process."""
 
-    def __init__(self) -> None:
+    def __init__(self, preload: Sequence[str]) -> None:
+        self._preload = preload
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(
         self, limits: ResourceLimits, function: Callable[..., Result], arguments: tuple[Any, ...]
     ) -> Result:
         if self._process is None or self._process.poll() is not None:
-            self._process = _start_helper()
+            self._process = _start_helper(self._preload)
         process = self._process
         assert process.stdin and process.stdout
         try:
@@ -104,10 +110,10 @@ class _Helper:
             del error  # its traceback holds this frame, and the cycle would keep the whole request
 
 
-def _start_helper() -> subprocess.Popen[bytes]:
+def _start_helper(preload: Sequence[str]) -> subprocess.Popen[bytes]:
     # Not multiprocessing, which would import the user's main module again.
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", *preload],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
@@ -129,13 +135,15 @@ def _too_large(limits: ResourceLimits) -> str:
 
 
 def serve() -> None:
-    """Be a helper process."""
+    """Be a helper process, whose arguments name the modules to preload."""
     # These reach the whole process group, while the server may still be finishing its requests.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not land among the answers
+    for module in sys.argv[1:]:
+        import_module(module)
     sys.setrecursionlimit(_HELPER_RECURSION_LIMIT)
     threading.stack_size(_HELPER_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:

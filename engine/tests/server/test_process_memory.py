@@ -6,13 +6,16 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import pytest
 from scripted import ScriptedEngine, wait_until
 
 from paceline.frontend.output_processor import Sequence
+from paceline.frontend.structured_output import output_check
 from paceline.frontend.tokenizer import Tokenizer
 from paceline.ipc.engine_proc import EngineCoreProc
 from paceline.ipc.link import Link
@@ -41,6 +44,24 @@ def test_no_request_waits_for_the_garbage_collector(server, constraint, status):
         assert alive() <= 2  # the last request may still be ending
     finally:
         gc.enable()
+
+
+def test_requests_in_turn_use_one_thread_after_a_burst(server, monkeypatch):
+    burst, threads, encode = threading.Barrier(4, timeout=30), [], Tokenizer.encode
+
+    def watched_encode(*arguments, **options):
+        threads.append(threading.get_ident())
+        if len(threads) <= burst.parties:
+            burst.wait()
+        return encode(*arguments, **options)
+
+    def send(_):
+        return server.fetch("/tokenize", {"prompt": "a " * 5000})[0]
+
+    monkeypatch.setattr(Tokenizer, "encode", watched_encode)
+    with ThreadPoolExecutor(4) as clients:
+        assert [*clients.map(send, range(4)), *map(send, range(8))] == [200] * 12
+    assert (len(set(threads[:4])), len(set(threads[4:]))) == (4, 1)
 
 
 class MallocInfo(ctypes.Structure):
@@ -95,6 +116,13 @@ print(*sys.modules)
 """
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "PIL.GifImagePlugin" in modules and "PIL.EpsImagePlugin" not in modules
+
+
+@pytest.mark.slow
+def test_the_helper_that_checks_outputs_starts_with_its_validator():
+    helpers = copy(output_check._helpers)
+    helpers._reset()  # so that no earlier check has run in it
+    assert "jsonschema" in helpers.call(output_check.CHECK_LIMITS, eval, "list(__import__('sys').modules)")
 
 
 def test_an_engine_reports_each_idle_spell_once(monkeypatch):

@@ -10,7 +10,8 @@ from paceline.frontend.isolation import IsolatedPool, ResourceLimits
 from paceline.frontend.structured_output.constraints import Constraint
 
 CHECK_LIMITS = ResourceLimits(cpu_seconds=5, memory_bytes=2**30)
-_helpers = IsolatedPool(4)  # apart from the compiler's, so that no finished output waits for a slow grammar
+# Apart from the compiler's, so that no finished output waits for a slow grammar.
+_helpers = IsolatedPool(4, preload=["paceline.frontend.structured_output.validator"])
 
 
 def start_output_check(constraint: Constraint, text: str) -> Future[str | None]:
