@@ -101,14 +101,12 @@ TRAINERS_FAULTS = {"replies": ["new weights gave the old answer", "the weights a
 
 
 # The trainer has a run of its own, since its pauses rightly excuse any 503 or abort that meets one.
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
         pytest.param("--rounds 2 --without adapters updates", CLIENTS_FAULTS, id="clients"),
-        pytest.param(
-            "--rounds 1 --without adapters", TRAINERS_FAULTS, id="trainer", marks=pytest.mark.nightly
-        ),
+        pytest.param("--rounds 1 --without adapters", TRAINERS_FAULTS, id="trainer"),
     ],
 )
 def test_every_check_can_fail(soak, monkeypatch, options, expected):

@@ -57,6 +57,7 @@ def test_the_client_says_when_it_cannot_and_then_spreads(pool, monkeypatch):
         assert (spread.record.info.client.processes, spread.truth["distinct_prompts"]) == (2, 6000)
 
 
+@pytest.mark.nightly
 @best_of_three
 def test_capacity_finds_the_limit_of_a_server_with_slots(run_rows, patience):
     flags = {"slots": 8, "ttft_ms": 100, "itl_ms": 20}
