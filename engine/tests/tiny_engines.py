@@ -13,6 +13,23 @@ TOLERANCE = 2e-4
 CRAMPED = dict(max_num_batched_tokens=16, queue_depth=2)
 
 
+class Rerun:
+    """Stands in for CUDA graphs: a replay runs the same fixed-shape work again."""
+
+    replays = 0
+    replaying = False
+
+    def capture(self, work):
+        def replay():
+            self.replays += 1
+            self.replaying = True
+            result = work()
+            self.replaying = False
+            return result
+
+        return replay
+
+
 def start(folder, **settings):
     defaults = dict(dtype="float32", block_size=16, max_num_seqs=8, max_num_batched_tokens=128)
     return start_engine(EngineConfig(model=folder, **defaults | dict(num_gpu_blocks_override=256) | settings))

@@ -6,10 +6,9 @@ import pytest
 import torch
 from draft_logits import worst_draft_error
 from plain_layers import tapped
-from test_engine_on_kernels import Rerun
 from tiny_dflash import dflash_logits, random_dflash, save_dflash, write_dflash
 from tiny_eagle import HIDDEN, VOCAB, write_head
-from tiny_engines import prompts, start
+from tiny_engines import Rerun, prompts, start
 from tiny_models import write_tiny_model
 from tiny_mtp import load_reference_mtp, mtp_draft_logits, write_with_mtp
 from transformers import AutoModelForCausalLM

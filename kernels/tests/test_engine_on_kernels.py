@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from kernel_cases import ON_GPU, needs_triton
-from tiny_engines import TOLERANCE, start, worst_error
+from tiny_engines import TOLERANCE, Rerun, start, worst_error
 from tiny_models import greedy, run, write_tiny_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -18,19 +18,6 @@ from paceline_kernels.attention.shared_prefix import attend_to_prefixes
 from paceline_kernels.gpu import INTERPRETED
 
 PUBLISHED_MLA = dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
-
-
-class Rerun:
-    """Stands in for CUDA graphs: a replay runs the same fixed-shape work again."""
-
-    replays = 0
-
-    def capture(self, work):
-        def replay():
-            self.replays += 1
-            return work()
-
-        return replay
 
 
 @pytest.mark.slow

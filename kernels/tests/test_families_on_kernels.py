@@ -2,9 +2,8 @@
 
 import pytest
 from msgspec.structs import replace
-from test_engine_on_kernels import Rerun
 from tiny_encoder_decoders import Model, requests_of
-from tiny_engines import TOLERANCE, start
+from tiny_engines import TOLERANCE, Rerun, start
 from tiny_media_models import Family
 from tiny_models import run
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny_engines import TOLERANCE, prompts, start
+from tiny_engines import TOLERANCE, Rerun, prompts, start
 from tiny_models import run
 from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
@@ -73,26 +73,11 @@ def processed(logits, prompt, output, rules):
     return logits
 
 
-class Reruns:
-    """Stands in for CUDA graphs on a CPU: a replay runs the same padded work again."""
-
-    replaying = False
-
-    def capture(self, work):
-        def replay():
-            self.replaying = True
-            result = work()
-            self.replaying = False
-            return result
-
-        return replay
-
-
 @pytest.mark.parametrize("drafts", [0, 3])
 @torch.inference_mode()
 def test_penalties_biases_masks_and_logprobs_all_replay_a_graph(tiny_model, monkeypatch, drafts):
     speculation = dict(method="ngram", num_speculative_tokens=drafts, adaptive=False) if drafts else {}
-    engine, graphs = start(tiny_model(), queue_depth=2, speculative_config=speculation), Reruns()
+    engine, graphs = start(tiny_model(), queue_depth=2, speculative_config=speculation), Rerun()
     if not torch.cuda.is_available():
         engine._executor._output.capture_graphs(graphs)
     sampler, outside_graphs = engine._executor._output, []
