@@ -16,6 +16,14 @@ TEMPLATE = (
 )
 
 
+class EndlessSampler:
+    """Keeps a decoding helper busy for ever, so that it passes its time limit on any machine."""
+
+    def frame_indices(self, total_num_frames, fps):
+        while True:
+            pass
+
+
 def numbered_frames(count, width=32, height=32):
     """Return frames whose brightness is 4 times their number, which survives a lossy codec."""
     return np.broadcast_to(np.uint8(np.arange(count) * 4)[:, None, None, None], (count, height, width, 3))

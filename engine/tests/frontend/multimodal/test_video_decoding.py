@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 import pytest
-from clips import encode, numbered_frames, numbers_of, video_url
+from clips import EndlessSampler, encode, numbered_frames, numbers_of, video_url
 
 from paceline.frontend.multimodal import videos
 from paceline.frontend.multimodal.qwen_frame_sampling import Qwen3VLFrameSampler, QwenVideoSettings
@@ -148,9 +148,8 @@ def test_a_file_cannot_make_ffmpeg_open_another_file_or_an_address(tmp_path, mon
 
 @pytest.mark.slow
 def test_a_video_that_takes_too_long_costs_only_its_request(monkeypatch):
-    # The CPU timer can fire 15 ms late, so decoding must take several times as long as that.
-    url = video_url(encode(numbered_frames(600, 256, 256), "mp4", rate=100, preset="ultrafast", **H264))
-    with monkeypatch.context() as patch, pytest.raises(RequestError, match="s of CPU time"):
-        patch.setattr(videos, "DECODE_SECONDS", 1e-3)
-        read(url)
-    assert read(url).total_num_frames == 600
+    url = video_url(encode(FRAMES))
+    with monkeypatch.context() as patch, pytest.raises(RequestError, match=r"more than 0\.1 s of CPU time"):
+        patch.setattr(videos, "DECODE_SECONDS", 0.1)
+        read(url, EndlessSampler())
+    assert read(url).total_num_frames == 30
