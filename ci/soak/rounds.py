@@ -82,6 +82,8 @@ class Soak:
         for done in range(1, rounds + 1):
             until = start + seconds * done / rounds
             await asyncio.gather(self._train(until), *(self._client(mix, until) for mix in mixes))
+            if "updates" in self.features:  # a sleep frees the cache's pages, so fill them for the sample
+                await asyncio.gather(*(self._client(mix, until) for mix in mixes))
             if self.server.process.poll() is not None:
                 return
             await self._measure_when_idle()
