@@ -2,10 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-
-from safetensors import SafetensorError, safe_open
 
 from paceline.config import ConfigError, EngineConfig
 from paceline.weights.bucket import DEFAULT_CONCURRENCY, Bucket, BucketFile, MissingObjectError, is_bucket_url
@@ -17,7 +14,8 @@ from paceline.weights.hub import fetch_files
 from paceline.weights.model_config import read_config_dict
 from paceline.weights.quantization.online import ONLINE_QUANTIZERS
 from paceline.weights.quantization.registry import find_format
-from paceline.weights.streamed import LocalFile, stream_safetensors
+from paceline.weights.safetensors_file import map_safetensors, stream_safetensors
+from paceline.weights.streamed import LocalFile
 from paceline.weights.tensorizer_file import TENSORS_FILE, stream_tensorizer
 
 WEIGHTS_FILE = "model.safetensors"
@@ -44,14 +42,6 @@ def stored_tensors(config: EngineConfig) -> LazyTensors:
         return _bucket_tensors(config)
     paths = _safetensors_paths(config)
     return {name: tensor for path in paths for name, tensor in map_safetensors(path).items()}
-
-
-def map_safetensors(path: Path) -> LazyTensors:
-    try:
-        file = safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise unreadable(path, f"it is truncated or damaged ({error})") from error
-    return {name: partial(file.get_tensor, name) for name in file.offset_keys()}
 
 
 def _safetensors_paths(config: EngineConfig) -> list[Path]:

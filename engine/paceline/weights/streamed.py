@@ -1,6 +1,5 @@
 """Stored tensors that cannot be mapped into memory, as in a bucket. Only the bytes of a shard are read."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from itertools import accumulate, product
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,23 +17,7 @@ from paceline.weights.files import unreadable
 from paceline.weights.shards import Dim, Shard, ShardedDim, local_size, shard_tensor
 
 MIN_RUN_BYTES = 256 << 10  # a request for less costs more than the bytes that it saves
-MAX_HEADER_BYTES = 100 << 20
 EXCHANGE_BYTES = 32 << 20  # that a rank sends in one all-gather, which bounds the device memory that it needs
-SAFETENSORS_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 class RangedFile(Protocol):
@@ -159,35 +141,6 @@ def read_batch(tensors: Sequence[StreamedTensor], shard: Shard, device: torch.de
         data[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for tensor, start in zip(tensors, starts, strict=True)
     ]
-
-
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-def stream_safetensors(file: RangedFile) -> dict[str, StreamedTensor]:
-    """Read a safetensors file's header: its length in 8 bytes, and then JSON."""
-    length = int.from_bytes(read_bytes(file, 0, 8), "little")
-    try:
-        if length > min(file.size - 8, MAX_HEADER_BYTES):
-            raise ValueError("its header is longer than the file")
-        header = json.loads(read_bytes(file, 8, length))
-        entries = {name: entry for name, entry in dict(header).items() if name != "__metadata__"}
-        tensors = {}
-        for name, entry in msgspec.convert(entries, dict[str, _HeaderEntry]).items():
-            start, end = entry.data_offsets
-            tensors[name] = StreamedTensor(
-                file, 8 + length + start, entry.shape, SAFETENSORS_DTYPES[entry.dtype]
-            )
-            if min((start, *entry.shape)) < 0 or end - start != tensors[name].nbytes:
-                raise ValueError(f"the size of {name} does not fit its shape")
-    except ConfigError:
-        raise
-    except (ValueError, TypeError, KeyError) as error:
-        raise ConfigError(f"cannot read {file.name}: it is truncated or damaged ({error})") from None
-    return tensors
 
 
 def read_bytes(file: RangedFile, offset: int, length: int) -> bytearray:

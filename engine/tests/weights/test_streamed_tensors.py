@@ -18,6 +18,7 @@ from paceline.weights import streamed
 from paceline.weights.checkpoint import Checkpoint
 from paceline.weights.loader import open_checkpoint, stored_tensors
 from paceline.weights.model_config import read_model_config
+from paceline.weights.safetensors_file import stream_safetensors
 from paceline.weights.shards import Shard, ShardedDim, shard_tensor
 from paceline.weights.source import Source
 from paceline.weights.transfer import _gloo_group
@@ -48,7 +49,7 @@ def test_a_shard_is_read_without_the_rest(shape, share, tmp_path, monkeypatch):
     whole = torch.randn(6, 12, 10).bfloat16()
     save_file({"scalar": torch.tensor(3.0), "stack": whole}, tmp_path / "file")
     file = CountingFile(tmp_path / "file")
-    tensors = streamed.stream_safetensors(file)
+    tensors = stream_safetensors(file)
     assert tensors["scalar"]() == 3
     file.num_read = 0
     assert torch.equal(tensors["stack"].read_shard(shape), shard_tensor(whole, shape))
@@ -149,7 +150,7 @@ def test_two_ranks_read_a_quantised_checkpoint_once_between_them(name, expert_pa
     monkeypatch.setattr(streamed, "EXCHANGE_BYTES", 1000)
     folder = QUANTIZED / name
     files = [CountingFile(folder / "model.safetensors") for _ in range(2)]
-    tensors = list(map(streamed.stream_safetensors, files))
+    tensors = list(map(stream_safetensors, files))
     for file in files:
         file.num_read = 0
     mapped = [stored_tensors(config_of(folder))] * 2

@@ -14,9 +14,9 @@ from paceline.config import ConfigError
 from paceline.layers.batch import download, upload
 from paceline.messages import EngineInfo, Pooling
 from paceline.step import ModelRunnerOutput, NewRequest, PendingOutput, SchedulerOutput
-from paceline.weights.loader import map_safetensors
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.pooling import PoolingSettings
+from paceline.weights.safetensors_file import map_safetensors
 from paceline.weights.source import Source
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
