@@ -152,7 +152,8 @@ class Mix:
     def adapter_change(self) -> Case:
         if self._chance(0.8):
             body = {"model": SPARE_ADAPTER, "prompt": self._ids(), "max_tokens": self._length(100)}
-            return Case("adapter change", COMPLETIONS, body, (200, 404))
+            # A 409 says that another client changed the adapter while the request was on its way.
+            return Case("adapter change", COMPLETIONS, body, (200, 404, 409))
         if self._chance(0.3):
             return Case("adapter change", "/v1/unload_lora_adapter", {"lora_name": SPARE_ADAPTER}, (200, 404))
         paths = list(self._adapters.values())[SERVED_ADAPTERS:]

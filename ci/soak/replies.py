@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ci.soak.cases import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, SPARE_ADAPTER, Case, Json
+from ci.soak.cases import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Case, Json
 from ci.soak.wire import Response
 
 Check = Literal[
@@ -73,8 +73,6 @@ def says_stopped(response: Response) -> bool:
 
 def check_response(case: Case, response: Response, may_abort: bool = False) -> list[Choice]:
     """Raise a `Fault` if the response is wrong. Otherwise return its choices, if it has any."""
-    if case.body.get("model") == SPARE_ADAPTER and b"adapter was unloaded" in response.body:
-        return []  # another client replaced it while the request was on its way
     if response.status not in case.statuses:
         check: Check = (
             "errors" if response.status >= 500 else "replies" if 200 in case.statuses else "refusals"

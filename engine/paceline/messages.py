@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Refusal = Literal["not_serving", "adapter_changed"]  # why the engine did not start a valid request
 PauseMode = Literal["abort", "wait", "keep"]  # what a pause does with the open requests
 MemoryTag = Literal["weights", "kv_cache"]  # the parts of the memory that wake up separately
 
@@ -158,7 +159,7 @@ class StepOutput(Struct, array_like=True):
     finished: dict[int, FinishReason] = {}  # by request id; a stop token is the last of its `tokens`
     vectors: dict[int, bytes] = {}  # by request id, in float32; sent as a pooling request finishes
     errors: dict[int, str] = {}  # by request id, why each that finished with "error" failed
-    refused: list[int] = []  # those of them that never started, since the engine is not serving now
+    refused: dict[int, Refusal] = {}  # those of them that never started
 
 
 class EngineInfo(Struct, frozen=True):

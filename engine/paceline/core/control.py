@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_args
 from paceline.config import ConfigError
 from paceline.core.engine_core import EngineCore
 from paceline.core.lora import UnknownAdapterError
-from paceline.messages import MemoryTag, PauseMode, Request, StepOutput
+from paceline.messages import MemoryTag, PauseMode, Refusal, Request, StepOutput
 
 MEMORY_TAGS = frozenset(get_args(MemoryTag))
 WAKE_TAGS = MEMORY_TAGS | {"scheduling"}
@@ -68,15 +68,15 @@ class EngineControl:
 
     def add(self, request: Request) -> None:
         if cause := self.refusal():
-            self._fail(request, cause)
-            self._output.refused.append(request.id)
+            self._refuse(request, "not_serving", cause)
         elif self._calls:
             self._held[request.id] = request
         else:
             try:
                 self._core.add(request)
             except UnknownAdapterError:
-                self._fail(request, "The request's LoRA adapter was unloaded before the request started.")
+                cause = "The request's LoRA adapter was unloaded or replaced before the request started."
+                self._refuse(request, "adapter_changed", cause)
 
     def abort(self, request_id: int) -> None:
         self._held.pop(request_id, None)
@@ -193,8 +193,9 @@ class EngineControl:
     def _is_stopped(self) -> bool:
         return self._paused or self._updating or not self._has_whole_weights
 
-    def _fail(self, request: Request, cause: str) -> None:
+    def _refuse(self, request: Request, refusal: Refusal, cause: str) -> None:
         self._output.finished[request.id], self._output.errors[request.id] = "error", cause
+        self._output.refused[request.id] = refusal
 
     def _check_is_alone(self) -> None:
         if self._core.has_peer:

@@ -3,7 +3,7 @@
 import asyncio
 from itertools import count
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import msgspec
 import zmq
@@ -24,7 +24,10 @@ from paceline.ipc.protocol import (
     UtilityMethod,
     UtilityResult,
 )
-from paceline.messages import Adapter, StepOutput
+from paceline.messages import Adapter, Refusal, StepOutput
+
+# The SDKs retry both, and a retry gets the adapter that has the name by then.
+_REFUSAL_STATUSES: dict[Refusal, int] = {"not_serving": 503, "adapter_changed": 409}
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -48,7 +51,7 @@ class EngineClient:
         stream_interval: int = 1,
     ) -> None:
         self.dead = False
-        self.refused = WeakSet[Sequence]()  # those that failed because the engine was not serving
+        self.refused = WeakKeyDictionary[Sequence, Refusal]()
         self.stream_interval = stream_interval
         self._client_index = client_index
         self._observer = observer
@@ -140,9 +143,9 @@ class EngineClient:
                 self._finish_call(message)
 
     def _note_refusals(self, output: StepOutput) -> None:
-        for request_id in output.refused:
+        for request_id, refusal in output.refused.items():
             if sequence := self.sequences.get(request_id):
-                self.refused.add(sequence)
+                self.refused[sequence] = refusal
 
     def _finish_call(self, reply: UtilityResult) -> None:
         future = self._pending_calls.pop(reply.call_id)
@@ -155,7 +158,7 @@ class Generation:
 
     Tokens wait in their sequences, so a reader that falls behind holds no more than its own output.
     If one sequence fails, the others are aborted and the iteration raises `GenerationError`. If the engine
-    refuses them, as it does while asleep, it raises a `RequestError` with the status 503.
+    refuses them, as it does while asleep, it raises a `RequestError`.
     """
 
     def __init__(self, client: EngineClient, sequences: list[Sequence], streaming: bool) -> None:
@@ -185,8 +188,8 @@ class Generation:
             raise EngineDeadError
         if self._error is not None:
             self.abort()
-            if not self._client.refused.isdisjoint(self._sequences):
-                raise RequestError(self._error, status=503)
+            if refusal := next(filter(None, map(self._client.refused.get, self._sequences)), None):
+                raise RequestError(self._error, status=_REFUSAL_STATUSES[refusal])
             raise GenerationError(self._error)
         updated, self._updated = self._updated, {}
         return updated

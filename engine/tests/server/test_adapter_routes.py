@@ -125,11 +125,12 @@ def test_a_request_in_flight_keeps_its_weights(lora_server, adapters, monkeypatc
     server.fetch(UNLOAD, {"lora_name": "new"})
 
 
-def test_a_request_that_loses_its_adapter_on_the_way_is_an_error(lora_server, monkeypatch):
+def test_a_request_that_loses_its_adapter_on_the_way_is_a_conflict(lora_server, monkeypatch):
     monkeypatch.setattr("paceline.server.service.Service.adapter_key", lambda *_: "dropped")
     for ask in (lora_server.complete, lora_server.stream_chat):
-        with pytest.raises(openai.APIError, match="adapter was unloaded"):
+        with pytest.raises(openai.APIError, match="adapter was unloaded") as refusal:
             ask()
+        assert refusal.value.body["code"] == 409
 
 
 def test_bad_changes_are_refused_and_the_server_lives_on(lora_server, adapters, reference, tmp_path):
