@@ -11,12 +11,15 @@ Sample = dict[str, float]  # MiB, by the name of a process or a device
 
 
 def second_half(samples: list[Sample]) -> dict[str, list[float]]:
-    """Return the sizes of everything that was measured at least twice from the middle of the run on."""
+    """Return the sizes of everything that was measured at least twice, from the middle of its life on.
+
+    A helper starts when it is first needed, and one that starts late warms up as the others did.
+    """
     series: dict[str, list[float]] = {}
-    for sample in samples[max(len(samples) // 2 - 1, 0) :]:
+    for sample in samples:
         for name, size in sample.items():
             series.setdefault(name, []).append(size)
-    return {name: sizes for name, sizes in series.items() if len(sizes) > 1}
+    return {name: sizes[len(sizes) // 2 - 1 :] for name, sizes in series.items() if len(sizes) > 1}
 
 
 def growth(sizes: list[float]) -> float:

@@ -75,9 +75,10 @@ def test_a_fault_in_the_real_engine_is_found(soak, monkeypatch, fault, check, si
         ([50, 50, 50, 50, 51, 52, 53, 40], False),
     ],
 )
-def test_memory_may_warm_up_or_spike_but_not_creep(sizes, is_level):
-    series = memory.second_half([{"engine": size} for size in sizes])
-    assert memory.is_level("engine", series["engine"]) == is_level
+@pytest.mark.parametrize("rounds_before_it_starts", [0, 20])
+def test_memory_may_warm_up_or_spike_but_not_creep(sizes, is_level, rounds_before_it_starts):
+    series = memory.second_half([{}] * rounds_before_it_starts + [{"helper": size} for size in sizes])
+    assert memory.is_level("helper", series["helper"]) == is_level
 
 
 CLIENTS_FAULTS = {
