@@ -11,6 +11,7 @@ GENERATORS: dict[str, Generator] = {
     "calibration": other_measurements.calibration_table,
     "draft-lm-head": other_measurements.draft_lm_head_table,
     "sleep": other_measurements.sleep_table,
+    "soak": other_measurements.soak_table,
     "value": tables.value_in_prose,
     "ratio": tables.ratio_in_prose,
     "chart": chart.speed_chart,

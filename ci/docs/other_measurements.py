@@ -52,5 +52,23 @@ def sleep_table(block: Block) -> str:
     )
 
 
+def soak_table(block: Block) -> str:
+    """`FILE`: the report of `python -m ci.soak --json`. The helpers' line is the one that grew most."""
+    report = json.loads(_text(block))
+    sizes, growth = report["memory_mib"][-1], report["growth_mib"]
+    helpers = [name for name in growth if name.startswith("helper") and name in sizes]
+    labels = {name: name for name in growth if not name.startswith("helper")}
+    labels[max(helpers, key=growth.get)] = f"the helper that grew most, of {len(helpers)}"
+    table = markdown_table(
+        {"Memory of": label, "At the end (MiB)": number(sizes[name]), "Trend (MiB)": f"{growth[name]:+.1f}"}
+        for name, label in labels.items()
+    )
+    requests, updates = sum(report["requests"].values()), report["trainer"]["update_weights"]
+    return (
+        f"{table}\n\n{report['settings']['minutes']:g} minutes, {requests:,} requests and {updates} weight "
+        f"updates, at commit {report['commit'][:7]}. Failed checks: {', '.join(report['faults']) or 'none'}."
+    )
+
+
 def _text(block: Block) -> str:
     return (RESULTS / block.declaration.strip()).read_text(encoding="utf-8")
