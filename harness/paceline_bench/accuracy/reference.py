@@ -85,6 +85,8 @@ def score_in_this_process(
             model = AutoModelForCausalLM.from_pretrained(
                 name, dtype=getattr(torch, dtype), device_map=device, trust_remote_code=False, **unpacking
             )
+            if unpacking and dtype == "float32":  # transformers 5.17 unpacks to bfloat16 whatever is asked.
+                model.float()
         for batch in _batches(s for s in sequences if s.dtype == dtype):
             with torch.no_grad():
                 scored.update(_score_batch(model, batch))
