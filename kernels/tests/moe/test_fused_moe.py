@@ -67,7 +67,8 @@ def route(logits, routing):
     experts = torch.full_like(topk_weights, -1, dtype=torch.long)
     for expert, count in enumerate(counts.tolist()):
         experts.view(-1)[pairs[expert, :count]] = expert
-    counts.zero_()
+    with torch.inference_mode():  # An engine of another test may have made the workspace.
+        counts.zero_()
     return topk_weights, experts
 
 
