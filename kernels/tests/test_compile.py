@@ -100,7 +100,8 @@ def launch_attention(gpu):
     if gpu.architecture > 80:
         cache, scales = cache.to(torch.float8_e4m3fn), torch.ones(2, device=META)
         rope_and_cache_triton(step.qkv, cache, step.tokens, step.cos_sin, cache_scales=scales, per_token=True)
-        paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=step.jobs(), cache_scales=scales)
+        for jobs in (step.jobs(), [decode._replace(prefixes=prefixes)]):
+            paged_attention_triton(step.queries, cache, step.tokens, 0.1, jobs=jobs, cache_scales=scales)
 
 
 def launch_attention_variants():

@@ -69,4 +69,4 @@ def fake_timer(monkeypatch):
     monkeypatch.setattr(gemm.LayerStack, "attend", lambda self, layer: None)
     monkeypatch.setattr(moe, "fused_moe_triton", lambda *operands, tiles: launch(*tiles))
     monkeypatch.setattr(attention, "_jobs", lambda problem, tile: [tile])
-    monkeypatch.setattr(attention, "paged_attention_triton", lambda *operands, scale, jobs: launch(*jobs))
+    monkeypatch.setattr(attention, "paged_attention_triton", lambda *_, jobs, **__: launch(*jobs))

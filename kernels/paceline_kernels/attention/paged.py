@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline_kernels.attention.fp8 import queries_for_fp8
 from paceline_kernels.attention.jobs import AttentionJobs
 from paceline_kernels.attention.prefill import prefill_attention
 from paceline_kernels.attention.rope import PagedTokens
@@ -185,7 +186,8 @@ def _paged_attention(
             query + HEAD_SIZE + r, (row // GROUP_SIZE < num_tokens)[:, None] & (r < MLA_ROPE_SIZE), 0.0
         )
     if cache_scales is not None:
-        key_scale, value_scale = tl.load(cache_scales), tl.load(cache_scales + 1)
+        q, key_scale = queries_for_fp8(q, tl.load(cache_scales))
+        value_scale = tl.load(cache_scales + 1)
 
     row_max = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
     row_sum, acc = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M, BLOCK_D), tl.float32)

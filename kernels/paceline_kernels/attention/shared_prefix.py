@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline_kernels.attention.fp8 import queries_for_fp8
 from paceline_kernels.attention.jobs import JOB_WIDTH, JobPlanner, PrefixJobs
 from paceline_kernels.attention.rope import PagedTokens
 from paceline_kernels.attention.softmax import LOG2_E, LSE_WIDTH, NO_SCORE, cap_scores, softmax_step
@@ -108,7 +109,9 @@ def _prefix_attention(
     pdl_wait(HOPPER)
 
     q = tl.load(queries + (token * query_stride + head * HEAD_SIZE)[:, None] + d, d < HEAD_SIZE, 0.0)
-    key_scale = 1.0 if cache_scales is None else tl.load(cache_scales)  # the values' is applied after merging
+    key_scale = 1.0
+    if cache_scales is not None:  # the values' scale is applied after merging
+        q, key_scale = queries_for_fp8(q, tl.load(cache_scales))
     row_max = tl.full((BLOCK_M,), NO_SCORE, tl.float32)
     row_sum, acc = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(kv_start, kv_end, BLOCK_N):

@@ -84,14 +84,17 @@ def attention_planner(
     """
     table, is_16_bit = measured_tiles(current_gpu()), element_size == cache_element_size == 2
     exact = table.get(exact_attention_section(num_heads, num_kv_heads, head_size)) if is_16_bit else None
+    measured = table.get(attention_section(head_size), {})
     tma_aligned = head_size * cache_element_size % 16 == 0
     # The batch-invariant tile is large and tuned on decode steps, so it also suits long runs of drafts.
     invariant_tile, _ = attention_tiles(head_size, element_size, invariant=True, exact=exact)
+    decode_tile, prefill_tile = attention_tiles(head_size, element_size, invariant, exact)
+    if (element_size, cache_element_size) == (2, 1) and not invariant:
+        decode_tile = _fp8_decode_tile(decode_tile, measured.get("fp8 decode"))
     decode_tile, prefill_tile, large_decode_tile = (
-        tile._replace(tma=tile.tma and tma_aligned)
-        for tile in (*attention_tiles(head_size, element_size, invariant, exact), invariant_tile)
+        tile._replace(tma=tile.tma and tma_aligned) for tile in (decode_tile, prefill_tile, invariant_tile)
     )
-    long_tile = (exact or table.get(attention_section(head_size), {})).get("long prefill")
+    long_tile = (exact or measured).get("long prefill")
     as_measured = (exact or head_size in (128, 256, 512)) and is_16_bit and not invariant
     if runs_cuda_kernels() and element_size == 2 and not invariant:
         sizes = CUDA_PREFILL_TILES.get((cache_element_size, head_size))
@@ -137,3 +140,10 @@ def mla_planner(num_heads: int, element_size: int, max_decode_len: int = 1) -> J
 
 def _decode_tile(tile: AttentionTile) -> AttentionTile:
     return tile._replace(block_m=16, split_programs=512, min_split_keys=128)
+
+
+def _fp8_decode_tile(for_16_bits: AttentionTile, measured: dict[str, Any] | None) -> AttentionTile:
+    """A program has half the bytes on their way, so by rule twice as many run."""
+    if measured:
+        return AttentionTile(**measured)
+    return for_16_bits._replace(split_programs=2 * for_16_bits.split_programs)

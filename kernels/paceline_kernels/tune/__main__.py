@@ -10,7 +10,7 @@ from paceline_kernels.attention.tiles import attention_section
 from paceline_kernels.cuda.kernel import runs_cuda_kernels
 from paceline_kernels.gpu import current_gpu
 from paceline_kernels.tile_table import architecture_entry, store_in_table
-from paceline_kernels.tune.attention import attention_job
+from paceline_kernels.tune.attention import attention_job, fp8_decode_job
 from paceline_kernels.tune.gemm import gemm_job
 from paceline_kernels.tune.moe import any_size_moe_job
 from paceline_kernels.tune.problems import MODELS, WIDE_HEADS
@@ -29,12 +29,14 @@ GEMMS: dict[str, tuple[WeightFormat, bool, list[str]]] = {
 ATTENTION = {
     attention_section(model.head_size): model for model in (MODELS["llama-8b"], *WIDE_HEADS.values())
 }
-PARTS = (*ATTENTION, "moe", *GEMMS)
+PARTS = (*ATTENTION, "fp8-attention", "moe", *GEMMS)
 
 
 def tuning_jobs(part: str, model_names: Iterable[str], device: torch.device) -> Iterator[TuningJob]:
     if part in ATTENTION:
         yield attention_job(ATTENTION[part], part, device)
+    elif part == "fp8-attention":
+        yield from (fp8_decode_job(model, section, device) for section, model in ATTENTION.items())
     elif part == "moe":
         yield any_size_moe_job(MODELS["qwen3-30b-a3b"].moe, device)
     elif part != "mixed" or runs_cuda_kernels():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from itertools import product
 from statistics import geometric_mean
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.paged import paged_attention_triton
 from paceline_kernels.attention.tiles import attention_tiles
+from paceline_kernels.tile_cache import Sections
 from paceline_kernels.tune.problems import (
     DECODE_STEPS,
     PREFILL_STEPS,
@@ -53,6 +55,8 @@ WIDE_PREFILL_TILES = [
     for block_m, num_warps in [(32, 4), (32, 8), (64, 4), (64, 8), (128, 8)]
     for block_n, num_stages in [(16, 3), (32, 2), (32, 3), (64, 2)]
 ]
+# Many long contexts that differ a little in length, which is where an FP8 cache is chosen.
+DEEP_STEP = StepShape([1] * 32, list(range(8400, 8528, 4)))
 
 
 def _jobs(problem: AttentionProblem, tile: AttentionTile) -> list[AttentionJobs]:
@@ -63,14 +67,24 @@ def _jobs(problem: AttentionProblem, tile: AttentionTile) -> list[AttentionJobs]
     )
 
 
-def _attend(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
+def _attend(problem: AttentionProblem, jobs: list[AttentionJobs], cache: Tensor) -> Tensor:
+    return paged_attention_triton(
+        problem.queries, cache, problem.tokens, scale=0.1, jobs=jobs, cache_scales=problem.cache_scales
+    )
+
+
+def _attend_in_each_layer(problem: AttentionProblem, jobs: list[AttentionJobs]) -> None:
     for cache in problem.caches:
-        paged_attention_triton(problem.queries, cache, problem.tokens, scale=0.1, jobs=jobs)
+        _attend(problem, jobs, cache)
 
 
-def _launch_once(model: ModelShape, tile: AttentionTile) -> None:
-    problem = AttentionProblem(model, [1], [64], BLOCK_SIZE, torch.device("meta"))
-    _attend(problem, _jobs(problem, tile))
+def _one_token(model: ModelShape, fp8_cache: bool = False) -> AttentionProblem:
+    return AttentionProblem(model, [1], [64], BLOCK_SIZE, torch.device("meta"), fp8_cache)
+
+
+def _launch_once(model: ModelShape, tile: AttentionTile, fp8_cache: bool = False) -> None:
+    problem = _one_token(model, fp8_cache)
+    _attend(problem, _jobs(problem, tile), problem.caches[0])
 
 
 def _candidates(model: ModelShape) -> tuple[list[AttentionTile], list[AttentionTile]]:
@@ -85,27 +99,26 @@ def _candidates(model: ModelShape) -> tuple[list[AttentionTile], list[AttentionT
 class AttentionTrial:
     """Several steps under one tile. Their time is the geometric mean."""
 
-    def __init__(self, model: ModelShape, steps: Iterable[StepShape], device: torch.device) -> None:
-        self._problems = [AttentionProblem(model, *step, BLOCK_SIZE, device) for step in steps]
+    def __init__(
+        self, model: ModelShape, steps: Iterable[StepShape], device: torch.device, fp8_cache: bool = False
+    ) -> None:
+        torch.cuda.empty_cache()
+        self._problems = [AttentionProblem(model, *step, BLOCK_SIZE, device, fp8_cache) for step in steps]
 
     def seconds(self, tiles: Tiles) -> float:
         (tile,) = tiles.values()
         return geometric_mean(
-            graph_seconds(partial(_attend, problem, _jobs(problem, tile))) / len(problem.caches)
+            graph_seconds(partial(_attend_in_each_layer, problem, _jobs(problem, tile))) / len(problem.caches)
             for problem in self._problems
         )
 
     def results(self, tiles: Tiles, name: str) -> list[Tensor]:
-        return [
-            paged_attention_triton(
-                problem.queries,
-                problem.caches[0],
-                problem.tokens,
-                scale=0.1,
-                jobs=_jobs(problem, tiles[name]),
-            )
-            for problem in self._problems
-        ]
+        return [_attend(each, _jobs(each, tiles[name]), each.caches[0]) for each in self._problems]
+
+    def fastest(self, name: str, current: AttentionTile, tiles: Iterable[AttentionTile]) -> AttentionTile:
+        best = {name: current}
+        report(name, self.seconds(best), improve(self, best, name, tiles, margin=0.003))
+        return best[name]
 
 
 def attention_job(model: ModelShape, section: str, device: torch.device) -> TuningJob:
@@ -113,17 +126,30 @@ def attention_job(model: ModelShape, section: str, device: torch.device) -> Tuni
     return TuningJob(section, launches, lambda: {section: _tune(model, device)})
 
 
+def fp8_decode_job(model: ModelShape, section: str, device: torch.device) -> TuningJob:
+    """Return the job for decoding over an FP8 cache. It is bound by arithmetic, so it needs more programs."""
+    tiles = _candidates(model)[0]
+
+    def tune() -> Sections:
+        trial = AttentionTrial(model, [*DECODE_STEPS.values(), DEEP_STEP], device, fp8_cache=True)
+        variants = (
+            tile._replace(split_programs=programs) for tile, programs in product(tiles, (256, 512, 768, 1024))
+        )
+        best = trial.fastest("fp8 decode", _one_token(model, fp8_cache=True).planner().decode_tile, variants)
+        variants = (best._replace(min_split_keys=keys) for keys in (32, 64, 128))
+        return {section: {"fp8 decode": trial.fastest("split-KV", best, variants)}}
+
+    launches = (partial(_launch_once, model, tile, fp8_cache=True) for tile in tiles)
+    return TuningJob(f"{section}, over an FP8 cache", launches, tune)
+
+
 def _tune(model: ModelShape, device: torch.device) -> dict[str, AttentionTile]:
     def fastest(
         name: str, current: AttentionTile, tiles: list[AttentionTile], steps: Iterable[StepShape]
     ) -> AttentionTile:
-        torch.cuda.empty_cache()
-        trial, best = AttentionTrial(model, steps, device), {name: current}
-        before = trial.seconds(best)
-        report(name, before, improve(trial, best, name, tiles, margin=0.003))
-        return best[name]
+        return AttentionTrial(model, steps, device).fastest(name, current, tiles)
 
-    step = AttentionProblem(model, [1], [64], BLOCK_SIZE, torch.device("meta"))
+    step = _one_token(model)
     planner, invariant_planner = step.planner(), step.planner(invariant=True)
     decode_tiles, prefill_tiles = _candidates(model)
     decode_tile = fastest("decode", planner.decode_tile, decode_tiles, DECODE_STEPS.values())

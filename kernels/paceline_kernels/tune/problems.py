@@ -169,6 +169,7 @@ class AttentionProblem:
         seq_lens: list[int],
         block_size: int,
         device: torch.device,
+        fp8_cache: bool = False,
     ) -> None:
         self.model, self.device = model, device
         self.query_lens, self.seq_lens = np.array(query_lens), np.array(seq_lens)
@@ -184,11 +185,13 @@ class AttentionProblem:
             positions=self._upload(positions),
             block_table=self._upload(block_table),
         )
-        # One layer's keys and values, in 16 bits.
-        self.cache_bytes = sum(seq_lens) * model.num_kv_heads * model.head_size * 4
+        # One layer's keys and values.
+        self.cache_bytes = 2 * sum(seq_lens) * model.num_kv_heads * model.head_size * (1 if fp8_cache else 2)
         num_layers = min(max(COLD_BYTES // self.cache_bytes, 2), MAX_COPIES)
         page_shape = 2, model.num_kv_heads, block_size, model.head_size
-        self.caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device).unbind()
+        caches = normal(num_layers, int(num_blocks.sum()), *page_shape, device=device)
+        self.caches = (caches.to(torch.float8_e4m3fn) if fp8_cache else caches).unbind()
+        self.cache_scales = torch.ones(2, device=device) if fp8_cache else None
         self.qkv = normal(len(positions), model.gemms["qkv"].n, device=device)
         self.queries = self.qkv.view(len(positions), -1, model.head_size)[:, : model.num_heads]
         self.cos_sin = torch.ones(max(seq_lens), model.head_size, device=device)
@@ -200,7 +203,7 @@ class AttentionProblem:
             self.model.num_kv_heads,
             self.model.head_size,
             element_size=2,
-            cache_element_size=2,
+            cache_element_size=1 if self.cache_scales is not None else 2,
             invariant=invariant,
             max_decode_len=max_decode_len,
         )

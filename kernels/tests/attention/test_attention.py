@@ -213,6 +213,24 @@ def test_attention_over_an_fp8_cache(dtype, soft_cap):
     assert_rows_match(paged_attention_triton(queries, cache, tokens, *options, scales), expected)
 
 
+@needs_fp8
+@pytest.mark.parametrize("magnitude", [1e-9, 1e9])
+@pytest.mark.parametrize(
+    "shape", [(8, 2, 128, 64), *[(8, 1, 64, 16), (16, 4, 256, 64), (16, 2, 512, 64)] * ON_GPU]
+)
+def test_decoding_over_an_fp8_cache_keeps_the_range_of_bfloat16_queries(shape, magnitude):
+    query_lens, seq_lens = [1, 1, 1], [2, 45, 9001 if ON_GPU else 200]
+    cache, tokens = paged(query_lens, seq_lens, shape, torch.float32)
+    cache, scales = cache.clamp(-448, 448).to(FP8), torch.tensor([0.7 / magnitude, 3.0], device=DEVICE)
+    queries = (normal(3, shape[0], shape[2]) * magnitude).bfloat16()
+    queries[1, 1] = 0
+    planner = attention_planner(*shape[:3], 2, 1, invariant=False)
+    decode, _ = jobs_for(query_lens, seq_lens, shape, HALF, planner=planner)
+    expected = paged_attention_reference(queries.float(), cache, tokens, 0.1, cache_scales=scales)
+    actual = paged_attention_triton(queries, cache, tokens, 0.1, jobs=[decode], cache_scales=scales)
+    assert_rows_match(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_lora_rank", "rotary", "interleaved"),
     [

@@ -22,7 +22,7 @@ from paceline_kernels.moe.tiles import experts_tile
 from paceline_kernels.tile_cache import cache_path
 from paceline_kernels.tile_table import measured_tiles, store_in_cache, store_in_table
 from paceline_kernels.tune import __main__ as command
-from paceline_kernels.tune.attention import attention_job
+from paceline_kernels.tune.attention import attention_job, fp8_decode_job
 from paceline_kernels.tune.gemm import LinearSpace, gemm_job
 from paceline_kernels.tune.moe import moe_job
 from paceline_kernels.tune.problems import GemmShape, ModelShape, MoEProblem, MoEShape
@@ -169,6 +169,17 @@ def test_tuned_attention_serves_only_its_own_heads_and_cache_type(fake_timer, mo
     }
     assert tuned.decode_tile.split_programs and not planner(64, invariant=True).decode_tile.split_programs
     assert (planner(32), planner(64, cache_element_size=1)) == others
+
+
+def test_a_tile_tuned_for_an_fp8_cache_serves_only_its_decoding(fake_timer):  # noqa: F811
+    def planner(cache_element_size, invariant=False):
+        return attention_planner(64, 8, 64, 2, cache_element_size, invariant)
+
+    before, others = planner(1), (planner(2), planner(1, invariant=True))
+    store_in_cache(H200, fp8_decode_job(ModelShape.of_heads(64, 8, 64), "attention", META).tune())
+    assert outline(planner(1).decode_tile) == (64, 4) != outline(before.decode_tile)
+    assert planner(1).prefill_tile == before.prefill_tile
+    assert (planner(2), planner(1, invariant=True)) == others
 
 
 def test_tuning_stores_no_tile_of_the_cuda_kernel(fake_timer, monkeypatch):  # noqa: F811
