@@ -12,7 +12,7 @@ from paceline.core.disaggregation import ENGINE_CORES_BY_ROLE, read_kv_transfer_
 from paceline.core.engine_core import EngineCore
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
 from paceline.core.scheduler import Scheduler, SchedulingPolicy
-from paceline.startup import gc_paused, preparing_triton, without_generated_docstrings
+from paceline.startup import compile_bytecode_ahead, for_reading_a_config, gc_paused, preparing_triton
 from paceline.step import KVCacheConfig, Limits
 
 if TYPE_CHECKING:
@@ -29,13 +29,15 @@ EFFICIENT_TOKENS = {"cuda": 1024, "cpu": 32}
 
 def start_engine(config: EngineConfig, owns_process: bool = False) -> EngineCore:
     kv_transfer = read_kv_transfer_config(config.kv_transfer_config) if config.kv_transfer_config else None
+    if owns_process:
+        compile_bytecode_ahead()
     with gc_paused(freeze=owns_process), preparing_triton(config):
         import torch
 
         from paceline.weights.model_config import active_expert_share, read_model_config
         from paceline.worker.model_runner import ModelRunner
 
-        with without_generated_docstrings() if owns_process else nullcontext():
+        with for_reading_a_config() if owns_process else nullcontext():
             model = read_model_config(config)
     try:
         executor = _start_executor(config, model)

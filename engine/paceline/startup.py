@@ -1,12 +1,38 @@
 """Shortens the imports with which an engine starts: PyTorch, Triton and transformers."""
 
 import gc
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.util import cache_from_source, find_spec, module_from_spec
+from pathlib import Path
+from threading import Thread
+from types import ModuleType
 from typing import Any
+from unittest.mock import MagicMock
 
 from paceline.config import EngineConfig
+from paceline.host import available_cores
+
+# An engine imports much of these packages, and next to nothing of the folders that the pattern names.
+COMPILED_AHEAD = ("torch", "triton", "paceline_kernels", "paceline", "transformers")
+NOT_COMPILED_AHEAD = (
+    "/torch/(_dynamo|_inductor|distributed|onnx|testing)/|/transformers/(integrations/|models/(?!auto/))"
+)
+
+
+def compile_bytecode_ahead() -> None:
+    """If PyTorch has no bytecode, as after an install by uv, compile it on spare cores during its import."""
+    sources = [spec.origin for spec in map(find_spec, COMPILED_AHEAD) if spec and spec.origin]
+    bytecode, spare_cores = Path(cache_from_source(sources[0])), min(available_cores() - 2, 16)
+    is_writable = os.access(next(filter(Path.exists, bytecode.parents)), os.W_OK)
+    if is_writable and spare_cores > 1 and not (bytecode.exists() or sys.dont_write_bytecode):
+        command = [sys.executable, "-P", "-m", "compileall", "-qq", f"-j{spare_cores}"]
+        command += ["-x", NOT_COMPILED_AHEAD, *(str(Path(source).parent) for source in sources)]
+        Thread(target=lambda: subprocess.run(command, capture_output=True), daemon=True).start()
 
 
 @contextmanager
@@ -43,6 +69,42 @@ def without_generated_docstrings() -> Iterator[None]:
         yield
     finally:
         utils.auto_docstring = usual
+
+
+@contextmanager
+def with_plain_validators() -> Iterator[None]:
+    """Give the configs that transformers defines meanwhile its validators, without their heavy imports.
+
+    Llama's config checks one number's range. For its other checks, that module imports torchvision,
+    torch._dynamo and accelerate, which takes seconds.
+    """
+    spec = find_spec("transformers.utils.type_validators")
+    assert spec and spec.loader
+    validators = module_from_spec(spec)
+    heavy = ("activations", "image_utils", "tokenization_utils_base", "video_utils")
+    with _standing_in({f"transformers.{name}": MagicMock() for name in heavy}):
+        spec.loader.exec_module(validators)
+    with _standing_in({spec.name: validators}):
+        yield
+
+
+@contextmanager
+def _standing_in(modules: dict[str, ModuleType]) -> Iterator[None]:
+    """Meanwhile, an import of one of these names finds its stand-in, unless the real module is loaded."""
+    missing = modules.keys() - sys.modules.keys()
+    sys.modules.update({name: modules[name] for name in missing})
+    try:
+        yield
+    finally:
+        for name in missing:
+            del sys.modules[name]
+
+
+@contextmanager
+def for_reading_a_config() -> Iterator[None]:
+    """Only for a process that runs no user's code, which would later see the classes as they were left."""
+    with without_generated_docstrings(), with_plain_validators():
+        yield
 
 
 @contextmanager

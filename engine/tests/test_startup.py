@@ -1,10 +1,16 @@
 """What shortens a start must leave the caller's process as it was, and never fail the start."""
 
 import gc
+import subprocess
+import sys
+from importlib.util import cache_from_source
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from paceline import startup
 from paceline.config import EngineConfig
 from paceline.startup import gc_paused, preparing_triton, without_generated_docstrings
 
@@ -45,3 +51,47 @@ def test_docstrings_are_skipped_only_meanwhile():
 
         raise ImportError
     assert Config.__doc__ == "As written." and utils.auto_docstring is usual
+
+
+@pytest.mark.slow
+def test_a_config_is_read_and_checked_without_the_image_modules_which_import_whole_afterwards():
+    script = """
+import sys, pytest, torch
+from paceline.startup import for_reading_a_config
+
+with for_reading_a_config():
+    from transformers import LlamaConfig
+assert not {"torch._dynamo", "transformers.activations", "transformers.image_utils"} & sys.modules.keys()
+assert LlamaConfig().initializer_range == 0.02
+with pytest.raises(Exception, match="initializer_range"):
+    LlamaConfig(initializer_range=2.0)
+
+from transformers.utils import type_validators
+assert "silu" in type_validators.ACT2FN
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("cores", "may_write", "compiles"), [(4, True, True), (2, True, False), (4, False, False)]
+)
+def test_missing_bytecode_is_compiled_once_if_there_are_cores(
+    tmp_path, monkeypatch, cores, may_write, compiles
+):
+    wanted, unwanted = tmp_path / "large/nn.py", tmp_path / "large/torch/testing/cases.py"
+    unwanted.parent.mkdir(parents=True)
+    for source in (tmp_path / "large/__init__.py", wanted, unwanted):
+        source.touch()
+    runs = []
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", not may_write)
+    monkeypatch.setattr(startup, "COMPILED_AHEAD", ("large", "not_installed"))
+    monkeypatch.setattr(startup, "available_cores", lambda: cores)
+    monkeypatch.setattr(
+        startup, "Thread", lambda target, daemon: SimpleNamespace(start=lambda: runs.append(target()))
+    )
+    startup.compile_bytecode_ahead()
+    startup.compile_bytecode_ahead()
+    assert len(runs) == Path(cache_from_source(wanted)).exists() == compiles
+    assert not Path(cache_from_source(unwanted)).exists()
