@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
 from importlib.util import cache_from_source, find_spec, module_from_spec
 from pathlib import Path
 from threading import Thread
 from types import ModuleType
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 from paceline.config import EngineConfig
 from paceline.host import available_cores
@@ -101,9 +103,27 @@ def _standing_in(modules: dict[str, ModuleType]) -> Iterator[None]:
 
 
 @contextmanager
+def with_distributions_on_demand() -> Iterator[None]:
+    """Meanwhile, `packages_distributions` reads every package's files only for one with another name.
+
+    transformers 5.17 calls it on import. It checks that each installed file exists, which takes a second.
+    """
+    list_all = cache(metadata.packages_distributions)
+
+    class Distributions(dict[str, list[str]]):
+        def get(self, package: str, default: Any = None) -> Any:
+            return (
+                [package] if any(metadata.distributions(name=package)) else list_all().get(package, default)
+            )
+
+    with patch.object(metadata, "packages_distributions", Distributions):
+        yield
+
+
+@contextmanager
 def for_reading_a_config() -> Iterator[None]:
     """Only for a process that runs no user's code, which would later see the classes as they were left."""
-    with without_generated_docstrings(), with_plain_validators():
+    with with_distributions_on_demand(), without_generated_docstrings(), with_plain_validators():
         yield
 
 
@@ -117,9 +137,10 @@ def preparing_triton(config: EngineConfig) -> Iterator[None]:
 
     with ThreadPoolExecutor() as threads:
         if config.device != "cpu" and not config.has_workers and torch.cuda.is_available():
-            from triton.runtime import cache, driver
+            from triton.runtime import cache as triton_cache
+            from triton.runtime import driver
 
             # Both results are cached. An error is not, so the first kernel meets it again and reports it.
-            threads.submit(cache.triton_key)
+            threads.submit(triton_cache.triton_key)
             threads.submit(lambda: driver.active)
         yield

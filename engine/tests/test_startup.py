@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import cache_from_source
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,12 @@ import torch
 
 from paceline import startup
 from paceline.config import EngineConfig
-from paceline.startup import gc_paused, preparing_triton, without_generated_docstrings
+from paceline.startup import (
+    gc_paused,
+    preparing_triton,
+    with_distributions_on_demand,
+    without_generated_docstrings,
+)
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -95,3 +101,13 @@ def test_missing_bytecode_is_compiled_once_if_there_are_cores(
     startup.compile_bytecode_ahead()
     assert len(runs) == Path(cache_from_source(wanted)).exists() == compiles
     assert not Path(cache_from_source(unwanted)).exists()
+
+
+def test_all_distributions_are_listed_only_for_a_package_with_another_name(monkeypatch):
+    listings = []
+    monkeypatch.setattr(metadata, "packages_distributions", lambda: listings.append(1) or {"PIL": ["pillow"]})
+    with with_distributions_on_demand():
+        distributions = metadata.packages_distributions()
+    assert distributions.get("torch") == ["torch"] and not listings
+    assert distributions.get("PIL") == ["pillow"] and distributions.get("absent", []) == []
+    assert len(listings) == 1 and metadata.packages_distributions() == {"PIL": ["pillow"]}
