@@ -1,5 +1,7 @@
 """The roofline share of a row: the least time that its machine allows for the work, over the time taken."""
 
+from functools import partial
+
 import numpy as np
 
 from paceline_bench.report.element_sizes import ElementSizes, element_sizes
@@ -49,15 +51,20 @@ def least_seconds(
     forwards = np.maximum(output, 1)
     total = prompt + forwards - 1
     # Where prompts repeat, an engine might have had all but the last token in its prefix cache.
-    cached = np.clip(requests.cached_tokens[ok] if fresh else prompt, 0, np.maximum(prompt - 1, 0))
+    reusable = np.maximum(requests.cached_tokens, requests.reusable_tokens)[ok] if fresh else prompt
+    cached = np.clip(reusable, 0, np.maximum(prompt - 1, 0))
 
-    steps = _fewest_steps(requests.sent[ok], requests.end[ok], forwards)
+    heaviest_chain = partial(_heaviest_chain, requests.sent[ok], requests.end[ok])
+    steps = heaviest_chain(forwards)
     step_bytes = (
         cost.attention_weights * sizes.attention
         + cost.mlp_weights_read(batch_tokens=forwards.sum() / steps) * sizes.mlp
         + cost.lm_head_weights * sizes.lm_head * output.any()
     )
-    kv_bytes = (cost.keys_seen(total) - cost.keys_seen(prompt)).sum() * cost.kv_width * sizes.kv_cache
+    # Requests that overlap might share their cached prefix, and then one reading serves them all.
+    own_keys = cost.keys_seen(total - cached) - cost.keys_seen(prompt - cached)
+    keys_read = max(own_keys.sum(), heaviest_chain(cost.keys_seen(total) - cost.keys_seen(prompt)))
+    kv_bytes = keys_read * cost.kv_width * sizes.kv_cache
     kv_bytes += (forwards - 1).sum() * cost.state_bytes  # Each decode step reads a hybrid's recurrent state.
     read_s = (steps * step_bytes + kv_bytes) / ceilings.bytes_per_s
 
@@ -83,12 +90,12 @@ def busy_seconds(requests: Requests) -> float:
     return float(covered[-1] - sent[0] - (sent[1:] - covered[:-1]).clip(0).sum())
 
 
-def _fewest_steps(sent: np.ndarray, end: np.ndarray, forwards: np.ndarray) -> float:
-    """Return the most forward passes in any chain of requests that never overlapped, and so shared none."""
+def _heaviest_chain(sent: np.ndarray, end: np.ndarray, work: np.ndarray) -> float:
+    """Return the most work in any chain of requests that never overlapped, and so shared none."""
     order = np.argsort(end)
     # Times are whole microseconds, so a send can equal the end before it, or even its own.
     ended = np.minimum(np.searchsorted(end[order], sent[order], side="right"), np.arange(len(order)))
     best = [0.0]
-    for before, count in zip(ended.tolist(), forwards[order].tolist(), strict=True):
-        best.append(max(best[-1], best[before] + count))
+    for before, amount in zip(ended.tolist(), work[order].tolist(), strict=True):
+        best.append(max(best[-1], best[before] + amount))
     return best[-1]

@@ -39,6 +39,16 @@ def test_requests_share_a_step_only_when_they_overlap():
     )
 
 
+@pytest.mark.parametrize("column", ["cached_tokens", "reusable_tokens"])
+@pytest.mark.parametrize("at_once", [1, 8])
+def test_a_cached_prefix_is_read_once_for_the_requests_that_overlap(column, at_once):
+    sent = requests(count=8, prompt=12_100, output=200, at_once=at_once)
+    getattr(sent, column)[:] = 12_000
+    one_request = 200 * STEP_BYTES + TOKEN_BYTES * sum(range(12_101, 12_300))
+    seconds = roofline.least_seconds(sent, ModelCost.from_config(LLAMA_8B), H100, ElementSizes(2, 2, 2, 2))
+    assert seconds == pytest.approx(8 / at_once * one_request / 3e12, rel=1e-4)
+
+
 def test_prefill_is_bound_by_arithmetic():
     flops = 500 * 512 * 2 * 6.98e9
     assert least(count=500, prompt=512, output=1, at_once=500) == pytest.approx(flops / 7e14, rel=0.03)
