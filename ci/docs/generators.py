@@ -10,6 +10,7 @@ GENERATORS: dict[str, Generator] = {
     "kernels": tables.kernels_table,
     "calibration": other_measurements.calibration_table,
     "draft-lm-head": other_measurements.draft_lm_head_table,
+    "overlap": other_measurements.overlap_table,
     "sleep": other_measurements.sleep_table,
     "soak": other_measurements.soak_table,
     "value": tables.value_in_prose,

@@ -52,6 +52,22 @@ def sleep_table(block: Block) -> str:
     )
 
 
+def overlap_table(block: Block) -> str:
+    """`FILE`: the lines that ci/measure_overlap.py printed."""
+    steps = [json.loads(line) for line in _text(block).splitlines()]
+    table = markdown_table(
+        {
+            "Decoding requests × context": f"{each['decodes']:,} × {each['context']:,}",
+            "Prompt tokens": f"{each['prompt_tokens']:,}",
+            "Whole (µs)": number(each["whole"]),
+            "Overlapped (µs)": number(each["overlapped"]),
+            "Speed ratio": f"{each['whole'] / each['overlapped']:.2f}×",
+        }
+        for each in steps
+    )
+    return f"{table}\n\nOn an {steps[0]['gpu']}."
+
+
 def soak_table(block: Block) -> str:
     """`FILE`: the report of `python -m ci.soak --json`. The helpers' line is the one that grew most."""
     report = json.loads(_text(block))
