@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Leave it empty to get the newest release of everything, as `pip install` gives a user.
+PINS ?= -c constraints.txt
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -55,10 +57,10 @@ test-kernels: .venv/installed-dev
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q $(PINS) -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile $(PINS) -e ".[dev]"
 	touch .venv/installed $@

@@ -56,3 +56,12 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test-nightly
+
+  newest-dependencies:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make quick PINS=

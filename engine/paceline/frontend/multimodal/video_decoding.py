@@ -8,6 +8,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 import numpy as np
@@ -25,6 +26,8 @@ _OPTIONS = {
     "codec_whitelist": ",".join(DECODERS),
     "protocol_whitelist": "none",  # no protocol has this name
 }
+# A tag need not be UTF-8. PyAV 19 allows for that by itself, and refuses the argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _RATE_TOLERANCE = 0.05  # how far the header's frame rate may be from what the frames' own times give
 
 
@@ -49,7 +52,7 @@ def decode_video(data: bytes, sampler: FrameSampler, max_pixels: int) -> VideoCl
 @contextmanager
 def _open(data: bytes) -> Iterator[VideoStream]:
     try:
-        container = av.open(io.BytesIO(data), "r", container_options=dict(_OPTIONS), metadata_errors="ignore")
+        container = av.open(io.BytesIO(data), "r", container_options=dict(_OPTIONS), **_ANY_TAGS)
     except (av.FFmpegError, OSError, ValueError):
         raise ValueError(
             f"it is damaged, or its format is none of {', '.join(CONTAINERS.values())}"

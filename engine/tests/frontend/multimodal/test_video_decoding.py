@@ -57,6 +57,12 @@ def test_every_container_gives_the_same_frames(settings):
     assert numbers_of(clip.frames) == pytest.approx(clip.indices, abs=0.7)
 
 
+def test_a_tag_need_not_be_utf_8():
+    data = encode(FRAMES, "mp4", **H264)
+    assert b"VideoHandler" in data
+    assert read(video_url(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))).total_num_frames == 30
+
+
 def test_a_phone_s_video_is_turned_upright():
     frames = np.zeros((4, 32, 64, 3), np.uint8)
     frames[:, :, :32] = 255  # the left half, which a quarter turn to the left puts at the bottom
