@@ -1,5 +1,6 @@
 """Shortens the imports with which an engine starts: PyTorch, Triton and transformers."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -7,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from importlib import metadata
 from importlib.util import cache_from_source, find_spec, module_from_spec
 from pathlib import Path
@@ -80,13 +80,13 @@ def with_plain_validators() -> Iterator[None]:
     Llama's config checks one number's range. For its other checks, that module imports torchvision,
     torch._dynamo and accelerate, which takes seconds.
     """
-    spec = find_spec("transformers.utils.type_validators")
-    assert spec and spec.loader
-    validators = module_from_spec(spec)
-    heavy = ("activations", "image_utils", "tokenization_utils_base", "video_utils")
-    with _standing_in({f"transformers.{name}": MagicMock() for name in heavy}):
-        spec.loader.exec_module(validators)
-    with _standing_in({spec.name: validators}):
+    plain, heavy = {}, ("activations", "image_utils", "tokenization_utils_base", "video_utils")
+    # The module is private, so a later release may lack it.
+    if (spec := find_spec("transformers.utils.type_validators")) and spec.loader:
+        plain[spec.name] = module_from_spec(spec)
+        with _standing_in({f"transformers.{name}": MagicMock() for name in heavy}):
+            spec.loader.exec_module(plain[spec.name])
+    with _standing_in(plain):
         yield
 
 
@@ -108,13 +108,12 @@ def with_distributions_on_demand() -> Iterator[None]:
 
     transformers 5.17 calls it on import. It checks that each installed file exists, which takes a second.
     """
-    list_all = cache(metadata.packages_distributions)
+    list_all = functools.cache(metadata.packages_distributions)
 
     class Distributions(dict[str, list[str]]):
         def get(self, package: str, default: Any = None) -> Any:
-            return (
-                [package] if any(metadata.distributions(name=package)) else list_all().get(package, default)
-            )
+            has_that_name = any(metadata.distributions(name=package))
+            return [package] if has_that_name else list_all().get(package, default)
 
     with patch.object(metadata, "packages_distributions", Distributions):
         yield
@@ -137,10 +136,9 @@ def preparing_triton(config: EngineConfig) -> Iterator[None]:
 
     with ThreadPoolExecutor() as threads:
         if config.device != "cpu" and not config.has_workers and torch.cuda.is_available():
-            from triton.runtime import cache as triton_cache
-            from triton.runtime import driver
+            from triton.runtime import cache, driver
 
             # Both results are cached. An error is not, so the first kernel meets it again and reports it.
-            threads.submit(triton_cache.triton_key)
+            threads.submit(cache.triton_key)
             threads.submit(lambda: driver.active)
         yield
