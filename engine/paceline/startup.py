@@ -7,14 +7,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from importlib.util import cache_from_source, find_spec, module_from_spec
 from pathlib import Path
 from threading import Thread
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock, patch
 
 from paceline.config import EngineConfig
 from paceline.host import available_cores
@@ -24,6 +23,15 @@ COMPILED_AHEAD = ("torch", "triton", "paceline_kernels", "paceline", "transforme
 NOT_COMPILED_AHEAD = (
     "/torch/(_dynamo|_inductor|distributed|onnx|testing)/|/transformers/(integrations/|models/(?!auto/))"
 )
+# What transformers' validators take from its heavy modules, with values under which their checks pass.
+VALIDATORS_IMPORTS = {
+    "transformers.activations": SimpleNamespace(ACT2FN={}),
+    "transformers.image_utils": SimpleNamespace(PILImageResampling=object),
+    "transformers.tokenization_utils_base": SimpleNamespace(
+        PaddingStrategy=object, TruncationStrategy=object
+    ),
+    "transformers.video_utils": SimpleNamespace(VideoMetadataType=object),
+}
 
 
 def compile_bytecode_ahead() -> None:
@@ -66,11 +74,8 @@ def without_generated_docstrings() -> Iterator[None]:
     def unchanged(decorated: Any = None, **_: Any) -> Any:
         return decorated or unchanged
 
-    usual, utils.auto_docstring = utils.auto_docstring, unchanged
-    try:
+    with _replacing(utils, "auto_docstring", unchanged):
         yield
-    finally:
-        utils.auto_docstring = usual
 
 
 @contextmanager
@@ -80,18 +85,28 @@ def with_plain_validators() -> Iterator[None]:
     Llama's config checks one number's range. For its other checks, that module imports torchvision,
     torch._dynamo and accelerate, which takes seconds.
     """
-    plain, heavy = {}, ("activations", "image_utils", "tokenization_utils_base", "video_utils")
-    # The module is private, so a later release may lack it.
+    plain = {}
+    # The module is private, so a later release may lack it, or import more. It then loads as usual.
     if (spec := find_spec("transformers.utils.type_validators")) and spec.loader:
-        plain[spec.name] = module_from_spec(spec)
-        with _standing_in({f"transformers.{name}": MagicMock() for name in heavy}):
-            spec.loader.exec_module(plain[spec.name])
+        with _standing_in(VALIDATORS_IMPORTS), suppress(ImportError):
+            spec.loader.exec_module(validators := module_from_spec(spec))
+            plain[spec.name] = validators
     with _standing_in(plain):
         yield
 
 
 @contextmanager
-def _standing_in(modules: dict[str, ModuleType]) -> Iterator[None]:
+def _replacing(module: ModuleType, name: str, stand_in: object) -> Iterator[None]:
+    usual = getattr(module, name)
+    setattr(module, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(module, name, usual)
+
+
+@contextmanager
+def _standing_in(modules: dict[str, Any]) -> Iterator[None]:
     """Meanwhile, an import of one of these names finds its stand-in, unless the real module is loaded."""
     missing = modules.keys() - sys.modules.keys()
     sys.modules.update({name: modules[name] for name in missing})
@@ -115,7 +130,7 @@ def with_distributions_on_demand() -> Iterator[None]:
             has_that_name = any(metadata.distributions(name=package))
             return [package] if has_that_name else list_all().get(package, default)
 
-    with patch.object(metadata, "packages_distributions", Distributions):
+    with _replacing(metadata, "packages_distributions", Distributions):
         yield
 
 

@@ -67,12 +67,29 @@ from paceline.startup import for_reading_a_config
 
 with for_reading_a_config():
     from transformers import LlamaConfig
+    from transformers.utils.type_validators import activation_fn_key, padding_validator
+activation_fn_key("silu")
+padding_validator("longest")
 assert not {"torch._dynamo", "transformers.activations", "transformers.image_utils"} & sys.modules.keys()
 assert LlamaConfig().initializer_range == 0.02
 with pytest.raises(Exception, match="initializer_range"):
     LlamaConfig(initializer_range=2.0)
 
 from transformers.utils import type_validators
+assert "silu" in type_validators.ACT2FN
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+
+
+@pytest.mark.slow
+def test_validators_that_import_more_than_the_stand_ins_have_load_as_usual():
+    script = """
+from paceline import startup
+
+del startup.VALIDATORS_IMPORTS["transformers.video_utils"].VideoMetadataType
+with startup.for_reading_a_config():
+    from transformers.utils import type_validators
 assert "silu" in type_validators.ACT2FN
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
