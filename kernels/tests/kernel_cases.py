@@ -27,6 +27,7 @@ LAYOUTS = {
     "nf4": ("nf4", 64, False, False),
 }
 
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs Ada")
 needs_triton = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="needs a GPU or TRITON_INTERPRET=1")
 both_types = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["single", "half"])
 

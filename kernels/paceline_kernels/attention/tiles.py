@@ -41,8 +41,8 @@ def attention_tiles(
     Batch invariance needs one order of summation, so it takes the same tile for both, with no split-KV.
     `exact` holds any tiles that were measured on the layer's own shape.
     """
-    measured = exact or measured_tiles(current_gpu()).get(attention_section(head_size))
-    if measured and element_size == 2:
+    measured = exact or measured_tiles(current_gpu()).get(attention_section(head_size), {})
+    if "decode" in measured and element_size == 2:
         decode, prefill = ("invariant", "invariant") if invariant else ("decode", "prefill")
         return AttentionTile(**measured[decode]), AttentionTile(**measured[prefill])
     head_bytes = head_size * element_size

@@ -36,7 +36,8 @@ def tuning_jobs(part: str, model_names: Iterable[str], device: torch.device) -> 
     if part in ATTENTION:
         yield attention_job(ATTENTION[part], part, device)
     elif part == "fp8-attention":
-        yield from (fp8_decode_job(model, section, device) for section, model in ATTENTION.items())
+        if current_gpu().architecture >= 89:  # earlier cards have no FP8
+            yield from (fp8_decode_job(model, section, device) for section, model in ATTENTION.items())
     elif part == "moe":
         yield any_size_moe_job(MODELS["qwen3-30b-a3b"].moe, device)
     elif part != "mixed" or runs_cuda_kernels():

@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 import torch
 from attention_cases import jobs_for, paged
-from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, both_types, int32, needs_triton, normal
+from kernel_cases import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    assert_rows_match,
+    both_types,
+    int32,
+    needs_fp8,
+    needs_triton,
+    normal,
+)
 
 from paceline_kernels.attention.jobs import AttentionJobs, AttentionTile, JobPlanner
 from paceline_kernels.attention.mla import mla_rope_and_cache_reference, mla_rope_and_cache_triton
@@ -14,7 +24,6 @@ from paceline_kernels.norm import Norm
 
 pytestmark = [needs_triton, pytest.mark.slow, pytest.mark.gpu]
 FP8 = torch.float8_e4m3fn
-needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs Ada")
 # Query heads, KV heads, head size, block size.
 head_shapes = pytest.mark.parametrize(
     "shape", [(9, 3, 64, 16), (7, 1, 80, 32), (8, 2, 128, 64)], ids=["smollm", "odd", "llama"]

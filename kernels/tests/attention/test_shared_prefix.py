@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from attention_cases import jobs_for, paged
-from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, int32, needs_triton, normal
+from kernel_cases import DEVICE, HALF, ON_GPU, assert_rows_match, int32, needs_fp8, needs_triton, normal
 
 from paceline_kernels.attention import shared_prefix
 from paceline_kernels.attention.jobs import PrefixJobs
@@ -21,7 +21,8 @@ pytestmark = [needs_triton, pytest.mark.gpu]
     [
         ((8, 2, 128, 64), 1, "plain"),
         ((14, 2, 80, 16), 3, "sinks and a cap"),
-        *[((16, 4, 256, 64), 4, "plain"), ((32, 8, 128, 64), 1, "fp8")] * ON_GPU,
+        pytest.param((32, 8, 128, 64) if ON_GPU else (8, 2, 128, 64), 1, "fp8", marks=needs_fp8),
+        *[((16, 4, 256, 64), 4, "plain")] * ON_GPU,
     ],
 )
 def test_sequences_attend_to_their_prefix_together(shape, run, variant, monkeypatch):
@@ -40,7 +41,9 @@ def test_sequences_attend_to_their_prefix_together(shape, run, variant, monkeypa
     if variant == "fp8":
         cache = cache.clamp(-400, 400).to(torch.float8_e4m3fn)
         options["cache_scales"] = torch.tensor([0.5, 2.0], device=DEVICE)
-    queries = normal(sum(query_lens), shape[0], shape[2], dtype=HALF, std=2)
+    queries = normal(
+        sum(query_lens), shape[0], shape[2], dtype=torch.bfloat16 if variant == "fp8" else HALF, std=2
+    )
     expected = paged_attention_reference(queries.float(), cache.float(), tokens, 0.1, **options)
 
     planner = attention_planner(*shape[:3], 2, cache.itemsize, invariant=False, max_decode_len=run)

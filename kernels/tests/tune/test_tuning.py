@@ -17,7 +17,7 @@ from paceline_kernels.gemm.mixed_tiles import mixed_tile
 from paceline_kernels.gemm.tile_rule import tile_by_rule
 from paceline_kernels.gemm.tiles import M_BUCKETS, linear_tile
 from paceline_kernels.gemm.tma_tiles import TmaTile
-from paceline_kernels.gpu import H100
+from paceline_kernels.gpu import A100, H100, L4
 from paceline_kernels.moe.tiles import experts_tile
 from paceline_kernels.tile_cache import cache_path
 from paceline_kernels.tile_table import measured_tiles, store_in_cache, store_in_table
@@ -180,6 +180,22 @@ def test_a_tile_tuned_for_an_fp8_cache_serves_only_its_decoding(fake_timer):  # 
     assert outline(planner(1).decode_tile) == (64, 4) != outline(before.decode_tile)
     assert planner(1).prefill_tile == before.prefill_tile
     assert (planner(2), planner(1, invariant=True)) == others
+
+
+def test_a_card_may_have_a_tile_for_an_fp8_cache_and_no_other(fake_timer, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("PACELINE_TILES", "rule")
+    restart()
+    by_rule = attention_planner(64, 8, 64, 2, 2, invariant=False)
+    only_fp8 = {"attention": {"fp8 decode": by_rule.decode_tile._replace(num_stages=5)._asdict()}}
+    monkeypatch.setattr(tiles, "measured_tiles", lambda gpu: only_fp8)
+    assert attention_planner(64, 8, 64, 2, 2, invariant=False) == by_rule
+    assert attention_planner(64, 8, 64, 2, 1, invariant=False).decode_tile.num_stages == 5
+
+
+@pytest.mark.parametrize(("gpu", "has_fp8"), [(A100, False), (L4, True)])
+def test_attention_over_an_fp8_cache_is_tuned_only_where_it_compiles(monkeypatch, gpu, has_fp8):
+    monkeypatch.setattr(command, "current_gpu", lambda: gpu)
+    assert any(command.tuning_jobs("fp8-attention", [], META)) == has_fp8
 
 
 def test_tuning_stores_no_tile_of_the_cuda_kernel(fake_timer, monkeypatch):  # noqa: F811
