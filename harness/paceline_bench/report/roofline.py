@@ -50,8 +50,9 @@ def least_seconds(
     prompt, output = requests.input_tokens[ok].astype(float), requests.output_tokens[ok].astype(float)
     forwards = np.maximum(output, 1)
     total = prompt + forwards - 1
-    # Where prompts repeat, an engine might have had all but the last token in its prefix cache.
-    reusable = np.maximum(requests.cached_tokens, requests.reusable_tokens)[ok] if fresh else prompt
+    # Where prompts repeat and the pass does not say how far, a cache might have had all but the last token.
+    is_known = fresh | (requests.reusable_tokens[ok] >= 0)
+    reusable = np.where(is_known, np.maximum(requests.cached_tokens, requests.reusable_tokens)[ok], prompt)
     cached = np.clip(reusable, 0, np.maximum(prompt - 1, 0))
 
     heaviest_chain = partial(_heaviest_chain, requests.sent[ok], requests.end[ok])

@@ -25,33 +25,44 @@ STEP_BYTES = 2 * (8_030_261_248 - 128256 * 4096)  # its published size, less the
 TOKEN_BYTES = 131072
 
 
-def least(**shape):
+def least(sent, fresh=True):
     return roofline.least_seconds(
-        requests(**shape), ModelCost.from_config(LLAMA_8B), H100, ElementSizes(2, 2, 2, 2)
+        sent, ModelCost.from_config(LLAMA_8B), H100, ElementSizes(2, 2, 2, 2), fresh
     )
 
 
 def test_requests_share_a_step_only_when_they_overlap():
     cache = TOKEN_BYTES * sum(range(101, 300))
-    assert least(count=8, output=200) == pytest.approx(8 * (200 * STEP_BYTES + cache) / 3e12, rel=1e-4)
-    assert least(count=8, output=200, at_once=4) == pytest.approx(
+    assert least(requests(count=8, output=200)) == pytest.approx(
+        8 * (200 * STEP_BYTES + cache) / 3e12, rel=1e-4
+    )
+    assert least(requests(count=8, output=200, at_once=4)) == pytest.approx(
         (400 * STEP_BYTES + 8 * cache) / 3e12, rel=1e-4
     )
 
 
-@pytest.mark.parametrize("column", ["cached_tokens", "reusable_tokens"])
+@pytest.mark.parametrize(("column", "fresh"), [("cached_tokens", True), ("reusable_tokens", False)])
 @pytest.mark.parametrize("at_once", [1, 8])
-def test_a_cached_prefix_is_read_once_for_the_requests_that_overlap(column, at_once):
+def test_a_cached_prefix_is_read_once_for_the_requests_that_overlap(column, fresh, at_once):
     sent = requests(count=8, prompt=12_100, output=200, at_once=at_once)
     getattr(sent, column)[:] = 12_000
     one_request = 200 * STEP_BYTES + TOKEN_BYTES * sum(range(12_101, 12_300))
-    seconds = roofline.least_seconds(sent, ModelCost.from_config(LLAMA_8B), H100, ElementSizes(2, 2, 2, 2))
-    assert seconds == pytest.approx(8 / at_once * one_request / 3e12, rel=1e-4)
+    assert least(sent, fresh) == pytest.approx(8 / at_once * one_request / 3e12, rel=1e-4)
+
+
+def test_what_prompts_do_not_share_must_be_computed():
+    sent = requests(count=500, prompt=1024, output=1, at_once=500)
+    unrecorded = least(sent, fresh=False)
+    sent.reusable_tokens[1:], sent.reusable_tokens[0] = 512, 0
+    assert least(sent, fresh=False) == pytest.approx(501 * 512 * 2 * 6.98e9 / 7e14, rel=0.03)
+    assert unrecorded < least(sent, fresh=False) / 100
 
 
 def test_prefill_is_bound_by_arithmetic():
     flops = 500 * 512 * 2 * 6.98e9
-    assert least(count=500, prompt=512, output=1, at_once=500) == pytest.approx(flops / 7e14, rel=0.03)
+    assert least(requests(count=500, prompt=512, output=1, at_once=500)) == pytest.approx(
+        flops / 7e14, rel=0.03
+    )
 
 
 def test_idle_time_is_not_counted():
