@@ -14,10 +14,10 @@ from paceline_bench.comparisons.comparison import Comparison
 WORKLOAD_FIGURES = (
     "output_throughput",
     *(f"{point}_{of}_ms" for of in ("ttft", "tpot", "itl", "e2el") for point in ("median", "p99")),
-    *("max_itl_ms", "cache_hit_rate", "joules_per_token", "mean_error"),
+    *("max_itl_ms", "cache_hit_rate", "joules_per_token", "mean_error", "top1_agreement"),
 )
-SERVER_FIGURES = ("kv_cache_tokens", "ready_s")
-"""These are the same in every case of a server, so a table of losses has them for its first alone."""
+SERVER_FIGURES = ("kv_cache_tokens", "peak_memory_mib", "ready_s")
+"""These are much the same in every case of a server, so a table of losses has them for its first alone."""
 LIBRARY_NAMES = {"BLAS, GEMM alone": "cuBLAS", "BLAS, product alone": "cuBLAS", "cuDNN, unpaged": "cuDNN"}
 NOT_LIBRARIES = ("paceline", "reference", "twin")
 
