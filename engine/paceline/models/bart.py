@@ -86,9 +86,10 @@ class Bart:
             raise ConfigError(f"the activation {config.activation_function} is not supported in BART")
         encoder, decoder = source / "model.encoder", source / "model.decoder"
         source.skip("model.encoder.version", "model.decoder.version")  # left by fairseq
-        self.embed_for_encoder, self.vocabulary = load_vocabularies(config, source, "model.")
-        has_bias = "final_logits_bias" in source
-        self.logits_bias = source.tensor("final_logits_bias", 1, config.vocab_size) if has_bias else None
+        self.embed_for_encoder, self.vocabulary = load_vocabularies(
+            config, source, "model.", config.tie_word_embeddings
+        )
+        self.logits_bias = source.tensor_or_zeros("final_logits_bias", 1, config.vocab_size)
 
         self.encoder_embedding = BartEmbedding(config, encoder)
         self.encoder_blocks = [
@@ -124,8 +125,7 @@ class Bart:
         return batch.keep_wanted(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.vocabulary.head(hidden)
-        return logits if self.logits_bias is None else logits.add_(self.logits_bias)
+        return self.vocabulary.head(hidden).add_(self.logits_bias)
 
 
 def _load_projections(source: Source, hidden: int, *names: str) -> Linear:

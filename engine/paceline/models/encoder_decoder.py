@@ -34,7 +34,7 @@ def text_encoder(encode: Callable[[Prompts], Tensor], context: int) -> MediaEnco
 
 
 def load_vocabularies(
-    config: ModelConfig, source: Source, prefix: str
+    config: ModelConfig, source: Source, prefix: str, ties_head: bool
 ) -> tuple[Callable[[Tensor], Tensor], Vocabulary]:
     """Return the encoder's embedding, and the decoder's with its LM head.
 
@@ -50,7 +50,12 @@ def load_vocabularies(
     of_encoder, of_decoder = stored_as(encoder, shared, decoder), stored_as(decoder, shared, encoder)
     source.skip_modules(shared, encoder, decoder)
     size, hidden = config.vocab_size, config.d_model
-    vocabulary = Vocabulary(source, size, hidden, of_decoder, "lm_head", config.tie_word_embeddings)
-    if source.checkpoint.differ(f"{of_encoder}.weight", f"{of_decoder}.weight"):
+    vocabulary = Vocabulary(source, size, hidden, of_decoder, "lm_head", ties_head)
+    checkpoint, embedding = source.checkpoint, f"{of_decoder}.weight"
+    if of_encoder != of_decoder and (
+        not config.tie_word_embeddings or checkpoint.differ(f"{of_encoder}.weight", embedding)
+    ):
         return load_embedding(source, of_encoder, size, hidden), vocabulary
+    for name in (shared, encoder, decoder):
+        checkpoint.plan.tie(f"{name}.weight", embedding)
     return vocabulary.embed, vocabulary

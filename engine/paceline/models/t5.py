@@ -114,7 +114,12 @@ class T5Encoder:
 class T5:
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
         require_model_type(config, "t5")
-        self.embed_for_encoder, self.vocabulary = load_vocabularies(config, source, "")
+        # The first T5's LM head is its embedding, and it scales what goes into it. Later ones have a head of
+        # their own, though transformers' config says that every T5 ties the two.
+        is_first_t5 = config.scale_decoder_outputs
+        self.logits_scale = config.d_model**-0.5 if is_first_t5 else None
+        ties_head = is_first_t5 or "lm_head.weight" not in source
+        self.embed_for_encoder, self.vocabulary = load_vocabularies(config, source, "", ties_head)
         self.encoder = T5Encoder(config, source / "encoder", context)
         self.media_encoder = text_encoder(self.encode, context)
 
@@ -134,9 +139,6 @@ class T5:
             layer for block in self.blocks for layer in (block.attention, block.cross_attention)
         ]
         self.norm = _load_norm(config, decoder / "final_layer_norm")
-        # The first T5, whose LM head is its embedding, scales what goes into it.
-        is_scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
-        self.logits_scale = config.d_model**-0.5 if is_scaled else None
 
     def encode(self, prompts: Prompts) -> Tensor:
         return self.encoder(self.embed_for_encoder(prompts.ids), prompts)

@@ -91,12 +91,15 @@ class Checkpoint:
         return tuple(meta_tensor(self._tensors[name]).shape) if name in self._tensors else ()
 
     def differ(self, first: str, second: str) -> bool:
-        """Return whether two tensors that the config ties are both stored, and are not equal."""
+        """Return whether two tensors that the config ties are both stored, and are not equal.
+
+        If not, a weight update takes either name for the other.
+        """
         if first in self._tensors and second in self._tensors:
             one, other = self._tensors[first](), self._tensors[second]()
             if one.dtype != other.dtype or not torch.equal(one, other):
                 return True
-        self.plan.ties |= {first: second, second: first}
+        self.plan.tie(first, second)
         return False
 
     def fill(self, target: Tensor, name: str, shape: Sequence[Dim]) -> None:
@@ -204,6 +207,7 @@ class DummyCheckpoint(Checkpoint):
         generator = torch.Generator(target.device).manual_seed(self._seed + zlib.crc32(name.encode()))
         is_norm_weight = len(shape) == 1 and name.endswith("weight")
         target.normal_(mean=1.0 if is_norm_weight else 0.0, std=0.02, generator=generator)
+        self.plan.random_names.add(name)
 
 
 def meta_tensor(stored: Callable[[], Tensor]) -> Tensor:

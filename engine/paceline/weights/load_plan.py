@@ -88,13 +88,18 @@ Step = Fill | Derivation
 class LoadPlan:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        # Each name of a tied pair of tensors, such as the embedding and the LM head, gives the other.
-        self.ties: dict[str, str] = {}
+        # Each name of a tied tensor, such as an embedding that is also the LM head, gives all its names.
+        self.ties: dict[str, frozenset[str]] = {}
+        self.random_names: set[str] = set()  # the tensors that --load-format dummy made up
         # Tensors that a checkpoint may hold though the model does not use them.
         self.skipped_names: set[str] = set()
         self.skipped_patterns: list[str] = []
         self.untracked: list[str] = []  # tensors that the model computed from outside any step
         self._buffers: dict[StorageWeakRef, Buffer] = {}
+
+    def tie(self, first: str, second: str) -> None:
+        names = frozenset({first, second}.union(self.ties.get(first, ()), self.ties.get(second, ())))
+        self.ties |= dict.fromkeys(names, names)
 
     def add_fill(self, name: str, shape: Sequence[Dim], target: Tensor, optional: bool) -> None:
         self._add(Fill(name, tuple(shape), self._view(target), optional))

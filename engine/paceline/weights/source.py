@@ -81,6 +81,14 @@ class Source:
         """Start loading a tensor in the model's dtype."""
         return self.fill(self.empty(*shape), name, *shape)
 
+    def tensor_or_zeros(self, name: str, *shape: Dim) -> Tensor:
+        """Start loading a tensor that is zero unless it is stored. An update may bring it either way."""
+        if self.stored_shape(name):
+            return self.tensor(name, *shape)
+        target = self.empty(*shape).zero_()
+        self.checkpoint.plan.add_fill(self.prefix + name, shape, target, optional=True)
+        return target
+
     def gate_up_tensor(self, name: str, *shape: Dim) -> Tensor:
         """Start loading a fused gate and up matrix, or a stack of them, and interleave its rows.
 

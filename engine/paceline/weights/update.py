@@ -17,7 +17,7 @@ from paceline.weights.checkpoint import Checkpoint, QuantizedReader, check_unqua
 from paceline.weights.load_plan import Buffer, Derivation, Fill, LoadPlan, Step, View, leaves, map_leaves
 from paceline.weights.shards import full_size, shard_tensor
 
-NUM_COMPARED_ROWS = 256  # of two tied matrices
+NUM_COMPARED_ROWS = 256  # of tied matrices
 
 
 class WeightUpdate:
@@ -29,7 +29,7 @@ class WeightUpdate:
         self._weights = {each: storage for each in buffers if (storage := each.storage()) is not None}
         self._temporaries: dict[Buffer, UntypedStorage] = {}
         self._format_inputs: dict[Derivation, dict[str, Tensor]] = defaultdict(dict)
-        self._tied_rows: dict[str, Tensor] = {}
+        self._first_of_tied: dict[frozenset[str], tuple[str, Tensor]] = {}  # its name, and some of its rows
         self._steps = self._steps_that_reach_weights()
         self._steps_by_name: dict[str, list[Step]] = defaultdict(list)
         for step in self._steps:
@@ -66,8 +66,9 @@ class WeightUpdate:
                 check_unquantized(name, tensor.dtype, step.target.dtype)
 
     def loaded_name(self, name: str) -> str:
-        """Return the name under which the model loaded a tensor that may be tied to another."""
-        return name if name in self._steps_by_name else self._plan.ties.get(name, name)
+        """Return the name under which the model loaded a tensor that may be tied to others."""
+        names = name, *self._plan.ties.get(name, ())
+        return next(filter(self._steps_by_name.__contains__, names), name)
 
     @torch.inference_mode()
     def put(self, name: str, tensor: Tensor) -> None:
@@ -120,15 +121,12 @@ class WeightUpdate:
                 yield from self._sources({writer for buffer in step.inputs for writer in buffer.writers})
 
     def _is_repeat_of_tied(self, name: str, tensor: Tensor) -> bool:
-        """Return whether the other name of a tied pair has come already. The model has room for only one."""
-        other = self._plan.ties[name]
+        """Return whether the tensor has come under another name. The model has room for only one."""
         rows = tensor[:: max(len(tensor) // NUM_COMPARED_ROWS, 1)].to("cpu", torch.float32, copy=True)
-        if other not in self._tied_rows:
-            self._tied_rows[name] = rows
-            return False
-        if not torch.equal(rows, self._tied_rows[other]):
-            raise ConfigError(f"{name} and {other} differ, but the model that was loaded ties them")
-        return True
+        first, first_rows = self._first_of_tied.setdefault(self._plan.ties[name], (name, rows))
+        if first != name and not torch.equal(rows, first_rows):
+            raise ConfigError(f"{name} and {first} differ, but the model that was loaded ties them")
+        return first != name
 
     def _tensor(self, view: View) -> Tensor:
         buffer = view.buffer

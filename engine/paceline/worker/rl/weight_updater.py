@@ -23,7 +23,8 @@ class WeightUpdater:
         self._config, self._plan, self._format = config, checkpoint.plan, checkpoint.format
         self._layout = TransformersLayout(model_config, config.trust_remote_code)
         self.is_whole = True
-        self._lost: set[str] = set()  # to sleep or to a broken update; even if optional, they must come
+        # Never loaded, or lost to sleep or to a broken update. Even if optional, they must come.
+        self._lost = set(self._plan.random_names)
         self._update: WeightUpdate | None = None
         self._names: NameTranslator | None = None
         self._is_on_cpu = device.type == "cpu"
@@ -40,6 +41,7 @@ class WeightUpdater:
     def start(self) -> None:
         self._update = WeightUpdate(self._plan, self._format)
         self._names = NameTranslator(self._update, self._plan, self._layout)
+        self._lost.intersection_update(self._update.names)
         # The CPU's kernels pack weights into a slab that a thread keeps for life. An update's packed weights
         # are only copied from, so it gets a thread of its own, and the slab goes when it ends.
         self._thread = ThreadPoolExecutor(1, "update") if self._is_on_cpu else None

@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 from tiny_checkpoints import QUANTIZED, case, config_of, rewritten
+from tiny_encoder_decoders import CONFIGS as ENCODER_DECODERS
+from tiny_encoder_decoders import Model, requests_of
 from tiny_engines import TOLERANCE, prompts, start, worst_error, zero_weights
 from tiny_hybrids import HYBRIDS, write_hybrid
 from tiny_media_models import CONFIGS, Family
-from tiny_models import FAMILIES, greedy, run, write_tiny_model
+from tiny_models import FAMILIES, greedy, randomize, run, write_tiny_model
 from tiny_mtp import write_with_mtp
 
 from paceline.config import ConfigError
@@ -84,8 +86,60 @@ def test_every_family_takes_named_parameters_and_folders(family, tmp_path):
         return
     model, expected = check_both_sources(str(folder), tmp_path)
     control = EngineControl(start(str(folder), load_format="dummy"))  # it cannot know the checkpoint's names
+    if model.state_dict().keys() & dict(model.named_buffers()):  # these would stay random
+        with pytest.raises(ConfigError, match="the update lacks"):
+            control.update_from_tensors(model.named_parameters()).result()
     control.update_from_tensors(model.state_dict().items()).result()
     assert answer(control) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
+def test_an_encoder_decoder_takes_its_embedding_under_any_names(name, load_format, tmp_path):
+    model = Model(name, tmp_path / "old")
+    control, trainer = EngineControl(model.start(load_format=load_format)), model.model
+    if "Bart" in name:  # no parameter, and so left as it is by the first update
+        trainer.final_logits_bias.copy_(trainer.final_logits_bias if load_format == "auto" else 0)
+
+    def save():
+        trainer.save_pretrained(tmp_path / "new")
+        return control.update_from_checkpoint(str(tmp_path / "new"))
+
+    for update in (
+        lambda: control.update_from_tensors(trainer.named_parameters()),
+        lambda: control.update_from_tensors(trainer.state_dict().items()),
+        save,
+    ):
+        randomize(trainer)
+        update().result()
+        requests = requests_of([(9, 2)], max_tokens=4)
+        assert model.worst_error(requests, run(control, requests)) < TOLERANCE
+
+
+def test_bart_takes_a_bias_that_its_checkpoint_lacked(tmp_path):
+    def as_published(tensors):
+        tensors["model.decoder.embed_tokens.weight"] = tensors.pop("model.shared.weight")
+        return {name: each for name, each in tensors.items() if name != "final_logits_bias"}
+
+    model = Model("Bart", tmp_path / "new")
+    control = EngineControl(model.start(str(rewritten(model.folder, tmp_path / "old", as_published))))
+    requests = requests_of([(9, 2)], max_tokens=4)
+    assert model.worst_error(requests, run(control, requests)) > 0.1
+    control.update_from_checkpoint(model.folder).result()
+    assert model.worst_error(requests, run(control, requests)) < TOLERANCE
+
+
+def test_no_dummy_weight_outlasts_the_first_update(tmp_path):
+    family = Family("Gemma3", tmp_path)
+    control = EngineControl(start(family.folder, load_format="dummy"))
+    text_half = [(name, each) for name, each in family.model.named_parameters() if "vision_tower" not in name]
+    with pytest.raises(ConfigError, match=r"the update lacks .* such as .*vision_tower"):
+        control.update_from_tensors(text_half).result()
+    control.update_from_tensors(family.model.named_parameters()).result()
+    control.update_from_tensors(text_half).result()
+    request = family.request(0, (20, 30), [0])
+    assert family.worst_error([request], run(control, [request])) < TOLERANCE
 
 
 @pytest.mark.slow
