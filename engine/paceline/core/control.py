@@ -225,6 +225,10 @@ class EngineControl:
         if mode not in get_args(PauseMode):
             raise ConfigError(f"the mode must be abort, wait or keep, not {mode!r}")
         self._check_is_alone()
+        if mode == "wait" and self._core.request_ids:  # an earlier pause may have kept them
+            if self._asleep or self._updating or not self._has_whole_weights:
+                raise EngineStateError(f"the kept requests cannot be waited for. {self.why_stopped()}")
+            self._paused = False
         self._pause_admits = admits  # at once, so that no new request waits only to be refused
         if mode == "abort":
             self.abort_all()

@@ -105,6 +105,19 @@ def test_a_pause_that_waits_ends_with_the_last_request_and_later_calls_follow_it
     assert (bench.finished, bench.refused) == ({0: "length", 1: "error"}, [1])
 
 
+def test_a_pause_that_waits_lets_kept_requests_finish_or_says_that_they_cannot(bench):
+    bench.control.sleep(1, "keep").result()
+    with pytest.raises(EngineStateError, match=r"cannot be waited for\. The engine is asleep"):
+        bench.control.pause("wait")
+    bench.control.wake_up().result()
+    bench.control.pause("keep").result()
+    sleep = bench.control.sleep(1, "wait")
+    assert not sleep.done()
+    bench.step()
+    assert sleep.result() is None and bench.control.is_paused()
+    assert bench.tokens[0] == continuation(bench.old)
+
+
 def test_requests_are_refused_between_the_start_and_the_end_of_an_update(bench):
     with pytest.raises(EngineStateError, match="start_weight_update comes first"):
         bench.control.finish_weight_update().result()
