@@ -72,4 +72,7 @@ def new_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer_file: str, vocab_size: int, eos_ids: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))
+    try:
+        return LLTokenizer(tokenizer_file, n_vocab=vocab_size, eos_token=list(eos_ids))
+    except ValueError as error:
+        raise ValueError(f"structured output does not support this model's tokenizer ({error})") from None

@@ -39,6 +39,7 @@ _FILES = [
     "processor_config.json",
     "video_preprocessor_config.json",
 ]
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt")
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -60,6 +61,9 @@ class Assets:
             )
         if not any(folder.iterdir()):
             raise ConfigError(f"{folder} is empty: it has no config.json")
+        has_tokenizer = any((tokenizer_folder / name).exists() for name in _VOCABULARY_FILES)
+        if not (has_tokenizer or config.skip_tokenizer_init):
+            raise ConfigError(f"{config.tokenizer or engine.model} has no tokenizer.json")
         self.tokenizer = tokenizer = (
             NoTokenizer() if config.skip_tokenizer_init else Tokenizer(tokenizer_folder)
         )

@@ -86,7 +86,7 @@ class EncoderDecoderProcessor:
             raise RequestError("The prompt is empty: it needs at least one token.", "prompt")
         if len(token_ids) > limit:
             cause = f"This model's maximum context length is {limit} tokens, and the prompt has more."
-            raise ContextLengthError(f"{cause} truncate_prompt_tokens would cut it.", "prompt")
+            raise ContextLengthError(f"{cause} truncate_prompt_tokens of -1 cuts it to fit.", "prompt")
         return token_ids
 
     def decoder_prompt(self, given: str | list[int] | None) -> list[int]:

@@ -30,6 +30,8 @@ def fetch_files(model: str, revision: str | None, names: Sequence[str]) -> Path:
         return Path(model)
     if is_bucket_url(model):
         return fetch_small_files(model, names)
+    if os.path.isfile(model):  # noqa: PTH113
+        raise ConfigError(f"{model} is a file: name the folder that holds it")
     from huggingface_hub.errors import HFValidationError
 
     try:

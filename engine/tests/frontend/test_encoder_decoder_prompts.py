@@ -1,6 +1,7 @@
 """What the front end makes of an encoder-decoder model's prompts and generation config."""
 
 import json
+from functools import partial
 
 import openai
 import pytest
@@ -8,7 +9,7 @@ from http_client import Server
 from scripted import BOS, ScriptedEngine, threaded_server, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paceline.config import EngineConfig
+from paceline.config import ConfigError, EngineConfig
 from paceline.core.token_masks.masker import ngram_repeaters
 from paceline.frontend.arguments import process_prompt
 from paceline.frontend.assets import Assets
@@ -61,6 +62,12 @@ def test_the_checkpoint_s_rules_are_defaults(folder):
     for options in overridden, {"generation_config": "vllm"}:
         request = request_for(folder, "a", options)
         assert (request.logits_processors, request.prompt) == (None, [START, FORCED])
+
+
+def test_a_model_without_a_tokenizer_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bart"}))
+    with pytest.raises(ConfigError, match=rf"{tmp_path} has no tokenizer\.json"):
+        request_for(tmp_path, "a")
 
 
 def test_which_tokens_would_repeat_an_ngram():
@@ -119,13 +126,14 @@ def test_sentencepiece_s_first_space_is_neither_shown_nor_counted(tmp_path):
     tokenizer = Tokenizer(models.Unigram([(word, -1) for word in words], unk_id=0))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "decoder_start_token_id": 0}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "t5", "decoder_start_token_id": 0, "eos_token_id": 0})
+    )
     engine = ScriptedEngine(LIMIT, max_media_length=LIMIT)
     engine.script = [1, 2, 3]
     with threaded_server(engine, tmp_path) as url:
-        (choice,) = (
-            Server(url, engine)
-            .client.completions.create(model="tiny", prompt="a", max_tokens=3, logprobs=0)
-            .choices
-        )
+        complete = partial(Server(url, engine).client.completions.create, model="tiny", prompt="a")
+        (choice,) = complete(max_tokens=3, logprobs=0).choices
+        with pytest.raises(openai.BadRequestError, match="does not support this model's tokenizer"):
+            complete(extra_body={"structured_outputs": {"choice": ["a"]}})
     assert (choice.text, choice.logprobs.text_offset) == ("a bigger", [0, 1, 5])

@@ -148,6 +148,11 @@ def test_a_path_that_is_no_folder(name):
         start_small(name)
 
 
+def test_a_file_in_place_of_its_folder(tiny_model):
+    with pytest.raises(ConfigError, match=r"config\.json is a file: name the folder"):
+        start_small(f"{tiny_model()}/config.json")
+
+
 def test_mla_refuses_a_sliding_window(tiny_model):
     with pytest.raises(ConfigError, match="sliding window is not supported with latent attention"):
         start_small(tiny_model("deepseek-v3"), hf_overrides=dict(sliding_window=8))
