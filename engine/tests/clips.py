@@ -33,18 +33,30 @@ def numbers_of(frames):
     return (frames.mean((1, 2, 3)) / 4).tolist()
 
 
-def encode(frames, format="matroska", codec="ffv1", rate=10, pixels="bgr0", rotation=0, file=None, **options):
-    """Return a video file. The defaults are lossless."""
+def encode(
+    frames,
+    format="matroska",
+    codec="ffv1",
+    rate=10,
+    pixels="bgr0",
+    display=None,
+    file=None,
+    ticks=None,
+    **options,
+):
+    """Return a video file. The defaults are lossless. `ticks` are the frames' times, in 1 / `rate`."""
     import av
 
     file = file or io.BytesIO()
     with av.open(file, "w", format) as container:
         stream = container.add_stream(codec, rate, options)
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
+        if display:
+            stream.set_display_rotation(**display)
+        for index, values in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(values), "rgb24")
+            frame.pts = ticks[index] if ticks else index
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()
 

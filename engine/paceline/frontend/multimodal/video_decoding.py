@@ -6,6 +6,7 @@ memory, may use only the containers and codecs below, and is allowed no protocol
 
 import io
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,25 +29,43 @@ _OPTIONS = {
 }
 # A tag need not be UTF-8. PyAV 19 allows for that by itself, and refuses the argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_EBML_ID, _SEGMENT_ID = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"  # Matroska's header, and its body
 _RATE_TOLERANCE = 0.05  # how far the header's frame rate may be from what the frames' own times give
 
 
 def decode_video(data: bytes, sampler: FrameSampler, max_pixels: int) -> VideoClip:
     """Return the frames that `sampler` chooses, upright and resized. Raise a ValueError for a bad file."""
+    if len(data) < _stated_size(data):  # FFmpeg would take the part for the whole
+        raise ValueError("it is damaged: the file is cut short")
     with _open(data) as stream:
         check_image_size(stream.codec_context.width or 1, stream.codec_context.height or 1, max_pixels)
-        total, fps = _count_frames(stream)
+        times, fps = _frame_times(stream)
+    total = len(times)
     # A packet may yield no frame, as before the first key frame. The second try then has the true count.
     for _ in range(2):
         if not total:
             break
         indices = sampler.frame_indices(total, fps)
+        shown = _frames_on_screen(times[-total:], indices)
         with _open(data) as stream:
-            frames, num_decoded = _read_frames(stream, indices, sampler, max_pixels)
+            frames, num_decoded = _read_frames(stream, shown, sampler, max_pixels)
         if num_decoded == total:
-            return VideoClip(np.stack([frames[index] for index in indices]), indices, total, fps)
+            return VideoClip(np.stack([frames[index] for index in shown]), indices, total, fps)
         total = num_decoded
     raise ValueError("it has no frames that can be decoded")
+
+
+def _stated_size(data: bytes) -> int:
+    """Return the size that the header of an AVI, WebM or MKV file gives it, or else 0."""
+    if data.startswith(b"RIFF"):
+        start, size, unknown = 8, int.from_bytes(data[4:8], "little"), 2**32 - 1
+    elif data.startswith(_EBML_ID) and (at := data.find(_SEGMENT_ID, 0, 128) + 4) > 4:
+        width = 9 - int.from_bytes(data[at : at + 1]).bit_length()  # the first set bit marks it
+        unknown = 2 ** (7 * width) - 1
+        start, size = at + width, int.from_bytes(data[at : at + width]) & unknown
+    else:
+        return 0
+    return 0 if size == unknown else start + size
 
 
 @contextmanager
@@ -59,7 +78,8 @@ def _open(data: bytes) -> Iterator[VideoStream]:
         ) from None
     with container:
         stream = container.streams.best("video")
-        if not isinstance(stream, VideoStream):
+        # An audio file's cover counts as a video stream.
+        if not isinstance(stream, VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
             raise ValueError("it has no video track")
         if stream.codec_context is None or stream.codec_context.name not in DECODERS:
             raise ValueError("its codec is not supported; H.264, H.265, VP9 and AV1 are among those that are")
@@ -75,20 +95,30 @@ def _packets(stream: VideoStream) -> Iterator[av.Packet]:
     return stream.container.demux(stream)
 
 
-def _count_frames(stream: VideoStream) -> tuple[int, float]:
-    """Return the number of frames and their rate. A header may lack either, as in a browser's recording."""
-    count, start, end = 0, math.inf, -math.inf
-    for packet in _packets(stream):
-        if packet.size and not packet.is_discard:  # an edit list can hide frames
-            count += 1
-            if packet.pts is not None:
-                start, end = min(start, packet.pts), max(end, packet.pts)
+def _frame_times(stream: VideoStream) -> tuple[list[int], float]:
+    """Return each frame's time, in any unit, and their mean rate.
+
+    A header may lack their number and their rate, as in a browser's recording.
+    """
+    # An edit list can hide frames.
+    stamps = [packet.pts for packet in _packets(stream) if packet.size and not packet.is_discard]
+    times, evenly = sorted(each for each in stamps if each is not None), list(range(len(stamps)))
     stated = float(stream.average_rate or 0)
-    if end <= start or not stream.time_base:
-        return count, stated or 1.0
-    measured = (count - 1) / float((end - start) * stream.time_base)
+    if not (times and times[0] < times[-1] and stream.time_base):
+        return evenly, stated or 1.0
+    measured = (len(stamps) - 1) / float((times[-1] - times[0]) * stream.time_base)
     # The stated rate is exact, where the times are rounded.
-    return count, stated if math.isclose(stated, measured, rel_tol=_RATE_TOLERANCE) else measured
+    fps = stated if math.isclose(stated, measured, rel_tol=_RATE_TOLERANCE) else measured
+    return times if len(times) == len(stamps) else evenly, fps
+
+
+def _frames_on_screen(times: list[int], indices: list[int]) -> list[int]:
+    """Return the frames that are shown when these would be at an even rate.
+
+    They differ in a screen recording, which has no new frame while nothing moves.
+    """
+    interval = (times[-1] - times[0]) / max(len(times) - 1, 1)
+    return [bisect_right(times, times[0] + (index + 0.5) * interval) - 1 for index in indices]
 
 
 def _read_frames(
@@ -97,14 +127,27 @@ def _read_frames(
     """Decode every frame. Return the wanted ones by index, and how many there were in all."""
     wanted, frames, count = set(indices), {}, 0
     size: tuple[int, int] | None = None
+    matrix: list[int] = []
     for packet in _packets(stream):
         for frame in stream.decode(packet):
             check_image_size(frame.width, frame.height, max_pixels)  # the size may change within a stream
             if count in wanted:
-                # A phone stores its frames as the sensor lies, with the angle to turn them by.
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                image = Image.fromarray(pixels)
+                matrix = matrix or _display_matrix(frame)
+                image = Image.fromarray(_upright(frame.to_ndarray(format="rgb24"), *matrix))
                 size = size or sampler.frame_size(len(indices), *image.size)
                 frames[count] = resize_frame(image, size)
             count += 1
     return frames, count
+
+
+def _display_matrix(frame: av.VideoFrame) -> list[int]:
+    """Return a, b, c and d, such that the stored pixel (x, y) is shown at (ax + cy, bx + dy)."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    return [1, 0, 0, 1] if stored is None else np.frombuffer(stored, np.int32)[[0, 1, 3, 4]].tolist()
+
+
+def _upright(pixels: np.ndarray, a: int, b: int, c: int, d: int) -> np.ndarray:
+    """A phone stores its frames as the sensor lies, with the turn or the mirroring that shows them."""
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

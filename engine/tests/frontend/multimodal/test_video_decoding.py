@@ -45,6 +45,7 @@ class Unseekable(io.BytesIO):
         dict(format="webm", codec="libvpx-vp9", pixels="yuv420p"),
         dict(format="webm", codec="libvpx", pixels="yuv420p", file=Unseekable()),
         dict(format="avi", codec="mjpeg", pixels="yuvj420p"),
+        dict(format="avi", file=Unseekable(), **H264),
         dict(format="mpegts", **H264),
         dict(format="gif", codec="gif", pixels="gray"),
     ],
@@ -66,9 +67,30 @@ def test_a_tag_need_not_be_utf_8():
 def test_a_phone_s_video_is_turned_upright():
     frames = np.zeros((4, 32, 64, 3), np.uint8)
     frames[:, :, :32] = 255  # the left half, which a quarter turn to the left puts at the bottom
-    (frame, *_) = read(video_url(encode(frames, "mp4", rotation=90, **H264))).frames
+    (frame, *_) = read(video_url(encode(frames, "mp4", display={"degrees": 90}, **H264))).frames
     assert frame.shape == (64, 32, 3)
     assert frame[:28].max() < 9 and frame[36:].min() > 246
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("flip", ["hflip", "vflip"])
+def test_a_mirrored_video_is_shown_as_ffmpeg_defines_it(degrees, flip):
+    frames = np.zeros((4, 32, 64, 3), np.uint8)
+    frames[:, :16, :16] = 255
+    (frame, *_) = read(
+        video_url(encode(frames, "mp4", display={"degrees": degrees, flip: True}, **H264))
+    ).frames
+    turned = np.rot90(frames[0], degrees // 90)
+    assert np.abs(frame - np.flip(turned, int(flip == "hflip")).astype(float)).mean() < 3
+
+
+def test_a_screen_recording_is_sampled_by_its_frames_own_times():
+    """It has 24 frames in its first 2.4 seconds, and then six slides that stay for 5 seconds each."""
+    clip = read(video_url(encode(FRAMES, ticks=[*range(24), *range(50, 301, 50)])))
+    seconds = [index / clip.fps for index in clip.indices]
+    shown = dict(zip(seconds, numbers_of(clip.frames), strict=True))
+    assert seconds[-1] == pytest.approx(30) and set(range(24, 30)) <= set(shown.values())
+    assert {number for second, number in shown.items() if 10 <= second < 14} == {25}
 
 
 def test_a_recording_that_starts_between_key_frames_counts_only_what_decodes():
@@ -83,12 +105,18 @@ def test_a_recording_that_starts_between_key_frames_counts_only_what_decodes():
     assert numbers_of(clip.frames) == pytest.approx([10, 16, 23, 29], abs=0.7)
 
 
-def sound_only():
-    with av.open(file := io.BytesIO(), "w", "matroska") as container:
-        stream = container.add_stream("pcm_s16le", 8000, layout="mono")
+def sound_only(with_cover=False):
+    with av.open(file := io.BytesIO(), "w", "mp4" if with_cover else "matroska") as container:
+        stream = container.add_stream("aac" if with_cover else "pcm_s16le", 8000, layout="mono")
+        if with_cover:
+            cover = container.add_stream("mjpeg", 1, width=32, height=32, pix_fmt="yuvj420p")
+            cover.disposition = av.stream.Disposition.attached_pic
+            container.mux(
+                [*cover.encode(av.VideoFrame.from_ndarray(FRAMES[9].copy(), "rgb24")), *cover.encode()]
+            )
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.int16), "s16", "mono")
         frame.sample_rate = 8000
-        container.mux(stream.encode(frame))
+        container.mux([*stream.encode(frame), *stream.encode()])
     return file.getvalue()
 
 
@@ -104,9 +132,12 @@ def sound_only():
         (encode(FRAMES, "avi", "huffyuv", pixels="rgb24"), {}, "codec is not supported"),
         (encode(FRAMES, "nut"), {}, "format is none of MP4"),
         (sound_only(), {}, "no video track"),
+        (sound_only(with_cover=True), {}, "no video track"),
+        (encode(FRAMES)[:-400], {}, "cut short"),
+        (encode(FRAMES, "avi")[:-900], {}, "cut short"),
         (b"", {}, "format is none of"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_bad_videos_are_refused(data, options, cause):
     with pytest.raises(RequestError, match=f"A video cannot be used: .*{cause}"):
