@@ -24,6 +24,10 @@ class NoTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         raise needs_tokenizer("Text", "prompt")
 
+    def build_input(self, texts: list[list[int]], add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        token_ids = [token_id for text in texts for token_id in text]
+        return token_ids, [0] * len(token_ids)
+
     def token_text(self, token_id: int) -> str:
         return f"token_id:{token_id}"
 

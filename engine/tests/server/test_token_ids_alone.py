@@ -83,3 +83,11 @@ def test_llm_runs_a_checkpoint_that_has_no_tokenizer(tiny_model):
     assert (len(result.outputs[0].token_ids), result.outputs[0].text) == (4, "")
     with pytest.raises(ValueError, match="chat needs a tokenizer"):
         llm.chat([{"role": "user", "content": "hi"}])
+
+
+def test_token_ids_are_embedded_without_a_tokenizer(tiny_model):
+    llm = LLM(
+        tiny_model(), runner="pooling", skip_tokenizer_init=True, max_num_seqs=2, num_gpu_blocks_override=16
+    )
+    (result,) = llm.embed([[5, 6, 7]], use_tqdm=False)
+    assert result.prompt_token_ids == [5, 6, 7] and len(result.outputs.embedding) == 96
