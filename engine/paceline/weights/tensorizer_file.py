@@ -16,7 +16,15 @@ from paceline.weights.streamed import RangedFile, StreamedTensor, read_bytes
 TENSORS_FILE = "model.tensors"
 VLLM_MARKER = ".vllm_tensorized_marker"
 # The endings of buffers that a serialised module has and a checkpoint has not.
-COMPUTED_BUFFERS = ("inv_freq", "cos_sin_cache", "_k_scale", "_v_scale", "_q_scale", "_prob_scale")
+COMPUTED_BUFFERS = (
+    "inv_freq",
+    "cos_sin_cache",
+    "embed_scale",
+    "_k_scale",
+    "_v_scale",
+    "_q_scale",
+    "_prob_scale",
+)
 STORED_FUSED = ("phi3",)  # the model types whose checkpoints fuse what vLLM does
 
 

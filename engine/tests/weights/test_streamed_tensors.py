@@ -65,6 +65,11 @@ def test_tensorizer_keeps_bfloat16_and_a_tied_head(tiny_model, tmp_path):
     assert logprob_error(tmp_path, tiny_model("qwen2"), load_format="tensorizer") < 0.1
 
 
+def test_a_module_s_computed_buffers_are_left_out(tiny_model, tmp_path):
+    write_tensorizer_file(tiny_model("gemma2"), tmp_path)
+    assert logprob_error(tmp_path, tiny_model("gemma2"), load_format="tensorizer") < TOLERANCE
+
+
 @pytest.mark.gpu
 def test_a_file_in_vllms_layout_is_split_again(tiny_model, tmp_path):
     tensors = read_tensors(tiny_model())
