@@ -94,8 +94,11 @@ class LoadPlan:
         # Tensors that a checkpoint may hold though the model does not use them.
         self.skipped_names: set[str] = set()
         self.skipped_patterns: list[str] = []
-        self.untracked: list[str] = []  # tensors that the model computed from outside any step
+        self.obstacles: list[str] = []  # why the model takes no update, such as a weight that no step covers
         self._buffers: dict[StorageWeakRef, Buffer] = {}
+
+    def add_untracked(self, name: str) -> None:
+        self.obstacles.append(f"its code computes from {name} outside Source.derive")
 
     def tie(self, first: str, second: str) -> None:
         names = frozenset({first, second}.union(self.ties.get(first, ()), self.ties.get(second, ())))

@@ -121,7 +121,7 @@ class Source:
         tensor = self.checkpoint.read(self._look_at(name), shape or None, self.device)
         is_needed = not (self.optional_in_updates or (self.prefix + name).endswith(OPTIONAL_TENSORS))
         if self.format_inputs is None and is_needed:
-            self.checkpoint.plan.untracked.append(self.prefix + name)
+            self.checkpoint.plan.add_untracked(self.prefix + name)
         if dtypes and tensor.dtype not in dtypes:
             raise ConfigError(f"{self.prefix}{name} holds {tensor.dtype}, but its format implies {dtypes[0]}")
         return tensor

@@ -103,15 +103,11 @@ class WeightUpdate:
             if any(each in self._weights or not needed.keys().isdisjoint(each.readers) for each in buffers):
                 needed[step] = None
             elif buffers and not step.optional:
-                self._refuse(next(iter(self._sources([step])), "a tensor"))
-        if self._plan.untracked:
-            self._refuse(self._plan.untracked[0])
+                self._plan.add_untracked(next(iter(self._sources([step])), "a tensor"))
+                break
+        if self._plan.obstacles:
+            raise ConfigError(f"this model's weights cannot be updated: {self._plan.obstacles[0]}")
         return dict.fromkeys(reversed(needed))
-
-    def _refuse(self, name: str) -> None:
-        raise ConfigError(
-            f"this model's weights cannot be updated: its code computes from {name} outside Source.derive"
-        )
 
     def _sources(self, steps: Iterable[Step]) -> Iterable[str]:
         """Yield the names of the stored tensors that these steps depend on."""

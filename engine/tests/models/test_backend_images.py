@@ -150,6 +150,14 @@ def test_a_chat_with_images_matches_transformers(name, tmp_path, caplog):
     assert "text only" not in caplog.text and "without CUDA graphs" not in caplog.text
 
 
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_an_update_reaches_the_tower_under_the_module_s_names(load_format, tmp_path):
+    checkpoint = Checkpoint("Llava", tmp_path)
+    llm = checkpoint.start(load_format=load_format)
+    llm.update_weights(randomize(checkpoint.model).state_dict())
+    assert checkpoint.error(llm, noise(20, 20), "what?") < TOLERANCE
+
+
 def test_a_planted_fault_is_noticed(llava, monkeypatch):
     encode = images.ImageEmbedder.encode
     monkeypatch.setattr(images.ImageEmbedder, "encode", lambda *arguments: encode(*arguments).roll(1, dims=1))

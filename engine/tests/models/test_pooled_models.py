@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from tiny_engines import CRAMPED, TOLERANCE, prompts, start
 
 from paceline.config import ConfigError
+from paceline.core.control import EngineControl
 from paceline.messages import Pooling, Request
 
 SIZES = dict(vocab_size=512, hidden_size=64, num_hidden_layers=2, num_attention_heads=4)
@@ -109,6 +110,8 @@ def test_sentence_transformers_settings_are_followed(tmp_path):
     assert_near(pooled(loop, SENT), F.normalize(means))
     assert loop.stats().steps < len(SENT) / 2
     assert_near(pooled(loop, SENT, dimensions=5), F.normalize(means[:, :5]))
+    with pytest.raises(ConfigError, match="cannot be updated: its module 2_Dense has weights of its own"):
+        EngineControl(loop).update_from_checkpoint(None).result()
     loop = start(str(tmp_path), pooler_config=dict(pooling_type="CLS", normalize=False))
     assert_near(pooled(loop, SENT), F.linear(torch.stack([own[0] for own in each]), weight, bias).tanh())
 

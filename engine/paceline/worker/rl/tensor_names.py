@@ -78,10 +78,11 @@ class NameTranslator:
 
     def __init__(self, update: WeightUpdate, plan: LoadPlan, layout: TransformersLayout) -> None:
         self._update, self._plan, self._layout = update, plan, layout
-        self._known = {*update.names, *plan.ties, *plan.skipped_names}
+        self._known = {*update.names, *plan.ties}
         self._known |= {name for step in plan.steps for name in step.names}
         counts = Counter(map(_common_name, self._known))
         self._by_common_name = {key: name for name in self._known if counts[key := _common_name(name)] == 1}
+        self._skipped = set(map(_common_name, plan.skipped_names))
         self._stacks: dict[str, tuple[Tensor, set[str]]] = {}  # each with the pieces that it lacks
 
     def translate(self, name: str, tensor: Tensor, *, is_saved: bool) -> Iterator[tuple[str, Tensor]]:
@@ -110,6 +111,8 @@ class NameTranslator:
     def _is_skipped(self, name: str) -> bool:
         """Return whether the tensor is for another worker, or for a part that the engine does not run."""
         spellings = [name, *self._layout.saved_views.get(name, ()), self._layout.owners.get(name, name)]
+        if not self._skipped.isdisjoint(map(_common_name, spellings)):
+            return True
         spellings += [prefix + _common_name(name) for prefix in ("", "model.")]
         patterns = self._plan.skipped_patterns
         if any(re.search(pattern, spelling) for spelling in spellings for pattern in patterns):

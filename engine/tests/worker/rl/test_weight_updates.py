@@ -10,7 +10,7 @@ from tiny_encoder_decoders import CONFIGS as ENCODER_DECODERS
 from tiny_encoder_decoders import Model, requests_of
 from tiny_engines import TOLERANCE, prompts, start, worst_error, zero_weights
 from tiny_hybrids import HYBRIDS, write_hybrid
-from tiny_media_models import CONFIGS, Family
+from tiny_media_models import CONFIGS, IMAGE, Family
 from tiny_models import FAMILIES, greedy, randomize, run, write_tiny_model
 from tiny_mtp import write_with_mtp
 
@@ -224,6 +224,20 @@ def test_towers_may_be_absent_and_old_image_embeddings_are_dropped(tmp_path):
             parameter *= 1.1
         control.update_from_tensors(sent).result()
         assert family.worst_error([request], run(control, [request])) < TOLERANCE
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_tower_takes_new_weights(name, load_format, tmp_path):
+    family = Family(name, tmp_path)
+    control, request = (
+        EngineControl(start(family.folder, load_format=load_format)),
+        family.request(0, (20, 30), [0]),
+    )
+    randomize(family.model).get_output_embeddings().weight[IMAGE] = 0
+    control.update_from_tensors(family.model.state_dict().items()).result()
+    assert family.worst_error([request], run(control, [request])) < TOLERANCE
 
 
 def test_an_mtp_head_may_be_absent(tmp_path):
