@@ -45,10 +45,10 @@ def repeated(names: Iterable[str]) -> list[str]:
     return [name for name, uses in Counter(names).items() if uses > 1]
 
 
-def refuse_typos(keys: Iterable[str], known: Iterable[str]) -> None:
+def refuse_typos(keys: Iterable[str], known: Iterable[str], cutoff: float = 0.75) -> None:
     """Refuse a key that is close to a known one. Other unknown keys pass, since vLLM's formats gain keys."""
     for key in sorted(set(keys).difference(known := list(known))):
-        if close := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.75):
+        if close := difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=cutoff):
             raise BadInput(f"unknown key {key!r}; did you mean {close[0]!r}?")
 
 

@@ -3,10 +3,12 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 
 from paceline_bench.errors import repeated
 from paceline_bench.suite.fields import Environment, Name, Strict, as_list
+
+_OPTIONAL_BOOL: TypeAdapter[bool | None] = TypeAdapter(bool | None)
 
 
 def check_args(args: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +21,20 @@ def check_args(args: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} is not an argument: the harness sets it")
         if key.endswith("_parallel_size") and not all(str(size).isdecimal() for size in as_list(value)):
             raise ValueError(f"{key} must be a whole number")
+    if (
+        value := args.get("enable_prefix_caching")
+    ) is not None:  # each kind has its own words for on and for off
+        args["enable_prefix_caching"] = (
+            [*map(_as_bool, value)] if isinstance(value, list) else _as_bool(value)
+        )
     return args
+
+
+def _as_bool(value: Any) -> bool | None:
+    try:
+        return _OPTIONAL_BOOL.validate_python(True if value == "" else value)
+    except ValidationError:
+        raise ValueError(f"enable_prefix_caching must be true or false, not {value!r}") from None
 
 
 class EngineSettings(Strict):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from paceline_bench.errors import refuse_typos
 from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, Record
 from paceline_bench.suite.base import BaseTest, Load, LoadGenerator, PassRunner
 from paceline_bench.suite.fields import Name, Positive, Seconds, Several, Strict, Tokens
@@ -14,6 +15,10 @@ from paceline_bench.suite.workload import DATASETS, RECORDED_SESSIONS, SWEPT_LEN
 Endpoint = Literal["completions", "chat", "responses", "messages", "embeddings", "rerank", "transcriptions"]
 MAX_CHOICES = 1024
 SET_BY_THE_HARNESS = {"model", "prompt", "messages", "input", "stream", "max_tokens", "max_output_tokens"}
+SAMPLING_FIELDS = (
+    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 class Slo(Strict):
@@ -109,6 +114,7 @@ class TimedTest(BaseTest):
     def _sampling_can_be_sent(self) -> Self:
         if taken := SET_BY_THE_HARNESS & set(self.sampling):
             raise ValueError(f"sampling cannot set {', '.join(sorted(taken))}")
+        refuse_typos(self.sampling, SAMPLING_FIELDS, cutoff=0.9)  # a server would ignore the field
         if type(self.num_choices) is not int or not 1 <= self.num_choices <= MAX_CHOICES:
             raise ValueError(f"sampling's n must be a whole number from 1 to {MAX_CHOICES}")
         if self.num_choices > 1:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import by_launch, expand
 from paceline_bench.suite.allow_list import AllowList
+from paceline_bench.suite.schema import Engine, Suite
 from paceline_bench.suite_reader import Choices, read_suite
 
 ROOT = Path(__file__).parents[3]
@@ -245,3 +246,25 @@ def test_check_looks_at_the_files_and_engines_that_accuracy_tests_name(tmp_path)
     assert "questions.jsonl does not exist" in said and "text.txt does not exist" in said
     with pytest.raises(BadInput, match="names engine 'q'"):
         invoke("check", path, "--set", 'limits={"q": {"mean_error": 1}}')
+
+
+def test_the_prefix_cache_s_setting_may_be_quoted():
+    def engine(**fields):
+        return Engine.model_validate({"kind": "paceline"} | fields)
+
+    assert engine(args={"enable-prefix-caching": "False"}).args == {"enable_prefix_caching": False}
+    assert engine(args={"enable_prefix_caching": ""}).args == {"enable_prefix_caching": True}
+    swept = engine(sweep={"enable_prefix_caching": ["true", "false", None]})
+    assert swept.sweep == {"enable_prefix_caching": [True, False, None]}
+    with pytest.raises(ValueError, match="must be true or false, not 'sometimes'"):
+        engine(args={"enable_prefix_caching": "sometimes"})
+
+
+@pytest.mark.parametrize(("key", "meant"), [("N", "n"), ("temprature", "temperature"), ("top-p", "top_p")])
+def test_a_mistyped_sampling_field_is_refused_and_a_server_s_own_passes(key, meant):
+    test = {"name": "t", "type": "serving", "workload": {"num_prompts": 1, "input_len": 8, "output_len": 8}}
+    suite = {"version": 1, "name": "s", "model": "m", "engines": {"a": {"kind": "paceline"}}}
+    own = dict.fromkeys(("top_a", "top_logprobs", "repeat_penalty", "min_tokens", "n_probs"), 1)
+    Suite.model_validate(suite | {"tests": [test | {"sampling": own}]})
+    with pytest.raises(ValueError, match=f"unknown key '{key}'; did you mean '{meant}'"):
+        Suite.model_validate(suite | {"tests": [test | {"sampling": {key: 1}}]})
