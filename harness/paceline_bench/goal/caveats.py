@@ -73,7 +73,7 @@ def _on_the_slo(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
     if share is None or required is None:
         yield Remark.of("no_slo", "The test has no slo, so nothing limits the latency.")
         return
-    count = min(row.metrics.get("completed", 0) for row in winner.rows)
+    count = min(row.num_judged for row in winner.rows)
     too_few_to_miss_one = count * (1 - required) < 1 - 1e-9
     if count and required < 1 and (share < 1 or too_few_to_miss_one):
         low = wilson_interval(share, count).low

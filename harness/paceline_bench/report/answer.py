@@ -150,7 +150,7 @@ class Answer(NamedSettings):
             ]
             worst = {describe(name): max(row.metrics.get(name, 0) for row in rows) for name in names}
             latencies = ", ".join(f"{metric.label} {metric.text(value)}" for metric, value in worst.items())
-            requests = counted(sum(row.metrics.get("completed", 0) for row in rows), "request")
+            requests = counted(sum(row.num_judged for row in rows), "request")
             repeats = counted(len(rows[0].repeats), "repeat")
             yield "SLO", f"Met by {share_text(winner.attainment)} of {requests}, in {repeats}: {latencies}."
         if (drop := winner.accuracy_drop) is not None:

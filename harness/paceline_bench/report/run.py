@@ -17,9 +17,9 @@ from paceline_bench.errors import BadInput
 from paceline_bench.report.roofline import CEILINGS_READ_LOW, roofline_share
 from paceline_bench.results.ceilings import StoredCeilings, read_ceilings
 from paceline_bench.results.headlines import value_of
+from paceline_bench.results.metrics import is_measured
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import Record
-from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row, Summary, as_run_folder, read_summary
 from paceline_bench.results.summary import cell_records
 
@@ -35,7 +35,7 @@ RECOMMENDATION_COLUMNS = [
 REQUEST_COLUMNS = [
     *("repeat", "due_s", "sent_s", "end_s", "wait_ms", "ttft_ms", "tpot_ms", "max_itl_ms", "e2el_ms"),
     *("input_tokens", "output_tokens", "error"),
-    *("session", "turn", "cached_tokens", "reusable_tokens"),
+    *("session", "turn", "cached_tokens", "reusable_tokens", "measured"),
 ]
 
 
@@ -67,7 +67,7 @@ class Run:
     def requests(self) -> pd.DataFrame:
         """One line for each timed request. Latencies are NaN where it failed."""
         frames = [
-            pd.DataFrame(_keys(row) | {"repeat": record.info.repeat} | _request_columns(record.requests))
+            pd.DataFrame(_keys(row) | {"repeat": record.info.repeat} | _request_columns(record))
             for row in self.summary.rows
             for record in self.records.get(row.id, [])
             if record.requests is not None
@@ -203,7 +203,9 @@ def _ratio_line(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _request_columns(requests: Requests) -> dict[str, np.ndarray]:
+def _request_columns(record: Record) -> dict[str, np.ndarray]:
+    requests = record.requests
+    assert requests is not None
     return {
         "due_s": requests.due,
         "sent_s": requests.sent,
@@ -220,4 +222,5 @@ def _request_columns(requests: Requests) -> dict[str, np.ndarray]:
         "turn": requests.turn,
         "cached_tokens": requests.cached_tokens,
         "reusable_tokens": np.where(requests.reusable_tokens < 0, np.nan, requests.reusable_tokens),
+        "measured": is_measured(record),
     }

@@ -45,15 +45,20 @@ def _arrivals(requests: Requests, record: Record) -> np.ndarray:
     return requests.due if is_scheduled(record) else requests.ready
 
 
-def measured(record: Record) -> Requests:
-    """Return the requests that latencies and SLO attainment rest on.
+def is_measured(record: Record) -> np.ndarray:
+    """Return which requests latencies and SLO attainment rest on.
 
     They are all but an injected one, and in a pass of fixed duration only those that arrived in its window.
     """
     requests, window = record.requests, record.info.window
     assert requests is not None
     in_window = window.holds(_arrivals(requests, record)) | ~requests.ok if window else True
-    return requests.where(in_window & ~requests.injected)
+    return in_window & ~requests.injected
+
+
+def measured(record: Record) -> Requests:
+    assert record.requests is not None
+    return record.requests.where(is_measured(record))
 
 
 def _meets_each_limit(requests: Requests, record: Record) -> dict[str, np.ndarray]:
@@ -82,6 +87,7 @@ def _attainment(records: list[Record], passes: list[Requests]) -> Metrics:
     if not met or not sum(map(len, passes)):
         return {}
     return {
+        "slo_requests": sum(map(len, passes)),
         "slo_attainment": float(np.logical_and.reduce(list(met.values())).mean()),
         "slo_attainment_by_limit": {name: float(column.mean()) for name, column in met.items()},
     }
@@ -181,7 +187,8 @@ def _totals(record: Record, requests: Requests) -> Metrics:
         for key, samples in peaks.items():
             totals[key] = max((sample for sample in samples if sample is not None), default=None)
     if is_scheduled(record):
-        totals |= {"target_qps": rate_of(requests.due), "achieved_qps": rate_of(requests.sent)}
+        own = ~requests.injected
+        totals |= {"target_qps": rate_of(requests.due[own]), "achieved_qps": rate_of(requests.sent[own])}
     if info.client:
         totals |= {
             "max_client_cpu_share": info.client.cpu_share,

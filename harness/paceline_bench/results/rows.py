@@ -44,6 +44,11 @@ class Row(CellInfo):
         return {key: value for key, value in (self.model_extra or {}).items() if key not in self.swept}
 
     @property
+    def num_judged(self) -> int:
+        """How many requests `slo_attainment` rests on. An older summary has only `completed`."""
+        return self.metrics.get("slo_requests", self.metrics.get("completed", 0))
+
+    @property
     def shown_score(self) -> Score:
         """The interval and direction of the metric whose value `score` holds."""
         return Score(**self.metrics["scores"][self.metrics["score_metric"]])
