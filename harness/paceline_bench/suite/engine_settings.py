@@ -21,16 +21,15 @@ def check_args(args: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} is not an argument: the harness sets it")
         if key.endswith("_parallel_size") and not all(str(size).isdecimal() for size in as_list(value)):
             raise ValueError(f"{key} must be a whole number")
-    if (
-        value := args.get("enable_prefix_caching")
-    ) is not None:  # each kind has its own words for on and for off
-        args["enable_prefix_caching"] = (
-            [*map(_as_bool, value)] if isinstance(value, list) else _as_bool(value)
-        )
+        if key == "enable_prefix_caching":  # a kind looks its own words up by True and False
+            args[key] = _as_bool(value)
     return args
 
 
-def _as_bool(value: Any) -> bool | None:
+def _as_bool(value: Any) -> Any:
+    """Convert a value, or each one of a sweep."""
+    if isinstance(value, list):
+        return list(map(_as_bool, value))
     try:
         return _OPTIONAL_BOOL.validate_python(True if value == "" else value)
     except ValidationError:

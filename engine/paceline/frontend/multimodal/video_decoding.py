@@ -40,18 +40,17 @@ def decode_video(data: bytes, sampler: FrameSampler, max_pixels: int) -> VideoCl
     with _open(data) as stream:
         check_image_size(stream.codec_context.width or 1, stream.codec_context.height or 1, max_pixels)
         times, fps = _frame_times(stream)
-    total = len(times)
     # A packet may yield no frame, as before the first key frame. The second try then has the true count.
     for _ in range(2):
-        if not total:
+        if not (total := len(times)):
             break
         indices = sampler.frame_indices(total, fps)
-        shown = _frames_on_screen(times[-total:], indices)
+        shown = _frames_on_screen(times, indices)
         with _open(data) as stream:
             frames, num_decoded = _read_frames(stream, shown, sampler, max_pixels)
         if num_decoded == total:
             return VideoClip(np.stack([frames[index] for index in shown]), indices, total, fps)
-        total = num_decoded
+        times = times[total - num_decoded :] if num_decoded < total else list(range(num_decoded))
     raise ValueError("it has no frames that can be decoded")
 
 
