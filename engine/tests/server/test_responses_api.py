@@ -100,6 +100,23 @@ def test_templates_of_one_system_turn_take_instructions_and_developer_messages(s
     assert re.findall(r"text (\w+)", server.last_prompt) == ["first", *"012345"]
 
 
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions_and_tools(start_server):
+    server = start_server({"template": AGENT_TEMPLATE}, context=1024)
+    server.answer("A whole reply.")
+    roles = ["user", "assistant"] * 8 + ["user"]
+    items = [{"role": role, "content": f"text {index} " + "x" * 80} for index, role in enumerate(roles)]
+    request = {"instructions": "text first", "tools": [READ], "tool_choice": "none", "truncation": "auto"}
+    response = create(server, items, **request)
+    first, oldest, *rest = re.findall(r"text (\w+)", server.last_prompt)
+    assert first == "first" and list(map(int, [oldest, *rest])) == list(range(int(oldest), 17))
+    assert roles[int(oldest)] == "user" and 1024 - 128 - 230 < response.usage.input_tokens <= 1024 - 128
+    assert "read" in server.last_prompt and response.output_text == "A whole reply."
+    create(server, items[-3:], **request)
+    assert re.findall(r"text (\w+)", server.last_prompt) == ["first", "14", "15", "16"]
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(server, [*items, {"role": "user", "content": "x" * 2000}], **request)
+
+
 def test_every_way_to_send_a_turn_back_gives_the_same_prompt(agent_server):
     agent_server.answer(REPLY)
     first = create(agent_server, tools=TOOLS, instructions="Only once")

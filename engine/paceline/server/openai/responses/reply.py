@@ -11,6 +11,7 @@ from paceline.server.openai.responses import history
 from paceline.server.openai.responses.encrypted_content import pack_reasoning
 from paceline.server.openai.responses.request import as_messages, fill_chat_fields
 from paceline.server.openai.responses.tools import CustomInputDecoder
+from paceline.server.openai.responses.truncation import drop_oldest_turns
 from paceline.server.openai.schemas import Json, ResponsesRequest
 from paceline.server.service import Service
 
@@ -45,7 +46,10 @@ class ResponsesReply(ItemsReply):
         self._input_items = history.input_items(service, body)
         self._toolbox = fill_chat_fields(body, self._input_items)
         params = body.sampling_params(service.input_processor.assets)
-        turn = admit_conversation(service, body, as_messages(body.instructions, self._input_items), params)
+        messages = as_messages(body.instructions, self._input_items)
+        if body.truncation == "auto":
+            messages = drop_oldest_turns(service, body, messages)
+        turn = admit_conversation(service, body, messages, params)
         super().__init__(turn, streaming=bool(body.stream), with_reasoning=body.include_reasoning)
         self._common_fields = echoed | {
             # Not from X-Request-Id: a proxy may repeat that, and the id must name one stored response.

@@ -59,8 +59,6 @@ def fill_chat_fields(body: ResponsesRequest, items: list[Json]) -> Toolbox:
     body.max_tokens = body.max_output_tokens
     if body.reasoning:
         body.reasoning_effort = body.reasoning.effort
-    if body.truncation == "auto":
-        body.truncate_prompt_tokens = -1
     if body.text and (form := body.text.format):
         body.response_format = ResponseFormat(
             form.type, None if form.schema is None else NamedSchema(form.schema)
