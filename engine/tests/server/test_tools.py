@@ -47,6 +47,12 @@ def test_options_that_narrow_the_reply(server):
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
 
 
+@pytest.mark.parametrize(("stop", "reason"), [("size", "stop"), ('\n<tool_call>\n{"name": "g', "tool_calls")])
+def test_a_call_that_a_stop_string_cuts_is_not_ready_to_run(server, stop, reason):
+    server.answer(REPLY)
+    assert server.chat(tools=TOOLS, stop=[stop]).choices[0].finish_reason == reason
+
+
 def test_forced_calls_need_no_parser(start_server):
     server = start_server(context=1024)
     server.answer(f"[{', '.join(CALLS)}]")

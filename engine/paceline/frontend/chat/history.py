@@ -5,6 +5,7 @@ One that the template can take is left alone, and then gives the prompt that tra
 
 import hashlib
 import re
+from collections import defaultdict
 from itertools import takewhile
 from typing import Any
 
@@ -40,11 +41,13 @@ class HistoryFitter:
 
     def fit(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         """Return the messages to render. `messages` are copies that this may change."""
-        traits = self._traits
+        traits, messages = self._traits, _results_in_order(messages)
         if traits.needs_short_ids or traits.needs_result_names:
             self._link_results(messages)
         if traits.max_calls == 1:
             messages = _one_call_each(messages, self._content(""))
+        if traits.writes_text_after_results:
+            messages = [part for each in messages for part in _text_then_calls(each, self._content(""))]
         messages = [self._fit_reply(each) if each["role"] == "assistant" else each for each in messages]
         messages = self._fit_system(messages, self._tool_instructions(tools))
         fitted: list[Message] = []
@@ -142,6 +145,36 @@ class HistoryFitter:
         return leading + rest
 
 
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """Put results right after their calls, and in their order: most templates show no ids to pair them by."""
+    results: dict[int, Message] = {}  # by the identity of the call
+    open_calls: dict[str, list[Json]] = defaultdict(list)  # by id, which a client may use again
+    rest = []
+    for message in messages:
+        if message["role"] == "assistant" and not message.get("tool_calls"):
+            open_calls.clear()
+        for call in reversed(message.get("tool_calls", ())):
+            open_calls[str(call.get("id"))].append(call)
+        if message["role"] == "tool" and (answered := open_calls[str(message.get("tool_call_id"))]):
+            results[id(answered.pop())] = message
+        else:
+            rest.append(message)
+    ordered = []
+    for message in rest:
+        if calls := message.get("tool_calls", []):
+            message["tool_calls"] = sorted(calls, key=lambda call: id(call) not in results)
+        ordered += [message, *(results[id(call)] for call in calls if id(call) in results)]
+    return ordered
+
+
+def _text_then_calls(message: Message, no_content: Any) -> list[Message]:
+    """Split a message that has both, so that its text keeps its place before the calls."""
+    if not (message.get("tool_calls") and _text(message["content"]).strip()):
+        return [message]
+    calls = message.pop("tool_calls")
+    return [message, {"role": "assistant", "content": no_content, "tool_calls": calls}]
+
+
 def _one_call_each(messages: list[Message], no_content: Any) -> list[Message]:
     """Split each message with several calls into one for each call, followed by its result."""
     fitted: list[Message] = []
@@ -156,8 +189,6 @@ def _one_call_each(messages: list[Message], no_content: Any) -> list[Message]:
         while index < len(messages) and messages[index]["role"] == "tool":
             results.append(messages[index])
             index += 1
-        order = {str(call.get("id")): place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
         for place, call in enumerate(calls):
             fitted.append(
                 (message if not place else {"role": "assistant", "content": no_content})

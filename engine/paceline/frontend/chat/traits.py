@@ -67,6 +67,7 @@ class Traits:
     needs_result_names: bool = False
     reasoning_is_a_part: bool = False
     has_text_beside_reasoning: bool = True  # in a message with calls
+    writes_text_after_results: bool = False  # the text of a message with calls, which then ends the turn
     efforts: tuple[str, ...] = EFFORTS
 
 
@@ -134,6 +135,8 @@ class Prober:
             "needs_null_content": null_content,
             "needs_short_ids": not self._turn(self._with_call(calls, id="call_0123456789abcdef")),
             "has_text_beside_reasoning": bool(self._turn(with_reasoning(calls | self._answer, _THOUGHT))),
+            "writes_text_after_results": _ANSWER
+            in self._after_calls(calls | self._answer, named_result).partition(_RESULT)[2],
         }
 
     def samples(self) -> Samples:

@@ -1,6 +1,7 @@
 """Flattens a JSON schema into its alternatives, for values that are written in something other than JSON."""
 
 from functools import reduce
+from operator import ge, gt, le, lt
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,6 +9,7 @@ from paceline.frontend.structured_output.json_schema import Schema
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MAX_STEPS = 1024  # references may form a cycle
+_BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -41,6 +43,17 @@ def type_of(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
+def may_allow(branch: Schema, value: Any) -> bool:
+    """Return whether a value has a branch's type, constant, bounds and items. No other keyword is checked."""
+    if not _fits(value, branch) or branch.get("const", value) != value:
+        return False
+    if isinstance(value, list):
+        allowed = branches(branch.get("items"), root={})
+        return all(any(may_allow(each, item) for each in allowed) for item in value)
+    bounds = [keyword for keyword in _BOUNDS if _is_number(value) and _is_number(branch.get(keyword))]
+    return all(_BOUNDS[keyword](value, branch[keyword]) for keyword in bounds)
+
+
 def property_schema(schema: Any, key: str, root: Schema) -> Schema:
     """Return the schema of one property of the objects that `schema` allows."""
     objects = [branch for branch in branches(schema, root) if branch["type"] == "object"]
@@ -67,6 +80,10 @@ def _types(schema: Schema) -> list[str]:
 def _fits(value: Any, schema: Schema) -> bool:
     types = _types(schema)
     return type_of(value) in types or (type_of(value) == "integer" and "number" in types)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _pop_list(schema: Schema, keyword: str) -> list[Any]:

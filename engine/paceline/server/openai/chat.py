@@ -63,7 +63,7 @@ class ChatReply(ChoicesReply):
             choice["delta"] = message
         else:  # clients expect these keys even when they are null
             choice["message"] = {"reasoning": None, "reasoning_content": None, "refusal": None} | message
-        called = self._parsers and self._parsers[index].calls
+        called = self._parsers and self._parsers[index].calls and not self._parsers[index].is_in_call
         # As at OpenAI, a call that the request named ends with "stop".
         if called and sequence.finish_reason == "stop" and not isinstance(self._body.tool_choice, dict):
             choice["finish_reason"] = "tool_calls"

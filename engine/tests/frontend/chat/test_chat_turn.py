@@ -18,9 +18,11 @@ from scripted import write_tokenizer
 from paceline.config import ConfigError, EngineConfig
 from paceline.frontend.assets import Assets
 from paceline.frontend.chat.events import as_message
+from paceline.frontend.chat.formats.arguments.base import typed_json
 from paceline.frontend.params import RequestError, StructuredOutputsParams
 from paceline.frontend.settings import FrontendConfig
 from paceline.frontend.structured_output import compiler
+from paceline.frontend.structured_output.branches import branches
 
 USER = {"role": "user", "content": "Hi."}
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -454,3 +456,62 @@ def test_a_forced_date_is_in_the_calendar(load, name):
         ("1900-02-29", False),
     ]:
         assert front_end.allows(turn, front_end.format.tools[0].write([("f", {"day": day}, "")])) == exists
+
+
+def calling(*ids):
+    functions = {id: {"name": "get_weather", "arguments": {"city": f"call_{id}"}} for id in ids}
+    calls = [{"id": id, "type": "function", "function": functions[id]} for id in ids]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def result(id):
+    return {"role": "tool", "tool_call_id": id, "content": f"result_{id}"}
+
+
+@pytest.mark.parametrize("name", ["hermes", "harmony"])
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [calling("a", "b"), result("b"), result("a")],
+        [calling("a", "b"), result("b")],
+        [calling("a"), calling("b"), result("b"), result("a")],
+        [calling("a", "b"), result("b"), USER, result("a")],
+        [calling("a", "b"), result("a"), result("b"), calling("b", "a"), result("a"), result("b")],
+    ],
+    ids=["swapped", "one missing", "two messages", "a user between", "ids used again"],
+)
+def test_results_come_in_the_order_of_their_calls(load, name, messages):
+    prompt = load(name).admit([USER, *messages], tools=TOOLS).prompt
+    calls, results = (re.findall(rf"{kind}_([ab])\b", prompt) for kind in ("call", "result"))
+    assert len(results) == sum(each["role"] == "tool" for each in messages)
+    assert results == calls[: len(results)]
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "expected"),
+    [
+        ({"type": "integer"}, "3.10", "3.10"),
+        ({"type": "integer"}, "3", 3),
+        ({"type": "number"}, "3", 3),
+        ({"type": "integer", "minimum": 0}, "-3", "-3"),
+        ({"enum": [1, 2]}, "3", "3"),
+        ({"type": "array", "items": {"type": "string"}}, "[1, 2]", "[1, 2]"),
+        ({"type": "array", "items": {"type": "string"}}, '["a"]', ["a"]),
+    ],
+)
+def test_an_unquoted_value_is_a_string_unless_its_schema_allows_it_otherwise(other, text, expected):
+    assert json.loads(typed_json(text, branches({"anyOf": [other, {"type": "string"}]}, {}))) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "key"), [("app/[id].tsx", "app/[id].tsx"), ('<|"|>build:prod<|"|>', "build:prod")]
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_gemma_can_write_any_key(load, written, key, strict):
+    schema = {"type": "object", "properties": {key: {"type": "integer"}}, "additionalProperties": False}
+    front_end = load("gemma")
+    turn = front_end.admit(
+        tools=[{"type": "function", "function": {"name": "f", "strict": strict, "parameters": schema}}]
+    )
+    reply = f"<|tool_call>call:f{{{written}:1}}<tool_call|>"
+    assert front_end.allows(turn, reply) and whole(turn, reply)[2] == [("f", {key: 1})]

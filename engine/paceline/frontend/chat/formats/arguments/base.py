@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from paceline.frontend.chat.reader import ReplyReader
 from paceline.frontend.chat.scanner import Parsing
-from paceline.frontend.structured_output.branches import type_of
+from paceline.frontend.structured_output.branches import may_allow, type_of
 from paceline.frontend.structured_output.builder import GrammarBuilder
 from paceline.frontend.structured_output.json_schema import Schema
 from paceline.frontend.structured_output.value_grammar import argument_grammars
@@ -73,17 +73,16 @@ def constant_words(branch: Schema) -> list[str]:
 
 
 def typed_json(text: str, branches: list[Schema]) -> str:
-    """Return a value written without quotes as JSON: a string, unless it reads as an allowed type."""
-    types = {branch["type"] for branch in branches}
+    """Return a value written without quotes as JSON: a string, unless it reads as an allowed value."""
     if any(branch.get("const") == text for branch in branches):
         return to_json(text)
     try:
         encoded = _as_json(text.strip())
-        found = type_of(json.loads(encoded, parse_constant=_refuse))
+        value = json.loads(encoded, parse_constant=_refuse)
+        is_allowed = not isinstance(value, str) and any(may_allow(branch, value) for branch in branches)
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return to_json(text)
-    is_allowed = found in types or (found in ("integer", "number") and bool(types & {"integer", "number"}))
-    return encoded if "string" not in types or (found != "string" and is_allowed) else to_json(text)
+    return encoded if is_allowed or all(branch["type"] != "string" for branch in branches) else to_json(text)
 
 
 def _as_json(text: str) -> str:

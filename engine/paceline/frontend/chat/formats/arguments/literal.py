@@ -21,6 +21,7 @@ from paceline.frontend.structured_output.value_grammar import ValueGrammar, stri
 _QUOTES = {quote: re.compile(rf"[^{quote}\\]*") for quote in "'\""}  # with what may stand between them
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
 _BARE_KEY = r"""/[^\s:=,(){}\[\]<>"'][^\n:=,(){}\[\]<>"']{0,127}/"""
+_KEY_BEFORE_COLON = r"""/[^\s:,{}<>"'][^\n:,{}<>"']{0,127}/"""
 _IN_SINGLE_QUOTES = r"""/([^'\\\n\r]|\\['"\\nrtbf])*/"""
 
 
@@ -152,14 +153,19 @@ class _LiteralValues(ValueGrammar):
 
     def object(self, schema: Schema, brackets: str, assignment: str, bare: bool) -> str:
         def member(key: str | None, value: Any) -> str:
-            if bare:
-                name = _BARE_KEY if key is None else quoted(key)
-            else:
-                name = self.value({"type": "string"} if key is None else {"const": key})
-            return f"{name} /{assignment} ?/ {self.value(value)}"
+            return f"{self._key(key, bare)} /{assignment} ?/ {self.value(value)}"
 
         members = self.members(member, schema, "/, ?/", sort=self._syntax.sorted_keys)
         return f"{quoted(brackets[0])} {members} {quoted(brackets[1])}"
+
+    def _key(self, key: str | None, bare: bool) -> str:
+        """None stands for any key. One that would end early if it were bare may be a delimited string."""
+        if bare and not self._syntax.delimiter:
+            return _BARE_KEY if key is None else quoted(key)
+        if key is None:
+            any_string = self.value({"type": "string"})
+            return f"({_KEY_BEFORE_COLON} | {any_string})" if bare else any_string
+        return quoted(key) if bare and not {":", "}"} & set(key) else self.value({"const": key})
 
     def alternatives(self, schema: Any) -> list[str]:
         found = []
