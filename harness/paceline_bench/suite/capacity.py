@@ -10,23 +10,40 @@ from paceline_bench.results.metrics import measured, meets_slo
 from paceline_bench.results.records import Record
 from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
 from paceline_bench.results.request_columns import Requests
+from paceline_bench.results.session_metrics import sessions_of
 from paceline_bench.results.validity import client_lag
 
 MAX_HALVINGS = 4
+SESSION_LENGTHS = 4
 MAX_WAIT_GROWTH = 0.03
 """A queue counts as growing if the wait rises by more than this many seconds in each second."""
 
 
 def queue_grows(requests: Requests) -> bool:
     """Return whether waits climbed throughout a probe, which can end before they break the SLO."""
-    waited = np.where(np.isnan(requests.first), requests.e2el, requests.ttft)[requests.ok]
-    if len(waited) < 8:
+    # Once the last session has begun, the queue drains.
+    last_arrival = np.nanmax(requests.sent[requests.session_starts], initial=0)
+    requests = requests.where(requests.ok & (requests.sent <= last_arrival))
+    if len(requests) < 8:
         return False
+    waited = np.where(np.isnan(requests.first), requests.e2el, requests.ttft)
     waits, sends = (
-        [float(np.median(quarter)) for quarter in np.array_split(column, 4)]
-        for column in (waited, requests.sent[requests.ok])
+        [float(np.median(quarter)) for quarter in np.array_split(column[requests.sent.argsort()], 4)]
+        for column in (waited, requests.sent)
     )
     return waits == sorted(waits) and waits[-1] - waits[0] > MAX_WAIT_GROWTH * (sends[-1] - sends[0])
+
+
+def seconds_to_confirm(record: Record, attainment: float) -> float:
+    """Return how long sessions must keep arriving before a probe that holds can be believed.
+
+    The load is full only once the first sessions are at their last turns.
+    """
+    requests = measured(record) if record.requests else None
+    if not requests or meets_slo(requests, record).mean() < attainment or queue_grows(requests):
+        return 0
+    lengths = sessions_of(requests).seconds
+    return SESSION_LENGTHS * float(np.nanmean(lengths)) if np.isfinite(lengths).any() else 0
 
 
 class LoadUnit(NamedTuple):

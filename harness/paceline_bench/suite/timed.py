@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from paceline_bench.results.records import GENERATING, Record, Window
 from paceline_bench.suite.base import Load, LoadGenerator
-from paceline_bench.suite.capacity import RATE, SESSIONS, search_capacity
+from paceline_bench.suite.capacity import RATE, SESSIONS, search_capacity, seconds_to_confirm
 from paceline_bench.suite.fields import Count, Positive, Rate, Seconds, Several, as_list
 from paceline_bench.suite.timed_base import Injection, Ramp, Slo, TimedTest
 from paceline_bench.suite.workload import TRACES
@@ -212,7 +212,10 @@ class CapacityTest(TimedTest):
 
     def measure(self, load: LoadGenerator) -> Record:
         def at_rate(qps: float) -> Record:
-            return load.send(max(MIN_PROBE_REQUESTS, math.ceil(qps * self.probe_s)), qps)
+            count = max(MIN_PROBE_REQUESTS, math.ceil(qps * self.probe_s))
+            record = load.send(count, qps)
+            seconds = seconds_to_confirm(record, self.attainment) if self.workload.has_sessions else 0
+            return load.send(math.ceil(qps * seconds), qps) if qps * seconds > count else record
 
         def with_sessions(count: int) -> Record:
             return load.keep_busy(count, Window(SETTLING_SHARE * self.probe_s, self.probe_s))

@@ -1,6 +1,7 @@
 """Metrics, problems and notes, from records whose times the tests spell out."""
 
 import gzip
+import heapq
 import json
 import lzma
 import sys
@@ -272,6 +273,30 @@ def test_capacity_of_a_simulated_queue(limit, ttft_ms):
     assert test.measure(SimpleNamespace(send=lambda count, qps: probe(qps))).info.measured[
         "capacity_qps"
     ] == pytest.approx(limit, rel=0.06)
+
+
+def test_capacity_in_sessions_of_several_turns_is_that_of_the_full_load():
+    """One server takes 25 ms a request, so it holds 5 sessions of 8 turns a second. Each lasts 14 seconds."""
+    slo = {"ttft_ms": 2000}
+
+    def send(count, qps):
+        sent, first, free = np.zeros((count, 8)), np.zeros((count, 8)), 0
+        arrivals = [(session / qps, session, 0) for session in range(count)]
+        while arrivals:
+            at, session, turn = heapq.heappop(arrivals)
+            free = max(free, at) + 0.025
+            sent[session, turn], first[session, turn] = at, free
+            if turn < 7:
+                heapq.heappush(arrivals, (free + 2, session, turn + 1))
+        made = record(sent.ravel(), first.ravel(), first.ravel() + 0.001, 4, {"slo": slo})
+        made.requests.session, made.requests.turn = np.divmod(np.arange(8 * count), 8)
+        return made
+
+    workload = {"dataset": "multi_turn", "turns": 8, "input_len": 8, "output_len": 4}
+    test = CapacityTest(name="t", type="capacity", slo=slo, workload=workload)
+    assert test.measure(SimpleNamespace(send=send)).info.measured["capacity_qps"] == pytest.approx(
+        5, rel=0.15
+    )
 
 
 def test_no_capacity_is_a_problem():
