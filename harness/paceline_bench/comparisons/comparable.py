@@ -6,6 +6,7 @@ import re
 from paceline_bench.comparisons.measurement import Measurement, base_name
 from paceline_bench.results.records import DTYPES, QUALITY_TYPES
 from paceline_bench.results.remarks import FRESH_PROMPTS_CACHED, OWN_WEIGHTS, Remark, has_code
+from paceline_bench.results.rows import Row
 from paceline_bench.suite.workload import Workload
 from paceline_bench.table import shortened
 
@@ -102,7 +103,7 @@ def _other_acceptance(one: Measurement, other: Measurement) -> list[str]:
 def _stray_precision(one: Measurement, other: Measurement) -> list[str]:
     """Find a difference in precision that nobody asked for. One that was asked for stands in the label."""
     ours, theirs = one.row.server, other.row.server
-    if not (ours.dtype and theirs.dtype) or _asked_precision(one) != _asked_precision(other):
+    if not (ours.dtype and theirs.dtype) or asked_precision(one.row) != asked_precision(other.row):
         return []
     # Both load one GGUF file. llama.cpp gives its type as the dtype, and paceline that of the activations.
     if has_code(one.row.remarks, OWN_WEIGHTS) and [ours.quantization, theirs.quantization].count("gguf") == 1:
@@ -115,11 +116,11 @@ def _stray_precision(one: Measurement, other: Measurement) -> list[str]:
     return [f"{ours.precision} against {theirs.precision}, which the suite did not ask for"]
 
 
-def _asked_precision(side: Measurement) -> set[str]:
+def asked_precision(row: Row) -> set[str]:
     """Return whatever in a server's launch chooses its precision: settings, its own weights, or its URL."""
-    server = side.row.server
+    server = row.server
     settings = [server.work_settings.get(key) for key in ("dtype", "quantization")]
     flags = PRECISION_FLAG.findall(" ".join(server.command or []))
-    weights = [remark.text for remark in side.row.remarks if remark.code == OWN_WEIGHTS]
+    weights = [remark.text for remark in row.remarks if remark.code == OWN_WEIGHTS]
     asked = {str(each).lower() for each in (*settings, *flags, *weights, server.url) if each}
     return {DTYPES.get(each, each) for each in asked} - {"auto", "none"}

@@ -85,11 +85,12 @@ def check_regression(
         differences=differences(old, new),
         has_valid_rows=any(side.row.valid for key, side in after.items() if key in before),
     )
+    searched_tests = {row.test_name for row in new.rows} if was_searched(new.run.suite) else set()
     for key in before | after:
         was, now = before.get(key), after.get(key)
         if now and now.row.status == "invalid" and not (was and was.row.status == "invalid"):
             check.newly_invalid.append(key)
-        elif was and _has_vanished(was, now) and (now or not was_searched(new.run.suite)):
+        elif was and _has_vanished(was, now) and (now or was.row.test_name not in searched_tests):
             check.vanished.append(key)
         if was is None or now is None:
             check.uncompared[key] = f"only in the {'old' if was else 'new'} run"

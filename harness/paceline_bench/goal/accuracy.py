@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from paceline_bench.comparisons.comparable import asked_precision
 from paceline_bench.comparisons.rankings import named_baseline
 from paceline_bench.results.headlines import score_text
 from paceline_bench.results.records import QUALITY_TYPES
@@ -38,12 +39,17 @@ class AccuracyCheck:
         scored.sort(key=lambda row: (row.engine == self.baseline, _signed_score(row)))
         self.references = {row.test_name: row for row in scored}
 
-    def judge(self, engine: str, model: str) -> AccuracyVerdict:
-        own = [row for row in self.rows if (row.engine, row.model) == (engine, model)]
+    def judge(self, timed: Row) -> AccuracyVerdict:
+        own = [row for row in self.rows if (row.engine, row.model) == (timed.engine, timed.model)]
         if unscored := next((row for row in own if not row.valid or "score" not in row.metrics), None):
             why = " ".join(unscored.problems or unscored.notes)
             text = f"Its accuracy is unknown: the test {unscored.test_name} is {unscored.status}. {why}"
             return AccuracyVerdict(objection=Remark.of("accuracy_unknown", text.strip(), row=unscored.id))
+        # A test may give an engine another quantisation, or another file, than the other tests do.
+        unlike = next((row for row in own if asked_precision(row) != asked_precision(timed)), None)
+        if unlike and timed.valid:
+            text = f"Its accuracy is unknown: the test {unlike.test_name} ran on other weights or precision."
+            return AccuracyVerdict(objection=Remark.of("accuracy_unknown", text, row=unlike.id))
         if not own:
             return AccuracyVerdict()
         worst = max(own, key=self._drop)

@@ -87,7 +87,7 @@ def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
         name = first.engine + (f" with {first.model}" if len(models) > 1 else "")
         name += f" at {values_text(load)}" if (load := stated_load(first)) else ""
         each = Candidate(first, summary.run, name=name, parts=parts)
-        each.accuracy = accuracy.judge(*each.server)
+        each.accuracy = accuracy.judge(first)
         each.objection = (
             next(filter(None, (_unusable(part) or unlike.get(part.row.id) for part in parts)), None)
             or _misses_slo(each, required)

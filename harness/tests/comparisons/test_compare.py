@@ -109,6 +109,19 @@ def test_accuracy_is_compared_question_by_question(tmp_path, lost, verdict):
     assert result.failed == (lost == 12)
 
 
+def test_a_fall_in_accuracy_is_not_excused_by_a_lost_prompt_token(tmp_path):
+    old = MadeRun(tmp_path / "old").scored("a", [1] * 20, prompt_tokens=10).write()
+    new = MadeRun(tmp_path / "new").scored("a", [0] * 20, prompt_tokens=9).write()
+    assert regression.check_regression(old, new, 0.03).failed
+
+
+def test_a_search_may_leave_out_an_engine_but_not_a_test(tmp_path):
+    searched = {"suite": {"goal": {"maximize": "output_throughput", "max_trials": 2}}}
+    old = MadeRun(tmp_path / "old").timed("a").timed("b").timed("a", "long").write()
+    new = MadeRun(tmp_path / "new", **searched).timed("a").write()
+    assert regression.check_regression(old, new, 0.03).vanished == ["a/long"]
+
+
 def test_a_run_that_lost_its_answers_is_refused(tmp_path):
     old, new = (MadeRun(tmp_path / name).scored("a", [name == "old"] * 9).write() for name in ("old", "new"))
     next(new.glob("samples/*")).unlink()

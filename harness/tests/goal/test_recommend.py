@@ -196,6 +196,19 @@ def test_a_capacity_test_searches_with_the_goals_attainment_unless_it_has_its_ow
     assert [test.attainment for test in suite.tests] == [0.99, 0.5]
 
 
+def test_accuracy_at_another_precision_says_nothing_of_a_setting(tmp_path):
+    class QuantisedWhenTimed(FormulaRun):
+        def record(self, cell, repeat):
+            record = super().record(cell, repeat)
+            if (cell.engine, cell.test_name) == ("fast", "chat"):
+                record.info.server.work_settings = {"quantization": "int4"}
+            return record
+
+    suite = goal_suite({"fast": {}, "slower": {}}, CHAT, QUIZ)
+    run = QuantisedWhenTimed(tmp_path, suite, lambda cell: {"tpot": len(cell.engine) / 1e3}, lambda cell: 0.8)
+    assert outcomes(run.run().recommendations[0]) == {"slower": "best", "fast": "accuracy_unknown"}
+
+
 def test_synthetic_acceptance_is_never_recommended_and_is_labelled(tmp_path):
     class Drafting(FormulaRun):
         def record(self, cell, repeat):
