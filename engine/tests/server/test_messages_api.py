@@ -141,6 +141,13 @@ def test_an_empty_prefill_does_not_continue_the_users_message(agent_server, cont
     assert agent_server.last_prompt == expected
 
 
+def test_a_final_message_keeps_the_call_after_its_text(agent_server):
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
+    last = {"role": "assistant", "content": [{"type": "text", "text": "Wait."}, call]}
+    create(agent_server, [*HI, last], tools=TOOLS, max_tokens=1)
+    assert "Oslo" in agent_server.last_prompt
+
+
 @pytest.mark.slow
 def test_thinking_prefill_and_forced_output(agent_server):
     create(agent_server, max_tokens=1, thinking={"type": "disabled"}, output_config={"effort": "high"})

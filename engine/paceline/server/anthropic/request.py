@@ -89,9 +89,11 @@ class CountTokensRequest(Body, kw_only=True):
         for message in self.messages:
             messages += _chat_messages(message)
         chat = ChatRequest(model=self.model, messages=messages, tools=_functions(self.tools or []))
-        # A final assistant message is a prefill, which the reply continues. An empty one has been dropped.
+        # A final assistant message is a prefill, which the reply continues, unless a call follows its text.
+        # An empty one has been dropped.
         last = messages[-1] if messages else {}
-        if self.messages[-1].role == last.get("role") == "assistant" and "content" in last:
+        ends_in_text = "content" in last and "tool_calls" not in last
+        if self.messages[-1].role == last.get("role") == "assistant" and ends_in_text:
             chat.add_generation_prompt, chat.continue_final_message = False, True
         if choice := self.tool_choice:
             chat.tool_choice = _tool_choice(choice)
