@@ -44,6 +44,8 @@ def load_task(test: AccuracyTest) -> dict[str, Any]:
         simple_parse_args_string(test.gen_kwargs) if isinstance(test.gen_kwargs, str) else test.gen_kwargs
     )
     for task in loaded["tasks"].values():
+        if test.data_files:
+            _check_targets(task)
         if gen_kwargs and task.get_config("output_type") == "generate_until":
             task.set_config(key="generation_kwargs", value=gen_kwargs, update=True)
         # As in lm-eval, a task that is defined with zero examples keeps zero.
@@ -69,6 +71,16 @@ def evaluate_task(test: AccuracyTest, loaded: dict[str, Any], model: Any, templa
             apply_chat_template=templated,
             fewshot_as_multiturn=templated and test.fewshot_as_multiturn,
         )
+
+
+def _check_targets(task: Any) -> None:
+    """A template writes a missing value as "None", which every reply would then get wrong."""
+    for number, doc in enumerate(task.eval_docs, 1):
+        missing = [name for name, value in doc.items() if value is None]
+        if missing and "None" not in doc.values() and str(task.doc_to_target(doc)) == "None":
+            raise BadInput(
+                f"data_files: question {number} has no target, since it lacks {', '.join(missing)}"
+            )
 
 
 def _manager_with_task(test: AccuracyTest) -> TaskManager:

@@ -261,6 +261,23 @@ def test_stock_tasks_run_on_local_data(evaluate, few_stock_tasks, tmp_path):
     assert "did you mean 'gsm8k'" in mistyped.problems[0]
 
 
+def test_a_question_without_its_answer_is_refused(tmp_path):
+    from paceline_bench.accuracy.task_loading import load_task
+    from paceline_bench.suite.accuracy import AccuracyTest
+
+    task = {"task": "own", "test_split": "test", "output_type": "generate_until"}
+    task |= {"doc_to_text": "{{q}}", "doc_to_target": "{{a}}", "metric_list": [{"metric": "exact_match"}]}
+    (tmp_path / "own.yaml").write_text(json.dumps(task))
+    files = {"include_path": tmp_path, "data_files": {"test": tmp_path / "own.jsonl"}}
+    test = AccuracyTest(name="t", type="accuracy", task="own", **files)
+    whole = '{"q": "x", "a": "1", "source": "s"}\n{"q": "y", "a": "None"}\n'
+    (tmp_path / "own.jsonl").write_text(whole)
+    assert len(load_task(test)["tasks"]["own"].eval_docs) == 2
+    (tmp_path / "own.jsonl").write_text(whole + '{"q": "z", "source": "s"}')
+    with pytest.raises(BadInput, match=r"question 3 has no target, since it lacks a$"):
+        load_task(test)
+
+
 def test_a_tasks_data_is_read_as_it_was_written(tmp_path):
     from paceline_bench.accuracy.task_loading import _read_split
 
