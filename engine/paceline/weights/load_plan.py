@@ -94,11 +94,14 @@ class LoadPlan:
         # Tensors that a checkpoint may hold though the model does not use them.
         self.skipped_names: set[str] = set()
         self.skipped_patterns: list[str] = []
-        self.obstacles: list[str] = []  # why the model takes no update, such as a weight that no step covers
+        self.obstacle: str | None = None  # why the model takes no update, such as an untracked weight
         self._buffers: dict[StorageWeakRef, Buffer] = {}
 
+    def forbid_updates(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
     def add_untracked(self, name: str) -> None:
-        self.obstacles.append(f"its code computes from {name} outside Source.derive")
+        self.forbid_updates(f"its code computes from {name} outside Source.derive")
 
     def tie(self, first: str, second: str) -> None:
         names = frozenset({first, second}.union(self.ties.get(first, ()), self.ties.get(second, ())))

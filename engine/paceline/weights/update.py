@@ -105,8 +105,8 @@ class WeightUpdate:
             elif buffers and not step.optional:
                 self._plan.add_untracked(next(iter(self._sources([step])), "a tensor"))
                 break
-        if self._plan.obstacles:
-            raise ConfigError(f"this model's weights cannot be updated: {self._plan.obstacles[0]}")
+        if self._plan.obstacle:
+            raise ConfigError(f"this model's weights cannot be updated: {self._plan.obstacle}")
         return dict.fromkeys(reversed(needed))
 
     def _sources(self, steps: Iterable[Step]) -> Iterable[str]:

@@ -56,7 +56,7 @@ class Pooler:
             self._load(source / last, config.num_labels, has_bias=bool(inner), activation="identity")
         for path, activation in settings.dense:
             self._load_dense(path, activation)
-            source.checkpoint.plan.obstacles.append(f"its module {path.parent.name} has weights of its own")
+            source.checkpoint.plan.forbid_updates(f"its module {path.parent.name} has weights of its own")
         self.size = min(self.size, settings.truncate_dim or self.size)
 
     def describe(self, info: EngineInfo) -> EngineInfo:
