@@ -60,6 +60,7 @@ class Operands(NamedTuple):
             "expert_counts": counts,
             "expert_pairs": pairs,
             "PAIRS_PER_INPUT": pairs_per_input,
+            "num_tokens": pairs.shape[1] if experts else len(self.out),
         }
 
 
@@ -87,7 +88,7 @@ def repacked_linear(
 
 
 def mixed_gemv(operands: Operands, norm: Norm | None = None) -> Tensor:
-    """Compute one token's output, or those of its experts."""
+    """Compute one token's output, or that of each (token, expert) pair on its own."""
     *_, n, k = operands.weight.shape
     num_warps = min(max(k // (4 * TILE), 1), 8)
     norm_weight, eps = norm or (operands.x, 0.0)
@@ -117,7 +118,6 @@ def mixed_gemm(operands: Operands, tile: GemmTile) -> Tensor:
         GEMM_SOURCE,
         grid,
         **operands.launch_arguments(),
-        num_tokens=experts.pairs.shape[1] if experts else num_rows,
         k=k,
         # Split-K.
         split_k=tile.split_k,

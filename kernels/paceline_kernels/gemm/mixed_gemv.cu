@@ -1,4 +1,4 @@
-// The mixed-input GEMM for one token, with the RMSNorm before it. With NUM_EXPERTS, for each of its experts.
+// The mixed-input GEMM for one token, with the RMSNorm before it. With NUM_EXPERTS, for each (token, expert) pair.
 //
 // A block computes 16 outputs, so that even a small matrix fills the GPU with no sum between blocks. Its warps
 // take the tiles of inputs in turn. Codes go straight to registers, AHEAD tiles early, and the first of them
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS_PER_SM / THREADS) 
         pdl_wait();
         const Rows rows = find_expert_rows(expert_counts, blockIdx.y);
         if (rows.count == 0) return;
-        expert = rows.expert, row = expert_pairs[expert];
+        expert = rows.expert, row = expert_pairs[expert * num_tokens + rows.first];
     }
 
     // A record is laid out for a warpgroup, and this block has the outputs of one of its warps.

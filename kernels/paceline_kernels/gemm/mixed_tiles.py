@@ -14,6 +14,9 @@ REGISTERS_PER_SM = 1 << 16
 BLOCK_N = 128
 MAX_SPLIT_K = 8
 MAX_TOKENS = 1024  # beyond so many, cuBLAS gains more than dequantising the matrix costs
+# The experts' BLOCK_M, and the most rows that an expert may have on average. A low tile costs hardly more than
+# reading its weights, so it has room for a busy expert. A high one is bound by the tensor cores, full or not.
+MAX_MEAN_ROWS = {8: 2, 16: 6, 32: 16, 64: 64, 128: math.inf}
 
 
 def shared_bytes(tile: GemmTile, record_bytes: int) -> int:
@@ -51,9 +54,8 @@ def mixed_tile(m: int, n: int, k: int, record_bytes: int, invariant: bool) -> Ge
 def mixed_moe_tile(
     num_tokens: int, top_k: int, num_experts: int, n: int, k: int, record_bytes: int, invariant: bool
 ) -> GemmTile:
-    """Return a tile with room for half as many rows again as the mean, so that most experts need only one."""
     num_pairs = m_bucket(num_tokens) * top_k
-    block_m = _block_m(1.5 * num_pairs / num_experts)
+    block_m = next(rows for rows, mean in MAX_MEAN_ROWS.items() if num_pairs / num_experts <= mean)
     row_tiles = max(min(num_pairs, num_experts), num_pairs // block_m)
     return _choose(block_m, row_tiles, n, k, record_bytes, invariant)
 

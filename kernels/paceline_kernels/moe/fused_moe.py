@@ -25,6 +25,8 @@ from paceline_kernels.quant.layout import Weight
 from paceline_kernels.quant.repack import Repacked
 
 Stack = TypeVar("Stack", bound=Weight | Repacked, covariant=True)
+# So few tokens seldom share an expert, and their GEMM tiles would leave most of the GPU idle.
+MAX_GEMV_TOKENS = 4
 
 
 class ExpertWeights(NamedTuple, Generic[Stack]):
@@ -180,7 +182,8 @@ def _grouped_gemm(
     if isinstance(weight, Repacked):
         rows = ExpertRows(routed.expert_counts, routed.expert_pairs, pairs_per_input)
         operands = Operands(x, weight, bias, activation, out, experts=rows)
-        return mixed_gemv(operands) if num_tokens == 1 and not invariant else mixed_gemm(operands, tile)
+        is_gemv = num_tokens <= MAX_GEMV_TOKENS and not invariant
+        return mixed_gemv(operands) if is_gemv else mixed_gemm(operands, tile)
     x_codes, x_scales = gemm_input(x, None, weight)
     _, weight_descriptor, quant = tiled_weight_operands(weight, x_scales is not None, tile)
     max_tiles = min(num_pairs // tile.block_m + num_experts, num_pairs)

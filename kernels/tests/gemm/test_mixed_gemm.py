@@ -89,7 +89,7 @@ def test_moe(layout, experts, hidden, intermediate):
     )
     repacked = weights._replace(up=repack(weights.up, dtype), down=repack(weights.down, dtype))
     weights = weights._replace(up_bias=weights.up_bias.float(), down_bias=weights.down_bias.float())
-    for tokens in (1, 40, 700, 8192) if ON_GPU else (1, 11):
+    for tokens in (1, 2, 4, 5, 40, 300, 700, 8192) if ON_GPU else (1, 2, 11):
         x, logits = normal(tokens, hidden, dtype=dtype), normal(tokens, experts)
         logits[:, -2] += 5  # one expert needs several tiles
         expected = fused_moe_reference(x.float(), logits, weights, routing, "silu")
