@@ -117,7 +117,8 @@ class AttentionTrial:
 
     def fastest(self, name: str, current: AttentionTile, tiles: Iterable[AttentionTile]) -> AttentionTile:
         best = {name: current}
-        report(name, self.seconds(best), improve(self, best, name, tiles, margin=0.003))
+        improve(self, best, name, tiles, margin=0.003)
+        report(name, self, {name: current}, best)
         return best[name]
 
 

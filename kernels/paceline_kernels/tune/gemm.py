@@ -199,13 +199,13 @@ class LayerTrial:
 
 def _fastest_tiles(trial: LayerTrial, m: int, spaces: dict[str, Space]) -> Tiles:
     best = {name: space.current(m) for name, space in spaces.items()}
-    before, margin = trial.seconds(best), 0.001 if m <= 128 else 0.01
+    before, margin = best.copy(), 0.001 if m <= 128 else 0.01
     for name in [*reversed(best)] * (2 if m <= 64 else 1):
-        after = improve(trial, best, name, spaces[name].candidates(m), margin)
+        improve(trial, best, name, spaces[name].candidates(m), margin)
     if m <= 64:
         for name, space in spaces.items():
-            after = improve(trial, best, name, space.with_prefetch(best[name]), margin)
-    report(f"{m} tokens", before, after)
+            improve(trial, best, name, space.with_prefetch(best[name]), margin)
+    report(f"{m} tokens", trial, before, best)
     return best
 
 

@@ -141,8 +141,8 @@ def _launches(space: MoESpace) -> Iterator[Callable[[], None]]:
 def _fastest_tiles(space: MoESpace, num_tokens: int, device: torch.device) -> Tiles:
     torch.cuda.empty_cache()
     trial, best = MoETrial(space.shape, num_tokens, device), space.current(num_tokens)
-    before = trial.seconds(best)
+    before = best.copy()
     for projection in space.stacks:
-        after = improve(trial, best, projection, space.candidates(num_tokens, projection), margin=0.003)
-    report(f"{num_tokens} tokens", before, after)
+        improve(trial, best, projection, space.candidates(num_tokens, projection), margin=0.003)
+    report(f"{num_tokens} tokens", trial, before, best)
     return best

@@ -33,8 +33,8 @@ class Trial(Protocol):
         """Return outputs that depend on the kernel `name`. They are the same for every sound tile."""
 
 
-def improve(trial: Trial, best: Tiles, name: str, tiles: Iterable[Any], margin: float) -> float:
-    """Make the fastest of `tiles` `best[name]`, if it wins by the fraction `margin`. Return `best`'s time.
+def improve(trial: Trial, best: Tiles, name: str, tiles: Iterable[Any], margin: float) -> None:
+    """Make the fastest of `tiles` `best[name]`, if it wins by the fraction `margin`.
 
     A tile wins only if it gives the same results as the one that it replaces.
     """
@@ -43,24 +43,29 @@ def improve(trial: Trial, best: Tiles, name: str, tiles: Iterable[Any], margin: 
         with suppress(*UNUSABLE_TILE):
             times[tile] = trial.seconds(best | {name: tile})
     expected = trial.results(best, name)
-    finalists = {best[name]: 0.0}
+    finalists = [best[name]]
     for tile in sorted(times, key=times.__getitem__)[:3]:
-        if all(map(_agree, trial.results(best | {name: tile}, name), expected)):
-            finalists[tile] = 0.0
-        else:
+        if not all(map(_agree, trial.results(best | {name: tile}, name), expected)):
             log.warning("%s gives a wrong result for %s, so it is left out", tile, name)
-    # The clock drifts with heat, so the finalists take turns.
-    for tile in [*finalists, *reversed(finalists)]:
-        finalists[tile] += trial.seconds(best | {name: tile}) / 2
-    winner = min(finalists, key=finalists.__getitem__)
-    if finalists[winner] < finalists[best[name]] * (1 - margin):
-        best[name] = winner
-    return finalists[best[name]]
+        elif tile not in finalists:
+            finalists.append(tile)
+    seconds = _time_in_turns(trial, [best | {name: tile} for tile in finalists])
+    if min(seconds) < seconds[0] * (1 - margin):
+        best[name] = finalists[seconds.index(min(seconds))]
+
+
+def report(step: str, trial: Trial, before: Tiles, after: Tiles) -> None:
+    """Print the time with the tiles from before the search, and with those after it."""
+    seconds = _time_in_turns(trial, [before] if after == before else [before, after])
+    print(f"{step:>14}: {seconds[0] * 1e6:9.1f} -> {seconds[-1] * 1e6:9.1f} us", flush=True)
+
+
+def _time_in_turns(trial: Trial, choices: list[Tiles]) -> list[float]:
+    """Time each choice twice, in order and in reverse, since the GPU's clock falls as it heats."""
+    forwards = [trial.seconds(tiles) for tiles in choices]
+    backwards = [trial.seconds(tiles) for tiles in reversed(choices)]
+    return [(first + second) / 2 for first, second in zip(forwards, reversed(backwards), strict=True)]
 
 
 def _agree(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).float().norm() <= MAX_RELATIVE_ERROR * expected.float().norm())
-
-
-def report(step: str, before: float, after: float) -> None:
-    print(f"{step:>14}: {before * 1e6:9.1f} -> {after * 1e6:9.1f} us", flush=True)

@@ -26,7 +26,7 @@ from paceline_kernels.tune.attention import attention_job, fp8_decode_job
 from paceline_kernels.tune.gemm import LinearSpace, gemm_job
 from paceline_kernels.tune.moe import moe_job
 from paceline_kernels.tune.problems import GemmShape, ModelShape, MoEProblem, MoEShape
-from paceline_kernels.tune.search import improve
+from paceline_kernels.tune.search import improve, report
 from paceline_kernels.tune.weights import BLOCK_FP8, INT4, MXFP4, PLAIN
 
 pytestmark = pytest.mark.usefixtures("h200")
@@ -105,9 +105,23 @@ def test_a_tile_that_is_wrong_or_does_not_fit_never_wins():
             return [torch.tensor([{"wrong": 1.1, "nan": torch.nan}.get(tiles[name], 1.0)])]
 
     best = {"a": "current"}
-    assert improve(Trial(), best, "a", ["barely faster", "too large"], margin=0.01) == 5
-    assert improve(Trial(), best, "a", ["wrong", "nan", "sound"], margin=0.01) == 3
+    improve(Trial(), best, "a", ["barely faster", "too large"], margin=0.01)
+    assert best == {"a": "current"}
+    improve(Trial(), best, "a", ["wrong", "nan", "sound"], margin=0.01)
     assert best == {"a": "sound"}
+
+
+def test_a_gpu_that_slows_as_it_heats_does_not_hide_the_gain(capsys):
+    class Trial:
+        heat = 0
+
+        def seconds(self, tiles):
+            self.heat += 10
+            return ({"old": 100, "new": 95}[tiles["a"]] + self.heat) * 1e-6
+
+    report("gain", Trial(), {"a": "old"}, {"a": "new"})
+    report("none", Trial(), {"a": "old"}, {"a": "old"})
+    assert " ".join(capsys.readouterr().out.split()) == "gain: 125.0 -> 120.0 us none: 115.0 -> 115.0 us"
 
 
 def test_tuned_gemms_get_their_fastest_tiles_in_each_format(fake_timer):  # noqa: F811
