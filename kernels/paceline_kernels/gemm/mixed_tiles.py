@@ -1,4 +1,4 @@
-"""Choose the tiles of the mixed-input GEMM: the measured ones, or by a rule that was fitted on an H200."""
+"""Choose the tiles of the mixed-input GEMM: the measured ones, or by a rule that was fitted on Hopper."""
 
 import math
 from functools import cache
@@ -14,8 +14,9 @@ REGISTERS_PER_SM = 1 << 16
 BLOCK_N = 128
 MAX_SPLIT_K = 8
 MAX_TOKENS = 1024  # beyond so many, cuBLAS gains more than dequantising the matrix costs
-# The experts' BLOCK_M, and the most rows that an expert may have on average. A low tile costs hardly more than
-# reading its weights, so it has room for a busy expert. A high one is bound by the tensor cores, full or not.
+# Each BLOCK_M for experts, and the mean rows of an expert up to which it serves. A low tile costs little more
+# than reading its weights, so it leaves room for a busy expert. A high one keeps the tensor cores busy even
+# when it is half empty.
 MAX_MEAN_ROWS = {8: 2, 16: 6, 32: 16, 64: 64, 128: math.inf}
 
 

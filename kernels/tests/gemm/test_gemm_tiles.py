@@ -6,7 +6,7 @@ import math
 import pytest
 
 from paceline_kernels import tile_table
-from paceline_kernels.gemm import tiles
+from paceline_kernels.gemm import mixed_tiles, tiles
 from paceline_kernels.gemm.gemv import GemvTile
 from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import tile_by_rule
@@ -74,6 +74,13 @@ def test_one_token_takes_the_gemm_kernel_on_a_wide_head(use_gpu):
         use_gpu(gpu)
         assert linear_tile(1, n, k, "16-bit", False) == linear_tile(16, n, k, "16-bit", False)
     assert isinstance(tile_by_rule(A100, 1, 201088, 2880, "16-bit", False, False), GemvTile)
+
+
+def test_repacked_experts_get_the_tile_height_that_was_fastest_for_gpt_oss(monkeypatch):
+    monkeypatch.setattr(mixed_tiles, "current_gpu", lambda: H100)
+    uncached = mixed_tiles.mixed_moe_tile.__wrapped__
+    heights = {m: uncached(m, 4, 32, 5760, 2880, 2304, False).block_m for m in (16, 24, 128, 320, 512, 2048)}
+    assert heights == {16: 8, 24: 16, 128: 32, 320: 64, 512: 64, 2048: 128}
 
 
 def test_tuned_tiles_are_stored_by_name_and_read_back(use_gpu, tmp_path, monkeypatch):
