@@ -8,6 +8,7 @@ GENERATORS: dict[str, Generator] = {
     "losses": tables.losses_table,
     "engines": tables.engines_table,
     "kernels": tables.kernels_table,
+    "sweep": tables.sweep_table,
     "calibration": other_measurements.calibration_table,
     "draft-lm-head": other_measurements.draft_lm_head_table,
     "overlap": other_measurements.overlap_table,

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from ci.docs.blocks import Block
 from ci.docs.markdown import markdown_table
 from ci.docs.selection import Line, Selection, parse_mapping, selections
-from ci.docs.stored_runs import best, compare, figure_metric, figure_text, provenance, stored_run
+from ci.docs.stored_runs import StoredRun, best, compare, figure_metric, figure_text, provenance, stored_run
 from paceline_bench.comparisons.comparison import Comparison
 
 WORKLOAD_FIGURES = (
@@ -92,10 +92,8 @@ def kernels_table(block: Block) -> str:
     table = KernelsTable.model_validate(parse_mapping(block.declaration))
     run, lines, shown = stored_run(table.run), [], []
     libraries = [engine for engine in run.engines if engine not in NOT_LIBRARIES]
-    cases = [each.row.case for each in run.rows if each.row.engine == "paceline"]
     for label, pattern in table.kernels.items():
-        if not (matches := [match for case in cases if (match := re.fullmatch(pattern, case))]):
-            raise ValueError(f"no case of {table.run} matches {pattern!r}")
+        matches = _matching_cases(run, pattern)
         ours = [run.usable("paceline", match[0]) for match in matches]
         theirs = {name: [run.find(name, match[0]) for match in matches] for name in libraries}
         lost = [best(sides, "time_us") is not sides[0] for sides in zip(ours, *theirs.values(), strict=True)]
@@ -120,6 +118,34 @@ def kernels_table(block: Block) -> str:
     return f"{markdown_table(lines)}\n\n{provenance(shown, block.page)}"
 
 
+class SweepTable(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    heading: str
+    """Of the column of loads."""
+    columns: dict[str, str]
+    """By heading, a run and then a regular expression for its cases, whose group is the load."""
+
+
+def sweep_table(block: Block) -> str:
+    """A line for each load, with the headline figure: in bold if it is worse than on the line before."""
+    table = SweepTable.model_validate(parse_mapping(block.declaration))
+    lines: dict[str, dict[str, str]] = {}
+    shown = []
+    for heading, column in table.columns.items():
+        name, _, pattern = column.partition(" ")
+        run, before = stored_run(name), None
+        for match in _matching_cases(run, pattern):
+            side = run.usable("paceline", match[0])
+            text = figure_text(side, figure := side.row.headline[0])
+            is_worse = best([side, before], figure) is not side
+            lines.setdefault(match[1], {table.heading: match[1]})[heading] = (
+                f"**{text}**" if is_worse else text
+            )
+            shown.append((run, before := side))
+    return f"{markdown_table(list(lines.values()))}\n\n{provenance(shown, block.page)}"
+
+
 def value_in_prose(block: Block) -> str:
     """`RUN ENGINE/TEST [FIGURE]`: one figure, by default the headline. `ceiling` is the roofline share."""
     name, row, *figures = block.declaration.split()
@@ -140,6 +166,13 @@ def ratio_in_prose(block: Block) -> str:
     if not (peer := best((run.find(each, side.row.case) for each in peers.split(",")), figure)):
         raise ValueError(f"none of {peers} has a valid {figure} in {side.row.case}")
     return compare(side, peer, figure).ratio_text
+
+
+def _matching_cases(run: StoredRun, pattern: str) -> list[re.Match[str]]:
+    cases = (each.row.case for each in run.rows if each.row.engine == "paceline")
+    if not (matches := [match for case in cases if (match := re.fullmatch(pattern, case))]):
+        raise ValueError(f"no case of {run.name} matches {pattern!r}")
+    return matches
 
 
 def _every_figure(part: Selection) -> list[Line]:

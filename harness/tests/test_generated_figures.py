@@ -45,6 +45,12 @@ def test_a_loss_is_bold_and_is_among_the_losses(run, tmp_path):
     assert "No peer is ahead" in generated(tmp_path, f"<!-- losses {{{keys}, margin: 0.6}} -->")
 
 
+def test_a_sweep_marks_the_load_at_which_the_figure_falls(tmp_path):
+    cases = r"h100-sweep .*gpt-oss-20b,batch_size=(192|256|320|384)"
+    text = generated(tmp_path, f"<!-- sweep {{heading: Requests, columns: {{MoE: '{cases}'}}}} -->")
+    assert "| 192 | 18,163 |\n| 256 | 21,719 |\n| 320 | **20,065** |\n| 384 | 22,515 |" in text
+
+
 def test_an_edited_figure_is_put_right_and_quoted_blocks_are_left(run, tmp_path):
     quoted = "`<!-- value x -->` and\n```\n<!-- speed -->\n```\n"
     text = generated(tmp_path, f"{quoted}It takes <!-- value {run} ours/chat -->19.0")
