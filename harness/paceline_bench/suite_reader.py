@@ -60,10 +60,10 @@ def read_suite(path: Path, choices: Choices | None = None) -> Suite:
 def read_document(document: Any, path: Path, choices: Choices) -> Suite:
     """Make a suite of parsed JSON. `path` names it in errors, and relative paths start beside it."""
     check_tree(document, path)
-    document = with_environment(document)
     # A path on the command line starts at the working folder; one in the file starts at the file's.
     settings = [(key, _absolute_if_a_file(key, value)) for key, value in map(parse_setting, choices.settings)]
     unplaced = [setting for setting in settings if not set_everywhere(document, *setting)]
+    document = with_environment(document)  # After `--set`, since this may leave a key out.
     if suite_files.is_vllm_suite(document):
         document = suite_files.translate(document, path, choices.engines, choices.model)
     if not isinstance(document, dict):

@@ -49,7 +49,9 @@ def flags(name: str, value: Any, keeps_underscores: bool = False) -> list[str]:
     if value is True or value == "":
         return [flag]
     words = [
-        item if isinstance(item, str) else json.dumps(item, separators=(",", ":")) for item in as_list(value)
+        item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
+        for item in as_list(value)
+        if item is not None
     ]
     return [flag, *words]
 

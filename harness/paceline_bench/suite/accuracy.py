@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from paceline_bench.results.records import Record
 from paceline_bench.suite.base import BaseTest, PassRunner
 from paceline_bench.suite.fields import MAX_TOKENS, Positive, Seconds, Strict
+from paceline_bench.suite.sampling import Sampling
 from paceline_bench.suite.tool_call_cases import MAX_CASES, read_cases
 
 
@@ -106,7 +107,7 @@ class ToolCallsTest(BaseTest):
     """Asks only the first so many cases."""
     max_tokens: Length = DEFAULT_MAX_TOKENS
     """For each reply, reasoning included."""
-    sampling: dict[str, Any] = {}
+    sampling: Sampling = {}
     """Fields for each request's body, such as `chat_template_kwargs`; null drops one."""
     concurrency: AtOnce = 1
     """Requests at once. With more, batching can change a greedy reply, and so make a stream differ."""

@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline_bench.errors import BadInput
-from paceline_bench.suite.fields import T
+from paceline_bench.suite.fields import T, as_list
 
 Document = dict[str, Any]
 VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
+JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")
+FLAGS = re.compile(r"args|\w*parameters")
+"""The keys that hold a program's flags, in our suites and in vLLM's."""
+UNTYPED = re.compile(rf"sampling|gen_kwargs|json_schema|sweep|{FLAGS.pattern}")
+"""The keys whose objects are passed on as they are."""
+NAMED_BY_THE_USER = ("engines", "parts", "limits")
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
@@ -76,9 +82,43 @@ def _places_under(node: Any, name: Any, step: str) -> list[tuple[Any, Any]]:
     return [(child, key) for key in child if same_key(key, step)] or [(child, step)]
 
 
-def with_environment(node: Any) -> Any:
+def with_environment(node: Any, parent: str = "") -> Any:
     """Expand `${NAME}` and `${NAME:-default}`. An unset name stays, and is reported where it is needed."""
-    return map_values(node, str, lambda text: VARIABLE.sub(_expand, text))
+    if isinstance(node, list):
+        return [with_environment(each) for each in node]
+    if not isinstance(node, dict):
+        return VARIABLE.sub(_expand, node) if isinstance(node, str) else node
+    expanded = {}
+    for key, value in node.items():
+        if parent in NAMED_BY_THE_USER:
+            expanded[key] = with_environment(value)
+        elif isinstance(value, dict) and UNTYPED.fullmatch(key):
+            expanded[key] = _with_json_values(value, are_flags=bool(FLAGS.fullmatch(key)))
+        else:
+            expanded[key] = with_environment(value, key)
+    return expanded
+
+
+def _with_json_values(settings: Document, are_flags: bool = False) -> Document:
+    """Expand an object that has no schema to convert its text. A key whose value is empty is left out."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, dict):
+            return _with_json_values(node)
+        if isinstance(node, list):
+            return list(map(convert, node))
+        if not (isinstance(node, str) and VARIABLE.search(node)):
+            return node
+        text = with_environment(node)
+        # A flag's number stays as it was written: it may be a revision or a key.
+        is_json = text in ("true", "false", "null") or (JSON_NUMBER.fullmatch(text) and not are_flags)
+        return as_value(text) if is_json else text or None
+
+    return {key: convert(value) for key, value in settings.items() if not _expands_to_nothing(value)}
+
+
+def _expands_to_nothing(value: Any) -> bool:
+    return bool(value) and all(each and with_environment(each) == "" for each in as_list(value))
 
 
 def _expand(variable: re.Match[str]) -> str:

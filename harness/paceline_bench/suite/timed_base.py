@@ -10,15 +10,12 @@ from paceline_bench.errors import refuse_typos
 from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, Record
 from paceline_bench.suite.base import BaseTest, Load, LoadGenerator, PassRunner
 from paceline_bench.suite.fields import Name, Positive, Seconds, Several, Strict, Tokens
+from paceline_bench.suite.sampling import SAMPLING_FIELDS, Sampling
 from paceline_bench.suite.workload import DATASETS, RECORDED_SESSIONS, SWEPT_LENGTHS, Workload
 
 Endpoint = Literal["completions", "chat", "responses", "messages", "embeddings", "rerank", "transcriptions"]
 MAX_CHOICES = 1024
 SET_BY_THE_HARNESS = {"model", "prompt", "messages", "input", "stream", "max_tokens", "max_output_tokens"}
-SAMPLING_FIELDS = (
-    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
 
 
 class Slo(Strict):
@@ -68,7 +65,7 @@ class TimedTest(BaseTest):
     endpoint: Endpoint = "completions"
     """The API to call: `responses` is OpenAI's, and `messages` Anthropic's. For `conversations` the default
     is `chat`."""
-    sampling: dict[str, Any] = {}
+    sampling: Sampling = {}
     """Fields for each request's body, such as `temperature` (0 by default), `top_p` and `n`; null drops
     one."""
     slo: Slo | None = None

@@ -12,6 +12,7 @@ from answering_server import invoke
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline_bench.engines.command import build_command
 from paceline_bench.errors import BadInput
 from paceline_bench.runner.cells import by_launch, expand
 from paceline_bench.suite.allow_list import AllowList
@@ -46,6 +47,8 @@ PACELINE = {"p": {"kind": "paceline"}}
         (PACELINE, {"engines": ["q"]}, "names engine 'q'"),
         (PACELINE, {"model": "random:huge"}, "the random shapes are"),
         (PACELINE, {"model": "${UNSET_MODEL}"}, "UNSET_MODEL is not set"),
+        (PACELINE, {"sampling": {"n": "${UNSET_N}"}}, "UNSET_N is not set"),
+        (PACELINE, {"sampling": {"top_p": "0,9"}}, "sampling: top_p should be a number (found '0,9')"),
         (PACELINE, {"qps": [1, 1]}, "would run twice"),
         (PACELINE, {"concurrency": [2, True]}, "concurrency should be a number with no separators"),
         (PACELINE, {"workload": {"num_prompts": "1.000"}}, "no separators (found '1.000')"),
@@ -268,3 +271,53 @@ def test_a_mistyped_sampling_field_is_refused_and_a_server_s_own_passes(key, mea
     Suite.model_validate(suite | {"tests": [test | {"sampling": own}]})
     with pytest.raises(ValueError, match=f"unknown key '{key}'; did you mean '{meant}'"):
         Suite.model_validate(suite | {"tests": [test | {"sampling": {key: 1}}]})
+
+
+def test_a_variable_gives_a_request_s_field_its_json_value(write_suite, monkeypatch):
+    monkeypatch.setenv("HEAT", ".7")
+    fields = {
+        "temperature": ("${HEAT}", 0.7),
+        "n": ("${CHOICES:-2}", 2),
+        "top_k": ("40", 40),
+        "top_a": ("${TOP_A:-0.50}", 0.5),
+        "chat_template_kwargs": ({"enable_thinking": "${THINK:-false}"}, {"enable_thinking": False}),
+        "stop": (["${STOP:-END}", "7"], ["END", "7"]),
+    }
+    sampling = {key: written for key, (written, _) in fields.items()} | {"top_p": "${TOP_P:-}"}
+    (test,) = read_suite(write_suite(PACELINE, {"sampling": sampling})).tests
+    assert json.dumps(test.sampling) == json.dumps({key: read for key, (_, read) in fields.items()})
+
+
+@pytest.mark.parametrize(
+    ("engine", "variants"),
+    [
+        ({"args": {"quantization": "${Q:-}", "lora_modules": ["${Q:-}"]}}, [""]),
+        ({"args": {"lora_modules": ["${Q:-}", "a=b"]}}, ["--lora-modules a=b"]),
+        ({"args": {"enforce_eager": ""}}, ["--enforce-eager"]),
+        ({"args": {"enforce_eager": "${Q:-false}"}}, ["--no-enforce-eager"]),
+        ({"args": {"revision": "${Q:-1.10}"}}, ["--revision 1.10"]),
+        ({"args": {"speculative_config": {"k": "${Q:-3}"}}}, ['--speculative-config {"k":3}']),
+        ({"sweep": {"quantization": ["${Q:-}", "fp8"]}}, ["", "--quantization fp8"]),
+    ],
+)
+def test_a_variable_in_a_flag(write_suite, engine, variants):
+    path = write_suite({"sampling": {"kind": "paceline", "env": {"A": "${Q:-}"}} | engine})
+    commands = [build_command(cell.launch, "PORT", Path()) for cell in expand(read_suite(path))]
+    assert [" ".join(each.words).partition("PORT")[2].strip() for each in commands] == variants
+    assert commands[0].env["A"] == ""
+
+
+def test_a_flag_that_expands_to_nothing_yields_to_the_suite_s_and_to_the_command_line(write_suite):
+    path = write_suite({"p": {"kind": "paceline", "args": {"dtype": "${Q:-}", "quantization": "${Q:-}"}}})
+    (cell,) = expand(read_suite(path, Choices(settings=["quantization=fp8"])))
+    assert cell.launch.engine.args == {"quantization": "fp8"}
+    path = write_suite({"p": {"kind": "paceline", "args": {"dtype": "${Q:-}"}}}, args={"dtype": "half"})
+    assert expand(read_suite(path))[0].launch.engine.args == {"dtype": "half"}
+
+
+def test_variables_in_one_of_vllm_s_suites(tmp_path):
+    server, client = {"model": "m", "quantization": "${Q:-}"}, {"temperature": "${Q:-0.7}"}
+    entry = {"test_name": "serving_a", "qps_list": [1], "server_parameters": server}
+    (path := tmp_path / "s.json").write_text(json.dumps([entry | {"client_parameters": client}]))
+    (cell,) = expand(read_suite(path))
+    assert "quantization" not in cell.launch.engine.args and cell.test.sampling == {"temperature": 0.7}
