@@ -15,6 +15,10 @@ from paceline_bench.results.validity import client_lag
 
 MAX_HALVINGS = 4
 SESSION_LENGTHS = 4
+"""Sessions must keep arriving for this many times their mean length before a rate counts as held.
+
+The load is full only once the first sessions are at their last turns.
+"""
 MAX_WAIT_GROWTH = 0.03
 """A queue counts as growing if the wait rises by more than this many seconds in each second."""
 
@@ -34,16 +38,11 @@ def queue_grows(requests: Requests) -> bool:
     return waits == sorted(waits) and waits[-1] - waits[0] > MAX_WAIT_GROWTH * (sends[-1] - sends[0])
 
 
-def seconds_to_confirm(record: Record, attainment: float) -> float:
-    """Return how long sessions must keep arriving before a probe that holds can be believed.
-
-    The load is full only once the first sessions are at their last turns.
-    """
-    requests = measured(record) if record.requests else None
-    if not requests or meets_slo(requests, record).mean() < attainment or queue_grows(requests):
-        return 0
-    lengths = sessions_of(requests).seconds
-    return SESSION_LENGTHS * float(np.nanmean(lengths)) if np.isfinite(lengths).any() else 0
+def _sessions_to_confirm(record: Record, qps: float) -> int | None:
+    """Return how many sessions make a full load at this rate, if the probe had fewer."""
+    lengths = sessions_of(measured(record)).seconds
+    needed = math.ceil(qps * SESSION_LENGTHS * np.nanmean(lengths)) if np.isfinite(lengths).any() else 0
+    return needed if needed > len(lengths) else None
 
 
 class LoadUnit(NamedTuple):
@@ -66,19 +65,24 @@ def _next_load(held: float, broke: float, limit: float, unit: LoadUnit) -> float
     return min(round(load), int(broke) - 1) if unit.is_whole else load
 
 
-def _judge(record: Record, unit: LoadUnit) -> tuple[dict[str, Any], Remark | None]:
-    """Return what is stored of a probe, and a problem if it says nothing of the server."""
+class _Judgement(NamedTuple):
+    holds: bool
+    outcome: dict[str, Any]
+    """What is stored of the probe."""
+    problem: Remark | None
+    """Set if the probe says nothing of the server."""
+
+
+def _judge(record: Record, unit: LoadUnit, attainment: float) -> _Judgement:
     requests, lag = measured(record), client_lag(record)
-    outcome = {
-        "attainment": float(meets_slo(requests, record).mean()) if len(requests) else 0.0,
-        # In a closed loop no queue can grow, since a session waits for its reply.
-        "queue_grows": unit is RATE and queue_grows(requests),
-        "client_behind": bool(lag),
-    }
+    attained = float(meets_slo(requests, record).mean()) if len(requests) else 0.0
+    # In a closed loop no queue can grow, since a session waits for its reply.
+    grows = unit is RATE and queue_grows(requests)
+    outcome = {"attainment": attained, "queue_grows": grows, "client_behind": bool(lag)}
     if lag:
         text = f"The search ended at the client's limit, not the server's. {lag.text}"
-        return outcome, Remark.of(CLIENT_LIMITED, text)
-    return outcome, None
+        return _Judgement(False, outcome, Remark.of(CLIENT_LIMITED, text))
+    return _Judgement(attained >= attainment and not grows, outcome, None)
 
 
 def search_capacity(
@@ -89,8 +93,12 @@ def search_capacity(
     limit: float,
     attainment: float,
     precision: float,
+    resend: Callable[[int, float], Record] | None = None,
 ) -> Record:
-    """Return the record of the highest load at which the share `attainment` of requests met the SLO."""
+    """Return the record of the highest load at which the share `attainment` of requests met the SLO.
+
+    `resend` takes a number of sessions and their rate. It repeats a probe that held, but was too short.
+    """
     held: float = 0
     broke, load = math.inf, min(start, limit)
     probes: list[dict[str, Any]] = []
@@ -98,11 +106,14 @@ def search_capacity(
     problems: list[Remark] = []
     while True:
         record = probe(load)
+        seems_to_hold = record.requests is not None and _judge(record, unit, attainment).holds
+        if resend and seems_to_hold and (count := _sessions_to_confirm(record, load)):
+            record = resend(count, load)
         if record.requests is None:  # Nothing could be sent, and its problem says why.
             return record
-        outcome, problem = _judge(record, unit)
+        holds, outcome, problem = _judge(record, unit, attainment)
         probes.append({unit.key: load} | outcome)
-        if outcome["attainment"] >= attainment and not outcome["queue_grows"] and not problem:
+        if holds:
             held, best = load, record
         else:
             broke = load

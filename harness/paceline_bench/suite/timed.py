@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from paceline_bench.results.records import GENERATING, Record, Window
 from paceline_bench.suite.base import Load, LoadGenerator
-from paceline_bench.suite.capacity import RATE, SESSIONS, search_capacity, seconds_to_confirm
+from paceline_bench.suite.capacity import RATE, SESSIONS, search_capacity
 from paceline_bench.suite.fields import Count, Positive, Rate, Seconds, Several, as_list
 from paceline_bench.suite.timed_base import Injection, Ramp, Slo, TimedTest
 from paceline_bench.suite.workload import TRACES
@@ -212,10 +212,7 @@ class CapacityTest(TimedTest):
 
     def measure(self, load: LoadGenerator) -> Record:
         def at_rate(qps: float) -> Record:
-            count = max(MIN_PROBE_REQUESTS, math.ceil(qps * self.probe_s))
-            record = load.send(count, qps)
-            seconds = seconds_to_confirm(record, self.attainment) if self.workload.has_sessions else 0
-            return load.send(math.ceil(qps * seconds), qps) if qps * seconds > count else record
+            return load.send(max(MIN_PROBE_REQUESTS, math.ceil(qps * self.probe_s)), qps)
 
         def with_sessions(count: int) -> Record:
             return load.keep_busy(count, Window(SETTLING_SHARE * self.probe_s, self.probe_s))
@@ -223,4 +220,5 @@ class CapacityTest(TimedTest):
         search = partial(search_capacity, attainment=self.attainment, precision=self.precision)
         if self.unit == "sessions":
             return search(with_sessions, SESSIONS, start=self.start_sessions, limit=self.max_sessions)
-        return search(at_rate, RATE, start=self.start_qps, limit=self.max_qps)
+        resend = load.send if self.workload.has_sessions else None
+        return search(at_rate, RATE, start=self.start_qps, limit=self.max_qps, resend=resend)
