@@ -12,7 +12,14 @@ from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import Metric, describe, score_text
 from paceline_bench.results.remarks import Remark
 from paceline_bench.results.rows import Row
-from paceline_bench.results.statistics import RUN_TO_RUN_DRIFT, Ratio, holm, mcnemar_test, welch_ratio
+from paceline_bench.results.statistics import (
+    RUN_TO_RUN_DRIFT,
+    Ratio,
+    holm,
+    mcnemar_test,
+    welch_ratio,
+    welch_test,
+)
 from paceline_bench.table import NOTHING, number
 
 FAR_PAST_NOISE = 3
@@ -31,7 +38,10 @@ class Comparison:
     obstacle: Remark | None = None
     """Why there is no statistical test."""
     ratio: Ratio | None = None
-    """The row's speed over the baseline's. Above 1 is better, whichever way the metric runs."""
+    """The row's speed over the baseline's. Above 1 is better, whichever way the metric runs.
+
+    There is none against a baseline of zero.
+    """
     answers: PairedAnswers | None = None
     worse_by: float = 0
     """How far the metric itself worsened: 0.1 for 10% more latency, or for 10% less throughput."""
@@ -90,17 +100,24 @@ def compare_figures(side: Measurement, baseline: Measurement, metric: str) -> Co
     for each in (side, baseline):
         if (each.value(metric) or 0) < 0:
             raise BadInput(f"summary.json is damaged: {each.row.id} has a negative {metric}")
-    # A rate may truly be zero, as when no request meets the SLO. A latency of zero was not measured.
-    if above is None or not below or not (above or higher_is_better):
+    if above is None or below is None:
         result.obstacle = Remark.of("not_measured", "one side has no figure")
         return result
+    # A rate may truly be zero, as when no request meets the SLO. A latency of zero was not measured.
+    if not (higher_is_better or (above and below)):
+        result.obstacle = Remark.of("not_measured", "a figure of zero gives no ratio")
+        return result
 
-    speed, tops, bottoms = above / below, top.samples(metric), bottom.samples(metric)
-    result.ratio, result.worse_by = Ratio(speed), 1 - speed if higher_is_better else 1 / speed - 1
+    speed = above / below if below else math.inf if above else 1
+    tops, bottoms = top.samples(metric), bottom.samples(metric)
+    result.ratio = Ratio(speed) if below else None
+    result.worse_by = 1 - speed if higher_is_better else 1 / speed - 1
     if disturbance := side.disturbance or baseline.disturbance:
         result.obstacle = Remark.of("disturbed", f"a run was disturbed ({disturbance.short_text.lower()})")
     elif min(len(tops), len(bottoms)) < 2:
         result.obstacle = Remark.of("too_few_starts", "an interval needs two starts of each server")
+    elif 0 in (above, below, *tops, *bottoms):
+        result.p_value = welch_test(tops, bottoms)
     else:
         # Within one run the engines take turns, so they share the machine's drift.
         drift = 0 if side.run is baseline.run else RUN_TO_RUN_DRIFT
@@ -166,4 +183,5 @@ def _decimals(ratio: float) -> int:
 
 
 def _far_apart(one: list[float], other: list[float]) -> bool:
-    return min(one) >= FAR_PAST_NOISE * max(other) or min(other) >= FAR_PAST_NOISE * max(one)
+    lower, higher = sorted((one, other), key=min)
+    return min(higher) > 0 and min(higher) >= FAR_PAST_NOISE * max(lower)

@@ -116,5 +116,7 @@ def _points(run_index: int, side: Measurement) -> Iterator[tuple[str, Metric, Po
         followed = {"score": row.described_score}
     for name, metric in followed.items():
         if (value := side.value(name)) is not None:
-            # A score of zero has no logarithm, yet it is the step that matters most.
-            yield name, metric, Point(run_index, side, value, side.samples(name) or [max(value, 1e-9)])
+            samples = side.samples(name)
+            # A figure of zero has no logarithm, yet it is the step that matters most.
+            samples = samples if samples and all(samples) else [max(value, 1e-9)]
+            yield name, metric, Point(run_index, side, value, samples)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -43,7 +43,7 @@ class Measurement:
         return value_of(self.row.metrics, metric)
 
     def samples(self, metric: str) -> list[float]:
-        """Return one value of the metric for each start of the server, or none unless all are positive.
+        """Return one value of the metric for each start of the server, or none if a pass lacks it.
 
         Passes against one start are not independent: they share its memory layout, its compiled kernels
         and its moment. A server that is given by URL has no starts, so each pass is a sample.
@@ -52,10 +52,10 @@ class Measurement:
         for index, repeat in enumerate(self.row.repeats or [self.row.metrics]):
             # Release 0.1.0 did not number the starts, but passes of one start share its time to ready.
             start = repeat.get("start", repeat.get("ready_s"))
-            by_start[f"pass {index}" if start is None else start].append(value_of(repeat, metric) or 0)
-        if min(map(min, by_start.values())) <= 0:
-            return []
-        return list(map(geometric_mean, by_start.values()))
+            if (value := value_of(repeat, metric)) is None or value < 0:
+                return []
+            by_start[f"pass {index}" if start is None else start].append(value)
+        return [geometric_mean(values) if all(values) else fmean(values) for values in by_start.values()]
 
     @property
     def disturbance(self) -> Remark | None:

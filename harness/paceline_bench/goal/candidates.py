@@ -53,7 +53,7 @@ class Candidate(Measurement):
 
     def samples(self, metric: str) -> list[float]:
         by_start = zip(*(part.samples(metric) for part in self.parts), strict=False)
-        return list(map(geometric_mean, by_start))
+        return [figure_over_lengths(list(values)) for values in by_start]
 
     @property
     def disturbance(self) -> Remark | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from paceline_bench.comparisons.comparison import Comparison, engine_name
 from paceline_bench.comparisons.regression import RegressionCheck, is_headline
+from paceline_bench.results.headlines import value_of
 from paceline_bench.table import NOTHING, Table, escape
 
 
@@ -70,9 +71,12 @@ def regression_markdown(check: RegressionCheck) -> str:
 
 def _change_text(comparison: Comparison) -> str:
     answers = comparison.answers
-    if not comparison.comparable or not (answers or comparison.ratio):
+    old, new = (value_of(row.metrics, comparison.metric) for row in (comparison.baseline, comparison.row))
+    if not comparison.comparable or old is None or new is None:
         return NOTHING
-    if not answers:
+    if not answers and not (old and new):
+        text = "down to zero" if old else "up from zero" if new else "zero in both"
+    elif not answers:
         text = f"{comparison.ratio_text} as fast"
     elif answers.scored:
         text = f"{len(answers.gained)} gained, {len(answers.lost)} lost"

@@ -49,6 +49,12 @@ def welch_ratio(
     return Ratio(value, Interval(math.exp(shift - margin), math.exp(shift + margin)), float(p_value))
 
 
+def welch_test(one: Sequence[float], other: Sequence[float]) -> float:
+    """Return Welch's two-sided p-value from the plain values, for samples that have no logarithm."""
+    sides = [(np.mean(side), max(float(np.std(side, ddof=1)), 1e-9), len(side)) for side in (one, other)]
+    return float(stats.ttest_ind_from_stats(*sides[0], *sides[1], equal_var=False).pvalue)
+
+
 def holm(p_values: Sequence[float | None]) -> list[bool]:
     """Return which two-sided p-values are significant under Holm's correction. None is never."""
     tested = sorted((p, index) for index, p in enumerate(p_values) if p is not None)

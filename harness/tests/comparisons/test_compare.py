@@ -9,6 +9,7 @@ from paceline_bench.comparisons.history import read_history
 from paceline_bench.errors import BadInput
 from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
 from paceline_bench.results.statistics import find_steps, holm, mcnemar_test, welch_ratio
+from paceline_bench.results.summary import write_summary
 
 STEADY = np.array([0.02, 0.0201, 0.0199])
 
@@ -262,3 +263,28 @@ def test_history_goes_by_date_and_marks_the_commit(tmp_path):
         for line in result.output.splitlines()
     )
     assert "c4..c5" in (tmp_path / "history.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said", "status"),
+    [
+        ([5, 5.1, 4.9], [0, 0, 0], "| down to zero | slower: REGRESSION |", 1),
+        ([5], [0], "| down to zero | slower: REGRESSION |", 1),
+        ([0, 0, 0], [5, 5.1, 4.9], "| up from zero | faster |", 0),
+        ([0, 0, 0], [0, 0, 0], "| zero in both | no clear difference |", 0),
+        ([0, 0, 0.3], [0, 0, 0], "| down to zero | no clear difference |", 0),
+        ([5, 5, 5, 5, 5], [0, 2, 2, 2, 4], "| 0.40× as fast | slower: REGRESSION |", 1),
+    ],
+)
+def test_a_goodput_of_zero_is_a_figure(tmp_path, old, new, said, status):
+    for name, values in (("old", old), ("new", new)):
+        names = dict.fromkeys(("id", "case", "engine", "test_name", "model"), "a")
+        figures = {"request_goodput": np.mean(values), "repeats": [{"request_goodput": n} for n in values]}
+        row = Row(**names, **figures, type="serving", status="ok", valid=True, headline=["request_goodput"])
+        (tmp_path / name).mkdir()
+        run = Provenance(name="", started="2026-01-01T00:00:00+00:00")
+        write_summary(tmp_path / name, Summary(run=run, rows=[row]))
+    result = invoke("compare", tmp_path / "old", tmp_path / "new", "--markdown", tmp_path / "said.md")
+    assert said in (tmp_path / "said.md").read_text() and result.exit_code == status
+    assert "no figure" not in result.output and ("two starts" in result.output) == (len(old) == 1)
+    assert invoke("history", tmp_path).exit_code == 0
