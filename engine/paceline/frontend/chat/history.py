@@ -80,6 +80,9 @@ class HistoryFitter:
     def _fit_reply(self, message: Message) -> Message:
         traits, calls = self._traits, message.get("tool_calls", [])
         reasoning = message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")
+        if not (traits.takes_empty_reply or calls or reasoning or _text(message["content"])):
+            # Leaving it out would join two of the user's turns, or put one straight after a tool's result.
+            message["content"] = _join(message["content"], self._content(" "))
         if isinstance(reasoning, str):
             if calls and not traits.has_text_beside_reasoning:
                 reasoning, message["content"] = _join(reasoning, _text(message["content"])), self._content("")

@@ -56,6 +56,7 @@ class Traits:
     repeats_system: bool = True  # at the start
     has_late_system: bool = True
     repeats_roles: bool = True
+    takes_empty_reply: bool = True
     lists_tools: bool = True
     needs_tool_details: bool = False  # a description and parameters
     max_calls: int = 2  # in one message; 2 stands for any number
@@ -109,6 +110,9 @@ class Prober:
             repeats_system=self._shows("system", "system", "user"),
             has_late_system=self._shows("system", "user", "assistant", "system", "user"),
             repeats_roles=self._shows("user", "user", "assistant", "assistant", "user"),
+            takes_empty_reply=bool(
+                self._prompt([self._question, self._message("assistant", ""), self._question])
+            ),
             reasoning_is_a_part=_THOUGHT not in self._turn(with_reasoning(self._answer, _THOUGHT))
             and self._writes_thinking_part(),
             efforts=tuple(each for each in EFFORTS if self._prompt([self._question], reasoning_effort=each)),
