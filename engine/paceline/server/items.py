@@ -14,6 +14,7 @@ from paceline.frontend.chat.turn import Turn
 from paceline.frontend.output_processor import Sequence
 from paceline.server.openai.reply import StreamableReply
 from paceline.server.openai.schemas import Json
+from paceline.server.sequence_parser import SequenceParser
 
 
 @dataclass
@@ -33,14 +34,13 @@ class ItemsReply(StreamableReply):
 
     def __init__(self, turn: Turn, *, streaming: bool, with_reasoning: bool) -> None:
         self.sequences = turn.sequences
-        (self.sequence,), (self._parser,) = turn.sequences, turn.parsers
+        (self.sequence,), (parser,) = turn.sequences, turn.parsers
+        self.parser = SequenceParser(self.sequence, parser)
         self.streaming = streaming
         self.items: list[Item] = []
-        self.num_reasoning_tokens = 0
         self._with_reasoning = with_reasoning
-        self._started = self._parsed_end = False
+        self._started = False
         self._open_item: Item | None = None
-        self._num_parsed_tokens = 0
         self._unsent_events: list[bytes] = []
 
     def on_start(self) -> None:
@@ -79,27 +79,18 @@ class ItemsReply(StreamableReply):
 
     def response_body(self) -> Json:
         self._parse_new_tokens()
-        in_call = bool(self._open_item and self._open_item.call)  # as when a stop string ends its arguments
-        self._close_item(was_cut=in_call or self.sequence.finish_reason != "stop")
+        self._close_item(was_cut=self._is_in_call or self.sequence.finish_reason != "stop")
         return self.on_finish()
+
+    @property
+    def _is_in_call(self) -> bool:
+        return bool(self._open_item and self._open_item.call)
 
     def _parse_new_tokens(self) -> None:
         if not self._started:
             self._started = True
             self.on_start()
-        sequence, has_ended = self.sequence, self.sequence.finish_reason is not None
-        # A token at a time, so that the reasoning tokens can be counted.
-        for text in sequence.texts[self._num_parsed_tokens :]:
-            self._num_parsed_tokens += 1
-            self._parse(text, has_ended and self._num_parsed_tokens == len(sequence.texts))
-        if has_ended and not self._parsed_end:  # an abort comes with no token
-            self._parse(sequence.text_from(self._num_parsed_tokens), is_last=True)
-
-    def _parse(self, text: str, is_last: bool) -> None:
-        self._parsed_end = is_last
-        for event in self._parser.feed(text, is_last):
-            if event.kind == "reasoning":
-                self.num_reasoning_tokens = self._num_parsed_tokens
+        for event in self.parser.new_events():
             if event.kind != "reasoning" or self._with_reasoning:
                 self._apply(event)
 
@@ -110,7 +101,7 @@ class ItemsReply(StreamableReply):
         kind = event.kind if event.kind in ("reasoning", "text") else "call"
         item = self._open_item
         if not item or (item.kind, item.call) != (kind, event.call):
-            self._close_item()
+            self._close_item(was_cut=self._is_in_call)
             item = self._open_item = Item(len(self.items), kind, event.call)
             self.items.append(item)
             self.on_open(item)

@@ -99,3 +99,16 @@ def test_a_thinking_budget_and_a_structural_tag_constrain_the_reply(server):
         assert server.loop.added[-1].logits_processors.grammar
     with pytest.raises(openai.BadRequestError, match="structural_tag"):
         server.chat(response_format={"type": "structural_tag"})
+
+
+@pytest.mark.parametrize("per_step", [1, 7, 1000])
+def test_usage_counts_the_reasoning_of_every_choice(server, per_step):
+    server.answer(REPLY, per_step)
+    each = len("<think>hm é".encode())
+    fields = {"tools": TOOLS, "n": 2, "include_reasoning": False}
+    last_chunk = server.stream_chat(stream_options={"include_usage": True}, **fields)[-1]
+    for usage in (server.chat(**fields).usage, last_chunk.usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 2 * each
+    assert server.chat(max_tokens=9).usage.completion_tokens_details.reasoning_tokens == 9
+    server.answer("No thought.")
+    assert server.chat().usage.completion_tokens_details.reasoning_tokens == 0

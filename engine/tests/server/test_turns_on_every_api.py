@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import msgspec
 import pytest
-from chat_cases import CASES, QUESTION, summary
+from chat_cases import CASES, QUESTION, case, summary
 from http_client import Server
-from scripted import EOS, ScriptedEngine, threaded_server, write_tokenizer
+from scripted import EOS, ScriptedEngine, threaded_server, tool_call, write_tokenizer
 
 from paceline.config import EngineConfig
 from paceline.frontend.assets import Assets
@@ -225,3 +225,70 @@ def test_a_stream_is_the_same_wherever_it_is_split(case, tmp_path):
         assert streamed(api, [[token] for token in tokens]) == whole
         for split in range(1, len(tokens)):
             assert streamed(api, [tokens[:split], tokens[split:]]) == whole, (api.path, split)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "statuses"),
+    [("Par", ["completed", "incomplete"]), ('<tool_call>\n{"name": "write', ["completed"])],
+)
+def test_a_call_that_a_stop_string_cuts_is_not_ready_to_run(agent_server, stream, stop, statuses):
+    agent_server.answer(
+        tool_call("get_weather", {"city": "Rome"}) + tool_call("write_file", {"text": "Paris"})
+    )
+    client, tools = agent_server.client, case("qwen_xml")
+    reply = client.responses.create(
+        model="tiny", stream=stream, extra_body={"stop": stop}, **Responses().body(tools)
+    )
+    response = list(reply)[-1].response if stream else reply
+    assert ([item.status for item in response.output], response.status) == (statuses, statuses[-1])
+    assert not (response.incomplete_details and response.incomplete_details.reason)
+    messages = agent_server.anthropic().messages
+    body = Messages().body(tools) | {"model": "tiny", "stop_sequences": [stop]}
+    if stream:
+        with messages.stream(**body) as events:
+            message = events.get_final_message()
+    else:
+        message = messages.create(**body)
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", stop)
+    assert [block.input for block in message.content] == [{"city": "Rome"}, {}][: len(statuses)]
+
+
+@pytest.mark.parametrize("after", ["", "</tool_call>Done."])
+def test_a_call_that_breaks_off_is_not_ready_to_run(start_server, after):
+    tools = case("qwen_xml")
+    server = start_server({"template": tools.source}, context=CONTEXT)
+    server.answer(
+        "<tool_call>\n<function=get_weather>\n<parameter=city" + after.replace("</", "</function></")
+    )
+    response = server.client.responses.create(model="tiny", **Responses().body(tools))
+    assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
+    message = server.anthropic().messages.create(model="tiny", **Messages().body(tools))
+    assert (message.stop_reason, message.content[0].input) == ("end_turn", {})
+
+
+NO_EMPTY_REPLY = (
+    "{% for m in messages %}{% if not m.content %}{{ raise_exception('It is empty.') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("name", [None, "mistral_medium_3_5"])
+def test_an_empty_reply_can_be_sent_back(start_server, name):
+    server = start_server({"template": case(name).source if name else NO_EMPTY_REPLY}, context=CONTEXT)
+    server.answer("")
+    question, again = QUESTION[1], {"role": "user", "content": "And then?"}
+    empty = {"role": "assistant", "content": ""}
+    reply = Chat().ask(server, {"messages": [question]}, stream=False)
+    items = Responses().ask(server, {"input": [question]}, stream=False)
+    blocks = Messages().ask(server, {"messages": [question], "max_tokens": 9}, stream=False)
+    for api, body in [
+        (Chat(), {"messages": [question, reply, again]}),
+        (Chat(), {"messages": [question, empty | {"content": None}, again]}),
+        (Responses(), {"input": [question, *items, again]}),
+        (Responses(), {"input": [question, empty, again]}),
+        (Messages(), {"messages": [question, empty | {"content": blocks}, again], "max_tokens": 9}),
+        (Messages(), {"messages": [question, empty, again], "max_tokens": 9}),
+    ]:
+        api.ask(server, body, stream=False)
+        assert "And then?" in server.last_prompt.partition(USER)[2]

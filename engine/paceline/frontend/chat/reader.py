@@ -103,10 +103,6 @@ class ReplyReader(Scanner):
         if self._call:
             self.events.append(Event("call_start", call=self._call))
 
-    @property
-    def is_in_call(self) -> bool:
-        return self._call is not None
-
     def emit_arguments(self, text: str) -> None:
         if self._call:
             self.emit("arguments", text)

@@ -16,16 +16,6 @@ class ReplyParser:
         self._reader = ReplyReader(rules, earlier_ids)
         self._parsing = format.read(self._reader)
 
-    @property
-    def calls(self) -> int:
-        """The number of tool calls so far."""
-        return self._reader.calls
-
-    @property
-    def is_in_call(self) -> bool:
-        """Whether the last call's arguments are still open."""
-        return self._reader.is_in_call
-
     def feed(self, text: str, last: bool) -> list[Event]:
         """Add text, and return the events that it settles. `last` says that the reply ends here."""
         reader = self._reader

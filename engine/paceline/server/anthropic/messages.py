@@ -79,7 +79,7 @@ class MessagesReply(ItemsReply):
             return "model_context_window_exceeded" if was_clipped else "max_tokens"
         if isinstance(sequence.stop_reason, str):
             return "stop_sequence"
-        return "tool_use" if any(item.call for item in self.items) else "end_turn"
+        return "tool_use" if self.parser.has_ready_calls else "end_turn"
 
     def _usage(self, output_tokens: int) -> Json:
         """Here `input_tokens` leaves out the cached ones: the three counts of input add up to the prompt."""

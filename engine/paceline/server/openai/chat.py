@@ -8,6 +8,7 @@ from paceline.frontend.params import INT64, RequestError, check_number
 from paceline.server.conversation import admit_conversation
 from paceline.server.openai.reply import ChoicesReply
 from paceline.server.openai.schemas import ChatRequest, Json
+from paceline.server.sequence_parser import SequenceParser
 from paceline.server.service import Service
 
 
@@ -32,7 +33,7 @@ class ChatReply(ChoicesReply):
         turn = admit_conversation(service, body, body.messages, params)
         super().__init__(service, body, request_id, turn.sequences)
         self._body = body
-        self._parsers = [] if turn.is_plain_text else turn.parsers
+        self._parsers = [] if turn.is_plain_text else list(map(SequenceParser, turn.sequences, turn.parsers))
         self.text_only &= not self._parsers
         last = body.messages[-1]
         self._echo = text_in(last) if body.echo and last["role"] == "assistant" else ""
@@ -48,12 +49,15 @@ class ChatReply(ChoicesReply):
     def prompt_fields(self) -> Json:
         return self.prompt_ids_and_logprobs(self.with_token_ids)
 
+    def usage(self) -> Json:
+        reasoning_tokens = sum(parser.num_reasoning_tokens for parser in self._parsers)
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
+
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
-        text, choice = sequence.text_from(start), Json(logprobs=self._logprobs(sequence, start))
-        message: Json = {"content": text}
-        if self._parsers:
-            message = self._message(self._parsers[index].feed(text, sequence.finish_reason is not None))
+        choice = Json(logprobs=self._logprobs(sequence, start))
+        parser = self._parsers[index] if self._parsers else None
+        message = self._message(parser.new_events()) if parser else Json(content=sequence.text_from(start))
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")
             message["content"] = content
@@ -63,7 +67,7 @@ class ChatReply(ChoicesReply):
             choice["delta"] = message
         else:  # clients expect these keys even when they are null
             choice["message"] = {"reasoning": None, "reasoning_content": None, "refusal": None} | message
-        called = self._parsers and self._parsers[index].calls and not self._parsers[index].is_in_call
+        called = parser and parser.has_ready_calls
         # As at OpenAI, a call that the request named ends with "stop".
         if called and sequence.finish_reason == "stop" and not isinstance(self._body.tool_choice, dict):
             choice["finish_reason"] = "tool_calls"

@@ -123,7 +123,7 @@ class ChoicesReply(StreamableReply):
 
     def response_body(self) -> Json:
         choices = [self._choice(index, 0) for index in range(len(self.sequences))]
-        return self._common_fields | {"choices": choices, "usage": self._usage()} | self.prompt_fields()
+        return self._common_fields | {"choices": choices, "usage": self.usage()} | self.prompt_fields()
 
     def events(self, sequence: Sequence) -> bytes:
         start = self._num_sent_tokens.get(sequence, 0)
@@ -139,7 +139,7 @@ class ChoicesReply(StreamableReply):
     def last_events(self) -> bytes:
         if not self._include_usage:
             return DONE
-        return event(self._common_fields | {"choices": [], "usage": self._usage()}) + DONE
+        return event(self._common_fields | {"choices": [], "usage": self.usage()}) + DONE
 
     def _chunk_template(self, sequence: Sequence) -> tuple[bytes, bytes]:
         """Return, and keep, the encoded bytes before and after the text of a sequence's chunks."""
@@ -161,7 +161,7 @@ class ChoicesReply(StreamableReply):
             choice["token_ids"] = sequence.token_ids[start:]
         return choice
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         firsts = self.sequences[:: self.params.n]  # a prompt counts once, however many choices it has
         prompt_tokens = sum(first.request.num_prompt_tokens for first in firsts)
         usage = _usage_counts(prompt_tokens, sum(len(sequence.token_ids) for sequence in self.sequences))

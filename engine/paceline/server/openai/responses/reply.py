@@ -112,10 +112,12 @@ class ResponsesReply(ItemsReply):
         self._add("output_item.done", output_index=item.index, item=output_item)
 
     def on_finish(self) -> Json:
-        status = "completed" if self.sequence.finish_reason == "stop" else "incomplete"
+        has_stopped = self.sequence.finish_reason == "stop"
+        status = "completed" if has_stopped and not self.parser.has_cut_call else "incomplete"
+        reason = None if has_stopped else "max_output_tokens"  # the API has no word for a stop string
         response = self._common_fields | {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "incomplete_details": {"reason": reason} if status == "incomplete" else None,
             "output": self._output,
             "usage": self._usage(),
         }
@@ -141,7 +143,7 @@ class ResponsesReply(ItemsReply):
                 "cache_write_tokens": 0,
             },
             "output_tokens": output,
-            "output_tokens_details": {"reasoning_tokens": self.num_reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.parser.num_reasoning_tokens},
             "total_tokens": prompt + output,
         }
 
