@@ -112,3 +112,32 @@ def test_usage_counts_the_reasoning_of_every_choice(server, per_step):
     assert server.chat(max_tokens=9).usage.completion_tokens_details.reasoning_tokens == 9
     server.answer("No thought.")
     assert server.chat().usage.completion_tokens_details.reasoning_tokens == 0
+
+
+def allowed_tools(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_as_if_no_others_were_listed(agent_server, mode):
+    agent_server.answer(f"<tool_call>\n{CALLS[1]}\n</tool_call>" * 2)
+    choice = agent_server.chat(tools=TOOLS, tool_choice=allowed_tools(mode, "g")).choices[0]
+    assert (calls_of(choice.message), choice.finish_reason) == (EXPECTED[1:] * 2, "tool_calls")
+    agent_server.chat(tools=TOOLS[1:], tool_choice=mode)
+    narrowed, plain = agent_server.loop.added
+    assert (narrowed.prompt, narrowed.logits_processors) == (plain.prompt, plain.logits_processors)
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [
+        (allowed_tools("auto", "h"), "not in tools"),
+        (allowed_tools("required"), "needs tools"),
+        (allowed_tools("none", "f"), "mode"),
+        ({"type": "allowed_tools"}, "allowed_tools in tool_choice"),
+    ],
+)
+def test_bad_allowed_tools(server, choice, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        server.chat(tools=TOOLS, tool_choice=choice)

@@ -1,5 +1,6 @@
 """The one conversation type, which every chat API and `LLM.chat` translate their requests into."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,11 @@ class Function(msgspec.Struct):
     name: str
     parameters: Json | None = None
     strict: bool | None = None
+
+
+class _AllowedTools(msgspec.Struct):
+    tools: list[Json]
+    mode: Literal["auto", "required"] = "auto"
 
 
 @dataclass(kw_only=True)
@@ -38,6 +44,11 @@ class Conversation:
     mm_processor_kwargs: Json | None = None
     content_format: ContentFormat | Literal["auto"] | None = None  # None takes the configured one
 
+    def __post_init__(self) -> None:
+        """Resolve a `tool_choice` of type `allowed_tools`: the model sees only the tools that it names."""
+        if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools":
+            self.tools, self.tool_choice = _narrow(self.tools or [], self.tool_choice.get("allowed_tools"))
+
     @property
     def must_call(self) -> bool:
         return self.tool_choice == "required" or isinstance(self.tool_choice, dict)
@@ -51,15 +62,29 @@ class Conversation:
         listed = [_read_function(tool, "tools") for tool in self.tools or []]
         functions = {function.name: function for function in listed}
         if isinstance(self.tool_choice, dict):
-            name = _read_function(self.tool_choice, "tool_choice").name
-            if name not in functions:
-                raise RequestError(f"tool_choice names {name[:200]!r}, which is not in tools.", "tool_choice")
+            name = _chosen_name(self.tool_choice, functions)
             return {name: functions[name]}
         if self.tool_choice not in (None, "none", "auto", "required"):
             raise RequestError("tool_choice must be none, auto, required or a function.", "tool_choice")
         if self.tool_choice == "required" and not functions:
             raise RequestError('tool_choice "required" needs tools.', "tool_choice")
         return {} if self.tool_choice == "none" else functions
+
+
+def _narrow(tools: list[Json], given: object) -> tuple[list[Json], Literal["auto", "required"]]:
+    try:
+        allowed = msgspec.convert(given, _AllowedTools)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"allowed_tools in tool_choice is not valid: {error}.", "tool_choice") from None
+    by_name = {_read_function(tool, "tools").name: tool for tool in tools}
+    names = {_chosen_name(choice, by_name) for choice in allowed.tools}
+    return [tool for name, tool in by_name.items() if name in names], allowed.mode
+
+
+def _chosen_name(choice: Json, listed: Container[str]) -> str:
+    if (name := _read_function(choice, "tool_choice").name) not in listed:
+        raise RequestError(f"tool_choice names {name[:200]!r}, which is not in tools.", "tool_choice")
+    return name
 
 
 def _read_function(tool: Json, field: str) -> Function:

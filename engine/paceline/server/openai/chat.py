@@ -33,6 +33,8 @@ class ChatReply(ChoicesReply):
         turn = admit_conversation(service, body, body.messages, params)
         super().__init__(service, body, request_id, turn.sequences)
         self._body = body
+        choice = body.tool_choice
+        self._names_a_tool = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
         self._parsers = [] if turn.is_plain_text else list(map(SequenceParser, turn.sequences, turn.parsers))
         self.text_only &= not self._parsers
         last = body.messages[-1]
@@ -69,7 +71,7 @@ class ChatReply(ChoicesReply):
             choice["message"] = {"reasoning": None, "reasoning_content": None, "refusal": None} | message
         called = parser and parser.has_ready_calls
         # As at OpenAI, a call that the request named ends with "stop".
-        if called and sequence.finish_reason == "stop" and not isinstance(self._body.tool_choice, dict):
+        if called and sequence.finish_reason == "stop" and not self._names_a_tool:
             choice["finish_reason"] = "tool_calls"
         return choice
 
