@@ -29,13 +29,20 @@ def admit_conversation(
     )
 
 
-def prompt_token_ids(service: Service, body: ConversationRequest, messages: list[Json]) -> list[int]:
-    """Return the prompt that `admit_conversation` would send, whether or not it fits in the context."""
+def prompt_token_ids(
+    service: Service, body: ConversationRequest, messages: list[Json], *, use_cache: bool = False
+) -> list[int]:
+    """Return the prompt that `admit_conversation` would send, whether or not it fits in the context.
+
+    A request that only counts may lack its sender's `cache_salt`, so by default it leaves the cache alone.
+    """
     input_processor, conversation = service.input_processor, _conversation(service, body, messages)
     text = turn.render_prompt(input_processor, conversation)
     if data := turn.multi_modal_data(conversation):
         text = MultiModalPrompt(text, data, input_processor.assets, input_processor.info).text
     check_size("messages", len(text), MAX_TEXT, "characters")
+    if use_cache and not body.add_special_tokens:
+        return input_processor.encode_chat(text, body.cache_salt)
     return input_processor.tokenizer.encode(text, bool(body.add_special_tokens))
 
 

@@ -18,12 +18,13 @@ from paceline.server.openai.errors import error_response
 from paceline.server.openai.models import list_models
 from paceline.server.openai.reply import Reply
 from paceline.server.openai.responses import history
-from paceline.server.openai.responses.reply import ResponsesReply
+from paceline.server.openai.responses.reply import ResponsesReply, count_input_tokens
 from paceline.server.openai.schemas import (
     Body,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    InputTokensRequest,
     Json,
     ResponsesRequest,
     TokenizeRequest,
@@ -121,6 +122,9 @@ ROUTES: dict[str, Route] = {
     "/v1/completions": BodyRoute("Complete a prompt", CompletionRequest, CompletionReply, "generate"),
     "/v1/chat/completions": BodyRoute("Answer a conversation", ChatRequest, ChatReply, "generate"),
     "/v1/responses": BodyRoute("Answer with a list of items", ResponsesRequest, ResponsesReply, "generate"),
+    "/v1/responses/input_tokens": BodyRoute(
+        "Count the prompt tokens of such a request", InputTokensRequest, count_input_tokens, "generate"
+    ),
     "/v1/messages": BodyRoute("Answer in Anthropic's form", MessagesRequest, MessagesReply, "generate"),
     "/v1/messages/count_tokens": BodyRoute(
         "Count the prompt tokens of such a request", CountTokensRequest, count_tokens, "generate"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import openai
 import pydantic
@@ -9,6 +10,7 @@ import pytest
 from chat_cases import case
 from scripted import AGENT_TEMPLATE, tool_call
 
+from paceline.frontend.chat.template import ChatTemplate
 from paceline.server.openai.responses.tools import CustomInputDecoder
 
 READ = {"type": "function", "name": "read", "parameters": {"type": "object"}}
@@ -115,6 +117,37 @@ def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions_and_tools(
     assert re.findall(r"text (\w+)", server.last_prompt) == ["first", "14", "15", "16"]
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         create(server, [*items, {"role": "user", "content": "x" * 2000}], **request)
+
+
+def test_truncation_renders_a_prompt_that_fits_once(agent_server, monkeypatch):
+    rendered, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *args, **kwargs: rendered.append(1) or render(*args, **kwargs)
+    )
+    create(agent_server, truncation="auto", max_output_tokens=1)
+    assert len(rendered) == 1
+
+
+def test_input_tokens_are_counted_as_a_response_counts_them(agent_server):
+    agent_server.answer(REPLY)
+    count = partial(agent_server.client.responses.input_tokens.count, model="tiny")
+    first = create(agent_server, tools=TOOLS)
+    turns = [{"role": role, "content": "x" * 300} for role in ["user", "assistant"] * 4 + ["user"]]
+    for fields in (
+        {"input": "hi é", "instructions": "Be", "reasoning": {"effort": "none"}},
+        {"input": results_for(first), "previous_response_id": first.id, "tools": TOOLS},
+        {"input": turns[-3:], "truncation": "auto"},
+        {"input": turns[-6:], "truncation": "auto"},  # within the context, but with no room for a reply
+        {"input": turns, "truncation": "auto"},
+    ):
+        counted, used = count(**fields), create(agent_server, **fields).usage.input_tokens
+        assert (counted.object, counted.input_tokens) == ("response.input_tokens", used)
+        assert used <= 2048 - 256
+    assert count(input=turns).input_tokens > 2048
+    assert count(previous_response_id=first.id).input_tokens > first.usage.output_tokens
+    for fields, cause in [({}, "at least one"), ({"input": "hi", "conversation": "c"}, "not supported")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            count(**fields)
 
 
 def test_every_way_to_send_a_turn_back_gives_the_same_prompt(agent_server):

@@ -14,12 +14,11 @@ import msgspec
 from paceline.frontend.chat.formats.arguments.base import to_json
 from paceline.frontend.chat.formats.catalog import BARE_CALL_LIST
 from paceline.frontend.chat.formats.reply import ChatFormat
-from paceline.frontend.chat.messages import ContentFormat, Message, text_part
+from paceline.frontend.chat.messages import SYSTEM_ROLES, ContentFormat, Message, text_part
 from paceline.frontend.chat.traits import Traits, with_reasoning
 
 Json = dict[str, Any]
 
-_SYSTEM_ROLES = ("system", "developer")
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
@@ -128,11 +127,11 @@ class HistoryFitter:
     def _fit_system(self, messages: list[Message], instructions: str) -> list[Message]:
         traits = self._traits
         for message in messages:
-            if message["role"] in _SYSTEM_ROLES:
+            if message["role"] in SYSTEM_ROLES:
                 message["role"] = message["role"] if traits.has_developer else "system"
                 if isinstance(parts := message["content"], list) and all("text" in part for part in parts):
                     message["content"] = self._content(_text(parts))  # some templates read only the first
-        leading = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+        leading = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
         rest = messages[len(leading) :]
         if instructions:
             leading.append({"role": "system", "content": self._content(instructions)})
@@ -143,7 +142,7 @@ class HistoryFitter:
         # A later one stays in its place, as the user's: moving it to the top would defeat the prefix cache.
         unsupported = ([] if traits.has_system else leading) + ([] if traits.has_late_system else rest)
         for message in unsupported:
-            if message["role"] in _SYSTEM_ROLES:
+            if message["role"] in SYSTEM_ROLES:
                 message["role"] = "user"
         return leading + rest
 

@@ -9,6 +9,7 @@ Message = dict[str, Any]
 # How a template takes a message's content: as one string, or as a list of typed parts.
 ContentFormat = Literal["string", "openai"]
 
+SYSTEM_ROLES = ("system", "developer")
 _MEDIA_PART_TYPES = {
     "image": ("image_url", "input_image", "image_pil", "image"),
     "video": ("video_url", "video"),

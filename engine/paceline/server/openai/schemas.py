@@ -240,6 +240,10 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
         return bool(self.text or self.previous_response_id or isinstance(self.input, list)) or super().is_slow
 
 
+class InputTokensRequest(ResponsesRequest, kw_only=True):
+    input: str | list[Json] = []  # a previous response may be all that is counted
+
+
 class TokenizeRequest(ConversationRequest, kw_only=True):
     prompt: str | None = None
     messages: list[Json] | None = None

@@ -1,18 +1,18 @@
-"""`/v1/responses`."""
+"""`/v1/responses` and `/v1/responses/input_tokens`."""
 
 from itertools import count
 from secrets import token_hex
 from time import time
 from typing import Any, NamedTuple
 
-from paceline.server.conversation import admit_conversation
+from paceline.server.conversation import admit_conversation, prompt_token_ids
 from paceline.server.items import Item, ItemsReply
 from paceline.server.openai.responses import history
 from paceline.server.openai.responses.encrypted_content import pack_reasoning
 from paceline.server.openai.responses.request import as_messages, fill_chat_fields
 from paceline.server.openai.responses.tools import CustomInputDecoder
-from paceline.server.openai.responses.truncation import drop_oldest_turns
-from paceline.server.openai.schemas import Json, ResponsesRequest
+from paceline.server.openai.responses.truncation import admit_truncated, truncated_token_ids
+from paceline.server.openai.schemas import InputTokensRequest, Json, ResponsesRequest
 from paceline.server.service import Service
 
 _ECHOED_FIELDS = ("instructions", "max_output_tokens", "metadata", "previous_response_id")
@@ -33,6 +33,15 @@ _FUNCTION_CALL = _ItemNames("function_call", "fc", "function_call_arguments", "a
 _CUSTOM_CALL = _ItemNames("custom_tool_call", "ctc", "custom_tool_call_input", "input")
 
 
+def count_input_tokens(service: Service, body: InputTokensRequest, request_id: str) -> Json:
+    body.refuse_unsupported()
+    items = history.input_items(service, body)
+    fill_chat_fields(body, items)
+    tokenize = truncated_token_ids if body.truncation == "auto" else prompt_token_ids
+    token_ids = tokenize(service, body, as_messages(body.instructions, items))
+    return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
+
+
 class ResponsesReply(ItemsReply):
     def __init__(self, service: Service, body: ResponsesRequest, request_id: str) -> None:
         echoed = {
@@ -47,9 +56,8 @@ class ResponsesReply(ItemsReply):
         self._toolbox = fill_chat_fields(body, self._input_items)
         params = body.sampling_params(service.input_processor.assets)
         messages = as_messages(body.instructions, self._input_items)
-        if body.truncation == "auto":
-            messages = drop_oldest_turns(service, body, messages)
-        turn = admit_conversation(service, body, messages, params)
+        admit = admit_truncated if body.truncation == "auto" else admit_conversation
+        turn = admit(service, body, messages, params)
         super().__init__(turn, streaming=bool(body.stream), with_reasoning=body.include_reasoning)
         self._common_fields = echoed | {
             # Not from X-Request-Id: a proxy may repeat that, and the id must name one stored response.
