@@ -126,6 +126,15 @@ class Tokenizer:
         except BaseException as error:  # a Rust panic, as when a regular expression gives up, is no Exception
             raise RequestError(f"The tokenizer failed on this text: {error!s:.200}.", "prompt") from None
 
+    def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """Return the tokens of `text`, and the index of the character at which each starts."""
+        encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        starts, previous_end = [], 0
+        for start, end in encoding.offsets:  # a token that the post-processor added spans nothing
+            starts.append(start if end else previous_end)
+            previous_end = max(previous_end, end)
+        return encoding.ids, starts
+
     def encode_bounded(
         self,
         text: str,

@@ -3,10 +3,13 @@ import socket
 
 import openai
 import pytest
-from scripted import BOS, EOS, OTHER_EOS, wait_until
+from scripted import BOS, EOS, OTHER_EOS, wait_until, write_tokenizer
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 import paceline
+from paceline.frontend.tokenizer import Tokenizer
+from paceline.server.openai.text_offsets import prompt_offsets
 
 
 def joined(chunks):
@@ -354,3 +357,24 @@ def test_profile(start_server, tmp_path):
     assert server.fetch("/stop_profile", b"")[0] == 409
     assert server.fetch("/start_profile", b"")[0] == 200
     assert [server.fetch("/stop_profile", b"")[1]["trace"]] == list(map(str, tmp_path.glob("*.trace.json")))
+
+
+def test_text_offsets_count_the_replacements_of_stray_bytes(server):
+    _, tail = server.tokenizer.encode("é", add_special_tokens=False).ids
+    a, b = server.tokenizer.encode("ab", add_special_tokens=False).ids
+    server.loop.script = ids = [a, tail, tail, b]
+    fields = {"echo": True, "logprobs": 0, "max_tokens": 4}
+    choice = server.complete(ids, **fields).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("a\ufffd\ufffdb" * 2, list(range(8)))
+    chunks = server.stream(ids, **fields)
+    assert [at for chunk in chunks for at in chunk.choices[0].logprobs.text_offset] == list(range(8))
+
+
+def test_text_offsets_follow_a_prompt_that_the_tokenizer_changes(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Replace("\x04", "")])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, text = Tokenizer(tmp_path), "a\x04be\u0301c"
+    token_ids = tokenizer.encode(text, add_special_tokens=True)
+    assert tokenizer.decode(token_ids) == "<s>abéc"
+    assert prompt_offsets(tokenizer, token_ids, text, add_special_tokens=True) == [0, 0, 2, 3, 3, 5]

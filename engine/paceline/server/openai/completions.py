@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-from itertools import accumulate
 from typing import Any
 
 from paceline.frontend.output_processor import Sequence
@@ -9,6 +8,7 @@ from paceline.frontend.params import RequestError
 from paceline.messages import TokenLogprobs
 from paceline.server.openai.reply import ChoicesReply
 from paceline.server.openai.schemas import CompletionRequest, Json
+from paceline.server.openai.text_offsets import CharacterCounter, prompt_offsets
 from paceline.server.service import Service
 
 
@@ -22,17 +22,24 @@ class CompletionReply(ChoicesReply):
         params = body.sampling_params(service.input_processor.assets, logprobs=body.logprobs)
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
+        add_special_tokens = body.add_special_tokens is not False
         sequences = service.input_processor.admit(
             prompts,
             params,
-            add_special_tokens=body.add_special_tokens is not False,
+            add_special_tokens=add_special_tokens,
             priority=body.priority or 0,
             cache_salt=body.cache_salt,
         )
         super().__init__(service, body, request_id, sequences)
-        self._offsets = [0] * len(sequences)
-        self._echoes = list(map(self._echo_text, prompts, sequences[:: params.n])) if body.echo else []
+        firsts = sequences[:: params.n]
+        self._echoes = list(map(self._echo_text, prompts, firsts)) if body.echo else [""] * len(prompts)
         self.check_echo(*self._echoes)
+        self._counters = [CharacterCounter(len(echo)) for echo in self._echoes for _ in range(params.n)]
+        self._prompt_offsets = [
+            prompt_offsets(self.tokenizer, first.request.prompt, echo, add_special_tokens)
+            for first, echo in zip(firsts, self._echoes, strict=True)
+            if body.echo and body.logprobs is not None
+        ]
 
     def text_fields(self, text: str) -> Json:
         return {"text": text, "logprobs": None}
@@ -56,32 +63,26 @@ class CompletionReply(ChoicesReply):
             return prompt
         return self.tokenizer.decode(list(sequence.request.encoder_prompt or sequence.request.prompt))
 
-    def _prompt_offsets(self, index: int) -> list[int]:
-        """Return each prompt token's offset in the echoed text."""
-        # Count back from the end, since the prompt may start with a token that the text does not show.
-        end = self._offsets[index] = len(self._echoes[index // self.params.n])
-        lengths = map(self._num_characters, reversed(self.sequences[index].request.prompt))
-        return [max(end - behind, 0) for behind in accumulate(lengths)][::-1]
-
-    def _num_characters(self, token_id: int) -> int:
-        """Return how many UTF-8 characters begin in the token."""
-        return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token_id))
-
     def _logprobs(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
         token_ids, offsets = sequence.token_ids[start:], []
         scores: list[TokenLogprobs | None] = [*(sequence.logprobs or [])[start:]]
         if self._body.echo and not start:
-            token_ids, offsets = sequence.request.prompt + token_ids, self._prompt_offsets(index)
+            token_ids, offsets = (
+                sequence.request.prompt + token_ids,
+                [*self._prompt_offsets[index // self.params.n]],
+            )
             unscored = [None] * (len(sequence.request.prompt) - 1)  # if it was aborted before its first token
             scores = [None, *(sequence.started.prompt_logprobs or unscored), *scores]
+        counter = self._counters[index]
         for id in sequence.token_ids[start:]:
-            offsets.append(self._offsets[index])
+            offsets.append(counter.count)
             if not (self.params.skip_special_tokens and id in self.tokenizer.special_ids):
+                data = self.tokenizer.token_bytes(id)
                 # An encoder-decoder's output continues no text, so its first word may lose its space.
-                begins_text = sequence.request.encoder_prompt and not self._offsets[index]
-                length = len(self.tokenizer.decode([id])) if begins_text else self._num_characters(id)
-                self._offsets[index] += length
+                if sequence.request.encoder_prompt and not counter.count and data.startswith(b" "):
+                    data = self.tokenizer.decode([id]).encode()
+                counter.add(data)
         return {
             "tokens": [self.token_name(id) for id in token_ids],
             "token_logprobs": [score and max(score.logprob, LEAST_LOGPROB) for score in scores],
