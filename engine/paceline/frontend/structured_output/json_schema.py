@@ -33,6 +33,11 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
 _KEYWORDS_THAT_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
 _DRAFTS = ("http://json-schema.org/draft", "https://json-schema.org/draft")
 
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = _YEAR + r"-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_LEAP_DAY = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29"
+CALENDAR_DAY = f"{_DATE}|{_LEAP_DAY}"
+
 # Space only after a separator, and little of it, so that a model cannot pad its way to the token limit.
 _SPACED = {"item_separator": r",( |\n[ \t]{0,20})?", "key_separator": ": ?"}
 _COMPACT = {"item_separator": ",", "key_separator": ":"}
@@ -44,6 +49,7 @@ def schema_grammars(schema: Schema, *, compact: bool) -> Grammars:
         _refuse_inexact_constants(subschema)
         _drop_annotations(subschema)
         use_numeric_exclusive_bounds(subschema)
+        _keep_dates_in_calendar(subschema)
         _fit_counts(subschema)
         _fit_huge_bounds(subschema)
         _exclude_whole_bounds(subschema)
@@ -123,6 +129,12 @@ def _drop_annotations(schema: Schema) -> None:
         del schema["$schema"]
     if isinstance(schema.get("$dynamicAnchor"), str):
         schema.setdefault("$anchor", schema.pop("$dynamicAnchor"))
+
+
+def _keep_dates_in_calendar(schema: Schema) -> None:
+    """By itself, llguidance allows the year 0, and 29 February in any year."""
+    if schema.get("format") in ("date", "date-time"):
+        schema.setdefault("pattern", f"^({CALENDAR_DAY})")
 
 
 def _fit_counts(schema: Schema) -> None:

@@ -80,7 +80,7 @@ def _format(validator: Any, name: str, value: Any, schema: Schema) -> Errors:
 
 
 def _is_calendar_day(text: str) -> bool:
-    """The grammar allows 29 February in any year."""
+    """llguidance's format allows the year 0, and 29 February in any year."""
     try:
         date.fromisoformat(text)
     except ValueError:

@@ -14,12 +14,9 @@ from typing import Any
 from paceline.frontend.params import RequestError
 from paceline.frontend.structured_output.branches import branches, properties, required
 from paceline.frontend.structured_output.builder import GrammarBuilder
-from paceline.frontend.structured_output.grammars import Grammars, regex_terminal
-from paceline.frontend.structured_output.json_schema import Schema, schema_grammars, subschemas
+from paceline.frontend.structured_output.grammars import regex_terminal
+from paceline.frontend.structured_output.json_schema import CALENDAR_DAY, Schema, schema_grammars, subschemas
 
-_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DATE = _YEAR + r"-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_LEAP_DAY = r"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -27,9 +24,9 @@ _URI_TEXT = r"([\w.~!$&'()*+,;=:@/-]|%[0-9a-fA-F]{2})*"
 _CLOCK_SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 # The usual spellings of each format that llguidance enforces in JSON.
 _FORMATS = {
-    "date": f"{_DATE}|{_LEAP_DAY}",
+    "date": CALENDAR_DAY,
     "time": _TIME,
-    "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
+    "date-time": f"({CALENDAR_DAY})T{_TIME}",
     "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK_SPAN})?|{_CLOCK_SPAN}|\d+W)",
     "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
@@ -70,11 +67,13 @@ class ValueGrammar(ABC):
         document = {"allOf": [json.loads(json.dumps(schema))], "$defs": {"root": deepcopy(self.root)}}
         references = [each for each in subschemas(document["allOf"]) if "$ref" in each]
         if not references:
-            return self.builder.embed(argument_grammars(schema if isinstance(schema, dict) else {}))
+            return self.builder.embed(
+                schema_grammars(schema if isinstance(schema, dict) else {}, compact=False)
+            )
         for each in subschemas(document):
             if isinstance(each.get("$ref"), str) and each["$ref"].partition("/")[0] == "#":
                 each["$ref"] = "#/$defs/root" + each["$ref"][1:]
-        return self.builder.embed(argument_grammars(document))
+        return self.builder.embed(schema_grammars(document, compact=False))
 
     def members(
         self,
@@ -126,15 +125,6 @@ class ValueGrammar(ABC):
             bounds = f"{max(least - len(head), 0)},{'' if most is None else most - len(head)}"
             text += f" ({separator} {item(others)}){{{bounds}}}"
         return self.builder.rule(text) + ("" if least or leading else "?")
-
-
-def argument_grammars(schema: Schema) -> Grammars:
-    """Return the grammar of arguments in JSON. By itself, llguidance allows 29 February in any year."""
-    schema = deepcopy(schema)
-    for each in subschemas(schema):
-        if each.get("format") in ("date", "date-time"):
-            each.setdefault("pattern", f"^({_DATE}|{_LEAP_DAY})")
-    return schema_grammars(schema, compact=False)
 
 
 def string_pattern(schema: Schema) -> str | None:

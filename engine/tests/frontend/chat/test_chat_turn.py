@@ -458,6 +458,19 @@ def test_a_forced_date_is_in_the_calendar(load, name):
         assert front_end.allows(turn, front_end.format.tools[0].write([("f", {"day": day}, "")])) == exists
 
 
+@pytest.mark.parametrize(("format", "clock"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_a_date_in_an_answer_is_in_the_calendar(load, format, clock):
+    front_end, form = load("hermes"), StructuredOutputsParams(json={"type": "string", "format": format})
+    turn = front_end.admit(params={"structured_outputs": form})
+    for day, exists in [
+        ("2000-02-29", True),
+        ("0001-01-01", True),
+        ("1991-02-29", False),
+        ("0000-09-01", False),
+    ]:
+        assert front_end.allows(turn, f'"{day}{clock}"') == exists
+
+
 def calling(*ids):
     functions = {id: {"name": "get_weather", "arguments": {"city": f"call_{id}"}} for id in ids}
     calls = [{"id": id, "type": "function", "function": functions[id]} for id in ids]

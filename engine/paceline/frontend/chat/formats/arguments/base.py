@@ -10,8 +10,7 @@ from paceline.frontend.chat.reader import ReplyReader
 from paceline.frontend.chat.scanner import Parsing
 from paceline.frontend.structured_output.branches import may_allow, type_of
 from paceline.frontend.structured_output.builder import GrammarBuilder
-from paceline.frontend.structured_output.json_schema import Schema
-from paceline.frontend.structured_output.value_grammar import argument_grammars
+from paceline.frontend.structured_output.json_schema import Schema, schema_grammars
 
 ANY_OBJECT: Schema = {"type": "object"}
 MAX_DEPTH = 64  # of nested values, each of which is read by a generator of its own
@@ -53,7 +52,7 @@ class JsonArguments(Arguments):
         return bool((yield from reader.json_value(reader.emit_arguments)))
 
     def grammar(self, builder: GrammarBuilder, schema: Schema) -> str:
-        return builder.embed(argument_grammars(schema))
+        return builder.embed(schema_grammars(schema, compact=False))
 
     def write(self, arguments: dict[str, Any]) -> str:
         return to_json(arguments)
