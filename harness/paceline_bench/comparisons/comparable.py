@@ -10,7 +10,6 @@ from paceline_bench.results.rows import Row
 from paceline_bench.suite.workload import Workload
 from paceline_bench.table import shortened
 
-LENGTHS = {"mean_input_len": "prompt", "mean_output_len": "output"}
 MAX_LENGTH_GAP, MAX_LENGTH_GAP_TOKENS = 0.05, 2
 """Mean lengths that differ by more than both of these are unequal work."""
 PRECISION_FLAG = re.compile(r"(?:^| )(?:--dtype|--quant[\w-]*|-q)[= ](\S+)")
@@ -68,7 +67,8 @@ def _same_model(one: Measurement, other: Measurement) -> bool:
 def _lengths(one: Measurement, other: Measurement) -> list[tuple[str, float, float]]:
     if one.row.type == "capacity":  # Each search ends at a rate of its own, with another number of requests.
         return []
-    pairs = ((what, one.value(key), other.value(key)) for key, what in LENGTHS.items())
+    others = other.row.mean_lengths
+    pairs = ((what, ours, others.get(what)) for what, ours in one.row.mean_lengths.items())
     return [(what, ours, theirs) for what, ours, theirs in pairs if ours and theirs and min(ours, theirs) > 0]
 
 

@@ -62,6 +62,8 @@ def servers_table(run: Run) -> Table:
 def provenance(run: Run) -> Iterator[tuple[str, str]]:
     about, hardware, ceilings = run.summary.run, run.summary.run.hardware, run.ceilings
     yield "Started", about.started
+    if not (about.suite or about.command):  # vLLM's result files say nothing more of their run.
+        return
     yield "Commit", about.commit or "unknown"
     yield (
         "Machine",

@@ -187,15 +187,8 @@ def _filled(template: str, row: Row) -> str:
 
 
 def _mean_lengths_text(row: Row) -> str:
-    if not (row.metrics.get("completed") and "total_input_tokens" in row.metrics):
-        return NOTHING  # A result of `vllm bench throughput` has only the sum of both sides.
-
-    def mean_length(side: str) -> float:
-        # A steady window's totals hold parts of requests, so they serve only a converted row, with no means.
-        total = value_of(row.metrics, f"total_{side}_tokens") or 0
-        return value_of(row.metrics, f"mean_{side}_len") or total / row.metrics["completed"]
-
-    return f"{mean_length('input'):,.0f} / {mean_length('output'):,.0f}"
+    lengths = row.mean_lengths
+    return f"{lengths['prompt']:,.0f} / {lengths.get('output', 0):,.0f}" if "prompt" in lengths else NOTHING
 
 
 def timings_table(run: Run) -> Table:

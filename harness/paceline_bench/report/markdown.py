@@ -37,7 +37,7 @@ def report_markdown(run: Run) -> str:
     return (
         f"# {escape(shortened(about.name, 200))}\n\n{as_many_as_fit(said, 6_000)}\n\n"
         + "".join(table.markdown(max_chars) for table, max_chars in tables)
-        + f"To repeat this run (the HTML report has the plots):\n\n{command}\n"
+        + (f"To repeat this run (the HTML report has the plots):\n\n{command}\n" if about.command else "")
     )
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import write_whole
-from paceline_bench.results.headlines import Metric
+from paceline_bench.results.headlines import Metric, value_of
 from paceline_bench.results.metrics import pooled_rates
 from paceline_bench.results.recommendation import Recommendation
 from paceline_bench.results.records import CellInfo, ServerFacts, Stored, parse_stored
@@ -47,6 +47,19 @@ class Row(CellInfo):
     def num_judged(self) -> int:
         """How many requests `slo_attainment` rests on. An older summary has only `completed`."""
         return self.metrics.get("slo_requests", self.metrics.get("completed", 0))
+
+    @property
+    def mean_lengths(self) -> dict[str, float]:
+        """Its tokens a request, by what they are of. `vllm bench throughput` gives only their sum."""
+        metrics, found = self.metrics, {}
+        completed = value_of(metrics, "completed")
+        for what, side in (("prompt", "input"), ("output", "output"), ("prompt and output", "num")):
+            # A steady window's totals hold parts of requests, so they serve only a converted row.
+            if (mean := value_of(metrics, f"mean_{side}_len")) is not None:
+                found[what] = mean
+            elif completed and (total := value_of(metrics, f"total_{side}_tokens")) is not None:
+                found[what] = total / completed
+        return found
 
     @property
     def shown_score(self) -> Score:

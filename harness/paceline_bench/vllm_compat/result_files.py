@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.outputs.files import refuse_existing, write_new
-from paceline_bench.results.records import ServerFacts, file_stem
+from paceline_bench.results.records import GENERATING, ServerFacts, file_stem
 from paceline_bench.results.remarks import UNCLASSIFIED, Remark
 from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Provenance, Row, Summary, status_fields
@@ -42,6 +42,7 @@ SERVE_METRIC = re.compile(
     r"|spec_decode_\w+"
 )
 """The metrics that a row and a result of `vllm bench serve` name alike."""
+OTHER_FIGURES = ("num_prompts", "max_concurrency", "avg_latency", *THROUGHPUT_KEYS)
 LOAD_SETTINGS = ("num_prompts", "burstiness", "ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")
 """What a converted row keeps of its load, besides the rate and the concurrency."""
 
@@ -127,6 +128,7 @@ def export(summary: Summary, folder: Path) -> list[Path]:
             "client_command" if row.type == "serving" else f"{row.type}_command": summary.run.command,
             "gpu_type": "\n".join(gpu.name for gpu in summary.run.hardware.gpus) or "cpu",
             "engine": row.engine,
+            "row": row.id,  # vLLM's names and keys leave out a swept batch size or length.
         }
         files[folder / f"{stem}.commands"] = json.dumps(commands, indent=1)
         files[folder / f"{stem}.json"] = json.dumps(result) + "\n"
@@ -142,12 +144,12 @@ def read_results(paths: list[Path], engine: str, model: str) -> Summary:
     for path in paths:
         for result in _results_in(path):
             try:
+                _check_figures(result)
                 rows.append(_row(result, path.stem, engine, model, seen))
                 date = datetime.strptime(result["date"], DATE) if "date" in result else None
             except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-                raise BadInput(
-                    f"{path} is not a result of `vllm bench`: {error} is missing or wrong"
-                ) from None
+                why = f"{error} is missing" if isinstance(error, KeyError) else error
+                raise BadInput(f"{path} is not a result of `vllm bench`: {why}") from None
             started.append((date or datetime.fromtimestamp(path.stat().st_mtime)).astimezone(UTC))
     run = Provenance(name=paths[0].absolute().parent.name, started=min(started).isoformat(timespec="seconds"))
     return Summary(run=run, rows=rows)
@@ -161,11 +163,23 @@ def _results_in(path: Path) -> list[Json]:
     return [parse_json(part, path) for part in (lines if one_a_line else [text])]
 
 
+def _check_figures(result: Any) -> None:
+    """Refuse a figure that is no number, which a report would show as not measured."""
+    if not isinstance(result, dict):
+        raise TypeError("it should be one JSON object, or one on each line")
+    for key, value in result.items():
+        is_figure = key in OTHER_FIGURES or SERVE_METRIC.fullmatch(key)
+        if is_figure and isinstance(value, str):
+            raise TypeError(f"{key} should be a number (found {value!r:.60})")
+
+
 def _row(result: Json, stem: str, engine: str, model: str, seen: Counter[str]) -> Row:
     """Convert one result. `seen` counts the cases so far, since a file may hold the same load twice."""
     problems = [Remark.of(UNCLASSIFIED, text) for text in result.get("problems", ())]
     text = "Read from a vLLM result file, which does not say whether outputs reached their length."
-    notes = [Remark.of("read_from_vllm", text)]
+    # A file that `export` wrote has its row's notes, such as that its acceptance was synthetic.
+    notes = [Remark.from_version_1(note) for note in result.get("notes", ()) if note != text]
+    notes.append(Remark.of("read_from_vllm", text))
     fields: Json = {"endpoint": "completions", "timed": result.get("timed", "in_process"), "swept": {}}
     if "avg_latency" in result:
         fields |= {key: result[key] for key in ("avg_latency", "latencies", "percentiles") if key in result}
@@ -193,7 +207,7 @@ def _row(result: Json, stem: str, engine: str, model: str, seen: Counter[str]) -
         case=case,
         engine=engine,
         test_name=name,
-        model=result.get("model_id", model),
+        model=result.get("model_id") or model,
         server=ServerFacts(kind=engine),
         **status_fields(problems, notes),
         **fields | fields["swept"],
@@ -217,15 +231,13 @@ def _serving_fields(result: Json, is_trace: bool) -> Json:
     # vLLM's scripts write "no cap" as a cap of all the prompts.
     swept["concurrency"] = cap if cap and (sent is None or cap < sent) else None
     settings = {key: result[key] for key in LOAD_SETTINGS if key in result}
-    row = {
-        "type": "serving",
-        "timed": "http",
-        "endpoint": BACKENDS.get(result.get("backend", ""), "completions"),
-        "swept": swept,
-        "headline": ["output_throughput"]
-        if swept.get("qps") == "inf"
-        else ["median_ttft_ms", "median_tpot_ms"],
-    }
+    endpoint = BACKENDS.get(result.get("backend", ""), "completions")
+    row = {"type": "serving", "timed": "http", "endpoint": endpoint, "swept": swept}
+    saturates = swept.get("qps") == "inf"
+    if endpoint in GENERATING:
+        row["headline"] = ["output_throughput"] if saturates else ["median_ttft_ms", "median_tpot_ms"]
+    else:
+        row["headline"] = ["request_throughput"] if saturates else ["median_e2el_ms"]
     return metrics | settings | row
 
 

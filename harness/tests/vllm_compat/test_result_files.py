@@ -5,8 +5,10 @@ import json
 import pytest
 from answering_server import invoke
 
+from paceline_bench.comparisons.regression import check_regression
 from paceline_bench.errors import BadInput
 from paceline_bench.report.findings import timings_table
+from paceline_bench.report.markdown import report_markdown
 from paceline_bench.report.run import Run
 from paceline_bench.results.rows import read_summary
 from paceline_bench.runner.run import run_suite
@@ -115,9 +117,54 @@ def test_a_report_gives_mean_lengths_only_if_the_result_does(tmp_path, result, s
     assert dict(zip(table.headers, table.lines[0], strict=True)).get("Tokens in / out") == shown
 
 
-def test_other_json_is_no_result(tmp_path):
-    with pytest.raises(BadInput, match="is not a result of `vllm bench`"):
-        converted(tmp_path, {"request_rate": 4})
+@pytest.mark.parametrize(
+    ("result", "key", "said"),
+    [
+        (
+            RESULT | {"total_input_tokens": 5500},
+            "total_input_tokens",
+            "55 prompt tokens a request against 550",
+        ),
+        (
+            RESULT | {"total_output_tokens": 1000},
+            "total_output_tokens",
+            "10 output tokens a request against 100",
+        ),
+        (THROUGHPUT_RESULT, "total_num_tokens", "65 prompt and output tokens a request against 650"),
+    ],
+)
+def test_results_with_other_lengths_get_no_ratio(tmp_path, result, key, said):
+    for name, each in (("old", result), ("new", result | {key: result[key] // 10})):
+        (tmp_path / name).mkdir()
+        converted(tmp_path / name, each)
+    found = check_regression(tmp_path / "old" / "run", tmp_path / "new" / "run", 0.03).comparisons[0]
+    assert found.ratio is None and said in found.obstacle.text
+
+
+def test_a_result_with_no_output_is_ranked_by_its_requests(tmp_path):
+    (row,), _ = converted(tmp_path, RESULT | {"backend": "openai-embeddings", "request_rate": "inf"})
+    assert row.headline == ["request_throughput"]
+
+
+def test_a_converted_run_keeps_its_notes_and_claims_no_machine(tmp_path):
+    (row,), (back,) = converted(tmp_path, RESULT | {"notes": ["The machine was busy with other programs."]})
+    assert row.remarks[0].code == "machine_busy" and back["notes"] == row.notes
+    assert json.loads(next((tmp_path / "back").glob("*.commands")).read_text())["row"] == row.id
+    said = report_markdown(Run.open(tmp_path / "run"))
+    assert "0 cores" not in said and "To repeat" not in said
+
+
+@pytest.mark.parametrize(
+    ("result", "why"),
+    [
+        ({"request_rate": 4}, "'duration' is missing"),
+        ([RESULT], "it should be one JSON object"),
+        (RESULT | {"median_ttft_ms": "20,5"}, "median_ttft_ms should be a number"),
+    ],
+)
+def test_other_json_is_no_result(tmp_path, result, why):
+    with pytest.raises(BadInput, match=f"is not a result of `vllm bench`: {why}"):
+        converted(tmp_path, result)
     assert not (tmp_path / "run").exists()
 
 
