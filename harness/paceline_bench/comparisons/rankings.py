@@ -98,7 +98,8 @@ def _ranking(rivals: list[Measurement], metric: str, baseline: str | None) -> Ra
         if reason := why_unusable(each):
             left_out[each.row.engine] = reason.text
         elif not each.value(metric):
-            left_out[each.row.engine] = "not measured" if each.value(metric) is None else "zero"
+            state = "was not measured" if each.value(metric) is None else "is zero"
+            left_out[each.row.engine] = f"{describe(metric).label} {state}"
     ranked = [each for each in rivals if each.row.engine not in left_out]
     if ranked:
         anchor = anchor_of(ranked, baseline)

@@ -17,6 +17,7 @@ from paceline_bench.table import NOTHING, Table, number
 
 RECENT_RUNS = 6
 MAX_FAILURES_NAMED = 8
+MAX_CHANGES_NAMED = 6
 
 
 class Verdict(NamedTuple):
@@ -78,11 +79,13 @@ def _failure(history: History, found: SeriesStatus) -> str:
         said = f"{metric.label} is {now}, against {before} in {baseline}."
     said += f" It arose in the commits {short_commit(old)}..{short_commit(new)}, by {new.run.started[:10]}."
     others = _changes_besides_the_commit(old, new)
-    return said + (f" Also changed there: {', '.join(others[:6])}." if others else "")
+    return said + (f" Also changed there: {others}." if others else "")
 
 
-def _changes_besides_the_commit(old: Summary, new: Summary) -> list[str]:
-    return [key for key in differences(old, new) if key != "commit"]
+def _changes_besides_the_commit(old: Summary, new: Summary) -> str:
+    keys = [key for key in differences(old, new) if key != "commit"]
+    more = len(keys) - MAX_CHANGES_NAMED
+    return ", ".join(keys[:MAX_CHANGES_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def statuses_table(history: History, statuses: list[SeriesStatus]) -> Table:
@@ -108,7 +111,7 @@ def statuses_table(history: History, statuses: list[SeriesStatus]) -> Table:
 def steps_table(history: History) -> Table:
     @cache
     def also_changed(old: int, new: int) -> str:
-        return ", ".join(_changes_besides_the_commit(history.runs[old], history.runs[new]))
+        return _changes_besides_the_commit(history.runs[old], history.runs[new])
 
     def entry(series: Series, index: int, factor: float) -> dict[str, str]:
         before, after = series.points[index - 1 : index + 1]

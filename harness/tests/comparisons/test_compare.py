@@ -6,8 +6,10 @@ from scipy import stats
 
 from paceline_bench.comparisons import regression
 from paceline_bench.comparisons.history import read_history
+from paceline_bench.comparisons.rankings import rankings
 from paceline_bench.errors import BadInput
-from paceline_bench.results.rows import Hardware, Provenance, Row, Summary
+from paceline_bench.report.history_page import steps_table
+from paceline_bench.results.rows import Hardware, Provenance, Row, Summary, read_summary
 from paceline_bench.results.statistics import find_steps, holm, mcnemar_test, welch_ratio
 from paceline_bench.results.summary import write_summary
 
@@ -288,3 +290,16 @@ def test_a_goodput_of_zero_is_a_figure(tmp_path, old, new, said, status):
     assert said in (tmp_path / "said.md").read_text() and result.exit_code == status
     assert "no figure" not in result.output and ("two starts" in result.output) == (len(old) == 1)
     assert invoke("history", tmp_path).exit_code == 0
+
+
+def test_a_row_that_is_not_ranked_names_the_metric(tmp_path):
+    made = MadeRun(tmp_path).timed("a", headline="energy_j", measured={"energy_j": 0})
+    (ranking,) = rankings(read_summary(made.timed("b", headline="energy_j").write()))
+    assert ranking.left_out == {"a": "Total energy is zero", "b": "Total energy was not measured"}
+
+
+def test_a_step_names_a_few_of_many_changes_and_counts_the_rest(tmp_path):
+    MadeRun(tmp_path / "old").timed("a").write()
+    later = {"started": "2026-01-02T00:00:00+00:00", "versions": dict.fromkeys("abcdefghij", "2")}
+    MadeRun(tmp_path / "new", **later).timed("a", tpots=2 * STEADY).write()
+    assert steps_table(read_history(tmp_path, 0.03)).lines[0][-1].endswith("versions.f and 4 more")
