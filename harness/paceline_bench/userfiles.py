@@ -72,15 +72,26 @@ def parse_json(text: str, where: object) -> Any:
         raise BadInput(f"{where} is not valid JSON: {error}") from None
 
 
+def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file, 1):
+        where = f"{path}, line {number}"
+        text = line.removeprefix("\ufeff").rstrip()  # Files that were joined each bring a byte-order mark.
+        if text.lstrip() == "{":
+            raise BadInput(f"{where}: write each object on one line, or put them all in one JSON array")
+        if text:
+            yield where, parse_json(text, where)
+
+
 def read_objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield `(location, object)` for each object of a JSON array or a JSON Lines file."""
     with open_text(path) as file:
         if first_character(path) == "[":
             array = parse_json(file.read(), path)
-            entries = ((f"{path}, entry {number}", entry) for number, entry in enumerate(array, 1))
+            entries: Iterator[tuple[str, Any]] = (
+                (f"{path}, entry {number}", entry) for number, entry in enumerate(array, 1)
+            )
         else:
-            lines = ((f"{path}, line {number}", line.rstrip()) for number, line in enumerate(file, 1))
-            entries = ((where, parse_json(line, where)) for where, line in lines if line)
+            entries = _json_lines(path, file)
         for where, entry in entries:
             if not isinstance(entry, dict):
                 raise BadInput(f"{where}: expected an object, but found {entry!r:.60}")

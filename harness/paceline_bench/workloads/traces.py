@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline_bench.errors import BadInput
 from paceline_bench.suite.fields import MAX_REQUESTS, MAX_TOKENS
+from paceline_bench.suite.overrides import as_value
 from paceline_bench.workloads.factory import RequestFactory, check_total_tokens
 from paceline_bench.workloads.request import Request
 from paceline_bench.workloads.tables import TableRow, read_table
@@ -66,6 +67,8 @@ def _date_in_seconds(row: TableRow) -> float:
 def _arrival(row: TableRow, dataset: str) -> Arrival:
     trace_format = FORMATS[dataset]
     hash_ids = row.get("hash_ids") if dataset == "mooncake" else []
+    if isinstance(hash_ids, str):  # A CSV file holds the list as text.
+        hash_ids = as_value(hash_ids)
     if not (isinstance(hash_ids, list) and all(isinstance(id_, int | str) for id_ in hash_ids)):
         raise row.error("hash_ids", "a list of whole numbers or strings")
     unit = trace_format.seconds_per_unit

@@ -116,3 +116,12 @@ def test_sharegpt_reads_past_turns_with_no_text(read):
     chats = [{"conversations": silent}, {"conversations": [" b" * 5, " c" * 6]}]
     (request,) = read(json.dumps(chats), dataset="sharegpt", num_prompts=1)
     assert (request.text, request.output_len) == (" b" * 5, 6)
+
+
+def test_joined_files_of_json_lines_may_each_have_a_byte_order_mark(read):
+    assert [each.text for each in read('\ufeff{"prompt": "a"}\n\ufeff{"prompt": "b"}\n')] == ["a", "b"]
+
+
+def test_an_indented_object_is_refused_with_the_forms_that_are_read(read):
+    with pytest.raises(ValueError, match="line 1: write each object on one line, or put them all in one"):
+        read(json.dumps({"prompts": ["a"]}, indent=2))

@@ -297,3 +297,11 @@ def test_a_ramp(shape, middle):
         101, np.inf, np.random.default_rng(0), np.inf, Ramp(start_qps=1, end_qps=100, shape=shape)
     )
     assert 1 / np.diff(times, prepend=0)[[0, 50, 100]] == pytest.approx([1, middle, 100])
+
+
+def test_a_mooncake_trace_may_be_saved_as_csv(tmp_path):
+    (path := tmp_path / "trace.csv").write_text(
+        'timestamp,input_length,output_length,hash_ids\n0,10,5,[]\n1500,600,5,"[1, 2]"\n'
+    )
+    found = read_trace(path, "mooncake", None)
+    assert [(each.at_s, each.hash_ids) for each in found] == [(0, []), (1.5, [1, 2])]
