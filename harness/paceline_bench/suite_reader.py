@@ -94,6 +94,8 @@ def _set_new(document: dict[str, Any], key: str, value: Any) -> None:
     if first in Suite.model_fields and first not in document:
         document[first] = {rest: value} if rest else value
     elif not set_everywhere(document, key, value):
+        if rest and first in document:
+            raise BadInput(f"--set {key}: the suite has nothing at {key.rpartition('.')[0]} to hold it")
         known = dict.fromkeys(
             [*Suite.model_fields, *(name for node in objects_in(document) for name in node)]
         )

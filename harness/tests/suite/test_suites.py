@@ -192,6 +192,7 @@ def test_the_command_line_changes_a_suite(write_suite, tmp_path, monkeypatch):
     assert [test.name for test in read_suite(path).tests] == ["b"]
     for choices, message in (
         (Choices(settings=["num_promts=1"]), "'num_prompts'"),
+        (Choices(settings=["tests.z.qps=1"]), "has nothing at tests.z to hold it"),
         (Choices("z"), "no test"),
         (Choices(engines=["http://127.0.0.1:port"]), "--engine should be a URL"),
     ):
