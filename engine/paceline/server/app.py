@@ -78,6 +78,8 @@ class App:
         if isinstance(route, PlainRoute):
             return await route.handler(service)
         if isinstance(route, IdRoute):
+            if b"stream=true" in exchange.query.split(b"&"):  # the SDK would read JSON as a stream of nothing
+                raise RequestError("A stored response cannot be streamed.", "stream")
             return route.handler(service, path.removeprefix(route.path + "/"))
         if isinstance(route, ControlRoute):
             self._access.check_control()

@@ -156,6 +156,8 @@ ID_ROUTES = [
     IdRoute("GET", "/v1/responses", "Read a stored response", history.retrieve),
     IdRoute("DELETE", "/v1/responses", "Delete a stored response", history.delete),
 ]
+# OpenAI has these under a response. They must not be read as the end of its id, which may hold a slash.
+_ABSENT_SUBROUTES = ("/input_items", "/cancel")
 PROFILE_ROUTES: dict[str, Route] = {
     "/start_profile": PlainRoute("POST", "Start a profile", operations.start_profile),
     "/stop_profile": PlainRoute("POST", "Write the profile as a Chrome trace", operations.stop_profile),
@@ -204,4 +206,6 @@ def enabled_routes(service: Service) -> dict[str, Route]:
 
 
 def id_routes_at(path: str) -> list[Route]:
+    if path.endswith(_ABSENT_SUBROUTES):
+        return []
     return [route for route in ID_ROUTES if path.startswith(route.path + "/")]

@@ -210,6 +210,8 @@ def test_tool_choice(agent_server):
         ({"tools": [*TOOLS, READ | {"name": "mcp__db__read"}]}, "both be called"),
         ({"tools": [{"type": "custom"}]}, "`name`"),
         ({"tools": [{"name": "f"}]}, "needs a type"),
+        ({"input": []}, "input must hold"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"input": [{"type": "compaction"}]}, "'compaction'"),
         ({"input": [{"type": "reasoning", "content": 1}]}, "content"),
         ({"input": [{"type": "reasoning", "encrypted_content": "paceline-1:é"}]}, "is damaged"),
@@ -242,6 +244,22 @@ def test_a_stored_response_belongs_to_its_key(start_server):
             theirs.create(**fields | attempt)
         mine.create(**fields | attempt)
     assert mine.retrieve(stored.id) == stored
+
+
+def test_max_tokens_bounds_a_response_unless_max_output_tokens_does(agent_server):
+    agent_server.answer("A long reply.")
+    assert create(agent_server, extra_body={"max_tokens": 3}).output_text == "A l"
+    assert create(agent_server, extra_body={"max_tokens": 3}, max_output_tokens=1).output_text == "A"
+
+
+def test_what_cannot_be_done_with_a_stored_response(agent_server):
+    responses, stored = agent_server.client.responses, create(agent_server, max_output_tokens=1)
+    with pytest.raises(openai.BadRequestError, match="cannot be streamed"):
+        responses.retrieve(stored.id, stream=True)
+    for use in (responses.input_items.list, responses.cancel):
+        with pytest.raises(openai.NotFoundError, match="no route"):
+            use(stored.id)
+    assert responses.retrieve(stored.id, stream=False) == stored
 
 
 def test_what_is_not_stored(start_server):

@@ -55,11 +55,14 @@ def fill_chat_fields(body: ResponsesRequest, items: list[Json]) -> Toolbox:
         raise RequestError(f"{name} is not supported on this route.", name)
     if "message.output_text.logprobs" in (body.include or ()):
         raise RequestError("include cannot ask for logprobs on this route.", "include")
-    check_number("max_output_tokens", body.max_output_tokens or 0, True, 0, INT64)
-    body.max_tokens = body.max_output_tokens
+    if body.max_output_tokens is not None:
+        check_number("max_output_tokens", body.max_output_tokens, True, 0, INT64)
+        body.max_tokens = body.max_output_tokens
     if body.reasoning:
         body.reasoning_effort = body.reasoning.effort
     if body.text and (form := body.text.format):
+        if form.type == "json_schema" and form.schema is None:
+            raise RequestError("text.format of type json_schema needs a schema.", "text")
         body.response_format = ResponseFormat(
             form.type, None if form.schema is None else NamedSchema(form.schema)
         )
@@ -105,6 +108,8 @@ def as_messages(instructions: str | None, items: list[Json]) -> list[Json]:
                 )
             case _ if kind != "additional_tools" and kind not in _HOSTED_ITEMS:
                 raise RequestError(f"input cannot hold an item of type {kind!r:.200}.", "input")
+    if not messages:
+        raise RequestError("input must hold at least one message.", "input")
     return messages
 
 
