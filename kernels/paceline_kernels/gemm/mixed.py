@@ -60,7 +60,7 @@ class Operands(NamedTuple):
             "expert_counts": counts,
             "expert_pairs": pairs,
             "PAIRS_PER_INPUT": pairs_per_input,
-            "num_tokens": pairs.shape[1] if experts else len(self.out),
+            "num_tokens": experts.pairs.shape[1] if experts else len(self.out),
         }
 
 
