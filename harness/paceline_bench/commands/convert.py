@@ -17,6 +17,7 @@ def convert(
     model: Annotated[str, typer.Option(help="The model, for files that do not name it.")] = "unknown",
 ) -> None:
     """Write a run as vLLM's result files, or read vLLM's result files into a run."""
+    from paceline_bench.comparisons.measurement import measurements
     from paceline_bench.outputs.folders import holds_run, make_room, run_folder
     from paceline_bench.results.rows import read_summary
     from paceline_bench.results.summary import write_summary
@@ -27,8 +28,10 @@ def convert(
             raise BadInput(f"{out} already holds a run; choose another --out")
         if len(sources) == 1 and (sources[0] / "summary.json").exists():
             summary = read_summary(sources[0])
-            written = export(summary, out)
-            typer.echo(f"Wrote the {len(written)} valid timed rows of {len(summary.rows)} to {out}")
+            # vLLM's tools would show a wrong engine's speed like any other.
+            sound = [each.row for each in measurements(summary) if not each.failed_fidelity]
+            written = export(summary.model_copy(update={"rows": sound}), out)
+            typer.echo(f"Wrote the {len(written)} comparable timed rows of {len(summary.rows)} to {out}")
         else:
             summary = read_results(_result_files(sources), engine, model)
             make_room(out)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from answering_server import invoke
+from made_runs import MadeRun
 
 from paceline_bench.comparisons.regression import check_regression
 from paceline_bench.errors import BadInput
@@ -166,6 +167,13 @@ def test_other_json_is_no_result(tmp_path, result, why):
     with pytest.raises(BadInput, match=f"is not a result of `vllm bench`: {why}"):
         converted(tmp_path, result)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_engine_that_failed_the_fidelity_test_is_not_exported(tmp_path):
+    folder = MadeRun(tmp_path / "run").timed("sound").timed("wrong").failed_fidelity("wrong").write()
+    assert invoke("convert", folder, "--out", tmp_path / "files").exit_code == 0
+    (file,) = (tmp_path / "files").glob("*.json")
+    assert json.loads(file.read_text())["label"] == "sound"
 
 
 def test_convert_replaces_no_file(tmp_path):
