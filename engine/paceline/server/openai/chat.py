@@ -78,14 +78,14 @@ class ChatReply(ChoicesReply):
     def _message(self, events: list[Event]) -> Json:
         """Return the fields of a message, or of a delta, for the events of its text."""
         message: Json = {}
+        reasoning = "".join([event.text for event in events if event.kind == "reasoning"])
+        if reasoning and self._body.include_reasoning:
+            # Some clients read `reasoning`, and others `reasoning_content`.
+            message["reasoning"] = message["reasoning_content"] = reasoning
         calls: dict[int, Json] = {}  # by index
         for event in events:
             if event.kind == "text":
                 message["content"] = message.get("content", "") + event.text
-            elif event.kind == "reasoning" and self._body.include_reasoning:
-                # Some clients read `reasoning`, and others `reasoning_content`.
-                reasoning = message.get("reasoning", "") + event.text
-                message["reasoning"] = message["reasoning_content"] = reasoning
             elif event.call and event.kind == "call_start":
                 function = {"name": event.call.name, "arguments": ""}
                 calls[event.call.index] = {"id": event.call.id, "type": "function", "function": function}
