@@ -1,5 +1,6 @@
 """Shortens the imports with which an engine starts: PyTorch, Triton and transformers."""
 
+import atexit
 import functools
 import gc
 import os
@@ -45,6 +46,15 @@ def compile_bytecode_ahead() -> None:
         Thread(target=lambda: subprocess.run(command, capture_output=True), daemon=True).start()
 
 
+def freeze_heap() -> None:
+    """Keep the garbage collector from walking all that is now alive, until the process ends.
+
+    The last collection must free it, or Triton's bindings print a page about leaks.
+    """
+    gc.freeze()
+    atexit.register(gc.unfreeze)
+
+
 @contextmanager
 def gc_paused(freeze: bool) -> Iterator[None]:
     """Keep the garbage collector from walking, again and again, the objects that imports make.
@@ -58,7 +68,7 @@ def gc_paused(freeze: bool) -> Iterator[None]:
         yield
     finally:
         if freeze:
-            gc.freeze()
+            freeze_heap()
         if was_enabled:
             gc.enable()
 

@@ -34,6 +34,14 @@ def test_the_collector_is_left_as_it_was_even_by_a_failed_start(enabled):
         gc.enable()
 
 
+@pytest.mark.slow
+def test_a_process_with_a_frozen_heap_ends_in_silence():
+    pytest.importorskip("triton")
+    script = "import triton; from paceline.startup import freeze_heap; freeze_heap()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_triton_is_prepared_only_for_a_gpu_and_its_errors_wait_for_the_first_kernel(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -25,6 +25,7 @@ from paceline.server.processes.engines import Replicas, fork
 from paceline.server.service import open_service
 from paceline.server.settings import ServerConfig
 from paceline.server.store import SharedStore
+from paceline.startup import freeze_heap
 
 log = logging.getLogger("paceline")
 
@@ -52,7 +53,7 @@ def serve(replicas: Replicas, engine: EngineConfig, frontend: FrontendConfig, co
         async with open_service(config, input_processor, engine.model, link, cells, store, index) as service:
             await http_server(service).serve([sockets[index]])
 
-    gc.freeze()
+    freeze_heap()
     gc.set_threshold(20_000)  # a collection stalls every stream, so no cycle may hold a request
     limit_malloc_arenas(1)  # a front end's threads mostly take turns with the GIL
     front_ends: list[BaseProcess] = []
