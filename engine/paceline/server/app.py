@@ -110,6 +110,9 @@ class App:
                 return None
             async for _ in generation:
                 pass
+            for parser in reply.parsers:
+                while parser.parse_reasoning():
+                    await asyncio.sleep(0)
             return None if disconnect.done() else reply.response_body()
         finally:
             disconnect.cancel()

@@ -36,6 +36,7 @@ class ItemsReply(StreamableReply):
         self.sequences = turn.sequences
         (self.sequence,), (parser,) = turn.sequences, turn.parsers
         self.parser = SequenceParser(self.sequence, parser)
+        self.parsers = (self.parser,)
         self.streaming = streaming
         self.items: list[Item] = []
         self._with_reasoning = with_reasoning

@@ -1,11 +1,16 @@
 """Tools and reasoning on chat completions, through the official client."""
 
+import asyncio
 import json
+from collections import Counter
 
 import openai
 import pytest
 from http_client import Server
 from scripted import ScriptedEngine, threaded_server, write_tokenizer
+
+from paceline.frontend.chat.reply_parser import ReplyParser
+from paceline.server import sequence_parser
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
 EXPECTED = [("f", '{"box": {"size": 3}}'), ("g", "{}")]
@@ -112,6 +117,26 @@ def test_usage_counts_the_reasoning_of_every_choice(server, per_step):
     assert server.chat(max_tokens=9).usage.completion_tokens_details.reasoning_tokens == 9
     server.answer("No thought.")
     assert server.chat().usage.completion_tokens_details.reasoning_tokens == 0
+
+
+def test_long_reasoning_is_parsed_in_slices_between_which_other_requests_run(server, monkeypatch):
+    turns_of_the_loop, parsed_in, feed = [], [], ReplyParser.feed
+
+    def watched(*arguments):
+        asyncio.get_running_loop().call_soon(turns_of_the_loop.append, None)
+        parsed_in.append(len(turns_of_the_loop))
+        return feed(*arguments)
+
+    monkeypatch.setattr(ReplyParser, "feed", watched)
+    monkeypatch.setattr(sequence_parser, "TOKENS_AT_ONCE", 16)
+    server.answer(f"<think>{'hm ' * 100}so</think>Done.", per_step=1000)
+    reply = server.chat()
+    assert (reply.choices[0].message.reasoning, reply.choices[0].message.content) == (
+        "hm " * 100 + "so",
+        "Done.",
+    )
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len("<think>") + 302
+    assert max(Counter(parsed_in).values()) == 16
 
 
 def allowed_tools(mode, *names):

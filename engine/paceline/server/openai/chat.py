@@ -35,8 +35,9 @@ class ChatReply(ChoicesReply):
         self._body = body
         choice = body.tool_choice
         self._names_a_tool = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
-        self._parsers = [] if turn.is_plain_text else list(map(SequenceParser, turn.sequences, turn.parsers))
-        self.text_only &= not self._parsers
+        if not turn.is_plain_text:
+            self.parsers = tuple(map(SequenceParser, turn.sequences, turn.parsers))
+        self.text_only &= not self.parsers
         last = body.messages[-1]
         self._echo = text_in(last) if body.echo and last["role"] == "assistant" else ""
         self.check_echo(self._echo)
@@ -52,13 +53,13 @@ class ChatReply(ChoicesReply):
         return self.prompt_ids_and_logprobs(self.with_token_ids)
 
     def usage(self) -> Json:
-        reasoning_tokens = sum(parser.num_reasoning_tokens for parser in self._parsers)
+        reasoning_tokens = sum(parser.num_reasoning_tokens for parser in self.parsers)
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
 
     def choice(self, index: int, start: int) -> Json:
         sequence = self.sequences[index]
         choice = Json(logprobs=self._logprobs(sequence, start))
-        parser = self._parsers[index] if self._parsers else None
+        parser = self.parsers[index] if self.parsers else None
         message = self._message(parser.new_events()) if parser else Json(content=sequence.text_from(start))
         if not start:
             content = self._echo + message.get("content", "") if self._echo else message.get("content")

@@ -9,6 +9,7 @@ from paceline.frontend.output_processor import Sequence
 from paceline.frontend.outputs import prompt_logprob_tables
 from paceline.frontend.params import RequestError, check_size
 from paceline.server.openai.schemas import Generate, Json, StreamOptions
+from paceline.server.sequence_parser import SequenceParser
 from paceline.server.service import Service
 
 DONE = b"data: [DONE]\n\n"
@@ -26,6 +27,7 @@ class Reply(ABC):
     """A validated request's sequences, and how their results become a response. It does no I/O."""
 
     sequences: list[Sequence]
+    parsers: tuple[SequenceParser, ...] = ()  # one for each sequence, unless its text is sent as it is
 
     def require_whole(self) -> None:
         """Fail if a pause aborted a sequence. For replies that cannot say that they were cut short."""
