@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from paceline.config import ConfigError
 from paceline.frontend.options import (
@@ -90,6 +90,15 @@ _SWITCH = re.compile(
     "|scheduler_reserve|specialize_"
 )
 _FLAG = re.compile(r"--?[A-Za-z]")
+_SIZE = re.compile(r"\d+(\.\d+)?[kmgKMG]")
+
+
+class _DottedFlag(NamedTuple):
+    """vLLM's `--flag.key.key value`, which sets one part of a JSON flag."""
+
+    name: str
+    keys: list[str]
+    value: Any
 
 
 def read_flags(command: str, words: list[str], *settings_classes: type) -> list[Any]:
@@ -115,6 +124,7 @@ def flag_help(setting: Field[Any]) -> str:
 def _parse_words(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
     """Return each flag's value or values, by setting name. argparse cannot do this for unknown flags."""
     options: dict[str, Any] = {}
+    dotted: list[_DottedFlag] = []
     words = list(words)
     while words:
         word = words.pop(0)
@@ -124,11 +134,13 @@ def _parse_words(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
             options["model"] = word
             continue
         flag, equals, value = re.sub(r"^-O(\d)", r"-O=\1", word).partition("=")
-        flag, *keys = flag.split(".")  # vLLM's --flag.key.key value
+        flag, *keys = flag.split(".")
         name = _name(flag)
         if name.startswith("no_") and not equals:
-            options[name.removeprefix("no_")] = False
+            options[_negated(name, types)] = False
             continue
+        if name in ("model", "config") and name in options:
+            raise ConfigError(f"{flag} is given, but the {name} is already {options[name]!r}")
         values = [value] if equals else []
         switch = types.get(name) is bool or (name not in types and _SWITCH.match(name))
         several = get_origin(types.get(name)) is list or (name not in types and "model" in options)
@@ -137,22 +149,42 @@ def _parse_words(words: list[str], types: dict[str, Any]) -> dict[str, Any]:
         if not values and name in types and not switch:
             raise ConfigError(f"{flag} needs a value")
         given = values[0] if len(values) == 1 else values or True
-        options[name] = _set_nested(name, options.get(name), keys, as_json(given)) if keys else given
+        if keys:
+            dotted.append(_DottedFlag(name, keys, given))
+        else:
+            options[name] = given
+    return _with_dotted(options, dotted)
+
+
+def _negated(name: str, types: dict[str, Any]) -> str:
+    """Return the switch that `no_NAME` turns off."""
+    name = name.removeprefix("no_")
+    if types.get(name, bool) is not bool:
+        flag = name.replace("_", "-")
+        raise ConfigError(f"--no-{flag} is not supported, since --{flag} takes a value")
+    return name
+
+
+def _with_dotted(options: dict[str, Any], dotted: list[_DottedFlag]) -> dict[str, Any]:
+    """Apply the dotted flags last, so that a whole JSON value after them does not drop them."""
+    for name, (*path, key), value in dotted:
+        table = options[name] = dict(convert(name, options.get(name) or {}, dict))
+        for step in path:
+            table[step] = dict(convert(name, table.get(step) or {}, dict))
+            table = table[step]
+        if key.endswith("+"):  # adds to a list
+            key = key.removesuffix("+")
+            items = value if isinstance(value, list) else str(value).split(",")
+            table[key] = convert(name, table.get(key, []), list) + items
+        else:
+            table[key] = convert(name, value, int) if _SIZE.fullmatch(str(value)) else as_json(value)
     return options
-
-
-def _set_nested(name: str, table: Any, keys: list[str], value: Any) -> Any:
-    """Return the JSON flag's `table` with `value` at the path `keys`."""
-    if not keys:
-        return value
-    table = convert(name, table or {}, dict)
-    return table | {keys[0]: _set_nested(name, table.get(keys[0]), keys[1:], value)}
 
 
 def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
     import yaml
 
-    text, options = read_text(path), {}
+    text, options, dotted = read_text(path), {}, []
     try:
         tree = yaml.compose(text, yaml.SafeLoader)
         content = tree and yaml.SafeLoader("").construct_document(tree)
@@ -166,16 +198,29 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
     if twice := [name for name, count in given.items() if count > 1]:
         raise ConfigError(f"--config {path} sets {twice[0]} more than once")
     for key, node in tree.value:
-        name, value = _name(key.value), content[key.value]
-        if value is None:
+        flag, *keys = key.value.split(".")
+        name, value = _name(flag), content[key.value]
+        if keys:
+            dotted.append(_DottedFlag(name, keys, value))
+            continue
+        if value is None or value == []:  # so that a default, or a variable such as VLLM_API_KEY, holds
             continue
         if name.startswith("no_"):
-            name, value = name.removeprefix("no_"), not convert(name, value, bool)
+            name, value = _negated(name, types), not convert(name, value, bool)
+        elif types.get(name, bool) is not bool and isinstance(value, bool) and _is_true_or_false(node.value):
+            if value:
+                raise ConfigError(f"--config {path}: {flag} needs a value, not true")
+            continue  # as in vLLM, false leaves it unset
         elif without_none(types.get(name)) in (str, list[str]):
             # Keep text as it is written. YAML would read 0123 as 83, and 1.10 as 1.1.
             value = yaml.BaseLoader("").construct_document(node)
         options[name] = value
-    return options
+    return _with_dotted(options, dotted)
+
+
+def _is_true_or_false(word: str) -> bool:
+    """YAML also reads words such as "no" and "on" as booleans, but they may be meant as text."""
+    return word.lower() in ("true", "false")
 
 
 def _name(flag: str) -> str:

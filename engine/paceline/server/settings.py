@@ -125,5 +125,8 @@ class BatchConfig:
     def __post_init__(self) -> None:
         if not (self.input_file and self.output_file):
             raise ConfigError("run-batch needs --input-file and --output-file")
+        for name in (self.input_file, self.output_file):
+            if name.startswith(("http://", "https://")):
+                raise ConfigError("run-batch reads and writes files, not URLs")
         if Path(self.input_file).resolve() == Path(self.output_file).resolve():
             raise ConfigError("--output-file would overwrite --input-file")

@@ -69,6 +69,18 @@ def test_dotted_keys_nest():
     assert engine.hf_overrides == {"rope_scaling": {"factor": 4.0, "rope_type": "yarn"}}
 
 
+@pytest.mark.parametrize(
+    ("flags", "overrides"),
+    [
+        ("--hf-overrides.a+ x,y --hf-overrides.a+=z", {"a": ["x", "y", "z"]}),
+        ("--hf-overrides.a 32K --hf-overrides.b.c 2k", {"a": 32768, "b": {"c": 2000}}),
+        ("""--hf-overrides.a 1 --hf-overrides '{"a": 0, "b": 2}'""", {"a": 1, "b": 2}),
+    ],
+)
+def test_dotted_keys_take_lists_and_sizes_wherever_they_stand(flags, overrides):
+    assert read(f"m {flags}")[0].hf_overrides == overrides
+
+
 def test_tuning_flags_get_one_notice(caplog):
     with caplog.at_level(logging.INFO, "paceline"):
         engine, *_ = read("--disable-log-requests m -O3 --cudagraph-capture-sizes 1 2 --no-async-scheduling")
@@ -95,6 +107,9 @@ def test_tuning_flags_get_one_notice(caplog):
         ("m --kv-offloading-size nan", "kv_offloading_size must be a positive number"),
         ("m --kv-offloading-size 1 --no-enable-prefix-caching", "need enable_prefix_caching"),
         ("m -dp 2 --kv-transfer-config.kv_role kv_both", "not supported with tensor, pipeline or data"),
+        ("m --model n", "the model is already 'm'"),
+        ("m --config a.yaml --config b.yaml", "the config is already 'a.yaml'"),
+        ("m --no-api-key", "--no-api-key is not supported"),
         ("m --port", "--port needs a value"),
         ("m --port many", "--port cannot be 'many'"),
         ("m --port 70000", "port must be from 0 to 65535"),

@@ -10,7 +10,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.settings import FrontendConfig
 from paceline.server.flags import read_flags
 from paceline.server.openai.batch import read_requests
-from paceline.server.settings import ServerConfig
+from paceline.server.settings import BatchConfig, ServerConfig
 
 LINE = '{"custom_id": "é\u2028", "url": "/v1/completions", "body": {"prompt": "ž"}}\n'
 TEMPLATE = "{% for m in messages %}\né{{ m.content }}\n{% endfor %}\n"
@@ -73,6 +73,30 @@ def test_text_in_a_config_file_stays_as_it_is_written(path):
     assert frontend.tokenizer is None
 
 
+@pytest.mark.parametrize("nothing", ["[]", "false", "null"])
+def test_an_empty_setting_in_a_config_file_is_unset(path, monkeypatch, nothing):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    names = ("api-key", "served-model-name", "allowed-methods", "quantization", "max-model-len")
+    path.write_text("model: m\n" + "".join(f"{name}: {nothing}\n" for name in names))
+    engine, _, server = flags(path)
+    assert (engine, server) == (EngineConfig(model="m"), ServerConfig(api_key=["secret"]))
+
+
+def test_a_config_file_may_have_dotted_keys(path):
+    path.write_text("model: m\nhf-overrides.a-b.c: false\nhf-overrides: {d: 1}\nhf-overrides.e: 1K")
+    assert flags(path)[0].hf_overrides == {"a-b": {"c": False}, "d": 1, "e": 1024}
+
+
+def test_batch_files_with_byte_order_marks_may_be_joined(path):
+    path.write_bytes(LINE.encode("utf-8-sig") * 2)
+    assert len(read_requests(path)) == 2
+
+
+def test_a_batch_is_not_at_a_url():
+    with pytest.raises(ConfigError, match="not URLs"):
+        BatchConfig(input_file="in.jsonl", output_file="http://127.0.0.1/out.jsonl")
+
+
 @pytest.mark.parametrize(
     ("read", "text", "cause"),
     [
@@ -80,12 +104,13 @@ def test_text_in_a_config_file_stays_as_it_is_written(path):
         (flags, "model: m\n\tport: 1", "not valid YAML"),
         (flags, "--model m", "must map flags to values"),
         (flags, "model: m\nPort: 1", "--Port is not supported"),
+        (flags, "model: m\nhf-token: true", "hf-token needs a value"),
         (read_requests, "\n", "holds no requests"),
         (read_requests, "My requests\n" + LINE, "line 1 must be one request"),
         (read_requests, json.dumps([json.loads(LINE)], indent=1), "line 1 must be one request"),
         (read_requests, LINE + LINE.replace("url", "URL"), "line 2 .* field `url`"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_unclear_is_refused_with_its_cause(path, read, text, cause):
     path.write_text(text, "utf-8")

@@ -86,6 +86,7 @@ def run_batch(
 def read_requests(path: Path) -> list[BatchRequest]:
     requests = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
+        line = line.removeprefix("\ufeff")  # joined files each keep their byte-order mark
         if not line.strip():
             continue
         try:
