@@ -380,12 +380,16 @@ class Scheduler:
             self.lora.acquire(sequence)
         if sequence.scheduled_at is None:
             sequence.scheduled_at, sequence.num_cached_tokens = time.monotonic(), hit.num_tokens
-            on_device = hit.num_tokens - hit.num_host_tokens
-            self.totals.prefix_queried_tokens += len(request.prompt)
-            self.totals.prefix_hit_tokens += on_device
-            if self.kv_cache.offload:
-                self.totals.external_queried_tokens += len(request.prompt) - on_device
-                self.totals.external_hit_tokens += hit.num_host_tokens
+            if self.kv_cache.looks_up(sequence):
+                self._count_lookup(len(request.prompt), hit)
+
+    def _count_lookup(self, num_prompt_tokens: int, hit: PrefixHit) -> None:
+        on_device = hit.num_tokens - hit.num_host_tokens
+        self.totals.prefix_queried_tokens += num_prompt_tokens
+        self.totals.prefix_hit_tokens += on_device
+        if self.kv_cache.offload:
+            self.totals.external_queried_tokens += num_prompt_tokens - on_device
+            self.totals.external_hit_tokens += hit.num_host_tokens
 
     def _release_slot(self, slot: int) -> None:
         sequence = self.slots.sequences[slot]

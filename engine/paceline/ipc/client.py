@@ -87,9 +87,10 @@ class EngineClient:
         """Send the sequences of one API call to the engine."""
         self.check_alive()
         generation = Generation(self, sequences, streaming)
-        self._send(Add.of([sequence.request for sequence in sequences], self._client_index))
-        for sequence in sequences:
+        message = self._encode(Add.of([sequence.request for sequence in sequences], self._client_index))
+        for sequence in sequences:  # first, since their queue time starts here
             self.sequences.add(sequence)
+        self._outbox.send(message, copy=False)
         return generation
 
     async def call(self, method: UtilityMethod, *arguments: str | Adapter) -> Any:

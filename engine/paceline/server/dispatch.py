@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import iscoroutinefunction
+from time import monotonic
 from traceback import clear_frames
 from typing import Any
 from urllib.parse import parse_qs
@@ -27,6 +28,7 @@ async def dispatch(
     service: Service, route: BodyRoute, data: bytes, request_id: str, content_type: bytes = b""
 ) -> Reply | Json | str:
     """Run every check on a request. Return its response body, or a `Reply` whose sequences must run first."""
+    arrived_at = monotonic()
     if route.task:
         service.input_processor.require(route.task)
     if route.task == "transcribe" and not service.input_processor.assets.config.accepts_audio:
@@ -55,6 +57,8 @@ async def dispatch(
         result = route.handler(service, body, request_id)
     if not isinstance(result, Reply):
         return result if isinstance(result, dict) else await result
+    for sequence in result.sequences:  # latencies include the chat template, tokenising and media
+        sequence.arrived_at = arrived_at
     if adapter_key:
         set_adapter(result.sequences, adapter_key)
     return result

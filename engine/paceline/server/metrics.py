@@ -7,6 +7,7 @@ import asyncio
 import mmap
 from bisect import bisect_left
 from itertools import accumulate
+from time import monotonic
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -19,16 +20,16 @@ _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 4) for step in (
 _COUNTS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": ("From arrival to the first token.", _SECONDS),
-    "inter_token_latency_seconds": ("Between one token and the next.", _SECONDS),
+    "inter_token_latency_seconds": ("Between two steps that give a sequence tokens.", _SECONDS),
     "request_time_per_output_token_seconds": ("A sequence's mean time between tokens.", _SECONDS),
     "e2e_request_latency_seconds": ("From arrival to the last token.", _SECONDS),
-    "request_queue_time_seconds": ("From arrival to being scheduled.", _SECONDS),
+    "request_queue_time_seconds": ("From being sent to the engine to being scheduled.", _SECONDS),
     "request_prefill_time_seconds": ("From being scheduled to the first token.", _SECONDS),
     "request_decode_time_seconds": ("From the first token to the last.", _SECONDS),
     "request_inference_time_seconds": ("From being scheduled to the last token.", _SECONDS),
     "request_prompt_tokens": ("Tokens in a prompt.", _COUNTS),
     "request_generation_tokens": ("Tokens in an output.", _COUNTS),
-    "request_max_num_generation_tokens": ("Tokens in a request's longest output.", _COUNTS),
+    "request_max_num_generation_tokens": ("Tokens in a prompt's longest output.", _COUNTS),
     "request_params_max_tokens": ("The most tokens that a sequence may make.", _COUNTS),
     "request_params_n": ("Choices for each prompt.", _COUNTS),
 }
@@ -41,7 +42,8 @@ _ENGINE_COUNTERS = {
     "spec_decode_num_drafts": ("Steps in which a sequence verified draft tokens.", "draft_rounds"),
     "spec_decode_num_draft_tokens": ("Draft tokens that were verified.", "draft_tokens"),
 }
-_FINISH_REASONS = ("stop", "length", "abort", "error")
+_COMPLETE = ("stop", "length")
+_FINISH_REASONS = (*_COMPLETE, "abort", "error")
 # The columns of each metric. A histogram has one for each bucket, one for larger values, and one for the sum.
 _SIZES = dict.fromkeys(("open", "prompt_tokens", "generation_tokens", *_FINISH_REASONS), 1) | {
     name: len(bounds) + 2 for name, (_, bounds) in _HISTOGRAMS.items()
@@ -59,6 +61,7 @@ class Metrics(SequenceObserver):
     def __init__(self, cells: "memoryview[float]", client_index: int) -> None:
         self._cells = cells
         self._row = cells[client_index * _ROW_WIDTH : (client_index + 1) * _ROW_WIDTH]
+        self._queued_at: dict[Sequence, float] = {}  # when each open sequence went to the engine
 
     def total(self, name: str, offset: int = 0) -> float:
         """Return the sum over all front ends of a count, or of a histogram's column `offset`."""
@@ -66,6 +69,7 @@ class Metrics(SequenceObserver):
 
     def opened(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["open"]] += 1
+        self._queued_at[sequence] = monotonic()
 
     def started(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["prompt_tokens"]] += sequence.request.num_prompt_tokens
@@ -74,14 +78,16 @@ class Metrics(SequenceObserver):
 
     def stepped(self, now: float, previous_times: list[float]) -> None:
         self._row[_COLUMNS["generation_tokens"]] += len(previous_times)
-        # Nearly all of a step's tokens follow the same earlier step.
-        for time in set(previous_times):
+        # Nearly all of a step's tokens follow the same earlier step. Accepted drafts come in one step, with
+        # no gap between them, and vLLM records none.
+        for time in set(previous_times) - {now}:
             self._observe("inter_token_latency_seconds", now - time, previous_times.count(time))
 
     def closed(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["open"]] -= 1
+        queued = self._queued_at.pop(sequence)
         self._row[_COLUMNS[sequence.finish_reason or "abort"]] += 1
-        if sequence.finish_reason in ("abort", "error"):
+        if sequence.finish_reason not in _COMPLETE:
             return
         observe, tokens = self._observe, len(sequence.token_ids)
         arrived, first, last = sequence.arrived_at, sequence.first_token_at, sequence.last_token_at
@@ -93,13 +99,19 @@ class Metrics(SequenceObserver):
         if tokens > 1:
             observe("request_time_per_output_token_seconds", (last - first) / (tokens - 1))
         if (scheduled := sequence.started.scheduled_at) is not None:
-            observe("request_queue_time_seconds", scheduled - arrived)
+            observe("request_queue_time_seconds", scheduled - queued)
             observe("request_prefill_time_seconds", first - scheduled)
             observe("request_inference_time_seconds", last - scheduled)
 
     def request_finished(self, sequences: list[Sequence]) -> None:
-        self._observe("request_params_n", sequences[0].params.n)
-        self._observe("request_max_num_generation_tokens", max(len(each.token_ids) for each in sequences))
+        """Record each prompt whose choices all ran to their end. To vLLM, a prompt is a request."""
+        n = sequences[0].params.n
+        for start in range(0, len(sequences), n):
+            choices = sequences[start : start + n]
+            if all(each.finish_reason in _COMPLETE for each in choices):
+                self._observe("request_params_n", n)
+                longest = max(len(each.token_ids) for each in choices)
+                self._observe("request_max_num_generation_tokens", longest)
 
     async def page(self, model: str, info: EngineInfo, stats: EngineStats) -> str:
         """Return every metric as it is now, in Prometheus's text format."""

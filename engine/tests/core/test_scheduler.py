@@ -11,8 +11,8 @@ from tiny_models import run
 
 from paceline.core.kv_cache.block_pool import BlockPool
 from paceline.core.kv_cache.coordinator import KVCacheCoordinator
-from paceline.core.scheduler import Scheduler
-from paceline.messages import LogitsProcessors, Media, Pooling, Request, StepOutput, TokenLogprobs
+from paceline.core.scheduler import Scheduler, SchedulingPolicy
+from paceline.messages import LogitsProcessors, Media, Pooling, Request, Sampling, StepOutput, TokenLogprobs
 from paceline.step import KVCacheConfig, KVCacheGroup, Limits, ModelRunnerOutput
 
 CROSS, CHUNKED = KVCacheGroup("cross", 7), KVCacheGroup("chunked", 12)
@@ -196,6 +196,21 @@ def test_a_target_for_the_step_time_changes_no_reply_whatever_the_clock_says(dep
         )
 
     assert total_steps(target_step_ms=70, efficient_tokens=2) > total_steps()
+
+
+@pytest.mark.parametrize(
+    ("caching", "prompt_logprobs", "queried"), [(True, None, 13), (False, None, 0), (True, 0, 0)]
+)
+def test_only_a_prompt_that_was_looked_up_counts_as_a_query(caching, prompt_logprobs, queried):
+    scheduler = Scheduler(
+        Limits(1, 64, 16, 4),
+        KVCacheConfig(4, (FULL,), num_host_blocks=8),
+        VOCAB,
+        SchedulingPolicy(enable_prefix_caching=caching),
+    )
+    scheduler.add(Request(0, [1] * 13, 1, sampling=Sampling(prompt_logprobs=prompt_logprobs)))
+    assert scheduler.schedule()
+    assert scheduler.totals.prefix_queried_tokens == scheduler.totals.external_queried_tokens == queried
 
 
 def test_a_reset_empties_the_host_too():

@@ -6,14 +6,17 @@ import logging
 import socket
 import ssl
 import threading
+from time import monotonic, sleep
 
+import msgspec
 import openai
 import pytest
 import trustme
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
-from scripted import wait_until
+from scripted import abort_after, wait_until
 
+from paceline.frontend.input_processor import InputProcessor
 from paceline.messages import EngineInfo, EngineStats
 from paceline.server import terminal
 from paceline.server.metrics import Metrics, shared_cells
@@ -51,6 +54,50 @@ def test_metrics(start_server):
         ("num_requests_running", None): 0,
     }
     assert {key: values[key] for key in expected} == expected
+
+
+def test_tokens_of_one_step_have_no_latency_between_them(start_server):
+    server = start_server()
+    server.loop.per_step = 4  # as with three accepted drafts
+    server.complete(max_tokens=12)
+    values = metrics(server)
+    assert values["generation_tokens_total", None] == 12
+    assert values["inter_token_latency_seconds_count", None] == 2
+
+
+def test_each_finished_prompt_counts_as_a_request(start_server):
+    server = start_server(server_dev_mode=True)
+    server.complete([[9], [10], [11]], max_tokens=4, n=2)
+    abort_after(server, 1, server.complete)
+    values = metrics(server)
+    assert [values[f"request_params_n_{part}", None] for part in ("count", "sum")] == [3, 6]
+    assert values["request_max_num_generation_tokens_sum", None] == 12
+
+
+def test_preparing_a_prompt_counts_in_latency_but_not_in_queue_time(start_server, monkeypatch):
+    server, admit, times = start_server(), InputProcessor.admit, []
+
+    def slow_admit(*arguments, **keywords):
+        times.append(monotonic())
+        sleep(0.05)
+        times.append(monotonic())
+        return admit(*arguments, **keywords)
+
+    def timed_step(step=server.loop.step):
+        output = step()
+        for id, started in output.started.items():
+            output.started[id] = msgspec.structs.replace(started, scheduled_at=monotonic())
+        return output
+
+    monkeypatch.setattr(InputProcessor, "admit", slow_admit)
+    monkeypatch.setattr(server.loop, "step", timed_step)
+    server.complete(max_tokens=1)
+    values = metrics(server)
+    first_token, queue, prefill = (
+        values[f"{name}_seconds_sum", None]
+        for name in ("time_to_first_token", "request_queue_time", "request_prefill_time")
+    )
+    assert queue >= 0 and first_token - queue - prefill >= times[1] - times[0]
 
 
 def test_streams_go_on_during_a_scrape_which_shows_one_moment():

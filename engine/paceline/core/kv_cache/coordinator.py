@@ -80,6 +80,10 @@ class KVCacheCoordinator:
             return False
         return self.recurrent.is_promised(sequence, self._find_longest_hit(sequence, self.managers)[0])
 
+    def looks_up(self, sequence: Sequence) -> bool:
+        """Return whether the sequence may reuse a cached prefix."""
+        return self._caches_prefixes and not sequence.needs_prompt_logprobs
+
     def num_cached_tokens(self, sequence: Sequence) -> int:
         return self._find_longest_hit(sequence, self.managers)[0] * self._block_size
 
@@ -172,8 +176,7 @@ class KVCacheCoordinator:
         self, sequence: Sequence, managers: list[CacheManager]
     ) -> tuple[int, list[BlockTable]]:
         """Return the most blocks that every group can skip, and the blocks that each reuses for that."""
-        reuses = self._caches_prefixes and not sequence.needs_prompt_logprobs
-        hit = self._longest_possible_hit(sequence) if reuses else 0
+        hit = self._longest_possible_hit(sequence) if self.looks_up(sequence) else 0
         hashes = sequence.block_hashes(hit, self._block_size)
         tables: list[BlockTable] = []
         while len(tables) < len(managers):
