@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
+from inspect import signature
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,7 +18,9 @@ from paceline.weights.quantization.registry import find_format
 ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the family
 
 SUB_CONFIGS = ("text_config", "vision_config")
-ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
+ROPE_KEYS = {"rope_theta", "rope_local_base_freq", "partial_rotary_factor", "rope_scaling", "rope_parameters"}
+# The RoPE parameters that belong to the model, whatever its scaling.
+UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 # The longest and the default context of a model that states no limit, such as Mamba. Every request slot has
 # room for a whole context's token ids, which is why the default is lower.
 UNLIMITED_CONTEXT = 1 << 24, 1 << 15
@@ -72,6 +75,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
         config = replace(config, quantization="bitsandbytes")
     config_class = _config_class(config, fields)
     find_format(config, fields.get("quantization_config"))  # refuses a format before weights download
+    _check_overrides_reach_decoder(config_class, fields, config.hf_overrides)
     try:
         model = config_class.from_dict(fields)
         if not isinstance(model.architectures or [], list):
@@ -83,6 +87,18 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     except Exception as error:  # transformers' validators share no narrower base class
         raise ConfigError(f"the config of {config.model} is not valid: {error}") from error
     return model
+
+
+def declares(config_class: type, name: str) -> bool:
+    """Return whether a setting is one of the class's own. A config also keeps any other key of its file."""
+    return name in signature(config_class).parameters
+
+
+def require_nonzero(config: ModelConfig, name: str) -> int:
+    """Return a size that transformers allows to be 0, but for which our layers need a matrix."""
+    if not (size := getattr(config, name)):
+        raise ConfigError(f"{name} {size} is not supported for {config.model_type}")
+    return int(size)
 
 
 def layer_configs(text: ModelConfig) -> list[ModelConfig]:
@@ -121,6 +137,9 @@ def context_lengths(text: ModelConfig) -> tuple[int, int | None]:
 
 
 def _apply_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    if overrides.get("text_config") and "text_config" not in fields and "hidden_size" in fields:
+        # transformers would read the new text_config alone, with defaults in place of the stored settings.
+        raise ConfigError("this model's config has no text_config, so give hf_overrides at the top level")
     result = fields | overrides
     for part in SUB_CONFIGS:
         if isinstance(fields.get(part), dict) and isinstance(overrides.get(part), dict):
@@ -128,22 +147,62 @@ def _apply_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[
     return _merge_rope(result, fields, overrides) if ROPE_KEYS & overrides.keys() else result
 
 
-def _merge_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Keep the stored `rope_theta` when only the scaling is overridden, and the reverse.
+def _check_overrides_reach_decoder(
+    config_class: Any, fields: dict[str, Any], overrides: dict[str, Any]
+) -> None:
+    """Refuse a decoder's setting that is given beside a `text_config`, where nothing would read it."""
+    from transformers import CONFIG_MAPPING
 
-    transformers would drop one of them if the config and the override use different generations of keys.
+    if not isinstance(text := fields.get("text_config"), dict):
+        return
+    model_type = str(text.get("model_type"))
+    text_class = config_class.sub_configs.get("text_config", config_class)
+    if model_type in CONFIG_MAPPING:  # it is lazy, and its `get` finds nothing
+        text_class = CONFIG_MAPPING[model_type]
+    for name in sorted(overrides.keys() - set(overrides.get("text_config") or ())):
+        is_decoders = name in ROPE_KEYS or declares(text_class, name)
+        is_read_outside = name == "tie_word_embeddings" or name.endswith("_token_id")
+        if is_decoders and not (is_read_outside or declares(config_class, name)):
+            raise ConfigError(f"{name} is a setting of this model's decoder, so override text_config.{name}")
+
+
+def _merge_rope(result: dict[str, Any], fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Keep the model's own RoPE parameters when only the scaling is overridden, and the reverse.
+
+    transformers would drop one of them, or the override, if the two use different generations of keys.
     """
-    stored = fields.get("rope_parameters") or {}
-    if "rope_parameters" in overrides:
-        result.pop("rope_scaling", None)
-    elif any(isinstance(each, dict) for each in stored.values()):
-        raise ConfigError("this model's RoPE differs from layer to layer, so override rope_parameters")
-    elif "rope_scaling" in overrides:
-        result.pop("rope_parameters", None)
-    elif stored:
-        result["rope_parameters"] = stored | {"rope_theta": overrides["rope_theta"]}
-    kept = {name: stored[name] for name in ("rope_theta", "partial_rotary_factor") if name in stored}
-    return result | {name: overrides.get(name, value) for name, value in kept.items()}
+    stored = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    given = overrides.get("rope_parameters", overrides.get("rope_scaling", stored)) or {}
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        raise ConfigError("rope_parameters and rope_scaling must be JSON objects")
+    stored = _unscaled(fields.get("rope_parameters")) | stored  # a config may have both keys
+    if _is_by_layer_type(stored):
+        names_layers = given and all(isinstance(each, dict) for each in given.values())
+        if ROPE_KEYS & overrides.keys() != {"rope_parameters"} or not names_layers:
+            raise ConfigError(
+                f"this model's RoPE differs from layer to layer, so override rope_parameters.{min(stored)}, "
+                "or that of another layer type"
+            )
+        changed = {name: _unscaled(stored.get(name)) | each for name, each in given.items()}
+        return result | {"rope_parameters": stored | changed}
+    if _is_by_layer_type(given):  # the old key holds the scaling of the full-attention layers
+        kept = {"full_attention": stored} if stored else {}
+        return result | {"rope_scaling": None, "rope_parameters": kept | given}
+    merged = _unscaled(stored) | given
+    merged |= {name: overrides[name] for name in UNSCALED_ROPE if name in overrides and name in merged}
+    key = "rope_parameters" if fields.get("rope_parameters") else "rope_scaling"
+    others = {
+        name: value for name, value in result.items() if name not in ("rope_parameters", "rope_scaling")
+    }
+    return others | {key: merged or None}
+
+
+def _is_by_layer_type(rope: dict[str, Any]) -> bool:
+    return any(isinstance(each, dict) for each in rope.values())
+
+
+def _unscaled(rope: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (rope or {}).items() if name in UNSCALED_ROPE}
 
 
 def _config_class(config: EngineConfig, fields: dict[str, Any]) -> Any:
