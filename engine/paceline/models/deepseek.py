@@ -18,7 +18,7 @@ from paceline.layers.norm import load_rms_norm
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import Llama, LlamaBlock
 from paceline.models.mtp import MTPLayout
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, require_nonzero
 from paceline.weights.shards import local_size
 from paceline.weights.source import Source
 from paceline_kernels.moe.routing import MoERouting
@@ -34,6 +34,8 @@ class DeepseekV2Block(LlamaBlock):
         config, source, bias = self.config, self.source / "self_attn", self.config.attention_bias
         q_lora_rank, kv_lora_rank = config.q_lora_rank, config.kv_lora_rank
         nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        if bias and not q_lora_rank:  # q_proj has no bias, and we fuse it with a projection that has
+            raise ConfigError("attention_bias is not supported without a q_lora_rank")
         heads = source.shard.split(config.num_attention_heads)
         q_size = heads * (nope_dim + rope_dim)
 
@@ -64,6 +66,8 @@ class DeepseekV2Block(LlamaBlock):
 
     def yarn_mscale(self) -> float:
         rope = self.config.rope_parameters
+        if rope.get("rope_type", "default") == "default":
+            return 1
         return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
 
     def load_routing(self) -> MoERouting:
@@ -90,11 +94,12 @@ class DeepseekV3Block(DeepseekV2Block):
 
 class DeepseekV2(Llama, SupportsParallelism):
     block = DeepseekV2Block
-    # The values that we implement, of settings that DeepSeek's own code reads and transformers ignores.
+    # The values that we implement, of settings that transformers' model may ignore and other code reads.
     supported_settings: ClassVar[dict[str, tuple[object, ...]]] = {
         "scoring_func": ("softmax",),
         "topk_method": ("greedy", "group_limited_greedy"),
         "moe_layer_freq": (1,),
+        "rope_interleave": (True,),
     }
 
     def __init__(self, config: ModelConfig, source: Source, context: int) -> None:
@@ -115,6 +120,7 @@ class DeepseekV3(DeepseekV2, SupportsParallelism):
     supported_settings = DeepseekV2.supported_settings | {
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
+        "rope_interleave": (True, False, None),
     }
 
     def mtp_layout(self) -> MTPLayout:
@@ -125,7 +131,7 @@ def load_deepseek_moe(block: LlamaBlock, routing: MoERouting) -> FeedForward:
     """Load a block's routed and shared experts."""
     config, source, hidden = block.config, block.source / "mlp", block.hidden_size
     num_experts, expert_size = config.n_routed_experts, config.moe_intermediate_size
-    shared_size = expert_size * config.n_shared_experts
+    shared_size = expert_size * require_nonzero(config, "n_shared_experts")
     return SharedExpertMoE(
         load_mlp(source / "shared_experts", hidden, shared_size, config.hidden_act, block.has_bias("mlp")),
         make_moe(

@@ -12,6 +12,7 @@ from paceline.layers.recurrent.mamba2 import Mamba2
 from paceline.models.granite import Granite, GraniteMoeBlock
 from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
+from paceline.weights.model_config import require_nonzero
 
 
 class GraniteHybridBlock(HybridBlock, GraniteMoeBlock):
@@ -42,7 +43,7 @@ class GraniteHybridBlock(HybridBlock, GraniteMoeBlock):
         self.o_proj = load_row_parallel_linear(source, "out_proj", layer.output_size, self.hidden_size, bias)
 
     def load_mlp(self) -> FeedForward:
-        source, size = self.source / "shared_mlp", self.config.shared_intermediate_size
+        source, size = self.source / "shared_mlp", require_nonzero(self.config, "shared_intermediate_size")
         shared = MLP(
             load_stored_gate_up_linear(source, "input_linear", self.hidden_size, size),
             load_row_parallel_linear(source, "output_linear", size, self.hidden_size),

@@ -14,7 +14,7 @@ from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.norm import load_rms_norm
 from paceline.layers.rope import cos_sin_table, identity_rope_table, rotary_dim
 from paceline.models.interfaces import SupportsLoRA, SupportsParallelism
-from paceline.weights.model_config import ModelConfig, layer_configs
+from paceline.weights.model_config import ModelConfig, declares, layer_configs
 from paceline.weights.shards import Dim, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -72,6 +72,8 @@ class LlamaBlock:
         config, source, head_size = self.config, self.source / "self_attn", cos_sin.shape[1]
         heads = source.shard.split(config.num_attention_heads)
         kv_heads = source.shard.split(config.num_key_value_heads)
+        if (rotary_size := rotary_dim(config, head_size)) % 2:
+            raise ConfigError(f"head_dim times partial_rotary_factor is {rotary_size}, and must be even")
         self.qkv_proj = self.load_qkv_proj(heads * head_size, kv_heads * head_size)
         self.attention = Attention(
             heads=local_size(heads),
@@ -80,7 +82,7 @@ class LlamaBlock:
             scale=head_size**-0.5,
             query_norm=self.load_norm("self_attn.q_norm", head_size) if self.has_qk_norm else None,
             key_norm=self.load_norm("self_attn.k_norm", head_size) if self.has_qk_norm else None,
-            rotary_dim=rotary_dim(config, head_size),
+            rotary_dim=rotary_size,
         )
         self.o_proj = load_row_parallel_linear(
             source,
@@ -97,7 +99,8 @@ class LlamaBlock:
 
     def load_mlp(self) -> FeedForward:
         config = self.config
-        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        has_gemmas_name = declares(type(config), "hidden_activation") and config.hidden_activation
+        activation = config.hidden_activation if has_gemmas_name else config.hidden_act
         return load_mlp(
             self.source / "mlp", self.hidden_size, config.intermediate_size, activation, self.has_bias("mlp")
         )

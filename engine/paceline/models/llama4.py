@@ -73,6 +73,9 @@ class Llama4Text(Llama, SupportsParallelism):
         if config.num_experts_per_tok != 1:
             raise ConfigError(f"a num_experts_per_tok other than 1 is not supported for {config.model_type}")
         super().__init__(config, source, context)
+        if config.use_qk_norm:  # it follows the rotation in Llama 4, and so cancels YaRN's gain
+            for table in self.rope_tables.values():
+                table.div_(table[0, 0].clone())
         no_rope, query_scales = identity_rope_table(config.head_dim, context, source.device), None
         if config.attn_temperature_tuning:
             positions = torch.arange(1, context + 1, device=source.device)

@@ -25,7 +25,7 @@ from paceline.layers.rope import identity_rope_table
 from paceline.models.deepseek import load_deepseek_v3_routing
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.mamba import Mixer, MixerStack, SequenceMixer
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, require_nonzero
 from paceline.weights.shards import local_size
 from paceline.weights.source import Source
 from paceline_kernels.norm import Norm
@@ -125,7 +125,8 @@ class NemotronH(MixerStack, SupportsParallelism):
                 experts,
                 load_linear(source, latent, {"fc2_latent_proj": hidden}, config.mlp_bias),
             )
+        shared_size = require_nonzero(config, "moe_shared_expert_intermediate_size")
         return SharedExpertMoE(
-            self._load_mlp(source / "shared_experts", config.moe_shared_expert_intermediate_size),
+            self._load_mlp(source / "shared_experts", shared_size),
             MoE(load_router(source, "gate", hidden, num_experts, float32=True), experts),
         )

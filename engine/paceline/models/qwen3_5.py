@@ -20,7 +20,7 @@ from paceline.models.hybrid import Hybrid, HybridBlock
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.mtp import MTPLayout
 from paceline.models.qwen_vl import Qwen3VLBase
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, require_nonzero
 from paceline.weights.shards import Dim, full_size, local_size
 from paceline.weights.source import Source
 from paceline_kernels import ops
@@ -102,6 +102,7 @@ class Qwen3_5MoeBlock(Qwen3_5Block):
 
     def load_moe(self, renormalize: bool) -> FeedForward:
         config, source, hidden = self.config, self.source / "mlp", self.hidden_size
+        shared_size = require_nonzero(config, "shared_expert_intermediate_size")
         routed_experts = make_moe(
             source,
             load_router(source, "gate", hidden, config.num_experts),
@@ -111,9 +112,7 @@ class Qwen3_5MoeBlock(Qwen3_5Block):
         )
         return GatedSharedExpertMoE(
             routed_experts,
-            load_mlp(
-                source / "shared_expert", hidden, config.shared_expert_intermediate_size, config.hidden_act
-            ),
+            load_mlp(source / "shared_expert", hidden, shared_size, config.hidden_act),
             load_router(source, "shared_expert_gate", hidden, 1),
         )
 

@@ -36,7 +36,7 @@ from paceline.models import (
 )
 from paceline.models.interfaces import Family
 from paceline.weights.entry_points import load_plugin
-from paceline.weights.model_config import ModelConfig
+from paceline.weights.model_config import ModelConfig, context_lengths, declares
 
 log = logging.getLogger("paceline")
 
@@ -100,6 +100,7 @@ def find_family(config: ModelConfig, settings: EngineConfig) -> Family:
             if (family := native_family(architecture)) and _has_its_decoder(family, config):
                 if family is FAMILIES.get(architecture):  # a plugin checks its own config
                     _check_causal(config.get_text_config())
+                    _check_window(config, settings)
                 return family
     named = ", ".join(architectures or [config.model_type])
     if settings.model_impl == "paceline":
@@ -141,3 +142,30 @@ def _check_causal(config: ModelConfig) -> None:
     for name, values in causal_for_text.items():
         if (value := getattr(config, name, None)) not in (*values, None):
             raise ConfigError(f"a decoder with {name} {value} is not supported")
+
+
+def _check_window(config: ModelConfig, settings: EngineConfig) -> None:
+    """Refuse a window setting that the family does not have, where it would change the answers.
+
+    Converted checkpoints carry such keys over. transformers' forward pass ignores them, but its KV cache
+    heeds some, so neither reading is safe.
+    """
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None)
+    if not window or window >= (settings.max_model_len or context_lengths(text)[0]):
+        return
+    has_window, is_on = declares(type(text), "sliding_window"), getattr(text, "use_sliding_window", True)
+    has_full_layers = "full_attention" in (getattr(text, "layer_types", None) or ())
+    in_effect = {
+        "sliding_window": is_on,
+        "use_sliding_window": has_window and not is_on,
+        # transformers runs a Mistral that has layer_types as a Ministral.
+        "layer_types": has_window and has_full_layers and config.model_type != "mistral",
+    }
+    for name, matters in in_effect.items():
+        if matters and not declares(type(text), name):
+            value = "true" if name == "use_sliding_window" else "null"
+            raise ConfigError(
+                f"{text.model_type} has no setting {name}, but the config gives one; "
+                f"to run without it, set it to {value} with --hf-overrides"
+            )

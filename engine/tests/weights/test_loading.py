@@ -155,7 +155,7 @@ def test_a_file_in_place_of_its_folder(tiny_model):
 
 def test_mla_refuses_a_sliding_window(tiny_model):
     with pytest.raises(ConfigError, match="sliding window is not supported with latent attention"):
-        start_small(tiny_model("deepseek-v3"), hf_overrides=dict(sliding_window=8))
+        start_small(tiny_model("deepseek-v3"), hf_overrides=dict(sliding_window=256))
 
 
 def test_gemma_refuses_float16(tiny_model):
