@@ -56,9 +56,10 @@ class PeftConfig(msgspec.Struct):
         layers = [layers] if isinstance(layers, int) else layers
         layer = next(int(word) for word in module.split(".") if word.isdigit())
         is_named = self.target_modules == "all-linear" or _matches(self.target_modules, module)
-        return (
-            is_named and not _matches(self.exclude_modules or [], module) and (not layers or layer in layers)
-        )
+        # As in PEFT, layers_to_transform does not limit a module that is listed by its full name.
+        is_listed = isinstance(self.target_modules, list) and module in self.target_modules
+        is_in_layers = is_listed or not layers or layer in layers
+        return is_named and is_in_layers and not _matches(self.exclude_modules or [], module)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         """Return the module's rank, and the factor by which its `B @ A` is multiplied."""
