@@ -72,7 +72,7 @@ class EngineClient:
         self.sequences = OutputProcessor(self._send_abort, self._observer, event_loop=self._event_loop)
         self._event_loop.add_reader(self._inbox.fileno(), self._receive)
         if self._sentinel is not None:
-            self._event_loop.add_reader(self._sentinel, self.close)
+            self._event_loop.add_reader(self._sentinel, self._on_engine_exit)
         self._receive()  # ZeroMQ signals a new message only after the socket has been found empty
 
     def detach(self) -> None:
@@ -116,6 +116,11 @@ class EngineClient:
     def check_alive(self) -> None:
         if self.dead:
             raise EngineDeadError
+
+    def _on_engine_exit(self) -> None:
+        """Fail the open sequences, which `close` alone would count as aborted."""
+        self.sequences.deliver(StepOutput(errors=dict.fromkeys(self.sequences, str(EngineDeadError()))))
+        self.close()
 
     async def _call(self, call: UtilityCall | ControlCall) -> Any:
         self.check_alive()

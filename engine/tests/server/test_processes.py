@@ -197,6 +197,8 @@ def test_a_dead_replica_is_routed_around(launch, tmp_path):
             assert server.fetch("/health")[:2] == (200, "1 of 2 replicas are running.\n")
             assert sorted(samples(server, "paceline:replica_up")) == [0, 1]
             assert samples(server, "vllm:num_requests_running") == [1]
+            # By stop, length, abort and error.
+            assert samples(server, "vllm:request_success_total") == [0, 4, 0, 2]
             assert sum(each.done() for each in reading) == 1
         finally:
             server.fetch("/v1/completions", {"prompt": [scripted.CRASH]})
