@@ -3,6 +3,7 @@
 None of it depends on the engine, so it loads while the engine starts.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -69,7 +70,7 @@ class Assets:
         )
         self.text_settings = read_text_settings(engine.model, engine.revision)
 
-        model_config = read_json(folder / "config.json") | engine.hf_overrides
+        model_config = _with_overrides(read_json(folder / "config.json"), engine.hf_overrides)
         generation_config = read_json(folder / "generation_config.json")
         model_type = str(model_config.get("model_type"))
         self.image_processor = load_image_processor(model_config, folder, tokenizer, config)
@@ -82,7 +83,8 @@ class Assets:
         self.template = ChatTemplate(tokenizer, config, placeholders)
         self.chat_format = self.template.dialect(has_tools=True).format
 
-        self.eos_ids = _eos_ids(tokenizer, model_config | generation_config, self.chat_format.stop)
+        configs = generation_config, model_config, model_config.get("text_config") or {}
+        self.eos_ids = _eos_ids(tokenizer, configs, self.chat_format.stop)
         self.sampling_defaults = _sampling_defaults(generation_config, config)
         self.encoder_decoder: EncoderDecoderProcessor | None = None
         if model_type in MODEL_TYPES:  # an older checkpoint keeps its generation settings in config.json
@@ -92,6 +94,17 @@ class Assets:
                 self.sampling_defaults.setdefault("max_tokens", max_tokens)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.max_tokens_cap: int | None = _sampling_defaults({}, config).get("max_tokens")
+
+
+def _with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As in the engine, an override of a part, such as `vision_config`, keeps that part's other settings."""
+    result = config | overrides
+    for part in ("text_config", "vision_config"):
+        if not isinstance(result.get(part), dict | None):
+            raise ConfigError(f"the model's {part} must be a JSON object, and is {result[part]!r:.60}")
+        if isinstance(config.get(part), dict) and result[part] is not None:
+            result[part] = config[part] | result[part]
+    return result
 
 
 def _load_whisper(
@@ -104,9 +117,9 @@ def _load_whisper(
     return WhisperProcessor(folder, tokenizer, generation_config)
 
 
-def _eos_ids(tokenizer: Tokenizer, generation_config: dict[str, Any], stop: tuple[str, ...]) -> list[int]:
-    """Return the tokenizer's end-of-sequence token, those of the model's configs, and the format's `stop`."""
-    listed = generation_config.get("eos_token_id")
+def _eos_ids(tokenizer: Tokenizer, configs: Iterable[dict[str, Any]], stop: tuple[str, ...]) -> list[int]:
+    """Return the end tokens: the tokenizer's, those of the first config that has any, and `stop`."""
+    listed = next((each["eos_token_id"] for each in configs if each.get("eos_token_id") is not None), None)
     ids = [tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))]
     ids += listed if isinstance(listed, list) else [listed]
     ids += map(tokenizer.token_id, stop)
