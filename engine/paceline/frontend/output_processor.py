@@ -39,7 +39,7 @@ class Sequence:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None  # why it failed, if `finish_reason` is "error"
-        self.arrived_at = self.first_token_at = self.last_token_at = monotonic()
+        self.arrived_at = self.queued_at = self.first_token_at = self.last_token_at = monotonic()
         self.on_token: Callable[[Sequence], None] | None = None
         self.on_finish: Callable[[Sequence], None] | None = None
         self._detokenizer = detokenizer
@@ -151,6 +151,7 @@ class OutputProcessor(dict[int, Sequence]):
 
     def add(self, sequence: Sequence) -> None:
         self[sequence.request.id] = sequence
+        sequence.queued_at = monotonic()
         self._observer.opened(sequence)
 
     def deliver(self, output: StepOutput) -> None:

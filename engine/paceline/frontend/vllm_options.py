@@ -44,6 +44,7 @@ ONLY_AT: dict[str, tuple[Any, ...]] = {
 
 # vLLM's other names for a setting, or for one key of a setting that is JSON.
 NAME_ALIASES = {
+    "kv_cache_memory": "kv_cache_memory_bytes",  # the abbreviation that vLLM's own log suggests
     "log_level": "logging_level",
     "max_num_queued_reqs": "max_open_sequences",
     "spec_method": "speculative_config.method",

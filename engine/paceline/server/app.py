@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from paceline.frontend.params import RequestError
@@ -101,7 +100,6 @@ class App:
         # Nothing is awaited from here to the start, or many requests could take the same last places.
         if service.metrics.total("open") + len(reply.sequences) > limit:
             raise RequestError(f"The queue is full: it holds at most {limit} sequences.", status=429)
-        queued_at = monotonic()
         generation = service.client.start(reply.sequences, streaming=stream is not None)
         # Once the body has been read, the only message left to receive is the client's disconnect.
         disconnect = asyncio.ensure_future(exchange.receive())
@@ -120,7 +118,7 @@ class App:
             disconnect.cancel()
             service.metrics.request_finished(reply.sequences)
             if service.tracer:
-                service.tracer.record(exchange.request_id, exchange.headers, reply.sequences, queued_at)
+                service.tracer.record(exchange.request_id, exchange.headers, reply.sequences)
 
     async def _stream(self, reply: StreamableReply, generation: Generation, exchange: Exchange) -> None:
         await exchange.start_response(

@@ -7,7 +7,6 @@ import asyncio
 import mmap
 from bisect import bisect_left
 from itertools import accumulate
-from time import monotonic
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -61,7 +60,6 @@ class Metrics(SequenceObserver):
     def __init__(self, cells: "memoryview[float]", client_index: int) -> None:
         self._cells = cells
         self._row = cells[client_index * _ROW_WIDTH : (client_index + 1) * _ROW_WIDTH]
-        self._queued_at: dict[Sequence, float] = {}  # when each open sequence went to the engine
 
     def total(self, name: str, offset: int = 0) -> float:
         """Return the sum over all front ends of a count, or of a histogram's column `offset`."""
@@ -69,7 +67,6 @@ class Metrics(SequenceObserver):
 
     def opened(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["open"]] += 1
-        self._queued_at[sequence] = monotonic()
 
     def started(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["prompt_tokens"]] += sequence.request.num_prompt_tokens
@@ -85,7 +82,6 @@ class Metrics(SequenceObserver):
 
     def closed(self, sequence: Sequence) -> None:
         self._row[_COLUMNS["open"]] -= 1
-        queued = self._queued_at.pop(sequence)
         self._row[_COLUMNS[sequence.finish_reason or "abort"]] += 1
         if sequence.finish_reason not in _COMPLETE:
             return
@@ -99,7 +95,7 @@ class Metrics(SequenceObserver):
         if tokens > 1:
             observe("request_time_per_output_token_seconds", (last - first) / (tokens - 1))
         if (scheduled := sequence.started.scheduled_at) is not None:
-            observe("request_queue_time_seconds", scheduled - queued)
+            observe("request_queue_time_seconds", scheduled - sequence.queued_at)
             observe("request_prefill_time_seconds", first - scheduled)
             observe("request_inference_time_seconds", last - scheduled)
 

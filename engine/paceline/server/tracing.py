@@ -32,10 +32,8 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(_exporters.OTLPSpanExporter(endpoint=endpoint)))
         self._tracer = self._provider.get_tracer("paceline")
 
-    def record(
-        self, request_id: str, headers: dict[bytes, bytes], sequences: list[Sequence], queued_at: float
-    ) -> None:
-        """Export the span of a request that has just ended. It went to the engine at `queued_at`."""
+    def record(self, request_id: str, headers: dict[bytes, bytes], sequences: list[Sequence]) -> None:
+        """Export the span of a request that has just ended."""
         first, params = sequences[0], sequences[0].params
         elapsed = monotonic() - first.arrived_at
         attributes: dict[str, str | float] = {
@@ -54,7 +52,7 @@ class Tracer:
         if first.token_ids:
             attributes["gen_ai.latency.time_to_first_token"] = first.first_token_at - first.arrived_at
         if first.started.scheduled_at is not None:
-            attributes["gen_ai.latency.time_in_queue"] = first.started.scheduled_at - queued_at
+            attributes["gen_ai.latency.time_in_queue"] = first.started.scheduled_at - first.queued_at
         carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
         parent, start = TraceContextTextMapPropagator().extract(carrier), time_ns() - int(elapsed * 1e9)
         self._tracer.start_span("llm_request", parent, SpanKind.SERVER, attributes, start_time=start).end()

@@ -19,6 +19,7 @@ def read(line):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
+        ("--kv-cache-memory=4096", "--kv-cache-memory-bytes 4096"),
         ("--log-level DEBUG --max-num-queued-reqs 9", "--logging-level DEBUG --max-open-sequences 9"),
         ("--spec-method ngram --spec-tokens 3", "-sc.method ngram -sc.num_speculative_tokens 3"),
         ("""--spec-model a/b -sc '{"method": "eagle3"}'""", "-sc.model a/b -sc.method eagle3"),
