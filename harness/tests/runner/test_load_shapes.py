@@ -75,7 +75,7 @@ def test_over_a_duration_only_unforced_lengths_make_work_unequal(tmp_path, force
         ({"settle_s": 1}, "needs duration_s"),
         ({"duration_s": 5, "qps": 1, "inject": {"at_s": 6, "input_len": 9}}, "in the steady window"),
         ({"sampling": {"n": 2}}, "needs a temperature"),
-        ({"sampling": {"n": "2", "temperature": 1}}, "whole number"),
+        ({"sampling": {"n": "2.5", "temperature": 1}}, "whole number"),
         ({"sampling": {"n": 2, "temperature": 1}, "endpoint": "messages"}, "needs endpoint"),
         ({"type": "capacity", "slo": {"itl_ms": 9}, "max_sessions": 8}, 'needs "unit": "sessions"'),
     ],
