@@ -85,6 +85,7 @@ class Case:
     has_reasoning: bool = True
     lists_tools: bool = True
     string_arguments: bool = False
+    writes_text_after_results: bool = False  # which would end the turn, so the text needs its own message
     kwargs: dict = field(default_factory=dict)
     own_source: str | None = None
 
@@ -138,6 +139,15 @@ class Case:
             for index, call in enumerate(turn.get("tool_calls") or [])
         ]
         return [*QUESTION, turn, *(results or [{"role": "user", "content": "And then?"}])]
+
+    def next_prompt(self, turn):
+        """Return transformers' prompt for the request that follows `turn`."""
+        messages = self.history(turn)
+        if self.writes_text_after_results:
+            text = {key: value for key, value in turn.items() if key != "tool_calls"}
+            calls = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+            messages[len(QUESTION) : len(QUESTION) + 1] = text, calls
+        return self.render(messages)
 
     def render(self, messages, add_generation_prompt=True):
         """Return transformers' prompt. Ours adds the tools where the template lists none."""
@@ -345,7 +355,14 @@ REAL_CASES = [
     Case("deepseek_r1_distill_v2", "deepseek_v3", "deepseek_r1", _DEEPSEEK_END, has_text=False, **_DEEPSEEK),
     Case("deepseekv3_v6", "deepseek_v31", "qwen3", _DEEPSEEK_END, **_DEEPSEEK),
     Case("gemma3", None, None, "<end_of_turn>\n", calls=0, has_reasoning=False),
-    Case("gemma4_v10", "gemma4", "gemma4", "<|tool_response>", kwargs={"enable_thinking": True}),
+    Case(
+        "gemma4_v10",
+        "gemma4",
+        "gemma4",
+        "<|tool_response>",
+        writes_text_after_results=True,
+        kwargs={"enable_thinking": True},
+    ),
     Case("glm4_7", "glm47", "qwen3", ""),
     Case("gptoss", "openai", "openai_gptoss", "<|call|>", calls=1, has_text=False),
     Case("lfm2_2_5_v4", "lfm2", "qwen3", _IM_END),

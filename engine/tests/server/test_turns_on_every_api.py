@@ -182,7 +182,7 @@ def test_a_turn_is_read_back_and_gives_transformers_prompt(case, tmp_path):
                     turn.get("tool_calls", []), message.get("tool_calls", []), strict=True
                 ):
                     call["id"] = given["id"]
-                expected = case.render(case.history(turn))
+                expected = case.next_prompt(turn)
                 if case.lists_tools:
                     assert server.last_prompt == expected, (api.path, stream)
                 else:

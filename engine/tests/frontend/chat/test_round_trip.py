@@ -37,11 +37,10 @@ def test_the_format_is_found_and_the_richest_turn_goes_both_ways(case, tmp_path)
     if not case.lists_tools:
         assert all(json.dumps(tool["function"]) in prompt for tool in TOOLS)
         prompt = re.sub("(?s)\n\n## Tools.*?(?=<｜User｜>)", "", prompt)
-    if case.name == "gemma4_v10":  # given as one message, its text would follow the results and end the turn
+    assert prompt == case.next_prompt(message)
+    if case.writes_text_after_results:
         assert prompt.startswith(turn.prompt) and "<channel|>Let me look.<|tool_call>" in prompt
         assert prompt.endswith("<tool_response|><|channel>thought\n")
-    else:
-        assert prompt == case.render(case.history(message))
 
 
 @pytest.mark.slow
