@@ -21,6 +21,7 @@ from paceline.weights.files import read_json
 from paceline.weights.gguf.header import is_gguf
 from paceline.weights.gguf.tokenizer import write_assets
 from paceline.weights.hub import fetch_files
+from paceline.weights.overrides import apply_overrides
 from paceline.weights.sentence_transformers import read_text_settings
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Assets:
         )
         self.text_settings = read_text_settings(engine.model, engine.revision)
 
-        model_config = _with_overrides(read_json(folder / "config.json"), engine.hf_overrides)
+        model_config = apply_overrides(read_json(folder / "config.json"), engine.hf_overrides)
         generation_config = read_json(folder / "generation_config.json")
         model_type = str(model_config.get("model_type"))
         self.image_processor = load_image_processor(model_config, folder, tokenizer, config)
@@ -94,17 +95,6 @@ class Assets:
                 self.sampling_defaults.setdefault("max_tokens", max_tokens)
         # The model's own max_new_tokens is only a default. One that the operator set also caps max_tokens.
         self.max_tokens_cap: int | None = _sampling_defaults({}, config).get("max_tokens")
-
-
-def _with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """As in the engine, an override of a part, such as `vision_config`, keeps that part's other settings."""
-    result = config | overrides
-    for part in ("text_config", "vision_config"):
-        if not isinstance(result.get(part), dict | None):
-            raise ConfigError(f"the model's {part} must be a JSON object, and is {result[part]!r:.60}")
-        if isinstance(config.get(part), dict) and result[part] is not None:
-            result[part] = config[part] | result[part]
-    return result
 
 
 def _load_whisper(
