@@ -137,12 +137,12 @@ def sweep_table(block: Block) -> str:
         run, before = stored_run(name), None
         for match in _matching_cases(run, pattern):
             side = run.usable("paceline", match[0])
-            text = figure_text(side, figure := side.row.headline[0])
-            is_worse = best([side, before], figure) is not side
-            lines.setdefault(match[1], {table.heading: match[1]})[heading] = (
-                f"**{text}**" if is_worse else text
-            )
-            shown.append((run, before := side))
+            figure = side.row.headline[0]
+            text, is_worse = figure_text(side, figure), best([side, before], figure) is not side
+            line = lines.setdefault(match[1], {table.heading: match[1]})
+            line[heading] = f"**{text}**" if is_worse else text
+            shown.append((run, side))
+            before = side
     return f"{markdown_table(list(lines.values()))}\n\n{provenance(shown, block.page)}"
 
 

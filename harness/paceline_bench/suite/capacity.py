@@ -106,9 +106,9 @@ def search_capacity(
     problems: list[Remark] = []
     while True:
         record = probe(load)
-        seems_to_hold = record.requests is not None and _judge(record, unit, attainment).holds
-        if resend and seems_to_hold and (count := _sessions_to_confirm(record, load)):
-            record = resend(count, load)
+        if resend and record.requests is not None and _judge(record, unit, attainment).holds:
+            count = _sessions_to_confirm(record, load)
+            record = resend(count, load) if count else record
         if record.requests is None:  # Nothing could be sent, and its problem says why.
             return record
         holds, outcome, problem = _judge(record, unit, attainment)
