@@ -10,6 +10,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -52,6 +53,8 @@ def strike(fault):
         time.sleep(0.5)
     elif fault == "compiles":
         print("WARNING Triton kernel JIT compilation during inference: fused_moe_kernel.", flush=True)
+    elif fault == "compiles-silently":
+        subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"])
     else:
         time.sleep(300)
 

@@ -21,6 +21,7 @@ from paceline_bench.results.remarks import KERNEL_COMPILED, MACHINE_BUSY, Remark
 SAMPLE_S = 0.5
 CPU_TICK_ERROR_S = 0.04
 """The kernel counts CPU time in ticks, so the difference of two readings can be off by this much."""
+MIN_COMPILER_CPU_S = 0.1
 MIN_ENERGY_S = 1
 """A GPU's energy counter advances only about ten times a second."""
 
@@ -41,6 +42,8 @@ class Totals(NamedTuple):
     own_cpu_s: float
     """Of the server and the harness's main process."""
     counters: dict[str, float]
+    ended_children_cpu_s: dict[int, float] = {}
+    """For each process of the server, by id, what the programs that it ran to their end have used."""
 
 
 class Monitor:
@@ -108,13 +111,20 @@ class Monitor:
         # A container's processes are not our descendants, so their CPU time and memory are unknown.
         if not any(process.command.container for process in self.running.processes):
             self.tree = [member for process in self.running.processes for member in process.tree()]
-        own_cpu_s = time.process_time()
+        own_cpu_s, children = time.process_time(), {}
         for process in self.tree:
             with contextlib.suppress(psutil.Error):
                 used = process.cpu_times()
-                own_cpu_s += used.user + used.system + used.children_user + used.children_system
-        joules = sum(gpu.joules() for gpu in self.gpus)
-        return Totals(time.monotonic(), joules, sum(_busy_seconds_by_core()), own_cpu_s, counters={})
+                children[process.pid] = used.children_user + used.children_system
+                own_cpu_s += used.user + used.system + children[process.pid]
+        return Totals(
+            seconds=time.monotonic(),
+            joules=sum(gpu.joules() for gpu in self.gpus),
+            busy_cpu_s=sum(_busy_seconds_by_core()),
+            own_cpu_s=own_cpu_s,
+            counters={},
+            ended_children_cpu_s=children,
+        )
 
     def _sample(self) -> None:
         memory = 0.0
@@ -168,6 +178,20 @@ class Monitor:
         if self.running.count_compiles() > self.earlier_compiles:
             text = "The server compiled a kernel while it was timed, which slowed it down. Raise `warmup`."
             yield Remark.of(KERNEL_COMPILED, text)
+        elif (compiler_s := sum(map(_passing_programs_cpu_s, self.starts, self.stops))) > MIN_COMPILER_CPU_S:
+            text = f"The server ran another program for {compiler_s:.1f} s while it was timed, "
+            yield Remark.of(KERNEL_COMPILED, text + "most likely to compile a kernel. Raise `warmup`.")
+
+
+def _passing_programs_cpu_s(start: Totals, stop: Totals) -> float:
+    """Return the CPU time of programs that the server ran from start to end between two readings.
+
+    Triton runs ptxas and a C compiler for each new variant of a kernel, and few servers log that.
+    """
+    before, after = start.ended_children_cpu_s, stop.ended_children_cpu_s
+    if before.keys() - after.keys():  # One of its own processes ended, and its whole life is counted.
+        return 0
+    return sum(after[pid] - before[pid] for pid in before)
 
 
 def _busy_seconds_by_core() -> list[float]:

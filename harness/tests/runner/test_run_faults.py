@@ -14,6 +14,7 @@ from busy_machine import ROUNDS, eventually
 
 from paceline_bench.engines import probes
 from paceline_bench.results.records import read_record, record_path
+from paceline_bench.results.remarks import KERNEL_COMPILED, has_code
 from paceline_bench.runner.run import run_suite
 from paceline_bench.suite_reader import read_suite
 
@@ -94,11 +95,12 @@ def test_a_server_that_fails(suite, unruly, tmp_path, monkeypatch, fault, messag
     assert_resumes(suite, out, unruly)
 
 
-def test_only_the_pass_in_which_vllm_compiled_says_so(unruly, run_rows, tmp_path, monkeypatch):
-    (tmp_path / "fault").write_text(json.dumps(["compiles", 1]))
+@pytest.mark.parametrize("fault", ["compiles", "compiles-silently"])
+def test_only_the_pass_in_which_a_server_compiled_says_so(unruly, run_rows, tmp_path, monkeypatch, fault):
+    (tmp_path / "fault").write_text(json.dumps([fault, 1]))
     monkeypatch.setenv("FAULT", str(tmp_path / "fault"))
     rows = run_rows({"a": unruly(kind="vllm")}, *({"name": name} for name in "xyz"))
-    assert [any("compiled a kernel" in note for note in row.notes) for row in rows] == [False, True, False]
+    assert [has_code(row.remarks, KERNEL_COMPILED) for row in rows] == [False, True, False]
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
