@@ -64,21 +64,24 @@ def score_in_this_process(
     name: str, sequences: set[TokenSequence], may_widen: bool = False
 ) -> dict[TokenSequence, ReferenceLogprobs]:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+    from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
     torch.set_float32_matmul_precision("highest")
     device = {0: "cpu", 1: "cuda"}.get(torch.cuda.device_count(), "auto")
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     quant_method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    # Left packed, MXFP4 would run in 16 bits on kernels that transformers downloads.
-    unpacking = {"quantization_config": Mxfp4Config(dequantize=True)} if quant_method == "mxfp4" else {}
+    # Left packed, these would run in fewer bits, on kernels that transformers downloads.
+    packed: Any = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(quant_method or "")
+    unpacking = {"quantization_config": packed(dequantize=True)} if packed else {}
     # The dtype that holds the weights exactly. It and float32 come last, so that they can share one load.
-    exact = {None: str(config.dtype).removeprefix("torch."), "mxfp4": "bfloat16"}.get(quant_method)
-    dtypes = sorted({s.dtype for s in sequences}, key=lambda dtype: (dtype == "float32", dtype == exact))
+    exact = {None: str(config.dtype).removeprefix("torch."), "mxfp4": "bfloat16"}.get(quant_method, "float32")
+    widened = {exact} & {"bfloat16", "float16"} if may_widen else set()
+    needed = {s.dtype for s in sequences} | widened
+    dtypes = sorted(needed, key=lambda dtype: (dtype == "float32", dtype == exact))
     scored: dict[TokenSequence, ReferenceLogprobs] = {}
     model: Any = None
     for previous_dtype, dtype in zip([None, *dtypes], dtypes, strict=False):
-        if may_widen and exact and (previous_dtype, dtype) == (exact, "float32"):
+        if dtype == "float32" and previous_dtype in widened:
             _compute_in_float32(model)
         else:
             del model
@@ -122,7 +125,8 @@ def _batches(sequences: Iterable[TokenSequence]) -> Iterator[list[TokenSequence]
             yield batch
             batch = []
         batch.append(sequence)
-    yield batch
+    if batch:
+        yield batch
 
 
 def _score_batch(model: Any, batch: list[TokenSequence]) -> Iterator[tuple[TokenSequence, ReferenceLogprobs]]:

@@ -6,7 +6,12 @@ from made_runs import MadeRun
 
 import paceline_bench
 from paceline_bench.accuracy.fidelity import FidelityCheck
-from paceline_bench.accuracy.reference import ReferenceLogprobs, TokenSequence, score_in_this_process
+from paceline_bench.accuracy.reference import (
+    ReferenceLogprobs,
+    TokenSequence,
+    score_in_this_process,
+    score_sequences,
+)
 from paceline_bench.accuracy.stored import Generation, Generations
 from paceline_bench.comparisons.measurement import failed_fidelity
 from paceline_bench.results.records import PassInfo, Record, Sample
@@ -175,10 +180,30 @@ def test_float32_scores_need_no_float32_copy_of_the_layers(tmp_path, monkeypatch
 
     models, score_batch = [], reference._score_batch
     monkeypatch.setattr(reference, "_score_batch", lambda *args: models.append(args[0]) or score_batch(*args))
-    both = {sequence, sequence._replace(dtype="bfloat16")}
-    widened = score_in_this_process(str(tmp_path), both, may_widen=True)[sequence]
-    assert widened.logprobs == pytest.approx(loaded_in_float32.logprobs, abs=2e-6)
-    assert models[-1].model.layers[1].mlp.experts.down_proj.dtype == torch.bfloat16
+    for wanted in {sequence}, {sequence, sequence._replace(dtype="bfloat16")}:
+        widened = score_in_this_process(str(tmp_path), wanted, may_widen=True)[sequence]
+        assert widened.logprobs == pytest.approx(loaded_in_float32.logprobs, abs=2e-6)
+        assert models[-1].model.layers[1].mlp.experts.down_proj.dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_an_fp8_checkpoint_is_scored_on_a_gpu_as_on_a_cpu(tmp_path, monkeypatch):
+    import torch
+    from transformers import LlamaConfig
+
+    from paceline_bench.checkpoints.write_random import write_checkpoint
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    config = LlamaConfig(num_hidden_layers=2, vocab_size=300, hidden_size=256, intermediate_size=256)
+    config.architectures, config.dtype = ["LlamaForCausalLM"], "bfloat16"
+    block_fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    write_checkpoint(config.to_dict() | {"quantization_config": block_fp8}, tmp_path)
+    sequence = TokenSequence((5, 6, 7), tuple(range(20, 40)))
+    on_gpu = score_in_this_process(str(tmp_path), {sequence})[sequence]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    on_cpu = score_sequences(str(tmp_path), {sequence}, may_widen=False)[sequence]
+    assert on_gpu.logprobs == pytest.approx(on_cpu.logprobs, abs=2e-5)
 
 
 @pytest.mark.slow
