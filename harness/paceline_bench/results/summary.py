@@ -14,7 +14,7 @@ from paceline_bench.results.records import (
     read_record,
     record_path,
 )
-from paceline_bench.results.remarks import Remark, distinct
+from paceline_bench.results.remarks import OWN_WEIGHTS, Remark, distinct, has_code
 from paceline_bench.results.rows import (
     Row,
     Summary,
@@ -99,9 +99,19 @@ def summarize(folder: Path) -> Summary:
     if not {"repeats", "percentiles"} <= suite.keys():
         raise BadInput(f"{folder / 'run.json'} is damaged: its suite lacks repeats or percentiles")
     rows = [row for cell in manifest.cells if (row := cell_row(folder, cell, suite))]
+    for row in rows:
+        _name_stored_quantization(row, manifest.run.model_configs.get(row.model, {}))
     for case in by_case(rows).values():
         note_unequal_work(case)
     return Summary(run=manifest.run, rows=rows)
+
+
+def _name_stored_quantization(row: Row, config: dict[str, Any]) -> None:
+    """Servers name one checkpoint's format in different ways, or not at all, so use the checkpoint's word."""
+    server, method = row.server, (config.get("quantization_config") or {}).get("quant_method")
+    asks_for_another = "quantization" in server.work_settings or has_code(row.remarks, OWN_WEIGHTS)
+    if method and server.command and server.dtype and not asks_for_another:
+        server.quantization = method
 
 
 def write_summary(folder: Path, summary: Summary) -> None:

@@ -9,6 +9,7 @@ from answering_server import invoke
 from made_runs import MadeRun
 
 import paceline_bench
+from paceline_bench.results.records import read_records
 from paceline_bench.results.summary import summarize
 
 RESULTS = Path(__file__).parents[3] / "results"
@@ -82,3 +83,9 @@ def test_the_roofline_shares_of_the_published_runs():
     ):
         shares = paceline_bench.load(RESULTS / name).rows.set_index("id").roofline_share
         assert shares[row] == pytest.approx(share, abs=0.005)
+
+
+def test_servers_that_name_one_checkpoints_format_differently_have_one_precision():
+    folder = RESULTS / "h100-gpt-oss"
+    assert len({record.info.server.quantization for record in read_records(folder)}) == 3
+    assert {row.server.precision for row in summarize(folder).rows} == {"bfloat16 with mxfp4"}
