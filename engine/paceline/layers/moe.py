@@ -15,6 +15,7 @@ from typing import Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from paceline.config import ConfigError
 from paceline.layers.collectives import all_reduce
 from paceline.layers.linear.base import Linear
 from paceline.layers.linear.cpu import uses_cpu_kernels
@@ -201,8 +202,9 @@ def make_experts(
     expert (tensor parallelism), and an all-reduce sums the ranks' results.
     """
     shard = source.shard
+    num_local = experts.up.shape[0] if isinstance(experts, ExpertWeights) else len(experts)
+    _check_groups(routing, num_local * (shard.tp_size if shard.expert_parallel else 1))
     if shard.expert_parallel:
-        num_local = experts.up.shape[0] if isinstance(experts, ExpertWeights) else len(experts)
         routing = routing._replace(
             local_experts=range(shard.tp_rank * num_local, (shard.tp_rank + 1) * num_local)
         )
@@ -219,6 +221,14 @@ def make_experts(
     else:
         moe = LoopedMoE(routing, [MLP(gate_up, down, activation) for gate_up, down in experts])
     return ShardedExperts(moe, shard) if shard.tp_group else moe
+
+
+def _check_groups(routing: MoERouting, num_experts: int) -> None:
+    groups, chosen = routing.num_groups, routing.topk_groups
+    if not groups or num_experts % groups:
+        raise ConfigError(f"n_group is {groups}, which does not divide the model's {num_experts} experts")
+    if not 1 <= (chosen or 0) <= groups:
+        raise ConfigError(f"topk_group is {chosen}, but it must be from 1 to n_group, which is {groups}")
 
 
 def _load_stacked(source: Source, experts: Dim, hidden: int, intermediate: Dim, transposed: bool) -> Experts:

@@ -15,7 +15,7 @@ from paceline.server.openai import audio, lora, pooling
 from paceline.server.openai.chat import ChatReply
 from paceline.server.openai.completions import CompletionReply
 from paceline.server.openai.errors import error_response
-from paceline.server.openai.models import list_models
+from paceline.server.openai.models import list_models, retrieve_model
 from paceline.server.openai.reply import Reply
 from paceline.server.openai.responses import history
 from paceline.server.openai.responses.reply import ResponsesReply, count_input_tokens
@@ -153,6 +153,7 @@ ROUTES: dict[str, Route] = {
 ROUTES["/v1/score"] = ROUTES["/score"]
 ROUTES["/rerank"] = ROUTES["/v2/rerank"] = ROUTES["/v1/rerank"]
 ID_ROUTES = [
+    IdRoute("GET", "/v1/models", "Describe the model or adapter of that name", retrieve_model),
     IdRoute("GET", "/v1/responses", "Read a stored response", history.retrieve),
     IdRoute("DELETE", "/v1/responses", "Delete a stored response", history.delete),
 ]

@@ -58,6 +58,8 @@ def test_a_window_setting_of_another_family(tiny_model, tmp_path, family, change
     [
         ("deepseek-v2", dict(rope_interleave=False), "rope_interleave False"),
         ("deepseek-v2-lite", dict(attention_bias=True), "attention_bias"),
+        ("deepseek-v3", dict(n_group=5), "n_group is 5, which does not divide"),
+        ("deepseek-v2", dict(topk_group=5), "topk_group is 5"),
         ("glm4-moe", dict(n_shared_experts=0), "n_shared_experts 0"),
         ("glm4-moe", dict(partial_rotary_factor=0.3), "partial_rotary_factor is 9"),
     ],

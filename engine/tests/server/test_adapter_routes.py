@@ -88,6 +88,9 @@ def test_other_weights_under_one_name_reuse_no_prefix(lora_server, reference, ad
     cards = [(card.id, card.parent, card.root) for card in server.client.models.list()]
     assert [card[0] for card in cards] == ["tiny", "a", "b", "new"]
     assert cards[-1] == ("new", "tiny", str(tmp_path))
+    assert [server.client.models.retrieve(name).parent for name in ("tiny", "new")] == [None, "tiny"]
+    with pytest.raises(openai.NotFoundError, match="'org/other' does not exist"):
+        server.client.models.retrieve("org/other")
     assert server.fetch(UNLOAD, {"lora_name": "new"})[0] == 200
     with pytest.raises(openai.NotFoundError):
         complete(server, "new", None)

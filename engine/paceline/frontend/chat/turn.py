@@ -26,6 +26,7 @@ class Turn:
     sequences: list[Sequence]
     parsers: list[ReplyParser]  # one for each sequence
     markup: tuple[str, ...]  # the fixed text that the parsers look for
+    names_a_tool: bool  # the request said which tool to call
 
     @property
     def is_plain_text(self) -> bool:
@@ -79,7 +80,8 @@ def admit_conversation(
         generation_prompt=dialect.generation_prompt(prompt),
     )
     ids = {str(call.get("id")) for each in conversation.messages for call in each.get("tool_calls") or ()}
-    return Turn(prompt, sequences, [ReplyParser(format, rules, ids) for _ in sequences], markup)
+    parsers = [ReplyParser(format, rules, ids) for _ in sequences]
+    return Turn(prompt, sequences, parsers, markup, names_a_tool=isinstance(conversation.tool_choice, dict))
 
 
 def multi_modal_data(conversation: Conversation) -> MultiModalData:

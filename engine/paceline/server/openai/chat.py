@@ -33,8 +33,7 @@ class ChatReply(ChoicesReply):
         turn = admit_conversation(service, body, body.messages, params)
         super().__init__(service, body, request_id, turn.sequences)
         self._body = body
-        choice = body.tool_choice
-        self._names_a_tool = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+        self._names_a_tool = turn.names_a_tool
         if not turn.is_plain_text:
             self.parsers = tuple(map(SequenceParser, turn.sequences, turn.parsers))
         self.text_only &= not self.parsers

@@ -1,10 +1,22 @@
 """`/v1/models`."""
 
+from paceline.frontend.params import RequestError
 from paceline.server.openai.schemas import Json
 from paceline.server.service import Service
 
 
 async def list_models(service: Service) -> Json:
+    return {"object": "list", "data": _cards(service)}
+
+
+def retrieve_model(service: Service, name: str) -> Json:
+    for card in _cards(service):
+        if card["id"] == name:
+            return card
+    raise RequestError(f"The model {name[:200]!r} does not exist.", "model", 404)
+
+
+def _cards(service: Service) -> list[Json]:
     card = {
         "object": "model",
         "created": service.created,
@@ -16,4 +28,4 @@ async def list_models(service: Service) -> Json:
     cards = [{"id": name, **card} for name in service.names]
     for name, adapter in service.adapters.read().items():
         cards.append({"id": name, **card, "root": adapter.path, "parent": service.names[0]})
-    return {"object": "list", "data": cards}
+    return cards
