@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -119,17 +119,16 @@ class AsyncLLM(AsyncLLMControl):
         finally:
             del self._open_requests[request_id]
 
-    async def abort(self, request_id: str) -> None:
-        """End an open request, whose last output then has the finish reason "abort"."""
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End one open request or several. The last output of each then has the finish reason "abort"."""
         refuse_after_fork()
-        request = self._open_requests.get(request_id)
-        if request is None:
-            return
-        if request.event_loop is asyncio.get_running_loop():
-            request.abort()
-        else:
-            with suppress(RuntimeError):  # its event loop has just closed
-                request.event_loop.call_soon_threadsafe(request.abort)
+        ids = [request_id] if isinstance(request_id, str) else request_id
+        for request in filter(None, map(self._open_requests.get, ids)):
+            if request.event_loop is asyncio.get_running_loop():
+                request.abort()
+            else:
+                with suppress(RuntimeError):  # its event loop has just closed
+                    request.event_loop.call_soon_threadsafe(request.abort)
 
     def shutdown(self) -> None:
         """Stop the engine. Open requests fail."""

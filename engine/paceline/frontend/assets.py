@@ -42,7 +42,10 @@ _FILES = [
     "video_preprocessor_config.json",
 ]
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt")
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens"),
+)
 
 
 class Assets:

@@ -22,6 +22,7 @@ from paceline.frontend.vllm_options import (
 
 log = logging.getLogger("paceline")
 
+SECRET_SETTINGS = ("api_key", "hf_token")
 _SIZE_WITH_SUFFIX = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
 
@@ -127,7 +128,7 @@ def _convert(source: str, value: Any, kind: Any) -> Any:
     base = without_none(kind)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if get_origin(base) is list and not isinstance(value, list):
+    if get_origin(base) is list and not isinstance(value, list | dict):
         value = as_json(value) if isinstance(as_json(value), list) else [str(value)]
     elif dict in (base, get_origin(base)):
         value = as_json(value)
@@ -139,7 +140,8 @@ def _convert(source: str, value: Any, kind: Any) -> Any:
         return float(value) if base is float else msgspec.convert(value, kind, strict=False)
     except (TypeError, ValueError) as error:
         cause = f"it must be one of {', '.join(get_args(base))}" if get_origin(base) is Literal else error
-        raise ConfigError(f"{source} cannot be {value!r}: {cause}") from None
+        shown = "that" if source in map(_as_flag, SECRET_SETTINGS) else repr(value)
+        raise ConfigError(f"{source} cannot be {shown}: {cause}") from None
 
 
 def _as_flag(name: str) -> str:

@@ -148,7 +148,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     """The same for each prompt token."""
     truncate_prompt_tokens: int | None = None
-    """Cuts the prompt to this many tokens; -1 keeps as many as fit."""
+    """Cuts the prompt to this many tokens; -1 leaves room for the output, up to half the context."""
     truncation_side: Literal["left", "right"] | None = None
     """The end that is cut. None is the left, but the right for an encoder's prompt."""
     thinking_token_budget: int | None = None

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import logging
 import os
+import re
 import secrets
 import socket
 from pathlib import Path
@@ -26,6 +27,7 @@ PROXY_HEADERS = (
     b"x-forwarded-host",
     b"x-real-ip",
 )
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def load_api_keys(path: Path) -> list[str]:
@@ -37,7 +39,7 @@ def load_api_keys(path: Path) -> list[str]:
         pass
     except OSError as error:
         raise ConfigError(f"--api-key-file {path} cannot be created: {error.strerror}") from None
-    keys = [key for line in read_text(path).splitlines() if (key := line.strip())]
+    keys = [key for line in read_text(path).splitlines() if (key := _COMMENT.sub("", line).strip())]
     if not keys:
         raise ConfigError(f"--api-key-file {path} holds no key")
     log.info("Requests need the API key in %s", path)

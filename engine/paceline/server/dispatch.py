@@ -95,4 +95,9 @@ def _as_request_errors() -> Iterator[None]:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
         raise RequestError(f"The request is not valid: {error}.", field[1] if field else None) from None
     except ValueError as error:
-        raise RequestError(f"The request body is not valid JSON: {error}.") from None
+        raise RequestError(f"The request body is not valid JSON: {json_error_cause(error)}.") from None
+
+
+def json_error_cause(error: Exception) -> str:
+    """msgspec also calls a body truncated if half an emoji stands near its end."""
+    return str(error).replace("Input data was truncated", "it ends early, or holds half of a surrogate pair")

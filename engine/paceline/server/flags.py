@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 
 from paceline.config import ConfigError
 from paceline.frontend.options import (
+    SECRET_SETTINGS,
     as_json,
     convert,
     refuse_variables,
@@ -112,7 +113,8 @@ def read_flags(command: str, words: list[str], *settings_classes: type) -> list[
     if "config" in options:
         options = _read_yaml(Path(str(options.pop("config"))), types) | options
     if "model" not in options:
-        raise ConfigError(f"a model is needed: paceline {command} MODEL")
+        hint = ". Give it first, since a flag that takes a list takes every word after it" if words else ""
+        raise ConfigError(f"a model is needed: paceline {command} MODEL{hint}")
     return split_options(options, *settings_classes)
 
 
@@ -188,6 +190,10 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
     try:
         tree = yaml.compose(text, yaml.SafeLoader)
         content = tree and yaml.SafeLoader("").construct_document(tree)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
+        problem = re.sub(r" '\S{3,}'$", "", error.problem or "")
+        where = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"--config {path} is not valid YAML{where}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"--config {path} is not valid YAML: {error}") from None
     if tree is None or content is None:
@@ -203,6 +209,8 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         if keys:
             dotted.append(_DottedFlag(name, keys, value))
             continue
+        if name in SECRET_SETTINGS and re.match(r": +#\S", text[key.end_mark.index :]):
+            raise ConfigError(f"--config {path}: put {flag} in quotes, or YAML reads it as a comment")
         if value is None or value == []:  # so that a default, or a variable such as VLLM_API_KEY, holds
             continue
         if name.startswith("no_"):

@@ -157,8 +157,8 @@ ID_ROUTES = [
     IdRoute("GET", "/v1/responses", "Read a stored response", history.retrieve),
     IdRoute("DELETE", "/v1/responses", "Delete a stored response", history.delete),
 ]
-# OpenAI has these under a response. They must not be read as the end of its id, which may hold a slash.
-_ABSENT_SUBROUTES = ("/input_items", "/cancel")
+# OpenAI has these routes. They must not be read as the end of a response's id, which may hold a slash.
+_ABSENT_SUBROUTES = ("/input_items", "/cancel", "/responses/compact")
 PROFILE_ROUTES: dict[str, Route] = {
     "/start_profile": PlainRoute("POST", "Start a profile", operations.start_profile),
     "/stop_profile": PlainRoute("POST", "Write the profile as a Chrome trace", operations.stop_profile),

@@ -162,7 +162,7 @@ def test_abort_and_shutdown_reach_a_request_on_another_event_loop(async_llm):
         return future
 
     aborted = start_long_request()
-    asyncio.run(async_llm.abort("long"))
+    asyncio.run(async_llm.abort(["unknown", "long"]))
     assert aborted.result(PATIENCE) == "abort"
     failed = start_long_request()
     async_llm.shutdown()

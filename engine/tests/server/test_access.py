@@ -90,8 +90,8 @@ def test_a_key_file_is_created_once_and_only_its_owner_reads_it(tmp_path):
     (key,) = load_api_keys(path)
     assert load_api_keys(path) == [key] != load_api_keys(tmp_path / "another")
     assert (len(key) >= 32, stat.S_IMODE(path.stat().st_mode)) == (True, 0o600)
-    path.write_text("\ufeffone \r\n\r\ntwo\r\n")
-    assert load_api_keys(path) == ["one", "two"]
+    path.write_text("\ufeffone \r\n\r\n# team B\r\n#revoked\r\ntwo#2  # Bob's\r\n")
+    assert load_api_keys(path) == ["one", "two#2"]
     path.write_text("\n")
     with pytest.raises(ConfigError, match="holds no key"):
         load_api_keys(path)

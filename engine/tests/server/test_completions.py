@@ -138,6 +138,29 @@ def test_defaults_come_from_the_generation_config(start_server):
     assert server.chat(max_tokens=5).usage.completion_tokens == 5
 
 
+def test_penalties_come_from_the_generation_config(start_server):
+    server = start_server(override_generation_config={"presence_penalty": 1.5, "frequency_penalty": 0.5})
+    server.chat(max_tokens=1)
+    server.chat(max_tokens=1, presence_penalty=1.5, frequency_penalty=0.5)
+    server.chat(max_tokens=1, presence_penalty=0, frequency_penalty=0)
+    by_default, asked, without = (each.logits_processors for each in server.loop.added)
+    assert by_default == asked != without
+
+
+def test_no_part_of_an_assistants_message_is_lost(server):
+    def prompt(**fields):
+        messages = [{"role": "assistant", "content": None, **fields}, {"role": "user", "content": "hi"}]
+        return server.fetch("/tokenize", {"messages": messages})[:2]
+
+    assert prompt(refusal="no", function_call=None) == prompt(content="no")
+    assert prompt(function_call={"name": "f", "arguments": "{}"})[0] == 400
+
+
+def test_half_an_emoji_is_named(server):
+    status, reply, _ = server.fetch("/tokenize", rb'{"prompt": "a\ud83d"}')
+    assert status == 400 and "surrogate" in str(reply)
+
+
 def test_the_operators_max_new_tokens_is_a_ceiling(start_server):
     server = start_server(override_generation_config={"max_new_tokens": 3})
     replies = [server.chat(), server.chat(max_tokens=2), server.chat(max_tokens=500), server.complete()]
@@ -246,6 +269,9 @@ def test_edge_of_the_context(server):
     server.complete(list(range(200)), max_tokens=8, truncate_prompt_tokens=-1)
     server.complete(list(range(200)), truncate_prompt_tokens=2)
     assert [request.prompt for request in server.loop.added[-2:]] == [list(range(80, 200)), [198, 199]]
+    for prompt, kept in [(30, 30), (200, 64)]:
+        usage = server.complete([9] * prompt, max_tokens=125, truncate_prompt_tokens=-1).usage
+        assert (usage.prompt_tokens, usage.total_tokens) == (kept, 128)
 
 
 BAD_COMPLETIONS = [

@@ -242,7 +242,7 @@ def test_tokenize_and_detokenize(server):
 
 def test_template_variables_and_a_trusted_template(start_server):
     server = start_server(trust_request_chat_template=True, default_chat_template_kwargs={"greeting": "yo "})
-    server.chat(max_tokens=1)
+    server.chat(max_tokens=1, chat_template_kwargs={"greeting": None})
     server.chat(max_tokens=1, chat_template="{{ greeting }}!", chat_template_kwargs={"greeting": "hey"})
     assert [server.tokenizer.decode(request.prompt) for request in server.loop.added] == [
         "yo u:hi;a:",

@@ -82,6 +82,15 @@ def test_an_empty_setting_in_a_config_file_is_unset(path, monkeypatch, nothing):
     assert (engine, server) == (EngineConfig(model="m"), ServerConfig(api_key=["secret"]))
 
 
+@pytest.mark.parametrize("value", ["*SECRET", "!SECRET", "SECRET: x", "#SECRET", "{a: SECRET}"])
+@pytest.mark.parametrize("name", ["api-key", "hf-token"])
+def test_a_secret_that_yaml_misreads_is_refused_and_not_shown(path, name, value):
+    path.write_text(f"model: m\n{name}: {value}\n")
+    with pytest.raises(ConfigError, match=f"line 2|{name}") as raised:
+        flags(path)
+    assert "SECRET" not in str(raised.value)
+
+
 def test_a_config_file_may_have_dotted_keys(path):
     path.write_text("model: m\nhf-overrides.a-b.c: false\nhf-overrides: {d: 1}\nhf-overrides.e: 1K")
     assert flags(path)[0].hf_overrides == {"a-b": {"c": False}, "d": 1, "e": 1024}

@@ -45,7 +45,10 @@ class Conversation:
     content_format: ContentFormat | Literal["auto"] | None = None  # None takes the configured one
 
     def __post_init__(self) -> None:
-        """Resolve a `tool_choice` of type `allowed_tools`: the model sees only the tools that it names."""
+        # As in vLLM, a variable that is null keeps its default.
+        variables = (self.chat_template_kwargs or {}).items()
+        self.chat_template_kwargs = {name: value for name, value in variables if value is not None}
+        # With `allowed_tools`, the model sees only the tools that it names.
         if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools":
             self.tools, self.tool_choice = _narrow(self.tools or [], self.tool_choice.get("allowed_tools"))
 

@@ -27,7 +27,9 @@ def template_message(
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RequestError("Each message must be an object with a role.", "messages")
     converted = {key: value for key, value in message.items() if value is not None}
-    content = converted.get("content", "")
+    if "function_call" in converted:  # templates would leave it out
+        raise RequestError("A message's function_call is not supported: use tool_calls.", "messages")
+    content = converted.get("content", converted.get("refusal", ""))
     if not isinstance(content, str | list):
         raise RequestError("A message's content must be a string or a list of parts.", "messages")
     if isinstance(content, str):

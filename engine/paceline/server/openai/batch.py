@@ -18,7 +18,7 @@ from paceline.frontend.assets import Assets
 from paceline.frontend.input_processor import InputProcessor
 from paceline.frontend.params import RequestError
 from paceline.frontend.settings import FrontendConfig, read_text
-from paceline.server.dispatch import dispatch
+from paceline.server.dispatch import dispatch, json_error_cause
 from paceline.server.lora_registry import check_adapter_names
 from paceline.server.metrics import shared_cells
 from paceline.server.openai.reply import Reply, StreamableReply
@@ -93,7 +93,7 @@ def read_requests(path: Path) -> list[BatchRequest]:
             requests.append(msgspec.json.decode(line, type=BatchRequest))
         except (RecursionError, ValueError) as error:
             raise ConfigError(
-                f"{path}, line {number} must be one request as a JSON object: {error}"
+                f"{path}, line {number} must be one request as a JSON object: {json_error_cause(error)}"
             ) from None
     if not requests:
         raise ConfigError(f"{path} holds no requests")
