@@ -86,7 +86,9 @@ def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path
         case $1 in
           run) mkdir -p "$4"; for file in speed report.html report.md; do echo $SPEED > "$4/$file"; done
                echo "$REMARK" > "$4/summary.json";;
-          compare) [ -s "$2/speed" ] && [ $(($(cat "$3/speed") + 3)) -ge $(cat "$2/speed") ];;
+          compare) case "$*" in *--strict*) [ -z "$EDITED" ] || exit 1;; esac
+               [ -n "$EDITED" ] && exit 0
+               [ -s "$2/speed" ] && [ $(($(cat "$3/speed") + 3)) -ge $(cat "$2/speed") ];;
         esac"""
     )
     (date := tmp_path / "date").write_text("#!/bin/sh\necho $NIGHT")
@@ -102,6 +104,7 @@ def test_the_nightly_stays_red_until_a_regression_is_mended_or_accepted(tmp_path
 
     assert [night(100), night(80), night(80), night(100)] == [0, 1, 1, 0]
     assert [night(80), night(80, ACCEPT="1"), night(80)] == [1, 0, 0]
+    assert [night(60), night(60, EDITED="1"), night(80), night(80, EDITED="1")] == [1, 1, 0, 0]
     assert [night(78), night(76)] == [0, 1], "small steps add up against the accepted run"
     assert [night(120), night(100)] == [0, 1], "a gain is kept"
     assert [night(200, REMARK='"code": "machine_busy"'), night(120)] == [0, 0]

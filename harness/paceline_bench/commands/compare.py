@@ -17,6 +17,10 @@ def compare(
     every_metric: Annotated[
         bool, typer.Option("--all", help="Also show the metrics that are not headlines.")
     ] = False,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help='Also exit 1 on a "cannot tell" that looks worse, or on other work.'),
+    ] = False,
     markdown: Annotated[Path | None, typer.Option(help="Also write the result to this file.")] = None,
 ) -> None:
     """Compare two runs, with intervals. Exits 1 on a regression, or if a row vanished or became invalid."""
@@ -45,4 +49,4 @@ def compare(
         print_wrapped("", sentence)
     if markdown:
         write_report(markdown, regression_markdown(check))
-    raise typer.Exit(int(check.failed))
+    raise typer.Exit(int(check.failed or (strict and check.in_doubt)))

@@ -80,6 +80,8 @@ class Measurement:
             work["data"] = digest
         if SLO_METRICS & set(row.headline):
             work["slo"] = row.slo
+        if "cost_per_million_tokens" in row.headline:
+            work["price_per_hour"] = row.price_per_hour
         return work | {key: row.swept[key] for key in AXES if key in row.swept} | {"endpoint": row.endpoint}
 
     @property

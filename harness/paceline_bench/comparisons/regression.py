@@ -45,6 +45,12 @@ class RegressionCheck:
         return is_headline(comparison) and comparison.significant and comparison.worse_by > self.threshold
 
     @property
+    def in_doubt(self) -> bool:
+        """Whether a headline that could not be judged did other work, or looks worse than the threshold."""
+        unjudged = (each for each in self.headlines if each.obstacle)
+        return any(not each.comparable or each.worse_by > self.threshold for each in unjudged)
+
+    @property
     def failed(self) -> bool:
         lost_rows = self.newly_invalid or self.vanished or not self.has_valid_rows
         return bool(lost_rows) or any(map(self.regressed, self.comparisons))

@@ -52,6 +52,9 @@ class AccuracyCheck:
             return AccuracyVerdict(objection=Remark.of("accuracy_unknown", text, row=unlike.id))
         if not own:
             return AccuracyVerdict()
+        if failed := next(filter(None, map(self._failed_baseline, own)), None):
+            text = f"Its accuracy is unknown: the baseline has no valid row in the test {failed.test_name}."
+            return AccuracyVerdict(objection=Remark.of("accuracy_unknown", text, row=failed.id))
         worst = max(own, key=self._drop)
         drop, reference = self._drop(worst), self.references[worst.test_name]
         verdict = AccuracyVerdict(drop, questions=min(row.metrics.get("questions", 0) for row in own))
@@ -66,6 +69,13 @@ class AccuracyCheck:
                 "loses_accuracy", text, row=worst.id, reference=reference.id, drop=drop
             )
         return verdict
+
+    def _failed_baseline(self, row: Row) -> Row | None:
+        """Return the baseline's row in the same test, if that ran and is invalid."""
+        wanted = self.baseline, row.test_name, "invalid"
+        return next(
+            (each for each in self.rows if (each.engine, each.test_name, each.status) == wanted), None
+        )
 
     def _has_reference(self, row: Row) -> bool:
         if self.has_baseline:

@@ -11,11 +11,13 @@ from paceline_bench.comparisons.rankings import anchor_of, named_baseline
 from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
 from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, share_text
-from paceline_bench.results.headlines import describe
+from paceline_bench.results.headlines import LATENCY, describe
 from paceline_bench.results.remarks import SYNTHETIC_ACCEPTANCE, Remark, has_code
 from paceline_bench.results.rows import Provenance, Row, Summary
 from paceline_bench.results.summary import SEARCH_TRIAL
 from paceline_bench.suite.goal import Goal
+
+MIN_SHARE_OF_RATE = 0.9
 
 
 @dataclass(eq=False, kw_only=True)
@@ -44,6 +46,9 @@ class Candidate(Measurement):
     def is_trial(self) -> bool:
         """Whether a search measured it once, and nothing has measured it since."""
         return any(has_code(row.remarks, SEARCH_TRIAL) for row in self.rows)
+
+    def has_problem(self, *codes: str) -> bool:
+        return any(has_code(row.remarks, code) for row in self.rows for code in codes)
 
     def value(self, metric: str) -> float | None:
         values = [value for part in self.parts if (value := part.value(metric)) is not None]
@@ -91,6 +96,7 @@ def candidates(summary: Summary, test_name: str, goal: Goal) -> list[Candidate]:
         each.objection = (
             next(filter(None, (_unusable(part) or unlike.get(part.row.id) for part in parts)), None)
             or _misses_slo(each, required)
+            or _hides_its_queue(each, goal)
             or each.accuracy.objection
             or _has_no_figure(each, goal)
         )
@@ -136,7 +142,23 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
         latency = describe(name).text(row.metrics[name])
         text = f"{describe(name).label} is {latency}, over {row.slo[limit]:,.10g} ms: {text}"
         details = {"limit": limit, "latency_ms": row.metrics[name]}
+    elif "target_qps" in row.metrics and (name := bounded_metric(row, "client_wait_ms", required)):
+        text += f" The limits count the wait in the client: {describe(name).text(row.metrics[name])}."
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
+
+
+def _hides_its_queue(candidate: Candidate, goal: Goal) -> Remark | None:
+    """Under a limit on concurrency, requests wait in the client, and latencies leave that out."""
+    if not LATENCY.fullmatch(goal.metric) or "from_due" in goal.metric or "client_wait" in goal.metric:
+        return None
+    for row in candidate.rows:
+        sent, wanted = row.metrics.get("achieved_qps"), row.metrics.get("target_qps")
+        if sent and wanted and sent < MIN_SHARE_OF_RATE * wanted:
+            text = (
+                f"It took {sent:.3g} of {wanted:.3g} requests/s, and its latency leaves out the others' wait."
+            )
+            return Remark.of("falls_behind", text, row=row.id, achieved_qps=sent, target_qps=wanted)
+    return None
 
 
 def _has_no_figure(candidate: Candidate, goal: Goal) -> Remark | None:

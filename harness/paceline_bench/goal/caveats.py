@@ -12,6 +12,7 @@ from paceline_bench.suite.allow_list import HIDDEN
 from paceline_bench.suite.goal import Goal
 
 NO_INTERVAL = "no_interval"
+NO_ACCURACY_REFERENCE = "no_accuracy_reference"
 NOT_MEASURED_AFRESH = "not_measured_afresh"
 
 
@@ -88,7 +89,7 @@ def _on_accuracy(winner: Candidate, goal: Goal) -> Iterator[Remark]:
         yield Remark.of("accuracy_not_tested", "No accuracy test ran on it.")
     elif winner.accuracy.lacks_reference:
         text = "Its accuracy could not be held against the baseline's or, without one, any other engine's."
-        yield Remark.of("no_accuracy_reference", text)
+        yield Remark.of(NO_ACCURACY_REFERENCE, text)
     if questions and 0 < questions * goal.max_accuracy_drop < 1:
         text = f"An accuracy test has only {questions} questions, so one answer outweighs max_accuracy_drop."
         yield Remark.of("few_questions", text, questions=questions)

@@ -43,9 +43,21 @@ def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendat
         runner_up = next((each for each in qualified if each.name == answer.runner_up), None)
         answer.settings += ruled_out
         answer.caveats = caveats(answer, winner, runner_up, goal)
+        _allow_for_missing_passes(answer, found)
     else:
         answer.settings = ruled_out
     return answer
+
+
+def _allow_for_missing_passes(answer: Recommendation, found: list[Candidate]) -> None:
+    """A setting that was not measured to the end may be the best."""
+    unfinished = [each.name for each in found if each.has_problem("unfinished")]
+    not_started = [each.name for each in found if each.has_problem("server_did_not_start", "server_lost")]
+    if missing := list(dict.fromkeys(unfinished + not_started)):
+        text = f"{len(missing)} of the settings lack passes and may be better. --resume runs those again."
+        answer.caveats.insert(0, Remark.of("settings_lack_passes", text, settings=missing))
+    if unfinished and answer.verdict != "tie":
+        answer.verdict = "untested"
 
 
 def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candidate], goal: Goal) -> None:

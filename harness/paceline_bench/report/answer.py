@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from paceline_bench.goal.axes import value_text, values_text
-from paceline_bench.goal.caveats import NO_INTERVAL, NOT_MEASURED_AFRESH
+from paceline_bench.goal.caveats import NO_ACCURACY_REFERENCE, NO_INTERVAL, NOT_MEASURED_AFRESH
 from paceline_bench.goal.recommend import lead_text
 from paceline_bench.goal.slo import bounded_metric, latency_over_limit, limit_name, share_text
 from paceline_bench.report.losers import SOUND_FIGURES, count_faults, settings_table, why_others_lost
@@ -141,6 +141,9 @@ class Answer(NamedSettings):
         if self.load_varies:
             load = values_text(winner.load) or "no limit"
             yield "Load", f"Best of those tried: {load}. This is the traffic to send it, not a flag."
+        for name in ("capacity_qps", "capacity_sessions"):
+            if (capacity := min((row.metrics.get(name) or 0 for row in rows), default=0)) > 0:
+                yield "Load", f"It meets the SLO up to {describe(name).text(capacity)}."
         if winner.attainment is not None:
             required = self.recommendation.required_attainment or 1
             names = [
@@ -153,7 +156,8 @@ class Answer(NamedSettings):
             requests = counted(sum(row.num_judged for row in rows), "request")
             repeats = counted(len(rows[0].repeats), "repeat")
             yield "SLO", f"Met by {share_text(winner.attainment)} of {requests}, in {repeats}: {latencies}."
-        if (drop := winner.accuracy_drop) is not None:
+        has_reference = not has_code(self.recommendation.caveats, NO_ACCURACY_REFERENCE)
+        if (drop := winner.accuracy_drop) is not None and has_reference:
             yield "Accuracy", f"Within the goal's limit: a drop of {drop:.3g}." if drop > 0 else "No drop."
 
     def _search(self) -> Iterator[Point]:

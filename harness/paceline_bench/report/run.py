@@ -206,6 +206,7 @@ def _ratio_line(comparison: Comparison) -> dict[str, Any]:
 def _request_columns(record: Record) -> dict[str, np.ndarray]:
     requests = record.requests
     assert requests is not None
+    knows_hits = not record.info.client or record.info.client.reports_cached_tokens
     return {
         "due_s": requests.due,
         "sent_s": requests.sent,
@@ -220,7 +221,7 @@ def _request_columns(record: Record) -> dict[str, np.ndarray]:
         "error": requests.error,
         "session": requests.session,
         "turn": requests.turn,
-        "cached_tokens": requests.cached_tokens,
+        "cached_tokens": np.where(knows_hits, requests.cached_tokens, np.nan),
         "reusable_tokens": np.where(requests.reusable_tokens < 0, np.nan, requests.reusable_tokens),
         "measured": is_measured(record),
     }

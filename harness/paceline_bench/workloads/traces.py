@@ -54,7 +54,10 @@ def _date_in_seconds(row: TableRow) -> float:
     import pandas as pd  # Slow to import, and only this format needs it.
 
     text = str(row.get("timestamp")).strip()
-    expected = "a time such as 2023-11-16 18:15:46.68, with the year first and with seconds"
+    text = re.sub(
+        r"(UTC|GMT) ?(?=[-+])", "", text, flags=re.I
+    )  # pandas would reverse the offset, as POSIX does
+    expected = "a time such as 2023-11-16 18:15:46.68 or 16 Nov 2023 18:15:46"
     if not (form := DATE_AND_TIME.fullmatch(text)):
         raise row.error("timestamp", expected)
     try:

@@ -184,6 +184,15 @@ def test_other_work_under_one_id_gets_no_verdict(tmp_path, old_test, new_test, p
     (found,) = (result := regression.check_regression(old, new, 0.03)).comparisons
     assert (found.verdict, result.failed) == (("cannot tell", False) if reason else ("slower", True))
     assert reason in found.obstacle.text if reason else found.ratio
+    assert [invoke("compare", old, new, *flags).exit_code for flags in ([], ["--strict"])] == [not reason, 1]
+
+
+@pytest.mark.parametrize(("slowdown", "in_doubt"), [(1.3, True), (1.01, False), (0.8, False)])
+def test_a_single_pass_that_looks_worse_leaves_doubt(tmp_path, slowdown, in_doubt):
+    old = MadeRun(tmp_path / "old", repeats=1).timed("a", tpots=STEADY[:1]).write()
+    new = MadeRun(tmp_path / "new", repeats=1).timed("a", tpots=slowdown * STEADY[:1]).write()
+    result = regression.check_regression(old, new, 0.03)
+    assert (result.failed, result.in_doubt) == (False, in_doubt)
 
 
 def test_an_edited_summary_is_read_as_it_stands_unless_it_contradicts_itself(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import numpy as np
 import pytest
 from answering_server import invoke
 from goal_runs import CHAT, QUIZ, FormulaRun, goal_suite
@@ -116,6 +117,50 @@ def test_a_score_with_nothing_to_be_held_against_is_not_passed_in_silence(answer
     speeds = {"base": {"tpot": 0.03}, "quick": {"tpot": 0.02}}
     found = answer(speeds, CHAT, QUIZ | {"engines": ["quick"]}, scores={"quick": 0.1}, **top)
     assert found.engine == "quick" and "no_accuracy_reference" in codes(found)
+
+
+def test_no_score_is_passed_against_a_baseline_whose_test_failed(tmp_path):
+    suite = goal_suite({"base": {}, "quick": {}}, CHAT, QUIZ, baseline="base")
+    run = FormulaRun(tmp_path, suite, lambda cell: {"tpot": 0.02}, lambda cell: 0)
+    scored = run.scored
+
+    def fail_the_baseline(info):
+        info.problems = [Remark.of("failed", "It failed.")] * (info.cell.engine == "base")
+        return scored(info)
+
+    run.scored = fail_the_baseline
+    assert outcomes(run.run().recommendations[0]) == {"base": "accuracy_unknown", "quick": "accuracy_unknown"}
+
+
+def test_a_run_that_ended_early_is_not_sure_of_its_answer(tmp_path):
+    suite = goal_suite({"slow": {}, "quick": {}}, order="grouped")
+    found = FormulaRun(tmp_path, suite, lambda cell: {"tpot": 0.02}).run(max_starts=1).recommendations[0]
+    assert (found.engine, found.verdict) == ("slow", "untested") and "settings_lack_passes" in codes(found)
+    assert "Probably deploy" in report_markdown(paceline_bench.load(tmp_path))
+
+
+@pytest.mark.parametrize("slo", [None, {"ttft_ms": 200}])
+def test_a_wait_in_the_client_does_not_win_on_latency(tmp_path, slo):
+    test = {"name": "chat", "type": "serving", "qps": 40, "concurrency": [4, 64], "slo": slo}
+    suite = goal_suite({"a": {}}, test, goal={"minimize": "p99_ttft_ms"})
+    run = FormulaRun(
+        tmp_path, suite, lambda cell: {"tpot": 0.02, "ttft": 0.1 + cell.swept["concurrency"] / 1e3}
+    )
+    record = run.record
+
+    def hold_back(cell, repeat):
+        made = record(cell, repeat)
+        times, due = made.requests, np.arange(1, 21) / 40
+        sent = due * (2 if cell.swept["concurrency"] == 4 else 1)
+        for name in ("first", "last", "end"):
+            setattr(times, name, getattr(times, name) - times.sent + sent)
+        times.due, times.ready, times.taken, times.sent = due, sent, sent, sent
+        return made
+
+    run.record = hold_back
+    found = run.run().recommendations[0]
+    assert found.load == {"qps": 40, "concurrency": 64}
+    assert "wait" in found.settings[-1].outcome.text
 
 
 def test_a_goal_may_minimise(answer):

@@ -284,6 +284,14 @@ def test_a_doubtful_time_is_refused(tmp_path, time):
         read_trace(path, "azure", None)
 
 
+@pytest.mark.parametrize("zone", ["+02:00", " +0200", " UTC+02:00", " GMT+2", " gmt +0200"])
+def test_a_zone_is_read_as_it_is_written(tmp_path, zone):
+    rows = f"2023-03-26 00:59:59 UTC,1,1\n2023-03-26 03:00:00{zone},1,1\n"
+    (path := tmp_path / "trace.csv").write_text("TIMESTAMP,ContextTokens,GeneratedTokens\n" + rows)
+    first, second = read_trace(path, "azure", None)
+    assert second.at_s - first.at_s == 1
+
+
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (np.inf, 0)])
 def test_arrivals_have_their_rate_and_burstiness(burstiness, variation):
     times = arrival_times(20_000, 50, np.random.default_rng(0), burstiness)
