@@ -101,8 +101,9 @@ class InputPreprocessor:
         output_tokens = 1 if params.max_tokens is None else params.max_tokens
         too_long = f"This model's maximum context length is {limit} tokens, but the request needs"
         cuts_right = params.truncation_side == "right"
-        if keep == -1:  # Clients ask for far more output than they expect, which must not cost the prompt.
-            keep, clip_output = limit - min(output_tokens, limit // 2), True
+        if keep == -1:  # Clients ask for far more output than they expect, so not all of it is reserved.
+            reserved = min(output_tokens, limit // 2) if output_tokens < limit else 1
+            keep, clip_output = limit - reserved, True
         is_text = isinstance(prompt, str)
         if isinstance(prompt, str):
             text = prompt

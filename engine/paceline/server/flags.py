@@ -191,11 +191,11 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         tree = yaml.compose(text, yaml.SafeLoader)
         content = tree and yaml.SafeLoader("").construct_document(tree)
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
-        problem = re.sub(r" '\S{3,}'$", "", error.problem or "")
+        problem = re.sub(r""" ['"]\S{3,}['"]$""", "", error.problem or "")
         where = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"--config {path} is not valid YAML{where}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"--config {path} is not valid YAML: {error}") from None
+        raise ConfigError(f"--config {path} is not valid YAML: {str(error).partition(':')[0]}") from None
     if tree is None or content is None:
         return {}
     if not isinstance(content, dict) or not all(isinstance(flag, str) for flag in content):
@@ -209,8 +209,12 @@ def _read_yaml(path: Path, types: dict[str, Any]) -> dict[str, Any]:
         if keys:
             dotted.append(_DottedFlag(name, keys, value))
             continue
-        if name in SECRET_SETTINGS and re.match(r": +#\S", text[key.end_mark.index :]):
-            raise ConfigError(f"--config {path}: put {flag} in quotes, or YAML reads it as a comment")
+        if (
+            name in SECRET_SETTINGS
+            and re.match(r" *:[ \t]+[#&]\S", text[key.end_mark.index :])
+            and value is None
+        ):
+            raise ConfigError(f"--config {path}: put {flag} in quotes, or YAML reads it as empty")
         if value is None or value == []:  # so that a default, or a variable such as VLLM_API_KEY, holds
             continue
         if name.startswith("no_"):

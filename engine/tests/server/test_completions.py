@@ -269,8 +269,8 @@ def test_edge_of_the_context(server):
     server.complete(list(range(200)), max_tokens=8, truncate_prompt_tokens=-1)
     server.complete(list(range(200)), truncate_prompt_tokens=2)
     assert [request.prompt for request in server.loop.added[-2:]] == [list(range(80, 200)), [198, 199]]
-    for prompt, kept in [(30, 30), (200, 64)]:
-        usage = server.complete([9] * prompt, max_tokens=125, truncate_prompt_tokens=-1).usage
+    for prompt, wanted, kept in [(30, 125, 30), (200, 125, 64), (100, 4096, 100)]:
+        usage = server.complete([9] * prompt, max_tokens=wanted, truncate_prompt_tokens=-1).usage
         assert (usage.prompt_tokens, usage.total_tokens) == (kept, 128)
 
 

@@ -82,11 +82,14 @@ def test_an_empty_setting_in_a_config_file_is_unset(path, monkeypatch, nothing):
     assert (engine, server) == (EngineConfig(model="m"), ServerConfig(api_key=["secret"]))
 
 
-@pytest.mark.parametrize("value", ["*SECRET", "!SECRET", "SECRET: x", "#SECRET", "{a: SECRET}"])
+@pytest.mark.parametrize(
+    "value",
+    ["*SECRET", "!SECRET", "SECRET: x", "#SECRET", "&SECRET", "{a: SECRET}", "!SECRET'x", "!!int SECRET"],
+)
 @pytest.mark.parametrize("name", ["api-key", "hf-token"])
 def test_a_secret_that_yaml_misreads_is_refused_and_not_shown(path, name, value):
     path.write_text(f"model: m\n{name}: {value}\n")
-    with pytest.raises(ConfigError, match=f"line 2|{name}") as raised:
+    with pytest.raises(ConfigError, match=f"not valid YAML|{name}") as raised:
         flags(path)
     assert "SECRET" not in str(raised.value)
 

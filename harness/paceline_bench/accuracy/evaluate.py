@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline_bench.accuracy.completions import Unsupported
 from paceline_bench.accuracy.fidelity import FidelityCheck
-from paceline_bench.accuracy.generations import generate_all
+from paceline_bench.accuracy.generations import NO_PENALTIES, generate_all
 from paceline_bench.accuracy.reference import score_sequences
 from paceline_bench.accuracy.stored import Generations, Questions, read_samples, write_samples
 from paceline_bench.accuracy.tool_calls.scoring import run_cases
@@ -95,8 +95,8 @@ def _judge(folder: Path, model: str, passes: list[PassInfo], records: list[Recor
     for info in passes:
         info.problems = [problem for problem in info.problems if problem.code != NOT_SCORED]
         timed_replies = _timed_replies(info, records)
-        if timed_replies and _has_default_repetition_penalty(model):
-            note = "Timed replies were not checked: the model asks for a repetition penalty."
+        if timed_replies and _has_default_penalty(model):
+            note = "Timed replies were not checked: the model asks for a penalty."
             info.notes.append(Remark.of("timed_replies_not_checked", note))
             timed_replies = []
         check = FidelityCheck(
@@ -136,9 +136,9 @@ def _timed_replies(info: PassInfo, records: list[Record]) -> list[Sample]:
     return [sample for turn in zip_longest(*by_cell.values()) for sample in turn if sample]
 
 
-def _has_default_repetition_penalty(model: str) -> bool:
+def _has_default_penalty(model: str) -> bool:
     defaults = model_json(weights_path(model), "generation_config.json", download=False) or {}
-    return defaults.get("repetition_penalty") not in (None, 1)
+    return any(defaults.get(name) not in (None, neutral) for name, neutral in NO_PENALTIES.items())
 
 
 def _sentence(error: Exception) -> str:

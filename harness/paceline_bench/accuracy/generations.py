@@ -25,6 +25,8 @@ from paceline_bench.userfiles import read_objects, read_text
 PASSAGE = Path(__file__).parent / "tasks" / "passage.txt"
 MAX_WINDOW_TOKENS = 512
 MAX_TEXT_CHARS = 500_000
+NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+"""A model's generation config may ask for others."""
 
 
 def generate_all(test: FidelityTest, server: Server, notes: list[Remark]) -> list[Generation]:
@@ -84,7 +86,7 @@ def _generate(test: FidelityTest, server: Server, prompt: list[int]) -> tuple[li
     if server.capabilities.ignore_eos:
         body["ignore_eos"] = True
     if server.capabilities.returns_token_ids:
-        body |= {"return_token_ids": True, "repetition_penalty": 1}
+        body |= {"return_token_ids": True} | NO_PENALTIES
     try:
         choice = complete(server, body, test.timeout_s)[0]
     except ServerError as error:

@@ -19,7 +19,9 @@ def compare(
     ] = False,
     strict: Annotated[
         bool,
-        typer.Option("--strict", help='Also exit 1 on a "cannot tell" that looks worse, or on other work.'),
+        typer.Option(
+            "--strict", help="Also exit 1 if a row looks worse but unproven, or its test was changed."
+        ),
     ] = False,
     markdown: Annotated[Path | None, typer.Option(help="Also write the result to this file.")] = None,
 ) -> None:
@@ -47,6 +49,10 @@ def compare(
         print_wrapped("note: ", f"{ids[0]}{f' and {len(ids) - 1} more' if ids[1:] else ''}: {note}", "dim")
     for sentence in conclusion(check):
         print_wrapped("", sentence)
+    if doubts := check.in_doubt if strict else []:
+        print_wrapped(
+            "", f"Rows that may hide a regression, and so fail --strict: {len(doubts)}, such as {doubts[0]}."
+        )
     if markdown:
         write_report(markdown, regression_markdown(check))
-    raise typer.Exit(int(check.failed or (strict and check.in_doubt)))
+    raise typer.Exit(int(check.failed or bool(doubts)))

@@ -45,10 +45,19 @@ class RegressionCheck:
         return is_headline(comparison) and comparison.significant and comparison.worse_by > self.threshold
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether a headline that could not be judged did other work, or looks worse than the threshold."""
-        unjudged = (each for each in self.headlines if each.obstacle)
-        return any(not each.comparable or each.worse_by > self.threshold for each in unjudged)
+    def in_doubt(self) -> list[str]:
+        """The rows that may hide a regression: they look worse than the threshold, or cannot be compared."""
+        doubtful = (
+            each.row.id
+            for each in self.headlines
+            if not self.regressed(each)
+            and (
+                each.worse_by > self.threshold
+                or not each.comparable
+                or not {*each.baseline.headline} <= {*each.row.headline}
+            )
+        )
+        return list(dict.fromkeys(doubtful))
 
     @property
     def failed(self) -> bool:

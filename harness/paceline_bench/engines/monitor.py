@@ -178,12 +178,12 @@ class Monitor:
         if self.running.count_compiles() > self.earlier_compiles:
             text = "The server compiled a kernel while it was timed, which slowed it down. Raise `warmup`."
             yield Remark.of(KERNEL_COMPILED, text)
-        elif (compiler_s := sum(map(_passing_programs_cpu_s, self.starts, self.stops))) > MIN_COMPILER_CPU_S:
+        elif (compiler_s := sum(map(_subprocess_cpu_s, self.starts, self.stops))) > MIN_COMPILER_CPU_S:
             text = f"The server ran another program for {compiler_s:.1f} s while it was timed, "
             yield Remark.of(KERNEL_COMPILED, text + "most likely to compile a kernel. Raise `warmup`.")
 
 
-def _passing_programs_cpu_s(start: Totals, stop: Totals) -> float:
+def _subprocess_cpu_s(start: Totals, stop: Totals) -> float:
     """Return the CPU time of programs that the server ran from start to end between two readings.
 
     Triton runs ptxas and a C compiler for each new variant of a kernel, and few servers log that.

@@ -47,8 +47,8 @@ class Candidate(Measurement):
         """Whether a search measured it once, and nothing has measured it since."""
         return any(has_code(row.remarks, SEARCH_TRIAL) for row in self.rows)
 
-    def has_problem(self, *codes: str) -> bool:
-        return any(has_code(row.remarks, code) for row in self.rows for code in codes)
+    def has_problem(self, code: str) -> bool:
+        return any(has_code(row.remarks, code) for row in self.rows)
 
     def value(self, metric: str) -> float | None:
         values = [value for part in self.parts if (value := part.value(metric)) is not None]
@@ -142,8 +142,8 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
         latency = describe(name).text(row.metrics[name])
         text = f"{describe(name).label} is {latency}, over {row.slo[limit]:,.10g} ms: {text}"
         details = {"limit": limit, "latency_ms": row.metrics[name]}
-    elif "target_qps" in row.metrics and (name := bounded_metric(row, "client_wait_ms", required)):
-        text += f" The limits count the wait in the client: {describe(name).text(row.metrics[name])}."
+    elif "target_qps" in row.metrics and (wait := bounded_metric(row, "client_wait_ms", required)):
+        text += f" The limits count the wait in the client: {describe(wait).text(row.metrics[wait])}."
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)
 
 

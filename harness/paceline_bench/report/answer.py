@@ -141,9 +141,9 @@ class Answer(NamedSettings):
         if self.load_varies:
             load = values_text(winner.load) or "no limit"
             yield "Load", f"Best of those tried: {load}. This is the traffic to send it, not a flag."
-        for name in ("capacity_qps", "capacity_sessions"):
-            if (capacity := min((row.metrics.get(name) or 0 for row in rows), default=0)) > 0:
-                yield "Load", f"It meets the SLO up to {describe(name).text(capacity)}."
+        for key in ("capacity_qps", "capacity_sessions"):
+            if capacity := min(row.metrics.get(key) or 0 for row in rows):
+                yield "Load", f"It meets the SLO up to {describe(key).text(capacity)}."
         if winner.attainment is not None:
             required = self.recommendation.required_attainment or 1
             names = [

@@ -12,6 +12,7 @@ from paceline_bench.table import NOTHING, Table, number
 MAX_ENGINES_EXPLAINED = 6
 FAULTS = {
     "misses_slo": "missed the SLO",
+    "falls_behind": "fell behind the rate",
     "loses_accuracy": "lost accuracy",
     "accuracy_unknown": "got no accuracy score",
     "failed_fidelity": "failed the fidelity test",

@@ -13,6 +13,7 @@ from paceline_bench.accuracy.reference import (
     score_sequences,
 )
 from paceline_bench.accuracy.stored import Generation, Generations
+from paceline_bench.checkpoints.locate import weights_path, write_if_random
 from paceline_bench.comparisons.measurement import failed_fidelity
 from paceline_bench.results.records import PassInfo, Record, Sample
 from paceline_bench.results.summary import build_row
@@ -240,3 +241,19 @@ def test_the_real_engine_passes_and_each_planted_fault_fails(smollm2, tmp_path, 
     assert rows.loc["sound", ["timed_top1_agreement", "text_top1_agreement"]].tolist() == [1, 1]
     assert rows.perplexity_ratio["sound"] == pytest.approx(1, abs=1e-4)
     assert run.ratios.empty
+
+
+@pytest.mark.slow
+def test_a_penalty_in_the_generation_config_is_no_fault_of_the_engine(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    write_if_random("random:tiny")
+    for file in Path(weights_path("random:tiny")).iterdir():
+        if file.name != "generation_config.json":
+            (model / file.name).symlink_to(file)
+    # So negative a penalty makes a reply repeat its first token.
+    (model / "generation_config.json").write_text('{"presence_penalty": -2, "frequency_penalty": -2}')
+    timed = {"name": "t", "type": "serving", "workload": {"num_prompts": 2, "input_len": 8, "output_len": 16}}
+    fidelity = {"name": "f", "type": "fidelity", "prompts": "random", "alone": 1, "concurrency": 2}
+    suite = {"model": str(model), "engines": {"a": {"kind": "paceline"}}, "tests": [timed, fidelity]}
+    _, row = run_suite(Suite.model_validate(suite), tmp_path / "run").rows
+    assert row.valid and row.metrics["top1_agreement"] > 0.95

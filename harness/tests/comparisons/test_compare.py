@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from answering_server import invoke
@@ -192,7 +194,25 @@ def test_a_single_pass_that_looks_worse_leaves_doubt(tmp_path, slowdown, in_doub
     old = MadeRun(tmp_path / "old", repeats=1).timed("a", tpots=STEADY[:1]).write()
     new = MadeRun(tmp_path / "new", repeats=1).timed("a", tpots=slowdown * STEADY[:1]).write()
     result = regression.check_regression(old, new, 0.03)
-    assert (result.failed, result.in_doubt) == (False, in_doubt)
+    assert (result.failed, bool(result.in_doubt)) == (False, in_doubt)
+
+
+@pytest.mark.parametrize("new", [{"tpots": (0.022, 0.034, 0.026)}, {"headline": "median_ttft_ms"}])
+def test_noise_or_another_headline_does_not_pass_a_strict_comparison(tmp_path, new):
+    runs = MadeRun(tmp_path / "old").timed("a").write(), MadeRun(tmp_path / "new").timed("a", **new).write()
+    assert invoke("compare", *runs).exit_code == 0
+    strict = invoke("compare", *runs, "--strict")
+    assert strict.exit_code == 1 and "may hide a regression" in strict.output
+
+
+def test_a_cost_is_not_compared_across_prices(tmp_path):
+    def priced(name, price):
+        run = MadeRun(tmp_path / name)
+        run.cell = partial(run.cell, price_per_hour=price)
+        return run.timed("a", headline="cost_per_million_tokens").write()
+
+    (found,) = regression.check_regression(priced("old", 1), priced("new", 2), 0.03).comparisons
+    assert "price_per_hour 2" in found.obstacle.text
 
 
 def test_an_edited_summary_is_read_as_it_stands_unless_it_contradicts_itself(tmp_path):

@@ -4,6 +4,8 @@ import pytest
 from answering_server import invoke
 from wire_server import delta, ending, token
 
+import paceline_bench
+
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 SGLANG_PRIORITY_FLAGS = {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
 
@@ -99,7 +101,7 @@ def test_a_launched_peer_gets_the_flags_for_priorities_and_cached_tokens(write_s
     ]
 
 
-def test_a_running_sglang_is_asked_for_its_flags(wire, run_rows):
+def test_a_running_sglang_is_asked_for_its_flags(wire, run_rows, tmp_path):
     def sglang(**flags):
         return {"kind": "sglang", "url": wire(pages={"/server_info": SGLANG_PRIORITY_FLAGS | flags}).url}
 
@@ -112,6 +114,8 @@ def test_a_running_sglang_is_asked_for_its_flags(wire, run_rows):
     assert (ready.valid, ready.notes, ready.metrics["total_cached_tokens"]) == (True, [], 0)
     assert "schedule_low_priority_values_first" in reversed_.problems[0]
     assert "total_cached_tokens" not in reversed_.metrics
+    hits = paceline_bench.load(tmp_path / "out").requests.groupby("engine").cached_tokens.count()
+    assert hits["ready"] > 0 == hits["reversed"]
     assert unknown.valid and "cannot see whether" in unknown.notes[0]
 
 

@@ -163,6 +163,20 @@ def test_a_wait_in_the_client_does_not_win_on_latency(tmp_path, slo):
     assert "wait" in found.settings[-1].outcome.text
 
 
+def test_the_answer_to_a_capacity_test_gives_the_capacity(tmp_path):
+    suite = goal_suite({"a": {}}, {"name": "c", "type": "capacity", "slo": {"ttft_ms": 200}})
+    run = FormulaRun(tmp_path, suite, lambda cell: {"tpot": 0.02})
+    record = run.record
+
+    def with_capacity(cell, repeat):
+        (made := record(cell, repeat)).info.measured = {"capacity_qps": 19.5}
+        return made
+
+    run.record = with_capacity
+    run.run()
+    assert "It meets the SLO up to 19.5 requests/s" in report_markdown(paceline_bench.load(tmp_path))
+
+
 def test_a_goal_may_minimise(answer):
     speeds = {"a": {"tpot": 0.01, "ttft": 0.15}, "b": {"tpot": 0.05, "ttft": 0.12}}
     found = answer(speeds, goal={"minimize": "median_ttft_ms"})
