@@ -151,6 +151,8 @@ class EngineConfig:
             is_count = name in ("concurrency", "num_readers")
             if type(value) is not _LOADER_SETTINGS[name] or (is_count and value not in range(1, 1025)):
                 raise ConfigError(f"{name} in model_loader_extra_config cannot be {value!r}")
+            if name.startswith("tensorizer_") and self.load_format != "tensorizer":
+                raise ConfigError(f"{name} in model_loader_extra_config needs load_format tensorizer")
 
     def _check_combinations(self) -> None:
         if self.distributed_executor_backend == "uni" and self.world_size > 1:
@@ -159,6 +161,8 @@ class EngineConfig:
             raise ConfigError("enable_expert_parallel needs tensor_parallel_size over 1")
         if self.target_step_ms and not self.enable_chunked_prefill:
             raise ConfigError("target_step_ms needs enable_chunked_prefill")
+        if self.speculative_config and not self.speculation:
+            raise ConfigError("speculative_config asks for speculation, which --no-speculation turns off")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("lora_modules needs enable_lora")
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:

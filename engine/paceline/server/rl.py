@@ -107,8 +107,9 @@ async def is_sleeping(service: Service, _: Nothing) -> Json:
 
 
 async def get_world_size(service: Service, arguments: WorldSize) -> Json:
-    engine = service.input_processor.assets.engine
-    return {"world_size": engine.world_size * (engine.data_parallel_size if arguments.include_dp else 1)}
+    client, workers_each = service.client, service.input_processor.assets.engine.world_size
+    num_replicas = client.num_alive if isinstance(client, ReplicaClient) and arguments.include_dp else 1
+    return {"world_size": workers_each * num_replicas}
 
 
 async def join_trainer(service: Service, arguments: Join) -> Json:

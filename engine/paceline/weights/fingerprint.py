@@ -22,6 +22,8 @@ def kv_cache_fingerprint(config: EngineConfig, context: int) -> dict[str, str]:
         "config": fields,
         "weights": (config.seed or 0) if config.load_format == "dummy" else _hash_weights(config),
         "max_model_len": "long_factor" in str(fields) and context,  # only LongRoPE's angles depend on it
+        # On a CPU, `auto` computes in float32 too, but rounds such a checkpoint to 16 bits.
+        "the weights' dtype": "float32" in (fields.get("dtype"), fields.get("torch_dtype")) and config.dtype,
         **{name: getattr(config, name) for name in ENGINE_SETTINGS},
     }
     return {

@@ -56,6 +56,13 @@ class DeviceSlots:
         }
         for (group, stride), table in (self.block_tables | state_tables).items():
             self._tables[group].append((int(table.storage_offset()), table.stride(0), stride))
+        self._derived_tables: list[BlockTableId] = []
+
+    def add_tables(self, table_ids: Iterable[BlockTableId]) -> None:
+        """Add the tables of a drafter whose strides no layer of the model has. They follow the plain ones."""
+        for table_id in set(table_ids) - self.block_tables.keys():
+            self.block_tables[table_id] = torch.zeros_like(self.block_tables[BlockTableId(table_id.group)])
+            self._derived_tables.append(table_id)
 
     def with_own_state(self) -> "DeviceSlots":
         """Return a view of the same tokens and block tables, in which a drafter can run ahead."""
@@ -87,6 +94,9 @@ class DeviceSlots:
         np.concatenate([each for _, each in writes], out=values)
         on_device = changes.to(self._buffer.device, non_blocking=True)
         self._buffer.scatter_(0, on_device[0], on_device[1].int())
+        for table_id in self._derived_tables:
+            plain = self.block_tables[BlockTableId(table_id.group)]
+            torch.mul(plain, table_id.stride, out=self.block_tables[table_id])
 
     def add_computed(self, slots: np.ndarray, counts: np.ndarray) -> None:
         """Change the slots' numbers of computed tokens."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import multiprocessing
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import Future
@@ -188,3 +189,19 @@ def test_a_forked_child_is_told_why_it_cannot_generate(llm, async_llm, folder, e
     process.kill()
     assert process.exitcode == 0
     assert asyncio.run(async_tokens(async_llm, PROMPTS[0])) == expected[0]
+
+
+@pytest.mark.nightly
+def test_workers_end_quietly_with_a_child_of_multiprocessing(folder, tmp_path):
+    (script := tmp_path / "job.py").write_text(f"""
+import multiprocessing, paceline
+def job():
+    global llm
+    llm = paceline.LLM({folder!r}, tensor_parallel_size=2, device="cpu", num_gpu_blocks_override=100)
+if __name__ == "__main__":
+    (child := multiprocessing.get_context("spawn").Process(target=job)).start()
+    child.join()
+    raise SystemExit(child.exitcode)
+""")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr

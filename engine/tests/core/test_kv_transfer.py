@@ -105,6 +105,11 @@ def test_another_fine_tune_gets_no_blocks(tiny_model, tmp_path, caplog):
     assert caplog.text.count("it differs in weights") == 1
 
 
+def test_float32_weights_that_were_rounded_give_other_blocks(tiny_model):
+    rounded, exact = (EngineConfig(model=tiny_model(), dtype=dtype) for dtype in ("auto", "float32"))
+    assert kv_cache_fingerprint(rounded, 8) != kv_cache_fingerprint(exact, 8)
+
+
 @pytest.mark.parametrize(("family", "same"), [("llama", True), ("phi4-mini", False)])
 def test_only_longrope_makes_the_context_part_of_a_blocks_identity(tiny_model, family, same):
     config = EngineConfig(model=tiny_model(family))

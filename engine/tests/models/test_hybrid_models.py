@@ -201,6 +201,28 @@ def test_a_hybrid_drafts_for_a_hybrid_from_a_state_that_is_never_stale(hybrid):
     assert sum(engine.stats().accepted_drafts) == engine.stats().draft_tokens > 30
 
 
+@pytest.mark.gpu
+def test_a_shallower_hybrid_drafts_for_a_deeper_one(tmp_path):
+    """Their blocks differ in pages. The deeper one's last layers add nothing, so no draft may be wrong."""
+    deep, shallow = (
+        write_hybrid(tmp_path / str(n), "qwen3.5", num_hidden_layers=2 * n, layer_types=[LINEAR, FULL] * n)
+        for n in (3, 2)
+    )
+    tensors = {name: 0 * tensor for name, tensor in load_file(f"{deep}/model.safetensors").items()}
+    save_file(tensors | load_file(f"{shallow}/model.safetensors"), f"{deep}/model.safetensors")
+    engine = start(deep, speculative_config=dict(model=shallow, num_speculative_tokens=3, adaptive=False))
+    assert two_turns(engine, deep)[0] < TOLERANCE
+    assert sum(engine.stats().accepted_drafts) == engine.stats().draft_tokens > 30
+
+
+def test_a_model_on_transformers_code_drafts(tiny_model):
+    folder, sent = tiny_model("llama"), prompts(7, 33)
+    drafts = dict(model=folder, num_speculative_tokens=3, adaptive=False)
+    engine = start(folder, model_impl="transformers", speculative_config=drafts)
+    assert worst_error(folder, sent, run(engine, greedy(sent, 20, logprobs=0))) < TOLERANCE
+    assert sum(engine.stats().accepted_drafts) == engine.stats().draft_tokens > 20
+
+
 def test_an_eagle3_head_drafts_for_a_hybrid(tmp_path):
     sizes = dict(vocab_size=VOCAB, hidden_size=HIDDEN, num_hidden_layers=6, layer_types=[LINEAR, FULL] * 3)
     folder, sent = write_hybrid(tmp_path / "model", "qwen3.5", **sizes), [[1, 2, 3] * 7, [4] * 9]

@@ -102,6 +102,8 @@ def test_tuning_flags_get_one_notice(caplog):
         ("m -dp 1000", "data_parallel_size must be at most 64"),
         ("m --data-parallel-routing best", "must be one of prefix, round_robin"),
         ("m -tp 2 --distributed-executor-backend uni", "uni runs one device, not 2"),
+        ("m --model-loader-extra-config.tensorizer_uri w.tensors", "needs load_format tensorizer"),
+        ("m --no-speculation --speculative-config.method suffix", "which --no-speculation turns off"),
         ("m --lora-modules a=b", "lora_modules needs enable_lora"),
         ("m --max-loras 2 --max-cpu-loras 1", "max_cpu_loras must be at least max_loras"),
         ("m --kv-offloading-size nan", "kv_offloading_size must be a positive number"),

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -205,6 +206,17 @@ def test_every_replica_of_a_real_server_sleeps_and_is_updated(folder, policy, mo
             sender.send(policy.named_parameters())
         assert max(error_against(server, policy) for _ in range(6)) < TOLERANCE
         assert post(server, "/inference/v1/generate", {"token_ids": PROMPT})[0] == 200
+
+
+@pytest.mark.nightly
+def test_a_trainer_updates_the_replica_that_is_left(folder, policy):
+    with real_server(folder, "-dp 2 -asc 1 --device cpu --dtype float32 --server-dev-mode") as server:
+        (supervisor,) = (each for each in psutil.Process().children() if "-dp" in each.cmdline())
+        min(supervisor.children(), key=lambda each: each.pid).kill()  # the engines are forked first
+        wait_until(lambda: get(server, "/get_world_size") == {"world_size": 1})
+        with WeightSender(server.url, api_key="k", device="cpu", timeout_s=60) as sender:
+            sender.send(policy.named_parameters())
+        assert error_against(server, policy) < TOLERANCE
 
 
 @pytest.mark.nightly

@@ -81,7 +81,7 @@ def test_a_head_that_is_not_there_or_not_wanted(with_mtp, tmp_path, caplog, drop
     run(engine, greedy(prompts(9), 12))
     assert engine.info.speculation is None and not engine.stats().draft_tokens
     assert "speculation is off" in caplog.text and reason in caplog.text
-    with pytest.raises(ConfigError, match=f"method is mtp, but .*{reason}"):
+    with pytest.raises(ConfigError, match=f"method is mtp, but .*{reason}|--no-speculation turns off"):
         start(folder, speculative_config=FIXED, **settings)
 
 

@@ -68,8 +68,8 @@ class DisaggregatedEngineCore(EngineCore, ABC):
         self._pool = scheduler.kv_cache.offload
         self._host_cache = host_cache
         self._config = config
-        shape = scheduler.limits.block_size, host_cache.block_bytes
-        self._identity = identity | {"device": info.device, "dtype": info.dtype, "block size": str(shape)}
+        sizes = {"block size": str(scheduler.limits.block_size), "bytes a block": str(host_cache.block_bytes)}
+        self._identity = identity | {"device": info.device, "dtype": info.dtype} | sizes
         self._context = zmq.Context()
         self._start()
 

@@ -62,16 +62,20 @@ class ReplicaClient:
         return sum(results) if method == "abort_all" else results[0]
 
     async def join_trainer(self, init_info: dict[str, Any], workers_each: int) -> None:
-        """Give each replica's workers the ranks that follow those of the replica before it."""
+        """Give each living replica's workers the ranks that follow those of the one before it."""
         await _gather(
             [
-                client.control(
+                self.clients[replica].control(
                     "init_weight_transfer_engine",
-                    init_info | {"rank_offset": init_info["rank_offset"] + replica * workers_each},
+                    init_info | {"rank_offset": init_info["rank_offset"] + place * workers_each},
                 )
-                for replica, client in enumerate(self.clients)
+                for place, replica in enumerate(self._alive())
             ]
         )
+
+    @property
+    def num_alive(self) -> int:
+        return len(self._alive())
 
     def close(self) -> None:
         for client in self.clients:

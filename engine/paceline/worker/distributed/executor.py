@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ class DistributedExecutor:
         self.close = weakref.finalize(self, monitor.close)
         # Close before multiprocessing or Ray ends a worker, which would look like a failure.
         atexit.register(self.close)
+        Finalize(None, self.close, exitpriority=0)  # a child of multiprocessing runs this, and no atexit
         self._socket.bind(launcher.endpoint)
         secret, address = secrets.token_hex(16), self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         specs = [

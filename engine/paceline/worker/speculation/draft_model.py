@@ -34,7 +34,9 @@ class DraftModel(AutoregressiveDrafter):
             check_layout(config, whole)
         source = open_source()
         model = family(whole, source, max_model_len)
-        state = _state_layout(target, model) if isinstance(model, HasRecurrentState) else None
+        state = None
+        if isinstance(model, HasRecurrentState) and model.recurrent_layers:
+            state = _state_layout(target, model)
         self._has_state = state is not None
         # Without a recurrent state, its own longest decode run is two tokens.
         limits = target.limits if state else replace(target.limits, max_drafts=1)
