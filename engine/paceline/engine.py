@@ -100,7 +100,10 @@ def max_len_that_fits(config: EngineConfig, limits: Limits, kv_cache: KVCacheCon
         )
     if fitting < wanted:
         if config.max_model_len:
-            raise ConfigError(f"max_model_len is {wanted}, but the KV cache holds only {fitting} tokens")
+            raise ConfigError(
+                f"max_model_len is {wanted}, but the KV cache holds only {fitting} tokens; lower it, or "
+                "raise gpu_memory_utilization or kv_cache_memory_bytes"
+            )
         log.warning("the KV cache holds %d tokens, so max_model_len is that, not %d", fitting, wanted)
     return fitting
 

@@ -106,7 +106,9 @@ def check_head_fits(config: ModelConfig, source: Source, target: ModelConfig, la
     """Refuse a head that was trained for another model, or that the tensor-parallel ranks cannot split."""
     name, tp_size = f"the draft head {source.config.model}", source.shard.tp_size
     if not all(layer in range(target.num_hidden_layers + 1) for layer in layers):
-        raise ConfigError(f"{name} reads layers {list(layers)}, but the model has {target.num_hidden_layers}")
+        raise ConfigError(
+            f"{name} needs a model of {max(layers)} layers or more, not {target.num_hidden_layers}"
+        )
     if (trained_for := getattr(config, "num_target_layers", None)) not in (None, target.num_hidden_layers):
         raise ConfigError(f"{name} is for a model of {trained_for} layers, not {target.num_hidden_layers}")
     fewer, more = sorted((config.num_key_value_heads, tp_size))

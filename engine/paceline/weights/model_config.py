@@ -20,6 +20,7 @@ ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the 
 
 # The longest and the default context of a model that states no limit, such as Mamba. Every request slot has
 # room for a whole context's token ids, which is why the default is lower.
+MAX_DEFAULT_CONTEXT = 2**20  # the RoPE table for Llama 4 Scout's ten million positions would take 5 GiB
 UNLIMITED_CONTEXT = 1 << 24, 1 << 15
 MINIMUM_VALUES = {
     **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
@@ -130,7 +131,9 @@ def context_lengths(text: ModelConfig) -> tuple[int, int | None]:
     if dual := getattr(text, "dual_chunk_attention_config", None):  # within a chunk it is plain attention
         longest = min(longest, dual["chunk_size"])
     # Past the original length LongRoPE's long factors apply to every request, which harms the short ones.
-    return longest, original if rope.get("rope_type") == "longrope" else None
+    if rope.get("rope_type") == "longrope":
+        return longest, original
+    return longest, MAX_DEFAULT_CONTEXT if longest > MAX_DEFAULT_CONTEXT else None
 
 
 def _check_overrides_reach_decoder(

@@ -7,8 +7,10 @@ from tiny_checkpoints import logprob_error, rewritten, start_small
 from tiny_engines import TOLERANCE
 from tiny_hybrids import write_hybrid
 from tiny_models import YARN
+from transformers import LlamaConfig
 
 from paceline.config import ConfigError
+from paceline.weights.model_config import context_lengths
 
 MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 PLAIN_ROPE = dict(rope_type="default", rope_theta=1e4)
@@ -80,3 +82,8 @@ def test_is_refused(tiny_model, family, changes, message):
 def test_an_empty_shared_expert_is_refused(tmp_path, family, name):
     with pytest.raises(ConfigError, match=f"{name} 0"):
         start_small(write_hybrid(tmp_path, family), hf_overrides={name: 0})
+
+
+def test_a_context_of_millions_is_not_the_default():
+    config = LlamaConfig(max_position_embeddings=10 * 2**20)
+    assert context_lengths(config) == (10 * 2**20, 2**20)

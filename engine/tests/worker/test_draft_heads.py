@@ -105,7 +105,7 @@ def test_dflash_logits(targets, tmp_path, monkeypatch, family, options):
 @pytest.mark.parametrize(
     ("method", "config", "how", "cause"),
     [
-        ("eagle3", {TAPS: [2, 47, 91]}, {}, r"reads layers \[2, 47, 91\], but the model has 6"),
+        ("eagle3", {TAPS: [2, 47, 91]}, {}, "needs a model of 91 layers or more, not 6"),
         ("eagle3", dict(eagle_config=dict(use_aux_hidden_state=False)), {}, "use_aux_hidden_state"),
         ("eagle3", dict(hidden_size="wide"), {}, "config of the draft head .* is not valid"),
         ("dflash", dict(num_target_layers=36), {}, "is for a model of 36 layers, not 6"),

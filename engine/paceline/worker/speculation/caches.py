@@ -16,7 +16,7 @@ def make_draft_caches(
     kinds, like = [group.kind for group in target.groups], target.hidden
     group = next((index for index, kind in enumerate(kinds) if kind in ("full", "mla")), None)
     if group is None:
-        raise ConfigError("a drafter with a cache needs a model with a layer of full attention")
+        raise ConfigError("a drafter with a cache needs a served model with a layer of full attention")
     by_spec = {layer.spec: [each for each in layers if each.spec == layer.spec] for layer in layers}
     caches = [
         KVCache(alike, target.limits.block_size, like.dtype, like.device, target.kv_cache_dtype, state)
