@@ -20,8 +20,8 @@ ModelConfig: TypeAlias = Any  # a transformers config; its fields depend on the 
 
 # The longest and the default context of a model that states no limit, such as Mamba. Every request slot has
 # room for a whole context's token ids, which is why the default is lower.
-MAX_DEFAULT_CONTEXT = 2**20  # the RoPE table for Llama 4 Scout's ten million positions would take 5 GiB
 UNLIMITED_CONTEXT = 1 << 24, 1 << 15
+MAX_DEFAULT_CONTEXT = 2**20  # the RoPE table for Llama 4 Scout's ten million positions would take 5 GiB
 MINIMUM_VALUES = {
     **dict.fromkeys(("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings"), 1),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1),

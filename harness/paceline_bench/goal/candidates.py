@@ -45,9 +45,9 @@ class Candidate(Measurement):
     @property
     def is_trial(self) -> bool:
         """Whether a search measured it once, and nothing has measured it since."""
-        return any(has_code(row.remarks, SEARCH_TRIAL) for row in self.rows)
+        return self.has_remark(SEARCH_TRIAL)
 
-    def has_problem(self, code: str) -> bool:
+    def has_remark(self, code: str) -> bool:
         return any(has_code(row.remarks, code) for row in self.rows)
 
     def value(self, metric: str) -> float | None:

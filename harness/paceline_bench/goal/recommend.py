@@ -51,9 +51,9 @@ def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendat
 
 def _allow_for_missing_passes(answer: Recommendation, found: list[Candidate]) -> None:
     """A setting that was not measured to the end may be the best. One that never starts is not."""
-    unfinished = [each.name for each in found if each.has_problem("unfinished")]
+    unfinished = [each.name for each in found if each.has_remark("unfinished")]
     started_only_sometimes = [
-        each.name for each in found if each.has_problem("server_did_not_start") and each.value(answer.metric)
+        each.name for each in found if each.has_remark("server_did_not_start") and each.value(answer.metric)
     ]
     if missing := list(dict.fromkeys(unfinished + started_only_sometimes)):
         text = f"Passes are missing for {len(missing)} of the settings, which may be better. Use --resume."

@@ -54,9 +54,8 @@ def _date_in_seconds(row: TableRow) -> float:
     import pandas as pd  # Slow to import, and only this format needs it.
 
     text = str(row.get("timestamp")).strip()
-    text = re.sub(
-        r"(UTC|GMT) ?(?=[-+])", "", text, flags=re.I
-    )  # pandas would reverse the offset, as POSIX does
+    # After a zone's name, pandas would reverse the offset, as POSIX does.
+    text = re.sub(r"(UTC|GMT) ?(?=[-+])", "", text, flags=re.I)
     expected = "a time such as 2023-11-16 18:15:46.68 or 16 Nov 2023 18:15:46"
     if not (form := DATE_AND_TIME.fullmatch(text)):
         raise row.error("timestamp", expected)
