@@ -5,7 +5,6 @@ import asyncio
 import json
 import resource
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from ci.soak.replies import Check
 from ci.soak.rounds import Report, Soak
 from ci.soak.server import FEATURES, PACELINE, running, serve_arguments
 from paceline_bench.checkpoints.shapes import SHAPES
+from paceline_bench.runner.provenance import commit, hardware
 
 
 def read_options(words: Sequence[str]) -> argparse.Namespace:
@@ -85,22 +85,14 @@ def _memory_summary(report: Report) -> str:
     return ", ".join([*parts, f"{len(helpers)} helpers {total:.0f} (at most {most:+} each)"])
 
 
-def _commit() -> str | None:
-    """Return None in a copy of the tree that has no history."""
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
-    except OSError:
-        return None
-
-
 def main(words: Sequence[str], paceline: Sequence[str] = PACELINE) -> int:
-    options, commit = read_options(words), _commit()
+    options = read_options(words)
+    provenance = {"commit": commit(), "hardware": hardware().model_dump()}
     report = soak(options, paceline)
     print(summary(report))
     if options.json:
         settings = {name: value for name, value in vars(options).items() if name != "json"}
-        fields = {"commit": commit, "settings": settings, **vars(report)}
+        fields = {**provenance, "settings": settings, **vars(report)}
         lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items()]
         options.json.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return int(bool(report.faults))
