@@ -93,7 +93,7 @@ class EngineCore:
         return EngineStats(
             running=num_running,
             waiting=len(scheduler.sequences) - num_running,
-            used_blocks=pool.num_blocks - pool.free,
+            used_blocks=pool.num_blocks - pool.num_free_blocks,
             total_blocks=pool.num_blocks,
             steps=self._num_steps,
             preemptions=totals.preemptions,

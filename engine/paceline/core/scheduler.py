@@ -306,7 +306,7 @@ class Scheduler:
             for index in step.masked:
                 may_draft[index] &= not self.masks.is_slow(state.sequences[slots[index]])
             self.drafts.add_drafts(step, may_draft)
-        self.kv_cache.finish_step(step)
+        self.kv_cache.add_to_step(step)
         step.lora_updates = self.lora.take_updates()
         if self.limits.pipeline_stages > 1:
             step.last_tokens = state.tokens[slots, seq_lens - 1]
@@ -349,7 +349,7 @@ class Scheduler:
         return max(self.slots.sequences.values(), key=attrgetter("order"))
 
     def _preempt_for_stalled(self) -> None:
-        """Preempt the last running sequence for a stalled one before it, unless it is its call's first."""
+        """Preempt the last running sequence if a stalled one outranks it. A call's first choice is spared."""
         stalled = self._cannot_preempt = self._stalled
         if stalled and stalled.slot is None and self._is_live(stalled) and self.slots.sequences:
             victim = self._last_running()

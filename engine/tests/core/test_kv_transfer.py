@@ -13,7 +13,7 @@ from tiny_models import greedy, run
 from paceline.config import ConfigError, EngineConfig
 from paceline.core.disaggregation.link import PrefillRequest, PrefillResponse
 from paceline.engine import start_engine
-from paceline.messages import Request
+from paceline.messages import LogitsProcessors, Request
 from paceline.step import KVCacheConfig, Limits
 from paceline.weights.fingerprint import kv_cache_fingerprint
 from paceline.worker import host_cache
@@ -136,6 +136,16 @@ def test_choices_share_a_fetch_and_a_burst_waits_for_slots():
     with together(fake(producing), fake(consuming, slots=6)) as (producer, consumer):
         assert cached_tokens(consumer, requests) == [20] * 12
         assert producer.stats().prefix_queried_tokens == 4 * 21
+
+
+def test_a_request_that_fails_before_its_first_token_returns_its_host_blocks():
+    impossible = LogitsProcessors(allowed_token_ids=[5], bad_words=[[5]])
+    producing, consuming = pair_settings()
+    with together(fake(producing), fake(consuming, slots=8)) as (_, consumer):
+        (reply,) = run(consumer, [Request(0, [1] * 21, 3, logits_processors=impossible)])
+        assert reply["finish"] == "error"
+        assert consumer._pool.host.num_free_blocks == 8
+        assert cached_tokens(consumer, [Request(1, [2] * 21, 3)]) == [20]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def drive(seed, depth, groups, drafts=0, offloads=False, paired=False, **timing)
     for each in filter(None, (prefill, engine) if paired else ()):
         each.close()
     if offloads:
-        assert engine._scheduler.kv_cache.offload.host.free == host_blocks
+        assert engine._scheduler.kv_cache.offload.host.num_free_blocks == host_blocks
     return stats
 
 

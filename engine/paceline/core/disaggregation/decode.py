@@ -74,7 +74,7 @@ class DecodeEngineCore(DisaggregatedEngineCore):
         while self._queue and self._try_start_fetch(*next(iter(self._queue.values()))):
             self._queue.popitem(last=False)
         output = super().step()
-        for request_id in output.started:
+        for request_id in (*output.started, *output.finished):  # one may fail before its first token
             self._release_host_blocks(request_id)
         return output
 
@@ -93,7 +93,7 @@ class DecodeEngineCore(DisaggregatedEngineCore):
             return True
         host, missing = self._pool.host, [key for key in keys if not self._pool.find(key)]
         held = [host_block for key in keys if (host_block := host.find(key))]
-        num_free = host.free - sum(not host.in_use(host_block) for host_block in held)
+        num_free = host.num_free_blocks - sum(not host.in_use(host_block) for host_block in held)
         if len(self._fetches) == MAX_FETCHES or (
             len(missing) > num_free and (self._fetches or self._held_host_blocks)
         ):

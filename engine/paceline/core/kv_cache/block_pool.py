@@ -18,7 +18,7 @@ class BlockPool:
         self._keys: dict[int, BlockKey] = {}
 
     @property
-    def free(self) -> int:
+    def num_free_blocks(self) -> int:
         """The number of blocks that no request holds."""
         return len(self._free)
 

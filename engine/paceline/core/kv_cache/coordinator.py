@@ -61,11 +61,11 @@ class KVCacheCoordinator:
         """Return the most blocks that a request holds at once while it grows to `length` blocks."""
         return sum(manager.max_blocks(length) for manager in self.managers)
 
-    def finish_step(self, step: SchedulerOutput) -> None:
+    def add_to_step(self, step: SchedulerOutput) -> None:
         """Add to a step what the worker must do to the cache."""
         step.new_blocks, self._new_blocks = self._new_blocks, []
         if self.recurrent:
-            step.state_updates = self.recurrent.finish_step(step)
+            step.state_updates = self.recurrent.add_to_step(step)
             while self._to_clear:
                 step.state_updates.cleared.extend(self._to_clear.popitem()[1])
         step.swaps = self.pool.take_swaps()
@@ -94,7 +94,7 @@ class KVCacheCoordinator:
         needed = sum(not self.pool.in_use(block) for table in tables for block in table.values())
         for manager, table in zip(self.managers, tables, strict=True):
             needed += manager.num_blocks_to_admit(sequence, hit, len(table), length)
-        if needed > self.pool.free:
+        if needed > self.pool.num_free_blocks:
             return None
         if self.recurrent and self._caches_prefixes:
             attention = [manager for manager in self.managers if manager is not self.recurrent]
@@ -122,7 +122,7 @@ class KVCacheCoordinator:
         """Give the slot blocks for `num_tokens` tokens in all. Return False if the pool has too few."""
         length, new_length = int(self.capacity[slot]) // self._block_size, self._blocks_for(num_tokens)
         wanted = [manager.new_indices(length, new_length) for manager in self.managers]
-        if sum(map(len, wanted)) > self.pool.free:
+        if sum(map(len, wanted)) > self.pool.num_free_blocks:
             return False
         for manager, indices in zip(self.managers, wanted, strict=True):
             if indices:

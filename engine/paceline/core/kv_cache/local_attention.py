@@ -24,15 +24,15 @@ class LocalAttentionManager(FullAttentionManager):
     def reused_indices(self, hit: int) -> range:
         return range(self._first_needed_block(hit), hit)
 
-    def commit(self, slot: int, num_computed: int) -> None:
+    def commit(self, slot: int, num_computed_blocks: int) -> None:
         """Free the blocks that no later token reads."""
-        table, first = self.tables[slot], self._first_needed_block(num_computed)
+        table, first = self.tables[slot], self._first_needed_block(num_computed_blocks)
         skipped = list(takewhile(lambda index: index < first, table))
         self.pool.release(map(table.pop, skipped))
 
-    def _first_needed_block(self, num_computed: int) -> int:
+    def _first_needed_block(self, num_computed_blocks: int) -> int:
         block_size = self.limits.block_size
-        return self.first_attended(num_computed * block_size) // block_size
+        return self.first_attended(num_computed_blocks * block_size) // block_size
 
 
 class SlidingWindowManager(LocalAttentionManager):

@@ -39,8 +39,8 @@ class CacheManager(ABC):
         """Return the keys of the blocks in `reused_indices`."""
         return [(self.group_id, hashes[index]) for index in self.reused_indices(hit)]
 
-    def commit(self, slot: int, num_computed: int) -> None:  # noqa: B027
-        """Note that no later step computes the first `num_computed` blocks again."""
+    def commit(self, slot: int, num_computed_blocks: int) -> None:  # noqa: B027
+        """Note that no later step computes the first `num_computed_blocks` blocks again."""
 
     def num_blocks_to_admit(self, sequence: Sequence, hit: int, reused: int, length: int) -> int:
         """Return the free blocks that a request needs to get from `hit` to `length`, beside `reused` ones."""

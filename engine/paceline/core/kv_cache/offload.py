@@ -45,7 +45,7 @@ class OffloadingPool(BlockPool):
         """
         if host_block := self.host.find(key):
             self.host.share(host_block)
-        elif (block := super().find(key)) and self.host.free:
+        elif (block := super().find(key)) and self.host.num_free_blocks:
             host_block = self.host.take()
             self.host.share(host_block)  # the swap has a reference of its own
             self.host.publish(host_block, key)

@@ -97,13 +97,13 @@ class RecurrentStateManager(CacheManager):
     def publish(self, slot: int, hashes: list[bytes], indices: range) -> None:
         """Do nothing. Unlike keys and values, a snapshot cannot be read in the step that writes it."""
 
-    def commit(self, slot: int, num_computed: int) -> None:
+    def commit(self, slot: int, num_computed_blocks: int) -> None:
         """Publish the snapshots that no later step writes."""
         if not (plan := self._plans.get(slot)):
             return
         block_size = self.limits.block_size
         for row, (position, blocks) in list(plan.open.items()):
-            if (length := position // block_size) > num_computed:
+            if (length := position // block_size) > num_computed_blocks:
                 continue
             del plan.open[row]
             keys = self.reused_keys(plan.sequence.block_hashes(length, block_size), length)
@@ -159,7 +159,7 @@ class RecurrentStateManager(CacheManager):
         self._promised.update(promised.values())
         self._next_snapshot[slot] = plan.next_position(hit * block_size, block_size)
 
-    def finish_step(self, step: SchedulerOutput) -> StateUpdates:
+    def add_to_step(self, step: SchedulerOutput) -> StateUpdates:
         """Open the snapshots that a step may reach. Call it once the step has its own blocks."""
         for index in (step.seq_lens >= self._next_snapshot[step.slots]).nonzero()[0].tolist():
             slot = int(step.slots[index])
@@ -174,7 +174,7 @@ class RecurrentStateManager(CacheManager):
         plan, span = self._plans[slot], self.group.span
         row = next((row for row in range(MAX_OPEN_SNAPSHOTS) if row not in plan.open), None)
         has_one_of_reply = any(each.position >= plan.reply_start for each in plan.open.values())
-        if row is None or has_one_of_reply or self.pool.free < span:
+        if row is None or has_one_of_reply or self.pool.num_free_blocks < span:
             self._promised.discard(plan.promised.pop(position, b""))
             return
         plan.open[row] = OpenSnapshot(position, [self.pool.take() for _ in range(span)])
