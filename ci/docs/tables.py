@@ -10,6 +10,7 @@ from ci.docs.markdown import markdown_table
 from ci.docs.selection import Line, Selection, parse_mapping, selections
 from ci.docs.stored_runs import StoredRun, best, compare, figure_metric, figure_text, provenance, stored_run
 from paceline_bench.comparisons.comparison import Comparison
+from paceline_bench.comparisons.rankings import STORED_REFERENCE_NAMES
 
 WORKLOAD_FIGURES = (
     "output_throughput",
@@ -19,7 +20,7 @@ WORKLOAD_FIGURES = (
 SERVER_FIGURES = ("kv_cache_tokens", "peak_memory_mib", "ready_s")
 """These are much the same in every case of a server, so a table of losses has them for its first alone."""
 LIBRARY_NAMES = {"BLAS, GEMM alone": "cuBLAS", "BLAS, product alone": "cuBLAS", "cuDNN, unpaged": "cuDNN"}
-NOT_LIBRARIES = ("paceline", "reference", "twin")
+NOT_LIBRARIES = ("paceline", *STORED_REFERENCE_NAMES)
 
 
 def speed_table(block: Block) -> str:

@@ -12,8 +12,8 @@ HOST = "127.0.0.1"
 DISCONNECT_PHASES = ("before sending", "while sending", "once sent", "while waiting", "while reading")
 
 
-def http_request(method: str, path: str, body: bytes = b"", length: int | None = None) -> bytes:
-    head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {length or len(body)}\r\n\r\n"
+def http_request(method: str, path: str, body: bytes = b"") -> bytes:
+    head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n"
     return head.encode() + body
 
 

@@ -1,10 +1,14 @@
 """The engine's settings. Field names are vLLM's flags; None means "choose for this model and device"."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import msgspec
 
 from paceline.host import available_memory
 
+T = TypeVar("T")
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 _MAXIMUMS = {
@@ -30,6 +34,14 @@ _LOADER_SETTINGS = {
 
 class ConfigError(ValueError):
     """A setting or a checkpoint that the engine cannot run. The message names it and says why."""
+
+
+def convert_settings(content: Any, kind: type[T], name: str | Path, strict: bool = True) -> T:
+    """Return plain data as `kind`, or raise a `ConfigError` that names its source and the wrong field."""
+    try:
+        return msgspec.convert(content, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{name} is not valid: {error}") from None
 
 
 def first_line(error: BaseException) -> str:

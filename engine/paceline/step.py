@@ -123,6 +123,11 @@ class SchedulerOutput:
     scheduled_at: float = 0.0  # by the scheduler's clock
 
     @property
+    def query_starts(self) -> np.ndarray:
+        """Where each sequence's tokens start among the step's."""
+        return self.query_lens.cumsum() - self.query_lens
+
+    @property
     def logits_starts(self) -> np.ndarray:
         """Each sequence's first row of logits. Those of its drafts follow it."""
         own = np.arange(len(self.slots))
@@ -159,3 +164,8 @@ class ModelRunnerOutput:
 
 PendingOutput = Callable[[], ModelRunnerOutput]  # waits for the step to finish
 PendingDrafts = Callable[[], list[list[int]]]  # waits for the draft tokens of the step's masked sequences
+
+
+def run_offsets(lengths: np.ndarray) -> np.ndarray:
+    """Return each item's place in its run: for runs of lengths [2, 3], that is [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)

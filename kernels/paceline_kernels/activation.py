@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +13,11 @@ from paceline_kernels.launch import ceil_div, launch
 # "clamped_silu" is gpt-oss's: a steeper SiLU, with the gate and the up value clamped.
 GatedActivation = Literal["silu", "gelu_tanh", "clamped_silu"]
 Activation = Literal[GatedActivation, "relu2"]
+
+
+def activation_id(activation: Activation | None) -> int:
+    """Return the number by which the C and CUDA kernels know an activation."""
+    return (None, *get_args(Activation)).index(activation)
 
 
 def activated_width(width: int, activation: Activation | None) -> int:

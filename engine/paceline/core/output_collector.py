@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.core.slots import RequestSlots
 from paceline.messages import Request, Started, StepOutput
-from paceline.step import ModelRunnerOutput, SchedulerOutput
+from paceline.step import ModelRunnerOutput, SchedulerOutput, run_offsets
 
 
 class OutputCollector:
@@ -27,8 +27,7 @@ class OutputCollector:
         owners, kept = step.slots.repeat(result.num_sampled), live.repeat(result.num_sampled)
         positions = slots.num_tokens[owners]
         if step.num_drafts is not None:
-            starts = result.num_sampled.cumsum() - result.num_sampled
-            positions += np.arange(len(owners)) - starts.repeat(result.num_sampled)
+            positions += run_offsets(result.num_sampled)
         at_limit = positions + 1 == slots.max_num_tokens[owners]
         for index in (self._stop_counts[result.tokens] | at_limit).nonzero()[0].tolist():
             if kept[index]:

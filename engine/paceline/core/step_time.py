@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.core.kalman import kalman_update
 from paceline.step import SchedulerOutput
 
 # The first guesses, in tokens' worth of time. Llama 8B on an H100 has about 1/21,000 and 1/500. A small model
@@ -20,7 +21,6 @@ PREFILL_KEY_COST, DECODE_KEY_COST = 1 / 4096, 1 / 512
 FIRST_COVARIANCE = np.diag([0.3, 0.1, 1.5, 0.5]) ** 2 + 0.5**2
 FORGETTING = 0.005  # the share of that doubt which returns with each step
 TIMING_NOISE = 0.1  # the standard deviation of the logarithm of a step's time
-MAX_SURPRISE = 2.0  # in standard deviations: a step that was held up counts as no further off than this
 
 
 class StepTimer:
@@ -87,8 +87,4 @@ class StepTimeModel:
     def _correction(self, shares: np.ndarray, log_error: float) -> np.ndarray:
         """Return the change in the costs' logarithms, given each one's share of the predicted time."""
         self._covariance += FORGETTING * (FIRST_COVARIANCE - self._covariance)
-        spread = self._covariance @ shares
-        variance = shares @ spread + TIMING_NOISE**2
-        self._covariance -= np.outer(spread, spread) / variance
-        limit = MAX_SURPRISE * math.sqrt(variance)
-        return spread * (min(max(log_error, -limit), limit) / variance)
+        return kalman_update(self._covariance, shares, log_error, TIMING_NOISE)

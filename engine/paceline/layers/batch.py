@@ -1,11 +1,9 @@
 """What the layers know of the step that they run in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from paceline.weights.lora import LoRAMapping
@@ -23,7 +21,7 @@ class ImageEmbeddings(NamedTuple):
     shifts: Tensor  # [tokens, 3]: its M-RoPE position in time, height and width, minus its plain position
     lookahead: Tensor | None = None  # [tokens], int32: how many later tokens it sees in a bidirectional image
 
-    def into(self, embeddings: Tensor) -> Tensor:
+    def merge_into(self, embeddings: Tensor) -> Tensor:
         # DeepStack's features follow in further columns of `vectors`.
         return self.vectors[:, : embeddings.shape[1]].where(self.replaced, embeddings)
 
@@ -33,14 +31,13 @@ class Batch:
     """A step's tokens, one sequence after another. Under a CUDA graph, padding follows them."""
 
     ids: Tensor
-    # These two are the attention metadata. A layer reads its own entry of each, at `Attention.group`.
+    # These two are the attention metadata. A layer reads each at `Attention.metadata_index`.
     groups: Sequence[PagedTokens]
     jobs: Sequence[Sequence[AttentionJobs]]
     logits_indices: Tensor | None  # the tokens whose logits are needed; None for all
     # Sequence i has the tokens from `query_start_loc[i]` up to the next entry. Padding sequences are empty.
     query_start_loc: Tensor
-    request_slots: Tensor  # by sequence
-    inserts: ImageEmbeddings | None = None  # for a model that takes images
+    images: ImageEmbeddings | None = None  # for a model that takes images
     cos_sin: Tensor | None = None  # each token's rotation, where its position alone does not give it
     lora_slots: LoRAMapping | None = None  # shared with the LoRA layers
     recurrent: RecurrentBatch | None = None  # for a model with recurrent layers
@@ -55,28 +52,5 @@ class Batch:
         if self.logits_indices is None:
             return x
         if self.lora_slots:
-            self.lora_slots.current = self.lora_slots.wanted
+            self.lora_slots.current = self.lora_slots.at_logits_indices
         return x.index_select(0, self.logits_indices)
-
-
-def upload(array: np.ndarray, beside: Tensor) -> Tensor:
-    """Copy an array to the device of `beside`, without waiting for that device."""
-    tensor = torch.from_numpy(array)
-    return (
-        tensor.pin_memory().to(beside.device, non_blocking=True)
-        if beside.is_cuda
-        else tensor.to(beside.device)
-    )
-
-
-def download(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Start copying a tensor to the host. Return a function that waits for the copy and returns it."""
-    copy = tensor.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
-
-    def wait() -> np.ndarray:
-        if done:
-            done.synchronize()
-        return copy.numpy()
-
-    return wait

@@ -67,28 +67,8 @@ class DFlashBlock(LlamaBlock):
 
     def draft(self, x: Tensor, batch: Batch, lookahead: Tensor | None) -> Tensor:
         """Run the block, where each token also sees the `lookahead` tokens after it."""
-        attention = self.attention
-        tokens, cache, scales = batch.groups[attention.group], attention.cache, attention.cache_scales
-        queries = ops.rope_and_cache(
-            self.qkv_proj(x, norm=self.attention_norm),
-            cache,
-            tokens,
-            attention.cos_sin,
-            query_norm=attention.query_norm,
-            key_norm=attention.key_norm,
-            cache_scales=scales,
-        )
-        attn_output = ops.paged_attention(
-            queries,
-            cache,
-            tokens,
-            attention.scale,
-            window=attention.spec.window,
-            jobs=batch.jobs[attention.group],
-            lookahead=lookahead,
-            cache_scales=scales,
-        )
-        return self.after_attention(x, attn_output)
+        qkv = self.qkv_proj(x, norm=self.attention_norm)
+        return self.after_attention(x, self.attention.attend_ahead(qkv, batch, lookahead))
 
 
 class DFlash:

@@ -19,14 +19,10 @@ from paceline_kernels import ops
 from paceline_kernels.norm import Norm
 
 
-class Gemma3Block(LlamaBlock):
-    has_qk_norm = True
-
-    def load_norm(self, name: str, size: int | None = None) -> Norm:
-        return load_gemma_rms_norm(self.source / name, size or self.hidden_size, self.config.rms_norm_eps)
+class SandwichBlock(LlamaBlock):
+    """A block that normalises the outputs of its attention and its MLP, as well as their inputs."""
 
     def adjust(self) -> None:
-        self.attention.scale = self.config.query_pre_attn_scalar**-0.5
         # Llama's `post_attention_layernorm` normalises the MLP's input. Gemma's, attention's output.
         self.post_attention_norm = self.mlp_norm
         self.mlp_norm = self.load_norm("pre_feedforward_layernorm")
@@ -36,6 +32,17 @@ class Gemma3Block(LlamaBlock):
         attn_output = self.o_proj(attn_output)
         mlp_input = ops.sandwich_norm(attn_output, self.post_attention_norm, x, next_norm=self.mlp_norm)
         return ops.sandwich_norm(self.mlp(mlp_input), self.post_mlp_norm, x)
+
+
+class Gemma3Block(SandwichBlock):
+    has_qk_norm = True
+
+    def load_norm(self, name: str, size: int | None = None) -> Norm:
+        return load_gemma_rms_norm(self.source / name, size or self.hidden_size, self.config.rms_norm_eps)
+
+    def adjust(self) -> None:
+        super().adjust()
+        self.attention.scale = self.config.query_pre_attn_scalar**-0.5
 
 
 class Gemma2Block(Gemma3Block):

@@ -22,7 +22,7 @@ from paceline.layers.mlp import FeedForward, load_mlp
 from paceline.layers.moe import load_experts, make_experts
 from paceline.layers.norm import load_rms_norm
 from paceline.layers.towers import MediaEncoder, dummy_media, load_projector, load_tower
-from paceline.models.gemma import Gemma3, scale_embeddings
+from paceline.models.gemma import Gemma3, SandwichBlock, scale_embeddings
 from paceline.models.interfaces import SupportsParallelism
 from paceline.models.llama import BlockForward, LlamaBlock
 from paceline.models.vision import VisionLanguageModel
@@ -36,7 +36,7 @@ from paceline_kernels.norm import Norm, ParallelBranch
 MAX_IMAGE_TOKENS = 1120  # the processor's largest `max_soft_tokens`
 
 
-class Gemma4Block(LlamaBlock):
+class Gemma4Block(SandwichBlock):
     @property
     def shares_kv(self) -> bool:
         return self.index >= self.config.num_hidden_layers - self.config.num_kv_shared_layers
@@ -59,15 +59,12 @@ class Gemma4Block(LlamaBlock):
         return load_mlp(self.source / "mlp", self.hidden_size, size, config.hidden_activation)
 
     def adjust(self) -> None:
+        super().adjust()
         config, attention = self.config, self.attention
         attention.scale, attention.normalize_values, attention.keys_as_values = 1.0, True, self.keys_as_values
         attention.query_norm = self.load_norm("self_attn.q_norm", config.head_dim)
         if not self.shares_kv:
             attention.key_norm = self.load_norm("self_attn.k_norm", config.head_dim)
-        # Llama's `post_attention_layernorm` normalises the MLP's input. Gemma's, attention's output.
-        self.post_attention_norm = self.mlp_norm
-        self.mlp_norm = self.load_norm("pre_feedforward_layernorm")
-        self.post_mlp_norm = self.load_norm("post_feedforward_layernorm")
         self.output_scale = self.source.tensor("layer_scalar", 1)
         self.moe = Gemma4MoE(self) if config.enable_moe_block else None
         self.per_layer_gate = PerLayerGate(self) if config.hidden_size_per_layer_input else None
@@ -149,8 +146,8 @@ class PerLayerEmbeddings:
 
     def __call__(self, x: Tensor, batch: Batch) -> Sequence[Tensor]:
         ids = (
-            batch.ids.masked_fill(batch.inserts.replaced[:, 0], self.pad_token_id)
-            if batch.inserts
+            batch.ids.masked_fill(batch.images.replaced[:, 0], self.pad_token_id)
+            if batch.images
             else batch.ids
         )
         looked_up = scale_embeddings(self.embed(ids), self.size)

@@ -181,8 +181,8 @@ class Llama(SupportsLoRA, SupportsParallelism):
 
     def forward_stage(self, batch: Batch, hidden: Tensor | None) -> Tensor:
         x = self.embed(batch) if hidden is None else hidden
-        if hidden is None and batch.inserts:
-            x = batch.inserts.into(x)
+        if hidden is None and batch.images:
+            x = batch.images.merge_into(x)
         num_blocks = len(self.blocks)
         records_output = any(layer == num_blocks for layer, _ in self._aux_buffers)
         for index, block in enumerate(self.blocks_for_step(x, batch)):

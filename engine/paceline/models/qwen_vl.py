@@ -66,8 +66,8 @@ class QwenVLBase(VisionLanguageModel):
         return features.unflatten(0, (len(images), -1))
 
     def forward_stage(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        if batch.inserts:  # without images, M-RoPE is plain RoPE
-            positions = (batch.positions[:, None] + batch.inserts.shifts).index_select(1, self.axis_of_column)
+        if batch.images:  # without images, M-RoPE is plain RoPE
+            positions = (batch.positions[:, None] + batch.images.shifts).index_select(1, self.axis_of_column)
             batch = replace(batch, cos_sin=self.cos_sin.gather(0, positions))
         return super().forward_stage(batch, hidden)
 
@@ -107,9 +107,9 @@ class Qwen3VLBase(QwenVLBase):
         return getattr(module, type(vision).__name__.replace("Config", "Model"))
 
     def blocks_for_step(self, x: Tensor, batch: Batch) -> Sequence[BlockForward]:
-        if not batch.inserts:
+        if not batch.images:
             return self.blocks
-        deepstack = batch.inserts.vectors.split(x.shape[1], dim=1)[1:]
+        deepstack = batch.images.vectors.split(x.shape[1], dim=1)[1:]
         return [
             partial(_with_deepstack, block, deepstack[block.index]) if block.index < len(deepstack) else block
             for block in self.blocks
@@ -125,6 +125,6 @@ class Qwen3VLMoe(Qwen3VLBase, Qwen3Moe, SupportsParallelism):
 
 
 def _with_deepstack(block: BlockForward, features: Tensor, x: Tensor, batch: Batch, last: bool) -> Tensor:
-    assert batch.inserts
-    features = features.where(batch.inserts.replaced, 0)
+    assert batch.images
+    features = features.where(batch.images.replaced, 0)
     return block(x, batch, last).add_(batch.keep_wanted(features) if last else features)

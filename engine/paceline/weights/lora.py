@@ -31,7 +31,7 @@ class LoRAMapping:
     """Each token's LoRA slot in the step that is running. Both fields are None if no token has an adapter."""
 
     current: Tensor | None = None  # for the tokens that the layers see now
-    wanted: Tensor | None = None  # for those that `Batch.keep_wanted` keeps, which then makes it `current`
+    at_logits_indices: Tensor | None = None  # `Batch.keep_wanted` makes it `current`
 
 
 class LoRASlots:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
-from paceline.config import ConfigError
+from paceline.config import ConfigError, convert_settings
 from paceline.weights.files import read_json
 from paceline.weights.gguf.header import is_gguf
 from paceline.weights.hub import fetch_files
@@ -69,8 +69,8 @@ def read_files(model: str, revision: str | None) -> SentenceTransformerFiles:
     if is_gguf(model):
         return SentenceTransformerFiles(Path(model))
     folder = fetch_files(model, revision, ["config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS])
-    modules = _convert(folder / MODULES, read_json(folder / MODULES, list), list[Module])
-    settings = _convert(folder / MODEL_SETTINGS, read_json(folder / MODEL_SETTINGS), ModelSettings)
+    modules = convert_settings(read_json(folder / MODULES, list), list[Module], folder / MODULES)
+    settings = convert_settings(read_json(folder / MODEL_SETTINGS), ModelSettings, folder / MODEL_SETTINGS)
     if modules:
         configs = [module.file("config.json") for module in modules if module.kind in ("Pooling", "Dense")]
         folder = fetch_files(model, revision, [MODULES, *configs, *OLD_TRANSFORMER_SETTINGS])
@@ -100,10 +100,3 @@ def read_text_settings(model: str, revision: str | None) -> TextSettings:
         include_prompt=all(config.get("include_prompt", True) for config in pooling_configs),
         lower_case=bool(read_json(files.folder / files.transformer_settings).get("do_lower_case")),
     )
-
-
-def _convert(path: Path, content: Any, kind: Any) -> Any:
-    try:
-        return msgspec.convert(content, kind)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} is not valid: {error}") from None

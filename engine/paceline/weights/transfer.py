@@ -10,9 +10,8 @@ import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 import psutil
 import torch
 import torch.distributed as dist
@@ -22,7 +21,6 @@ from torch import Tensor
 from paceline.config import ConfigError, first_line
 
 Backend = Literal["nccl", "gloo"]
-Info = TypeVar("Info", bound=Struct)
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 
 MAX_TENSOR_BYTES = 64 << 30
@@ -55,13 +53,6 @@ class UpdateInfo(Struct, forbid_unknown_fields=True):
                 raise ValueError(f"{name} has the unknown dtype {dtype_name}")
             if math.prod(shape) * dtype.itemsize > MAX_TENSOR_BYTES:
                 raise ValueError(f"{name} is larger than {MAX_TENSOR_BYTES >> 30} GiB")
-
-
-def read_info(kind: type[Info], fields: dict[str, Any], name: str) -> Info:
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{name} is not valid: {error}") from None
 
 
 class TransferGroup:

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from paceline.layers.attention.paged import Attention
-from paceline.step import Limits, SchedulerOutput
-from paceline.worker.inputs import BatchShape, ranges
+from paceline.step import Limits, SchedulerOutput, run_offsets
+from paceline.worker.inputs import BatchShape
 from paceline.worker.kv_cache import BlockTableId
 from paceline.worker.shared_prefixes import PrefixFinder, PrefixGroup
 from paceline_kernels.attention.jobs import AttentionJobs, JobPlanner, PrefixJobs
@@ -33,7 +33,7 @@ class Cascade:
         limits: Limits,
     ) -> Self | None:
         """Return None if no layer can attend so."""
-        full = sorted({layer.group for layer in layers if layer.spec.group.kind == "full"})
+        full = sorted({layer.metadata_index for layer in layers if layer.spec.group.kind == "full"})
         table_id, planner = metadata[full[0]] if full else (None, None)
         if not (table_id and planner and planner.prefix_tile):
             return None
@@ -56,11 +56,11 @@ class Cascade:
     def _make_tables(
         self, step: SchedulerOutput, groups: list[PrefixGroup], max_jobs: int
     ) -> Sequence[np.ndarray]:
-        starts, prefixes = step.query_lens.cumsum() - step.query_lens, []
+        starts, prefixes = step.query_starts, []
         for length, sequences in groups:
             tokens, run_lens = starts[sequences], step.query_lens[sequences]
             if step.num_drafts is not None:
-                tokens = tokens.repeat(run_lens) + ranges(run_lens)
+                tokens = tokens.repeat(run_lens) + run_offsets(run_lens)
             prefixes.append(SharedPrefix(length, tokens))
         return prefix_tables(self._planner, prefixes, int(step.query_lens.sum()), max_jobs)
 

@@ -68,7 +68,7 @@ class ModelForward:
             planner = None
             if ops.runs_triton(hidden.device):  # no other implementation takes jobs
                 planner = layer.job_planner(hidden.dtype, batch_invariant, limits.max_drafts + 1)
-            layer.group = metadata.setdefault((table_ids[layer], planner), len(metadata))
+            layer.metadata_index = metadata.setdefault((table_ids[layer], planner), len(metadata))
         self._planners = list(dict.fromkeys(planner for _, planner in metadata if planner))
         self._metadata = [
             (slots.block_tables[table_id], self._planners.index(planner) if planner else None)
@@ -197,8 +197,9 @@ class ModelForward:
             jobs=jobs,
             logits_indices=logits_indices,
             query_start_loc=query_start_loc,
-            request_slots=self.inputs.slots[:num_logits],
-            inserts=self._encoder_runner.inserts(layout.token_slots) if self._encoder_runner else None,
+            images=self._encoder_runner.image_embeddings(layout.token_slots)
+            if self._encoder_runner
+            else None,
             lora_slots=lora_slots,
             recurrent=recurrent,
             expanded=expanded,

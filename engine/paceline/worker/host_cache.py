@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paceline.config import ConfigError
 from paceline.host import available_memory
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.step import Swaps
 from paceline.worker.kv_cache import KVCache
 

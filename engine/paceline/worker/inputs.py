@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput
+from paceline.step import Limits, PromptLogprobsRequest, SchedulerOutput, run_offsets
 from paceline_kernels.attention.jobs import JOB_WIDTH, JobPlanner
 from paceline_kernels.attention.mla_jobs import ExpansionPlanner
 
@@ -79,13 +79,13 @@ def lay_out(
             jobs += planner.decode_jobs(starts, query_lens, seq_lens), NOTHING
         if step.num_drafts is None:
             return TokenLayout(slots, NOTHING, NOTHING, jobs)
-        return TokenLayout(slots.repeat(query_lens), ranges(query_lens), NOTHING, jobs)
+        return TokenLayout(slots.repeat(query_lens), run_offsets(query_lens), NOTHING, jobs)
 
     if step.num_drafts is None:
         sampling = stops - 1
     else:
         num_logits = step.num_drafts + 1
-        sampling = (stops - num_logits).repeat(num_logits) + ranges(num_logits)
+        sampling = (stops - num_logits).repeat(num_logits) + run_offsets(num_logits)
     decodes, expanded_jobs = step.is_decode, []
     prefills = ~decodes
     if expansion:
@@ -97,7 +97,7 @@ def lay_out(
     jobs += expanded_jobs
     scored = [starts[each.sequence] + np.arange(each.num_tokens) for each in prompt_states]
     return TokenLayout(
-        slots.repeat(query_lens), ranges(query_lens), np.concatenate([sampling, *scored]), jobs
+        slots.repeat(query_lens), run_offsets(query_lens), np.concatenate([sampling, *scored]), jobs
     )
 
 
@@ -164,7 +164,7 @@ class StepInputs:
         if self._has_drafts:
             num_logits = np.ones_like(step.slots) if step.num_drafts is None else step.num_drafts + 1
             _write_padded(fixed[2], step.slots.repeat(num_logits), self._scratch_slot)
-            _write_padded(fixed[3], ranges(num_logits), 0)
+            _write_padded(fixed[3], run_offsets(num_logits), 0)
             _write_start_loc(fixed[4], num_logits)
 
 
@@ -177,11 +177,6 @@ def _write_start_loc(zeros: np.ndarray, lengths: np.ndarray) -> None:
     if len(lengths):
         stops = lengths.cumsum()
         _write_padded(zeros[1:], stops, stops[-1])
-
-
-def ranges(lengths: np.ndarray) -> np.ndarray:
-    """For lengths [2, 3], return [0, 1, 0, 1, 2]."""
-    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
 
 
 def _sizes(shape: BatchShape) -> tuple[int, ...]:

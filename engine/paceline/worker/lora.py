@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import ConfigError, EngineConfig
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.messages import Adapter
 from paceline.models.interfaces import Family, supports_lora
 from paceline.step import SchedulerOutput
@@ -61,11 +61,11 @@ class LoRAManager:
     ) -> LoRAMapping:
         """Gather each token's LoRA slot, for the layers before `Batch.keep_wanted` and for those after it."""
         tokens = self._lora_slots.tokens
-        tokens.current = tokens.wanted = None
+        tokens.current = tokens.at_logits_indices = None
         if uses_lora:
             tokens.current = self._by_request_on_device.index_select(0, request_slots)
             if logits_indices is not None:
-                tokens.wanted = tokens.current.index_select(0, logits_indices)
+                tokens.at_logits_indices = tokens.current.index_select(0, logits_indices)
         return tokens
 
     def _lay_out(self, adapter: Adapter) -> HostWeights:

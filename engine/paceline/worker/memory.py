@@ -7,7 +7,7 @@ import torch
 
 from paceline.config import EngineConfig
 from paceline.host import available_memory
-from paceline.step import Limits
+from paceline.step import KVCacheGroup, Limits
 from paceline.worker.cuda_graphs import MAX_GRAPH_TOKENS
 from paceline.worker.distributed.communicator import Communicator
 from paceline.worker.multimodal.encoder_cache import ENCODER_CACHE_BYTES
@@ -26,6 +26,13 @@ def cpu_cache_bytes(config: EngineConfig, num_workers: int) -> int:
     share = available_memory() // (num_workers * config.data_parallel_size)
     left = share - psutil.Process().memory_info().rss
     return min(max(left // 2, MIN_CPU_CACHE_BYTES), MAX_CPU_CACHE_BYTES)
+
+
+def most_useful_blocks(group: KVCacheGroup, limits: Limits) -> int:
+    """Return how many of a group's blocks one request could fill."""
+    if group.kind == "recurrent":
+        return 5 * group.span  # its state, two snapshots of its prompt and two of its reply
+    return -(-(group.span if group.kind == "cross" else limits.max_model_len) // limits.block_size)
 
 
 class GpuMemory:

@@ -19,7 +19,6 @@ from paceline.models.registry import find_family
 from paceline.step import (
     KVCacheConfig,
     KVCacheGroup,
-    Limits,
     PendingDrafts,
     PendingOutput,
     SchedulerOutput,
@@ -37,7 +36,7 @@ from paceline.worker.forward import ModelForward
 from paceline.worker.host_cache import HostCache
 from paceline.worker.kv_cache import KVCache
 from paceline.worker.lora import LoRAManager, lora_slots_for
-from paceline.worker.memory import NO_ROOM, GpuMemory, cpu_cache_bytes
+from paceline.worker.memory import NO_ROOM, GpuMemory, cpu_cache_bytes, most_useful_blocks
 from paceline.worker.multimodal.factory import make_encoder_runner
 from paceline.worker.output_stage import OutputStage
 from paceline.worker.pooling.pooler import Pooler
@@ -291,14 +290,7 @@ class ModelRunner(Worker):
         block_bytes = sum(cache.block_bytes for cache in self._caches)
         num_blocks = (config.kv_cache_memory_bytes or room) // block_bytes - 1  # less the scratch block
         if not gpu_memory:  # take no more of the host's memory than the requests could fill
-            per_request = sum(_most_useful_blocks(group, limits) for group in groups)
+            per_request = sum(most_useful_blocks(group, limits) for group in groups)
             num_blocks = min(num_blocks, limits.max_num_seqs * per_request)
         num_blocks = config.num_gpu_blocks_override or communicator.minimum(num_blocks)
         return KVCacheConfig(num_blocks, groups, num_host_blocks)
-
-
-def _most_useful_blocks(group: KVCacheGroup, limits: Limits) -> int:
-    """Return how many of a group's blocks one request could fill."""
-    if group.kind == "recurrent":
-        return 5 * group.span  # its state, two snapshots of its prompt and two of its reply
-    return -(-(group.span if group.kind == "cross" else limits.max_model_len) // limits.block_size)

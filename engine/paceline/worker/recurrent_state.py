@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.layers.recurrent.base import RecurrentLayer, StatePart
 from paceline.step import StateUpdates
 from paceline_kernels.recurrent.state import Paged

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 import torch
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.messages import MAX_LOGIT_BIASES, LogitsProcessors
-from paceline.step import MAX_OPEN_SNAPSHOTS, KVCacheGroup, Limits, NewRequest, SchedulerOutput
+from paceline.step import MAX_OPEN_SNAPSHOTS, KVCacheGroup, Limits, NewRequest, SchedulerOutput, run_offsets
 from paceline.worker.kv_cache import BlockTableId
 from paceline_kernels.slots import NUM_COMPUTED, STATE_WIDTH, slot_state
 
@@ -90,7 +90,7 @@ class DeviceSlots:
         # PyTorch does not reuse pinned memory until the copy out of it has run.
         changes = torch.empty(2, lengths.sum(), dtype=torch.int64, pin_memory=self._buffer.is_cuda)
         indices, values = changes.numpy()
-        indices[:] = np.arange(len(indices)) + (starts - lengths.cumsum() + lengths).repeat(lengths)
+        indices[:] = starts.repeat(lengths) + run_offsets(lengths)
         np.concatenate([each for _, each in writes], out=values)
         on_device = changes.to(self._buffer.device, non_blocking=True)
         self._buffer.scatter_(0, on_device[0], on_device[1].int())

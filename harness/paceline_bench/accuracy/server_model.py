@@ -29,7 +29,7 @@ from paceline_bench.engines.server import Server
 from paceline_bench.errors import REFUSALS, BadInput, ServerError
 from paceline_bench.suite.accuracy import AccuracyTest
 
-DEFAULT_MAX_TOKENS = 256
+LM_EVAL_MAX_TOKENS = 256
 MAX_STOP_STRINGS = 4  # OpenAI's limit
 
 
@@ -94,7 +94,7 @@ class ServerModel(TemplateLM):
     def _generate(self, numbered: tuple[int, Instance]) -> str:
         number, request = numbered
         context, settings, *media = request.args
-        options = dict(normalize_gen_kwargs(settings, DEFAULT_MAX_TOKENS))
+        options = dict(normalize_gen_kwargs(settings, LM_EVAL_MAX_TOKENS))
         stops, max_tokens = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         del options["do_sample"]
         body = {"temperature": 0, "max_tokens": max_tokens, **options}

@@ -17,7 +17,7 @@ from paceline_kernels.gemm.linear import linear_reference, linear_triton
 from paceline_kernels.gemm.mixed import repacked_linear
 from paceline_kernels.launch import ceil_div
 from paceline_kernels.moe.fused_moe import fused_moe_reference, fused_moe_triton
-from paceline_kernels.quant.activations import quantize_activations
+from paceline_kernels.quant.activations import runs_w8a8
 from paceline_kernels.quant.layout import Quantized
 from paceline_kernels.quant.repack import Repacked
 from paceline_kernels.tune.problems import COLD_BYTES, MODELS, GemmShape, MoEProblem, MoEShape
@@ -81,7 +81,7 @@ def _quantized_linear(
         flops=2 * num_tokens * gemm.n * gemm.k,
         overwritten=fused.residual,
     )
-    if not quantize_activations(unpacked[0]):
+    if not runs_w8a8(unpacked[0]):
         return benchmark
     # cuBLAS gets an input that is already in FP8, and one scale for each whole operand.
     x_codes, scale = x.to(torch.float8_e4m3fn), torch.ones((), device=device)
@@ -110,7 +110,7 @@ def _moe(shape: MoEShape, num_tokens: int, device: torch.device, balanced: bool)
         moe.flops,
         times_reference=False,
     )
-    if isinstance(moe.weights.up, Quantized) and quantize_activations(moe.weights.up):
+    if isinstance(moe.weights.up, Quantized) and runs_w8a8(moe.weights.up):
         return benchmark._replace(flops=moe.flops // 2, max_relative_error=W8A8_MAX_ERROR)
     return benchmark
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, activated_width
+from paceline_kernels.activation import Activation, activated_width, activation_id
 from paceline_kernels.cpu.library import library
 from paceline_kernels.cpu.packing import PackedWeight
 from paceline_kernels.norm import Norm
@@ -24,7 +24,6 @@ RecordedCall = tuple[Any, bytes]  # a C function and its struct
 RECORDED_CALLS: ContextVar[list[RecordedCall] | None] = ContextVar("recorded_calls", default=None)
 
 _Leader = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "relu2": 4}  # as linear.c numbers them
 
 
 @cache
@@ -93,7 +92,7 @@ def linear_cpu(
         address(norm_weight),
         address(out),
         rows,
-        _ACTIVATIONS[activation],
+        activation_id(activation),
         residual is not None,
         eps,
     )

@@ -1,12 +1,12 @@
 """Launch the mixed-input GEMM and GEMV: a linear layer, or a MoE layer's experts, on a repacked weight."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, activated_width
+from paceline_kernels.activation import Activation, activated_width, activation_id
 from paceline_kernels.cuda.kernel import launch_cuda
 from paceline_kernels.gemm.linear import linear_triton
 from paceline_kernels.gemm.mainloop import GemmTile
@@ -53,7 +53,7 @@ class Operands(NamedTuple):
             # What is fused in.
             "bias": x if self.bias is None else self.bias,
             "HAS_BIAS": self.bias is not None,
-            "ACTIVATION": (None, *get_args(Activation)).index(self.activation),
+            "ACTIVATION": activation_id(self.activation),
             "ADD_TO_OUT": self.add_to_out,
             # Routing.
             "NUM_EXPERTS": weight.shape[0] if experts else 0,

@@ -12,7 +12,7 @@ from paceline_kernels.gemm.mainloop import GemmTile
 from paceline_kernels.gemm.tile_rule import GemmKind, LinearTile, tile_by_rule
 from paceline_kernels.gemm.tma_tiles import TmaTile
 from paceline_kernels.gpu import current_gpu
-from paceline_kernels.quant.activations import quantize_activations
+from paceline_kernels.quant.activations import runs_w8a8
 from paceline_kernels.quant.layout import NIBBLE_LEVELS, Quantized, Weight
 from paceline_kernels.slow_paths import log_slow_path
 from paceline_kernels.tile_table import measured_tiles
@@ -28,7 +28,7 @@ def m_bucket(m: int) -> int:
 
 def gemm_kind(weight: Weight, dtype: torch.dtype) -> GemmKind:
     """Return how `weight` is multiplied by activations of type `dtype`."""
-    if quantize_activations(weight):
+    if runs_w8a8(weight):
         assert isinstance(weight, Quantized)
         per_channel_fp8 = weight.levels == "fp8" and weight.scales.shape[-1] == 1 and dtype == torch.bfloat16
         return "fp8" if per_channel_fp8 else "w8a8"

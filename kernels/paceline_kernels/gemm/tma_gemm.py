@@ -1,12 +1,11 @@
 """Launch tma_gemm.cu: a linear layer for many tokens on Hopper, in block FP8 or in 16 bits."""
 
 from pathlib import Path
-from typing import get_args
 
 import torch
 from torch import Tensor
 
-from paceline_kernels.activation import Activation, activated_width
+from paceline_kernels.activation import Activation, activated_width, activation_id
 from paceline_kernels.cuda.kernel import launch_cuda
 from paceline_kernels.cuda.tensor_map import TensorMap
 from paceline_kernels.gemm.tma_tiles import TmaTile
@@ -76,7 +75,7 @@ def tma_gemm(
         # What is fused in.
         bias=x if bias is None else bias,
         HAS_BIAS=bias is not None,
-        ACTIVATION=(None, *get_args(Activation)).index(activation),
+        ACTIVATION=activation_id(activation),
         ADD_TO_OUT=residual is not None,
         # Split-K.
         SPLIT_K=tile.split_k,

@@ -13,7 +13,7 @@ from paceline_kernels.quant.layout import BYTE_TYPES, Weight
 from paceline_kernels.slow_paths import log_slow_path
 
 
-def quantize_activations(weight: Weight) -> bool:
+def runs_w8a8(weight: Weight) -> bool:
     """Return whether a GEMM with `weight` runs in 8 bits: its format must allow it, and the GPU too."""
     if isinstance(weight, Tensor) or not weight.quantize_activations or weight.offsets is not None:
         return False
@@ -60,7 +60,7 @@ def _quantize_per_token(
 
 def gemm_input(x: Tensor, norm: Norm | None, weight: Weight) -> tuple[Tensor, Tensor | None]:
     """Return norm(x) as the GEMM with `weight` takes it, and each token's scale if it was quantised."""
-    if isinstance(weight, Tensor) or not quantize_activations(weight):
+    if isinstance(weight, Tensor) or not runs_w8a8(weight):
         return rms_norm_triton(x, norm) if norm else x, None
     num_tokens, k = x.shape
     dtype, max_code = BYTE_TYPES[weight.levels]

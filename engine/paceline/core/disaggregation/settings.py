@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from paceline.config import ConfigError
+from paceline.config import convert_settings
 
 
 class ExtraConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,7 +35,4 @@ class KVTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def read_kv_transfer_config(options: dict[str, Any]) -> KVTransferConfig:
-    try:
-        return msgspec.convert(options, KVTransferConfig, strict=False)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"kv_transfer_config is not valid: {error}") from None
+    return convert_settings(options, KVTransferConfig, "kv_transfer_config", strict=False)

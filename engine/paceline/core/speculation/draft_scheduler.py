@@ -12,7 +12,7 @@ from paceline.core.speculation.acceptance import Acceptance
 from paceline.core.speculation.draft_length import DraftLengths, likeliest
 from paceline.core.speculation.step_cost import StepShape
 from paceline.core.speculation.suffix import MAX_MATCH, NO_MATCH, Match, SuffixLookup
-from paceline.step import Limits, SchedulerOutput
+from paceline.step import Limits, SchedulerOutput, run_offsets
 
 
 class StepInFlight(NamedTuple):
@@ -139,5 +139,5 @@ def _list_drafts(
 ) -> np.ndarray:
     """Return `SchedulerOutput.draft_tokens`, for the first `counts` tokens of each continuation."""
     tokens = [match.continuation[:count] for match, count in zip(matches, counts.tolist(), strict=True)]
-    positions = np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+    positions = starts.repeat(counts) + run_offsets(counts)
     return np.concatenate([slots.repeat(counts), positions, *tokens], dtype=np.int32)

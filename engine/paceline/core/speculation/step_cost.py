@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.core.kalman import kalman_update
+
 FIRST_COSTS = (0.02, 0.1, 0.002)  # a guess for one sequence
-FIRST_DOUBTS = (0.1, 0.1, 0.3)  # the least standard deviation of any guess
+PRIOR_STD = (0.1, 0.1, 0.3)  # the least standard deviation of any guess
 MIN_NOISE = 0.05  # the standard deviation of the logarithm of two like steps' ratio is at least this
 NOISE_MEMORY = 0.95
 DRIFT = 0.02  # by what share of itself a cost may have changed between two observations
-MAX_SURPRISE = 2.0  # in standard deviations: a step that was held up counts as no further off than this
 
 
 class StepShape(NamedTuple):
@@ -36,7 +37,7 @@ class CostEstimate:
 
     @classmethod
     def guess(cls, costs: np.ndarray, batch_size: int) -> "CostEstimate":
-        return cls(costs, np.diag((costs / 2 + FIRST_DOUBTS) ** 2), batch_size)
+        return cls(costs, np.diag((costs / 2 + PRIOR_STD) ** 2), batch_size)
 
     def scaled_to(self, batch_size: int) -> "CostEstimate":
         """Extrapolate, as if a step took a fixed time and a further time for each token."""
@@ -46,13 +47,9 @@ class CostEstimate:
     def update(self, before: np.ndarray, after: np.ndarray, log_ratio: float, noise: float) -> None:
         time_before, time_after = 1 + self.costs @ before, 1 + self.costs @ after
         slope = after / time_after - before / time_before
-        self.covariance += np.diag((DRIFT * (self.costs + FIRST_DOUBTS)) ** 2)
-        spread = self.covariance @ slope
-        variance = slope @ spread + noise**2
-        limit = MAX_SURPRISE * math.sqrt(variance)
-        surprise = min(max(log_ratio - math.log(time_after / time_before), -limit), limit)
-        self.costs = np.maximum(self.costs + spread * (surprise / variance), 0)
-        self.covariance -= np.outer(spread, spread) / variance
+        self.covariance += np.diag((DRIFT * (self.costs + PRIOR_STD)) ** 2)
+        error = log_ratio - math.log(time_after / time_before)
+        self.costs = np.maximum(self.costs + kalman_update(self.covariance, slope, error, noise), 0)
 
 
 class StepCost:

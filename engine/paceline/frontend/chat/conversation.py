@@ -20,7 +20,7 @@ class Function(msgspec.Struct):
     strict: bool | None = None
 
 
-class _AllowedTools(msgspec.Struct):
+class AllowedTools(msgspec.Struct):
     tools: list[Json]
     mode: Literal["auto", "required"] = "auto"
 
@@ -76,7 +76,7 @@ class Conversation:
 
 def _narrow(tools: list[Json], given: object) -> tuple[list[Json], Literal["auto", "required"]]:
     try:
-        allowed = msgspec.convert(given, _AllowedTools)
+        allowed = msgspec.convert(given, AllowedTools)
     except msgspec.ValidationError as error:
         raise RequestError(f"allowed_tools in tool_choice is not valid: {error}.", "tool_choice") from None
     by_name = {_read_function(tool, "tools").name: tool for tool in tools}

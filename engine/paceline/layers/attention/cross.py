@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from paceline.layers.attention.paged import Attention, CacheSpec
-from paceline.layers.batch import Batch, upload
+from paceline.layers.batch import Batch
+from paceline.layers.copies import upload
 from paceline.layers.linear import Linear
 from paceline.layers.rope import identity_rope_table
 from paceline.step import MAX_STEP_TOKENS, KVCacheGroup
@@ -73,7 +74,7 @@ class CrossAttention(Attention):
         return ops.paged_attention(
             queries.view(count, self.heads, -1),
             self.cache,
-            batch.groups[self.group]._replace(positions=metadata.last_positions[:count]),
+            batch.groups[self.metadata_index]._replace(positions=metadata.last_positions[:count]),
             self.scale,
             jobs=[AttentionJobs(metadata.tile, metadata.jobs[:count])],
             cache_scales=self.cache_scales,

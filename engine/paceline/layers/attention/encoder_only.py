@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 
 
 def any_shape_attention() -> AbstractContextManager[None]:

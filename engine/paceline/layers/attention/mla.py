@@ -28,7 +28,11 @@ class MLAttention(Attention):
 
     def __call__(self, projected: Tensor, batch: Batch) -> Tensor:
         """Each row of `projected` is a token's queries, then its KV latent, then its RoPE key."""
-        tokens, key_size, kv_lora_rank = batch.groups[self.group], self.spec.head_size, self.spec.kv_lora_rank
+        tokens, key_size, kv_lora_rank = (
+            batch.groups[self.metadata_index],
+            self.spec.head_size,
+            self.spec.kv_lora_rank,
+        )
         queries, keys = projected[:, :-key_size], projected[:, -key_size:]
         if self.query_up:
             queries = self.query_up(queries.contiguous(), norm=self.query_norm)
@@ -55,9 +59,9 @@ class MLAttention(Attention):
         latents = ops.paged_attention(
             absorbed,
             self.cache,
-            batch.groups[self.group],
+            batch.groups[self.metadata_index],
             self.scale,
-            jobs=batch.jobs[self.group],
+            jobs=batch.jobs[self.metadata_index],
             kv_lora_rank=kv_lora_rank,
         )
         out = absorbed.new_empty(len(absorbed), self.heads, value_up.shape[1])

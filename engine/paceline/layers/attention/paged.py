@@ -64,10 +64,15 @@ class Attention:
     bidirectional_images: bool = False  # whether an image's tokens also see the later ones of that image
     # The worker sets these: the layer's pages, and which of a batch's attention metadata is its own.
     cache: Tensor = field(init=False)
-    group: int = field(init=False)
+    metadata_index: int = field(init=False)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        tokens = batch.groups[self.group]
+        images = batch.images if self.bidirectional_images else None
+        return self.attend_ahead(qkv, batch, images.lookahead if images else None)
+
+    def attend_ahead(self, qkv: Tensor, batch: Batch, lookahead: Tensor | None) -> Tensor:
+        """Attend, with each token also seeing the `lookahead` tokens after it."""
+        tokens = batch.groups[self.metadata_index]
         queries = ops.rope_and_cache(
             qkv,
             self.cache,
@@ -92,10 +97,10 @@ class Attention:
             self.scale,
             window=self.spec.window,
             chunk_size=self.spec.chunk_size,
-            jobs=batch.jobs[self.group],
+            jobs=batch.jobs[self.metadata_index],
             soft_cap=self.soft_cap,
             sinks=self.sinks,
-            lookahead=batch.inserts.lookahead if self.bidirectional_images and batch.inserts else None,
+            lookahead=lookahead,
             cache_scales=self.cache_scales,
         )
         if not self.has_output_gate:

@@ -28,7 +28,7 @@ class RelativeBiasAttention(Attention):
     buckets: Tensor  # by distance
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
-        tokens = batch.groups[self.group]
+        tokens = batch.groups[self.metadata_index]
         queries = ops.rope_and_cache(qkv, self.cache, tokens, self.cos_sin, cache_scales=self.cache_scales)
         return ops.relative_bias_attention(
             queries, self.cache, tokens, self.scale, self.bias, self.buckets, self.cache_scales

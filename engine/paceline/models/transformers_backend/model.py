@@ -101,7 +101,7 @@ class TransformersModel:
 
         with recurring(recur):
             return self._wrapper.hidden_states(
-                ids, positions, attend, self._batch.inserts if self._batch else None
+                ids, positions, attend, self._batch.images if self._batch else None
             )
 
     def _attend(self, attention: Attention, qkv: Tensor) -> Tensor:

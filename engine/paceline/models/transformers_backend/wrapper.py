@@ -187,7 +187,9 @@ class ModelWrapper:
         ids = ids.long()[:, None]
         inputs = {"input_ids": ids}
         if images:
-            inputs = {"inputs_embeds": images.into(self.model.get_input_embeddings()(ids)[:, 0])[:, None]}
+            inputs = {
+                "inputs_embeds": images.merge_into(self.model.get_input_embeddings()(ids)[:, 0])[:, None]
+            }
         with attending(attend):
             output = self.decoder(
                 **inputs,

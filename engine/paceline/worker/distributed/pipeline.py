@@ -4,8 +4,9 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.layers.batch import Batch, upload
+from paceline.layers.batch import Batch
 from paceline.layers.collectives import to_backend_device
+from paceline.layers.copies import upload
 from paceline.models.interfaces import Model, SupportsPipeline
 from paceline.step import Limits, SchedulerOutput
 from paceline.weights.source import Source

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from paceline.layers.attention.cross import CrossAttention
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.step import SchedulerOutput
 from paceline.worker.kv_cache import KVCache
 from paceline.worker.multimodal.encoder_cache import EncoderCache

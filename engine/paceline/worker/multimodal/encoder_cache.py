@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.layers.attention.encoder_only import Prompts, any_shape_attention
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.layers.towers import MediaEncoder
 from paceline.messages import Media
 

@@ -28,7 +28,7 @@ class EncoderRunner(ABC):
     def prepare(self, step: SchedulerOutput) -> None:
         """Encode the media that the step reaches, and put the results where the decoder reads them."""
 
-    def inserts(self, token_slots: Tensor) -> ImageEmbeddings | None:
+    def image_embeddings(self, token_slots: Tensor) -> ImageEmbeddings | None:
         """Return what replaces the step's embeddings. It runs in CUDA graphs, on fixed buffers."""
         return None
 

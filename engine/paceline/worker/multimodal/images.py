@@ -5,7 +5,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from paceline.layers.batch import ImageEmbeddings, upload
+from paceline.layers.batch import ImageEmbeddings
+from paceline.layers.copies import upload
 from paceline.messages import EngineInfo, Media, Request
 from paceline.step import Limits, NewRequest, SchedulerOutput
 from paceline.worker.multimodal.encoder_cache import EncoderCache
@@ -22,38 +23,38 @@ class ImageEncoderRunner(EncoderRunner):
         super().__init__(cache)
         encoder = cache.encoder
         self._merge_size, num_tokens = encoder.merge, limits.max_num_batched_tokens  # 0 without M-RoPE
-        self._inserts = ImageEmbeddings(
+        self._images = ImageEmbeddings(
             replaced=hidden.new_zeros(num_tokens, 1, dtype=torch.bool),
             vectors=hidden.new_zeros(num_tokens, encoder.num_features * hidden.shape[1]),
             shifts=hidden.new_zeros(num_tokens, 3, dtype=torch.int64),  # in addition to the slot's own
             lookahead=hidden.new_zeros(num_tokens, dtype=torch.int32) if encoder.bidirectional else None,
         )
-        self._inserts_are_clear = True
+        self._images_are_clear = True
         self._slot_shifts = hidden.new_zeros(limits.max_num_seqs + 1, 1, dtype=torch.int64)
         self._media_ends = np.zeros(limits.max_num_seqs, np.int64)  # by slot, where its last image ends
         self._unfinished: dict[int, tuple[Request, np.ndarray]] = {}  # by slot, with each token's shifts
 
     def describe(self, info: EngineInfo) -> EngineInfo:
         info = super().describe(info)
-        if self._inserts.lookahead is None:
+        if self._images.lookahead is None:
             return info
         # An image with bidirectional attention must fit in one step.
-        return replace(info, max_media_length=min(info.max_media_length, len(self._inserts.lookahead)))
+        return replace(info, max_media_length=min(info.max_media_length, len(self._images.lookahead)))
 
     def prepare(self, step: SchedulerOutput) -> None:
         for new in step.new_requests:
             self._add_request(new)
-        if not self._inserts_are_clear:
-            self._inserts.replaced.zero_()
-            self._inserts.shifts.zero_()
-            if self._inserts.lookahead is not None:
-                self._inserts.lookahead.zero_()
-            self._inserts_are_clear = True
+        if not self._images_are_clear:
+            self._images.replaced.zero_()
+            self._images.shifts.zero_()
+            if self._images.lookahead is not None:
+                self._images.lookahead.zero_()
+            self._images_are_clear = True
         if self._unfinished:
-            self._fill_inserts(step)
+            self._fill_images(step)
 
-    def inserts(self, token_slots: Tensor) -> ImageEmbeddings:
-        replaced, vectors, shifts, lookahead = self._inserts
+    def image_embeddings(self, token_slots: Tensor) -> ImageEmbeddings:
+        replaced, vectors, shifts, lookahead = self._images
         tokens = slice(len(token_slots))
         shifts = shifts[tokens]
         if self._merge_size:
@@ -74,17 +75,17 @@ class ImageEncoderRunner(EncoderRunner):
         if new.num_computed_tokens < self._media_ends[new.slot]:
             self._unfinished[new.slot] = new.request, shifts - shifts[-1]
 
-    def _fill_inserts(self, step: SchedulerOutput) -> None:
-        starts, query_starts = step.seq_lens - step.query_lens, step.query_lens.cumsum() - step.query_lens
+    def _fill_images(self, step: SchedulerOutput) -> None:
+        starts, query_starts = step.seq_lens - step.query_lens, step.query_starts
         items, destinations = [], []
         for index in (starts < self._media_ends[step.slots]).nonzero()[0].tolist():
             slot, query_start = int(step.slots[index]), int(query_starts[index])
             start, end = int(starts[index]), int(step.seq_lens[index])
             request, shifts = self._unfinished[slot]
-            self._inserts_are_clear = False
+            self._images_are_clear = False
             if self._merge_size:
-                own = upload(shifts[start:end], self._inserts.shifts)
-                self._inserts.shifts[query_start : query_start + len(own)] = own
+                own = upload(shifts[start:end], self._images.shifts)
+                self._images.shifts[query_start : query_start + len(own)] = own
             for item in request.media:
                 if item.overlaps(start, end):
                     items.append((request.cache_salt, item))
@@ -97,11 +98,11 @@ class ImageEncoderRunner(EncoderRunner):
             if end >= self._media_ends[slot]:
                 del self._unfinished[slot]
         for embeddings, (tokens, rows) in zip(self._cache.fetch(items), destinations, strict=True):
-            self._inserts.vectors[tokens] = embeddings[rows]
+            self._images.vectors[tokens] = embeddings[rows]
 
     def _mark_image(self, request: Request, item: Media, reached: range, tokens: slice) -> None:
         """Mark as an image's the step's `tokens`, which are the prompt's positions `reached`."""
-        replaced, _, _, lookahead = self._inserts
+        replaced, _, _, lookahead = self._images
         # Only copies of an image's first token are placeholders. Mistral ends each row with a text token.
         is_placeholder = np.equal(request.prompt[reached.start : reached.stop], request.prompt[item.start])
         replaced[tokens, 0] = upload(is_placeholder, replaced)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.config import ConfigError
-from paceline.layers.batch import download, upload
+from paceline.layers.copies import download, upload
 from paceline.messages import EngineInfo, Pooling
 from paceline.step import ModelRunnerOutput, NewRequest, PendingOutput, SchedulerOutput
 from paceline.weights.model_config import ModelConfig

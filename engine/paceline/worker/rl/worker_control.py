@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from paceline.config import ConfigError
+from paceline.config import ConfigError, convert_settings
 from paceline.messages import MemoryTag
 from paceline.weights.model_config import ModelConfig
 from paceline.weights.source import Source
-from paceline.weights.transfer import InitInfo, TransferGroup, UpdateInfo, read_info
+from paceline.weights.transfer import InitInfo, TransferGroup, UpdateInfo
 from paceline.worker.multimodal.encoder_runner import EncoderRunner
 from paceline.worker.rl.sleep import CpuSleeper, GpuSleeper
 from paceline.worker.rl.weight_updater import WeightUpdater
@@ -69,7 +69,7 @@ class WorkerControl:
         """With no names, the trainer sends the same tensors as the last time."""
         if not self._trainer:
             raise ConfigError("no trainer is connected, so init_weight_transfer_engine comes first")
-        info = read_info(UpdateInfo, update_info, "update_info")
+        info = convert_settings(update_info, UpdateInfo, "update_info")
         self._last_update_info = info = info if info.names else self._last_update_info
         tensors = self._trainer.receive(info)
         try:
@@ -92,7 +92,7 @@ class WorkerControl:
             torch.cuda.synchronize(self._device)  # the caller may now change its tensors, on any stream
 
     def join_trainer(self, init_info: dict[str, Any]) -> None:
-        info = read_info(InitInfo, self._config.weight_transfer_config | init_info, "init_info")
+        info = convert_settings(self._config.weight_transfer_config | init_info, InitInfo, "init_info")
         self.leave_trainer()
         self._trainer = TransferGroup.join(info, info.rank_offset + self._rank, self._device)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.messages import Request
 from paceline.step import NewRequest, SchedulerOutput, TokenMasks
 from paceline.worker.slots import DeviceSlots

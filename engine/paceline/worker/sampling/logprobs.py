@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import LogprobsMode
-from paceline.layers.batch import download
+from paceline.layers.copies import download
 from paceline.messages import TokenLogprobs
 from paceline_kernels import ops
 from paceline_kernels.sampling.logprobs import LOGPROB, RANK, TOP

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.config import LogprobsMode
-from paceline.layers.batch import download
+from paceline.layers.copies import download
 from paceline.models.interfaces import Model
 from paceline.step import Limits, ModelRunnerOutput, NewRequest, PendingOutput, SchedulerOutput, TokenMasks
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.layers.batch import Batch, upload
+from paceline.layers.batch import Batch
+from paceline.layers.copies import upload
 from paceline.models.dflash import DFlash
 from paceline.step import SchedulerOutput
 from paceline.worker.cuda_graphs import GraphCapturer, PaddedGraphs

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from paceline.layers.batch import download, upload
+from paceline.layers.copies import download, upload
 from paceline.models.interfaces import Model
-from paceline.step import KVCacheGroup, Limits, PendingDrafts, SchedulerOutput
+from paceline.step import KVCacheGroup, Limits, PendingDrafts, SchedulerOutput, run_offsets
 from paceline.weights.model_config import ModelConfig
 from paceline.worker.cuda_graphs import GraphCapturer
-from paceline.worker.inputs import StepInputs, ranges
+from paceline.worker.inputs import StepInputs
 from paceline.worker.kv_cache import KVCache
 from paceline.worker.slots import DeviceSlots
 from paceline_kernels.slots import NUM_TOKENS
@@ -64,6 +64,8 @@ def download_drafts(step: SchedulerOutput, slots: DeviceSlots) -> PendingDrafts 
     if step.num_drafts is None or not step.masked:
         return None
     counts = step.num_drafts[step.masked]
-    owners, offsets = upload(np.stack([step.slots[step.masked].repeat(counts), ranges(counts)]), slots.state)
+    owners, offsets = upload(
+        np.stack([step.slots[step.masked].repeat(counts), run_offsets(counts)]), slots.state
+    )
     wait = download(slots.tokens[owners, slots.state[owners, NUM_TOKENS] + offsets])
     return lambda: [own.tolist() for own in np.split(wait(), counts.cumsum()[:-1])]

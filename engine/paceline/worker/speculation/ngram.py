@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.step import SchedulerOutput
 from paceline.worker.speculation.drafter import Drafter, Target
 from paceline_kernels import ops

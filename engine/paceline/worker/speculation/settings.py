@@ -3,10 +3,9 @@
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from paceline.config import ConfigError, EngineConfig
+from paceline.config import EngineConfig, convert_settings
 from paceline_kernels.sampling.drafts import MAX_DRAFTS
 
 Method = Literal["mtp", "eagle3", "dflash", "draft_model", "suffix", "ngram"]
@@ -81,10 +80,7 @@ def read_speculation(config: EngineConfig) -> Speculation:
         del options["model"]
     if method in DEFAULT_NUM_DRAFTS:
         options.setdefault("num_speculative_tokens", DEFAULT_NUM_DRAFTS[method])
-    try:
-        return msgspec.convert(options, Speculation, strict=False)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"speculative_config is not valid: {error}") from None
+    return convert_settings(options, Speculation, "speculative_config", strict=False)
 
 
 def _method_of(model: str) -> Method:

@@ -1,6 +1,6 @@
 """Puts the scheduler's suffix drafts in their slots. core/speculation/suffix.py finds them."""
 
-from paceline.layers.batch import upload
+from paceline.layers.copies import upload
 from paceline.step import SchedulerOutput
 from paceline.worker.slots import DeviceSlots
 from paceline.worker.speculation.drafter import Drafter

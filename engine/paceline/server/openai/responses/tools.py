@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from paceline.frontend.chat.conversation import AllowedTools
 from paceline.frontend.params import RequestError
 from paceline.server.openai.schemas import Json, read_as
 
@@ -45,11 +46,6 @@ class _NamedChoice(msgspec.Struct):
     namespace: str | None = None
 
 
-class _AllowedTools(msgspec.Struct):
-    tools: list[Json]
-    mode: Literal["auto", "required"] = "auto"
-
-
 @dataclass(frozen=True)
 class ClientTool:
     """A tool as the client declared it, which is how its calls must come back."""
@@ -80,7 +76,7 @@ class Toolbox:
     def choose(self, choice: Json) -> tuple[list[Json], Literal["auto", "required"] | Json]:
         """Return the chat API's `tools` and `tool_choice` for a `tool_choice` that is an object."""
         if choice.get("type") == "allowed_tools":
-            allowed = read_as(_AllowedTools, choice, "tool_choice")
+            allowed = read_as(AllowedTools, choice, "tool_choice")
             names = [self._chosen_name(tool) for tool in allowed.tools if _is_callable(tool)]
             return [self.functions[name] for name in dict.fromkeys(names)], allowed.mode
         if not _is_callable(choice):
