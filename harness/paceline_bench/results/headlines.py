@@ -72,6 +72,7 @@ PERCENTAGES = (
     "ideal_cache_hit_rate",
     "cache_efficiency",
     "peak_kv_cache_usage",
+    "gpu_utilization",
 )
 """The metrics that tables write as percentages."""
 
