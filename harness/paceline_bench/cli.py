@@ -15,6 +15,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Benchmarks LLM servers side by side, and checks that they did the same work.",
         no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,

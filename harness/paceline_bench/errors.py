@@ -54,6 +54,6 @@ def refuse_typos(keys: Iterable[str], known: Iterable[str], cutoff: float = 0.75
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the closest known name, or else all of them."""
-    known = list(known)
+    known = list(dict.fromkeys(known))
     close = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1)
     return f"; did you mean {close[0]!r}?" if close else f"; the choices are {', '.join(known)}"

@@ -158,9 +158,8 @@ def new_engine(name: str, suite: Suite) -> Engine:
         except ValueError as error:
             raise BadInput(f"--engine {error}") from None
     if name not in kind_names():
-        raise BadInput(
-            f"--engine {name} is no engine or kind{nearest(name, [*suite.engines, *kind_names()])}"
-        )
+        hint = nearest(name, [*suite.engines, *kind_names()])
+        raise BadInput(f"--engine {name} is no engine, kind or http:// URL{hint}")
     return Engine(kind=name)
 
 

@@ -18,7 +18,7 @@ def check(
     """Validate a suite, and print the commands and cells that it would run."""
     from paceline_bench.engines.command import build_command, public_launch
     from paceline_bench.runner.cells import by_launch, expand
-    from paceline_bench.runner.preflight import missing_files, reasons_to_skip
+    from paceline_bench.runner.preflight import missing_files, reasons_to_skip, unreachable_loads
     from paceline_bench.suite.secrets import Redactor
     from paceline_bench.suite_reader import Choices, read_suite
     from paceline_bench.table import plain
@@ -26,7 +26,10 @@ def check(
     chosen = read_suite(suite, Choices(select, engine or [], model, settings or []))
     cells = expand(chosen)
     groups = by_launch(cells, list(chosen.engines))
-    lines, warnings = [], [*reasons_to_skip(groups).values(), *missing_files(cells)]
+    lines, warnings = (
+        [],
+        [*reasons_to_skip(groups).values(), *missing_files(cells), *unreachable_loads(cells)],
+    )
     for group in groups:
         launch = group[0].launch
         for member in map(public_launch, [launch, *launch.parts.values()]):

@@ -91,9 +91,9 @@ def check_regression(
     before, after = _chosen(old, engine, select), _chosen(new, engine, select)
     if not before or not {row.id for row in old.rows} & {row.id for row in new.rows}:
         which = f" of engine {engine!r}" * bool(engine) + f" whose test matches {select!r}" * bool(select)
-        examples = " and ".join(row.id for run in (old, new) for row in run.rows[:1])
+        examples = " and ".join(dict.fromkeys(row.id for run in (old, new) for row in run.rows[:1]))
         raise BadInput(
-            f"{old_folder} and {new_folder} have no row{which} in common; they begin with {examples}"
+            f"{old_folder} and {new_folder} have no row in common{which}; their rows begin with {examples}"
         )
     check = RegressionCheck(
         threshold=threshold,

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def _first_request(running: RunningServer, launch: Launch, endpoint: str, timeou
     if running.process and kind.prepare and not server.served_name:
         _prepare(running, launch)
     wanted = weights_path(launch.weights)
-    name = server.served_name or (wanted if wanted in listed or not listed else listed[0])
+    name = server.served_name or (wanted if wanted in listed else next(iter(listed), wanted))
     named = replace(server, served_name=name)
     try:
         _send(named, kind.routes[endpoint], _hello(), timeout_s)
@@ -94,6 +95,9 @@ def _first_request(running: RunningServer, launch: Launch, endpoint: str, timeou
     if name not in (server.served_name, wanted) and len(listed) > 1:
         text = f"The server lists several models, and {name} was used. Set `served_name` to choose another."
         running.notes.append(Remark.of("several_models", text, served_name=name))
+    if not running.process and name != wanted and Path(listed.get(name) or wanted).name != Path(wanted).name:
+        text = f"The server runs {listed[name]}, where {launch.weights} was asked for."
+        running.notes.append(Remark.of("another_model", text, model=listed[name]))
     server.served_name = name
 
 
@@ -120,16 +124,16 @@ def why_unresponsive(running: RunningServer, endpoint: str, timeout_s: float) ->
     return running.exit_message()
 
 
-def listed_models(server: Server, kind: Kind, timeout_s: float) -> list[str]:
-    """Return the names that the server lists, which are none if it has no such route."""
+def listed_models(server: Server, kind: Kind, timeout_s: float) -> dict[str, str]:
+    """Return each name that the server lists, with the checkpoint behind it, or "" if that is not stated."""
     try:
         listed = server.json(kind.models_path, timeout_s=timeout_s) if kind.models_path else {}
-        return [model["id"] for model in listed.get("data") or ()]
+        return {model["id"]: str(model.get("root") or "") for model in listed.get("data") or ()}
     except (AttributeError, KeyError, TypeError):
-        return []
+        return {}
     except ServerError as error:
         if error.status in NO_SUCH_ROUTE:
-            return []
+            return {}
         raise
 
 
@@ -148,7 +152,7 @@ def check_adapters(running: RunningServer, names: list[str | None]) -> None:
     Some servers ignore a request's `model`, and the base model would then be timed in an adapter's place.
     """
     try:
-        listed = listed_models(running.server, running.kind, PROBE_TIMEOUT_S) if names else []
+        listed = listed_models(running.server, running.kind, PROBE_TIMEOUT_S) if names else {}
     except ServerError as error:
         raise BadInput(str(error)) from None
     if missing := [name for name in names if name and name not in listed]:

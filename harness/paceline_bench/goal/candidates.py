@@ -12,7 +12,13 @@ from paceline_bench.goal.accuracy import AccuracyCheck, AccuracyVerdict
 from paceline_bench.goal.axes import setting_key, stated_load, values_text
 from paceline_bench.goal.slo import attainment, bounded_metric, latency_over_limit, share_text
 from paceline_bench.results.headlines import LATENCY, describe
-from paceline_bench.results.remarks import SYNTHETIC_ACCEPTANCE, Remark, has_code
+from paceline_bench.results.remarks import (
+    EMPTY_REPLIES,
+    LOAD_NOT_REACHED,
+    SYNTHETIC_ACCEPTANCE,
+    Remark,
+    has_code,
+)
 from paceline_bench.results.rows import Provenance, Row, Summary
 from paceline_bench.results.summary import SEARCH_TRIAL
 from paceline_bench.suite.goal import Goal
@@ -113,7 +119,7 @@ def _unusable(side: Measurement) -> Remark | None:
         if label := row.server.acceptance_label:
             text = f"It ran with {label}, which is for timing only: its output is not the model's."
             return Remark.of(SYNTHETIC_ACCEPTANCE, text, row=row.id)
-        return None
+        return next((each for each in row.remarks if each.code == LOAD_NOT_REACHED), None)
     if row.valid:
         return Remark.of(reason.code, reason.as_sentence, row=row.id)
     return Remark.of(row.status, " ".join(row.problems or row.notes), row=row.id)
@@ -142,6 +148,8 @@ def _misses_slo(candidate: Candidate, required: float) -> Remark | None:
         latency = describe(name).text(row.metrics[name])
         text = f"{describe(name).label} is {latency}, over {row.slo[limit]:,.10g} ms: {text}"
         details = {"limit": limit, "latency_ms": row.metrics[name]}
+    elif "ttft_ms" in row.slo and has_code(row.remarks, EMPTY_REPLIES):
+        text += " Some replies had no text, and so meet no limit on TTFT: try the chat endpoint."
     elif "target_qps" in row.metrics and (wait := bounded_metric(row, "client_wait_ms", required)):
         text += f" The limits count the wait in the client: {describe(wait).text(row.metrics[wait])}."
     return Remark.of("misses_slo", text, row=row.id, attainment=share, required=required, **details)

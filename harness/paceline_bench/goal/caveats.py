@@ -79,7 +79,8 @@ def _on_the_slo(answer: Recommendation, winner: Candidate) -> Iterator[Remark]:
     if count and required < 1 and (share < 1 or too_few_to_miss_one):
         low = wilson_interval(share, count).low
         if low < required:
-            text = f"With {count:,} requests, its true SLO attainment may be as low as {share_text(low)}."
+            requests = f"{count:,} requests" if count > 1 else "one request"
+            text = f"With {requests}, its true SLO attainment may be as low as {share_text(low)}."
             yield Remark.of("few_requests", text, requests=count, low=low)
 
 

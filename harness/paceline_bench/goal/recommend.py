@@ -10,7 +10,7 @@ from paceline_bench.goal.command import shell_command
 from paceline_bench.results.headlines import describe
 from paceline_bench.results.recommendation import Margin, Recommendation, Setting
 from paceline_bench.results.records import QUALITY_TYPES
-from paceline_bench.results.remarks import Remark
+from paceline_bench.results.remarks import CLIENT_LIMITED, Remark
 from paceline_bench.results.rows import Summary
 from paceline_bench.suite.goal import Goal
 
@@ -44,6 +44,7 @@ def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendat
         answer.settings += ruled_out
         answer.caveats = caveats(answer, winner, runner_up, goal)
         _allow_for_missing_passes(answer, found)
+        _allow_for_unranked_rivals(answer, found)
     else:
         answer.settings = ruled_out
     return answer
@@ -60,6 +61,29 @@ def _allow_for_missing_passes(answer: Recommendation, found: list[Candidate]) ->
         answer.caveats.insert(0, Remark.of("settings_lack_passes", text, settings=missing))
     if unfinished and answer.verdict != "tie":
         answer.verdict = "untested"
+
+
+def _allow_for_unranked_rivals(answer: Recommendation, found: list[Candidate]) -> None:
+    """A server that was ruled out by how it was measured, and by no fault of its own, may be the best."""
+    ranked = {each.server for each in found if not each.objection}
+    unranked = {each.server: each for each in found if each.server not in ranked and _remedy(each)}
+    for each in unranked.values():
+        text = f"{each.name} could not be ranked, and may be better. {_remedy(each)}"
+        answer.caveats.insert(0, Remark.of("rival_not_ranked", text, setting=each.name))
+    if unranked and answer.verdict != "tie":
+        answer.verdict = "untested"
+
+
+def _remedy(candidate: Candidate) -> str | None:
+    """Say how to measure a setting that its test ruled out. Return None if the fault is its own."""
+    problems = {each.code for row in candidate.rows for each in row.remarks if each.text in row.problems}
+    if problems == {CLIENT_LIMITED}:
+        return "The load client could not keep up with it: give the client more cores."
+    if not candidate.objection or candidate.objection.code != "unequal_work":
+        return None
+    if candidate.has_remark("unequal_output_lengths"):
+        return "To make the work equal, give the workload `ignore_eos` and an `output_len`."
+    return "Give both the same work."
 
 
 def _name_winner(answer: Recommendation, winner: Candidate, others: list[Candidate], goal: Goal) -> None:

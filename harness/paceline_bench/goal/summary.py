@@ -9,6 +9,7 @@ from paceline_bench.results.headlines import value_of
 from paceline_bench.results.metrics import cell_metrics
 from paceline_bench.results.recommendation import Recommendation, SearchSummary
 from paceline_bench.results.records import read_record, record_path
+from paceline_bench.results.remarks import Remark
 from paceline_bench.results.rows import Manifest, Summary, read_manifest
 from paceline_bench.results.summary import trial_repeat
 from paceline_bench.suite.goal import Goal
@@ -25,7 +26,15 @@ def with_recommendations(summary: Summary, folder: Path) -> Summary:
         manifest = read_manifest(folder)
         for answer in answers:
             answer.search = _search(answer, manifest, folder)
+            _allow_for_untried_settings(answer, answer.search)
     return summary.model_copy(update={"recommendations": answers})
+
+
+def _allow_for_untried_settings(answer: Recommendation, search: SearchSummary) -> None:
+    if answer.verdict == "only" and search.trials < search.settings:
+        text = "The search found no rival, but left settings untried. Give it more time to confirm."
+        answer.verdict = "untested"
+        answer.caveats.insert(0, Remark.of("settings_untried", text))
 
 
 def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> SearchSummary:

@@ -83,7 +83,8 @@ class Answer(NamedSettings):
         if len(settings) == 1:
             return f"It qualifies with {value}, and nothing else was measured."
         if (qualified := sum(each.qualifies for each in settings)) == 1:
-            return f"It is the only one of {len(settings)} settings that qualifies, and has {value}."
+            fact = f"It is the only one of {len(settings)} settings that qualifies."
+            return f"{fact} Its {self.metric_name} is {value}."
         conditions = ["meet the SLO"] * bool(self.recommendation.slo)
         if any(each.accuracy_drop is not None for each in settings):
             all_tested = all(each.accuracy_drop is not None for each in settings if each.qualifies)

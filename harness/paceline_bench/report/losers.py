@@ -13,6 +13,7 @@ MAX_ENGINES_EXPLAINED = 6
 FAULTS = {
     "misses_slo": "missed the SLO",
     "falls_behind": "fell behind the rate",
+    "load_not_reached": "had too few requests for the concurrency",
     "loses_accuracy": "lost accuracy",
     "accuracy_unknown": "got no accuracy score",
     "failed_fidelity": "failed the fidelity test",

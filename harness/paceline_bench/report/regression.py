@@ -44,13 +44,14 @@ def regression_tables(check: RegressionCheck, with_notes: bool = True) -> list[T
         }
         for each in check.comparisons
     )
-    caption = "Brackets hold 95% intervals."
+    has_intervals = any("(" in _change_text(each) for each in check.comparisons)
+    caption = "Brackets hold 95% intervals." if has_intervals else ""
     if len(check.headlines) < len(check.comparisons):
         caption += " * Not a headline metric: it does not set the exit status."
     differences = [[key, str(old), str(new)] for key, (old, new) in check.differences.items()]
     return [
         Table("What differs between the runs", ["Setting", "Old", "New"], differences),
-        Table.of("Changes", changes, caption),
+        Table.of("Changes", changes, caption.strip()),
         Table("Not compared", ["Row", "Why"], [list(pair) for pair in check.uncompared.items()]),
     ]
 

@@ -7,7 +7,14 @@ import numpy as np
 
 from paceline_bench.results.metrics import is_scheduled, measured, rate_of
 from paceline_bench.results.records import CHAT_ENDPOINTS, GENERATING, PassInfo, Record
-from paceline_bench.results.remarks import ANOTHER_PRECISION, CLIENT_LIMITED, FRESH_PROMPTS_CACHED, Remark
+from paceline_bench.results.remarks import (
+    ANOTHER_PRECISION,
+    CLIENT_LIMITED,
+    EMPTY_REPLIES,
+    FRESH_PROMPTS_CACHED,
+    LOAD_NOT_REACHED,
+    Remark,
+)
 from paceline_bench.results.request_columns import Requests
 from paceline_bench.results.rows import Row
 
@@ -118,7 +125,7 @@ def _notes(info: PassInfo, requests: Requests) -> Iterator[Remark]:
 def _streaming_notes(requests: Requests) -> Iterator[Remark]:
     if empty := int(np.isnan(requests.first[requests.ok]).sum()):
         text = f"{empty} replies had no text, and so have no TTFT or TPOT."
-        yield Remark.of("empty_replies", text, requests=empty)
+        yield Remark.of(EMPTY_REPLIES, text, requests=empty)
     # The finish reason may follow a single chunk a moment later, in a packet of its own.
     moment = np.where(requests.gap_counts, 0, 0.05 * requests.e2el)
     unstreamed = ((requests.output_tokens > 8) & (requests.last - requests.first <= moment))[requests.ok]
@@ -126,6 +133,15 @@ def _streaming_notes(requests: Requests) -> Iterator[Remark]:
         count = int(unstreamed.sum())
         text = f"{count} replies came in one piece, so their TTFT and TPOT say nothing of streaming."
         yield Remark.of("replies_not_streamed", text, requests=count)
+
+
+def _load_notes(record: Record, requests: Requests) -> Iterator[Remark]:
+    """Where no rate sets the load, `concurrency` does. A pass needs that many sessions to reach it."""
+    cap = record.info.cell.swept.get("concurrency")
+    count = int((~requests.injected[requests.session_starts]).sum())
+    if cap and count < cap and not is_scheduled(record):
+        text = f"Its concurrency of {cap:,} was never reached, since it sent {count:,}. Raise `num_prompts`."
+        yield Remark.of(LOAD_NOT_REACHED, text, concurrency=cap, sessions=count)
 
 
 def _window_remarks(record: Record) -> tuple[list[Remark], list[Remark]]:
@@ -158,7 +174,7 @@ def check_pass(record: Record) -> tuple[list[Remark], list[Remark]]:
         window_problems, window_notes = _window_remarks(record)
         problems += [*_problems(info, requests), *filter(None, [client_lag(record)])]
         problems += [*window_problems, *_injection_problems(requests)]
-        notes += [*_notes(info, requests), *window_notes]
+        notes += [*_notes(info, requests), *_load_notes(record, requests), *window_notes]
     return problems, notes
 
 

@@ -1,5 +1,6 @@
 """Finds what is missing or wrong in a suite before any server starts."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from paceline_bench.checkpoints.locate import load_vocabulary, model_config, weights_path
@@ -32,6 +33,15 @@ def missing_files(cells: list[Cell]) -> list[str]:
         if not Path(weights_path(model)).exists() and model_config(model, download=False) is None:
             missing.append(f"The model {model} is not on this machine.")
     return missing
+
+
+def unreachable_loads(cells: list[Cell]) -> Iterator[str]:
+    """Yield a sentence for each cell that has too few requests to fill its concurrency."""
+    for cell in cells:
+        load, cap = cell.test.load(), cell.info.swept.get("concurrency")
+        count = load.num_requests if load and cell.info.swept.get("qps") == "inf" else None
+        if cap and count and count < cap:
+            yield f"{cell.info.case} cannot reach its concurrency with {count} requests: raise num_prompts."
 
 
 def check_workloads(cells: list[Cell]) -> None:

@@ -77,7 +77,10 @@ def _cause(root: type[BaseModel], error: ErrorDetails) -> str:
     context = error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            return "unknown key" + nearest(str(error["loc"][-1]), _keys_beside(root, error["loc"]))
+            key = str(error["loc"][-1])
+            if error["loc"][1:] and key in root.model_fields:
+                return "unknown key here; did you mean it for the top level?"
+            return "unknown key" + nearest(key, _keys_beside(root, error["loc"]))
         case "missing":
             return "is required"
         case "union_tag_not_found":

@@ -98,9 +98,15 @@ def suite_for(options: Options) -> Suite:
     if "model" not in options:
         server = Server(name, base_url(str(engine["url"])), model="", api_key=engine["api_key"])
         try:
-            suite.model = listed_models(server, find_kind(engine["kind"]), PROBE_TIMEOUT_S)[0]
-        except (ServerError, IndexError) as error:
-            raise BadInput(f"no --model was given, and the server lists none: {error}") from None
+            (suite.model, root), *_ = listed_models(
+                server, find_kind(engine["kind"]), PROBE_TIMEOUT_S
+            ).items()
+        except (ServerError, ValueError) as error:
+            cause = f": {error}" if isinstance(error, ServerError) else ""
+            raise BadInput(f"no --model was given, and the server lists none{cause}") from None
+        # A name with no owner is an alias. Otherwise it is the Hub's, and the root may be a remote folder.
+        if root and "/" not in suite.model:
+            suite.tokenizer = suite.tokenizer or root
     check_row_names(suite)
     return suite
 

@@ -41,7 +41,6 @@ def test_the_best_is_the_fastest_that_is_valid_meets_the_slo_and_keeps_accuracy(
         "broken": {"tpot": 0.001, "failed": 1},
         "late": {"tpot": 0.001, "ttft": 0.201 * 1.02},
         "sloppy": {"tpot": 0.002},
-        "short": {"tpot": 0.002, "output": 5},
         "good": {"tpot": 0.02},
         "slow": {"tpot": 0.026},
     }
@@ -54,7 +53,6 @@ def test_the_best_is_the_fastest_that_is_valid_meets_the_slo_and_keeps_accuracy(
         "broken": "invalid",
         "late": "misses_slo",
         "sloppy": "loses_accuracy",
-        "short": "unequal_work",
     }
     assert found.value == pytest.approx(4 * 11 / 0.3, rel=0.01)
     assert found.margin.low < 1.2 < found.margin.high < 1.22 and found.runner_up == "slow at concurrency=4"
@@ -62,6 +60,39 @@ def test_the_best_is_the_fastest_that_is_valid_meets_the_slo_and_keeps_accuracy(
     said = {each.engine: each.outcome.text for each in found.settings}
     assert "p95 TTFT is 205 ms, over 200 ms: 0% of requests met" in said["late"]
     assert "77.0% in quiz, against 80.0%" in said["sloppy"] and "20% higher" in said["slow"]
+
+
+@pytest.mark.parametrize("others", [{}, {"slow": {"tpot": 0.04}}])
+def test_a_rival_whose_replies_have_other_lengths_leaves_the_answer_unsure(answer, others):
+    found = answer({"a": {"tpot": 0.02}, "terse": {"tpot": 0.002, "output": 5}} | others, baseline="a")
+    assert (found.engine, found.verdict, outcomes(found)["terse"]) == ("a", "untested", "unequal_work")
+    assert found.caveats[0].code == "rival_not_ranked" and "ignore_eos" in found.caveats[0].text
+
+
+def test_a_concurrency_that_the_requests_could_not_fill_is_not_recommended(tmp_path):
+    def speed(cell):
+        return {"tpot": 0.02, "at_once": min(cell.swept["concurrency"], 20)}
+
+    suite = goal_suite({"a": {}}, CHAT | {"concurrency": [4, 20, 64]})  # Each pass has 20 requests.
+    (found,) = FormulaRun(tmp_path, suite, speed).run().recommendations
+    assert {each.load["concurrency"]: each.outcome.code for each in found.settings} == {
+        20: "best",
+        4: "other_load",
+        64: "load_not_reached",
+    }
+
+
+def test_check_warns_of_a_concurrency_that_cannot_be_reached(tmp_path):
+    tests = [
+        CHAT | {"name": name, "concurrency": [16, 64], "workload": {"num_prompts": 16}} | keys
+        for name, keys in {"few": {}, "rate": {"qps": 2}, "steady": {"duration_s": 9}}.items()
+    ]
+    suite = {"model": "random:tiny", "engines": {"a": {"kind": "paceline"}}, "tests": tests}
+    (tmp_path / "suite.json").write_text(json.dumps(suite))
+    (warning,) = (
+        line for line in invoke("check", tmp_path / "suite.json").output.splitlines() if "reach" in line
+    )
+    assert "few/concurrency=64" in warning
 
 
 def test_none_qualifies(answer, tmp_path):

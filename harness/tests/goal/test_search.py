@@ -90,7 +90,7 @@ def test_a_search_keeps_to_its_budget_and_finds_the_best(tmp_path):
 def test_a_budget_too_short_for_anything_still_measures_one_setting_afresh(tmp_path):
     made = FormulaRun(tmp_path, goal_suite(GRID, goal={"budget_s": 1}), lambda cell: {"tpot": 0.01})
     (found,) = made.run().recommendations
-    assert (len(made.starts), found.search.trials, found.verdict) == (4, 1, "only")
+    assert (len(made.starts), found.search.trials, found.verdict) == (4, 1, "untested")
 
 
 @pytest.mark.slow

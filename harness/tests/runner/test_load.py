@@ -274,6 +274,17 @@ def test_every_engine_gets_the_same_adapters_or_is_not_timed(wire, run_rows, tmp
     assert [sample.greedy for sample in kept] == [name == "wire" for name in sent[3::3]]
 
 
+def test_a_running_server_that_lists_another_checkpoint_says_so(wire, run_rows):
+    roots = {"same": "/elsewhere/random-tiny", "other": "org/larger", "silent": None}
+    servers = {
+        name: wire(pages={"/v1/models": {"data": [{"id": "wire", "root": root}]}})
+        for name, root in roots.items()
+    }
+    rows = run_rows(servers, {"workload": {"num_prompts": 2}})
+    noted = {row.engine: each.details for row in rows for each in row.remarks if each.code == "another_model"}
+    assert noted == {"other": {"model": "org/larger"}}
+
+
 def test_rates_come_from_what_the_server_counted_while_timed(wire, run_rows, tmp_path):
     from prometheus_client import CollectorRegistry, Counter, generate_latest
 

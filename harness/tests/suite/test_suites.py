@@ -56,6 +56,7 @@ PACELINE = {"p": {"kind": "paceline"}}
         ({"p": {"kind": "vllm", "args": {"max-loras": 1, "max_loras": 2}}}, {}, "max_loras is given twice"),
         ({"p": {"kind": "vlm"}}, {}, "engines.p.kind: there is no kind 'vlm'; did you mean 'vllm'?"),
         ({"p": {"kind": "vllm", "arg": {}}}, {}, "engines.p.arg: unknown key; did you mean 'args'?"),
+        ({"p": {"kind": "vllm", "repeats": 3}}, {}, "did you mean it for the top level?"),
         ({"p": {"kind": "openai"}}, {}, "needs a command or a url"),
         ({"p": {"kind": "openai", "url": "http://127.0.0.1:port"}}, {}, "engines.p.url: should be a URL"),
         ({"p": {"kind": "openai", "command": ["serve"]}}, {}, "needs {port}"),

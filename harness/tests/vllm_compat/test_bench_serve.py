@@ -35,6 +35,16 @@ def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
             invoke("load", server.url, *wrong.split())
 
 
+@pytest.mark.parametrize(
+    ("name", "root", "tokenizer"),
+    [("coder", "org/model", "org/model"), ("org/model", "/far/away", None), ("coder", None, None)],
+)
+def test_the_model_behind_a_served_name_gives_the_tokenizer(wire, name, root, tokenizer):
+    server = wire(pages={"/v1/models": {"data": [{"id": name, "root": root}]}})
+    suite = suite_for(parse_flags([server.url]))
+    assert (suite.model, suite.tokenizer) == (name, tokenizer)
+
+
 SMALL = (
     "--tokenizer",
     "random:tiny",
