@@ -94,7 +94,11 @@ def _apply_server_settings(engine: EngineConfig, server: ServerConfig) -> tuple[
     logging.getLogger("paceline").setLevel(server.logging_level)
     hub_variables = {"HF_HUB_CACHE": server.download_dir, "HF_TOKEN": server.hf_token}
     os.environ.update({name: value for name, value in hub_variables.items() if value})
-    if server.api_key_file and not server.api_key:
+    if server.api_key_file and server.api_key:
+        logging.getLogger("paceline").warning(
+            "--api-key or VLLM_API_KEY is set, so no key in %s is accepted", server.api_key_file
+        )
+    elif server.api_key_file:
         server = replace(server, api_key=load_api_keys(Path(server.api_key_file)))
     if engine.kv_transfer_config and server.api_key:
         engine = replace(engine, kv_transfer_config={"api_key": server.api_key} | engine.kv_transfer_config)

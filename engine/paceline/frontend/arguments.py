@@ -57,7 +57,8 @@ def refuse_unsupported(options: dict[str, Any]) -> None:
     """Refuse vLLM's other arguments, such as `tokenization_kwargs`, unless they are None."""
     for name, value in options.items():
         if value is not None and name != "concurrency_limit":  # which bounds only vLLM's memory
-            raise RequestError(f"{name} is not supported.", name)
+            hint = " here: give it to SamplingParams" if name in SamplingParams.__annotations__ else ""
+            raise RequestError(f"{name} is not supported{hint}.", name)
 
 
 def as_prompt_list(prompts: Any) -> list[Any]:
@@ -91,7 +92,10 @@ def read_prompt(prompt: Any) -> tuple[str | list[int], str | None, MultiModalDat
     salt, mm_data = None, MultiModalData()
     if isinstance(prompt, Mapping):
         if unknown := prompt.keys() - {*TextPrompt.__annotations__, *TokensPrompt.__annotations__}:
-            raise RequestError(f"A prompt with {', '.join(sorted(unknown))} is not supported.", "prompt")
+            hint = " Give messages to chat()." if "role" in unknown else ""
+            raise RequestError(
+                f"A prompt with {', '.join(sorted(unknown))} is not supported.{hint}", "prompt"
+            )
         mm_data = MultiModalData.read(prompt.get("multi_modal_data"), prompt.get("mm_processor_kwargs"))
         prompt, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
     if not isinstance(prompt, str):

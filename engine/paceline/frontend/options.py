@@ -1,10 +1,11 @@
 """Builds settings objects from options: parsed flags or keyword arguments, and `VLLM_*` variables."""
 
+import difflib
 import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -31,7 +32,9 @@ def split_options(options: Mapping[str, Any], *settings_classes: type) -> list[A
     types = setting_types(*settings_classes)
     options = {name: value for name, value in options.items() if not _means_default(value, types.get(name))}
     _resolve_aliases(options, types)
-    _check_other_options({name: as_json(value) for name, value in options.items() if name not in types})
+    _check_other_options(
+        {name: as_json(value) for name, value in options.items() if name not in types}, types
+    )
     is_local = os.path.exists(str(options.get("model")))  # noqa: PTH110 (Path raises on a long name)
     refuse_variables(UNSUPPORTED_VARIABLES, harmless="VLLM_USE_MODELSCOPE" if is_local else None)
     values = {name: convert(name, value, types[name]) for name, value in options.items() if name in types}
@@ -99,13 +102,15 @@ def _resolve_aliases(options: dict[str, Any], types: dict[str, Any]) -> None:
         holder[key or name] = as_json(options.pop(alias))
 
 
-def _check_other_options(options: dict[str, Any]) -> None:
+def _check_other_options(options: dict[str, Any], settings: Collection[str]) -> None:
     for name, value in options.items():
         if name in ONLY_AT and value not in ONLY_AT[name]:
             supported = " or ".join(map(str, ONLY_AT[name]))
             raise ConfigError(f"{_as_flag(name)} {value} is not supported, only {supported}")
         if name not in ONLY_AT and name not in IGNORED:
-            raise ConfigError(f"{_as_flag(name)} is not supported")
+            close = difflib.get_close_matches(name, settings, n=1, cutoff=0.8)
+            hint = f"; did you mean {_as_flag(close[0])}?" if close else ""
+            raise ConfigError(f"{_as_flag(name)} is not supported{hint}")
     if ignored := sorted(IGNORED.intersection(options)):
         log.info("Ignoring options that only vLLM needs: %s", ", ".join(map(_as_flag, ignored)))
 

@@ -63,7 +63,9 @@ class App:
     def _find_route(self, path: str, method: str, exchange: Exchange) -> Route:
         routes = [self._routes[path]] if path in self._routes else id_routes_at(path)
         if not routes:
-            raise RequestError(f"There is no route {path[:200]!r}.", status=404)
+            meant = self._routes.keys() & {f"/v1{path}", path.removeprefix("/v1")}
+            hint = f" Check the base URL: there is {meant.pop()!r}." if meant else ""
+            raise RequestError(f"There is no route {path[:200]!r}.{hint}", status=404)
         for route in routes:
             if route.method == method:
                 return route

@@ -58,7 +58,12 @@ class Service:
             return adapter.key
         if self.config.skip_model_name_validation:
             return ""
-        raise RequestError(f"The model {model[:200]!r} does not exist.", "model", 404)
+        raise self.unknown_model(model)
+
+    def unknown_model(self, model: str) -> RequestError:
+        served = ", ".join(map(repr, self.names))
+        text = f"The model {model[:200]!r} does not exist. This server has {served}."
+        return RequestError(text, "model", 404)
 
     def name_in_reply(self, model: str | None) -> str:
         """Return the adapter's name if the request named one, and otherwise the base model's first."""

@@ -81,4 +81,5 @@ def _request_lines(options: argparse.Namespace, route: str, body: Any = None) ->
         ) as reply:
             yield from reply
     except urllib.error.HTTPError as error:
-        raise ChatError(f"{error.code} {error.read().decode(errors='replace')}") from None
+        hint = "\nGive the server's key with --api-key or OPENAI_API_KEY." if error.code == 401 else ""
+        raise ChatError(f"{error.code} {error.read().decode(errors='replace')}{hint}") from None

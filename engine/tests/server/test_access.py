@@ -4,7 +4,9 @@ import stat
 
 import pytest
 
-from paceline.config import ConfigError
+from paceline import cli
+from paceline.config import ConfigError, EngineConfig
+from paceline.server.settings import ServerConfig
 
 COMPLETE = "/v1/completions", {"prompt": "hi", "max_tokens": 1}
 
@@ -81,6 +83,12 @@ def test_private_names_listed_ones_and_key_holders_pass_the_check_on_host(server
     for options in (dict(allowed_hosts=["LLM.example"]), dict(allowed_hosts=["*"]), dict(api_key=["k"])):
         headers = proxied | {"Authorization": "Bearer k"}
         assert start_server(**options).fetch("/v1/models", headers=headers)[0] == 200
+
+
+def test_a_key_file_that_another_key_overrides_is_named_in_the_log(tmp_path, caplog):
+    server = ServerConfig(api_key=["old"], api_key_file=str(tmp_path / "key.txt"))
+    assert cli._apply_server_settings(EngineConfig(model="m"), server)[1].api_key == ["old"]
+    assert "key.txt is accepted" in caplog.text
 
 
 def test_a_key_file_is_created_once_and_only_its_owner_reads_it(tmp_path):

@@ -7,24 +7,32 @@ Each test runs this file as a program, in a network namespace that has only loop
 The agent gets a scratch home folder and none of our environment.
 """
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from scripted import AGENT_TEMPLATE, EOS, ScriptedEngine, threaded_server, tool_call, write_tokenizer
+from huggingface_hub import hf_hub_download
+from scripted import AGENT_TEMPLATE, ScriptedEngine, threaded_server, tool_call
+from tokenizers import Tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.nightly]
 
 KEY, TASK, LAST_WORDS = "test-key", "Fix the typo in note.txt", "The typo is fixed."
 BEFORE, AFTER = "helo world\n", "hello world\n"
+REST = "".join(f"line {number} of an ordinary file\n" for number in range(400))
+CONTEXT, MAX_OUTPUT = 40960, 4096  # as in docs/agents.md
+# A real vocabulary, so that the agent sees its context fill as it would with a real model.
+TOKENIZER, EOS_TOKEN = "ibm-granite/granite-3.1-1b-a400m-instruct", "<|end_of_text|>"
 
 CODEX_CONFIG = """
 model = "tiny"
 model_provider = "paceline"
-model_context_window = 200000
+model_context_window = {context}
 check_for_update_on_startup = false
 
 [model_providers.paceline]
@@ -44,7 +52,7 @@ enabled = false
 def codex(url, home, note):
     """Return the agent's arguments, its environment, and the calls that the model makes in turn."""
     (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(url=url))
+    (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(url=url, context=CONTEXT))
     patch = f"*** Begin Patch\n*** Update File: note.txt\n@@\n-{BEFORE}+{AFTER}*** End Patch\n"
     calls = [
         tool_call("exec_command", {"cmd": "cat note.txt"}),
@@ -60,7 +68,8 @@ def claude(url, home, note):
         "ANTHROPIC_API_KEY": KEY,
         "ANTHROPIC_MODEL": "tiny",
         **{f"ANTHROPIC_DEFAULT_{size}_MODEL": "tiny" for size in ("HAIKU", "SONNET", "OPUS")},
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "200000",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(MAX_OUTPUT),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "DISABLE_TELEMETRY": "1",
         "DISABLE_AUTOUPDATER": "1",
@@ -81,8 +90,13 @@ def edit_a_file(program, scratch):
     for folder in (model, home, project):
         folder.mkdir()
     note = project / "note.txt"
-    note.write_text(BEFORE)
-    tokenizer, loop = write_tokenizer(model, template=AGENT_TEMPLATE), ScriptedEngine(context=400_000)
+    note.write_text(BEFORE + REST)
+    tokenizer = Tokenizer.from_file(shutil.copy(scratch / "tokenizer.json", model))
+    eos = tokenizer.token_to_id(EOS_TOKEN)
+    config = {"eos_token": EOS_TOKEN, "chat_template": AGENT_TEMPLATE.replace("</s>", EOS_TOKEN)}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
+    loop = ScriptedEngine(context=CONTEXT, vocab=tokenizer.get_vocab_size())
     prompts, scripts = [], {}
 
     def script(request):
@@ -92,7 +106,7 @@ def edit_a_file(program, scratch):
             reply = next((each for each in replies if each not in prompt), LAST_WORDS)
             if len(prompts) > 5:  # it is going round in circles
                 reply = LAST_WORDS
-            scripts[request.id] = [*tokenizer.encode(reply, add_special_tokens=False).ids, EOS]
+            scripts[request.id] = [*tokenizer.encode(reply, add_special_tokens=False).ids, eos]
         return scripts[request.id]
 
     loop.script = script
@@ -110,7 +124,7 @@ def edit_a_file(program, scratch):
             timeout=60,
             check=True,
         )
-    assert note.read_text() == AFTER, prompts[-1][-3000:]
+    assert note.read_text() == AFTER + REST, prompts[-1][-3000:]
     assert LAST_WORDS in result.stdout
     first, second, third = prompts
     assert BEFORE.strip() in second.removeprefix(first)
@@ -121,6 +135,7 @@ def edit_a_file(program, scratch):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_edits_a_file(agent, tmp_path):
     program = Path(os.environ["PACELINE_TEST_AGENTS"], agent)
+    shutil.copy(hf_hub_download(TOKENIZER, "tokenizer.json"), tmp_path)
     isolated = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([*isolated, sys.executable, __file__, program, tmp_path], env=environment, check=True)

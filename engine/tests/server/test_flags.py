@@ -95,6 +95,7 @@ def test_tuning_flags_get_one_notice(caplog):
         ("", "a model is needed"),
         ("m other", "follows no flag"),
         ("m --lora-dtype float16", "--lora-dtype float16 is not supported"),
+        ("m --max-model 9", "--max-model is not supported; did you mean --max-model-len"),
         ("m --master-port 4", "--master-port is not supported"),
         ("m --dtype int3", "--dtype cannot be 'int3': it must be one of auto"),
         ("m --max-logprobs -1", "max_logprobs must be at least 0"),

@@ -182,6 +182,7 @@ def test_thinking_prefill_and_forced_output(agent_server):
         ),
         ({"system": [{"type": "image"}]}, "system"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "input_schema"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "not in tools"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
     ],

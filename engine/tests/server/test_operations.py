@@ -257,4 +257,10 @@ def test_terminal_chat_keeps_the_conversation(server, monkeypatch, capsys):
     assert capsys.readouterr().out == "> ok\n> ok\n> "
     assert server.tokenizer.decode(server.loop.added[-1].prompt) == "s:be;u:one;a:ok;u:two;a:"
     assert terminal.chat(["--url", f"{server.url}/v1", "--model-name", "other", "-q", "hi"]) == 1
-    assert "does not exist" in capsys.readouterr().err
+    assert "does not exist. This server has 'tiny'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("base", ["", "/v1/v1"])
+def test_a_wrong_base_url_is_named_as_the_cause(server, base):
+    with pytest.raises(openai.NotFoundError, match="Check the base URL: there is '/v1/models'"):
+        openai.OpenAI(base_url=server.url + base, api_key="none").models.list()

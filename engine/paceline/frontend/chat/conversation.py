@@ -93,8 +93,10 @@ def _chosen_name(choice: Json, listed: Container[str]) -> str:
 def _read_function(tool: Json, field: str) -> Function:
     if not isinstance(tool, dict) or tool.get("type", "function") != "function":
         raise RequestError(f"{field} may hold only the type function.", field)
+    if "function" not in tool:
+        raise RequestError(f'An entry of {field} needs the key "function", which holds its name.', field)
     try:
-        function = msgspec.convert(tool.get("function"), Function)
+        function = msgspec.convert(tool["function"], Function)
     except msgspec.ValidationError as error:
         raise RequestError(f"A function in {field} is not valid: {error}.", field) from None
     if not function.name:

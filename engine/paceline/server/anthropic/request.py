@@ -142,7 +142,8 @@ def _functions(tools: list[Tool]) -> list[Json]:
     """Convert the client's own tools. Those of another type are Anthropic's, whose schemas it keeps."""
     functions = []
     for tool in tools:
-        if tool.type not in (None, "custom"):
+        # "function" is OpenAI's shape, which must be refused and not left out.
+        if tool.type not in (None, "custom", "function"):
             continue
         if not tool.name or tool.input_schema is None:
             raise RequestError("Each entry of tools needs a name and an input_schema.", "tools")

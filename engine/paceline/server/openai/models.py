@@ -1,6 +1,5 @@
 """`/v1/models`."""
 
-from paceline.frontend.params import RequestError
 from paceline.server.openai.schemas import Json
 from paceline.server.service import Service
 
@@ -13,7 +12,7 @@ def retrieve_model(service: Service, name: str) -> Json:
     for card in _cards(service):
         if card["id"] == name:
             return card
-    raise RequestError(f"The model {name[:200]!r} does not exist.", "model", 404)
+    raise service.unknown_model(name)
 
 
 def _cards(service: Service) -> list[Json]:
