@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from paceline.config import ConfigError
+from paceline.config import convert_settings
 from paceline.frontend.detokenizer import Detokenizer
 from paceline.frontend.params import ContextLengthError, RequestError, SamplingParams
 from paceline.frontend.tokenizer import Tokenizer
@@ -40,11 +40,8 @@ class EncoderDecoderProcessor:
     ) -> None:
         """`model_settings` are the checkpoint's own. `generation_config` is the one that the flags choose."""
         self._tokenizer = tokenizer
-        try:
-            self._tokens = msgspec.convert(model_settings, _SpecialTokens)
-            self._rules = msgspec.convert(generation_config, _OutputRules)
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"generation_config: {error}") from None
+        self._tokens = convert_settings(model_settings, _SpecialTokens, "generation_config")
+        self._rules = convert_settings(generation_config, _OutputRules, "generation_config")
 
     @property
     def default_max_tokens(self) -> int | None:

@@ -61,7 +61,7 @@ class Service:
         raise self.unknown_model(model)
 
     def unknown_model(self, model: str) -> RequestError:
-        served = ", ".join(map(repr, self.names))
+        served = ", ".join(map(repr, [*self.names, *self.adapters.read()]))
         text = f"The model {model[:200]!r} does not exist. This server has {served}."
         return RequestError(text, "model", 404)
 

@@ -86,4 +86,6 @@ def _read_body(response: http.client.HTTPResponse, config: FrontendConfig, deadl
         if monotonic() > deadline:
             raise TimeoutError(f"it takes more than {config.image_fetch_timeout:g} s")
         data += more
+    if response.length and len(data) <= config.max_image_bytes:  # part of a video would still decode
+        raise ConnectionError(f"the download ended {response.length} bytes early")
     return bytes(data)

@@ -165,7 +165,9 @@ def test_remote_images_come_only_from_allowed_hosts(monkeypatch):
             asked.append(self.path)
             moved = {"/moved": "/a.png?v=1", "/away": f"http://localhost:{port}/never", "/2": "/moved"}
             moved |= {"/3": "/2", "/4": "/3"}
-            self.send_response(302 if self.path in moved else 200 if self.path == "/a.png?v=1" else 404)
+            self.send_response(302 if self.path in moved else 200 if "/a.png" in self.path else 404)
+            if "cut" in self.path:
+                self.send_header("Content-Length", len(file_of(PICTURE)) + 7)
             self.send_header("Location", moved.get(self.path, ""))
             self.end_headers()
             self.wfile.write(file_of(PICTURE))
@@ -180,6 +182,7 @@ def test_remote_images_come_only_from_allowed_hosts(monkeypatch):
             (f"{url}/away", allowed, "'localhost' is not in"),
             (f"http://127.0.0.1@localhost:{port}/never", allowed, "'localhost' is not in"),
             (f"{url}/4", allowed, "more than 3 times"),
+            (f"{url}/a.png?cut", allowed, "ended 7 bytes early"),
             (f"{url}/gone", allowed, "status 404"),
             (f"{url}/moved", allowed | {"max_image_bytes": 50}, "limit of 50 bytes"),
             (f"{url}/moved", allowed | {"media_url_allow_redirects": False}, "redirects, which"),
