@@ -18,7 +18,7 @@ WORKLOAD_FIGURES = (
     *("max_itl_ms", "cache_hit_rate", "joules_per_token", "mean_error", "top1_agreement"),
 )
 SERVER_FIGURES = ("kv_cache_tokens", "peak_memory_mib", "ready_s")
-"""These are much the same in every case of a server, so a table of losses has them for its first alone."""
+"""These are much the same in every case of a server, so a table of losses has them once for each peer."""
 LIBRARY_NAMES = {"BLAS, GEMM alone": "cuBLAS", "BLAS, product alone": "cuBLAS", "cuDNN, unpaged": "cuDNN"}
 NOT_LIBRARIES = ("paceline", *STORED_REFERENCE_NAMES)
 
@@ -177,10 +177,10 @@ def _matching_cases(run: StoredRun, pattern: str) -> list[re.Match[str]]:
 
 
 def _every_figure(part: Selection) -> list[Line]:
-    of_server: dict[str, Line] = {}
+    of_server: dict[tuple[str, ...], Line] = {}
     for line in part.lines(SERVER_FIGURES):
         if line.best_peer:
-            of_server.setdefault(line.figure, line)
+            of_server.setdefault((line.figure, line.best_peer.row.engine), line)
     return [*part.lines(WORKLOAD_FIGURES), *of_server.values()]
 
 

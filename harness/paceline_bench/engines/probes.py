@@ -95,7 +95,11 @@ def _first_request(running: RunningServer, launch: Launch, endpoint: str, timeou
     if name not in (server.served_name, wanted) and len(listed) > 1:
         text = f"The server lists several models, and {name} was used. Set `served_name` to choose another."
         running.notes.append(Remark.of("several_models", text, served_name=name))
-    if not running.process and name != wanted and Path(listed.get(name) or wanted).name != Path(wanted).name:
+    if (
+        not running.process
+        and listed.get(name)
+        and Path(listed[name]).name != Path(listed.get(wanted) or wanted).name
+    ):
         text = f"The server runs {listed[name]}, where {launch.weights} was asked for."
         running.notes.append(Remark.of("another_model", text, model=listed[name]))
     server.served_name = name

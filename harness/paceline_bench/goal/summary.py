@@ -26,15 +26,19 @@ def with_recommendations(summary: Summary, folder: Path) -> Summary:
         manifest = read_manifest(folder)
         for answer in answers:
             answer.search = _search(answer, manifest, folder)
-            _allow_for_untried_settings(answer, answer.search)
+            _allow_for_untried_servers(answer, manifest, summary)
     return summary.model_copy(update={"recommendations": answers})
 
 
-def _allow_for_untried_settings(answer: Recommendation, search: SearchSummary) -> None:
-    if answer.verdict == "only" and search.trials < search.settings:
-        text = "The search found no rival, but left settings untried. Give it more time to confirm."
+def _allow_for_untried_servers(answer: Recommendation, manifest: Manifest, summary: Summary) -> None:
+    planned, tried = (
+        {(cell.engine, cell.model) for cell in cells if cell.test_name == answer.test_name}
+        for cells in (manifest.cells, summary.rows)
+    )
+    if answer.verdict == "only" and planned - tried:
+        text = "The search found no rival, but left servers untried. Raise `budget_s` or `max_trials`."
         answer.verdict = "untested"
-        answer.caveats.insert(0, Remark.of("settings_untried", text))
+        answer.caveats.insert(0, Remark.of("servers_untried", text))
 
 
 def _search(answer: Recommendation, manifest: Manifest, folder: Path) -> SearchSummary:

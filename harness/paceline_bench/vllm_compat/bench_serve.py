@@ -95,20 +95,26 @@ def suite_for(options: Options) -> Suite:
         "tests": [test | {"name": "load"}],
     }
     suite = validate(Suite, document, "bench load")
+    server = Server(name, base_url(str(engine["url"])), model="", api_key=engine["api_key"])
+    try:
+        listed, failure = listed_models(server, find_kind(engine["kind"]), PROBE_TIMEOUT_S), ""
+    except ServerError as error:  # With a model, the run waits for the server.
+        listed, failure = {}, f": {error}"
     if "model" not in options:
-        server = Server(name, base_url(str(engine["url"])), model="", api_key=engine["api_key"])
-        try:
-            (suite.model, root), *_ = listed_models(
-                server, find_kind(engine["kind"]), PROBE_TIMEOUT_S
-            ).items()
-        except (ServerError, ValueError) as error:
-            cause = f": {error}" if isinstance(error, ServerError) else ""
-            raise BadInput(f"no --model was given, and the server lists none{cause}") from None
-        # A name with no owner is an alias. Otherwise it is the Hub's, and the root may be a remote folder.
-        if root and "/" not in suite.model:
-            suite.tokenizer = suite.tokenizer or root
+        if not listed:
+            raise BadInput(f"no --model was given, and the server lists none{failure}")
+        suite.model = next(iter(listed))
+    suite.tokenizer = suite.tokenizer or _checkpoint_behind(str(suite.model), listed)
     check_row_names(suite)
     return suite
+
+
+def _checkpoint_behind(model: str, listed: dict[str, str]) -> str | None:
+    """Return the checkpoint for which `model` is the server's alias, unless that is a folder elsewhere."""
+    root = listed.get(model)
+    if not root or "/" in model or (Path(root).is_absolute() and not Path(root).exists()):
+        return None
+    return root
 
 
 def check_result_file(options: Options) -> None:

@@ -93,6 +93,12 @@ def test_a_budget_too_short_for_anything_still_measures_one_setting_afresh(tmp_p
     assert (len(made.starts), found.search.trials, found.verdict) == (4, 1, "untested")
 
 
+def test_an_untried_load_of_the_only_server_is_no_rival(tmp_path):
+    suite = goal_suite({"a": {}}, CHAT | {"concurrency": [1, 2, 4, 8, 16]}, goal={"max_trials": 3})
+    (found,) = FormulaRun(tmp_path, suite, lambda cell: {"tpot": 0.01}).run().recommendations
+    assert (found.search.trials, found.verdict) == (3, "only")
+
+
 @pytest.mark.slow
 def test_a_search_tests_the_accuracy_of_its_leaders_only(tmp_path):
     def speed(cell):

@@ -37,12 +37,18 @@ def test_load_stands_in_for_vllm_bench_serve(wire, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "root", "tokenizer"),
-    [("coder", "org/model", "org/model"), ("org/model", "/far/away", None), ("coder", None, None)],
+    [
+        ("coder", "org/model", "org/model"),
+        ("org/model", "/far/away", None),
+        ("coder", None, None),
+        ("gpt2", "/far/away", None),
+    ],
 )
 def test_the_model_behind_a_served_name_gives_the_tokenizer(wire, name, root, tokenizer):
     server = wire(pages={"/v1/models": {"data": [{"id": name, "root": root}]}})
-    suite = suite_for(parse_flags([server.url]))
-    assert (suite.model, suite.tokenizer) == (name, tokenizer)
+    for flags in ([], ["--model", name]):
+        suite = suite_for(parse_flags([server.url, *flags]))
+        assert (suite.model, suite.tokenizer) == (name, tokenizer)
 
 
 SMALL = (
