@@ -16,6 +16,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
+from paceline_bench.accuracy.task_checks import check_examples, check_questions
 from paceline_bench.errors import BadInput, repeated
 from paceline_bench.suite.accuracy import AccuracyTest
 from paceline_bench.userfiles import checked_size, read_objects, read_text
@@ -44,8 +45,6 @@ def load_task(test: AccuracyTest) -> dict[str, Any]:
         simple_parse_args_string(test.gen_kwargs) if isinstance(test.gen_kwargs, str) else test.gen_kwargs
     )
     for task in loaded["tasks"].values():
-        if test.data_files:
-            _check_targets(task)
         if gen_kwargs and task.get_config("output_type") == "generate_until":
             task.set_config(key="generation_kwargs", value=gen_kwargs, update=True)
         # As in lm-eval, a task that is defined with zero examples keeps zero.
@@ -53,6 +52,9 @@ def load_task(test: AccuracyTest) -> dict[str, Any]:
         keeps_default = test.num_fewshot is None or task_default == 0
         task.set_config(key="num_fewshot", value=(task_default or 0) if keeps_default else test.num_fewshot)
         task.set_fewshot_seed(test.seed)
+        if test.data_files or test.include_path:
+            check_questions(task)
+            check_examples(task)
     return loaded
 
 
@@ -73,16 +75,6 @@ def evaluate_task(test: AccuracyTest, loaded: dict[str, Any], model: Any, templa
         )
 
 
-def _check_targets(task: Any) -> None:
-    """A template writes a missing value as "None", which every reply would then get wrong."""
-    for number, doc in enumerate(task.eval_docs, 1):
-        missing = [name for name, value in doc.items() if value is None]
-        if missing and "None" not in doc.values() and str(task.doc_to_target(doc)) == "None":
-            raise BadInput(
-                f"data_files: question {number} has no target, since it lacks {', '.join(missing)}"
-            )
-
-
 def _manager_with_task(test: AccuracyTest) -> TaskManager:
     if test.include_path and not test.include_path.is_dir():
         raise BadInput(f"include_path {test.include_path} is not a folder")
@@ -92,9 +84,10 @@ def _manager_with_task(test: AccuracyTest) -> TaskManager:
         manager = _manager(test.include_path, test.seed, with_stock_tasks=True)
     if test.task not in manager.all_tasks:
         near = difflib.get_close_matches(test.task, manager.all_tasks, n=1)
-        raise BadInput(
-            f"lm-eval has no task {test.task!r}" + (f"; did you mean {near[0]!r}?" if near else "")
-        )
+        hint = f"; did you mean {near[0]!r}?" if near else "."
+        if test.include_path:
+            hint += f" A task in {test.include_path} is found only if its file is valid YAML, named *.yaml."
+        raise BadInput(f"lm-eval has no task {test.task!r}{hint}")
     return manager
 
 
@@ -142,6 +135,9 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
         raise ValueError(f"the column {twice[0]} is spelled in two ways")
     columns = {name: [row.get(name) for row in rows] for name in names}
     for name, values in columns.items():
-        if {int, float} <= set(map(type, values)):
+        types = set(map(type, values))
+        if str in types and types & {int, float}:
+            raise ValueError(f"{name} mixes text and numbers: quote the numbers")
+        if {int, float} <= types:
             raise ValueError(f"{name} mixes whole numbers and fractions, so 7 would read as 7.0: quote them")
     return columns

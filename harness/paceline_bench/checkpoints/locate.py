@@ -210,7 +210,9 @@ def _tokenizer_file(model: str) -> Path:
         path = model_file(model, "tokenizer_config.json", download=False) if has_older_format else None
     if path is None:
         reason = unavailable or f"{model} has neither tokenizer.json nor tokenizer_config.json"
-        raise BadInput(f"no tokenizer was found: {reason}. Name another with `tokenizer`, or --tokenizer")
+        raise BadInput(
+            f"no tokenizer was found: {reason}. A suite may name another `tokenizer`, as may `bench load`"
+        )
     return path
 
 

@@ -23,6 +23,7 @@ def history(
     from paceline_bench.comparisons.regression import parse_threshold
     from paceline_bench.outputs.files import refuse_foreign_report, write_report
     from paceline_bench.report.history_page import history_page, recent_table, steps_table
+    from paceline_bench.results.statistics import MIN_RUNS_FOR_NOISE
     from paceline_bench.runner.terminal import terminal_width
 
     refuse_foreign_report(page := out or folder / "history.html")
@@ -31,5 +32,9 @@ def history(
         typer.echo(f"Left out {why}", err=True)
     for table in (recent_table(found, RUNS_IN_A_TERMINAL), steps_table(found)):
         table.print(terminal_width())
+    if short := sum(each.is_too_short for each in found.series):
+        typer.echo(
+            f"{short} series cannot show a step yet: that takes repeats, or {MIN_RUNS_FOR_NOISE} runs."
+        )
     write_report(page, history_page(found, series_statuses(found, smallest, engine), with_report))
     print(page)

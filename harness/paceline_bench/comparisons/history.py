@@ -12,7 +12,7 @@ from paceline_bench.comparisons.measurement import Measurement, measurements
 from paceline_bench.errors import BadInput
 from paceline_bench.results.headlines import Metric, describe
 from paceline_bench.results.rows import Row, Summary, read_summary
-from paceline_bench.results.statistics import find_steps
+from paceline_bench.results.statistics import MIN_RUNS_FOR_NOISE, find_steps
 
 
 class Point(NamedTuple):
@@ -39,6 +39,11 @@ class Series:
     @property
     def row(self) -> Row:
         return self.points[0].measurement.row
+
+    @property
+    def is_too_short(self) -> bool:
+        """Whether it has neither the runs nor the repeats to tell a step from noise."""
+        return len(self.points) < MIN_RUNS_FOR_NOISE and all(len(each.samples) < 2 for each in self.points)
 
 
 @dataclass

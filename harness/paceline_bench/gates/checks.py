@@ -135,6 +135,7 @@ def junit_xml(checks: list[Check]) -> str:
                 figures = (
                     f"Expected {check.expected.value:.4g}, measured {check.measured} ({check.interval})."
                 )
-                ElementTree.SubElement(case, "system-out").text = f"{figures} {check.warning}".strip()
+                notes = [figures, "" if tag else one_line(check.message), check.warning]
+                ElementTree.SubElement(case, "system-out").text = " ".join(filter(None, notes))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode()

@@ -60,10 +60,11 @@ def _on_the_interval(
     if not (answer.value and runner_up.value(answer.metric)):
         yield Remark.of(NO_INTERVAL, "There is no confidence interval, since a figure is zero.")
         return
-    if disturbance := winner.disturbance or runner_up.disturbance:
-        why = f"the run was disturbed ({disturbance.short_text.lower()}). Run it again to confirm"
-    elif winner.is_trial or runner_up.is_trial:
+    started_once = min(len(each.samples(answer.metric)) for each in (winner, runner_up)) < 2
+    if winner.is_trial or runner_up.is_trial:
         why = "the search did not measure both afresh. Give it more time to confirm"
+    elif not started_once and (disturbance := winner.disturbance or runner_up.disturbance):
+        why = f"the run was disturbed ({disturbance.short_text.lower()}). Run it again to confirm"
     else:
         why = "each server was started only once. Set repeats to 3, interleaved, to confirm"
     yield Remark.of(NO_INTERVAL, f"There is no confidence interval, since {why}.")

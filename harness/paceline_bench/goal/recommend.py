@@ -18,6 +18,8 @@ TOO_SMALL_TO_MATTER = 1.01
 """A lead below this ratio is a tie, however sure it is."""
 TOO_SMALL_WITHOUT_INTERVAL = 1.05
 """Two starts of one server often differ by this much, so a smaller lead that nothing tested is a tie."""
+MIN_SHARE_COMPLETED = 0.8
+"""Of the arrival rate. Even a server that keeps up stays below 1, as a pass awaits its last reply."""
 
 
 def recommend(summary: Summary, goal: Goal) -> list[Recommendation]:
@@ -44,9 +46,10 @@ def _recommendation(summary: Summary, test_name: str, goal: Goal) -> Recommendat
         answer.settings += ruled_out
         answer.caveats = caveats(answer, winner, runner_up, goal)
         _allow_for_missing_passes(answer, found)
-        _allow_for_unranked_rivals(answer, found)
+        _allow_for_a_short_pass(answer, winner)
     else:
         answer.settings = ruled_out
+    _allow_for_unranked_rivals(answer, found)
     return answer
 
 
@@ -63,6 +66,21 @@ def _allow_for_missing_passes(answer: Recommendation, found: list[Candidate]) ->
         answer.verdict = "untested"
 
 
+def _allow_for_a_short_pass(answer: Recommendation, winner: Candidate) -> None:
+    """A server can meet its SLO at a rate that it cannot keep up, if the pass ends before the queue grows."""
+    for row in winner.rows if "qps" in answer.load else ():
+        wanted = row.metrics.get("target_qps")
+        done = row.metrics.get("session_throughput") or row.metrics.get("request_throughput")
+        if wanted and done and done < MIN_SHARE_COMPLETED * wanted:
+            text = (
+                f"It completed {done:.3g} a second, of the {wanted:.3g} that arrived, so it may not keep up. "
+                "Raise `num_prompts`, or give the test a `duration_s`."
+            )
+            answer.caveats.insert(0, Remark.of("rate_not_sustained", text, completed=done, arrived=wanted))
+            answer.verdict = "tie" if answer.tied else "untested"
+            return
+
+
 def _allow_for_unranked_rivals(answer: Recommendation, found: list[Candidate]) -> None:
     """A server that was ruled out by how it was measured, and by no fault of its own, may be the best."""
     ranked = {each.server for each in found if not each.objection}
@@ -70,7 +88,7 @@ def _allow_for_unranked_rivals(answer: Recommendation, found: list[Candidate]) -
     for each in unranked.values():
         text = f"{each.name} could not be ranked, and may be better. {_remedy(each)}"
         answer.caveats.insert(0, Remark.of("rival_not_ranked", text, setting=each.name))
-    if unranked and answer.verdict != "tie":
+    if unranked and answer.verdict not in ("tie", "none"):
         answer.verdict = "untested"
 
 

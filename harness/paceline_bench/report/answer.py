@@ -91,7 +91,7 @@ class Answer(NamedSettings):
             conditions.append("keep accuracy" if all_tested else "failed no accuracy test")
         count = f"{qualified} of the {len(settings)}" if qualified < len(settings) else f"All {qualified}"
         subject = self.label(self.winner) if self._tied else "this one"
-        fact = f"{count} settings {' and '.join(conditions or ['are valid'])}."
+        fact = f"{count} settings {' and '.join(conditions or ['qualify'])}."
         return f"{fact} Of those, {subject} has the {self._best}: {value}."
 
     @property

@@ -148,7 +148,8 @@ class Hardware(BaseModel):
 
     @property
     def short_text(self) -> str:
-        return ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus)) or f"{self.cores} cores of {self.cpu}"
+        cores = f"{self.cores} cores of {self.cpu}" if self.cores else "unknown hardware"
+        return ", ".join(dict.fromkeys(gpu.name for gpu in self.gpus)) or cores
 
     def is_like(self, other: "Hardware") -> bool:
         """Compare everything but the memory, which like machines report slightly differently."""

@@ -9,6 +9,8 @@ from scipy import stats
 
 FALSE_ALARM_RATE = 0.05
 """Of a whole family of comparisons, however many it holds."""
+MIN_RUNS_FOR_NOISE = 6
+"""With one start in each run, the noise is known only from this many runs on."""
 RUN_TO_RUN_DRIFT = 0.01
 """An allowance, as a standard deviation, for a machine's speed changing between one run and another.
 
@@ -105,7 +107,7 @@ def _noise_variance(logs: list[np.ndarray], levels: np.ndarray) -> float | None:
         within = np.mean([samples.var(ddof=1) / len(samples) for samples in repeated])
         freedom = sum(len(samples) - 1 for samples in repeated)
         estimates.append(widened(float(within), freedom) + RUN_TO_RUN_DRIFT**2)
-    if len(levels) >= 6:
+    if len(levels) >= MIN_RUNS_FOR_NOISE:
         # The median ignores the few differences that are steps.
         between = (np.median(np.abs(np.diff(levels))) / stats.norm.ppf(0.75)) ** 2 / 2
         estimates.append(widened(float(between), len(levels) / 2))

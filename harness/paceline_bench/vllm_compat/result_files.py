@@ -196,7 +196,7 @@ def _row(result: Json, stem: str, engine: str, model: str, seen: Counter[str]) -
         elif failed is None:
             notes.append(Remark.of("failures_unknown", "The file does not say whether any request failed."))
 
-    name = re.sub(r"_qps_.*", "", stem)
+    name = re.sub(r"_qps_.*|-\d{8}-\d{6}$", "", stem)  # With its date, no two runs would share a row.
     labels = [f"{key}={value}" for key, value in fields["swept"].items() if value not in (None, "inf")]
     seen[load := f"{name}/{labels}"] += 1
     # Percentiles cannot be pooled, so a repeated load is a row of its own.

@@ -189,7 +189,7 @@ def test_a_failed_request_gives_no_score(evaluate):
 
 def test_a_tag_is_scored_over_all_its_questions(evaluate, quiz, tmp_path):
     test = quiz(("a", "yes"), ("b", "no"), yaml=QUIZ + "tag: both\n")
-    other = QUIZ.replace("task: quiz", "task: other\ntag: both").replace("{{answer}}", "yes")
+    other = QUIZ.replace("task: quiz", "task: other\ntag: both").replace("answer}}", "'yes'}}")
     (tmp_path / "tasks" / "other.yaml").write_text(other)
     with answering(lambda _: "yes") as server:
         run = evaluate(server, **test | {"task": "both"})
@@ -291,7 +291,7 @@ def test_a_tasks_data_is_read_as_it_was_written(tmp_path):
         ('[{"a": "1", "a": "2"}]', "appears twice"),
         ('{"a": 7}\n{"a": 7.5}', "7 would read as 7.0"),
         ('{"a": 7}\n{"A": 8}', "spelled in two ways"),
-        ('{"a": 7}\n{"a": "x"}', "Could not convert"),
+        ('{"a": 7}\n{"a": "x"}', "mixes text and numbers"),
         ("\n", "has no rows"),
     ):
         with pytest.raises(BadInput, match=f"a.json.*{cause}"):

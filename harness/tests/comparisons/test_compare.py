@@ -277,6 +277,14 @@ def test_a_history_draws_every_series_however_many(tmp_path):
     assert "49 to 61 of 61" in page and page.count("<figure") == 61
 
 
+@pytest.mark.parametrize(("nights", "is_too_short"), [(5, True), (6, False)])
+def test_history_says_when_it_cannot_see_a_step_yet(tmp_path, nights, is_too_short):
+    for night in range(nights):
+        made = MadeRun(tmp_path / str(night), repeats=1, started=f"2026-03-0{night + 1}T02:00:00+00:00")
+        made.timed("a", tpots=[0.02]).write()
+    assert ("cannot show a step yet" in invoke("history", tmp_path).output) == is_too_short
+
+
 def test_history_goes_by_date_and_marks_the_commit(tmp_path):
     for night in range(8):
         about = {"started": f"2026-03-0{night + 1}T02:00:00+00:00", "commit": f"c{night}"}

@@ -69,6 +69,17 @@ def test_a_rival_whose_replies_have_other_lengths_leaves_the_answer_unsure(answe
     assert found.caveats[0].code == "rival_not_ranked" and "ignore_eos" in found.caveats[0].text
 
 
+def test_a_rival_that_could_not_be_ranked_is_named_when_none_qualifies(answer):
+    found = answer({"a": {"tpot": 0.02, "ttft": 0.3}, "terse": {"tpot": 0.002, "output": 5}}, baseline="a")
+    assert (found.verdict, codes(found)) == ("none", {"rival_not_ranked"})
+
+
+@pytest.mark.parametrize(("at_once", "verdict"), [(1, "only"), (19, "untested")])
+def test_a_rate_that_was_only_a_burst_is_not_vouched_for(answer, at_once, verdict):
+    found = answer({"a": {"tpot": 0.02, "at_once": at_once}}, CHAT | {"qps": 2})
+    assert (found.verdict, "rate_not_sustained" in codes(found)) == (verdict, verdict == "untested")
+
+
 def test_a_concurrency_that_the_requests_could_not_fill_is_not_recommended(tmp_path):
     def speed(cell):
         return {"tpot": 0.02, "at_once": min(cell.swept["concurrency"], 20)}

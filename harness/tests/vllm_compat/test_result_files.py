@@ -185,3 +185,10 @@ def test_convert_replaces_no_file(tmp_path):
     with pytest.raises(BadInput, match="already exists"):
         invoke("convert", tmp_path / "run", "--out", tmp_path / "back")
     assert [path.read_text() for path in (tmp_path / "back").iterdir()] == ["measured by vLLM itself"]
+
+
+def test_results_of_two_days_share_their_row(tmp_path):
+    paths = [tmp_path / f"openai-infqps-m-2026070{day}-120000.json" for day in (1, 2)]
+    for path in paths:
+        path.write_text(json.dumps(RESULT))
+    assert {read_results([path], "vllm", "m").rows[0].test_name for path in paths} == {"openai-infqps-m"}
