@@ -50,7 +50,9 @@ def _names_absent_column(task: Any, key: str, doc: dict[str, Any]) -> bool:
 
 def _writes_none(task: Any, key: str, doc: dict[str, Any], missing: list[str]) -> bool:
     if not isinstance(task.get_config(key), str):  # A task's own function may expect the gap.
-        return key == "doc_to_target" and task.doc_to_target(doc) is None
+        return (
+            key == "doc_to_target" and "None" not in doc.values() and str(task.doc_to_target(doc)) == "None"
+        )
     render, blank = getattr(task, key), doc | dict.fromkeys(missing, "")
     try:
         count = str(render(doc)).count("None")

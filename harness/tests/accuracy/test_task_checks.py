@@ -58,3 +58,12 @@ def test_a_value_that_the_template_treats_as_optional_may_be_missing(load):
 def test_what_would_get_a_wrong_score_is_refused(load, changes, rows, cause):
     with pytest.raises(BadInput, match=cause):
         load(changes, rows)
+
+
+def test_a_function_that_writes_a_missing_target_as_text_is_refused(load):
+    from paceline_bench.accuracy.task_checks import check_questions
+
+    task = load({"doc_to_target": "{{question}}"}, [*ROWS, {"question": "4 + 4?"}])
+    task.set_config("doc_to_target", lambda doc: str(doc["answer"]))
+    with pytest.raises(BadInput, match="question 4 has no target"):
+        check_questions(task)
