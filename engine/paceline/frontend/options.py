@@ -32,9 +32,8 @@ def split_options(options: Mapping[str, Any], *settings_classes: type) -> list[A
     types = setting_types(*settings_classes)
     options = {name: value for name, value in options.items() if not _means_default(value, types.get(name))}
     _resolve_aliases(options, types)
-    _check_other_options(
-        {name: as_json(value) for name, value in options.items() if name not in types}, types
-    )
+    others = {name: as_json(value) for name, value in options.items() if name not in types}
+    _check_other_options(others, types)
     is_local = os.path.exists(str(options.get("model")))  # noqa: PTH110 (Path raises on a long name)
     refuse_variables(UNSUPPORTED_VARIABLES, harmless="VLLM_USE_MODELSCOPE" if is_local else None)
     values = {name: convert(name, value, types[name]) for name, value in options.items() if name in types}

@@ -26,10 +26,8 @@ def check(
     chosen = read_suite(suite, Choices(select, engine or [], model, settings or []))
     cells = expand(chosen)
     groups = by_launch(cells, list(chosen.engines))
-    lines, warnings = (
-        [],
-        [*reasons_to_skip(groups).values(), *missing_files(cells), *unreachable_loads(cells)],
-    )
+    warnings = [*reasons_to_skip(groups).values(), *missing_files(cells), *unreachable_loads(cells)]
+    lines = []
     for group in groups:
         launch = group[0].launch
         for member in map(public_launch, [launch, *launch.parts.values()]):
